@@ -1,0 +1,123 @@
+"""The user's settings, checked when they are made."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Literal
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from overbrim.errors import InvalidInput
+
+_UNITS = {"": 1, "b": 1}
+for _power, _prefix in enumerate("kmgt", start=1):
+    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+
+_CHOICES = {
+    "precision": ("auto", "bf16", "fp16", "fp32"),
+    "state": ("auto", "device", "host", "disk"),
+    "weights": ("auto", "resident", "streamed"),
+    "moments": ("fp32", "int8"),
+    "activations": ("auto", "keep", "recompute", "offload"),
+}
+
+
+def parse_size(size: object, field: str) -> int:
+    """Return the bytes in a size such as ``4096`` or ``"24GiB"``."""
+    nbytes = 0
+    if isinstance(size, str):
+        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", size.lower())
+        if match and match[2] in _UNITS:
+            nbytes = int(Decimal(match[1]) * _UNITS[match[2]])
+    elif isinstance(size, int | float) and not isinstance(size, bool) and math.isfinite(size):
+        nbytes = int(size)
+    if nbytes <= 0:
+        raise InvalidInput(
+            f"{field}={size!r} is not a size. Give a positive number of bytes, or text such as "
+            "'24GiB' (units: B, KB, MB, GB, TB, KiB, MiB, GiB, TiB)."
+        )
+    return nbytes
+
+
+def format_size(nbytes: float) -> str:
+    """Return a short form of a size for messages."""
+    for unit in ("TiB", "GiB", "MiB", "KiB"):
+        if nbytes >= _UNITS[unit.lower()]:
+            return f"{nbytes / _UNITS[unit.lower()]:.2f} {unit}"
+    return f"{int(nbytes)} B"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Budgets and choices for ``prepare``. docs/api.md describes each field."""
+
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    device_memory: int | str | None = None
+    host_memory: int | str | None = None
+    disk_dir: str | os.PathLike[str] | None = None
+    disk_space: int | str | None = None
+    state: Literal["auto", "device", "host", "disk"] = "auto"
+    weights: Literal["auto", "resident", "streamed"] = "auto"
+    moments: Literal["fp32", "int8"] = "fp32"
+    activations: Literal["auto", "keep", "recompute", "offload"] = "auto"
+    chunk_size: int | str | None = None
+    ignore: Iterable[Tensor | str] = ()
+    mesh: DeviceMesh | None = None
+    timeout: float | timedelta = 600.0
+
+    def __post_init__(self) -> None:
+        for field, choices in _CHOICES.items():
+            if getattr(self, field) not in choices:
+                raise InvalidInput(
+                    f"{field}={getattr(self, field)!r} is unknown. "
+                    f"Choose one of: {', '.join(choices)}."
+                )
+        for field in ("device_memory", "host_memory", "disk_space", "chunk_size"):
+            self._bytes(field)
+        if not 0 < self._timeout_seconds() < math.inf:
+            raise InvalidInput(f"timeout={self.timeout!r} must be a positive number of seconds.")
+        if self.mesh is not None and not (isinstance(self.mesh, DeviceMesh) and self.mesh.ndim < 3):
+            raise InvalidInput(
+                "mesh must be a DeviceMesh with one dimension (shard) or two (replicate x shard)."
+            )
+        if self.disk_dir is not None:
+            path = (
+                os.fspath(self.disk_dir)
+                if isinstance(self.disk_dir, os.PathLike)
+                else self.disk_dir
+            )
+            if not isinstance(path, str) or not path or "\0" in path:
+                raise InvalidInput(f"disk_dir={self.disk_dir!r} is not a path. Give a folder.")
+        self._freeze_ignore()
+
+    def _freeze_ignore(self) -> None:
+        # A tuple, because a generator such as ``head.parameters()`` can be read only once.
+        alone = isinstance(self.ignore, Tensor | str) or not isinstance(self.ignore, Iterable)
+        ignore = (self.ignore,) if alone else tuple(self.ignore)
+        for item in ignore:
+            if not isinstance(item, Tensor | str):
+                raise InvalidInput(
+                    f"ignore takes parameters or their names, not a {type(item).__name__}. "
+                    "For a module, pass module.parameters()."
+                )
+        object.__setattr__(self, "ignore", ignore)
+
+    def _bytes(self, field: str) -> int | None:
+        size = getattr(self, field)
+        return None if size is None else parse_size(size, field)
+
+    def _disk_folder(self) -> Path | None:
+        return None if self.disk_dir is None else Path(os.path.expanduser(self.disk_dir)).absolute()
+
+    def _timeout_seconds(self) -> float:
+        if isinstance(self.timeout, timedelta):
+            return self.timeout.total_seconds()
+        return float(self.timeout) if isinstance(self.timeout, int | float) else math.nan

@@ -1,0 +1,1 @@
+"""Memory tiers and their ledgers."""

@@ -1,0 +1,87 @@
+"""Host buffers of exact size. torch's own pinned allocator rounds up to a power of two."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import os
+
+import torch
+from torch import Tensor
+
+from overbrim.config import format_size
+from overbrim.errors import DoesNotFit
+
+_HUGE_PAGE_BYTES = 2 << 20
+_PORTABLE = 1
+_M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES = -3, 128 << 10
+# Buffers that are read side by side must not fall on the same cache sets.
+_staggers = itertools.cycle(range(0, 7 * 21248, 21248))
+
+
+class _Mapping(mmap.mmap):
+    """Lives as long as any tensor on it, and unpins itself before it is unmapped."""
+
+    pinned: tuple[int, int, torch.device] | None = None
+
+    def __del__(self) -> None:
+        if self.pinned is not None and self.pinned[1] == os.getpid():
+            address, _, device = self.pinned
+            # CUDA may be gone at exit, and then the pages are free anyway.
+            with contextlib.suppress(Exception):
+                torch.cuda.synchronize(device)
+                torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def host_zeros(numel: int, dtype: torch.dtype, pin_for: torch.device | None = None) -> Tensor:
+    """Return zeros on the host, page-locked if they will travel to the GPU ``pin_for``."""
+    nbytes = numel * dtype.itemsize
+    if nbytes < _HUGE_PAGE_BYTES and (pin_for is None or pin_for.type != "cuda"):
+        return torch.zeros(numel, dtype=dtype, device="cpu")
+    return _mapped(numel, dtype, pin_for, next(_staggers) if nbytes >= _HUGE_PAGE_BYTES else 0)
+
+
+def host_pages(nbytes: int, pin_for: torch.device) -> Tensor:
+    """Return bytes for direct I/O: they start on a page, and no forked process shares them."""
+    return _mapped(nbytes, torch.uint8, pin_for, 0)
+
+
+def keep_heap_small() -> None:
+    """Make glibc give large blocks back as they are freed, from now on and in the whole process.
+
+    By default it keeps those of up to 32 MiB, and seldom reuses the aligned ones that torch asks
+    for, so passing tensors would come to take several times the budget.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES)
+
+
+def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagger: int) -> Tensor:
+    nbytes = numel * dtype.itemsize
+    # The slack is address space only: it lets the buffer start near a huge page.
+    slack = _HUGE_PAGE_BYTES if nbytes >= _HUGE_PAGE_BYTES else 0
+    mapping = _Mapping(-1, nbytes + 2 * slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # A forked data loader must not share these pages, or each update would copy them.
+    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(getattr(mmap, advice))
+    address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
+    start = -address % slack + stagger if slack else 0
+    buffer = torch.frombuffer(mapping, dtype=dtype, count=numel, offset=start)
+    if pin_for is not None and pin_for.type == "cuda":
+        buffer.zero_()  # Many threads fault pages in far faster than the driver does.
+        status = torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), nbytes, _PORTABLE)
+        if int(status) != 0:
+            raise DoesNotFit(
+                f"The system refused to pin {format_size(nbytes)} of host memory ({status}). "
+                "Free some memory, raise `ulimit -l`, or lower host_memory."
+            )
+        mapping.pinned = buffer.data_ptr(), os.getpid(), pin_for
+    elif slack:  # The last huge page would be resident whole, however little of it is used.
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(
+                mmap.MADV_NOHUGEPAGE, start + nbytes - (address + start + nbytes) % slack
+            )
+    return buffer

@@ -1,0 +1,1 @@
+"""Ranks: their launch, their collectives, and their agreement on what runs next."""

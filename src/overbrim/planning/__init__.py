@@ -1,0 +1,1 @@
+"""Pure arithmetic from sizes to a plan."""

@@ -1,0 +1,97 @@
+"""Where each chunk's state lives, whether its weights stay, and what that costs."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_ACTIVATION_SHARE = 0.3
+
+
+class Tier(enum.Enum):
+    DEVICE = "device"
+    HOST = "host"
+    DISK = "disk"
+
+
+@dataclass(frozen=True)
+class ChunkCost:
+    """Bytes of one whole chunk. ``state_bytes`` is all but the working weights; 0 if frozen."""
+
+    weight_bytes: int
+    state_bytes: int
+    scale_bytes: int = 0  # of the state: the scales of 8-bit moments, which never go to disk
+    arrays: int = 5  # that it is stored as; on disk, each is padded to whole pages
+
+
+@dataclass(frozen=True)
+class Placement:
+    tier: Tier
+    resident: bool
+    all_on_disk: bool = False  # or else a chunk on disk has its weights and gradient on the host
+
+    @property
+    def working_tier(self) -> Tier:
+        """Where the working weights and the gradient are stored."""
+        return Tier.HOST if self.tier is Tier.DISK and not self.all_on_disk else self.tier
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    chunks: Sequence[ChunkCost]
+    # The most weight bytes that one module and its ancestors need at the same time.
+    together_bytes: int
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int | None = None  # None without a disk_dir
+    staged: bool = False  # the disk has its host memory already, outside ``host_bytes``
+    reserve_bytes: int = 0
+    shards: int = 1
+    ranks: int = 1
+    state: str = "auto"
+    weights: str = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    placements: tuple[Placement, ...]
+    window_bytes: int  # for streamed weights
+    transit_bytes: int  # for gradients on their way out
+    scratch_bytes: int  # for serving collectives that only other ranks asked for
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int = 0
+    staging_bytes: int = 0  # of the host's, for what passes to and from the disk
+
+
+class Bytes(NamedTuple):
+    device: int
+    host: int
+    disk: int
+
+
+def activation_reserve(gpu_bytes: int) -> int:
+    return int(gpu_bytes * _ACTIVATION_SHARE)
+
+
+def held_once(placement: Placement, trainable: bool, ranks: int) -> bool:
+    """Are the resident weights themselves the stored copy?"""
+    return placement.resident and (not trainable or (placement.tier is Tier.DEVICE and ranks == 1))
+
+
+def stored_bytes(request: Request, chunk: ChunkCost, placement: Placement) -> Bytes:
+    """Return a chunk's lasting bytes on one rank."""
+    stored = chunk.state_bytes + chunk.weight_bytes
+    if held_once(placement, chunk.state_bytes > 0, request.ranks):
+        stored -= chunk.weight_bytes
+    stored //= request.shards
+    whole = chunk.weight_bytes * placement.resident
+    if placement.tier is Tier.DEVICE:
+        return Bytes(whole + stored, 0, 0)
+    if placement.tier is Tier.HOST:
+        return Bytes(whole, stored, 0)
+    working = 0 if placement.all_on_disk else 2 * chunk.weight_bytes
+    hosted = (chunk.scale_bytes + working) // request.shards
+    return Bytes(whole, hosted, stored - hosted)

@@ -1,0 +1,1 @@
+"""Devices, streams, machine limits and every private torch import."""

@@ -1,0 +1,111 @@
+"""What a hook can learn about the backward pass that calls it. Torch keeps all this private."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node, get_gradient_edge
+
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_RUN_FUNCTION = {
+    method.__code__ for name, method in vars(BackwardCFunction).items() if name.startswith("apply")
+}
+
+
+def backward_id() -> int:
+    """Return a number for the running backward. One that starts later gets a larger number."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward ends. If it fails, the callback is dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node() -> Node:
+    return torch._C._current_autograd_node()
+
+
+def next_node_number() -> int:
+    """Return the number that this thread's next node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    """Nodes are numbered as forward makes them, and backward runs the highest first."""
+    return node._sequence_nr()
+
+
+def node_notes(node: Node) -> dict[Any, Any]:
+    """Return a dict that lives as long as the node, which its Python wrapper does not."""
+    notes: Any = node.metadata  # Torch declares a method, but it is an attribute.
+    return notes
+
+
+def is_accumulator(node: Node) -> bool:
+    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def is_custom_function(node: Node) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def successors(node: Node) -> Iterator[Node]:
+    return (each for each, _ in node.next_functions if each is not None)
+
+
+def enclosing_node() -> Node | None:
+    """Return the custom function whose backward started the running one, if there is one."""
+    for frame in _stack(sys._getframe()):
+        if frame.f_code in _RUN_FUNCTION:
+            return frame.f_locals["self"]
+    return None
+
+
+def running_graph() -> set[Node] | None:
+    """Return the nodes of the running backward, or None if it did not start from Python."""
+    current = running_node()
+    frontier = list(_roots())
+    seen = set(frontier)
+    # Torch does not count a lone root as part of its graph.
+    nodes = {root for root in seen if root is current or _will_run(root)}
+    while frontier:
+        for node in successors(frontier.pop()):
+            if node not in seen and _will_run(node):
+                seen.add(node)
+                nodes.add(node)
+                frontier.append(node)
+    return nodes if current in nodes else None
+
+
+def _roots() -> Iterator[Node]:
+    # Torch lists a graph only before its first node runs, so ask the callers of backward
+    # instead. On a GPU, they wait in another thread than the one that runs hooks.
+    frames = sys._current_frames()
+    # A frame that refers to itself would keep its callers' tensors until the next collection.
+    frames[threading.get_ident()] = sys._getframe(1)
+    for innermost in frames.values():
+        for frame in _stack(innermost):
+            if frame.f_code is _RUN_BACKWARD:
+                for root in frame.f_locals.get("t_outputs", ()):
+                    yield (get_gradient_edge(root) if isinstance(root, Tensor) else root).node
+
+
+def _will_run(node: Node) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # A leaf whose gradient ``autograd.grad`` returns rather than adds.
+        return False
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

@@ -1,0 +1,205 @@
+"""The private corners of torch's dispatcher that lazy construction stands on."""
+
+import contextlib
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from overbrim.errors import Unsupported
+
+__all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+_C: Any = torch._C
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+
+# These write through pointers before any mode sees an operator.
+POINTER_WRITERS = (
+    Tensor.map_,
+    Tensor.map2_,
+    torch._sobol_engine_draw,
+    torch._sobol_engine_ff_,
+    torch._sobol_engine_initialize_state_,
+    torch._sobol_engine_scramble_,
+)
+
+# `real.data = hollow` copies a null pointer without dispatching, and the next read would crash.
+# It also copies this otherwise unused key, which ranks below Python's: only that tensor meets it.
+_TRIPWIRE = "CustomRNGKeyId"
+
+
+@functools.cache
+def _tripwire() -> tuple[Any, torch.library.Library]:
+    def refuse(op: OpOverload, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Unsupported(
+            f"{op} got an ordinary tensor without memory, as `tensor.data = lazy_tensor` leaves "
+            "outside lazy_init(). Assign inside lazy_init(), or use `tensor.data.copy_(...)`."
+        )
+
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(refuse, _TRIPWIRE)
+    return _C.DispatchKeySet(_C._parse_dispatch_key(_TRIPWIRE)), library
+
+
+def hollow_tensor(
+    cls: type[Tensor], like: Tensor, device: torch.device, alias_of: Tensor | None = None
+) -> Tensor:
+    """A ``cls`` without memory, laid out as ``like``, perhaps on another one's storage."""
+    tensor = Tensor._make_wrapper_subclass(
+        cls,
+        like.shape,
+        strides=like.stride(),
+        storage_offset=like.storage_offset(),
+        dtype=like.dtype,
+        device=device,
+        _extra_dispatch_keys=_tripwire()[0],
+    )
+    if alias_of is None:
+        _C._set_throw_on_mutable_data_ptr(tensor)
+    else:
+        torch._functionalize_unsafe_set(tensor, alias_of)
+    set_sign_bits(tensor, like.is_conj(), like.is_neg())
+    return tensor
+
+
+def set_sign_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
+    if conj:
+        _C._set_conj(tensor, True)
+    if neg:
+        _C._set_neg(tensor, True)
+
+
+def raw_storage(tensor: Tensor) -> UntypedStorage:
+    """The tensor's storage object, whatever its class overrides."""
+    with _C.DisableTorchFunction():
+        return _C.TensorBase.untyped_storage(tensor)
+
+
+def get_data(tensor: Tensor) -> Tensor:
+    return _C.TensorBase.data.__get__(tensor)
+
+
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    with _C.DisableTorchFunction():
+        _C.TensorBase.data.__set__(tensor, data)
+
+
+def is_data_setter(function: Callable[..., Any]) -> bool:
+    return function == _C.TensorBase.data.__set__
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def transplant(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
+    """Give the Python object ``tensor`` the class ``cls`` and the contents of ``donor``.
+
+    Unlike ``torch.utils.swap_tensors``, this accepts a tensor that has views or weak references,
+    and leaves its attributes and gradient hooks where they are.
+    """
+    hooks = {
+        name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+    }
+    # Views and autograd nodes may keep the old contents alive, now under the donor's name.
+    tensor.__class__, donor.__class__ = cls, type(tensor)
+    _C._swap_tensor_impl(tensor, donor)
+    for name, registered in hooks.items():
+        if registered is not None:
+            setattr(tensor, name, registered)
+
+
+def mark_parameter(tensor: Tensor, marked: bool) -> None:
+    """Set the flag by which ``isinstance(tensor, nn.Parameter)`` holds for another class."""
+    if marked:
+        vars(tensor)["_is_param"] = True
+    else:
+        vars(tensor).pop("_is_param", None)
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Run operators as they are written: no modes, no autocast, no autograd."""
+    with (
+        _disable_current_modes(),
+        _C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _C._DisableAutocast(),
+    ):
+        yield
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """What autograd would have run in the operator's place. Inference mode skips that step."""
+    keys = _C.DispatchKey
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if not _C._dispatch_has_kernel(op.name()) or has(keys.CPU) or has(keys.CUDA):
+        return None
+    if has(keys.CompositeImplicitAutograd):
+        return functools.partial(op._op_dk, keys.CompositeImplicitAutograd)
+    return None
+
+
+class SubclassHook:
+    """Lets ``adopt(cls, data, requires_grad)`` make tensor subclasses from a ``kind`` of data.
+
+    Neither constructor reaches any mode, so they are replaced while some thread needs it.
+    Every other call goes through unchanged.
+    """
+
+    def __init__(self, kind: type[Tensor], adopt: Callable[[Any, Any, bool], Tensor]) -> None:
+        self._kind, self._adopt = kind, adopt
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._install()
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                delattr(Tensor, "_make_subclass")
+                nn.Parameter.__new__ = self._stock_new  # type: ignore[method-assign]
+
+    def _install(self) -> None:
+        # The first operator under a mode imports this, and it must find the stock constructors.
+        importlib.import_module("torch._dynamo")
+        self._stock_new = vars(nn.Parameter)["__new__"]
+
+        def make_subclass(cls: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+            flags = [*args, *kwargs.values()]
+            if isinstance(data, self._kind) and len(flags) <= 1:
+                return self._adopt(cls, data, any(flags))
+            return _C.TensorBase._make_subclass(cls, data, *args, **kwargs)
+
+        def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+            if isinstance(data, self._kind):
+                return self._adopt(cls, data, requires_grad)
+            return self._stock_new(cls, data, requires_grad)
+
+        Tensor._make_subclass = staticmethod(make_subclass)  # type: ignore[assignment]
+        nn.Parameter.__new__ = staticmethod(new)  # type: ignore[assignment]
+
+
+def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
+    return _C.TensorBase._make_subclass(cls, data, requires_grad)
+
+
+def archive_offset(meta_tensor: Tensor) -> int:
+    """Where the storage starts in the file that ``torch.load`` read to the meta device."""
+    return meta_tensor.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined, return-value]

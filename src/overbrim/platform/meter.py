@@ -1,0 +1,40 @@
+"""Readings of a GPU's allocator."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+import torch
+
+from overbrim.platform import internals, resources
+
+
+class Reading(NamedTuple):
+    allocated_bytes: int
+    peak_bytes: int
+    out_of_memory_count: int
+
+
+class Meter:
+    def __init__(self, where: torch.device) -> None:
+        self._where = where
+
+    def read(self) -> Reading:
+        counters = torch.cuda.memory_stats_as_nested_dict(self._where)
+        allocated = counters["allocated_bytes"]["all"]
+        return Reading(allocated["current"], allocated["peak"], counters["num_ooms"])
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self._where)
+
+    def free_bytes(self) -> int:
+        return resources.free_gpu_bytes(self._where)
+
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def avoid_fragmentation(self) -> None:
+        """In fixed segments, a nearly full GPU fails large requests with gigabytes to spare."""
+        if not any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))):
+            internals.set_allocator_option("expandable_segments:True")

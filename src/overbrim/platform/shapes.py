@@ -1,0 +1,113 @@
+"""The private corners of torch that a run on meta tensors stands on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+_aten: Any = torch.ops.aten
+
+
+class Traits(NamedTuple):
+    name: str
+    writes: bool  # into an argument
+    only_views: bool
+    random: bool
+    returns_value: bool  # a Python number, read from a tensor
+    shaped_by_values: bool
+
+
+@functools.cache
+def traits(op: OpOverload) -> Traits:
+    schema, name = op._schema, op.overloadpacket.__name__
+    writes = any(each.alias_info and each.alias_info.is_write for each in schema.arguments)
+    aliases = any(each.alias_info for each in schema.returns) or name == "_unsafe_view"
+    return Traits(
+        name,
+        writes,
+        only_views=(aliases and not writes) or torch.Tag.inplace_view in op.tags,
+        random=torch.Tag.nondeterministic_seeded in op.tags,
+        returns_value=torch.Tag.data_dependent_output in op.tags,
+        shaped_by_values=torch.Tag.dynamic_output_shape in op.tags,
+    )
+
+
+def counted_flops(op: OpOverload, args: Any, kwargs: Any, result: Any) -> int:
+    """Return torch's count for matrix products and convolutions, and 0 for the rest."""
+    from torch.utils.flop_counter import flop_registry  # It looks for Triton, which is slow.
+
+    count = flop_registry.get(op.overloadpacket)
+    return count(*args, **kwargs, out_val=result) if count else 0
+
+
+def run_meta(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op is _aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+        # Only the meta kernel insists on bf16.
+        narrow = (torch.empty_like(each, dtype=torch.bfloat16) for each in args[:2])
+        return op(*narrow, *args[2:], **kwargs).to(args[0].dtype)
+    return op(*args, **kwargs)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(
+            ~attn_mask, -math.inf
+        )
+    fused = query.dim() == 4 and query.dtype != torch.float64
+    if fused and attn_mask is None and query.itemsize == 2 and key.size(3) == value.size(3):
+        return _aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal)[0]
+    if fused and key.size(1) == query.size(1):
+        bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.size(2))
+        efficient = _aten._scaled_dot_product_efficient_attention
+        return efficient(query, key, value, bias, True, dropout_p, is_causal)[0]
+    unfused = _aten._scaled_dot_product_attention_math
+    return unfused(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa=enable_gqa)[0]
+
+
+def _dropout(tensor: Tensor, p: float, train: bool) -> Tensor:
+    return _aten.native_dropout(tensor, p, train)[0] if train and p else tensor
+
+
+@contextlib.contextmanager
+def kernels_of_a_gpu() -> Iterator[None]:
+    """Make meta tensors, and no others, take the fused kernels that CUDA tensors would.
+
+    A function mode would miss the calls that torch's own Python functions make.
+    """
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("scaled_dot_product_attention", _attention, "AutogradMeta")
+        library.impl("dropout", _dropout, "AutogradMeta")
+        yield
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return what ``torch.compile`` wrapped, or else the module itself."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    wrapped = frames is not None and isinstance(module, frames.OptimizedModule)
+    return module.get_submodule("_orig_mod") if wrapped else module
+
+
+def drop_compiled_call(module: nn.Module) -> None:
+    vars(module).pop("_compiled_call_impl", None)
