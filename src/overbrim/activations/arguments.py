@@ -1,0 +1,144 @@
+"""A call's arguments as they were, to be built again for its replay.
+
+The replay gets copies of containers and plain objects, so it finds a key-value cache as the first
+pass did and its additions go nowhere. Holding the originals would also tie a cycle through the
+graph, which no garbage collector can see.
+"""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+import sys
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
+
+
+@functools.lru_cache(maxsize=1024)
+def is_record(kind: type) -> bool:
+    """Is all the state of such an object in its attributes, and is it the program's own?"""
+    if kind is SimpleNamespace:
+        return True
+    package = (kind.__module__ or "").partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("torch", "numpy", "overbrim"):
+        return False
+    if issubclass(kind, enum.Enum | nn.Module) or hasattr(kind, "__del__"):
+        return False
+    try:
+        object.__new__(kind)
+    except TypeError:  # Part of it is written in C.
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[str]:
+    fields = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [k for each in fields for k, v in each.items() if isinstance(v, MemberDescriptorType)]
+
+
+def attributes(item: Any) -> dict[str, Any]:
+    kind: type = type(item)
+    slots = {name: getattr(item, name) for name in _slots(kind) if hasattr(item, name)}
+    return getattr(item, "__dict__", {}) | slots
+
+
+@dataclass(eq=False)
+class _Place:
+    index: int  # in the list of tensors
+
+
+@dataclass(eq=False)
+class _Copy:
+    kind: Any
+    blank: Any  # an empty one, for containers that have settings of their own
+    items: Any
+    attributes: dict[str, Any]
+
+
+class Arguments:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.tensors: list[Tensor] = []  # each once; the owner takes them away
+        self.direct: set[int] = set()  # those that are not inside an object, such as a cache
+        self.modules: list[nn.Module] = []
+        self.generators: list[torch.Generator] = []
+        self._outline = self._describe((args, kwargs), {}, direct=True)
+
+    def _describe(self, item: Any, seen: dict[int, Any], *, direct: bool) -> Any:
+        kind: type = type(item)
+        if kind in ATOMS:
+            return item
+        if isinstance(item, Tensor):
+            if id(item) not in seen:
+                seen[id(item)] = _Place(len(self.tensors))
+                self.tensors.append(item)
+            if direct:
+                self.direct.add(seen[id(item)].index)
+        if id(item) in seen:
+            return seen[id(item)]
+        if isinstance(item, nn.Module):
+            self.modules.append(item)
+        elif isinstance(item, torch.Generator):
+            self.generators.append(item)
+        is_container = isinstance(item, tuple | list | dict | deque)
+        fields = attributes(item) if is_container or is_record(kind) else {}
+        if not (is_container or fields):
+            return item
+        seen[id(item)] = outline = _Copy(kind, _blank(item), (), {})
+        if isinstance(item, dict):
+            outline.items = [(k, self._describe(v, seen, direct=direct)) for k, v in item.items()]
+        elif is_container:
+            outline.items = [self._describe(each, seen, direct=direct) for each in item]
+        # A dataclass is a way to pass tensors; any other object keeps them for its own ends.
+        direct = direct and hasattr(kind, "__dataclass_fields__")
+        outline.attributes = {k: self._describe(v, seen, direct=direct) for k, v in fields.items()}
+        return outline
+
+    def flowing(self) -> list[int]:
+        """Return the tensors that this call is likely alone to hold, unlike masks and positions."""
+        return [i for i in sorted(self.direct) if i == 0 or self.tensors[i].requires_grad]
+
+    def build(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return _build(self._outline, tensors, {})
+
+
+def _blank(item: Any) -> Any:
+    if isinstance(item, deque | defaultdict):
+        blank = copy.copy(item)
+        blank.clear()
+        return blank
+    return None
+
+
+def _build(outline: Any, tensors: list[Tensor], built: dict[_Copy, Any]) -> Any:
+    if type(outline) is _Place:
+        return tensors[outline.index]
+    if type(outline) is not _Copy:
+        return outline
+    if outline in built:
+        return built[outline]
+    kind = outline.kind
+    if issubclass(kind, tuple):
+        items = [_build(each, tensors, built) for each in outline.items]
+        item = built[outline] = kind(*items) if hasattr(kind, "_fields") else kind(items)
+    elif outline.blank is not None:
+        item = built[outline] = copy.copy(outline.blank)
+    else:
+        maker: Any = kind if issubclass(kind, dict | list | SimpleNamespace) else object
+        item = built[outline] = maker.__new__(kind)
+    for name, value in outline.attributes.items():
+        object.__setattr__(item, name, _build(value, tensors, built))
+    if isinstance(item, dict):
+        for key, value in outline.items:
+            item[key] = _build(value, tensors, built)
+    elif isinstance(item, list | deque):
+        item.extend(_build(each, tensors, built) for each in outline.items)
+    return item

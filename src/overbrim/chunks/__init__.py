@@ -1,0 +1,1 @@
+"""Parameters packed into chunks: their stored state, their whole copies, their moves."""

@@ -1,0 +1,118 @@
+"""A chunk: parameters that move together, and the state of their whole copy on the device."""
+
+from __future__ import annotations
+
+import enum
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from overbrim.chunks.shard import Shard
+from overbrim.chunks.slot import Slot
+from overbrim.memory.arrays import Array
+from overbrim.parallel.group import Group
+from overbrim.planning.placement import Placement, Tier
+from overbrim.platform import internals
+
+
+class Presence(enum.Enum):
+    ABSENT = enum.auto()  # no buffer
+    STALE = enum.auto()  # a buffer, whose values are out of date
+    ARRIVING = enum.auto()
+    PRESENT = enum.auto()
+
+
+_MOVES = {
+    Presence.ABSENT: {Presence.STALE},
+    Presence.STALE: {Presence.ARRIVING, Presence.PRESENT, Presence.ABSENT},
+    Presence.ARRIVING: {Presence.PRESENT, Presence.STALE},
+    Presence.PRESENT: {Presence.STALE},
+}
+
+
+class Chunk:
+    shard: Shard
+
+    def __init__(
+        self, index: int, numel: int, dtype: torch.dtype, group: Group, *, resident: bool
+    ) -> None:
+        self.index, self.numel, self.dtype, self.group = index, numel, dtype, group
+        self.resident = resident
+        self.nbytes = numel * dtype.itemsize
+        self.shard_numel = numel // group.size
+        self.slots: list[Slot] = []
+        self.presence = Presence.ABSENT
+        self.buffer: Tensor | None = None
+        # Each parameter gets its own window onto the buffer. So it looks unshared to torch, and
+        # the window's use count tells whether anything else still points at the weight.
+        self.windows: dict[Slot, UntypedStorage] = {}
+        # This rank's edited weights, off the device, until all ranks meet to merge them.
+        self.edited: Array | None = None
+
+    def __str__(self) -> str:
+        names = [slot.name for slot in self.slots]
+        return names[0] if len(names) == 1 else f"{names[0]} ... {names[-1]}"
+
+    @property
+    def held_once(self) -> bool:
+        """Is the whole copy the stored one too, so that it is never fetched or written back?"""
+        return self.buffer is self.shard.weights
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.shard.tier, self.resident, self.shard.working_tier is Tier.DISK)
+
+    def move_to(self, presence: Presence) -> None:
+        assert presence in _MOVES[self.presence], f"{self}: {self.presence} -> {presence}"
+        self.presence = presence
+
+    def attach(self, buffer: Tensor) -> None:
+        self.buffer, self.windows = buffer, {}
+        storage, itemsize = buffer.untyped_storage(), self.dtype.itemsize
+        for slot in self.slots:
+            start = slot.offset * itemsize
+            self.windows[slot] = storage[start : start + slot.numel * itemsize]
+
+    def bind(self) -> None:
+        """Point the parameters at the buffer. They are so only while its values are right."""
+        assert self.buffer is not None
+        for slot, window in self.windows.items():
+            slot.param.data = self.buffer.new_empty(0).set_(window).view(slot.shape)
+
+    def unbind(self, placeholder: Tensor) -> None:
+        for slot in self.slots:
+            slot.param.data = placeholder.expand(slot.shape)
+
+    def detach(self) -> None:
+        self.buffer, self.windows = None, {}
+
+    def free(self) -> None:
+        """Let go of all memory now: slots and chunks form cycles, which may linger."""
+        self.slots, self.buffer, self.windows, self.edited = [], None, {}, None
+        vars(self.shard).clear()
+
+    def is_bound(self, slot: Slot) -> bool:
+        """False once the user has given the parameter other memory, as ``p.data = x`` does."""
+        param = slot.param
+        same_window = internals.storage_id_of(param) == internals.storage_id(self.windows[slot])
+        same_layout = param.shape == slot.shape and param.is_contiguous()
+        return same_window and same_layout and param.dtype == self.dtype
+
+    def is_aliased(self, slot: Slot) -> bool:
+        window = self.windows[slot]
+        own = internals.storage_id_of(slot.param) == internals.storage_id(window)
+        return internals.storage_users(window) > own
+
+    def in_a_graph(self) -> bool:
+        """Where no saved-tensor hook runs, autograd keeps the parameter itself."""
+        usual = 1 + self.shard.trainable  # Python, and the gradient accumulator
+        return any(internals.tensor_users(slot.param) > usual for slot in self.slots)
+
+    def has_aliases(self) -> bool:
+        return any(map(self.is_aliased, self.windows))
+
+
+def placeholder(dtype: torch.dtype, where: torch.device) -> Tensor:
+    """One element that stands in for absent weights: a stray read gives NaN, not a crash."""
+    fill = float("nan") if dtype.is_floating_point or dtype.is_complex else 0
+    return torch.full((), fill, dtype=dtype, device=where)

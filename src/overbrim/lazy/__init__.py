@@ -1,0 +1,19 @@
+"""Deferred construction: record what a constructor does, and replay it one tensor at a time."""
+
+from overbrim.lazy.context import lazy_init
+from overbrim.lazy.distributed import distribute
+from overbrim.lazy.models import materialize, materialize_rest
+from overbrim.lazy.tensor import LazyTensor, become, compute, deferred, is_lazy, is_uninitialized
+
+__all__ = [
+    "LazyTensor",
+    "become",
+    "compute",
+    "deferred",
+    "distribute",
+    "is_lazy",
+    "is_uninitialized",
+    "lazy_init",
+    "materialize",
+    "materialize_rest",
+]

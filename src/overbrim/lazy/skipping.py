@@ -1,0 +1,128 @@
+"""Moves a generator past a random operator, to where running it would have left the generator."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from overbrim.lazy.generators import Draw, default_generator
+from overbrim.lazy.history import Operand, Step
+from overbrim.lazy.operators import describe
+from overbrim.lazy.replay import RecentValues, replay
+from overbrim.lazy.twister import STATE_WORDS, jumped
+from overbrim.platform.dispatch import OpOverload, tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+# The CPU's normal sampler works on 16 values at a time and redraws the last 16 if some are left
+# over. So blocks consume what the whole would, if only the last is ragged and none is small.
+_BLOCK_NUMEL = 1 << 16
+_JUMP_NUMEL = 1 << 21  # From about here, jumping is quicker than drawing.
+_FILLS = {
+    aten.uniform_.default: aten.uniform_.default,
+    aten.normal_.default: aten.normal_.default,
+    aten.rand: aten.uniform_.default,
+    aten.rand_like: aten.uniform_.default,
+    aten.randn: aten.normal_.default,
+    aten.randn_like: aten.normal_.default,
+}
+
+# How far each kind of call moved a CUDA generator. It depends on the kernel's launch geometry,
+# so measuring is safer than a formula.
+_cuda_offsets: dict[str, int] = {}
+
+
+def skip(
+    step: Step,
+    result: Tensor,
+    device: torch.device,
+    own: torch.Generator | None,
+    recent: RecentValues | None,
+) -> None:
+    """Note the generator's state in the step, and advance it. ``result`` is a meta tensor."""
+    assert isinstance(step.function, OpOverload)
+    generator = default_generator(device) if own is None else own
+    step.draw = Draw(device, generator.get_state())
+    unread = describe(step.function).overwritten
+
+    def blank(operand: Operand) -> Tensor:
+        layout = operand.layout
+        return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=device)
+
+    def value(operand: Operand) -> Tensor:
+        assert operand.version is not None
+        is_written = operand.slot in step.written_slots
+        return operand.layout.view(replay(operand.version, None if is_written else recent))
+
+    def run() -> None:
+        arguments = {
+            name: tree_map_only(Operand, blank if name in unread else value, argument)
+            for name, argument in step.arguments.items()
+        }
+        step.function(**arguments | ({} if own is None else {"generator": own}))
+
+    read = tree_leaves([each for name, each in step.arguments.items() if name not in unread])
+    if any(isinstance(t, Operand) or (isinstance(t, Tensor) and not t.is_meta) for t in read):
+        run()  # How much it draws may depend on the values that it reads.
+    elif generator.device.type != device.type:
+        run()  # For torch's own error.
+    elif device.type == "cuda":
+        _skip_on_cuda(step, generator, run)
+    else:
+        _skip_on_cpu(step, result, generator, run)
+
+
+def _skip_on_cuda(step: Step, generator: torch.Generator, run: Callable[[], Any]) -> None:
+    assert step.draw is not None
+    arguments = {name: _outline(value) for name, value in step.arguments.items()}
+    kind = repr((step.function, arguments, step.default_dtype, step.draw.device))
+    start = generator.get_offset()
+    if kind in _cuda_offsets:
+        generator.set_offset(start + _cuda_offsets[kind])
+    else:
+        run()
+        _cuda_offsets[kind] = generator.get_offset() - start
+
+
+def _outline(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, Operand):
+        return value.layout.shape, value.layout.stride, value.layout.dtype
+    return value
+
+
+def _skip_on_cpu(
+    step: Step, result: Tensor, generator: torch.Generator, run: Callable[[], Any]
+) -> None:
+    function: Any = step.function
+    fill = _FILLS.get(function) or _FILLS.get(function.overloadpacket)
+    numel = result.numel()
+    if fill is None or numel < 2 * _BLOCK_NUMEL or not result.is_contiguous():
+        run()
+        return
+    # Passing the bounds on lets torch reject bad ones now, as it would without laziness.
+    bounds = {k: v for k, v in step.arguments.items() if k in ("from", "to", "mean", "std")}
+    if numel >= _JUMP_NUMEL and (words := _words_per_value(fill, result.dtype)):
+        rounds = (numel - 2 * _BLOCK_NUMEL) // STATE_WORDS  # A multiple of 16 values, too.
+        fill(torch.empty(1, dtype=result.dtype), **bounds, generator=torch.Generator())
+        generator.set_state(jumped(generator.get_state(), rounds * words))
+        numel -= rounds * STATE_WORDS
+    blocks, ragged = divmod(numel, _BLOCK_NUMEL)
+    scratch = torch.empty(_BLOCK_NUMEL + ragged, dtype=result.dtype)
+    for _ in range(blocks - 1):
+        fill(scratch[:_BLOCK_NUMEL], **bounds, generator=generator)
+    fill(scratch, **bounds, generator=generator)
+
+
+@functools.cache
+def _words_per_value(fill: Callable[..., Any], dtype: torch.dtype) -> int | None:
+    """Measured, which also checks that this torch lays its state out as the jump expects."""
+    generator, rounds = torch.Generator(), 8
+    torch.rand(1, generator=generator)  # A freshly seeded state is a special case.
+    start = generator.get_state()
+    fill(torch.empty(rounds * STATE_WORDS, dtype=dtype), generator=generator)
+    end = generator.get_state()
+    return next((n for n in (1, 2, 4) if torch.equal(jumped(start, rounds * n), end)), None)
