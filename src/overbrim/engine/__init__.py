@@ -1,0 +1,1 @@
+"""``prepare``, and the decisions of when to fetch, release and reduce."""

@@ -1,0 +1,194 @@
+"""The user's optimizer after ``prepare``: the same object, so its schedulers keep working."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from overbrim import lazy
+from overbrim.engine import registry
+from overbrim.engine.stepper import Stepper
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.platform import internals
+
+
+class _ShardedState(dict[Tensor, Any]):
+    """``optimizer.state``. It lists nothing, since the state is in shards, but can reset it."""
+
+    def __init__(self, stepper: Stepper, params: list[Tensor]) -> None:
+        self._stepper, self._params = stepper, params
+
+    def __missing__(self, param: Tensor) -> NoReturn:
+        raise Unsupported(
+            "A prepared optimizer's state is sharded. Read it with optimizer.state_dict(), and "
+            "change it with load_state_dict()."
+        )
+
+    def __setitem__(self, param: Tensor, state: Any) -> None:
+        with internals.plain_torch():
+            self._stepper.check_state(param, state)
+            self._stepper.load_whole_state(param, state)
+
+    def __delitem__(self, param: Tensor) -> None:
+        self[param] = {}
+
+    def pop(self, param: Tensor, default: Any = None) -> Any:
+        del self[param]
+        return default
+
+    def clear(self) -> None:
+        for param in self._params:
+            del self[param]
+
+
+class Prepared(Optimizer):
+    """Mixed into the optimizer's class."""
+
+    stepper: Stepper
+    _whole_state: dict[Tensor, Any] | None = None  # only while torch's own methods need it
+
+    @property
+    def state(self) -> Any:
+        if self._whole_state is not None:
+            return self._whole_state
+        return _ShardedState(self.stepper, self._params())
+
+    @state.setter
+    def state(self, states: Mapping[Tensor, Any]) -> None:
+        if not isinstance(states, _ShardedState):
+            sharded = self.state
+            for param in self._params():
+                sharded[param] = states.get(param, {})
+
+    @contextmanager
+    def _showing(self, states: dict[Tensor, Any]) -> Iterator[None]:
+        self._whole_state = states
+        try:
+            yield
+        finally:
+            self._whole_state = None
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._opt_called = True  # Schedulers warn without it.
+        timeline = self.stepper.engine.timeline
+        with timeline.wait("update", "optimizer.step"):
+            self.stepper.step(self.param_groups)
+        timeline.stepped()
+        return loss
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        """``loss.backward()``, with the loss scale that fp16 needs."""
+        engine = self.stepper.engine
+        with engine.capture.scaled():
+            (loss if engine.scale is None else loss.float() * engine.scale.value).backward(
+                **options
+            )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise Unsupported(
+            "add_param_group is not supported after prepare. Add the group before prepare, and "
+            "freeze its parameters afterwards until they should train."
+        )
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the whole state on the CPU, as a plain optimizer would. Collective."""
+        with self.stepper.engine.at_rest("optimizer.state_dict", []):
+            states = {param: self.stepper.whole_state(param) for param in self._params()}
+        with self._showing({param: state for param, state in states.items() if state}):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the state of a plain or a prepared optimizer. Collective."""
+        saved, params = state_dict["param_groups"], self._params()
+        if [len(g["params"]) for g in saved] != [len(g["params"]) for g in self.param_groups]:
+            raise InvalidInput(
+                "The saved optimizer has other parameter groups than this one. Build the groups "
+                "as they were when it was saved."
+            )
+        states = [state_dict["state"].get(key, {}) for group in saved for key in group["params"]]
+        for param, state in zip(params, states, strict=True):
+            self.stepper.check_state(param, state)
+        # torch would cast the state to the working dtype, so it gets the settings only.
+        with self._showing({}):
+            super().load_state_dict({"state": {}, "param_groups": saved})
+        with self.stepper.engine.at_rest("optimizer.load_state_dict", []):
+            for param, state in zip(params, states, strict=True):
+                self.stepper.load_whole_state(param, state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"stepper": self.stepper}  # Its engine refuses, with the reason.
+
+
+@functools.cache
+def _prepared_class(kind: type) -> type[Prepared]:
+    step: Any = Optimizer.profile_hook_step(Prepared.step)
+    step.hooked = True
+    return type(kind.__name__, (Prepared, kind), {"step": step, "__module__": __name__})
+
+
+def convert(optimizer: Optimizer, stepper: Stepper) -> None:
+    """Move any state the optimizer already has into the shards, and take over its methods."""
+    for param in list(optimizer.state):
+        state = optimizer.state.pop(param)
+        with internals.unguarded():
+            values = {k: lazy.compute(v) if lazy.is_lazy(v) else v for k, v in state.items()}
+            stepper.load_whole_state(param, values)
+    # A scheduler wraps the old class's step, which would now update nothing.
+    wrapped = vars(optimizer).pop("step", None)
+    kind: type = type(optimizer)
+    optimizer.__class__ = _prepared_class(kind)
+    vars(optimizer)["stepper"] = stepper
+    # Or GradScaler would leave its unscaling to a fused kernel that never runs.
+    vars(optimizer)["_step_supports_amp_scaling"] = False
+    if wrapped is not None:
+        vars(optimizer)["step"] = _step_for_scheduler(optimizer)
+
+
+def _step_for_scheduler(optimizer: Optimizer) -> Callable[..., Any]:
+    reference = weakref.WeakMethod(optimizer.step)
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        method = reference()
+        assert method is not None
+        return method(*args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    return step
+
+
+def _refuse_strangers(optimizer: Optimizer, *_: Any) -> None:
+    if isinstance(optimizer, Prepared) or not registry.by_param:
+        return
+    # A parameter added to a sharded model is not averaged, so its ranks would drift apart.
+    added = {
+        id(param): name
+        for model, local_ids in registry.sharded.items()
+        for name, param in model.named_parameters()
+        if id(param) not in local_ids
+    }
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        slot = registry.by_param.get(id(param))
+        if slot is not None or id(param) in added:
+            name = slot.name if slot else added[id(param)]
+            raise Unsupported(
+                f"This {type(optimizer).__name__} holds {name} of a prepared model, but was "
+                "not given to prepare, so it cannot train it. Make the optimizer first, and call "
+                "prepare(model, optimizer); several go in a list."
+            )
+
+
+@functools.cache
+def watch_other_optimizers() -> None:
+    internals.register_optimizer_step_pre_hook(_refuse_strangers)

@@ -1,0 +1,220 @@
+"""Fit the plan to the activations that the tracer sees, and choose each block's mode.
+
+The first step is cautious: optimizer state is not allocated until its end, and blocks are
+recomputed as soon as they take much of the room. From then on the plan changes only when a
+batch grows, memory runs short, or a guess proves too large.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from overbrim.activations.blocks import BlockCall
+from overbrim.chunks.chunk import Chunk
+from overbrim.engine.migration import migrate
+from overbrim.planning.activations import Mode, Profile, peak_bytes
+from overbrim.planning.placement import Plan, Request, Tier
+from overbrim.planning.rates import Rates
+from overbrim.planning.spill import whole_pages
+from overbrim.planning.step import StepPlan, find_step
+from overbrim.platform import internals
+from overbrim.tracing.memory import MemoryTracer, grown
+
+if TYPE_CHECKING:
+    from overbrim.engine.engine import Engine
+
+# The shares of the room past which a block of the first step is recomputed, and offloaded.
+_CAUTIOUS_KEEP, _CAUTIOUS_RECOMPUTE = 0.35, 0.5
+# Less than the planner's margin, so that a fresh plan is not replaced at once.
+_TIGHT = 1.02
+_GROWTH_HEADROOM, _AFTER_OUT_OF_MEMORY, _TOO_LOOSE = 1.1, 1.5, 0.8
+
+
+class Pilot:
+    def __init__(self, request: Request, plan: Plan, rates: Rates, activations: str) -> None:
+        self._request, self._plan, self._rates, self._word = request, plan, rates, activations
+        self._budget_bytes = request.device_bytes
+        self._profile: Profile | None = None  # what the plan was made for,
+        self._size = 0  # and the number of input elements that gave it
+        self._indices: list[int] = []
+        self._modes: dict[int, Mode] = {}
+        self._guessed = self._graph_pending = self._traced = False
+        self._largest = self._forwards = self._backwards = self._failures = 0
+
+    def start(self, engine: Engine) -> None:
+        assert engine.device.meter is not None
+        self._meter, self._tiers, self._chunks = engine.device.meter, engine.tiers, engine.chunks
+        self._failures = self._meter.read().out_of_memory_count
+        self._count_unmade()
+        half = any(chunk.dtype.itemsize == 2 for chunk in engine.chunks)
+        flops = self._rates.half_flops_per_second if half else self._rates.single_flops_per_second
+        self.tracer = MemoryTracer(self._meter, self._model_bytes, flops)
+
+    def _count_unmade(self) -> None:
+        self._unmade_bytes = sum(chunk.shard.unmade_device_bytes() for chunk in self._chunks)
+
+    def _model_bytes(self) -> int:
+        return self._tiers.on_device.used_bytes - self._unmade_bytes
+
+    def _reach_bytes(self) -> int:
+        return min(self._budget_bytes, self.tracer.reach_bytes())
+
+    def _room_bytes(self) -> int:
+        return self._request.device_bytes - self._plan.device_bytes + self._unmade_bytes
+
+    # --- During a step ---
+
+    def before_forward(self, engine: Engine, size: int) -> None:
+        """A forward with gradients begins, on inputs of ``size`` elements."""
+        self._count_unmade()
+        if not self._forwards:
+            self.tracer.rebase()
+            self._request = replace(self._request, device_bytes=self._reach_bytes())
+        self._forwards += 1
+        self._largest = max(self._largest, size)
+        failures = self._meter.read().out_of_memory_count
+        failed, self._failures = failures > self._failures, failures
+        if failed or (self._profile and size > self._size > 0 and not self._graph_pending):
+            self._anticipate(engine, size, failed)
+        self._graph_pending = True
+        self.tracer.begin_forward()
+
+    def _anticipate(self, engine: Engine, size: int, failed: bool) -> None:
+        profile, indices = self._profile, self._indices
+        if profile is None:
+            profile, indices = self.tracer.profile(1)
+        factor = max(1.0, size / self._size) if self._size else 1.0
+        if failed:
+            profile = replace(profile, base_bytes=int(self._room_bytes() * _AFTER_OUT_OF_MEMORY))
+        elif self._fits(grown(profile, factor)):
+            return
+        else:
+            profile, size = grown(profile, factor * _GROWTH_HEADROOM), int(size * _GROWTH_HEADROOM)
+        if self._replan(engine, profile, indices, self._request):
+            self._size, self._guessed = max(size, self._size), not failed
+            self.tracer.restart()
+
+    def _fits(self, profile: Profile) -> bool:
+        modes = [self._modes[index] for index in self._indices]
+        return peak_bytes(profile, modes) * _TIGHT <= self._room_bytes()
+
+    def choose(self, index: int) -> Mode:
+        held_bytes, room = self.tracer.begin_block(), self._room_bytes()
+        if self._word != "auto":
+            return Mode(self._word)
+        wanted = held_bytes + self.tracer.latest_saved_bytes
+        if self._profile is None:
+            if wanted <= _CAUTIOUS_KEEP * room:
+                return Mode.KEEP
+            return Mode.RECOMPUTE if held_bytes <= _CAUTIOUS_RECOMPUTE * room else Mode.OFFLOAD
+        # What comes after the blocks needs room too, whatever made these larger than planned.
+        after = self._profile.base_bytes - sum(block.input_bytes for block in self._profile.blocks)
+        mode = self._modes.get(index, Mode.KEEP)
+        return Mode.RECOMPUTE if mode is Mode.KEEP and wanted + after > room else mode
+
+    def observe(self, index: int, call: BlockCall) -> None:
+        self.tracer.end_block(index, call.mode, call.input_bytes, call.saved_bytes)
+
+    def gradient_arrived(self) -> None:
+        if self._profile is None or self._guessed:
+            self.tracer.sample()
+
+    def after_backward(self) -> None:
+        self._backwards += self._graph_pending
+        self._graph_pending = False
+
+    # --- At its end, in a meeting ---
+
+    def before_update(self, engine: Engine) -> None:
+        self._count_unmade()
+        self._failures = self._meter.read().out_of_memory_count  # Survived, as cuDNN's trials are.
+        short = self.tracer.total_peak_bytes() * _TIGHT > self._request.device_bytes
+        micro_batches, self._backwards = self._backwards, 0
+        reason = self._profile is None or self._guessed or short
+        if not any(engine.team.everyone.exchange_objects(reason)):
+            return
+        profile, indices = self.tracer.profile(micro_batches)
+        unchanged = (
+            self._profile is not None
+            and not short
+            and indices == self._indices
+            and profile.base_bytes > _TOO_LOOSE * self._profile.base_bytes
+            and self._fits(profile)
+        )
+        budget = self._reach_bytes()
+        # All ranks plan for the tightest, so that they ask for the same chunks.
+        reports = engine.team.everyone.exchange_objects((profile, indices, budget, unchanged))
+        self._guessed = False
+        if not all(report[3] for report in reports):
+            profile, indices, *_ = max(reports, key=lambda report: report[0].base_bytes)
+            request = replace(self._request, device_bytes=min(report[2] for report in reports))
+            if self._replan(engine, profile, indices, request):
+                self._size = self._largest
+        self._traced = True
+
+    def after_update(self) -> None:
+        if self._traced:
+            self._traced = False
+            self._count_unmade()
+            self.tracer.restart()
+
+    def _replan(
+        self, engine: Engine, profile: Profile, indices: list[int], request: Request
+    ) -> bool:
+        # With several ranks a frozen chunk is sharded or whole for good, so it stays as it is.
+        movable = [c for c in self._chunks if c.shard.trainable or engine.team.size == 1]
+        fixed = self._fixed_part(set(self._chunks) - set(movable))
+        rest = replace(
+            request,
+            chunks=[request.chunks[chunk.index] for chunk in movable],
+            device_bytes=request.device_bytes - fixed.device_bytes,
+            host_bytes=request.host_bytes - fixed.host_bytes - self._tiers.staging_bytes,
+            disk_bytes=request.disk_bytes and request.disk_bytes - fixed.disk_bytes,
+            staged=self._tiers.staging_bytes > 0,
+        )
+        if (step := self._best_effort(rest, profile)) is None:
+            return False
+        plan = replace(
+            step.plan,
+            window_bytes=max(step.plan.window_bytes, fixed.window_bytes),
+            scratch_bytes=max(step.plan.scratch_bytes, self._plan.scratch_bytes),
+            device_bytes=step.plan.device_bytes + fixed.device_bytes,
+            disk_bytes=step.plan.disk_bytes + fixed.disk_bytes,
+        )
+        with internals.plain_torch():
+            self._meter.release_cache()
+            if not migrate(engine, dict(zip(movable, plan.placements, strict=True)), plan):
+                return False
+            self._meter.release_cache()
+        self._tiers.on_device.budget_bytes = max(
+            plan.device_bytes, request.device_bytes - step.reserve_bytes
+        )
+        self._request, self._plan, self._profile, self._indices = request, plan, profile, indices
+        self._modes = dict(zip(indices, step.modes, strict=True))
+        self._count_unmade()
+        return True
+
+    def _fixed_part(self, fixed: set[Chunk]) -> Plan:
+        """Return what these chunks, and the buffers that they need, take of the present plan."""
+        streams = any(not chunk.resident for chunk in fixed)
+        window, scratch = self._plan.window_bytes * streams, self._plan.scratch_bytes * streams
+        stored = dict.fromkeys(Tier, 0)
+        for chunk in fixed:
+            tier, nbytes = chunk.shard.tier, chunk.shard.weights.nbytes
+            stored[tier] += whole_pages(nbytes) if tier is Tier.DISK else nbytes
+        return replace(
+            self._plan,
+            window_bytes=window,
+            device_bytes=stored[Tier.DEVICE] + window + scratch,
+            host_bytes=stored[Tier.HOST],
+            disk_bytes=stored[Tier.DISK],
+        )
+
+    def _best_effort(self, request: Request, profile: Profile) -> StepPlan | None:
+        """A prediction may be too gloomy, so free what can be freed and let the step try."""
+        for share in (1.0, 0.9, 0.75, 0.6, 0.4, 0.2):
+            smaller = replace(profile, base_bytes=int(profile.base_bytes * share))
+            if (step := find_step(request, smaller, self._rates, self._word)) is not None:
+                return step
+        return None

@@ -1,0 +1,166 @@
+"""Module hooks: the fast path that fetches a module's weights and holds them while it runs."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from overbrim.chunks.chunk import Chunk
+from overbrim.engine import registry
+from overbrim.engine.engine import Engine
+from overbrim.engine.guard import Guarded
+from overbrim.engine.saving import saving_weights
+from overbrim.platform import internals
+from overbrim.tracing.timeline import labelled
+
+
+def _chunks_of(engine: Engine, params: Iterable[nn.Parameter]) -> list[Chunk]:
+    slots = (engine.slots.get(id(param)) for param in params)
+    chunks = dict.fromkeys(slot.chunk for slot in slots if slot is not None)
+    return [chunk for chunk in chunks if engine.pilot or not chunk.held_once]
+
+
+class _Scope:
+    def __init__(self, engine: Engine, module: nn.Module, *, compiled: bool) -> None:
+        self._engine, self._compiled = engine, compiled
+        self._own = _chunks_of(engine, module.parameters(recurse=False))
+        self._all = _chunks_of(engine, module.parameters())
+        used = module.parameters(recurse=compiled)
+        self._matrix_numel = sum(param.numel() for param in used if param.dim() > 1)
+        self.is_root = False
+
+    def needed(self) -> bool:
+        return bool(self._all if self._compiled else self._own)
+
+    def enter(self, module: nn.Module | None, args: tuple[Any, ...]) -> None:
+        # Reached while compiling only if the compiled code was not found beforehand.
+        if torch.compiler.is_compiling():
+            if self._all:
+                torch.compiler.disable(self._enter)(True)
+        else:
+            self._enter(self._compiled, sys._getframe(1))
+            if self._engine.pilot is not None:
+                self._engine.pilot.tracer.count_work(self._matrix_numel, args)
+
+    def leave(self, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            if self._all:
+                torch.compiler.disable(self._leave)()
+        else:
+            self._leave()
+
+    def _enter(self, compiled: bool, frame: FrameType | None = None) -> None:
+        weights = self._engine.weights
+        opened = weights.scopes.open(self, frame)
+        weights.forget_pointers()
+        if not opened.in_backward:
+            self._engine.timeline.passed("forward")
+        if self.is_root:
+            opened.thread_state.enter_context(labelled("forward"))
+        # Compiled code passes no guard or hook, so it gets all its weights at once.
+        for chunk in self._all if compiled else self._own:
+            weights.pin(chunk, bare=compiled)
+            opened.pins.callback(weights.unpin, chunk, bare=compiled)
+        opened.thread_state.enter_context(saving_weights(weights.streams))
+
+    def _leave(self) -> None:
+        self._engine.weights.scopes.close(self)
+        if self.is_root and sys.exception() is not None:
+            self._engine.meetings.link.expect_retry()
+
+    def install(self, module: nn.Module) -> list[RemovableHandle]:
+        return [
+            module.register_forward_pre_hook(self.enter, prepend=True),
+            module.register_forward_hook(self.leave, always_call=True),
+        ]
+
+
+class _FetchingTable(dict[str, Any]):
+    """A module's parameters. TorchScript and C++ pass no guard, so ``module.weight`` fetches."""
+
+    def __getitem__(self, name: str) -> Any:
+        param = super().__getitem__(name)
+        if not torch.compiler.is_compiling() and issubclass(type(param), Guarded):
+            slot = registry.slot_of(param)
+            registry.keeper_of(slot).named(slot.chunk)
+        return param
+
+
+class _ScopedCall:
+    """Wraps what ``module.compile()`` made, since that swallows the module's own hooks."""
+
+    def __init__(self, scope: _Scope, call: Callable[..., Any]) -> None:
+        self._scope, self._call = scope, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._scope.enter(None, args)
+            return self._call(*args, **kwargs)
+        finally:
+            self._scope.leave()
+
+
+class Scopes:
+    """All scopes of one model. It is also the root's first pre-hook."""
+
+    def __init__(self, engine: Engine, model: nn.Module) -> None:
+        self.engine = engine
+        self._hooks = weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]()
+        self._compiled = weakref.WeakSet[nn.Module]()
+        for module in model.modules():
+            scope = _Scope(engine, module, compiled=False)
+            # The root's scope covers views such as ``child.weight.T`` in any parent's code.
+            scope.is_root = module is model
+            if scope.needed():
+                internals.retype_parameter_table(module, _FetchingTable)
+            if scope.needed() or scope.is_root:
+                self._hooks[module] = scope.install(module)
+        self._fetches = bool(_chunks_of(engine, model.parameters()))
+        model.register_forward_pre_hook(self, prepend=True, with_kwargs=True)
+        self._find_compiled(model)
+
+    def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if not torch.compiler.is_compiling():
+            self._begin(model, tensors, sys._getframe(1).f_back)
+        where = self.engine.device.where
+        # A batch that is partly on the GPU was placed on purpose, as with sequence lengths.
+        if where.type == "cpu" or not tensors or any(tensor.is_cuda for tensor in tensors):
+            return args, kwargs
+        return internals.tree_map_only(Tensor, lambda tensor: tensor.to(where), (args, kwargs))
+
+    def _begin(self, model: nn.Module, inputs: list[Tensor], caller: FrameType | None) -> None:
+        engine = self.engine
+        if self._fetches:
+            self._find_compiled(model)
+        if internals.backward_id() < 0:
+            engine.weights.scopes.close_abandoned(caller)
+            engine.outflow.retire_all()  # Their memory is wanted for activations now.
+            if engine.pilot is not None and torch.is_grad_enabled():
+                engine.pilot.before_forward(engine, sum(tensor.numel() for tensor in inputs))
+
+    def _find_compiled(self, parent: nn.Module) -> None:
+        """Move the hooks of each compiled block to its outside, where they break no graph."""
+        for module in parent.children():
+            call = internals.compiled_call(module)
+            if call is not None and not isinstance(call, _ScopedCall):
+                internals.set_compiled_call(module, _ScopedCall(self._cover(module), call))
+            elif call is None and not internals.has_compiled_forward(module):
+                self._find_compiled(module)
+            elif call is None and module not in self._compiled:
+                self._compiled.add(module)
+                self._hooks[module] = self._cover(module).install(module)
+
+    def _cover(self, block: nn.Module) -> _Scope:
+        for module in block.modules():
+            internals.retype_parameter_table(module, dict)
+            for hook in self._hooks.pop(module, []):
+                hook.remove()
+        return _Scope(self.engine, block, compiled=True)

@@ -1,0 +1,148 @@
+"""The machine that a forecast is for: this one if it has a GPU, else an assumed H100."""
+
+from __future__ import annotations
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from overbrim import lazy
+from overbrim.config import Config, format_size
+from overbrim.engine import layout
+from overbrim.engine.casts import choose_precision
+from overbrim.errors import DoesNotFit
+from overbrim.kernels import kernels_for
+from overbrim.kernels.coefficients import adam_coefficients
+from overbrim.memory.host import host_zeros
+from overbrim.planning.rates import Rates
+from overbrim.platform import rates, resources
+
+# Python, torch, the CUDA libraries and the compilers, in a process that trains on a GPU.
+PROCESS_BYTES = 1792 << 20
+# Of its 79.2 GiB, the CUDA context and the engine's slack take about one.
+_H100_FREE_BYTES, _H100_HOST_BYTES = int(78.1 * 2**30), 125 << 30
+_TASK_NUMEL, _MOST_TASKS, _ROUNDS = 1 << 22, 16, 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """What one rank has."""
+
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int | None
+    precision: torch.dtype
+    rates: Rates
+    measured: bool
+    assumptions: tuple[str, ...]
+
+
+def find_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
+    if torch.cuda.is_available():
+        return _this_machine(model, config, ranks)
+    device_bytes, host_bytes = _budgets(config, _H100_FREE_BYTES, _H100_HOST_BYTES - PROCESS_BYTES)
+    notes = ["There is no GPU here, so speeds are those of an H100 with 16 host cores a rank."]
+    if config.device_memory is None:
+        notes.append("No device memory was given, so each rank is assumed to have an 80 GB GPU.")
+    if config.host_memory is None:
+        size = format_size(_H100_HOST_BYTES)
+        notes.append(f"No host memory was given, so each rank is assumed to have {size}.")
+    precision = "bf16" if config.precision == "auto" else config.precision
+    return Machine(
+        device_bytes=device_bytes,
+        host_bytes=host_bytes,
+        disk_bytes=_disk_budget(config, 1),
+        precision=choose_precision(precision, torch.device("cpu")),
+        rates=Rates(),
+        measured=False,
+        assumptions=tuple(notes),
+    )
+
+
+def _budgets(config: Config, free_device_bytes: int, free_host_bytes: int) -> tuple[int, int]:
+    return (
+        config._bytes("device_memory") or free_device_bytes,
+        config._bytes("host_memory") or int(free_host_bytes * layout._HOST_SHARE),
+    )
+
+
+def _disk_budget(config: Config, neighbours: int) -> int | None:
+    """``disk_space`` is believed, since the forecast may be for a disk that is yet to be bought."""
+    if (folder := config._disk_folder()) is None:
+        return None
+    free_bytes = int(resources.free_disk_bytes(folder) * layout.DISK_SHARE) // neighbours
+    return config._bytes("disk_space") or free_bytes
+
+
+def _this_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
+    where = torch.device("cuda", torch.cuda.current_device())
+    neighbours = min(ranks, torch.cuda.device_count())
+
+    def held(kind: str) -> int:
+        """``prepare`` lets go of the present weights."""
+        real = (p for p in model.parameters() if not (lazy.is_lazy(p) or nn.parameter.is_lazy(p)))
+        return sum(param.nbytes for param in real if param.device.type == kind)
+
+    free_device = resources.free_gpu_bytes(where) + held("cuda")
+    free_host = (resources.free_host_bytes() + held("cpu")) // neighbours
+    device_bytes, host_bytes = _budgets(config, free_device, free_host)
+    try:
+        found, measured = measure_rates(where), True
+        note = f"Speeds were measured on this machine ({torch.cuda.get_device_name(where)})."
+        share = found.host_update_bytes_per_second / neighbours
+        found = replace(found, host_update_bytes_per_second=share)
+    except (torch.OutOfMemoryError, DoesNotFit):
+        found, measured = Rates(), False
+        note = "Too little memory is free to measure this machine, so speeds are those of an H100."
+    return Machine(
+        device_bytes=device_bytes,
+        host_bytes=host_bytes,
+        disk_bytes=_disk_budget(config, neighbours),
+        precision=choose_precision(config.precision, where),
+        rates=found,
+        measured=measured,
+        assumptions=(note,),
+    )
+
+
+@functools.cache
+def measure_rates(where: torch.device) -> Rates:
+    """Measure a GPU and its host, once in a process."""
+    with torch.inference_mode(False), torch.no_grad():
+        half = torch.float16 if choose_precision("auto", where).itemsize == 4 else torch.bfloat16
+        pinned = host_zeros(128 << 20, torch.uint8, pin_for=where)
+        link, duplex = rates.link_bytes_per_second(where, pinned)
+        found = Rates(
+            half_flops_per_second=rates.matmul_flops_per_second(where, half),
+            single_flops_per_second=rates.matmul_flops_per_second(where, torch.float32),
+            device_bytes_per_second=rates.memory_bytes_per_second(where),
+            host_update_bytes_per_second=host_update_bytes_per_second(),
+            link_bytes_per_second=link,
+            duplex_bytes_per_second=duplex,
+        )
+    torch.cuda.empty_cache()
+    return found
+
+
+def host_update_bytes_per_second() -> float:
+    """Run the real kernel on every core, over more memory than the caches hold."""
+    threads = resources.usable_cores()
+    numel = _TASK_NUMEL * min(_MOST_TASKS, max(2, threads))
+    dtypes = torch.bfloat16, torch.int16, torch.bfloat16, torch.float32, torch.float32
+    # Ones, since zeros would decay into denormals, and untouched pages are not yet memory.
+    buffers = [host_zeros(numel, dtype).fill_(1) for dtype in dtypes]
+    settings = {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+    settings |= {"decoupled_weight_decay": True, "maximize": False}
+    coefficients, adam = adam_coefficients(settings, 1, 1.0), kernels_for(buffers[0]).adam
+    tasks = list(zip(*(buffer.chunk(threads) for buffer in buffers), strict=True)) * _ROUNDS
+    with ThreadPoolExecutor(threads, "overbrim-measure") as workers:
+        seconds = rates.seconds_each(
+            lambda: list(workers.map(lambda task: adam(*task, coefficients), tasks)),
+            torch.device("cpu"),
+            0.1,
+        )
+    moved = 2 * sum(buffer.nbytes for buffer in buffers) - buffers[2].nbytes
+    return _ROUNDS * moved / seconds

@@ -1,0 +1,203 @@
+"""``plan``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from overbrim import lazy
+from overbrim.chunks.shard import master_dtype
+from overbrim.config import Config
+from overbrim.engine.layout import make_request
+from overbrim.engine.prepare import as_list
+from overbrim.engine.stepper import state_itemsize
+from overbrim.engine.survey import Member, check_config, survey
+from overbrim.errors import DoesNotFit, InvalidInput
+from overbrim.forecast.machine import PROCESS_BYTES, Machine, find_machine
+from overbrim.forecast.mirror import Mirror
+from overbrim.forecast.rehearsal import rehearse
+from overbrim.forecast.result import Forecast
+from overbrim.forecast.timeline import Choices
+from overbrim.lazy.tensor import adopt
+from overbrim.optim.support import is_tuned
+from overbrim.planning.activations import Mode
+from overbrim.planning.packing import Pack
+from overbrim.planning.placement import Request, Tier, activation_reserve
+from overbrim.planning.rates import Rates
+from overbrim.planning.search import make_plan
+from overbrim.planning.step import StepPlan, plan_step
+
+_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+# torch's own update rules pass over the state once for each operator, and Overbrim's Adam once.
+_STOCK_UPDATE_PASSES = 10
+
+_MODELLED = "Figures for several GPUs are modelled: the network's speed is assumed, not measured."
+_NO_INPUTS = (
+    "Without example_inputs, a fixed share is reserved for activations and no time is known."
+)
+_NO_BLOCKS = "activations= changes nothing here: no repeated block saves anything for backward."
+_GUESSED = "The model's work depends on its values. Routing is assumed to be even."
+_DISK = f"The disk is assumed to move {Rates().disk_bytes_per_second / 1e9:g} GB/s for each rank."
+_STOCK = "This optimizer or precision has no tuned kernel, so the update's time is rough."
+
+
+def plan(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    config: Config | None = None,
+    *,
+    example_inputs: Any = None,
+    ranks: int | None = None,
+    micro_batches: int = 1,
+) -> Forecast:
+    """Predict how ``prepare`` would train this model on GPUs, or raise ``DoesNotFit``.
+
+    Only shapes are read, so the model may be eager, lazy or on the meta device. Nothing changes.
+    ``example_inputs`` is one rank's micro-batch: a tensor, a tuple or a dict of keywords.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidInput(f"plan takes a torch.nn.Module, not a {type(model).__name__}.")
+    config = Config() if config is None else config
+    check_config(config)
+    shards, ranks = _count_ranks(config, ranks)
+    _check_count("micro_batches", micro_batches)
+    if example_inputs is None and (micro_batches > 1 or config.activations != "auto"):
+        raise InvalidInput("Planning activations or micro_batches takes example_inputs. Give them.")
+    machine = find_machine(model, config, ranks)
+
+    model, optimizers, ignore = Mirror(_admissible)((model, as_list(optimizer), config.ignore))
+    members = survey(model, optimizers, replace(config, ignore=ignore), machine.precision)
+    sizes = {"device_bytes": machine.device_bytes, "host_bytes": machine.host_bytes}
+    packs, request = make_request(
+        model, members, optimizers, config, **sizes, shards=shards, ranks=ranks
+    )
+    request = replace(request, disk_bytes=machine.disk_bytes)
+    notes = [*machine.assumptions, *[_MODELLED] * (ranks > 1)]
+    try:
+        if example_inputs is None:
+            notes.append(_NO_INPUTS)
+            step = _plan_state(request)
+        else:
+            timeline = rehearse(model, members, example_inputs, machine.rates)
+            timeline.held_bytes += sum(_local_bytes(m, optimizers) for m in members if m.local)
+            stock = _has_stock_update(members, optimizers)
+            notes += [_GUESSED] * timeline.guessed + [_STOCK] * stock
+            rates = replace(machine.rates, update_passes=_STOCK_UPDATE_PASSES if stock else 1)
+            choices = Choices(timeline, config.activations)
+            profile = choices.profile(micro_batches)
+            notes += [_NO_BLOCKS] * (config.activations != "auto" and not profile.blocks)
+            step = plan_step(request, profile, rates, config.activations)
+            # The planner adds up bounds, and the timeline knows what is alive together.
+            peak = step.plan.device_bytes + choices.peak_bytes(step.modes)
+            step = replace(step, peak_device_bytes=peak)
+    except DoesNotFit as error:
+        raise DoesNotFit(" ".join([str(error), *notes])) from None
+    notes += [_DISK] * bool(step.plan.disk_bytes and step.step_seconds)
+    return _forecast(members, packs, step, machine, ranks, notes)
+
+
+def _check_count(name: str, count: object) -> None:
+    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+        raise InvalidInput(f"{name}={count!r} must be a whole number, at least 1.")
+
+
+def _count_ranks(config: Config, ranks: int | None) -> tuple[int, int]:
+    """Return the ranks that one copy of the state is sharded over, and all the ranks."""
+    if ranks is not None:
+        _check_count("ranks", ranks)
+    if config.mesh is not None:
+        if ranks not in (None, config.mesh.size()):
+            raise InvalidInput(
+                f"ranks={ranks} contradicts Config.mesh, which has {config.mesh.size()}. Give one."
+            )
+        return config.mesh.shape[-1], config.mesh.size()
+    if ranks is None and dist.is_available() and dist.is_initialized():
+        ranks = dist.get_world_size()
+    elif ranks is None:
+        ranks = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    return ranks, ranks
+
+
+def _admissible(tensor: Tensor) -> Tensor:
+    """The survey refuses a meta parameter for its lack of values, which do not matter here."""
+    if not (isinstance(tensor, nn.Parameter) and tensor.is_meta) or nn.parameter.is_lazy(tensor):
+        return tensor
+    blank = lazy.deferred(tensor.detach, tensor.shape, tensor.dtype)
+    return adopt(nn.Parameter, blank, tensor.requires_grad)
+
+
+def _plan_state(request: Request) -> StepPlan:
+    reserve = activation_reserve(request.device_bytes)
+    found = make_plan(replace(request, reserve_bytes=reserve))
+    return StepPlan(found, (), reserve, found.device_bytes + reserve, found.host_bytes, 0.0)
+
+
+def _local_bytes(member: Member, optimizers: Sequence[Optimizer]) -> int:
+    """An ignored parameter stays whole on the device, with its gradient, master and state."""
+    itemsize = member.dtype.itemsize * (1 + member.trainable)
+    if member.optimizer is not None:
+        master = master_dtype(member.dtype)
+        itemsize += master.itemsize * (master != member.dtype)
+        itemsize += state_itemsize(optimizers[member.optimizer], member.dtype)
+    return member.param.numel() * itemsize
+
+
+def _has_stock_update(members: Sequence[Member], optimizers: Sequence[Optimizer]) -> bool:
+    """Does most of the state go without the tuned kernel?"""
+    balance = 0
+    for member in members:
+        if member.optimizer is not None:
+            tuned = is_tuned(optimizers[member.optimizer], member.dtype)
+            balance += member.param.numel() * (-1 if tuned else 1)
+    return balance > 0
+
+
+def _forecast(
+    members: Sequence[Member],
+    packs: Sequence[Pack],
+    step: StepPlan,
+    machine: Machine,
+    ranks: int,
+    notes: Sequence[str],
+) -> Forecast:
+    packed = [member for member in members if not member.local]
+    placed = [
+        (packed[index], placement)
+        for each, placement in zip(packs, step.plan.placements, strict=True)
+        for index in each.items
+    ]
+
+    def trained_on(tier: Tier) -> int:
+        return sum(m.param.numel() for m, at in placed if at.tier is tier and m.trainable)
+
+    return Forecast(
+        parameters=sum(member.param.numel() for member in members),
+        ranks=ranks,
+        precision=_PRECISIONS[machine.precision],
+        device_budget_bytes=machine.device_bytes,
+        host_budget_bytes=machine.host_bytes,
+        peak_device_bytes=step.peak_device_bytes,
+        peak_host_bytes=step.peak_host_bytes + PROCESS_BYTES,
+        device_state_bytes=step.plan.device_bytes,
+        host_state_bytes=step.plan.host_bytes,
+        activation_bytes=step.peak_device_bytes - step.plan.device_bytes,
+        host_parameters=trained_on(Tier.HOST),
+        disk_parameters=trained_on(Tier.DISK),
+        disk_budget_bytes=machine.disk_bytes or 0,
+        disk_state_bytes=step.plan.disk_bytes,
+        streamed_parameters=sum(m.param.numel() for m, at in placed if not at.resident),
+        kept_blocks=step.modes.count(Mode.KEEP),
+        recomputed_blocks=step.modes.count(Mode.RECOMPUTE),
+        offloaded_blocks=step.modes.count(Mode.OFFLOAD),
+        step_seconds=step.step_seconds or None,
+        rates_measured=machine.measured,
+        modelled=ranks > 1,
+        notes=tuple(notes),
+    )

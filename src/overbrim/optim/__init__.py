@@ -1,0 +1,1 @@
+"""Updates of stored state, and the loss scale."""

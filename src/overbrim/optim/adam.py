@@ -1,0 +1,136 @@
+"""The tuned path: Adam and AdamW in one pass over the state, wherever it lives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from overbrim.chunks.chunk import Chunk
+from overbrim.chunks.shard import Shard
+from overbrim.chunks.slot import Slot
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.kernels import kernels_for
+from overbrim.kernels.coefficients import AdamCoefficients, adam_coefficients
+from overbrim.memory.arrays import in_memory, shifted
+from overbrim.optim.moments import MOMENTS, Moments
+from overbrim.optim.updater import Job, SlotState
+from overbrim.optim.workers import Work, Workers
+from overbrim.planning.placement import Tier
+
+# The workers begin on the first few while the rest are being made ready.
+_RUNS_IN_A_BATCH = 8
+
+
+class _Run(NamedTuple):
+    """Neighbouring elements of a shard that take the same step."""
+
+    part: slice
+    coefficients: AdamCoefficients
+    slot: Slot  # the first, and with 8-bit moments the only one
+    step: int
+
+
+class TunedAdam:
+    def __init__(self, chunks: Sequence[Chunk], workers: Workers, moments: str) -> None:
+        self._workers = workers
+        self._moments = {chunk: Moments(chunk, moments) for chunk in chunks}
+        self._steps: dict[Slot, int] = {}
+
+    def step(self, jobs: Sequence[Job]) -> None:
+        """Start the updates. Those on the host and on disk are still running when this returns."""
+        if any(job.group["amsgrad"] for job in jobs):
+            raise Unsupported("amsgrad was turned on after prepare. Turn it on before prepare.")
+        # The slowest tier is the critical path, so its work starts first.
+        for tier in (Tier.DISK, Tier.HOST, Tier.DEVICE):
+            works: dict[Work, Shard] = {}
+            here = (job for job in jobs if job.slot.chunk.shard.tier is tier)
+            for chunk, chunk_jobs in groupby(here, lambda job: job.slot.chunk):
+                chunk.shard.wait_for_update()
+                runs = list(self._runs(chunk, list(chunk_jobs)))
+                if tier is Tier.DISK:
+                    self._step_on_disk(chunk, runs)
+                    continue
+                works |= dict.fromkeys(self._step_in_memory(chunk, runs), chunk.shard)
+                if len(works) >= _RUNS_IN_A_BATCH:
+                    self._start(works)
+            self._start(works)
+        for job in jobs:
+            if job.slot.chunk.shard.tier is Tier.DEVICE:
+                job.slot.chunk.shard.wait_for_update()
+
+    def _start(self, works: dict[Work, Shard]) -> None:
+        self._workers.start(list(works))
+        for work, shard in works.items():
+            shard.updates.append(work.future)
+        works.clear()
+
+    def _step_in_memory(self, chunk: Chunk, runs: list[_Run]) -> Iterator[Work]:
+        """Launch what is on a GPU, and yield what is left for the workers."""
+        shard, moments = chunk.shard, self._moments[chunk]
+        stored = shard.weights, shard.rest, shard.grad, *moments.stored()
+        weights = in_memory(shard.weights)
+        for part, coefficients, slot, step in runs:
+            tensors = [None if array is None else in_memory(array)[part] for array in stored]
+            blocks = moments.blocks(slot, part, step)
+            if weights.is_cuda:
+                kernels_for(weights).adam(*tensors, coefficients, blocks)
+            else:
+                kernel = kernels_for(weights).bound_adam(*tensors, coefficients, blocks)
+                yield Work(kernel, part.stop - part.start + (blocks.lead if blocks else 0))
+
+    def _step_on_disk(self, chunk: Chunk, runs: list[_Run]) -> None:
+        shard, moments = chunk.shard, self._moments[chunk]
+        adam = kernels_for(shard.scales).adam
+
+        def kernel(window: slice, held: list[Tensor | None]) -> None:
+            for whole, coefficients, slot, step in runs:
+                part = slice(max(whole.start, window.start), min(whole.stop, window.stop))
+                if part.start < part.stop:
+                    within = shifted(part, -window.start)
+                    tensors = [None if tensor is None else tensor[within] for tensor in held]
+                    adam(*tensors, coefficients, moments.blocks(slot, part, step))
+
+        stored = shard.weights, shard.rest, shard.grad, *moments.stored()
+        parts = [run.part for run in runs]
+        shard.updates.append(shard.tiers.disk.update(stored, shard.grad, parts, kernel))
+
+    def _runs(self, chunk: Chunk, jobs: list[Job]) -> Iterator[_Run]:
+        """Count the step, and join neighbouring parameters that take the same one."""
+        wanted: dict[Slot, AdamCoefficients] = {}
+        for slot, group, grad_scale in jobs:
+            self._steps[slot] = self._steps.get(slot, 0) + 1
+            wanted[slot] = adam_coefficients(group, self._steps[slot], grad_scale)
+        kept = (slot for slot in chunk.slots if slot.piece_numel)
+        apart = self._moments[chunk].coded
+        for (coefficients, _), run in groupby(kept, lambda s: (wanted.get(s), apart and s)):
+            if coefficients is not None:
+                slots = list(run)
+                part = slice(slots[0].piece.start, slots[-1].piece.stop)
+                yield _Run(part, coefficients, slots[0], self._steps[slots[0]])
+
+    def state(self, slot: Slot) -> SlotState:
+        if slot not in self._steps:
+            return SlotState()
+        slot.chunk.shard.wait_for_update()
+        pieces = {key: self._moments[slot.chunk].piece(slot, key) for key in MOMENTS}
+        return SlotState(pieces, {"step": torch.tensor(float(self._steps[slot]), device="cpu")})
+
+    def load(self, slot: Slot, state: SlotState) -> None:
+        keys = {*state.pieces, *state.shared}
+        if keys and (set(state.pieces) != set(MOMENTS) or "step" not in keys):
+            raise InvalidInput(
+                f"The state of {slot.name} holds {sorted(keys)}, which is not Adam's for this "
+                "shape. Load it into the kind of optimizer, and the model, that saved it."
+            )
+        if not keys and slot not in self._steps:
+            return
+        slot.chunk.shard.wait_for_update()
+        for key in MOMENTS:
+            self._moments[slot.chunk].write(slot, key, state.pieces.get(key))
+        self._steps.pop(slot, None)
+        if keys:
+            self._steps[slot] = int(state.shared["step"])

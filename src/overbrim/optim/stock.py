@@ -1,0 +1,141 @@
+"""Any other torch optimizer: its own ``step`` runs on one parameter's master at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from overbrim.chunks.shard import master_dtype
+from overbrim.chunks.slot import Slot
+from overbrim.memory import arrays
+from overbrim.memory.arrays import shifted
+from overbrim.optim.support import bare_step
+from overbrim.optim.updater import STATE_BLOCK_NUMEL, Job, Piece, SlotState, placed
+from overbrim.planning.placement import Tier
+
+# These choose a kernel, never a result, and most of them work on one kind of device only.
+_ONE_TENSOR_KERNEL = {"foreach": False, "fused": False, "capturable": False}
+# The rule's temporaries are on no ledger, so state on disk passes through memory in small blocks.
+_DISK_BLOCK_NUMEL = 1 << 20
+
+
+class StockRule:
+    """An optimizer class's update, as a function of one tensor."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._kind = type(optimizer)
+        self._defaults = dict(optimizer.defaults)
+        self._flags = {key: on for key, on in vars(optimizer).items() if isinstance(on, bool)}
+        self._step = bare_step(self._kind)
+
+    def __call__(
+        self, value: Tensor, grad: Tensor, group: Mapping[str, Any], state: dict[str, Any]
+    ) -> None:
+        """Change ``value`` and ``state`` in place."""
+        value = value.detach()
+        value.grad = grad
+        settings = {key: _number(setting) for key, setting in group.items()}
+        settings |= {key: off for key, off in _ONE_TENSOR_KERNEL.items() if key in settings}
+        settings["params"] = [value]
+        if issubclass(self._kind, torch.optim.Adagrad) and not state:
+            start = self._defaults["initial_accumulator_value"]
+            state.update(torch.optim.Adagrad([value], initial_accumulator_value=start).state[value])
+        lone = object.__new__(self._kind)
+        vars(lone).update(self._flags)
+        lone.defaults, lone.param_groups = self._defaults, [settings]
+        lone.state = defaultdict(dict, {value: state})
+        with torch.autocast(value.device.type, enabled=False):
+            self._step(lone)
+
+    def state_count(self, group: Mapping[str, Any]) -> int:
+        """Return how many values of state the rule keeps for each element."""
+        probe, state = torch.ones(2, 3, device="cpu"), dict[str, Any]()
+        self(probe, probe.clone(), group, state)
+        return sum(isinstance(v, Tensor) and v.shape == probe.shape for v in state.values())
+
+
+def _number(setting: Any) -> Any:
+    if isinstance(setting, tuple):
+        return tuple(map(_number, setting))
+    return setting.item() if isinstance(setting, Tensor) else setting
+
+
+class StockUpdater:
+    def __init__(self, rule: StockRule, whole_on: torch.device | None) -> None:
+        """A rule that needs true shapes gets whole parameters, on the device ``whole_on``."""
+        self._rule, self._whole_on = rule, whole_on
+        self._shared: dict[Slot, dict[str, Any]] = {}
+        self._piece_keys: dict[Slot, list[str]] = {}
+
+    def step(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            if self._whole_on is None:
+                self._step_piece(job)
+            else:
+                self._step_whole(job, self._whole_on)
+
+    def _step_piece(self, job: Job) -> None:
+        slot, shard = job.slot, job.slot.chunk.shard
+        stored, keys = shard.optimizer_state, self._piece_keys.get(slot, [])
+        on_disk, parts = shard.tier is Tier.DISK, [slice(0, slot.piece_numel)]
+        if on_disk and slot.piece_numel:
+            parts = arrays.blocks(parts[0], _DISK_BLOCK_NUMEL)
+        for part in parts:
+            # Each block starts from the same counters.
+            flat = _copied(self._shared.get(slot, {}))
+            flat |= {key: arrays.read(stored[slot, key], part) for key in keys}
+            master, grad = _operands(job, shifted(part, slot.piece.start))
+            self._rule(master, grad, job.group, flat)
+            shard.write_master(shifted(part, slot.piece.start), master)
+            made = [key for key, value in flat.items() if isinstance(value, Tensor) and value.dim()]
+            for key in made:
+                if on_disk:
+                    array = shard.state_array((slot, key), slot.piece_numel, flat[key].dtype)
+                    arrays.write(array, part, flat[key])
+                else:
+                    stored[slot, key] = flat[key]
+        self._keep(slot, made, {key: value for key, value in flat.items() if key not in made})
+
+    def _step_whole(self, job: Job, where: torch.device) -> None:
+        slot = job.slot
+        master, grad = (slot.assemble(piece, where) for piece in _operands(job, slot.piece))
+        whole = self.state(slot).assemble(slot, where)
+        self._rule(master, grad, job.group, whole)
+        self.load(slot, SlotState.cut(slot, whole))
+        slot.chunk.shard.write_master(slot.piece, slot.cut(master))
+
+    def state(self, slot: Slot) -> SlotState:
+        stored = slot.chunk.shard.optimizer_state
+        pieces = {key: Piece.of(stored[slot, key]) for key in self._piece_keys.get(slot, [])}
+        return SlotState(pieces, self._shared.get(slot, {}))
+
+    def load(self, slot: Slot, state: SlotState) -> None:
+        shard, dtype = slot.chunk.shard, master_dtype(slot.chunk.dtype)
+        shared = {key: placed(value, shard.where) for key, value in state.shared.items()}
+        self._keep(slot, list(state.pieces), shared)
+        for key, piece in state.pieces.items():
+            array = shard.state_array((slot, key), slot.piece_numel, dtype)
+            for part in arrays.blocks(slice(0, slot.piece_numel), STATE_BLOCK_NUMEL):
+                arrays.write(array, part, piece.read(part).detach())
+
+    def _keep(self, slot: Slot, keys: list[str], shared: dict[str, Any]) -> None:
+        """Pieces lie with the shard, so that they follow it from tier to tier."""
+        for key in set(self._piece_keys.get(slot, [])) - set(keys):
+            slot.chunk.shard.optimizer_state.pop((slot, key), None)
+        self._piece_keys[slot], self._shared[slot] = keys, shared
+
+
+def _operands(job: Job, part: slice) -> tuple[Tensor, Tensor]:
+    """Return the master and the true gradient of a range of the shard."""
+    shard = job.slot.chunk.shard
+    master = shard.read_master(part)
+    return master, arrays.read(shard.grad, part).to(master.dtype) * job.grad_scale
+
+
+def _copied(shared: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: placed(v, v.device) if isinstance(v, Tensor) else v for k, v in shared.items()}

@@ -1,0 +1,83 @@
+"""What every way of stepping stored state has in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from overbrim.chunks.slot import Slot
+from overbrim.memory import arrays
+
+# Counters look like any other state when the parameter itself has no dimensions.
+_COUNTERS = frozenset({"step", "eta", "mu", "mu_product"})
+# State is loaded in blocks, so that none of it exists twice.
+STATE_BLOCK_NUMEL = 1 << 22
+
+
+class Job(NamedTuple):
+    slot: Slot
+    group: Mapping[str, Any]
+    grad_scale: float
+
+
+class Piece(NamedTuple):
+    """The flat elements that a rank keeps of some state. What ``read`` gives is only to be read."""
+
+    dtype: torch.dtype
+    read: Callable[[slice], Tensor]
+
+    @staticmethod
+    def of(array: arrays.Array) -> Piece:
+        return Piece(array.dtype, lambda part: arrays.read(array, part))
+
+
+@dataclass
+class SlotState:
+    """One parameter's optimizer state on this rank."""
+
+    # State with a value for each element.
+    pieces: dict[str, Piece] = field(default_factory=dict)
+    # The rest, equal on all ranks.
+    shared: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def cut(slot: Slot, whole: Mapping[str, Any]) -> SlotState:
+        keys = elementwise_keys(slot.shape, whole)
+        pieces = {key: Piece.of(slot.cut(whole[key])) for key in keys}
+        return SlotState(pieces, {key: whole[key] for key in whole if key not in pieces})
+
+    def assemble(self, slot: Slot, where: torch.device) -> dict[str, Any]:
+        """Return a copy of the state as a plain optimizer would hold it. Collective."""
+        whole = {key: placed(value, where) for key, value in self.shared.items()}
+        for key in sorted(self.pieces):
+            whole[key] = slot.assemble(self.pieces[key].read(slice(0, slot.piece_numel)), where)
+        return whole
+
+
+def elementwise_keys(shape: torch.Size, state: Mapping[str, Any]) -> list[str]:
+    return [
+        key
+        for key, value in state.items()
+        if isinstance(value, Tensor) and value.shape == shape and key not in _COUNTERS
+    ]
+
+
+def placed(value: Any, where: torch.device) -> Any:
+    """Copy shared state. Counters stay on the host, where reading them costs no sync."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(where if value.dim() else "cpu", copy=True)
+
+
+class Updater(Protocol):
+    def step(self, jobs: Sequence[Job]) -> None: ...
+
+    def state(self, slot: Slot) -> SlotState:
+        """Return the state, valid until it changes; empty before the parameter's first step."""
+
+    def load(self, slot: Slot, state: SlotState) -> None:
+        """Replace the stored state with a copy of ``state``."""
