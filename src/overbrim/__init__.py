@@ -1,0 +1,47 @@
+"""Train a PyTorch model that overflows its GPU, with your own loop."""
+
+from overbrim import hooks
+from overbrim.activations import recompute, rng
+from overbrim.checkpoints import export, load, save
+from overbrim.config import Config
+from overbrim.engine.prepare import prepare, stats
+from overbrim.errors import (
+    CheckpointError,
+    DiskError,
+    DoesNotFit,
+    InvalidInput,
+    OverbrimError,
+    RankFailure,
+    Unsupported,
+)
+from overbrim.forecast import plan
+from overbrim.integrations.pretrained import from_pretrained
+from overbrim.lazy import distribute, lazy_init, materialize
+from overbrim.reporting.recorder import report
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Config",
+    "DiskError",
+    "DoesNotFit",
+    "InvalidInput",
+    "OverbrimError",
+    "RankFailure",
+    "Unsupported",
+    "distribute",
+    "export",
+    "from_pretrained",
+    "hooks",
+    "lazy_init",
+    "load",
+    "materialize",
+    "plan",
+    "prepare",
+    "recompute",
+    "report",
+    "rng",
+    "save",
+    "stats",
+]

@@ -1,0 +1,40 @@
+"""What a model and its optimizers hold, by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from overbrim.checkpoints.subject import Optimizers, prepared_optimizers, unwrap
+from overbrim.chunks.slot import Slot
+from overbrim.engine.engine import Engine
+from overbrim.optim.local import Local
+
+_NOT_SETTINGS = ("params", "param_names")
+
+
+class Contents:
+    """Made outside a meeting, because it runs the user's state dict hooks."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizers, engine: Engine, call: str) -> None:
+        self.model, self.engine = unwrap(model), engine
+        self.optimizers = prepared_optimizers(optimizer, engine, call)
+        owners: dict[int, Slot | Local] = {**engine.slots, **engine.locals}
+        named = ((id(param), name) for name, param in self.model.named_parameters())
+        self.names = {key: name for key, name in named if key in owners}
+        # Ignored parameters may lie outside the model.
+        self.names |= {key: owner.name for key, owner in owners.items() if key not in self.names}
+        self.parameters = {name: owners[key] for key, name in self.names.items()}
+        self.stepped = {slot for each in self.optimizers for slot in each.stepper.slots}
+        # Buffers and extra state. It stays the dict that torch made, with its module versions.
+        self.state = self.model.state_dict(keep_vars=True)
+        for key in [key for key, value in self.state.items() if id(value) in owners]:
+            del self.state[key]
+
+    def names_in(self, group: dict[str, Any]) -> list[str]:
+        return [self.names[id(param)] for param in group["params"]]
+
+
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}

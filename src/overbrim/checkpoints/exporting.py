@@ -1,0 +1,182 @@
+"""``export``: the weights alone, as safetensors that need no Overbrim to load."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim.checkpoints import background, huggingface
+from overbrim.checkpoints.attempt import Attempt
+from overbrim.checkpoints.conversion import stand_ins
+from overbrim.checkpoints.gathering import Gatherer
+from overbrim.checkpoints.staging import Staging, exclusive, sync
+from overbrim.checkpoints.subject import PathLike, as_folder, unwrap
+from overbrim.checkpoints.tensorfile import DTYPE_CODES, Entry, aligned, header
+from overbrim.engine.engine import Engine
+from overbrim.engine.prepare import engine_of
+from overbrim.errors import InvalidInput, Unsupported
+
+SHARD_BYTES = 5 * 10**9
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def export(path: PathLike, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Write the master weights to the folder ``path`` as safetensors. Collective.
+
+    A Transformers model gets its configs too, and a PEFT model gives its adapters. ``dtype``
+    defaults to what each tensor had before ``prepare``. Rank 0 writes.
+    """
+    engine = engine_of(model, "export")
+    attempt, exchange = Attempt(f"export to {path}"), engine.team.everyone.exchange_objects
+    gatherer, folder, staging = Gatherer(engine), Path(), None
+    with ExitStack() as cleanup:
+        with attempt.catch():
+            folder = as_folder(path, "export")
+            if dtype is not None and dtype not in _DTYPES:
+                raise InvalidInput(f"dtype is {dtype!r}. Give None or one of {_DTYPES}.")
+            job = _Export(unwrap(model), engine, gatherer, dtype)
+            background.settle()
+            if engine.team.rank == 0:
+                staging = Staging(folder)
+                cleanup.callback(staging.close)
+                job.plan(staging)
+        with engine.at_rest("export"):
+            attempt.agree(exchange, path=str(folder), dtype=dtype)
+            if staging is None:
+                gatherer.answer()
+            else:
+                with attempt.catch(), gatherer.asking():
+                    job.write_weights(staging.new)
+            attempt.share(exchange)
+        with attempt.catch():
+            if job.adapter_state is not None:  # Between meetings, since PEFT touches parameters.
+                new = None if staging is None else staging.new
+                huggingface.write_adapters(job.model, job.adapter_state, new)
+            if staging is not None:
+                _publish(staging)
+    with engine.at_rest("export", []):
+        attempt.share(exchange)
+
+
+class _Export:
+    """Made on every rank, since PEFT calls ``state_dict``. Its methods run on rank 0."""
+
+    def __init__(
+        self, model: nn.Module, engine: Engine, gatherer: Gatherer, dtype: torch.dtype | None
+    ) -> None:
+        self.model, self._engine, self._gatherer, self._dtype = model, engine, gatherer, dtype
+        state = self._state = model.state_dict(keep_vars=True)
+        if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+            warnings.warn(
+                f"export leaves out {', '.join(others)}: safetensors holds tensors only. "
+                "overbrim.save keeps such state.",
+                stacklevel=3,
+            )
+        self._entries = [self._entry(k, v) for k, v in state.items() if isinstance(v, Tensor)]
+        self.adapter_state: dict[str, Tensor] | None = None
+        if huggingface.has_adapters(model):
+            self.adapter_state = stand_ins(self._entries)
+            self._entries = huggingface.adapter_entries(model, self._entries)
+
+    def plan(self, staging: Staging) -> None:
+        if self.adapter_state is not None or not huggingface.is_pretrained(self.model):
+            return
+        if (staging.target / _ADAPTER).exists():
+            raise InvalidInput(
+                f"{staging.target} holds a PEFT adapter, which Transformers would apply to the "
+                "exported model. Export to another folder."
+            )
+        self._entries = huggingface.as_on_disk(self.model, self._entries, self._state)
+        huggingface.write_configs(self.model, self._entries, staging.new)
+
+    def _entry(self, key: str, tensor: Tensor) -> Entry:
+        slot, local = self._engine.slots.get(id(tensor)), self._engine.locals.get(id(tensor))
+        dtype = owner.original_dtype if (owner := slot or local) else tensor.dtype
+        if self._dtype is not None and dtype.is_floating_point:
+            dtype = torch.float32 if huggingface.needs_fp32(self.model, key) else self._dtype
+        layout = torch.strided if slot else tensor.layout
+        if layout != torch.strided or dtype not in (*DTYPE_CODES, torch.complex64):
+            raise Unsupported(
+                f"safetensors cannot hold {key}, which has dtype {dtype} and layout {layout}. "
+                "Use overbrim.save, or torch.save(model.state_dict(), ...)."
+            )
+        if slot is None:
+            return Entry.of(key, tensor if local is None else local.master(), dtype)
+        read = functools.partial(self._gatherer.read, slot, dtype)
+        return Entry(key, dtype, tuple(slot.shape), read)
+
+    def write_weights(self, folder: Path) -> None:
+        if self.adapter_state is not None:
+            self.adapter_state |= {entry.key: entry.whole() for entry in self._entries}
+            return
+        shards = _split(self._entries)
+        for name, entries in shards.items():
+            with open(folder / name, "wb") as file:
+                file.write(header(entries, {}).numpy().data)
+                for entry in entries:
+                    file.writelines(block.numpy().data for block in entry.blocks())
+        if _SINGLE not in shards:
+            index: dict[str, Any] = {
+                "metadata": {"total_size": sum(entry.nbytes for entry in self._entries)},
+                "weight_map": {entry.key: name for name in shards for entry in shards[name]},
+            }
+            (folder / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def _publish(staging: Staging) -> None:
+    for path in staging.new.rglob("*"):
+        sync(path)
+    if not staging.become_target():
+        with exclusive(staging.target):
+            _replace_files(staging.new, staging.target)
+
+
+def _split(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    shards: list[list[Entry]] = [[]]
+    filled_bytes = 0
+    for entry in entries:
+        if shards[-1] and filled_bytes + entry.nbytes > SHARD_BYTES:
+            shards.append([])
+            filled_bytes = 0
+        shards[-1].append(entry)
+        filled_bytes += entry.nbytes
+    if len(shards) == 1:
+        return {_SINGLE: aligned(entries)}
+    return {
+        f"model-{number:05}-of-{len(shards):05}.safetensors": aligned(shard)
+        for number, shard in enumerate(shards, 1)
+    }
+
+
+def _replace_files(new: Path, target: Path) -> None:
+    """The file that a loader looks for goes first and comes last, so it never finds a mix."""
+    target.mkdir(exist_ok=True)
+    names = {path.name for path in new.iterdir()}
+    if whole_model := names & {_SINGLE, _INDEX}:
+        stale = [_SINGLE, _INDEX, *(p.name for p in target.iterdir() if _SHARD.fullmatch(p.name))]
+        stale += ["generation_config.json"] if "config.json" in names else []
+    else:
+        stale = list(names & {_ADAPTER})
+    for name in stale:
+        (target / name).unlink(missing_ok=True)
+    last = whole_model or names & {_ADAPTER}
+    for batch in (names - last, last):
+        sync(target)
+        for name in batch:
+            if (new / name).is_dir():
+                _replace_files(new / name, target / name)
+            else:
+                (new / name).replace(target / name)
+    sync(target)

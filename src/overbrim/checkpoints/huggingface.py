@@ -1,0 +1,101 @@
+"""What a folder needs beyond tensors, for Transformers and PEFT to load it.
+
+Neither is imported for a model that is not theirs.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from overbrim.checkpoints.conversion import converted, try_out
+from overbrim.checkpoints.tensorfile import Entry
+
+
+def is_pretrained(model: Any) -> bool:
+    return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def has_adapters(model: Any) -> bool:
+    inside = is_pretrained(model) and getattr(model, "_hf_peft_config_loaded", False)
+    return inside or _is_instance(model, "peft.peft_model", "PeftModel")
+
+
+def _is_instance(model: Any, module: str, name: str) -> bool:
+    return isinstance(model, getattr(sys.modules.get(module), name, ()))
+
+
+def needs_fp32(model: Any, key: str) -> bool:
+    """The stock loader keeps these tensors in fp32, whatever dtype it is asked for."""
+    patterns = is_pretrained(model) and getattr(model, "_keep_in_fp32_modules_strict", None)
+    return any(re.search(pattern.replace("*", ".*"), key) for pattern in patterns or ())
+
+
+def as_on_disk(model: Any, entries: Sequence[Entry], state: Mapping[str, Any]) -> list[Entry]:
+    """Drop tied names, then rename, split and join tensors as ``save_pretrained`` does."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    dropped = set(model._keys_to_ignore_on_save or ())
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    for alias, source in ties.items():
+        if alias != source and source not in dropped and state.get(alias) is state.get(source):
+            dropped.add(alias)
+    kept = [entry for entry in entries if entry.key not in dropped]
+    return converted(functools.partial(revert_weight_conversion, model), kept)
+
+
+def write_configs(model: Any, entries: Sequence[Entry], folder: Path) -> None:
+    from transformers.dynamic_module_utils import custom_object_save
+
+    numels = Counter[torch.dtype]()
+    for entry in (entry for entry in entries if entry.dtype.is_floating_point):
+        numels[entry.dtype] += entry.nbytes // entry.dtype.itemsize
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for dtype, _ in numels.most_common(1):
+        _set_dtype(config, dtype)
+    if model._auto_class is not None:
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    config.dtype = dtype
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            _set_dtype(part, dtype)
+
+
+def adapter_entries(model: Any, entries: Sequence[Entry]) -> list[Entry]:
+    """Return the few entries that the adapters' files are made from."""
+    from peft import get_peft_model_state_dict
+
+    needed: set[str] = set()
+    for name in model.peft_config:
+        select = functools.partial(get_peft_model_state_dict, model, adapter_name=name)
+        needed.update(key for found in try_out(select, entries).values() for key in found.sources)
+    return [entry for entry in entries if entry.key in needed]
+
+
+def write_adapters(model: Any, state: dict[str, Tensor], folder: Path | None) -> None:
+    """Collective. A rank with no folder writes nothing, but joins PEFT's ``state_dict`` calls."""
+    if folder is not None:
+        model.save_pretrained(str(folder), state_dict=state)
+        (folder / "README.md").unlink(missing_ok=True)  # A blank card must not replace a real one.
+    elif is_pretrained(model):
+        model.get_adapter_state_dict(state_dict=state)
+    else:
+        with tempfile.TemporaryDirectory() as unused:
+            model.save_pretrained(unused, state_dict=state, is_main_process=False)

@@ -1,0 +1,105 @@
+"""One rank's description of everything in a checkpoint, and the tensors that it must write."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from overbrim.checkpoints import generators
+from overbrim.checkpoints.contents import Contents, settings_of
+from overbrim.checkpoints.gathering import read_master
+from overbrim.checkpoints.tensorfile import Entry
+from overbrim.checkpoints.values import Encoder
+from overbrim.chunks.shard import master_dtype
+from overbrim.chunks.slot import Slot
+from overbrim.engine.stepper import Stepper
+from overbrim.memory.arrays import shifted
+from overbrim.optim.local import Local
+from overbrim.optim.updater import Piece
+
+
+class Record:
+    def __init__(self, contents: Contents, extra: Any) -> None:
+        """Take the user's values. This may touch parameters, so it comes before the meeting."""
+        self._contents, engine = contents, contents.engine
+        self._team = engine.team
+        self.encoder = Encoder(f"rank{self._team.rank}." if self._team.rank else "")
+        encode = self.encoder.encode
+        self.fields: dict[str, Any] = {
+            "state": {key: encode(value, f"model.{key}") for key, value in contents.state.items()},
+            "optimizers": [
+                {
+                    "class": type(optimizer).__name__,
+                    "groups": [
+                        {
+                            "parameters": contents.names_in(group),
+                            "settings": encode(settings_of(group), f"param_groups.{i}.{j}"),
+                        }
+                        for j, group in enumerate(optimizer.param_groups)
+                    ],
+                }
+                for i, optimizer in enumerate(contents.optimizers)
+            ],
+            "loss_scale": engine.scale and dataclasses.asdict(engine.scale),
+            "skipped_steps": engine.skipped_steps,
+            "rng": encode(generators.capture(), "rng"),
+            "extra": encode(extra, "extra"),
+        }
+
+    def add_stored_state(self) -> None:
+        """The engine is at rest, and stays so until the tensors are written or copied."""
+        parameters = self._contents.parameters
+        self.fields["parameters"] = {
+            name: self._master(owner, f"model.{name}") for name, owner in parameters.items()
+        }
+        self.fields["ignored"] = [
+            name
+            for name, owner in parameters.items()
+            if isinstance(owner, Local) and owner.param.numel()
+        ]
+        for i, optimizer in enumerate(self._contents.optimizers):
+            saved = self.fields["optimizers"][i]
+            states = {
+                name: self._state(optimizer.stepper, parameters[name], f"optimizer.{i}.{name}")
+                for group in saved["groups"]
+                for name in group["parameters"]
+            }
+            saved["state"] = {name: state for name, state in states.items() if state}
+
+    def _master(self, owner: Slot | Local, key: str) -> Any:
+        if isinstance(owner, Local):
+            return self.encoder.encode(owner.master(), key)
+        chunk = owner.chunk
+        dtype = master_dtype(chunk.dtype) if chunk.shard.trainable else chunk.dtype
+        return self._sharded(owner, key, dtype, functools.partial(read_master, owner))
+
+    def _state(self, stepper: Stepper, owner: Slot | Local, key: str) -> dict[str, Any]:
+        encode = self.encoder.encode
+        if isinstance(owner, Local):
+            whole = stepper.whole_state(owner.param)
+            return {name: encode(value, f"{key}.{name}") for name, value in whole.items()}
+        if owner not in self._contents.stepped:
+            return {}
+        state = stepper.slot_state(owner)
+        found = {name: encode(value, f"{key}.{name}") for name, value in state.shared.items()}
+        for name, piece in state.pieces.items():
+            read = functools.partial(_read_piece, piece, owner.span.start)
+            found[name] = self._sharded(owner, f"{key}.{name}", piece.dtype, read)
+        return found
+
+    def _sharded(
+        self, slot: Slot, key: str, dtype: torch.dtype, read: Callable[[slice], Tensor]
+    ) -> Any:
+        # Of the ranks that hold the same elements, the first writes them.
+        twins = self._team.everyone if slot.chunk.group.size == 1 else self._team.replicas
+        whole = Entry(key, dtype, tuple(slot.shape), read)
+        return self.encoder.add(whole, slot.span if twins.rank == 0 else None)
+
+
+def _read_piece(piece: Piece, first: int, part: slice) -> Tensor:
+    return piece.read(shifted(part, -first))

@@ -1,0 +1,119 @@
+"""One rank's files, as a queue of blocks that may be written now, or copied and written later."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from overbrim.checkpoints import manifest
+from overbrim.checkpoints.boxes import Box, Part
+from overbrim.checkpoints.staging import sync
+from overbrim.checkpoints.tensorfile import Entry, aligned, from_bytes, header
+from overbrim.memory.host import host_zeros
+from overbrim.memory.ledger import Ledger
+from overbrim.platform import checkpointing
+
+CHECKSUM_BYTES = 16 << 20
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self.path, self.nbytes = path, 0
+        self.checksums: list[int] = []
+        self.stream = open(path, "xb")  # noqa: SIM115 (it may be closed by another thread)
+
+    def write(self, data: memoryview) -> None:
+        while data:
+            used_bytes = self.nbytes % CHECKSUM_BYTES
+            now, data = data[: CHECKSUM_BYTES - used_bytes], data[CHECKSUM_BYTES - used_bytes :]
+            self.checksums.append(zlib.crc32(now, self.checksums.pop() if used_bytes else 0))
+            self.stream.write(now)
+            self.nbytes += len(now)
+
+
+class Writer:
+    def __init__(self, rank: int, record: dict[str, Any], parts: Iterable[Part]) -> None:
+        text = from_bytes((json.dumps(record, separators=(",", ":")) + "\n").encode())
+        self._entries = {manifest.record_name(rank): [Entry.of("", text)]}
+        for number, boxes in enumerate(_deal(parts)):
+            entries = aligned([box.entry for box in boxes])
+            metadata = checkpointing.sharding_metadata({b.entry.key: b.corner for b in boxes})
+            start = Entry.of("", header(entries, metadata))
+            self._entries[manifest.tensors_name(rank, number)] = [start, *entries]
+        self._left_bytes = sum(e.nbytes for entries in self._entries.values() for e in entries)
+        self._queue: Iterator[tuple[str, Tensor]] = (
+            (name, block)
+            for name, entries in self._entries.items()
+            for entry in entries
+            for block in entry.blocks()
+        )
+        self._files: dict[str, _File] = {}
+        self._loan: tuple[Ledger, int] | None = None
+
+    def open(self, folder: Path) -> None:
+        for name in self._entries:
+            self._files[name] = _File(folder / name)
+
+    def snapshot(self, ledger: Ledger, reserve_bytes: int) -> None:
+        """Write until the rest fits the budget, and copy that. Training may then go on."""
+        self._write(leaving_bytes=max(ledger.budget_bytes - ledger.used_bytes - reserve_bytes, 0))
+        copies, start = [], 0
+        # One mapping, which goes back to the system whole where the heap would keep it.
+        buffer = host_zeros(self._left_bytes, torch.uint8)
+        if self._left_bytes:
+            ledger.charge(self._left_bytes)
+            self._loan = ledger, self._left_bytes
+        for name, block in self._queue:
+            copies.append((name, buffer[start : start + len(block)].copy_(block)))
+            start += len(block)
+        self._queue, self._entries = iter(copies), {}
+
+    def _write(self, leaving_bytes: int) -> None:
+        while self._left_bytes > leaving_bytes:
+            name, block = next(self._queue)
+            self._files[name].write(block.numpy().data)
+            self._left_bytes -= len(block)
+
+    def finish(self) -> dict[str, Any]:
+        """Make the files durable, and return the manifest's lines for them."""
+        self._write(leaving_bytes=0)
+        self._release()
+        for file in self._files.values():
+            file.stream.close()
+            sync(file.path)
+        # Rank 0 may commit them from now on, so this rank must never discard them.
+        files, self._files = self._files, {}
+        return {name: {"bytes": f.nbytes, "crc32": f.checksums} for name, f in files.items()}
+
+    def discard(self) -> None:
+        """Give back the disk space and the memory."""
+        self._release()
+        for file in self._files.values():
+            with suppress(OSError):
+                file.stream.close()
+            with suppress(OSError):
+                file.path.unlink()
+
+    def _release(self) -> None:
+        self._queue, self._entries = iter(()), {}
+        if self._loan is not None:
+            (ledger, nbytes), self._loan = self._loan, None
+            ledger.refund(nbytes)
+
+
+def _deal(parts: Iterable[Part]) -> list[list[Box]]:
+    """A file holds a key once, so a tensor's smaller boxes go to further files."""
+    files: list[list[Box]] = []
+    for part in parts:
+        boxes = sorted(part.boxes(), key=lambda box: -box.entry.nbytes)
+        files += [[] for _ in boxes[len(files) :]]
+        for file, box in zip(files, boxes, strict=False):
+            file.append(box)
+    return files
