@@ -1,0 +1,62 @@
+"""Draw each contender's speed from the bench's JSON, as one SVG.
+
+python benchmarks/chart.py figures.json docs/speed.svg
+"""
+
+import argparse
+import json
+from html import escape
+from pathlib import Path
+
+COLOURS = {"overbrim": "#3b6fb6", "fsdp2": "#e08a1e"}
+BASELINES = {"ceiling": "the ceiling", "pytorch": "plain PyTorch"}
+WIDTH, LEFT, LONGEST, ROW, GAP, TOP = 760, 210, 380, 20, 12, 40
+
+
+def text(x, y, words, style=""):
+    return f'<text x="{x:.0f}" y="{y}" {style}>{escape(words)}</text>'
+
+
+def draw(figures):
+    compared = {
+        name: entry for name, entry in figures["workloads"].items() if entry["settings"]["baseline"]
+    }
+    shares = (
+        r.get("share_of_baseline", 0) for e in compared.values() for r in e["results"].values()
+    )
+    unit = LONGEST / max([1, *shares])
+    machine = (figures["machine"]["gpu"] or {}).get("name") or figures["machine"]["cpu"]
+    parts, y = (
+        [text(12, 22, f"Share of the baseline's speed ({machine})", 'font-weight="bold"')],
+        TOP,
+    )
+    for name, entry in compared.items():
+        parts.append(text(12, y + 14, name, 'font-weight="bold"'))
+        baseline = BASELINES[entry["settings"]["baseline"]]
+        for contender in (each for each in COLOURS if each in entry["results"]):
+            result = entry["results"][contender]
+            share = result.get("share_of_baseline", 0) * (result["status"] == "ok")
+            missing = "no baseline" if result["status"] == "ok" else result["status"]
+            label = f"{share:.2f} x {baseline}" if share else missing
+            parts += [
+                text(LEFT - 8, y + 14, contender, 'text-anchor="end"'),
+                f'<rect x="{LEFT}" y="{y + 2}" width="{unit:.0f}" height="16" fill="#eee"/>',
+                f'<rect x="{LEFT}" y="{y + 2}" width="{share * unit:.0f}" height="16" '
+                f'fill="{COLOURS[contender]}"/>',
+                text(LEFT + LONGEST + 8, y + 14, label),
+            ]
+            y += ROW
+        y += GAP
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {y}" role="img" '
+        f'font-family="sans-serif" font-size="13">'
+        f'<rect width="{WIDTH}" height="{y}" fill="#fff"/>\n' + "\n".join(parts) + "\n</svg>\n"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("figures", type=Path)
+    parser.add_argument("chart", type=Path)
+    options = parser.parse_args()
+    options.chart.write_text(draw(json.loads(options.figures.read_text())), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""``overbrim bench``: fixed workloads, each timed beside its baseline."""

@@ -1,0 +1,101 @@
+"""The ways of training a workload that are compared. Each builds its model on the device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+import overbrim
+from overbrim.cli.bench.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Contender:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer | None  # The ceiling has none.
+    autocast: bool = False
+
+
+def cap_bytes(workload: Workload, device: torch.device) -> int | None:
+    return workload.gpu_cap_bytes if device.type == "cuda" else workload.cpu_cap_bytes
+
+
+def _working_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def _llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
+    shape = workload.shape
+    config = LlamaConfig(
+        hidden_size=shape.hidden,
+        intermediate_size=shape.mlp,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        vocab_size=shape.vocabulary,
+        max_position_embeddings=workload.seq_len,
+        tie_word_embeddings=False,
+        use_cache=False,
+    )
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
+    if workload.recompute:
+        # transformers renamed this method, and newer releases warn about the old name.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    return model.train()
+
+
+def _ceiling(workload: Workload, device: torch.device) -> Contender:
+    with device:
+        return Contender(_llama(workload, _working_dtype(device)), None)
+
+
+def _pytorch(workload: Workload, device: torch.device) -> Contender:
+    with device:
+        model = _llama(workload, torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=workload.lr, fused=True)
+    return Contender(model, optimizer, autocast=device.type == "cuda")
+
+
+def _overbrim(workload: Workload, device: torch.device) -> Contender:
+    with overbrim.lazy_init(), device:
+        model = _llama(workload, torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=workload.lr)
+    config = overbrim.Config(device_memory=cap_bytes(workload, device), moments=workload.moments)
+    return Contender(*overbrim.prepare(model, optimizer, config=config))
+
+
+def _fsdp2(workload: Workload, device: torch.device) -> Contender:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+    on_gpu = device.type == "cuda"
+    # One rank needs no network. Gloo is there because offloaded gradients are clipped on the CPU.
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    settings: dict[str, Any] = {
+        "mesh": init_device_mesh(device.type, (1,)),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=_working_dtype(device)),
+        "offload_policy": CPUOffloadPolicy(pin_memory=on_gpu),
+    }
+    with device:
+        model = _llama(workload, torch.float32)
+    for module in (*model.model.layers, model):
+        fully_shard(module, **settings)
+    return Contender(model, torch.optim.AdamW(model.parameters(), lr=workload.lr, fused=True))
+
+
+BUILDERS: dict[str, Callable[[Workload, torch.device], Contender]] = {
+    "ceiling": _ceiling,
+    "pytorch": _pytorch,
+    "overbrim": _overbrim,
+    "fsdp2": _fsdp2,
+}

@@ -1,0 +1,74 @@
+"""What the figures were measured on, and how much memory this process has used."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import resource
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+_PACKAGES = ("overbrim", "transformers", "numba", "triton")
+_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS")
+
+
+def describe_host() -> dict[str, Any]:
+    """The GPU is left to the children: a context here would take memory from them."""
+    return {
+        "cpu": _proc_field("cpuinfo", "model name") or platform.machine(),
+        "cpu_threads": torch.get_num_threads(),
+        "host_bytes": psutil.virtual_memory().total,
+        "system": platform.platform(),
+        "gpu": None,
+        "versions": {
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+            **{name: _version(name) for name in _PACKAGES},
+        },
+        "environment": {name: os.environ.get(name) for name in _SETTINGS},
+    }
+
+
+def describe_gpu() -> dict[str, Any]:
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return {"name": properties.name, "bytes": properties.total_memory}
+
+
+def gpu_peaks() -> dict[str, int]:
+    if not torch.cuda.is_initialized():
+        return {}
+    return {
+        "peak_gpu_allocated_bytes": torch.cuda.max_memory_allocated(),
+        "peak_gpu_reserved_bytes": torch.cuda.max_memory_reserved(),
+        "allocator_retries": torch.cuda.memory_stats().get("num_alloc_retries", 0),
+    }
+
+
+def peak_host_bytes() -> int:
+    # getrusage comes second, since on Linux it starts from the parent's size.
+    if peak := _proc_field("self/status", "VmHWM"):
+        return int(peak.split()[0]) * 1024
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+
+
+def _proc_field(file: str, field: str) -> str | None:
+    try:
+        match = re.search(rf"^{field}\s*:\s*(.+)$", Path("/proc", file).read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return match[1] if match else None
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,30 @@
+"""What the planner expects of the Overbrim contender, from the workload's shapes alone."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+import overbrim
+from overbrim.cli.bench.contenders import BUILDERS
+from overbrim.cli.bench.workloads import Workload
+from overbrim.forecast.machine import measure_rates
+
+
+def predict(workload: Workload) -> dict[str, Any]:
+    model = BUILDERS["ceiling"](workload, torch.device("meta")).model
+    tokens = torch.zeros(workload.batch_size, workload.seq_len, dtype=torch.long)
+    found = overbrim.plan(
+        model,
+        torch.optim.AdamW(model.parameters()),
+        overbrim.Config(device_memory=workload.gpu_cap_bytes, moments=workload.moments),
+        example_inputs={"input_ids": tokens, "labels": tokens},
+        ranks=1,
+        micro_batches=workload.micro_batches,
+    )
+    figures = asdict(found)
+    if found.rates_measured:
+        figures["rates"] = asdict(measure_rates(torch.device("cuda", torch.cuda.current_device())))
+    return figures

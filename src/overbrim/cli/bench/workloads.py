@@ -1,0 +1,74 @@
+"""The workloads: Llama shapes with random weights, and how each is trained."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from overbrim.errors import InvalidInput
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    mlp: int
+    layers: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    shape: Shape
+    baseline: Literal["ceiling", "pytorch"] | None = "ceiling"
+    moments: Literal["fp32", "int8"] = "fp32"
+    batch_size: int = 4
+    seq_len: int = 2048
+    micro_batches: int = 1
+    recompute: bool = True
+    lr: float = 1e-5
+    gpu_cap_bytes: int | None = None
+    # Only a workload with a budget for the CPU's device tier can run without a GPU.
+    cpu_cap_bytes: int | None = None
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch_size * self.seq_len * self.micro_batches
+
+
+_LARGE = {
+    "fits": Workload(
+        shape=Shape(2048, 5632, 22, 32, 4, 32000), baseline="pytorch", batch_size=8, recompute=False
+    ),
+    "small-gpu": Workload(shape=Shape(4096, 11008, 24, 32, 32, 32000), gpu_cap_bytes=24 << 30),
+    "overflow": Workload(shape=Shape(4096, 14336, 32, 32, 8, 128256)),
+    "capacity": Workload(shape=Shape(5120, 13824, 40, 40, 40, 32000)),
+}
+
+WORKLOADS = {
+    **_LARGE,
+    **{f"{name}-32k": replace(each, micro_batches=4) for name, each in _LARGE.items()},
+    # Its bf16 weights and gradients alone overflow an H100, so it has no ceiling.
+    "capacity-int8": Workload(
+        shape=Shape(6144, 16384, 44, 48, 48, 32000), baseline=None, moments="int8"
+    ),
+    "tiny": Workload(
+        shape=Shape(128, 256, 4, 4, 2, 512),
+        batch_size=2,
+        seq_len=64,
+        micro_batches=2,
+        lr=1e-3,
+        cpu_cap_bytes=8 << 20,
+    ),
+}
+
+
+def find_workload(name: str, *, has_gpu: bool) -> Workload:
+    if name not in WORKLOADS:
+        raise InvalidInput(f"There is no workload {name!r}. Choose from: {', '.join(WORKLOADS)}.")
+    if not has_gpu and WORKLOADS[name].cpu_cap_bytes is None:
+        raise InvalidInput(
+            f"The workload {name!r} needs a CUDA GPU, and torch finds none. 'tiny' runs on a CPU."
+        )
+    return WORKLOADS[name]

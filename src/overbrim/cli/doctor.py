@@ -1,0 +1,100 @@
+"""``overbrim doctor``: what is installed, what this machine has, and how fast it is."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import overbrim
+from overbrim.cli import terminal
+from overbrim.config import format_size
+from overbrim.engine import layout
+from overbrim.engine.casts import choose_precision
+from overbrim.forecast.machine import host_update_bytes_per_second, measure_rates
+from overbrim.platform import rates, resources
+
+_PACKAGES = (
+    *("torch", "numba", "triton", "transformers", "accelerate", "peft"),
+    *("datasets", "pyarrow", "tensorboard", "lightning"),
+)
+Rows = Iterator[tuple[str, str]]
+
+
+def doctor() -> None:
+    """Print the versions, the devices, the default budgets and measured rates."""
+    sections = {"Software": _software(), "Host": _host()}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        sections[f"GPU {index}"] = _gpu(torch.device("cuda", index))
+    if not torch.cuda.is_available():
+        sections["GPU"] = _no_gpu()
+    console, failed = terminal.console(), []
+    for title, rows in sections.items():
+        console.print(title, style="bold")
+        try:
+            for name, value in rows:
+                console.print(f"  {name:<20}{value}")
+        except Exception as error:  # A broken driver or compiler is what this command is for.
+            console.print(f"  {'failed':<20}{type(error).__name__}: {error}", style="red")
+            failed.append(title)
+    if failed:
+        raise overbrim.OverbrimError(
+            f"Could not measure: {', '.join(failed)}. Training would meet the cause shown above."
+        )
+
+
+def _software() -> Rows:
+    yield "overbrim", overbrim.__version__
+    yield "python", f"{platform.python_version()} on {platform.platform()}"
+    for name in _PACKAGES:
+        try:
+            yield name, metadata.version(name)
+        except metadata.PackageNotFoundError:
+            yield name, "not installed"
+    found = [n for n in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(n)]
+    yield "collectives", ", ".join(found) or "none, so one rank only"
+
+
+def _host() -> Rows:
+    cpu, free_bytes = torch.device("cpu"), resources.free_host_bytes()
+    yield "cores", f"{resources.usable_cores()} usable"
+    total = format_size(psutil.virtual_memory().total)
+    yield "memory", f"{format_size(free_bytes)} free of {total}"
+    budget = format_size(free_bytes * layout._HOST_SHARE)
+    yield "host_memory", f"{budget} by default, shared by this machine's ranks"
+    yield "AdamW update", _rate(host_update_bytes_per_second())
+    if not torch.cuda.is_available():
+        yield "fp32 products", _flops(rates.matmul_flops_per_second(cpu, torch.float32, 512))
+
+
+def _no_gpu() -> Rows:
+    cause = "torch finds no GPU: check the driver and CUDA_VISIBLE_DEVICES"
+    yield "none", cause if torch.version.cuda else "this build of torch has no CUDA"
+    yield "device_memory", "a pool within host memory; training runs on the CPU, in fp32"
+
+
+def _gpu(where: torch.device) -> Rows:
+    properties = torch.cuda.get_device_properties(where)
+    yield "name", f"{properties.name}, CUDA {torch.version.cuda}"
+    yield "memory", format_size(properties.total_memory)
+    with torch.cuda.device(where):
+        yield "device_memory", f"{format_size(resources.free_gpu_bytes(where))} by default"
+        yield "precision", str(choose_precision("auto", where)).removeprefix("torch.")
+        found = measure_rates(where)
+    yield "16-bit products", _flops(found.half_flops_per_second)
+    yield "fp32 products", _flops(found.single_flops_per_second)
+    yield "memory traffic", _rate(found.device_bytes_per_second)
+    yield "link, one way", _rate(found.link_bytes_per_second)
+    yield "link, both ways", f"{_rate(found.duplex_bytes_per_second)} each way"
+
+
+def _rate(bytes_per_second: float) -> str:
+    return f"{bytes_per_second / 1e9:,.1f} GB/s"
+
+
+def _flops(per_second: float) -> str:
+    return f"{per_second / 1e9:,.0f} GFLOP/s"

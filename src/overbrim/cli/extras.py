@@ -1,0 +1,19 @@
+"""Checks for the packages that only the command needs."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from overbrim.errors import Unsupported
+
+
+def require(package: str, purpose: str, extra: str) -> None:
+    if find_spec(package) is None:
+        raise Unsupported(
+            f"{purpose} needs the {package} package, which is not installed. Install Overbrim "
+            f"with its [{extra}] extra, or run: pip install {package}"
+        )
+
+
+def require_transformers(command: str) -> None:
+    require("transformers", f"`overbrim {command}`", "finetune")

@@ -1,0 +1,1 @@
+"""``overbrim finetune``: fine-tuning of a causal language model."""

@@ -1,0 +1,122 @@
+"""Reads JSON Lines, or a JSON array of any length, one value at a time.
+
+Python's parser does the work rather than Arrow's, which turns text that looks like a date into a
+timestamp, and does not say on which line of the file a mistake is.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from overbrim.cli.finetune.data.decoding import text_blocks
+from overbrim.cli.finetune.data.reading import Reading, excerpt
+from overbrim.errors import InvalidInput
+
+_VISIBLE = re.compile(r"\S")
+
+
+class Spelled(float):
+    """A number that remembers its spelling: an answer of 1.50 must not become 1.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+def json_rows(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
+    cursor = _Cursor(path, reading)
+    while sign := cursor.peek():
+        if sign == "[":
+            yield from _items(cursor)
+        else:
+            yield cursor.value()
+        cursor.take(",")
+
+
+def _items(cursor: _Cursor) -> Iterator[tuple[str, Any]]:
+    cursor.take("[")
+    while not cursor.take("]"):
+        if not cursor.peek():
+            raise InvalidInput(
+                f"{cursor.where()}: the file ends inside its array, so it was cut short. Export or "
+                "copy it again."
+            )
+        yield cursor.value()
+        cursor.take(",")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        keys = [key for key, _ in pairs]
+        repeated = next(key for key in found if keys.count(key) > 1)
+        raise ValueError(f"the key {excerpt(repeated)} appears twice")
+    return found
+
+
+class _Cursor:
+    """A window on the text, which reaches past the largest record allowed."""
+
+    def __init__(self, path: Path, reading: Reading) -> None:
+        self._path, self._reading = path, reading
+        self._blocks = text_blocks(path, reading)
+        self._parser = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=Spelled)
+        self._text, self._at, self._line, self._ended = "", 0, 1, False
+
+    def where(self, lines_on: int = 0) -> str:
+        return f"{self._path}, line {self._line + lines_on}"
+
+    def peek(self) -> str:
+        """Return the next character that is not white space, or nothing at the end."""
+        while True:
+            found = _VISIBLE.search(self._text, self._at)
+            self._advance(found.start() if found else len(self._text))
+            if found or self._ended:
+                return found[0] if found else ""
+            self._fill()
+
+    def take(self, sign: str) -> bool:
+        found = self.peek() == sign
+        self._at += found
+        return found
+
+    def value(self) -> tuple[str, Any]:
+        self._fill()
+        where, limit = self.where(), self._at + self._reading.record_characters
+        try:
+            value, end = self._parser.raw_decode(self._text, self._at)
+        except json.JSONDecodeError as error:
+            endless = error.msg.startswith("Unterminated") and len(self._text) > limit
+            if endless or error.pos > limit:
+                raise self._reading.too_large(where) from None
+            lines_on = self._text.count("\n", self._at, error.pos)
+            begun = f" in the record that starts on line {self._line}" if lines_on else ""
+            near = self._text[max(self._at, error.pos - 20) : error.pos + 20]
+            raise InvalidInput(
+                f"{self.where(lines_on)}: this is not JSON{begun} "
+                f"({error.msg.removesuffix(' at')}, near {near!r}). Correct or remove it."
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"{where}: {error}. Correct or remove the record.") from None
+        if end > limit:
+            raise self._reading.too_large(where)
+        self._advance(end)
+        return where, value
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _fill(self) -> None:
+        # The margin keeps an escape or a word that the window cuts beyond the limit.
+        wanted, size = self._reading.record_characters + 16, len(self._text) - self._at
+        if self._ended or size > wanted:
+            return
+        parts = [self._text[self._at :]]
+        while size <= 2 * wanted and not self._ended:
+            parts.append(next(self._blocks, ""))
+            size, self._ended = size + len(parts[-1]), not parts[-1]
+        self._text, self._at = "".join(parts), 0

@@ -1,0 +1,64 @@
+"""Chooses the output folder. Only ``--resume`` ever writes to one that holds something."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import tempfile
+from pathlib import Path
+
+from overbrim.errors import InvalidInput
+
+CHECKPOINT = "checkpoint"
+_DEFAULT = "overbrim-output"
+
+
+def claim_output(wanted: Path | None, *, resume: bool) -> Path:
+    try:
+        folder = _resumed(wanted) if resume else _fresh(wanted)
+        # Now, rather than when the training is done.
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InvalidInput(
+            f"Cannot write to {wanted or _DEFAULT}: {error.strerror}. Choose another --output."
+        ) from error
+    return folder
+
+
+def _fresh(wanted: Path | None) -> Path:
+    if wanted is None:
+        return _numbered()
+    if wanted.exists() and not (wanted.is_dir() and not any(wanted.iterdir())):
+        hint = ", or add --resume to continue its run" if (wanted / CHECKPOINT).exists() else ""
+        raise InvalidInput(
+            f"{wanted} exists and is not an empty folder. Choose another --output{hint}."
+        )
+    wanted.mkdir(parents=True, exist_ok=True)
+    return wanted
+
+
+def _numbered() -> Path:
+    for number in itertools.count(1):
+        folder = Path(_DEFAULT if number == 1 else f"{_DEFAULT}-{number}")
+        try:
+            folder.mkdir()  # Even an empty one may belong to a run that is under way.
+        except FileExistsError:
+            continue
+        break
+    return folder
+
+
+def _resumed(wanted: Path | None) -> Path:
+    folder = wanted or _last_numbered()
+    if not (folder / CHECKPOINT).exists():
+        raise InvalidInput(
+            f"There is no checkpoint to resume in {folder}. Give the --output of a run that had "
+            "--save-every or was stopped by SIGTERM, or leave --resume out to start afresh."
+        )
+    return folder
+
+
+def _last_numbered() -> Path:
+    matches = (re.fullmatch(rf"{_DEFAULT}-(\d+)", each.name) for each in Path().iterdir())
+    numbers = [int(match[1]) for match in matches if match]
+    return Path(f"{_DEFAULT}-{max(numbers)}" if numbers else _DEFAULT)

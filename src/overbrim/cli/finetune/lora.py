@@ -1,0 +1,51 @@
+"""Freezes a model and gives it low-rank adapters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import overbrim
+from overbrim.errors import InvalidInput
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora:
+    rank: int
+    alpha: int
+    # None for every linear layer but the output.
+    targets: tuple[str, ...] | None
+
+    def apply(self, model: Any, device: torch.device) -> Any:
+        import peft
+        from transformers.pytorch_utils import Conv1D
+
+        names = [f".{name}" for name, _ in model.named_modules()]
+        for target in self.targets or ():
+            # PEFT complains only if every one of them is wrong.
+            if not any(name.endswith(f".{target}") for name in names):
+                known = {
+                    name.rpartition(".")[2]
+                    for name, module in model.named_modules()
+                    if isinstance(module, torch.nn.Linear | Conv1D)
+                }
+                raise InvalidInput(
+                    f"--lora-targets names {target!r}, which the model does not have. Its linear "
+                    f"layers are: {', '.join(sorted(known))}."
+                )
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.rank,
+            lora_alpha=self.alpha,
+            target_modules=list(self.targets) if self.targets else "all-linear",
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        )
+        try:
+            with overbrim.lazy_init(), device:
+                return peft.get_peft_model(model, config)
+        except ValueError as error:
+            raise InvalidInput(
+                f"LoRA cannot adapt these layers. Name others with --lora-targets. Cause: {error}"
+            ) from error

@@ -1,0 +1,1 @@
+"""ColossalAI's names, translated to Overbrim's parts. ``names`` lists them all."""

@@ -1,0 +1,59 @@
+"""The three old Adams. They are torch's, so that the engine gives them its own kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from overbrim.compat.options import refuse_unless_neutral
+
+_NEUTRAL = {"bias_correction": True, "nvme_offload_fraction": 0.0, "nvme_offload_dir": None}
+
+
+class CPUAdam(torch.optim.Adam):
+    def __init__(
+        self,
+        model_params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        adamw_mode: bool = True,
+        **options: Any,
+    ) -> None:
+        options["bias_correction"] = bias_correction
+        refuse_unless_neutral(type(self).__name__, options, _NEUTRAL)
+        super().__init__(
+            model_params, lr, betas, eps, weight_decay, decoupled_weight_decay=adamw_mode
+        )
+        self.adamw_mode = adamw_mode
+
+
+class HybridAdam(CPUAdam):
+    pass
+
+
+class FusedAdam(torch.optim.Adam):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adamw_mode: bool = True,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+    ) -> None:
+        refuse_unless_neutral("FusedAdam", {"bias_correction": bias_correction}, _NEUTRAL)
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=adamw_mode
+        )
+        self.adamw_mode, self.set_grad_none = adamw_mode, set_grad_none
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)

@@ -1,0 +1,1 @@
+"""Data parallel, Gemini and Booster, on the engine."""

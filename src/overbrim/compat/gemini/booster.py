@@ -1,0 +1,141 @@
+"""``Booster``. Saving and loading are collective; rank 0 writes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from overbrim.compat.gemini import files
+from overbrim.compat.gemini.optimizer import ZeroOptimizer
+from overbrim.compat.gemini.plugin import GeminiPlugin
+from overbrim.compat.gemini.zero_ddp import ZeroDDP
+from overbrim.compat.options import refuse_unless_neutral
+from overbrim.errors import CheckpointError, InvalidInput, Unsupported
+from overbrim.parallel.flat import Peers
+
+_Path = str | os.PathLike[str]
+
+
+class Booster:
+    def __init__(
+        self, device: Any = None, mixed_precision: Any = None, plugin: GeminiPlugin | None = None
+    ) -> None:
+        if not isinstance(plugin, GeminiPlugin):
+            raise Unsupported("On Overbrim, Booster needs plugin=GeminiPlugin(...).")
+        given = {"device": device, "mixed_precision": mixed_precision}
+        refuse_unless_neutral("Booster with GeminiPlugin", given, dict.fromkeys(given))
+        self.plugin = plugin
+
+    def boost(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        criterion: Any = None,
+        dataloader: Any = None,
+        lr_scheduler: Any = None,
+    ) -> tuple[Any, ...]:
+        return *self.plugin.wrap(model, optimizer), criterion, dataloader, lr_scheduler
+
+    def backward(self, loss: Tensor, optimizer: ZeroOptimizer) -> None:
+        _check_boosted(optimizer, ZeroOptimizer)
+        optimizer.backward(loss)
+
+    def save_model(
+        self,
+        model: ZeroDDP,
+        checkpoint: _Path,
+        shard: bool = False,
+        gather_dtensor: bool = True,
+        prefix: str | None = None,
+        size_per_shard: float = 1024,
+        use_safetensors: bool = False,
+        use_async: bool = False,
+    ) -> None:
+        """No tensor is distributed, so ``gather_dtensor`` has nothing to do."""
+        _check_boosted(model, ZeroDDP)
+        refuse_unless_neutral("save_model", {"use_async": use_async}, {"use_async": False})
+        state, path = model.state_dict(), Path(checkpoint)
+
+        def write() -> None:
+            if not shard:
+                files.write_file(path, state, safe=use_safetensors)
+                return
+            name = _named("model.safetensors" if use_safetensors else "pytorch_model.bin", prefix)
+            files.write_shards(path, name, state, size_per_shard * 2**20)
+            config: Any = getattr(model.module, "config", None)
+            if hasattr(config, "save_pretrained"):  # With it, `from_pretrained` reads the folder.
+                config.save_pretrained(path)
+
+        _on_rank_0(write, path)
+
+    def load_model(self, model: nn.Module, checkpoint: _Path, strict: bool = True) -> None:
+        state = files.read(Path(checkpoint))
+        # Transformers' files keep one name of a tied weight.
+        named = list(model.named_parameters(remove_duplicate=False))
+        saved = {id(param): state[name] for name, param in named if name in state}
+        state |= {name: saved[id(p)] for name, p in named if id(p) in saved and name not in state}
+        model.load_state_dict(state, strict=strict)
+
+    def save_optimizer(
+        self,
+        optimizer: ZeroOptimizer,
+        checkpoint: _Path,
+        shard: bool = False,
+        gather_dtensor: bool = True,
+        prefix: str | None = None,
+        size_per_shard: float = 1024,
+        use_async: bool = False,
+    ) -> None:
+        _check_boosted(optimizer, ZeroOptimizer)
+        refuse_unless_neutral("save_optimizer", {"use_async": use_async}, {"use_async": False})
+        state, path = optimizer.state_dict(only_rank_0=True), Path(checkpoint)
+
+        def write() -> None:
+            if not shard:
+                files.write_file(path, state)
+                return
+            by_param, groups = state.pop("state"), _named("pytorch_optim_group.bin", prefix)
+            files.write_file(path / groups, state)
+            name = _named("pytorch_optim.bin", prefix)
+            files.write_shards(path, name, by_param, size_per_shard * 2**20, param_groups=groups)
+
+        _on_rank_0(write, path)
+
+    def load_optimizer(self, optimizer: Optimizer, checkpoint: _Path) -> None:
+        optimizer.load_state_dict(files.read(Path(checkpoint), optimizer=True))
+
+    def save_lr_scheduler(self, lr_scheduler: LRScheduler, checkpoint: _Path) -> None:
+        path = Path(checkpoint)
+        _on_rank_0(lambda: files.write_file(path, lr_scheduler.state_dict()), path)
+
+    def load_lr_scheduler(self, lr_scheduler: LRScheduler, checkpoint: _Path) -> None:
+        lr_scheduler.load_state_dict(files.read(Path(checkpoint)))
+
+
+def _check_boosted(given: object, kind: type) -> None:
+    if not isinstance(given, kind):
+        raise InvalidInput(f"Pass what booster.boost returned, not the {type(given).__name__}.")
+
+
+def _named(name: str, prefix: str | None) -> str:
+    stem, suffix = os.path.splitext(name)
+    return f"{stem}.{prefix}{suffix}" if prefix else name
+
+
+def _on_rank_0(write: Callable[[], None], path: Path) -> None:
+    """Every rank returns once the files are there, or raises."""
+    peers, failure = Peers(None), None
+    try:
+        if peers.rank == 0:
+            write()
+    except Exception as error:
+        failure = error
+    if peers.any(failure is not None):
+        reason = failure or "see rank 0's error"
+        raise CheckpointError(f"Cannot write {path}: {reason}") from failure

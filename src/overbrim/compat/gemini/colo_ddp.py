@@ -1,0 +1,74 @@
+"""``ColoDDP``: whole weights and real gradients on every rank."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim import lazy
+from overbrim.compat.process_group import ProcessGroup
+from overbrim.compat.wrappers import ModelWrapper
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.parallel.buckets import Averager
+from overbrim.parallel.flat import Peers
+
+
+def is_ignored(param: Tensor) -> bool:
+    return getattr(param, "_ddp_to_ignore", False)
+
+
+class ColoDDP(ModelWrapper):
+    def __init__(
+        self,
+        module: nn.Module,
+        process_group: ProcessGroup,
+        bucket_cap_mb: float = 25,
+        rebuild_bucket: bool = True,
+    ) -> None:
+        """``rebuild_bucket`` changes nothing: buckets hold memory only during a backward."""
+        super().__init__(module)
+        if not isinstance(process_group, ProcessGroup):
+            raise InvalidInput("ColoDDP takes a colossalai.tensor.ProcessGroup as process_group.")
+        self.process_group, self._bucket_bytes = process_group, bucket_cap_mb * 2**20
+        self._peers = Peers(process_group.dp_process_group())
+        self._in_backward = False
+        self._managed = [p for p in lazy.materialize(module).parameters() if not is_ignored(p)]
+        with torch.no_grad():
+            for tensor in (*self._managed, *module.buffers()):
+                if not torch.equal(first := self._peers.first(tensor), tensor):
+                    tensor.copy_(first)
+        if self._peers.size > 1:
+            check = partial(_check_backward, weakref.ref(self))
+            for param in (param for param in self._managed if param.requires_grad):
+                param.register_post_accumulate_grad_hook(check)
+
+    @staticmethod
+    def set_params_to_ignore(params: Iterable[Tensor]) -> None:
+        """Call it before wrapping. These keep their own values and ``.grad`` on each rank."""
+        for param in params:
+            vars(param)["_ddp_to_ignore"] = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def backward(self, loss: Tensor) -> None:
+        params = [param for param in self._managed if param.requires_grad]
+        self._in_backward = True
+        try:
+            with Averager(params, self._peers, self._bucket_bytes).backward():
+                loss.backward()
+        finally:
+            self._in_backward = False
+
+
+def _check_backward(wrapper: weakref.ref[ColoDDP], param: Tensor) -> None:
+    if (model := wrapper()) is not None and not model._in_backward:
+        raise Unsupported(
+            "loss.backward() would leave each rank of a ColoDDP its own gradients. Call "
+            "model.backward(loss)."
+        )

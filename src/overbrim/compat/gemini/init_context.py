@@ -1,0 +1,54 @@
+"""``ColoInitContext``."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from overbrim.compat.building import Built
+from overbrim.compat.devices import DeviceLike, resolve
+from overbrim.compat.options import refuse_unless_neutral
+from overbrim.engine import registry
+
+_NEUTRAL = {"default_pg": None, "default_dist_spec": None, "lazy_memory_allocate": False}
+
+
+class ColoInitContext:
+    """Tensors move as the context ends, so a seed gives the values that it gives without it."""
+
+    def __init__(
+        self, device: DeviceLike = "cpu", dtype: torch.dtype = torch.float32, **options: Any
+    ) -> None:
+        refuse_unless_neutral("ColoInitContext", options, _NEUTRAL)
+        self._device, self._dtype = resolve(device), dtype
+
+    def __enter__(self) -> Self:
+        self._as_built: dict[tuple[int, str], tuple[torch.device, torch.dtype]] = {}
+        self._built, self._stack = Built(self._note), ExitStack()
+        self._stack.enter_context(self._built.watching())
+        return self
+
+    def _note(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+        self._as_built[id(module), name] = tensor.device, tensor.dtype
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._stack.close()
+        if error_type is not None:
+            return
+        for module in self._built.together().modules():
+            own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+            for name, tensor in own:
+                if id(tensor) not in registry.by_param and not nn.parameter.is_lazy(tensor):
+                    self._land(tensor, self._as_built.get((id(module), name)))
+
+    def _land(self, tensor: Tensor, as_built: tuple[torch.device, torch.dtype] | None) -> None:
+        """In place, which keeps ties. A later ``.cuda()`` or ``.half()`` inside stands."""
+        device, dtype = as_built or (tensor.device, tensor.dtype)
+        cast = tensor.dtype == dtype and tensor.is_floating_point()
+        tensor.data = tensor.data.to(
+            self._device if tensor.device == device else tensor.device,
+            self._dtype if cast else tensor.dtype,
+        )

@@ -1,0 +1,158 @@
+"""``ChunkManager``: settings until a model is wrapped, then a window on the engine's chunks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from overbrim.chunks.chunk import Chunk
+from overbrim.compat.devices import DeviceLike, get_current_device, resolve
+from overbrim.compat.gemini.search import ChunkConfig, search_chunk_configuration
+from overbrim.compat.gemini.view import GradientView
+from overbrim.compat.launching import print_rank_0
+from overbrim.compat.options import refuse_unless_neutral
+from overbrim.engine.engine import Engine
+from overbrim.errors import InvalidInput
+from overbrim.planning.placement import Tier
+from overbrim.platform import internals
+
+
+@dataclass(frozen=True)
+class ManagedChunk:
+    """One of the engine's chunks, under the old names."""
+
+    manager: ChunkManager
+    chunk: Chunk
+
+    @property
+    def chunk_size(self) -> int:
+        return self.chunk.numel
+
+    @property
+    def chunk_mem(self) -> int:
+        return self.chunk.nbytes
+
+    @property
+    def keep_gathered(self) -> bool:
+        return self.chunk.resident
+
+    @property
+    def is_gathered(self) -> bool:
+        return self.chunk.resident or self.chunk in self.manager.accessed
+
+    @property
+    def device_type(self) -> str:
+        return "cuda" if self.is_gathered or self.chunk.shard.tier is Tier.DEVICE else "cpu"
+
+    def get_tensors(self) -> list[nn.Parameter]:
+        return [slot.param for slot in self.chunk.slots]
+
+
+class ChunkManager:
+    def __init__(self, config: ChunkConfig, init_device: DeviceLike | None = None) -> None:
+        """Chunks are filled where the policy keeps them, so none waits on ``init_device``."""
+        self.config = {degree: dict(settings) for degree, settings in config.items()}
+        self.device = get_current_device() if init_device is None else resolve(init_device)
+        self.accessed: set[Chunk] = set()
+        self._engine: Engine | None = None
+
+    def settings(self, dp_degree: int) -> tuple[int, bool]:
+        """Return the chunk size in elements, and whether chunks are kept gathered."""
+        if self._engine is not None:
+            raise InvalidInput("This ChunkManager serves a model already. Make one for each.")
+        if "chunk_size" not in self.config.get(dp_degree, {}):
+            raise InvalidInput(
+                f"The chunk configuration has no chunk_size for {dp_degree} ranks. Take it from "
+                "search_chunk_configuration, after launch."
+            )
+        settings = self.config[dp_degree]
+        if unknown := set(settings) - {"chunk_size", "keep_gathered"}:
+            raise InvalidInput(f"A chunk configuration has no setting {min(unknown)!r}.")
+        return int(settings["chunk_size"]), bool(settings.get("keep_gathered", False))
+
+    def serve(self, engine: Engine, view: GradientView, *, keeps_idle: bool) -> None:
+        self._engine, self._view, self._keeps_idle = engine, view, keeps_idle
+
+    def get_chunk(self, tensor: Tensor) -> ManagedChunk:
+        if self._engine is None or id(tensor) not in self._engine.slots:
+            raise InvalidInput(
+                "This tensor is in no chunk: it is ignored, or its model is not wrapped with "
+                "this ChunkManager."
+            )
+        return ManagedChunk(self, self._engine.slots[id(tensor)].chunk)
+
+    def get_chunks(self, params: Iterable[Tensor]) -> tuple[ManagedChunk, ...]:
+        return tuple(dict.fromkeys(map(self.get_chunk, params)))
+
+    def access_chunk(self, chunk: ManagedChunk) -> None:
+        """Keep a chunk whole on the device until it is released, or the next backward or step."""
+        assert self._engine is not None
+        if chunk.chunk not in self.accessed:
+            with internals.plain_torch():
+                self._engine.weights.pin(chunk.chunk)
+            self.accessed.add(chunk.chunk)
+            self.evict_idle()
+        self._view.gather([chunk.chunk])
+
+    def release_chunk(self, chunk: ManagedChunk) -> None:
+        if self._engine is not None and chunk.chunk in self.accessed:
+            self.accessed.remove(chunk.chunk)
+            self._engine.weights.unpin(chunk.chunk)
+            if not chunk.keep_gathered:
+                self._view.scatter([chunk.chunk])
+            self.evict_idle()
+
+    def release_all(self) -> None:
+        while self._engine is not None and self.accessed:
+            self._engine.weights.unpin(self.accessed.pop())
+
+    def evict_idle(self) -> None:
+        if self._engine is not None and not self._keeps_idle:
+            with internals.plain_torch():
+                while self._engine.weights.evict_one():
+                    pass
+
+    @property
+    def accessed_mem(self) -> int:
+        chunks = self._engine.chunks if self._engine else ()
+        return sum(chunk.nbytes for chunk in chunks if chunk.resident or chunk in self.accessed)
+
+    @property
+    def total_mem(self) -> dict[str, int]:
+        """Return the bytes of this rank's working weights and masters, by tier."""
+        total = {"cpu": 0, "cuda": 0}
+        for chunk in self._engine.chunks if self._engine else ():
+            shard = chunk.shard
+            stored = shard.weights.nbytes + (0 if shard.rest is None else shard.rest.nbytes)
+            total["cuda" if shard.tier is Tier.DEVICE else "cpu"] += stored
+            if chunk.buffer is not None and not chunk.held_once:
+                total["cuda"] += chunk.nbytes
+        return total
+
+
+def init_chunk_manager(
+    model: nn.Module,
+    init_device: DeviceLike | None = None,
+    hidden_dim: int | None = None,
+    search_range_mb: float | None = None,
+    min_chunk_size_mb: float | None = None,
+    filter_exlarge_params: bool | None = None,
+    **later_spellings: Any,
+) -> ChunkManager:
+    search_range_mb = later_spellings.pop("search_range_m", search_range_mb)
+    min_chunk_size_mb = later_spellings.pop("min_chunk_size_m", min_chunk_size_mb)
+    verbose = later_spellings.pop("verbose", False)
+    refuse_unless_neutral("init_chunk_manager", later_spellings, {"strict_ddp_flag": False})
+    config, wasted = search_chunk_configuration(
+        model,
+        32 if search_range_mb is None else search_range_mb,
+        hidden_dim or 1024,
+        32 if min_chunk_size_mb is None else min_chunk_size_mb,
+        filter_exlarge_params is not False,
+    )
+    if verbose:
+        print_rank_0(f"Chunks: {config}, with {wasted} elements of padding.")
+    return ChunkManager(config, init_device)

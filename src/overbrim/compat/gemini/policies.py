@@ -1,0 +1,74 @@
+"""``GeminiManager``: each policy as a choice of plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from overbrim.compat.gemini.manager import ChunkManager
+from overbrim.errors import InvalidInput
+from overbrim.planning.fixed import FixedPlanner
+
+_POLICIES = ("cuda", "cpu", "auto", "const", "static")
+_CONST_CAP_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Fractions:
+    shard_param_frac: float = 1.0
+    offload_optim_frac: float = 0.0
+    offload_param_frac: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 <= value <= 1:
+                raise InvalidInput(f"{name}={value!r} must be from 0 to 1.")
+
+
+class GeminiManager:
+    def __init__(
+        self,
+        policy: str | None = None,
+        chunk_manager: ChunkManager | None = None,
+        *,
+        placement_policy: str | None = None,
+        **fractions: float,
+    ) -> None:
+        """``placement_policy`` is ``policy`` too."""
+        self.policy_name = policy or placement_policy
+        if self.policy_name not in _POLICIES:
+            raise InvalidInput(
+                f"The placement policy {self.policy_name!r} is unknown. Choose one of: "
+                f"{', '.join(_POLICIES)}."
+            )
+        if not isinstance(chunk_manager, ChunkManager):
+            raise InvalidInput("GeminiManager takes a policy and a ChunkManager.")
+        self.chunk_manager, self._fractions = chunk_manager, Fractions(**fractions)
+        if self.policy_name != "static" and self._fractions != Fractions():
+            raise InvalidInput(
+                f"The policy {self.policy_name!r} places chunks itself. Leave the three *_frac "
+                "out, or choose placement_policy='static'."
+            )
+
+    @property
+    def keeps_idle(self) -> bool:
+        """May a gathered chunk stay after its use, while there is room?"""
+        return self.policy_name in ("auto", "const")
+
+    def planner(self, ranks: int, keep_gathered: bool) -> FixedPlanner | None:
+        """None leaves the choice to the engine, which traces memory."""
+        if self.policy_name == "auto":
+            return None
+        hosted, sharded = float(self.policy_name != "cuda"), 1.0
+        if self.policy_name == "static":
+            shares = self._fractions
+            # A chunk's stored weights live with its optimizer state, so either takes both along.
+            hosted = max(shares.offload_optim_frac, shares.offload_param_frac)
+            # A lone rank's shard is the whole, which leaves the device only if offloaded.
+            sharded = shares.shard_param_frac if ranks > 1 else shares.offload_param_frac
+        elif self.policy_name == "cuda" and ranks == 1:
+            sharded = 0.0
+        return FixedPlanner(
+            host_share=hosted,
+            streamed_share=0.0 if keep_gathered else sharded,
+            window_bytes=_CONST_CAP_BYTES if self.policy_name == "const" else 0,
+        )

@@ -1,0 +1,129 @@
+"""``LazyInitContext`` and its two tensor classes, on the lazy recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from overbrim import lazy
+from overbrim.compat.devices import DeviceLike, resolve
+from overbrim.compat.launching import print_rank_0
+from overbrim.compat.layouts import Layout
+from overbrim.errors import InvalidInput
+from overbrim.platform import dispatch
+from overbrim.platform.initializers import running_rejection_sampler
+
+
+def _nothing(*args: Any) -> None:
+    pass
+
+
+class _MyTensor:
+    """As ``tensor_cls``, it builds ordinary tensors."""
+
+    _pre_op_fn: ClassVar[Callable[..., Any]] = _nothing
+
+
+class _StandsForLazy(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return lazy.is_lazy(instance)
+
+
+class LazyTensor(metaclass=_StandsForLazy):
+    """Overbrim's lazy tensors count as its instances, and the callback stays off their class."""
+
+    _pre_op_fn: ClassVar[Callable[..., Any]] = _nothing
+
+
+class _BeforeEachOp(dispatch.TorchDispatchMode):
+    """A recorded draw keeps its generator's state, so the callback is not needed at replay."""
+
+    def __init__(self, tensor_cls: Any) -> None:
+        super().__init__()
+        self._tensor_cls = tensor_cls
+        self._sampler: FrameType | None = None
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if (callback := self._tensor_cls._pre_op_fn) is not _nothing:
+            # A sampler counts as one op: reseeded inside, it would reject the same draw for ever.
+            before, self._sampler = self._sampler, running_rejection_sampler()
+            if self._sampler is None or self._sampler is not before:
+                with dispatch.plain_torch():
+                    callback()
+        return op(*args, **kwargs or {})
+
+
+class LazyInitContext:
+    def __init__(self, tensor_cls: type = LazyTensor, default_device: DeviceLike | None = None):
+        if tensor_cls not in (LazyTensor, _MyTensor):
+            raise InvalidInput(f"tensor_cls is LazyTensor or _MyTensor, not {tensor_cls!r}.")
+        self.tensor_cls, self.default_device = tensor_cls, default_device
+        self._open: list[ExitStack] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self.default_device is not None:
+                stack.enter_context(resolve(self.default_device))
+            # With cuDNN, a recurrent layer allocates its weights to flatten them.
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+            if self.tensor_cls is LazyTensor:
+                stack.enter_context(lazy.lazy_init())
+            stack.enter_context(_BeforeEachOp(self.tensor_cls))
+            self._open.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._open.pop().__exit__(*exception)
+
+    @staticmethod
+    def materialize(module: nn.Module, verbose: bool = False) -> nn.Module:
+        if verbose:
+            _report(module)
+        return lazy.materialize(module)
+
+    @staticmethod
+    def distribute(
+        module: nn.Module, layout_dict: Mapping[str, Layout], verbose: bool = False
+    ) -> nn.Module:
+        """Leave this rank its slice of each listed tensor, and the whole of the others."""
+        layouts = _by_tensor(module, layout_dict)
+        if verbose:
+            _report(module)
+        for tensor, layout in layouts.items():
+            local = layout.local_part(lazy.compute(tensor))
+            if lazy.is_lazy(tensor):
+                lazy.become(tensor, local)
+            else:
+                tensor.data = local
+        return lazy.materialize(module)
+
+
+def _by_tensor(module: nn.Module, layout_dict: Mapping[str, Layout]) -> dict[Tensor, Layout]:
+    tensors: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
+    tensors.update(module.named_buffers(remove_duplicate=False))
+    layouts: dict[Tensor, Layout] = {}
+    for name, layout in layout_dict.items():
+        if name not in tensors:
+            raise InvalidInput(f"The model has no parameter or buffer {name!r} to lay out.")
+        if tensors[name].shape != layout.entire_shape:
+            raise InvalidInput(
+                f"{name} has shape {list(tensors[name].shape)}, but its layout's entire_shape is "
+                f"{list(layout.entire_shape)}."
+            )
+        if layouts.setdefault(tensors[name], layout).slices() != layout.slices():
+            raise InvalidInput(f"{name} is tied to another tensor, so give both the same layout.")
+    return layouts
+
+
+def _report(module: nn.Module) -> None:
+    tensors = [*module.parameters(), *module.buffers()]
+    count = sum(map(lazy.is_lazy, tensors))
+    print_rank_0(f"{count} of {len(tensors)} parameters and buffers were lazy.")

@@ -1,0 +1,83 @@
+"""Where each old name was imported from, and the module of ours that holds it."""
+
+from __future__ import annotations
+
+# Our module, its names, and the old modules that had them. Parent packages re-exported many.
+_TABLE = (
+    ("launching", "launch launch_from_torch", ". initialize"),
+    ("launching", "free_port print_rank_0", "utils utils.common"),
+    ("launching", "free_port", "testing testing.utils"),
+    ("process_group", "ProcessGroup", "tensor tensor.process_group"),
+    ("devices", "get_current_device", "utils.cuda"),
+    ("indexed_device", "get_current_device", "utils"),
+    (
+        "testing",
+        "parameterize rerun_if_address_is_in_use rerun_on_exception spawn",
+        "testing testing.utils",
+    ),
+    ("param_hooks", "BaseParamHookMgr", "gemini.paramhooks"),
+    (
+        "gemini.init_context",
+        "ColoInitContext",
+        "utils.model.colo_init_context utils.model utils zero zero.gemini",
+    ),
+    ("gemini.colo_ddp", "ColoDDP", "nn.parallel nn.parallel.data_parallel"),
+    ("gemini.zero_ddp", "ZeroDDP", "nn.parallel nn.parallel.data_parallel zero zero.gemini"),
+    ("gemini.gemini_ddp", "GeminiDDP", "zero zero.gemini nn.parallel"),
+    ("gemini.search", "search_chunk_configuration", "gemini.chunk gemini zero.gemini.chunk"),
+    ("gemini.manager", "ChunkManager init_chunk_manager", "gemini.chunk gemini zero.gemini.chunk"),
+    ("gemini.policies", "GeminiManager", "gemini.gemini_mgr gemini"),
+    ("gemini.optimizer", "ZeroOptimizer", "zero zero.zero_optimizer zero.gemini"),
+    ("gemini.optimizer", "GeminiOptimizer", "zero zero.gemini"),
+    ("gemini.booster", "Booster", "booster"),
+    ("gemini.plugin", "GeminiPlugin", "booster.plugin"),
+    ("adam", "HybridAdam CPUAdam FusedAdam", "nn.optimizer nn"),
+    ("lazy_init", "LazyInitContext LazyTensor", "lazy lazy.lazy_init"),
+    ("lazy_init", "_MyTensor", "lazy.lazy_init"),
+    ("layouts", "DeviceMesh", "device.device_mesh device"),
+    ("layouts", "ShardingSpec", "tensor.d_tensor.sharding_spec tensor.d_tensor"),
+    ("layouts", "Layout", "tensor.d_tensor.layout tensor.d_tensor"),
+    ("layouts", "to_global", "tensor.d_tensor.layout_converter"),
+    ("seeds", "ParallelMode", "context.parallel_mode context"),
+    (
+        "seeds",
+        "add_seed set_mode seed reset_seeds get_states get_current_mode with_seed",
+        "context.random context",
+    ),
+    ("seeds", "checkpoint", "utils utils.activation_checkpoint"),
+    ("sharding.zero_hook", "OPHOOKS", "registry"),
+    ("sharding.zero_hook", "ZeroHook", "engine.ophooks"),
+    ("sharding.op_hooks", "BaseOpHook", "engine.ophooks engine.ophooks._base_ophook"),
+    ("sharding.op_hooks", "register_ophooks_recursively", "engine.ophooks"),
+    ("sharding.tensors", "ShardedTensor", "zero.sharded_param zero.sharded_param.sharded_tensor"),
+    ("sharding.tensors", "ShardedParamV2", "zero.sharded_param zero.sharded_param.sharded_param"),
+    ("sharding.tensors", "colo_model_data_tensor_move_inline", "utils.memory_utils.utils"),
+    (
+        "sharding.strategies",
+        "BaseShardStrategy TensorShardStrategy BucketTensorShardStrategy",
+        "zero.shard_utils",
+    ),
+    (
+        "sharding.memstats",
+        "MemStatsCollector",
+        "utils.memory_tracer.memstats_collector utils.memory_tracer",
+    ),
+    ("sharding.init_context", "ZeroInitContext", "zero.init_ctx"),
+    ("sharding.model", "ShardedModelV2", "zero.sharded_model zero"),
+    ("sharding.optimizer", "ShardedOptimizerV2", "zero.sharded_optim zero"),
+)
+
+
+def _modules() -> dict[str, dict[str, str]]:
+    modules: dict[str, dict[str, str]] = {}
+    for home, names, places in _TABLE:
+        for place in places.split():
+            path = package = f"colossalai.{place}".rstrip(".")
+            while package:
+                modules.setdefault(package, {})
+                package = package.rpartition(".")[0]
+            modules[path] |= dict.fromkeys(names.split(), home)
+    return modules
+
+
+MODULES = _modules()

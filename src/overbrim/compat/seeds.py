@@ -1,0 +1,98 @@
+"""Seed modes, as named random streams, and ``checkpoint``."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from overbrim.activations import recompute, streams
+from overbrim.errors import InvalidInput
+
+
+class ParallelMode(enum.Enum):
+    GLOBAL = "global"
+    DATA = "data"
+    MODEL = "model"
+    PIPELINE = "pipe"
+    TENSOR = "tensor"
+    SEQUENCE = "sequence"
+
+
+_STREAMS = {mode: f"colossalai.{mode.name}" for mode in ParallelMode}
+
+
+def _stream(mode: ParallelMode, *, must_exist: bool = True) -> str:
+    if not isinstance(mode, ParallelMode):
+        raise InvalidInput(f"A seed mode is a ParallelMode, not {mode!r}.")
+    if must_exist and _STREAMS[mode] not in streams.names():
+        raise InvalidInput(f"{mode} has no seed. Call add_seed({mode}, seed) first.")
+    return _STREAMS[mode]
+
+
+def _switch(name: str | None) -> None:
+    """With a GPU, modes are the GPU's alone: data drawn on the CPU does not depend on them."""
+    on_cpu = torch.get_rng_state()
+    streams.switch(name)
+    if torch.cuda.is_available():
+        torch.set_rng_state(on_cpu)
+
+
+def add_seed(mode: ParallelMode, seed: int, overwrite: bool = False) -> None:
+    name = _stream(mode, must_exist=False)
+    if name in streams.names() and not overwrite:
+        raise InvalidInput(f"{mode} has a seed already. Pass overwrite=True, or reset_seeds().")
+    # The current mode is the live generator, which adding leaves alone.
+    if name != streams.current():
+        streams.add(name, seed, overwrite=True)
+
+
+def set_mode(mode: ParallelMode) -> None:
+    _switch(_stream(mode))
+
+
+@contextmanager
+def seed(mode: ParallelMode) -> Iterator[None]:
+    before = streams.current()
+    set_mode(mode)
+    try:
+        yield
+    finally:
+        if before is None or before in streams.names():  # The block may have reset them.
+            _switch(before)
+
+
+def with_seed(func: Callable[..., Any], mode: ParallelMode) -> Callable[..., Any]:
+    @functools.wraps(func)
+    def seeded(*args: Any, **kwargs: Any) -> Any:
+        with seed(mode):
+            return func(*args, **kwargs)
+
+    return seeded
+
+
+def reset_seeds() -> None:
+    streams.reset()
+
+
+def get_current_mode() -> ParallelMode | None:
+    return next((mode for mode, name in _STREAMS.items() if name == streams.current()), None)
+
+
+def get_states(copy: bool = False) -> dict[ParallelMode, Tensor]:
+    """Return each mode's generator state. They are copies, whatever ``copy`` says."""
+    states, kind = streams.snapshot(), "cuda" if torch.cuda.is_available() else "cpu"
+    keys = {mode: f"{kind}/{name}" for mode, name in _STREAMS.items()}
+    return {mode: states[key] for mode, key in keys.items() if key in states}
+
+
+def checkpoint(
+    function: Callable[..., Any], activation_offload: bool, *args: Any, use_reentrant: bool = True
+) -> Any:
+    """``recompute`` does all that either of the old variants could, so it serves both."""
+    return recompute(function, *args, offload=bool(activation_offload))

@@ -1,0 +1,1 @@
+"""Op hooks and per-tensor sharding, which programs subclass."""

@@ -1,0 +1,35 @@
+"""``MemStatsCollector``."""
+
+from __future__ import annotations
+
+import torch
+
+from overbrim.compat.sharding.tensors import live_params
+
+
+class MemStatsCollector:
+    """Model data is what all ``col_attr`` hold. Without a GPU, nothing else can be measured."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.model_data_cuda: list[int] = []
+        self.overall_cuda: list[int] = []
+        self.non_model_data_cuda: list[int] = []
+        self._collecting = False
+
+    def start_collection(self) -> None:
+        self._collecting = True
+
+    def finish_collection(self) -> None:
+        self._collecting = False
+
+    def sample_memstats(self) -> None:
+        if not self._collecting:
+            return
+        model = sum(each.get_memory_usage()[0] for each in live_params if not each.is_deferred)
+        overall = torch.cuda.memory_allocated() if torch.cuda.is_available() else model
+        self.model_data_cuda.append(model)
+        self.overall_cuda.append(overall)
+        self.non_model_data_cuda.append(overall - model)

@@ -1,0 +1,151 @@
+"""``ShardedModelV2``: op hooks move the weights, and this averages the gradients."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from overbrim.compat.devices import get_current_device
+from overbrim.compat.indexed_device import get_current_device as device_tier
+from overbrim.compat.options import refuse_unless_neutral
+from overbrim.compat.sharding.init_context import ZeroInitContext
+from overbrim.compat.sharding.memstats import MemStatsCollector
+from overbrim.compat.sharding.op_hooks import register_ophooks_recursively
+from overbrim.compat.sharding.strategies import BaseShardStrategy
+from overbrim.compat.sharding.tensors import col_attr, colo_model_data_tensor_move_inline, data_of
+from overbrim.compat.sharding.zero_hook import OPHOOKS, park_gradient
+from overbrim.compat.wrappers import ModelWrapper, cast_floats
+from overbrim.errors import Unsupported
+from overbrim.parallel.flat import Peers
+
+
+def set_gradient(param: Tensor, shard: Tensor) -> None:
+    """torch checks a gradient's shape and dtype only as it is assigned."""
+    param.grad = grad = param.new_empty(()).expand(param.shape)
+    grad.data = shard
+
+
+class ShardedModelV2(ModelWrapper):
+    def __init__(
+        self,
+        module: nn.Module,
+        shard_strategy: BaseShardStrategy,
+        process_group: dist.ProcessGroup | None = None,
+        offload_config: Mapping[str, Any] | None = None,
+        use_memory_tracer: bool = False,
+    ) -> None:
+        super().__init__(module)
+        refuse_unless_neutral("offload_config", offload_config or {}, {"device": "cpu"})
+        self.shard_strategy, self.process_group = shard_strategy, process_group
+        self.cpu_offload, self.peers = bool(offload_config), Peers(process_group)
+        # Whatever was built outside ZeroInitContext is sharded now.
+        ZeroInitContext(
+            False, device_tier(), shard_strategy, True, dp_process_group=process_group
+        ).convert(module)
+        self._params = list(module.parameters())
+        self._dtype = next(
+            (t.dtype for t in data_of(self._params) if t.dtype.is_floating_point), None
+        )
+        self._memstats_collector = MemStatsCollector() if use_memory_tracer else None
+        self._traced = self._in_backward = False
+        hook = OPHOOKS.get_module("ZeroHook")
+        self._ophook_list = [hook(shard_strategy, self._memstats_collector, process_group)]
+        register_ophooks_recursively(module, self._ophook_list)
+        self._hooked: set[int] = set()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._hook_gradients()
+        if self._memstats_collector is not None and not self._traced:
+            self._memstats_collector.start_collection()
+        for hook in self._ophook_list:
+            hook.pre_iter()
+        if self._dtype is not None:
+            args, kwargs = cast_floats((args, kwargs), self._dtype)
+        output = self.module(*args, **kwargs)
+        self._offload()
+        return output
+
+    def _hook_gradients(self) -> None:
+        """At each forward, since a parameter may have been unfrozen."""
+        for param in self._params:
+            if param.requires_grad and id(param) not in self._hooked:
+                self._hooked.add(id(param))
+                param.register_post_accumulate_grad_hook(partial(_reduce, weakref.ref(self)))
+
+    def backward(self, loss: Tensor) -> None:
+        """Leave in each ``.grad`` this rank's shard of the mean, in fp32."""
+        self._hook_gradients()
+        self._in_backward = True
+        try:
+            loss.backward()
+        finally:
+            self._in_backward = False
+            for param in self._params:
+                self._finish(param)
+        self._offload()
+        for hook in self._ophook_list:
+            hook.post_iter()
+        if self._memstats_collector is not None and not self._traced:
+            self._traced = True
+            self._memstats_collector.finish_collection()
+
+    def _finish(self, param: nn.Parameter) -> None:
+        state = col_attr(param)
+        park_gradient(param)  # Its module had no part in this backward.
+        total = state.fp32_grad
+        if state.fp16_grad is not None:
+            total = (
+                state.fp16_grad if total is None else total.to(state.fp16_grad) + state.fp16_grad
+            )
+        if total is not None:
+            set_gradient(param, total)
+        state.fp16_grad, state.fp32_grad, state.bwd_count = None, None, 0
+
+    def _offload(self) -> None:
+        for param in self._params if self.cpu_offload else ():
+            if col_attr(param).param_is_sharded:
+                colo_model_data_tensor_move_inline(col_attr(param).sharded_data_tensor, "cpu")
+
+    @contextmanager
+    def _gathered(self) -> Iterator[None]:
+        sharded = [param for param in self._params if col_attr(param).param_is_sharded]
+        self.shard_strategy.gather(data_of(sharded), self.process_group)
+        try:
+            for param, data in zip(self._params, data_of(self._params), strict=True):
+                param.data = data.payload
+            yield
+        finally:
+            self.shard_strategy.shard(data_of(sharded), self.process_group)
+            for param in sharded:
+                col_attr(param).remove_torch_payload()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the whole working weights, on every rank. Collective."""
+        with self._gathered():
+            return super().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        refuse_unless_neutral("load_state_dict", {"assign": assign}, {"assign": False})
+        with self._gathered():
+            return super().load_state_dict(state_dict, strict)
+
+
+def _reduce(wrapper: weakref.ref[ShardedModelV2], param: Tensor) -> None:
+    """A gradient may come in instalments, so this adds."""
+    if (model := wrapper()) is None or param.grad is None:
+        return
+    whole, param.grad, state = param.grad, None, col_attr(param)
+    if not model._in_backward:
+        raise Unsupported("A ShardedModelV2 needs model.backward(loss), not loss.backward().")
+    shard = model.peers.mean_shard(
+        whole.to_dense(), torch.promote_types(whole.dtype, torch.float32)
+    )
+    shard = shard.to("cpu" if model.cpu_offload else get_current_device())
+    state.fp16_grad = shard if state.fp16_grad is None else state.fp16_grad + shard

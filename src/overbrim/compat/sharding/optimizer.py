@@ -1,0 +1,112 @@
+"""``ShardedOptimizerV2``: the program's optimizer, stepping fp32 masters of this rank's shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from overbrim.compat.devices import get_current_device
+from overbrim.compat.loss_scale import DynamicScale
+from overbrim.compat.sharding.model import ShardedModelV2
+from overbrim.compat.sharding.tensors import col_attr
+from overbrim.compat.wrappers import OptimizerWrapper
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.optim.support import is_elementwise
+
+
+class ShardedOptimizerV2(OptimizerWrapper):
+    def __init__(
+        self,
+        model: ShardedModelV2,
+        optimizer: Optimizer,
+        cpu_offload: bool = False,
+        initial_scale: float = 2**32,
+        **scale_rules: Any,
+    ) -> None:
+        if not isinstance(model, ShardedModelV2):
+            raise InvalidInput("ShardedOptimizerV2 takes a ShardedModelV2, then an optimizer.")
+        super().__init__(optimizer, DynamicScale(initial_scale, **scale_rules))
+        if type(optimizer).__module__.startswith("torch.") and not is_elementwise(optimizer):
+            raise Unsupported(
+                f"{type(optimizer).__name__} needs whole parameters, and would get flat shards. "
+                "Use an elementwise optimizer, such as Adam."
+            )
+        self.model = model
+        self._where = torch.device("cpu") if cpu_offload else get_current_device()
+        self.master_params: dict[Tensor, Tensor] = {}
+        # Adagrad makes its state at once, in the shape of the placeholder.
+        for param, state in optimizer.state.items():
+            if isinstance(optimizer, torch.optim.Adagrad) and not state["step"]:
+                start = optimizer.defaults["initial_accumulator_value"]
+                state["sum"] = torch.full_like(self._master(param), start)
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def backward(self, loss: Tensor) -> None:
+        self.model.backward(loss.float() * self.loss_scale)
+
+    def _master(self, param: Tensor) -> Tensor:
+        """Return the master, after taking in any edit of the working weight."""
+        data = col_attr(param).sharded_data_tensor
+        working = data.payload if data.is_sharded else self.model.peers.shard(data.payload)
+        working = working.to(self._where)
+        master = working.to(torch.promote_types(working.dtype, torch.float32))
+        if (earlier := self.master_params.get(param)) is not None and master is not working:
+            master = torch.where(earlier.to(working.dtype) == working, earlier, master)
+        self.master_params[param] = master
+        return master
+
+    @contextmanager
+    def _as_masters(self, params: list[Tensor]) -> Iterator[None]:
+        before = [param.data for param in params]
+        try:
+            for param in params:
+                param.data = self._master(param)
+            yield
+        finally:
+            for param, data in zip(params, before, strict=True):
+                param.data = data
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """It uses the gradients up. After an overflow on any rank, every rank skips."""
+        assert self._scale is not None
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        grads = {param: param.grad for param in self._params() if param.grad is not None}
+        finite = [grad.isfinite().all().to(self._where) for grad in grads.values()]
+        overflowed = self.model.peers.any(bool(finite) and not torch.stack(finite).all())
+        if not overflowed:
+            for grad in grads.values():
+                grad.data = grad.to(self._where) / self.loss_scale
+            with self._as_masters(list(grads)):
+                self.optim.step()
+            for param in grads:
+                self._write_back(param)
+        self._scale.update(overflowed)
+        self.zero_grad()
+        return loss
+
+    def _write_back(self, param: Tensor) -> None:
+        data = col_attr(param).sharded_data_tensor
+        working = self.master_params[param].to(data.device, data.dtype)
+        if not data.is_sharded:
+            working = self.model.peers.gather([working])[0][: data.origin_numel]
+        data.copy_payload(working)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's part of the state, with its masters."""
+        masters = {i: self._master(p).clone() for i, p in enumerate(self._params())}
+        return super().state_dict() | {"masters": masters}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        params = self._params()
+        with self._as_masters(params):  # torch casts the state to be like its parameter.
+            super().load_state_dict(state_dict)
+        for index, master in state_dict.get("masters", {}).items():
+            self.master_params[params[index]] = master.to(self._where, copy=True)

@@ -1,0 +1,116 @@
+"""``ShardedTensor`` and ``ShardedParamV2``: the state that op hooks work on."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from overbrim.chunks.chunk import placeholder
+from overbrim.compat.devices import DeviceLike, means_device_tier, resolve
+from overbrim.errors import InvalidInput
+
+live_params = weakref.WeakSet["ShardedParamV2"]()
+
+
+class ShardedTensor:
+    def __init__(self, tensor: Tensor, process_group: dist.ProcessGroup | None = None) -> None:
+        self._payload, self.process_group = tensor.detach(), process_group
+        self.origin_shape, self.origin_numel = tensor.shape, tensor.numel()
+        self.origin_dtype, self.is_sharded = tensor.dtype, False
+        self.in_device_tier = tensor.is_cuda  # Without a GPU, the tensor itself cannot tell.
+
+    @property
+    def payload(self) -> Tensor:
+        return self._payload
+
+    @property
+    def device(self) -> torch.device:
+        return self._payload.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._payload.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._payload.shape
+
+    def reset_payload(self, tensor: Tensor) -> None:
+        self._payload = tensor.detach()
+
+    def copy_payload(self, tensor: Tensor) -> None:
+        if tensor.numel() != self._payload.numel():
+            raise InvalidInput(
+                f"The payload has {self._payload.numel()} elements, not {tensor.numel()}."
+            )
+        self._payload.copy_(tensor.detach().reshape(self.shape))
+
+
+class ShardedParamV2:
+    def __init__(self, param: nn.Parameter, process_group: dist.ProcessGroup | None = None):
+        self.param, self.process_group = param, process_group
+        self.fp16_grad: Tensor | None = None  # this backward's shard of the mean
+        self.fp32_grad: Tensor | None = None  # earlier passes', parked during a backward
+        self.bwd_count = 0
+        self._data: ShardedTensor | Callable[[], ShardedTensor]
+        self._data = ShardedTensor(param.data, process_group)
+        vars(param)["col_attr"] = self
+        live_params.add(self)
+
+    def defer(self, make: Callable[[], ShardedTensor]) -> None:
+        """The parameter has no values yet. ``make`` is called when they are first needed."""
+        self._data = make
+
+    @property
+    def is_deferred(self) -> bool:
+        return not isinstance(self._data, ShardedTensor)
+
+    @property
+    def sharded_data_tensor(self) -> ShardedTensor:
+        if not isinstance(self._data, ShardedTensor):
+            self._data = self._data()
+        return self._data
+
+    @property
+    def param_is_sharded(self) -> bool:
+        return self.sharded_data_tensor.is_sharded
+
+    def remove_torch_payload(self) -> None:
+        data = self.sharded_data_tensor
+        # A change of device or dtype would give the parameter a new place in the graph.
+        self.param.data = placeholder(data.dtype, self.param.device)
+
+    def get_memory_usage(self) -> tuple[int, int]:
+        """Return the (device, host) bytes of its data and gradients, each tensor once."""
+        data, usage = self.sharded_data_tensor, [0, 0]
+        held = data.payload, self.fp16_grad, self.fp32_grad, self.param.data, self.param.grad
+        tensors = {(t.device, t.data_ptr()): t for t in reversed(held) if t is not None}
+        for tensor in tensors.values():
+            on_device = tensor.is_cuda or (data.in_device_tier and not torch.cuda.is_available())
+            usage[0 if on_device else 1] += tensor.nbytes
+        return usage[0], usage[1]
+
+
+def col_attr(param: Tensor) -> ShardedParamV2:
+    if (found := getattr(param, "col_attr", None)) is None:
+        raise InvalidInput(
+            "A parameter has no col_attr. Build the model inside ZeroInitContext, or set "
+            "param.col_attr = ShardedParamV2(param)."
+        )
+    return found
+
+
+def data_of(params: Iterable[Tensor]) -> list[ShardedTensor]:
+    return [col_attr(param).sharded_data_tensor for param in params]
+
+
+def colo_model_data_tensor_move_inline(t: Tensor | ShardedTensor, device: DeviceLike) -> None:
+    if isinstance(t, ShardedTensor):
+        t.reset_payload(t.payload.to(resolve(device)))
+        t.in_device_tier = means_device_tier(device)
+    else:
+        t.data = t.data.to(resolve(device))

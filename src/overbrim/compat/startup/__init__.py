@@ -1,0 +1,1 @@
+"""The folder that ``overbrim compat`` puts on PYTHONPATH."""

@@ -1,0 +1,1 @@
+"""Transformers and Lightning. Neither is imported before it is used."""

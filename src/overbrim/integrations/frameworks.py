@@ -1,0 +1,149 @@
+"""What the two trainers share. A trainer may make new optimizers, but a model is prepared once."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from overbrim.checkpoints import generators, load
+from overbrim.config import Config
+from overbrim.engine.optimizer import Prepared, convert
+from overbrim.engine.prepare import engine_of, is_prepared, prepare
+from overbrim.engine.stepper import Stepper
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.optim.support import check_optimizer
+
+_HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_RECORD = "_overbrim_preparation"
+
+
+@dataclass(frozen=True)
+class _Preparation:
+    config: Config
+    rules: list[tuple[Any, ...]]
+    steppers: list[Stepper]
+
+
+def check_precision(config: Config | None, asked: str | None, setting: str) -> None:
+    """``asked`` is the precision that the framework's ``setting`` stands for, if any."""
+    if asked and config is not None and config.precision not in ("auto", asked):
+        raise InvalidInput(
+            f"{setting} contradicts Config(precision={config.precision!r}). Set only one of them."
+        )
+
+
+def check_place(config: Config | None, where: torch.device, ranks: int, fix: str) -> None:
+    """The engine finds its own device and ranks, so the framework must have found the same."""
+    expected = "cuda" if torch.cuda.is_available() else "cpu"
+    if where.type != expected:
+        raise Unsupported(
+            f"The trainer chose the device {where}, but Overbrim runs on {expected} here. Choose "
+            "that; to keep off a GPU, hide it with CUDA_VISIBLE_DEVICES=''."
+        )
+    launched = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    running = dist.get_world_size() if dist.is_initialized() else launched
+    if running != ranks:
+        raise InvalidInput(f"{running} ranks are running, but the trainer counts {ranks}. {fix}")
+    if config is not None and config.mesh is not None and config.mesh.size() != ranks:
+        raise Unsupported(
+            f"Config.mesh has {config.mesh.size()} ranks, but the trainer splits the data among "
+            f"{ranks}. Give a mesh of all the ranks, or none."
+        )
+
+
+def prepare_once(
+    model: nn.Module, optimizers: Sequence[Optimizer], config: Config | None, asked: str | None
+) -> None:
+    """Prepare the model, or give new optimizers the place of those that it was prepared with."""
+    if not is_prepared(model):
+        gc.collect()  # Trainers sit in cycles, and an earlier one may hold the memory.
+        config = _with_precision(model, config or Config(), asked)
+        rules = [_rule(optimizer) for optimizer in optimizers]
+        prepare(model, list(optimizers) or None, config)
+        prepared = [each.stepper for each in optimizers if isinstance(each, Prepared)]
+        vars(model)[_RECORD] = _Preparation(config, rules, prepared)
+        return
+    earlier: _Preparation | None = vars(model).get(_RECORD)
+    if config is not None and not (earlier and _same_budgets(config, earlier.config)):
+        raise InvalidInput(
+            "This model is already prepared, with another Config. Leave the Config out, or "
+            "build the model anew."
+        )
+    halves = {_HALVES.get(chunk.dtype) for chunk in engine_of(model, "").chunks}
+    wanted = asked or (config.precision if config else "auto")
+    if wanted != "auto" and (halves - {None} or {"fp32"}) != {wanted}:
+        raise InvalidInput(
+            f"This model is already prepared, and not in {wanted}. Ask for the precision that it "
+            "has, or build the model anew."
+        )
+    if not all(isinstance(optimizer, Prepared) for optimizer in optimizers):
+        _take_over(earlier, optimizers)
+
+
+def _with_precision(model: nn.Module, config: Config, asked: str | None) -> Config:
+    """Unless told otherwise, stock trainers work in the dtype that the model came in."""
+    if config.precision != "auto":
+        return config
+    numels = Counter[torch.dtype]()
+    for param in model.parameters():
+        numels[param.dtype] += param.numel()
+    usual = max(numels, key=numels.__getitem__, default=torch.float32)
+    precision: Any = asked or _HALVES.get(usual, "fp32")
+    return dataclasses.replace(config, precision=precision)
+
+
+def _same_budgets(one: Config, other: Config) -> bool:
+    def settings(config: Config) -> dict[str, Any]:
+        ignore = [item if isinstance(item, str) else id(item) for item in config.ignore]
+        return vars(config) | {"ignore": ignore, "precision": None}
+
+    return settings(one) == settings(other)
+
+
+def _rule(optimizer: Optimizer) -> tuple[Any, ...]:
+    """All that the room for an optimizer's state, and its update, were chosen by."""
+    check_optimizer(optimizer)
+    switches = ("amsgrad", "centered", "momentum")
+    on = {key for group in optimizer.param_groups for key in switches if group.get(key)}
+    return type(optimizer), on, optimizer.defaults.get("initial_accumulator_value")
+
+
+def _take_over(earlier: _Preparation | None, optimizers: Sequence[Optimizer]) -> None:
+    if earlier is None:
+        raise InvalidInput(
+            "This model went through overbrim.prepare with other optimizers. Give the trainer "
+            "those, or leave the call to the trainer."
+        )
+    if not earlier.steppers:
+        raise Unsupported(
+            "This model was prepared frozen, for evaluation only, so it cannot train. Build it "
+            "anew; to evaluate before training, see docs/integrations.md."
+        )
+    if [_rule(optimizer) for optimizer in optimizers] != earlier.rules:
+        before = ", ".join(rule[0].__name__ for rule in earlier.rules)
+        raise Unsupported(
+            f"This model was prepared for {before}, and the new optimizers keep other state. "
+            "Keep to one kind of optimizer, or export the model and build it anew."
+        )
+    for optimizer, stepper in zip(optimizers, earlier.steppers, strict=True):
+        fresh = optimizer.state_dict()
+        optimizer.state.clear()
+        convert(optimizer, stepper)
+        optimizer.load_state_dict(fresh)  # A new optimizer must not inherit the old moments.
+
+
+def load_state(folder: os.PathLike[str], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """``overbrim.load``, but the random generators are left to the framework."""
+    before = generators.capture()
+    load(folder, model, optimizers)
+    generators.restore(before)

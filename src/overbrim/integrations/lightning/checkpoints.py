@@ -1,0 +1,70 @@
+"""A checkpoint is a folder: Lightning's own small file, and the state that this file names."""
+
+from __future__ import annotations
+
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from overbrim.checkpoints import save
+from overbrim.checkpoints.attempt import Attempt
+from overbrim.checkpoints.staging import sync
+from overbrim.checkpoints.subject import as_folder
+from overbrim.engine.prepare import engine_of
+from overbrim.errors import CheckpointError
+
+STATE_KEY = "overbrim_state"
+_FILE, _STATE = "lightning.pt", "overbrim-state-"
+
+
+def write(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
+    """Collective. The small file goes last, so a killed save leaves the old checkpoint whole."""
+    folder, model = as_folder(path, "save_checkpoint"), strategy.lightning_module
+    engine = engine_of(model, "save_checkpoint")
+    optimizers = strategy.optimizers if "optimizer_states" in checkpoint else []
+    token = secrets.token_hex(8)
+    # A file or a link that is in the way stays there until its successor is complete.
+    in_the_way = folder.is_file() or folder.is_symlink()
+    home = folder.with_name(f".{folder.name}-{token}") if in_the_way else folder
+    home, name = strategy.broadcast((home, _STATE + token))
+    save(home / name, model, optimizers)
+
+    attempt = Attempt(f"save to {folder}")
+    with attempt.catch():
+        if strategy.is_global_zero:
+            with _replacing(home / _FILE) as new:
+                strategy.checkpoint_io.save_checkpoint(checkpoint | {STATE_KEY: name}, new)
+            for old in home.glob(f"{_STATE}*"):
+                if old.name != name:
+                    shutil.rmtree(old)
+            if home != folder:
+                folder.unlink()
+                home.rename(folder)
+    with engine.at_rest("save_checkpoint", []):  # Outside a meeting, its thread has the group.
+        attempt.share(engine.team.everyone.exchange_objects)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    new = path.with_suffix(".partial")
+    yield new
+    sync(new)
+    new.replace(path)
+    sync(path.parent)
+
+
+def read(strategy: Any, path: Any, **options: Any) -> dict[str, Any]:
+    """Return Lightning's part of a folder, or all of a stock checkpoint."""
+    if not Path(path).is_dir():
+        return strategy.checkpoint_io.load_checkpoint(path, **options)
+    folder = as_folder(path, "ckpt_path")
+    if not (folder / _FILE).is_file():
+        raise CheckpointError(
+            f"{folder} has no {_FILE}. Give a checkpoint that OverbrimStrategy has finished "
+            "writing, or a stock .ckpt file."
+        )
+    checkpoint = strategy.checkpoint_io.load_checkpoint(folder / _FILE, **options)
+    return checkpoint | {STATE_KEY: folder / Path(checkpoint[STATE_KEY]).name}

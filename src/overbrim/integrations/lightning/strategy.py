@@ -1,0 +1,181 @@
+"""The strategy prepares the LightningModule itself, where others wrap it and move it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from overbrim.config import Config
+from overbrim.engine.prepare import engine_of, is_prepared
+from overbrim.engine.saving import saving_weights
+from overbrim.engine.scopes import Scopes
+from overbrim.engine.survey import check_config
+from overbrim.errors import Unsupported
+from overbrim.integrations.frameworks import check_place, check_precision, load_state, prepare_once
+from overbrim.integrations.lightning import checkpoints
+from overbrim.integrations.lightning.precision import EnginePrecision
+from overbrim.integrations.lightning.ranks import RankStrategy
+from overbrim.lazy import lazy_init
+
+_REFUSED_CALLBACKS = {
+    "StochasticWeightAveraging": "it keeps a whole copy of the model",
+    "WeightAveraging": "it keeps a whole copy of the model",
+    "ModelPruning": "it replaces parameters during training",
+    "BaseFinetuning": "it adds parameter groups during training",
+}
+
+
+class OverbrimStrategy(RankStrategy):
+    """``Trainer(strategy=OverbrimStrategy(config))``, on any number of devices and machines."""
+
+    strategy_name = "overbrim"
+
+    def __init__(self, config: Config | None = None) -> None:
+        if config is not None:
+            check_config(config)
+        self.config = config
+        super().__init__()
+        self._set_up = False
+        self._waiting: tuple[Mapping[str, Any], bool] | None = None
+
+    @property
+    def precision_plugin(self) -> Any:
+        return super().precision_plugin
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Any) -> None:
+        if plugin is not None and not isinstance(plugin, EnginePrecision):
+            plugin = EnginePrecision(plugin)
+            check_precision(self.config, plugin.asked, f"precision={plugin.precision!r}")
+        self._precision_plugin = plugin
+
+    # --- Setting up ---
+
+    def setup_environment(self) -> None:
+        self._refuse_options()
+        super().setup_environment()
+        fix = "Set devices and num_nodes to match the launch."
+        check_place(self.config, self.root_device, self.world_size, fix)
+        self._set_up, self._waiting = False, None
+
+    def _refuse_options(self) -> None:
+        callbacks = self.lightning_module.trainer.callbacks
+        kinds = {kind.__name__ for callback in callbacks for kind in type(callback).__mro__}
+        refused = {name: reason for name, reason in _REFUSED_CALLBACKS.items() if name in kinds}
+        if self._layer_sync is not None:
+            refused["sync_batchnorm"] = "it replaces modules at the start and end of each fit"
+        if type(self.checkpoint_io) is not TorchCheckpointIO:
+            refused[type(self.checkpoint_io).__name__] = "Overbrim writes the weights itself"
+        for name, reason in refused.items():
+            raise Unsupported(f"OverbrimStrategy does not support {name}: {reason}. Remove it.")
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+        """``configure_model`` and ``Trainer.init_module`` build without allocating."""
+        return lazy_init()
+
+    def setup(self, trainer: Any) -> None:
+        self.accelerator.setup(trainer)
+        self.model_to_device()
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+        else:
+            self._prepare(self._optimizers_for_later(trainer))
+        self.setup_precision_plugin()
+        self._set_up = True
+        if self._waiting is not None:
+            waiting, self._waiting = self._waiting, None
+            self.load_model_state_dict(*waiting)
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        self._prepare(self.optimizers)
+        # Lightning's wrappers copy an optimizer's class, which has changed.
+        self.optimizers: list[Optimizer] = list(self.optimizers)
+
+    def _prepare(self, optimizers: list[Optimizer]) -> None:
+        prepare_once(self.lightning_module, optimizers, self.config, self.precision_plugin.asked)
+
+    def _optimizers_for_later(self, trainer: Any) -> list[Optimizer]:
+        """A model is prepared once, so ``validate`` leaves room for a ``fit`` that may follow."""
+        model = self.lightning_module
+        may_fit = trainer.state.fn == TrainerFn.VALIDATING and not is_prepared(model)
+        trainable = [param for param in model.parameters() if param.requires_grad]
+        if not (may_fit and trainable and is_overridden("configure_optimizers", model)):
+            return []
+        try:
+            super().setup_optimizers(trainer)
+            return self.optimizers
+        except Exception:  # It may need the training data. If it is broken, fit will say so.
+            return [torch.optim.AdamW(trainable)]
+        finally:
+            self._reset_optimizers_and_schedulers()
+
+    def model_to_device(self) -> None:
+        """``prepare`` places parameters and buffers. Metrics keep their state elsewhere."""
+        model, where = self.lightning_module, self.root_device
+        _update_properties(model, device=where, dtype=self.precision_plugin.module_dtype)
+        for module in model.modules():
+            if isinstance(module, Metric) and module.device != where:
+                module.to(where)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Lightning bypasses the root's ``__call__``, whose hooks tell the engine of a forward."""
+        model = self.lightning_module
+        scopes = next(h for h in model._forward_pre_hooks.values() if isinstance(h, Scopes))
+        scopes(model, args, kwargs)
+        with saving_weights(scopes.engine.weights.streams):
+            return super().training_step(*args, **kwargs)
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        return engine_of(self.lightning_module, "").no_sync()
+
+    def teardown(self) -> None:
+        """As the stock one, but the model stays where it is."""
+        parts = self.cluster_environment, self.precision_plugin, self.accelerator
+        for part in (*parts, self.checkpoint_io):
+            part.teardown()
+
+    # --- Checkpoints. Weights and optimizer state bypass Lightning's dictionary. ---
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        return {}
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise Unsupported("OverbrimStrategy does not support storage_options. Remove them.")
+        checkpoints.write(self, checkpoint, filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, **options: Any) -> dict[str, Any]:
+        return checkpoints.read(self, checkpoint_path, **options)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        model, state = self.lightning_module, checkpoint.get(checkpoints.STATE_KEY)
+        if not self._set_up:
+            self._waiting = checkpoint, strict  # There are no shards to load into yet.
+        elif state is None:
+            model.load_state_dict(checkpoint["state_dict"], strict=strict)
+        else:
+            resuming = model.trainer.state.fn == TrainerFn.FITTING
+            with_optimizers = resuming and "optimizer_states" in checkpoint
+            load_state(state, model, self.optimizers if with_optimizers else [])
+            # Whatever the checkpoint hooks have put there.
+            model.load_state_dict(checkpoint["state_dict"], strict=False)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if checkpoints.STATE_KEY not in checkpoint:
+            super().load_optimizer_state_dict(checkpoint)

@@ -1,0 +1,238 @@
+"""``from_pretrained``: a Hugging Face model whose weights stay in their files until needed.
+
+The stock loader does the work, on a state dict of lazy tensors. So its renaming, fusing, casting
+and tying are recorded like any constructor's operators, and no rule of its is repeated here.
+"""
+
+import copy
+import importlib.util
+import inspect
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from overbrim.errors import InvalidInput, OverbrimError, Unsupported
+from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
+from overbrim.lazy import is_uninitialized, lazy_init
+
+_HUB_OPTIONS = (
+    *("cache_dir", "force_download", "local_files_only"),
+    *("proxies", "revision", "subfolder", "token"),
+)
+_LOADER_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping")
+_REFUSED = {
+    "device_map": "prepare decides where the weights live",
+    "quantization_config": "it loads unquantized weights only",
+    "torch_dtype": "the option is called dtype",
+}
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    model_class: type | None = None,
+    dtype: torch.dtype | str | None = "auto",
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> Any:
+    """Return a lazy Transformers model, for ``prepare``, ``materialize`` or ``distribute``.
+
+    ``model_class`` is a model or an ``AutoModel...`` class; by default it is the one that the
+    config's ``architectures`` names. ``dtype`` and the ``options`` (the Hub's, overrides of the
+    config, ``attn_implementation`` and so on) mean what they do for the stock loader. Code
+    that comes with the model runs only with ``trust_remote_code=True``.
+    """
+    if importlib.util.find_spec("transformers") is None:
+        raise Unsupported(
+            "from_pretrained needs Transformers: pip install 'overbrim[transformers]'"
+        )
+    if not isinstance(name_or_folder, str | os.PathLike):
+        raise InvalidInput(f"Expected a model's name or folder, but got {name_or_folder!r}.")
+    source = os.fspath(name_or_folder)
+    for name, reason in _REFUSED.items():
+        if options.pop(name, None):
+            raise Unsupported(f"from_pretrained does not take {name}: {reason}.")
+    _check_dtype(dtype)
+    hub, loader = _take(options, _HUB_OPTIONS), _take(options, _LOADER_OPTIONS)
+    names = file_names(options.pop("variant", None), options.pop("use_safetensors", None))
+    allow_mismatch = options.pop("ignore_mismatched_sizes", False)
+    generation_config = options.pop("generation_config", None)
+
+    config, arguments = _config(source, model_class, hub, options, bool(trust_remote_code))
+    cls = _remote_class(source, config, model_class, hub) if trust_remote_code else None
+    cls = cls or _model_class(source, config, model_class)
+    if cls.config_class is not None and cls.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()  # The language model alone, out of a multimodal one.
+    for name in sorted(arguments.keys() - inspect.signature(cls).parameters.keys()):
+        raise InvalidInput(
+            f"{name} is not an option of from_pretrained, a field of {type(config).__name__} or "
+            f"an argument of {cls.__name__}. Check its spelling."
+        )
+    if named := getattr(config, "transformers_weights", None):
+        names = [os.path.basename(named)]
+    weights = lazy_state_dict(source, names, lambda name: _fetch(source, name, hub))
+
+    # Given another default device, the stock loader would reserve room for the whole model on it.
+    device = torch.get_default_device()
+    with torch.device("cpu"), lazy_init():
+        try:
+            model, report = cls.from_pretrained(
+                None,
+                config=config,
+                state_dict=weights,
+                dtype=dtype,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **loader,
+                **arguments,
+            )
+        except OverbrimError:
+            raise
+        except (RuntimeError, ValueError) as error:
+            raise InvalidInput(f"Cannot load {source} as a {cls.__name__}: {error}") from error
+        _check_report(source, model, report, allow_mismatch)
+        model.to(device)
+    model.name_or_path = model.config.name_or_path = source
+    if model.can_generate():
+        model.generation_config = generation_config or _generation_config(source, hub, options)
+    return model
+
+
+def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def _check_dtype(dtype: object) -> None:
+    named = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if dtype not in ("auto", None) and not (
+        isinstance(named, torch.dtype) and named.is_floating_point
+    ):
+        raise InvalidInput(f"dtype is {dtype!r}. Give 'auto' or a floating-point torch dtype.")
+
+
+def _fetch(source: str, name: str, hub: dict[str, Any]) -> str | None:
+    from transformers.utils import cached_file
+
+    try:
+        return cached_file(source, name, **hub, _raise_exceptions_for_missing_entries=False)
+    except OSError as error:
+        raise InvalidInput(f"Cannot fetch {name} of {source}: {error}") from error
+
+
+def _config(
+    source: str, model_class: Any, hub: dict[str, Any], options: dict[str, Any], trusted: bool
+) -> tuple[Any, dict[str, Any]]:
+    """The config with the user's overrides, and the options that are none of its fields."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    config = options.pop("config", source)
+    if isinstance(config, PreTrainedConfig):
+        arguments = dict(options)
+    else:
+        if os.path.isdir(config) and _fetch(config, "config.json", hub) is None:
+            raise InvalidInput(
+                f"{config} has no config.json. Give a folder that save_pretrained or "
+                "overbrim.export wrote; for a folder of overbrim.save, use overbrim.load."
+            )
+        reader = getattr(model_class, "config_class", None) or AutoConfig
+        safely = {"trust_remote_code": trusted} if reader is AutoConfig else {}
+        try:
+            config, arguments = reader.from_pretrained(
+                config, return_unused_kwargs=True, **safely, **hub, **options
+            )
+        except Exception as error:  # The Hub's, JSON's and the config's own checks share no base.
+            raise InvalidInput(
+                f"Cannot read the config of {source}. Check the name or folder; for a model with "
+                f"code of its own that you trust, pass trust_remote_code=True. Cause: {error}"
+            ) from error
+    if getattr(config, "quantization_config", None):
+        raise Unsupported(f"{source} is quantized. Use the unquantized checkpoint of this model.")
+    return config, {name: value for name, value in arguments.items() if name in options}
+
+
+def _remote_class(source: str, config: Any, model_class: Any, hub: dict[str, Any]) -> Any:
+    """The class in the model's own code that ``model_class`` or ``architectures`` asks for."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    named = {model_class.__name__} if isinstance(model_class, type) else set()
+    architectures = (config.architectures or ()) if model_class is None else ()
+    for auto, reference in (getattr(config, "auto_map", None) or {}).items():
+        if auto in named or str(reference).rpartition(".")[2] in architectures:
+            try:
+                found: Any = get_class_from_dynamic_module(reference, source, **hub)
+            except Exception as error:  # Importing someone's code may raise anything.
+                raise InvalidInput(
+                    f"Cannot import {reference} of {source}. Check that its code suits this "
+                    f"version of Transformers. Cause: {error}"
+                ) from error
+            found.register_for_auto_class(auto)  # So that saving copies the code too.
+            return found
+    return None
+
+
+def _model_class(source: str, config: Any, model_class: Any) -> Any:
+    import transformers
+
+    if model_class is None:
+        names = config.architectures or []
+        model_class = getattr(transformers, names[0], None) if names else None
+        if not _is_model_class(model_class):
+            raise InvalidInput(
+                f"The config of {source} names no class of Transformers (architectures is "
+                f"{config.architectures}). Pass model_class, such as AutoModelForCausalLM."
+            )
+    if _is_model_class(model_class):
+        return model_class
+    if not isinstance(model_class, type) or not hasattr(model_class, "from_config"):
+        raise InvalidInput(
+            f"model_class is {model_class!r}. Give a PreTrainedModel or an AutoModel class."
+        )
+    try:
+        with torch.device("meta"):  # The one public way to learn what an Auto class would choose.
+            return type(model_class.from_config(copy.deepcopy(config), trust_remote_code=False))
+    except ValueError as error:
+        raise InvalidInput(
+            f"{model_class.__name__} has no model for the {type(config).__name__} of {source}. "
+            "Pass another model_class."
+        ) from error
+
+
+def _is_model_class(value: object) -> bool:
+    from transformers import PreTrainedModel
+
+    return isinstance(value, type) and issubclass(value, PreTrainedModel)
+
+
+def _check_report(
+    source: str, model: nn.Module, report: dict[str, Any], allow_mismatch: bool
+) -> None:
+    mismatched = sorted(report["mismatched_keys"])
+    if mismatched and not allow_mismatch:
+        name, found, wanted = mismatched[0]
+        raise InvalidInput(
+            f"{name} has shape {tuple(found)} in {source}, but {tuple(wanted)} in the model "
+            f"({len(mismatched)} tensors differ). Correct the config, or pass "
+            "ignore_mismatched_sizes=True to initialize them anew."
+        )
+    if {name for name, _ in model.named_parameters()} <= set(report["missing_keys"]):
+        raise InvalidInput(
+            f"No weight in {source} belongs to a {type(model).__name__}. Check that the weights "
+            "and the config are of one model, and that model_class fits them."
+        )
+    tensors = model.state_dict()
+    for name in sorted(report["missing_keys"]) + [name for name, *_ in mismatched]:
+        if is_uninitialized(tensors.get(name)):
+            raise InvalidInput(
+                f"{source} has no fitting {name}, and {type(model).__name__}._init_weights does "
+                "not set it, so it would hold garbage. Use a checkpoint that has it."
+            )
+
+
+def _generation_config(source: str, hub: dict[str, Any], overrides: dict[str, Any]) -> Any:
+    from transformers import GenerationConfig
+
+    if _fetch(source, "generation_config.json", hub) is None:
+        overrides = overrides | {"config_file_name": "config.json", "_from_model_config": True}
+    return GenerationConfig.from_pretrained(source, **hub, **overrides)

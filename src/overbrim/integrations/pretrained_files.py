@@ -1,0 +1,180 @@
+"""Finds the weight files of a Hugging Face model, and presents their tensors as lazy ones."""
+
+import ctypes
+import functools
+import json
+import math
+import os
+import weakref
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.lazy import deferred
+from overbrim.platform.dispatch import archive_offset, plain_torch
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_FETCH_AGAIN = "Download or copy the model again."
+
+
+def file_names(variant: str | None, use_safetensors: bool | None) -> list[str]:
+    """Where weights may be, in the order in which the stock loader looks."""
+    infix = f".{variant}" if variant else ""
+    names = []
+    if use_safetensors is not False:
+        names += [f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"]
+    if not use_safetensors:
+        names += [f"pytorch_model{infix}.bin", f"pytorch_model.bin.index{infix}.json"]
+    return names
+
+
+def lazy_state_dict(
+    source: str, names: list[str], fetch: Callable[[str], str | None]
+) -> dict[str, Tensor]:
+    """``fetch`` gives the local path of one of the model's files, or None if it has none such."""
+    path = next(filter(None, map(fetch, names)), None)
+    if path is None:
+        raise InvalidInput(
+            f"{source} has no weights: looked for {', '.join(names)}. Give a folder that "
+            "save_pretrained or overbrim.export wrote, or the name of a model on the Hub."
+        )
+    if not path.endswith(".json"):
+        return _open(path)
+
+    shard_of = _read_index(path)
+    tensors: dict[str, Tensor] = {}
+    for shard in sorted(set(shard_of.values())):
+        found = fetch(shard)
+        if found is None:
+            raise InvalidInput(f"{path} lists {shard}, which is missing. {_FETCH_AGAIN}")
+        tensors |= _open(found)
+    for key in sorted(shard_of.keys() - tensors.keys()):
+        raise InvalidInput(f"{path} puts {key} in {shard_of[key]}, which lacks it. {_FETCH_AGAIN}")
+    return tensors
+
+
+def _read_index(path: str) -> dict[str, str]:
+    try:
+        shard_of = dict(json.loads(Path(path).read_bytes())["weight_map"])
+        shards = [Path(shard) for shard in shard_of.values()]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InvalidInput(f"{path} is not an index of shards: {error!r}. {_FETCH_AGAIN}") from None
+    for shard in shards:
+        if shard.is_absolute() or ".." in shard.parts:
+            raise InvalidInput(f"{path} lists {shard}, which is outside the model's folder.")
+    return shard_of
+
+
+def _open(path: str) -> dict[str, Tensor]:
+    try:
+        return _open_safetensors(path) if path.endswith(".safetensors") else _open_pickle(path)
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {path}: {error}. {_FETCH_AGAIN}") from error
+
+
+class _File:
+    """Read and not mapped, since mapped pages would count as this process's memory.
+
+    It stays open, so it may be deleted or replaced before its tensors are needed.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = self._present_stamp()
+
+    def _present_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        while buffer and (count := os.preadv(self._descriptor, [buffer], offset)):
+            buffer, offset = buffer[count:], offset + count
+        if buffer or self._present_stamp() != self._stamp:
+            raise InvalidInput(
+                f"{self._path} changed after from_pretrained opened it, and before its weights "
+                "were read. Call from_pretrained again, or prepare the model before writing there."
+            )
+
+    def read(self, offset: int, numel: int, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(numel, dtype=dtype)
+        if numel:
+            # Not tensor.numpy(), which would forbid resizing the storage for good.
+            raw = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+            self.read_into(memoryview(raw), offset)
+        return tensor
+
+    def defer(self, offset: int, numel: int, dtype: torch.dtype) -> Tensor:
+        return deferred(functools.partial(self.read, offset, numel, dtype), (numel,), dtype)
+
+
+def _open_safetensors(path: str) -> dict[str, Tensor]:
+    try:
+        with safe_open(path, framework="pt"):  # Checks the header against the file's size.
+            pass
+    except SafetensorError as error:
+        raise InvalidInput(
+            f"{path} is truncated or is not a safetensors file: {error}. {_FETCH_AGAIN}"
+        ) from None
+    with open(path, "rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        start = stream.tell()
+    header.pop("__metadata__", None)
+    file, tensors = _File(path), {}
+    for key, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise Unsupported(
+                f"{key} in {path} has the dtype {entry['dtype']}, which cannot be trained. "
+                "Use an unquantized checkpoint."
+            )
+        offset, shape = start + entry["data_offsets"][0], entry["shape"]
+        tensors[key] = file.defer(offset, math.prod(shape), _DTYPES[entry["dtype"]]).view(shape)
+    return tensors
+
+
+def _open_pickle(path: str) -> dict[str, Tensor]:
+    # The format from before torch 1.6 has no table of contents, so it is read whole.
+    device = "meta" if zipfile.is_zipfile(path) else "cpu"
+    try:
+        with plain_torch():
+            loaded = torch.load(path, map_location=device, weights_only=True)
+    except Exception as error:  # Unpickling damaged bytes can raise almost anything.
+        raise InvalidInput(
+            f"{path} is truncated, or holds something other than tensors "
+            f"({type(error).__name__}). {_FETCH_AGAIN}"
+        ) from error
+    if not isinstance(loaded, dict) or not all(isinstance(t, Tensor) for t in loaded.values()):
+        raise InvalidInput(f"{path} is not a state dict. Save model.state_dict() there, alone.")
+    if device == "cpu":
+        return {key: deferred(t.detach().clone, t.shape, t.dtype) for key, t in loaded.items()}
+
+    file, tensors = _File(path), {}
+    for key, like in loaded.items():
+        # Many tensors may lie in one storage, so take only the stretch that this one spans.
+        steps = zip(like.shape, like.stride(), strict=True)
+        span = like.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
+        offset = archive_offset(like) + like.storage_offset() * like.element_size()
+        tensors[key] = file.defer(offset, span, like.dtype).as_strided(like.shape, like.stride())
+    return tensors

@@ -1,0 +1,108 @@
+"""What a ``checkpoint-N`` folder holds beyond the stock files, and how either kind is read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim import lazy
+from overbrim.checkpoints import huggingface, save
+from overbrim.engine.optimizer import Prepared
+from overbrim.engine.prepare import engine_of
+from overbrim.errors import CheckpointError
+from overbrim.integrations.frameworks import load_state
+from overbrim.integrations.pretrained import from_pretrained
+from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
+
+_STATE, _OPTIMIZER, _SCALER = "overbrim", "optimizer.pt", "scaler.pt"
+_ADAPTER_PREFIX = "base_model.model."
+
+
+def save_training_state(folder: Path, model: nn.Module, optimizer: Prepared, writes: bool) -> None:
+    """Collective. ``writes`` is true on the rank that writes the stock files."""
+    if not huggingface.has_adapters(model):
+        save(folder / _STATE, model, optimizer)
+        return
+    # Adapters are small, and ``save`` would write the frozen model into every checkpoint.
+    state, scale = optimizer.state_dict(), optimizer.stepper.engine.scale
+    if writes:
+        torch.save(state, folder / _OPTIMIZER)
+    if writes and scale is not None:
+        own = {"scale": scale.value, "_growth_tracker": scale.good_steps}
+        torch.save(torch.amp.GradScaler("cpu").state_dict() | own, folder / _SCALER)
+
+
+def restore(folder: Path, model: nn.Module, optimizer: Prepared | None) -> None:
+    """Load a checkpoint of this Trainer or of the stock one. Collective."""
+    if (folder / _STATE).is_dir():
+        load_state(folder / _STATE, model, [] if optimizer is None else [optimizer])
+        return
+    load_weights = _load_adapters if huggingface.has_adapters(model) else _load_model
+    load_weights(folder, model)
+    if optimizer is not None and (folder / _OPTIMIZER).is_file():
+        optimizer.load_state_dict(read(folder / _OPTIMIZER))
+
+
+def restore_loss_scale(folder: Path, model: nn.Module) -> None:
+    if (scale := engine_of(model, "").scale) is not None and (folder / _SCALER).is_file():
+        saved = read(folder / _SCALER)
+        scale.value, scale.good_steps = saved["scale"], saved["_growth_tracker"]
+
+
+def read(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _load_model(folder: Path, model: Any) -> None:
+    saved: Mapping[str, Tensor]
+    if huggingface.is_pretrained(model):
+        # Names and shapes on disk may differ from the model's, and the loader knows how.
+        saved = from_pretrained(folder, model_class=type(model), dtype=torch.float32).state_dict()
+    else:
+        saved = lazy_state_dict(
+            str(folder),
+            file_names(None, None),
+            lambda name: str(folder / name) if (folder / name).is_file() else None,
+        )
+    shapes = {name: param.shape for name, param in model.named_parameters()}
+    for name, shape in shapes.items():
+        if name not in saved or saved[name].shape != shape:
+            raise CheckpointError(
+                f"{folder} has no {name} of shape {list(shape)}. Build the model as it was when "
+                "it was saved."
+            )
+    for name in sorted(saved.keys() - model.state_dict(keep_vars=True).keys()):
+        raise CheckpointError(
+            f"{folder} has {name}, which the model lacks. Build the model as it was when it was "
+            "saved."
+        )
+    for name, value in saved.items():
+        whole = lazy.compute(value) if lazy.is_lazy(value) else value
+        model.load_state_dict({name: whole}, strict=False)
+
+
+def _load_adapters(folder: Path, model: Any) -> None:
+    """Not by ``load_adapter``, which casts the adapters' parameters."""
+    from peft import PeftModel, set_peft_model_state_dict
+    from safetensors.torch import load_file
+
+    wrapped = isinstance(model, PeftModel)
+    for name in model.peft_config if wrapped else model.active_adapters():
+        home = folder / name if wrapped and name != "default" else folder
+        if not (path := home / "adapter_model.safetensors").is_file():
+            raise CheckpointError(
+                f"{path} is missing. Give a checkpoint of a model with the adapter {name!r}."
+            )
+        prefix = "" if wrapped else _ADAPTER_PREFIX
+        saved = {key.removeprefix(prefix): value for key, value in load_file(path).items()}
+        report: Any = set_peft_model_state_dict(model, saved, adapter_name=name)
+        lacking = [key for key in report.missing_keys if name in key.split(".")]
+        if differing := [*report.unexpected_keys, *lacking]:
+            raise CheckpointError(
+                f"{path} and the model's adapter differ in {differing[0]}. Build the adapter as "
+                "it was when it was saved."
+            )

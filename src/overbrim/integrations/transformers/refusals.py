@@ -1,0 +1,77 @@
+"""The Trainer's options that cannot be honoured."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from overbrim.errors import Unsupported
+
+_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adagrad", "rmsprop", "sgd")
+_SHARDS = "Overbrim does the sharding. Remove it, and put budgets in overbrim_config"
+_NO_DDP = "there is no DDP wrapper. Remove it"
+_NO_CAST = "a prepared model cannot be cast. Use bf16=True or fp16=True"
+_REFUSED = {
+    "deepspeed": _SHARDS,
+    "fsdp": _SHARDS,
+    "parallelism_config": _SHARDS,
+    "place_model_on_device": "Overbrim places the model. Remove it",
+    "bf16_full_eval": _NO_CAST,
+    "fp16_full_eval": _NO_CAST,
+    "auto_find_batch_size": "the plan adapts to the batch, not the batch to it. Remove it",
+    "save_on_each_node": "all ranks write one checkpoint. Save to a file system that they share",
+    "ddp_bucket_cap_mb": f"{_NO_DDP}; Config.chunk_size is the size of a message",
+    "ddp_broadcast_buffers": f"{_NO_DDP}; buffers are shared once, at the start",
+    "ddp_static_graph": _NO_DDP,
+}
+
+
+def _refuse(option: str, reason: str) -> None:
+    raise Unsupported(f"Overbrim's Trainer does not support {option}: {reason}.")
+
+
+def check_arguments(args: Any) -> None:
+    for name, reason in _REFUSED.items():
+        if getattr(args, name, None):
+            _refuse(name, reason)
+    if args.mixed_precision not in ("no", "bf16", "fp16"):
+        _refuse(f"mixed_precision={args.mixed_precision}", "choose bf16 or fp16")
+    if args.n_gpu > 1:
+        _refuse(
+            f"{args.n_gpu} GPUs in one process (DataParallel)",
+            "launch with torchrun, or choose one with CUDA_VISIBLE_DEVICES",
+        )
+    if args.enable_jit_checkpoint and args.world_size > 1:
+        _refuse(
+            "enable_jit_checkpoint on several ranks",
+            "they must save together, and each gets the signal at its own time. Use save_steps",
+        )
+
+
+def check_launch(accelerator: Any) -> None:
+    """``accelerate launch`` chooses these through the environment."""
+    kind = accelerator.distributed_type.value
+    if kind not in ("NO", "MULTI_CPU", "MULTI_GPU"):
+        _refuse(f"Accelerate's distributed type {kind}", _SHARDS)
+    if getattr(accelerator, "parallelism_config", None) is not None:
+        _refuse("Accelerate's parallelism_config", _SHARDS)
+
+
+def check_model(model: Any) -> None:
+    if isinstance(model, str):
+        _refuse(
+            "a model given by name",
+            f"it would be loaded whole. Pass overbrim.from_pretrained({model!r})",
+        )
+    if getattr(model, "hf_quantizer", None) is not None:
+        _refuse("a quantized model", "load it without quantization_config")
+    if len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1:
+        _refuse("a model spread by device_map", "load it with overbrim.from_pretrained")
+
+
+def check_optimizer_name(args: Any) -> None:
+    if (name := getattr(args.optim, "value", args.optim)) not in _OPTIMIZERS:
+        _refuse(
+            f"optim={name!r}",
+            f"choose one of {', '.join(_OPTIMIZERS)}, or give any torch.optim class as "
+            "optimizer_cls_and_kwargs",
+        )
