@@ -1,0 +1,71 @@
+"""Programs in ColossalAI's words, run through the command. One launch serves many checks."""
+
+import ast
+import functools
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.any_device
+
+PROGRAMS = Path(__file__).parent / "programs"
+BY_RANKS = {2: ["basics", "gemini", "sharding", "booster"], 4: ["mesh"]}
+
+
+def functions(module, prefix):
+    tree = ast.parse((PROGRAMS / f"{module}.py").read_text())
+    names = (node.name for node in tree.body if isinstance(node, ast.FunctionDef))
+    return [name for name in names if name.startswith(prefix)]
+
+
+CHECKS = [
+    (count, f"{module}.{name}")
+    for count, modules in BY_RANKS.items()
+    for module in modules
+    for name in functions(module, "check_")
+]
+
+
+@pytest.fixture(scope="session")
+def spawned(compat):
+    @functools.cache
+    def run(count):
+        return compat(sys.executable, "-m", "tests.compat.programs.run", count, *BY_RANKS[count])
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def under_pytest(compat):
+    program = PROGRAMS / "alone.py"
+    return compat(sys.executable, "-m", "pytest", "-rA", "-p", "no:cacheprovider", program)
+
+
+@pytest.mark.parametrize(("count", "check"), CHECKS)
+def test_spawned(spawned, count, check):
+    _, output = spawned(count)
+    assert output.count(f"passed {check}\n") == count, output
+
+
+@pytest.mark.parametrize("count", BY_RANKS)
+def test_the_ranks_exit_cleanly(spawned, count):
+    status, output = spawned(count)
+    assert status == 0, output
+
+
+@pytest.mark.parametrize("name", functions("alone", "test_"))
+def test_under_pytest(under_pytest, name):
+    _, output = under_pytest
+    summary = output.partition("short test summary info")[2]  # Warnings name tests too.
+    lines = [line for line in summary.splitlines() if f"::{name}" in line]
+    assert lines and all(line.startswith("PASSED") for line in lines), output
+
+
+def test_booster_resumes_in_new_processes_under_torchrun(spawned, compat):
+    spawned(2)  # It leaves the checkpoint, and the weights that training on must reach.
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    address = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    address += ["--local-addr", "127.0.0.1"]
+    status, output = compat(*torchrun, *address, "-m", "tests.compat.programs.booster")
+    assert status == 0 and output.count("resumed exactly") == 2, output

@@ -1,0 +1,175 @@
+"""The tracer and the moves between plans, on a pretend GPU that can run out of memory."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import overbrim
+from overbrim.engine.migration import migrate
+from overbrim.planning.placement import Placement, Plan, Tier
+from overbrim.platform import internals
+from tests.engine.test_loop import Pair
+from tests.support.metered import small_gpu
+from tests.support.training import (
+    PLANS,
+    STATE_ON_DISK,
+    Loop,
+    adamw,
+    assert_same,
+    on_ranks,
+    place,
+    train,
+)
+from tests.support.training_cases import CASES, Case
+
+CASES = {case.name: case for case in CASES}
+WIDTH = 48
+BUFFERS = {"window_bytes": 600, "transit_bytes": 600, "scratch_bytes": 4096}
+STREAMING = [Placement(tier, False, all_on_disk=tier is Tier.DISK) for tier in Tier]
+FROZEN = [*STREAMING, Placement(Tier.DEVICE, True)]
+TRAINED = [*FROZEN, Placement(Tier.HOST, True), Placement(Tier.DISK, False)]
+TRAINED += [Placement(Tier.DISK, True, all_on_disk) for all_on_disk in (False, True)]
+on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that the CPU is a GPU")
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh().square())
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(*(Block() for _ in range(12)))
+
+
+STATE_BYTES = 4 * sum(param.nbytes for param in network().parameters())
+
+
+def train_within(share, rows, **options):
+    """Train on batches of the given heights; return the state's device bytes after each."""
+    rank, count = place()
+    capacity, plain, history = int(share * STATE_BYTES), network(), []
+    model, plain_optimizer = copy.deepcopy(plain), adamw(plain)
+    with small_gpu(capacity) as allocator:
+        config = overbrim.Config(device_memory=capacity, timeout=60, **options)
+        _, optimizer = overbrim.prepare(model, adamw(model), config)
+        for height in rows:
+            batches = torch.randn(count, height, WIDTH)
+            with allocator:
+                model(batches[rank]).square().mean().backward()
+            for batch in batches:
+                (plain(batch).square().mean() / count).backward()
+            for each in (optimizer, plain_optimizer):
+                each.step()
+                each.zero_grad()
+            history.append(overbrim.stats(model))
+        torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-5)
+    return history, allocator.highest / capacity
+
+
+@on_cpu
+@pytest.mark.parametrize("count", [1, 2])
+def test_small_batches_leave_the_device_to_state(ranks, count):
+    for history, filled in on_ranks(ranks, count, train_within, 0.6, [2, 2, 2]):
+        assert history[1].host_bytes == history[2].host_bytes > 0
+        assert filled > 0.8
+
+
+@on_cpu
+@pytest.mark.parametrize(("count", "share"), [(1, 0.5), (1, 0.8), (1, 1.2), (2, 0.6)])
+def test_growing_batch_makes_room(ranks, count, share):
+    rows = [8, 8, 64, 64, 256, 256, 8]
+    for history, _ in on_ranks(ranks, count, train_within, share, rows):
+        assert history[-1].host_bytes > history[1].host_bytes
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("count", "share", "host_share"), [(1, 0.5, 0.25), (1, 1.2, 0.05), (2, 0.6, 0.05)]
+)
+def test_growing_batch_spills_what_the_host_cannot_take(ranks, tmp_path, count, share, host_share):
+    options = {"disk_dir": tmp_path, "host_memory": int(host_share * STATE_BYTES)}
+    for history, _ in on_ranks(
+        ranks, count, train_within, share, [8, 8, 64, 64, 256, 256], **options
+    ):
+        assert history[-1].disk_bytes > history[1].disk_bytes
+        assert max(stats.host_bytes for stats in history) <= options["host_memory"]
+
+
+@on_cpu
+def test_kept_activations_displace_state():
+    history, _ = train_within(1.1, [2, 2, 100, 100], activations="keep")
+    assert history[1].host_bytes == 0 < history[3].host_bytes
+
+
+@on_cpu
+def test_retry_after_running_out_of_memory_gets_more_room():
+    model = network()
+    with small_gpu(STATE_BYTES) as allocator:
+        _, optimizer = overbrim.prepare(model, adamw(model), overbrim.Config())
+
+        def step(spare_bytes):
+            optimizer.zero_grad()
+            with allocator:
+                output = model(torch.ones(2, WIDTH))
+                (output.sum() + torch.zeros(spare_bytes // 4).sum()).backward()
+            optimizer.step()
+
+        step(0)
+        need = allocator.free_bytes() * 5 // 4
+        with pytest.raises(torch.OutOfMemoryError):
+            step(need)
+        step(need)
+
+
+def check_random_moves(name, precision):
+    """Each rank moves its chunks about as it pleases, with gradients half accumulated."""
+    case, chance = CASES[name], random.Random(place()[0])
+
+    def loss(model, *arguments):
+        engine = overbrim.engine.prepare.engine_of(model, "the test")
+        movable = [c for c in engine.chunks if c.shard.trainable or engine.team.size == 1]
+        placements = {c: chance.choice(TRAINED if c.shard.trainable else FROZEN) for c in movable}
+        with internals.plain_torch():
+            disk = {"disk_bytes": 1, "staging_bytes": 40960}
+            plan = Plan(placements=(), device_bytes=0, host_bytes=0, **BUFFERS, **disk)
+            assert migrate(engine, placements, plan)
+        return case.loss(model, *arguments)
+
+    options = PLANS["host-streamed"] | {"chunk_size": 64, "precision": precision}
+    options["disk_dir"] = STATE_ON_DISK["disk_dir"]
+    for make in (adamw, lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)):
+        loop = Loop(optimizer=make)
+        options["moments"] = "int8" if make is adamw and name == "rank_branch" else "fp32"
+        moving = train(Case(name, "", case.build, loss), loop, options)
+        assert_same(moving, train(case, loop, options), tolerance=1e-6)
+
+
+def test_move_between_micro_batches_revives_no_old_gradient():
+    pair = Pair(PLANS["device-resident"] | {"chunk_size": 4096})
+    pair.backward()
+    pair.step()
+    pair.both(lambda model, _: model[0](pair.batch(0)).sum().backward())
+    engine = pair.optimizer.stepper.engine
+    plan = Plan(placements=(), device_bytes=0, host_bytes=0, **BUFFERS)
+    with internals.plain_torch():
+        assert migrate(engine, dict.fromkeys(engine.chunks, Placement(Tier.HOST, True)), plan)
+    pair.backward()
+    pair.step()
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("frozen_adapter", "bf16"), ("inplace_weight", "fp32"), ("rank_branch", "bf16")],
+)
+def test_moving_chunks_changes_no_result(ranks, count, precision, name):
+    on_ranks(ranks, count, check_random_moves, name, precision)

@@ -1,0 +1,68 @@
+import pytest
+import torch
+import transformers
+
+import overbrim
+from overbrim.cli.bench.contenders import BUILDERS
+from overbrim.cli.bench.prediction import predict
+from overbrim.cli.bench.report import compare
+from overbrim.cli.bench.workloads import WORKLOADS
+
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+GIB = 1 << 30
+
+
+def forecast(kind, mask, precision="bf16", **building):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(kind, **SIZES)
+        model = transformers.AutoModelForCausalLM.from_config(config, **building)
+    tokens = torch.zeros_like(mask)
+    inputs = {"input_ids": tokens, "labels": tokens, "attention_mask": mask}
+    optimizer, config = torch.optim.AdamW(model.parameters()), overbrim.Config(precision=precision)
+    return overbrim.plan(model, optimizer, config, example_inputs=inputs)
+
+
+def test_only_a_batch_with_padding_pays_for_a_mask():
+    full = torch.ones(1, 1024, dtype=torch.long)
+    padded = full.index_fill(1, torch.tensor([0]), 0)
+    extra = forecast("llama", padded).activation_bytes - forecast("llama", full).activation_bytes
+    assert extra >= 2 * 1024 * 1024 * 2  # Each layer saves it as a bf16 bias.
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
+def test_experts_cost_more_than_a_dense_layer(experts, precision):
+    mask = torch.ones(2, 64, dtype=torch.long)
+    sparse = forecast("mixtral", mask, precision, experts_implementation=experts)
+    assert sparse.activation_bytes > forecast("llama", mask, precision).activation_bytes
+    assert sparse.kept_blocks == 2
+
+
+@pytest.mark.parametrize(("name", "activation_gib"), [("small-gpu", 4.7), ("overflow", 14.0)])
+def test_the_bench_predicts_the_activations_that_an_h100_held(name, activation_gib, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert predict(WORKLOADS[name])["activation_bytes"] == pytest.approx(
+        activation_gib * GIB, rel=0.03
+    )
+
+
+def test_layers_that_checkpoint_themselves_are_offloaded_only_on_request():
+    model = BUILDERS["ceiling"](WORKLOADS["tiny"], torch.device("meta")).model
+    optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.zeros(4, 64, dtype=torch.long)
+    inputs = {"input_ids": tokens, "labels": tokens}
+    left, offloaded = (
+        overbrim.plan(model, optimizer, overbrim.Config(activations=word), example_inputs=inputs)
+        for word in ("auto", "offload")
+    )
+    assert (left.offloaded_blocks, offloaded.offloaded_blocks) == (0, 4)
+    assert offloaded.peak_host_bytes - left.peak_host_bytes == 4 * tokens.numel() * 128 * 2
+
+
+def test_the_bench_sets_predictions_beside_measurements():
+    predicted = {"status": "ok", **predict(WORKLOADS["tiny"])}
+    measured = {"status": "ok", "step_seconds": 2 * predicted["step_seconds"]}
+    assert "-50.0%" in compare(predicted, measured)
+    assert predicted["relative_errors"] == {"step_seconds": -0.5}
+    assert "measured" not in compare(predicted, {"status": "killed"})
+    assert "No room." in compare({"status": "failed", "error": "No room."}, measured)

@@ -1,0 +1,50 @@
+import psutil
+import pytest
+import torch
+
+from overbrim.memory.host import host_zeros
+from overbrim.memory.ledger import Ledger
+from overbrim.platform import resources
+
+
+def test_ledger_refuses_to_pass_its_budget_or_go_negative():
+    ledger = Ledger(100)
+    ledger.charge(70)
+    ledger.refund(20)
+    assert (ledger.used_bytes, ledger.peak_bytes, ledger.fits(50)) == (50, 70, True)
+    with pytest.raises(AssertionError):
+        ledger.charge(51)
+    with pytest.raises(AssertionError):
+        ledger.refund(51)
+
+
+@pytest.mark.parametrize("pin_for", [None, pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_host_buffer_costs_its_own_size_and_is_given_back(pin_for):
+    where = pin_for and torch.zeros(1, device=pin_for).device
+    host_zeros(1 << 22, torch.uint8, where).fill_(1)  # Loads the kernels.
+    process, nbytes = psutil.Process(), 280 << 20  # A power of two would be 512 MiB.
+    before = process.memory_info().rss
+    buffer = host_zeros(nbytes, torch.uint8, where)
+    assert buffer.is_pinned() == bool(pin_for) and buffer.max() == 0
+    buffer.fill_(1)
+    assert process.memory_info().rss - before == pytest.approx(nbytes, rel=0.05)
+    del buffer
+    assert process.memory_info().rss - before < nbytes / 20
+
+
+def test_detection_heeds_the_tightest_cgroup(tmp_path, monkeypatch):
+    files = {
+        "self": "0::/jobs/mine\n",
+        "jobs/memory.max": "1000000",
+        "jobs/memory.current": "700000",
+        "jobs/memory.stat": "anon 400000\nfile 300000\nshmem 100000\n",
+        "jobs/cpu.max": "50000 100000",
+        "jobs/mine/memory.max": "max",
+        "jobs/mine/cpu.max": "max 100000",
+    }
+    (tmp_path / "jobs/mine").mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "self")
+    assert (resources.free_host_bytes(), resources.usable_cores()) == (500_000, 1)

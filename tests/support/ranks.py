@@ -1,0 +1,89 @@
+"""Spawned ranks that many tests share, since starting one takes seconds."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+
+def share_one_gpu(rank):
+    """NCCL accepts two ranks on one GPU if it takes them for different hosts."""
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def forking_context():
+    """Its processes come from a server that has done the slow imports, so they start at once."""
+    context = multiprocessing.get_context("forkserver")
+    # transformers may start CUDA as it is imported, which would spoil it for the children.
+    modules = ["transformers.modeling_utils"] * (not torch.cuda.is_available())
+    context.set_forkserver_preload([*modules, "tests.support.preload"])
+    return context
+
+
+def _serve(rank, count, folder, pipe):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    share_one_gpu(rank)
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count)
+    while task := pickle.loads(pipe.recv_bytes()):
+        function, args, kwargs = task
+        try:
+            reply = True, function(*args, **kwargs)
+        except BaseException:
+            reply = False, traceback.format_exc()
+        # Plain pickle copies tensors, where a pipe would share their memory.
+        pipe.send_bytes(pickle.dumps(reply))
+        gc.collect(1)
+    dist.destroy_process_group()
+
+
+class Ranks:
+    """Processes that form one process group. A failure ends them all."""
+
+    def __init__(self, count):
+        spawn = torch.cuda.is_available()
+        context = multiprocessing.get_context("spawn") if spawn else forking_context()
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes, self.alive = [], [], True
+        for rank in range(count):
+            ours, theirs = context.Pipe()
+            arguments = rank, count, self.folder.name, theirs
+            self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+            theirs.close()
+
+    def run(self, function, *args, **kwargs):
+        """Call a module-level function on every rank; return the results in rank order."""
+        results, deadline = {}, time.monotonic() + 300
+        try:
+            for pipe in self.pipes:
+                pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+            while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+                ready = wait(waiting, deadline - time.monotonic())
+                assert ready, f"{function.__name__} hung"
+                for pipe in ready:
+                    passed, results[pipe] = pickle.loads(pipe.recv_bytes())
+                    assert passed, f"rank {self.pipes.index(pipe)} failed:\n{results[pipe]}"
+        except BaseException:
+            self.close(grace=0)
+            raise
+        return [results[pipe] for pipe in self.pipes]
+
+    def close(self, grace=10):
+        if self.alive and grace:
+            for pipe in self.pipes:
+                pipe.send_bytes(pickle.dumps(None))
+        self.alive = False
+        for process in self.processes:
+            process.join(grace)
+            process.kill()
+        self.folder.cleanup()
