@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from overbrim.activations.blocks import Blocks, Mode, find_blocks
+from overbrim.activations.loss import slice_losses
 from overbrim.config import Config
 from overbrim.engine import registry
 from overbrim.engine.build import build_chunks, build_locals, place_buffers
@@ -171,6 +172,7 @@ def _install(
             internals.add_shared_pre_hook(module, cast)
     Scopes(engine, model)
     _manage_blocks(model, pilot, activations)
+    slice_losses(model, activations, None if device.meter is None else layout.request.device_bytes)
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
     _engines[model] = weakref.ref(engine)

@@ -15,19 +15,24 @@ from torch import Tensor, nn
 from overbrim import lazy
 from overbrim.activations.blocks import find_blocks
 from overbrim.activations.huggingface import checkpoints_itself
+from overbrim.activations.loss import slice_losses
 from overbrim.engine.casts import input_cast
 from overbrim.engine.survey import Member
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
+from overbrim.forecast.machine import Machine
 from overbrim.forecast.mirror import Mirror
 from overbrim.forecast.recorder import Recorder
 from overbrim.forecast.timeline import Call, Timeline
 from overbrim.forecast.values import Values
-from overbrim.planning.rates import Rates
 from overbrim.platform import shapes
 
 
 def rehearse(
-    model: nn.Module, members: Sequence[Member], example_inputs: Any, rates: Rates
+    model: nn.Module,
+    members: Sequence[Member],
+    example_inputs: Any,
+    machine: Machine,
+    activations: str,
 ) -> Timeline:
     args, kwargs = _arguments(example_inputs)
     training = any(member.trainable for member in members)
@@ -36,7 +41,8 @@ def rehearse(
         twin, args, kwargs, held_bytes = _twin(model, members, args, kwargs, values)
         if training and not twin.training:
             twin.train()
-        recorder = Recorder(rates, values)
+        slice_losses(twin, activations, machine.device_bytes)
+        recorder = Recorder(machine.rates, values)
         timeline = Timeline(recorder.lives, held_bytes)
         for block in find_blocks(twin):
             _watch_block(block, recorder, timeline)

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import overbrim
+from overbrim.activations.loss import slice_losses
 from overbrim.cli.bench.workloads import Workload
 
 
@@ -54,7 +55,11 @@ def _llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
 
 def _ceiling(workload: Workload, device: torch.device) -> Contender:
     with device:
-        return Contender(_llama(workload, _working_dtype(device)), None)
+        model = _llama(workload, _working_dtype(device))
+    if device.type == "cuda":  # The loss is then computed as Overbrim computes it.
+        whole_bytes = torch.cuda.get_device_properties(device).total_memory
+        slice_losses(model, "auto", workload.gpu_cap_bytes or whole_bytes)
+    return Contender(model, None)
 
 
 def _pytorch(workload: Workload, device: torch.device) -> Contender:

@@ -1,0 +1,104 @@
+"""Run Transformers' language-model loss on a slice of the tokens at a time.
+
+In one piece it makes three fp32 tensors of the logits' shape, which with a large vocabulary are
+most of a step's activations. Each slice goes through the same function, so gradients are equal.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from overbrim.platform import internals
+
+# Enough rows to fill a GPU with one kernel, and few enough slices that launches stay hidden.
+_SLICE_NUMEL = 1 << 25
+_WHOLE_BYTES_PER_LOGIT = 12
+# Slices cost one more pass over the logits, which a loss that takes less is not worth.
+_AFFORDABLE_SHARE = 0.1
+
+
+def slice_losses(model: nn.Module, activations: str, budget_bytes: int | None) -> None:
+    """``activations`` is the word from ``Config``. A budget is one that includes activations."""
+    if activations in ("recompute", "offload"):
+        affordable_bytes = 0
+    elif activations == "auto" and budget_bytes is not None:
+        affordable_bytes = int(_AFFORDABLE_SHARE * budget_bytes)
+    else:
+        return
+    for module in filter(_has_stock_loss, model.modules()):
+        vars(module)["_loss_function"] = _SlicedLoss(module, affordable_bytes)
+
+
+def _has_stock_loss(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return (
+        modeling is not None
+        and getattr(type(module), "loss_function", None) is modeling.PreTrainedModel.loss_function
+        and not hasattr(module, "_loss_function")
+    )
+
+
+class _SlicedLoss:
+    def __init__(self, model: nn.Module, affordable_bytes: int) -> None:
+        from transformers.loss import loss_utils
+
+        self._model, self._affordable_bytes = weakref.ref(model), affordable_bytes
+        self._by_type, self._causal = loss_utils.LOSS_MAPPING, loss_utils.ForCausalLMLoss
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Looked up at each call, as the model itself does.
+        kind = getattr(self._model(), "loss_type", None)
+        stock = self._by_type.get(kind, self._by_type["ForCausalLM"])
+        if stock is self._causal and self._is_worthwhile(args[0] if args else kwargs.get("logits")):
+            return _in_slices(stock, *args, **kwargs)
+        return stock(*args, **kwargs)
+
+    def _is_worthwhile(self, logits: object) -> bool:
+        if torch.compiler.is_compiling() or not internals.saved_tensor_hooks_allowed():
+            return False
+        if type(logits) is not Tensor:
+            return False
+        if logits.numel() * _WHOLE_BYTES_PER_LOGIT <= self._affordable_bytes:
+            return False
+        # For good: a smaller batch in one piece could take more than the plan left for this one.
+        self._affordable_bytes = 0
+        return logits.numel() > _SLICE_NUMEL
+
+
+def _in_slices(
+    stock: Callable[..., Tensor],
+    /,
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    if shift_labels is None:
+        shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    rows, targets = logits.reshape(-1, vocab_size), shift_labels.reshape(-1).to(logits.device)
+    if len(rows) != len(targets):  # Its own error says so.
+        return stock(logits, labels, vocab_size, None, ignore_index, shift_labels, **kwargs)
+
+    def summed(rows: Tensor, targets: Tensor) -> Tensor:
+        return stock(rows, None, vocab_size, 1, ignore_index, targets, **kwargs)
+
+    def recomputed(rows: Tensor, targets: Tensor) -> Tensor:
+        # Copies, so that backward frees them one by one, and the caller may edit the originals.
+        copies = rows.clone(), targets.clone()
+        return checkpoint(summed, *copies, use_reentrant=False, preserve_rng_state=False)
+
+    height = max(1, _SLICE_NUMEL // vocab_size)
+    each = recomputed if rows.requires_grad and torch.is_grad_enabled() else summed
+    total = torch.stack(list(map(each, rows.split(height), targets.split(height)))).sum()
+    count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+    return total / (count.to(total.device) if isinstance(count, Tensor) else count)
