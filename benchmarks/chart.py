@@ -1,6 +1,6 @@
 """Draw each contender's speed from the bench's JSON, as one SVG.
 
-python benchmarks/chart.py figures.json docs/speed.svg
+python benchmarks/chart.py figures.json [more.json ...] docs/speed.svg
 """
 
 import argparse
@@ -17,19 +17,17 @@ def text(x, y, words, style=""):
     return f'<text x="{x:.0f}" y="{y}" {style}>{escape(words)}</text>'
 
 
-def draw(figures):
-    compared = {
-        name: entry for name, entry in figures["workloads"].items() if entry["settings"]["baseline"]
-    }
+def draw(runs):
+    """Each share is of a baseline in the same run, so runs may be drawn together."""
+    entries = (entry for run in runs for entry in run["workloads"].items())
+    compared = {name: entry for name, entry in entries if entry["settings"]["baseline"]}
     shares = (
         r.get("share_of_baseline", 0) for e in compared.values() for r in e["results"].values()
     )
     unit = LONGEST / max([1, *shares])
-    machine = (figures["machine"]["gpu"] or {}).get("name") or figures["machine"]["cpu"]
-    parts, y = (
-        [text(12, 22, f"Share of the baseline's speed ({machine})", 'font-weight="bold"')],
-        TOP,
-    )
+    machines = {(run["machine"]["gpu"] or {}).get("name") or run["machine"]["cpu"] for run in runs}
+    title = f"Share of the baseline's speed ({', '.join(sorted(machines))})"
+    parts, y = [text(12, 22, title, 'font-weight="bold"')], TOP
     for name, entry in compared.items():
         parts.append(text(12, y + 14, name, 'font-weight="bold"'))
         baseline = BASELINES[entry["settings"]["baseline"]]
@@ -56,7 +54,10 @@ def draw(figures):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("figures", type=Path)
+    parser.add_argument("figures", type=Path, nargs="+")
     parser.add_argument("chart", type=Path)
     options = parser.parse_args()
-    options.chart.write_text(draw(json.loads(options.figures.read_text())), encoding="utf-8")
+    if options.chart.suffix != ".svg":  # Or a forgotten name would overwrite the last figures.
+        parser.error(f"The last name is the chart's, and must end in .svg: {options.chart}")
+    runs = [json.loads(path.read_text()) for path in options.figures]
+    options.chart.write_text(draw(runs), encoding="utf-8")

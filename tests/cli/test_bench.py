@@ -37,7 +37,7 @@ def test_tiny_trains_like_its_peer_and_reports_every_figure(command):
         assert ("peak_gpu_reserved_bytes" in result) == ON_GPU
     assert ours["share_of_baseline"] == ceiling["step_seconds"] / ours["step_seconds"]
     assert ours["losses"] == pytest.approx(peer["losses"], rel=1e-2 if ON_GPU else 1e-5)
-    labels = [label.text for label in ElementTree.fromstring(draw(figures))]
+    labels = [label.text for label in ElementTree.fromstring(draw([figures]))]
     assert f"{peer['share_of_baseline']:.2f} x the ceiling" in labels
     if not ON_GPU:
         assert ours["stats"]["peak_device_bytes"] <= TINY.cpu_cap_bytes
