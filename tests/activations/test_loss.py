@@ -17,7 +17,7 @@ from tests.support.training_cases import device
 
 pytestmark = pytest.mark.any_device
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="counts the CPU's allocations")
-HEIGHT = 5  # It divides none of the batches.
+HEIGHT = 4  # The last slice of most batches is shorter.
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +73,15 @@ def test_the_gradient_of_the_logits_is_bit_equal(slices, name, dtype):
     torch.testing.assert_close(ours, plain, equal_nan=True)
     found, expected = (torch.autograd.grad(loss.sum() * 333, logits) for loss in (ours, plain))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_so_it_is_with_long_rows_of_odd_length(monkeypatch, slices):
+    vocab = 50_257
+    monkeypatch.setattr(slicing, "_SLICE_NUMEL", 7 * vocab)
+    labels = torch.randint(vocab, (2, 15), device=device())
+    logits = torch.randn(2, 15, vocab, device=device(), requires_grad=True)
+    losses = [model.loss_function(logits, labels, vocab) for model in pair()]
+    assert slices and torch.equal(*(torch.autograd.grad(loss, logits)[0] for loss in losses))
 
 
 def edit_logits_and_labels(model):
@@ -146,7 +155,8 @@ def test_transforms_and_compiled_code_get_the_whole_loss(slices):
             return model.loss_function(logits, labels, VOCAB)
 
         compiled = torch.compile(loss, backend="eager", fullgraph=True)
-        found.append((torch.func.grad(loss)(logits), compiled(logits)))
+        batched = torch.vmap(loss)(torch.stack([logits, -logits]))
+        found.append((torch.func.grad(loss)(logits), batched, compiled(logits)))
     assert not slices
     torch.testing.assert_close(*found)
 
@@ -170,18 +180,19 @@ def test_too_few_labels_raise_the_usual_error():
 
 
 @pytest.mark.parametrize(
-    ("activations", "budget", "expected"),
+    ("activations", "room", "expected"),
     [
         ("keep", 1, []),
         ("auto", None, []),
         ("auto", 1 << 30, []),
-        ("auto", 10 * 12 * 12 * VOCAB, [18, 8]),  # Twelve tokens are a tenth of it.
+        ("auto", 3 * 12 * 12 * VOCAB, [18, 8]),  # Twelve tokens are a third of it.
+        ("auto", -1, [8, 18, 8]),
         ("offload", None, [8, 18, 8]),
     ],
 )
-def test_slicing_starts_when_memory_is_short_and_stays(slices, activations, budget, expected):
+def test_slicing_starts_when_memory_is_short_and_stays(slices, activations, room, expected):
     model = llama().to(device())
-    slicing.slice_losses(model, activations, budget)
+    slicing.slice_losses(model, activations, room)
     for length in (4, 9, 4, 2):
         model(**batch(length))
     assert slices == expected

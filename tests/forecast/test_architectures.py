@@ -3,6 +3,7 @@ import torch
 import transformers
 
 import overbrim
+from overbrim.activations import loss
 from overbrim.cli.bench.contenders import BUILDERS
 from overbrim.cli.bench.prediction import predict
 from overbrim.cli.bench.report import compare
@@ -42,6 +43,7 @@ def test_experts_cost_more_than_a_dense_layer(experts, precision):
 @pytest.mark.parametrize(("name", "activation_gib"), [("small-gpu", 4.7), ("overflow", 14.0)])
 def test_the_bench_predicts_the_activations_that_an_h100_held(name, activation_gib, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(loss, "_SLICE_NUMEL", 1 << 40)  # They were measured with a whole loss.
     assert predict(WORKLOADS[name])["activation_bytes"] == pytest.approx(
         activation_gib * GIB, rel=0.03
     )

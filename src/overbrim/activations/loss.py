@@ -13,23 +13,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from overbrim.platform import internals
 
 # Enough rows to fill a GPU with one kernel, and few enough slices that launches stay hidden.
 _SLICE_NUMEL = 1 << 25
 _WHOLE_BYTES_PER_LOGIT = 12
-# Slices cost one more pass over the logits, which a loss that takes less is not worth.
-_AFFORDABLE_SHARE = 0.1
+# Of the room beside the state. A smaller loss stays whole, since slices cost one more pass.
+_AFFORDABLE_SHARE = 1 / 3
+# A GPU sums a row in an order that follows from its alignment, which such heights preserve.
+_ROWS_TO_ALIGN = 4
 
 
-def slice_losses(model: nn.Module, activations: str, budget_bytes: int | None) -> None:
-    """``activations`` is the word from ``Config``. A budget is one that includes activations."""
+def slice_losses(model: nn.Module, activations: str, room_bytes: int | None) -> None:
+    """``activations`` is the word from ``Config``. A CPU's budget says nothing of the room."""
     if activations in ("recompute", "offload"):
         affordable_bytes = 0
-    elif activations == "auto" and budget_bytes is not None:
-        affordable_bytes = int(_AFFORDABLE_SHARE * budget_bytes)
+    elif activations == "auto" and room_bytes is not None:
+        affordable_bytes = int(_AFFORDABLE_SHARE * room_bytes)
     else:
         return
     for module in filter(_has_stock_loss, model.modules()):
@@ -61,7 +62,7 @@ class _SlicedLoss:
         return stock(*args, **kwargs)
 
     def _is_worthwhile(self, logits: object) -> bool:
-        if torch.compiler.is_compiling() or not internals.saved_tensor_hooks_allowed():
+        if torch.compiler.is_compiling() or internals.inside_a_transform():
             return False
         if type(logits) is not Tensor:
             return False
@@ -92,13 +93,33 @@ def _in_slices(
     def summed(rows: Tensor, targets: Tensor) -> Tensor:
         return stock(rows, None, vocab_size, 1, ignore_index, targets, **kwargs)
 
-    def recomputed(rows: Tensor, targets: Tensor) -> Tensor:
-        # Copies, so that backward frees them one by one, and the caller may edit the originals.
-        copies = rows.clone(), targets.clone()
-        return checkpoint(summed, *copies, use_reentrant=False, preserve_rng_state=False)
-
-    height = max(1, _SLICE_NUMEL // vocab_size)
-    each = recomputed if rows.requires_grad and torch.is_grad_enabled() else summed
-    total = torch.stack(list(map(each, rows.split(height), targets.split(height)))).sum()
+    height = max(1, _SLICE_NUMEL // vocab_size // _ROWS_TO_ALIGN) * _ROWS_TO_ALIGN
+    if rows.requires_grad and torch.is_grad_enabled():
+        rows, targets = rows.clone(), targets.clone()  # The caller may edit them before backward.
+    total = _SumOfSlices.apply(rows, targets, summed, height)
     count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+
+
+class _SumOfSlices(torch.autograd.Function):
+    """Checkpointing each slice would do too, but its many pieces would fragment a full GPU."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, targets: Tensor, summed: Callable[..., Tensor], height: int
+    ) -> Tensor:
+        ctx.save_for_backward(rows, targets)
+        ctx.summed, ctx.height = summed, height
+        return torch.stack(list(map(summed, rows.split(height), targets.split(height)))).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None, None]:
+        (rows, targets), again = ctx.saved_tensors, torch.is_grad_enabled()
+        grad = torch.empty_like(rows)
+        for start in range(0, len(rows), ctx.height):
+            at = slice(start, start + ctx.height)
+            part = rows[at] if again else rows[at].detach().requires_grad_()
+            with torch.enable_grad():
+                loss = ctx.summed(part, targets[at])
+            (grad[at],) = torch.autograd.grad(loss, part, scale, create_graph=again)
+        return grad, None, None, None

@@ -172,7 +172,7 @@ def _install(
             internals.add_shared_pre_hook(module, cast)
     Scopes(engine, model)
     _manage_blocks(model, pilot, activations)
-    slice_losses(model, activations, None if device.meter is None else layout.request.device_bytes)
+    slice_losses(model, activations, None if device.meter is None else layout.request.room_bytes)
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
     _engines[model] = weakref.ref(engine)

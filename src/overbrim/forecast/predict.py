@@ -85,7 +85,14 @@ def plan(
             notes.append(_NO_INPUTS)
             step = _plan_state(request)
         else:
-            timeline = rehearse(model, members, example_inputs, machine, config.activations)
+            timeline = rehearse(
+                model,
+                members,
+                example_inputs,
+                machine.rates,
+                config.activations,
+                request.room_bytes,
+            )
             timeline.held_bytes += sum(_local_bytes(m, optimizers) for m in members if m.local)
             stock = _has_stock_update(members, optimizers)
             notes += [_GUESSED] * timeline.guessed + [_STOCK] * stock

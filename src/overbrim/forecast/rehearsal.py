@@ -19,11 +19,11 @@ from overbrim.activations.loss import slice_losses
 from overbrim.engine.casts import input_cast
 from overbrim.engine.survey import Member
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
-from overbrim.forecast.machine import Machine
 from overbrim.forecast.mirror import Mirror
 from overbrim.forecast.recorder import Recorder
 from overbrim.forecast.timeline import Call, Timeline
 from overbrim.forecast.values import Values
+from overbrim.planning.rates import Rates
 from overbrim.platform import shapes
 
 
@@ -31,8 +31,9 @@ def rehearse(
     model: nn.Module,
     members: Sequence[Member],
     example_inputs: Any,
-    machine: Machine,
+    rates: Rates,
     activations: str,
+    room_bytes: int,
 ) -> Timeline:
     args, kwargs = _arguments(example_inputs)
     training = any(member.trainable for member in members)
@@ -41,8 +42,8 @@ def rehearse(
         twin, args, kwargs, held_bytes = _twin(model, members, args, kwargs, values)
         if training and not twin.training:
             twin.train()
-        slice_losses(twin, activations, machine.device_bytes)
-        recorder = Recorder(machine.rates, values)
+        slice_losses(twin, activations, room_bytes)
+        recorder = Recorder(rates, values)
         timeline = Timeline(recorder.lives, held_bytes)
         for block in find_blocks(twin):
             _watch_block(block, recorder, timeline)

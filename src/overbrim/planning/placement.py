@@ -53,6 +53,12 @@ class Request:
     state: str = "auto"
     weights: str = "auto"
 
+    @property
+    def room_bytes(self) -> int:
+        """What the device would have left with all the state on it. It may be negative."""
+        stored = sum(chunk.weight_bytes + chunk.state_bytes for chunk in self.chunks)
+        return self.device_bytes - stored // self.shards
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:

@@ -92,6 +92,11 @@ def saved_tensor_hooks_allowed() -> bool:
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
+def inside_a_transform() -> bool:
+    """Is ``torch.func.grad``, ``vmap`` or one of their kin running?"""
+    return torch._C._are_functorch_transforms_active()
+
+
 def shell(cls: Any, like: Tensor, device: torch.device) -> Any:
     """Make a tensor of class ``cls`` with the geometry of ``like`` and no memory."""
     return Tensor._make_wrapper_subclass(

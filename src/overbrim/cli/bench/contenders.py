@@ -16,6 +16,8 @@ import overbrim
 from overbrim.activations.loss import slice_losses
 from overbrim.cli.bench.workloads import Workload
 
+_STATE_BYTES_PER_PARAMETER = 14
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -58,7 +60,8 @@ def _ceiling(workload: Workload, device: torch.device) -> Contender:
         model = _llama(workload, _working_dtype(device))
     if device.type == "cuda":  # The loss is then computed as Overbrim computes it.
         whole_bytes = torch.cuda.get_device_properties(device).total_memory
-        slice_losses(model, "auto", workload.gpu_cap_bytes or whole_bytes)
+        state_bytes = _STATE_BYTES_PER_PARAMETER * model.num_parameters()
+        slice_losses(model, "auto", (workload.gpu_cap_bytes or whole_bytes) - state_bytes)
     return Contender(model, None)
 
 
