@@ -10,7 +10,6 @@ import unicodedata
 from contextlib import ExitStack
 from pathlib import Path
 
-import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -185,6 +184,8 @@ def test_a_folder_is_read_in_order_without_its_evaluation_files():
 
 @pytest.mark.parametrize("kind", ["card", "saved"])
 def test_a_data_set_is_read_as_one_on_the_hub_is(kind, monkeypatch, tmp_path):
+    import datasets  # Here, so that `pytest -m gpu` can collect this file without it.
+
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     rows = datasets.Dataset.from_list(ROWS)
     if kind == "saved":
