@@ -171,6 +171,26 @@ def test_compiled_blocks(how, plan):
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5, check_device=False)
 
 
+class Scaling:
+    factor = 1
+
+    def __call__(self, module, args):
+        return args[0] * self.factor
+
+
+@pytest.mark.parametrize("plan", ["device-resident", "host-streamed"])
+def test_a_compiled_model_follows_hooks_that_came_before_ours(plan):
+    torch.compiler.reset()
+    plain, scaling = nn.Sequential(Block(), Block()).to(device()), Scaling()
+    model, x = copy.deepcopy(plain), torch.randn(2, 8, device=device())
+    for module in (plain, plain[1].up, model, model[1].up):
+        module.register_forward_pre_hook(scaling)
+    prepare(model, adamw(model), **PLANS[plan])
+    compiled = torch.compile(model, backend="aot_eager")
+    for scaling.factor in (2, 3):
+        torch.testing.assert_close(compiled(x), plain(x))
+
+
 def test_views_of_all_weights_pass_the_budget_with_a_warning():
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(16)))
     expected = [param.detach().clone() for param in model.parameters()]

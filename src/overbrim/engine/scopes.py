@@ -77,7 +77,7 @@ class _Scope:
 
     def install(self, module: nn.Module) -> list[RemovableHandle]:
         return [
-            module.register_forward_pre_hook(self.enter, prepend=True),
+            internals.add_first_pre_hook(module, self.enter),
             module.register_forward_hook(self.leave, always_call=True),
         ]
 
@@ -123,7 +123,7 @@ class Scopes:
             if scope.needed() or scope.is_root:
                 self._hooks[module] = scope.install(module)
         self._fetches = bool(_chunks_of(engine, model.parameters()))
-        model.register_forward_pre_hook(self, prepend=True, with_kwargs=True)
+        internals.add_first_pre_hook(model, self, with_kwargs=True)
         self._find_compiled(model)
 
     def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _pytree
+from torch.utils.hooks import RemovableHandle
 
 __all__ = ["register_optimizer_step_pre_hook"]
 
@@ -119,14 +120,27 @@ def add_shared_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     module._forward_pre_hooks_with_kwargs[-1] = True
 
 
+def add_first_pre_hook(
+    module: nn.Module, hook: Callable[..., Any], *, with_kwargs: bool = False
+) -> RemovableHandle:
+    """With ``prepend=True``, the compiler of torch 2.11 would take one hook for another."""
+    handle = module.register_forward_pre_hook(hook, with_kwargs=with_kwargs)
+    _put_first(module._forward_pre_hooks, handle.id)
+    return handle
+
+
 def retype_parameter_table(module: nn.Module, kind: type[dict[str, Any]]) -> None:
     module._parameters = kind(module._parameters)
 
 
 def run_accumulate_hook_first(param: Tensor, key: int) -> None:
-    hooks = param._post_accumulate_grad_hooks
+    _put_first(param._post_accumulate_grad_hooks, key)
+
+
+def _put_first(hooks: dict[Any, Any], key: int) -> None:
+    """C++ and the compiler read the plain dict's order, which ``move_to_end`` does not change."""
     for other in [other for other in hooks if other != key]:
-        hooks[other] = hooks.pop(other)  # C++ reads the plain dict's order, not the ordered one's.
+        hooks[other] = hooks.pop(other)
 
 
 def compiled_call(module: nn.Module) -> Callable[..., Any] | None:

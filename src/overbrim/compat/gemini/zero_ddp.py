@@ -48,7 +48,7 @@ class ZeroDDP(ColoDDP):
         self.gradient_view = view = GradientView(self.engine)
         self.chunk_manager.serve(self.engine, view, keeps_idle=gemini_manager.keeps_idle)
         # On the module, so that `model.module.generate(...)` computes with weights too.
-        module.register_forward_pre_hook(view.suspend, prepend=True)
+        internals.add_first_pre_hook(module, view.suspend)
         module.register_forward_hook(view.resume, always_call=True)
 
     def _prepare(self) -> Optimizer | None:
