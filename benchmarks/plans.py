@@ -8,6 +8,7 @@ Each plan trains the bench's workload in a process of its own, timed as the benc
 import argparse
 import multiprocessing
 import statistics
+from functools import partial
 
 import torch
 
@@ -26,17 +27,8 @@ PLANS = {
 
 def lap_seconds(name, plan, laps):
     workload = find_workload(name, has_gpu=torch.cuda.is_available())
-
-    def build(workload, device):
-        with overbrim.lazy_init(), device:
-            model = contenders._llama(workload, torch.float32)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=workload.lr)
-        config = overbrim.Config(
-            device_memory=contenders.cap_bytes(workload, device), **PLANS[plan]
-        )
-        return contenders.Contender(*overbrim.prepare(model, optimizer, config))
-
-    contenders.BUILDERS["overbrim"], facts = build, {}
+    contenders.BUILDERS["overbrim"] = partial(contenders._overbrim, **PLANS[plan])
+    facts = {}
     measure("overbrim", workload, 2, laps, facts.update)
     return facts["lap_seconds"]
 

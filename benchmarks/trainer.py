@@ -13,7 +13,7 @@ import torch
 from transformers import TrainerCallback, TrainingArguments
 
 import overbrim
-from overbrim.cli.bench.contenders import _llama, cap_bytes
+from overbrim.cli.bench.contenders import _llama, config_for
 from overbrim.cli.bench.laps import Stopwatch
 from overbrim.cli.bench.workloads import find_workload
 from overbrim.integrations.transformers import Trainer
@@ -66,7 +66,7 @@ def main() -> None:
             arguments,
             train_dataset=[{"input_ids": row, "labels": row} for row in rows] * steps,
             callbacks=[Laps(stopwatch, options.warmup)],
-            overbrim_config=overbrim.Config(device_memory=cap_bytes(workload, device)),
+            overbrim_config=config_for(workload, device),
         )
         trainer.train()
     if on_gpu:

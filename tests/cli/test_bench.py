@@ -5,11 +5,14 @@ import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
+import overbrim
+from benchmarks import plans, trainer
 from benchmarks.chart import draw
 from overbrim.cli.bench import contenders, report
 from overbrim.cli.bench.child import Child
@@ -124,3 +127,18 @@ def test_bad_input_is_refused_before_anything_runs(command, monkeypatch):
     command("bench", "tiny").assert_refused("without torchrun")
     monkeypatch.setitem(sys.modules, "transformers", None)
     command("bench", "tiny").assert_refused("pip install")
+
+
+def test_the_side_benchmarks_keep_a_workloads_moments(monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "tiny", replace(TINY, moments="int8"))
+    monkeypatch.setattr(sys, "argv", ["trainer.py", "--workload", "tiny"])
+    built = mock.Mock(side_effect=InterruptedError)
+    monkeypatch.setattr(overbrim, "prepare", built)
+    monkeypatch.setattr(trainer, "Trainer", built)
+    with mock.patch.dict(contenders.BUILDERS), pytest.raises(InterruptedError):
+        plans.lap_seconds("tiny", "streamed", 1)
+    config = built.call_args.args[2]
+    assert (config.moments, config.weights) == ("int8", "streamed")
+    with pytest.raises(InterruptedError):
+        trainer.main()
+    assert built.call_args.kwargs["overbrim_config"].moments == "int8"

@@ -30,6 +30,12 @@ def cap_bytes(workload: Workload, device: torch.device) -> int | None:
     return workload.gpu_cap_bytes if device.type == "cuda" else workload.cpu_cap_bytes
 
 
+def config_for(workload: Workload, device: torch.device, **choices: Any) -> overbrim.Config:
+    return overbrim.Config(
+        device_memory=cap_bytes(workload, device), moments=workload.moments, **choices
+    )
+
+
 def _working_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
@@ -72,12 +78,11 @@ def _pytorch(workload: Workload, device: torch.device) -> Contender:
     return Contender(model, optimizer, autocast=device.type == "cuda")
 
 
-def _overbrim(workload: Workload, device: torch.device) -> Contender:
+def _overbrim(workload: Workload, device: torch.device, **choices: Any) -> Contender:
     with overbrim.lazy_init(), device:
         model = _llama(workload, torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=workload.lr)
-    config = overbrim.Config(device_memory=cap_bytes(workload, device), moments=workload.moments)
-    return Contender(*overbrim.prepare(model, optimizer, config=config))
+    return Contender(*overbrim.prepare(model, optimizer, config_for(workload, device, **choices)))
 
 
 def _fsdp2(workload: Workload, device: torch.device) -> Contender:

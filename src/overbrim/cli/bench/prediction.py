@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import overbrim
-from overbrim.cli.bench.contenders import BUILDERS
+from overbrim.cli.bench.contenders import BUILDERS, config_for
 from overbrim.cli.bench.workloads import Workload
 from overbrim.forecast.machine import measure_rates
 
@@ -19,7 +19,7 @@ def predict(workload: Workload) -> dict[str, Any]:
     found = overbrim.plan(
         model,
         torch.optim.AdamW(model.parameters()),
-        overbrim.Config(device_memory=workload.gpu_cap_bytes, moments=workload.moments),
+        config_for(workload, torch.device("cuda")),
         example_inputs={"input_ids": tokens, "labels": tokens},
         ranks=1,
         micro_batches=workload.micro_batches,
