@@ -20,7 +20,7 @@ from overbrim.checkpoints.conversion import stand_ins
 from overbrim.checkpoints.gathering import Gatherer
 from overbrim.checkpoints.staging import Staging, exclusive, sync
 from overbrim.checkpoints.subject import PathLike, as_folder, unwrap
-from overbrim.checkpoints.tensorfile import DTYPE_CODES, Entry, aligned, header
+from overbrim.checkpoints.tensorfile import FORMAT_CODES, Entry, aligned, header
 from overbrim.engine.engine import Engine
 from overbrim.engine.prepare import engine_of
 from overbrim.errors import InvalidInput, Unsupported
@@ -107,7 +107,7 @@ class _Export:
         if self._dtype is not None and dtype.is_floating_point:
             dtype = torch.float32 if huggingface.needs_fp32(self.model, key) else self._dtype
         layout = torch.strided if slot else tensor.layout
-        if layout != torch.strided or dtype not in (*DTYPE_CODES, torch.complex64):
+        if layout != torch.strided or dtype not in FORMAT_CODES:
             raise Unsupported(
                 f"safetensors cannot hold {key}, which has dtype {dtype} and layout {layout}. "
                 "Use overbrim.save, or torch.save(model.state_dict(), ...)."

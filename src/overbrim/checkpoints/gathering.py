@@ -10,12 +10,11 @@ from torch import Tensor
 
 from overbrim.chunks.slot import Slot
 from overbrim.engine.engine import Engine
-from overbrim.memory.arrays import shifted
 
 
 def read_master(slot: Slot, part: slice) -> Tensor:
     """Return flat elements of a master. They must lie in this rank's span."""
-    return slot.chunk.shard.read_master(shifted(part, slot.piece.start - slot.span.start))
+    return slot.chunk.shard.read_master(slot.in_shard(part))
 
 
 class Gatherer:

@@ -61,9 +61,8 @@ def restore_master(owner: Slot | Local, reader: Reader, stored: Stored) -> None:
     if isinstance(owner, Local):
         owner.write_master(reader.whole(stored))
         return
-    shift = owner.piece.start - owner.span.start
     for part in blocks(owner.span, stored.dtype):
-        owner.chunk.shard.write_master(shifted(part, shift), reader.read(stored, part))
+        owner.chunk.shard.write_master(owner.in_shard(part), reader.read(stored, part))
 
 
 def restore_slot_state(

@@ -31,6 +31,8 @@ DTYPE_CODES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+# All that the format names. A checkpoint stores complex values as bytes; an export does not.
+FORMAT_CODES = DTYPE_CODES | {torch.complex64: "C64"}
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> Tensor:
     offset = 0
     for entry in entries:
         table[entry.key] = {
-            "dtype": "C64" if entry.dtype == torch.complex64 else DTYPE_CODES[entry.dtype],
+            "dtype": FORMAT_CODES[entry.dtype],
             "shape": entry.shape,
             "data_offsets": [offset, offset := offset + entry.nbytes],
         }

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from overbrim.memory.arrays import shifted
 from overbrim.parallel.group import Group
 
 if TYPE_CHECKING:
@@ -35,6 +36,10 @@ class Slot:
     def span_of(self, rank: int) -> slice:
         first = rank * self.chunk.shard_numel - self.offset
         return slice(*(min(max(n, 0), self.numel) for n in (first, first + self.chunk.shard_numel)))
+
+    def in_shard(self, part: slice) -> slice:
+        """Return where a range of the flat parameter, within this rank's span, is stored."""
+        return shifted(part, self.piece.start - self.span.start)
 
     def within(self, whole_chunk: Tensor) -> Tensor:
         return whole_chunk[self.offset : self.offset + self.numel].view(self.shape)

@@ -64,7 +64,7 @@ def _host() -> Rows:
     yield "cores", f"{resources.usable_cores()} usable"
     total = format_size(psutil.virtual_memory().total)
     yield "memory", f"{format_size(free_bytes)} free of {total}"
-    budget = format_size(free_bytes * layout._HOST_SHARE)
+    budget = format_size(free_bytes * layout.HOST_SHARE)
     yield "host_memory", f"{budget} by default, shared by this machine's ranks"
     yield "AdamW update", _rate(host_update_bytes_per_second())
     if not torch.cuda.is_available():

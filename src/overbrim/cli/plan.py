@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,32 +12,27 @@ from typer import Argument, Option
 
 from overbrim import forecast
 from overbrim.cli import terminal
+from overbrim.cli.arguments import check_model_name, first_paragraph, option, unreadable_config
 from overbrim.cli.extras import require_transformers
 from overbrim.config import Config
 from overbrim.errors import DoesNotFit, InvalidInput
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
-
-
-def _option(metavar: str, text: str, **limits: Any) -> Any:
-    return Option(metavar=metavar, help=text, **limits)
-
 
 def plan(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hub name, a folder or a config.json.")],
-    batch_size: Annotated[int, _option("N", "Sequences in one rank's micro-batch.", min=1)],
-    seq_len: Annotated[int, _option("N", "Tokens a sequence.", min=1)],
-    device_memory: Annotated[str | None, _option("SIZE", "Each rank's, such as 24GiB.")] = None,
-    host_memory: Annotated[str | None, _option("SIZE", "Each rank's, such as 64GiB.")] = None,
-    disk_dir: Annotated[str | None, _option("DIR", "Where state may spill.")] = None,
-    disk_space: Annotated[str | None, _option("SIZE", "Each rank's, such as 1TB.")] = None,
-    ranks: Annotated[int, _option("N", "GPUs in all.", min=1)] = 1,
-    micro_batches: Annotated[int, _option("N", "Accumulated for each step.", min=1)] = 1,
-    precision: Annotated[str, _option("KIND", "auto, bf16, fp16 or fp32.")] = "auto",
-    activations: Annotated[str, _option("HOW", "auto, keep, recompute or offload.")] = "auto",
-    state: Annotated[str, _option("WHERE", "auto, device, host or disk.")] = "auto",
-    moments: Annotated[str, _option("KIND", "AdamW's: fp32, or the lossy int8.")] = "fp32",
-    weights: Annotated[str, _option("HOW", "auto, resident or streamed.")] = "auto",
+    batch_size: Annotated[int, option("N", "Sequences in one rank's micro-batch.", min=1)],
+    seq_len: Annotated[int, option("N", "Tokens a sequence.", min=1)],
+    device_memory: Annotated[str | None, option("SIZE", "Each rank's, such as 24GiB.")] = None,
+    host_memory: Annotated[str | None, option("SIZE", "Each rank's, such as 64GiB.")] = None,
+    disk_dir: Annotated[str | None, option("DIR", "Where state may spill.")] = None,
+    disk_space: Annotated[str | None, option("SIZE", "Each rank's, such as 1TB.")] = None,
+    ranks: Annotated[int, option("N", "GPUs in all.", min=1)] = 1,
+    micro_batches: Annotated[int, option("N", "Accumulated for each step.", min=1)] = 1,
+    precision: Annotated[str, option("KIND", "auto, bf16, fp16 or fp32.")] = "auto",
+    activations: Annotated[str, option("HOW", "auto, keep, recompute or offload.")] = "auto",
+    state: Annotated[str, option("WHERE", "auto, device, host or disk.")] = "auto",
+    moments: Annotated[str, option("KIND", "AdamW's: fp32, or the lossy int8.")] = "fp32",
+    weights: Annotated[str, option("HOW", "auto, resident or streamed.")] = "auto",
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Predict the memory and speed of training a causal language model with AdamW."""
@@ -85,20 +79,11 @@ def _build(name: str) -> Any:
     import transformers  # Slow, and the other commands may not need it.
 
     path = Path(os.path.expanduser(name))
-    if not (name and os.path.exists(path)) and not _HUB_NAME.fullmatch(name):
-        raise InvalidInput(
-            f"The model {name!r} does not exist. Give a folder, a config.json, or a name on the "
-            "Hugging Face Hub."
-        )
-    if path.is_dir() and not (path / "config.json").exists():
-        raise InvalidInput(f"The folder {name} has no config.json, so it is not a model.")
+    check_model_name(name)
     try:
         config = transformers.AutoConfig.from_pretrained(str(path), trust_remote_code=False)
     except Exception as error:  # The Hub's, JSON's and the config's own checks share no base.
-        raise InvalidInput(
-            f"Cannot read the config of the model {name!r}. Check the path, or the name and the "
-            f"connection to the Hub. Cause: {_first_paragraph(error)}"
-        ) from error
+        raise unreadable_config(name, error) from error
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InvalidInput(
             f"{name} is a {config.model_type} model, and this command plans causal language "
@@ -112,9 +97,5 @@ def _build(name: str) -> Any:
     except Exception as error:  # A constructor may raise anything at sizes that do not agree.
         raise InvalidInput(
             f"Cannot build a model from the config of {name}. Check its sizes. "
-            f"Cause: {_first_paragraph(error)}"
+            f"Cause: {first_paragraph(error)}"
         ) from error
-
-
-def _first_paragraph(error: Exception) -> str:
-    return str(error).strip().split("\n\n")[0] or type(error).__name__

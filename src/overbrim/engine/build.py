@@ -21,10 +21,6 @@ from overbrim.parallel.team import Team
 from overbrim.planning.placement import Tier, held_once
 
 
-def _value(param: Tensor) -> Tensor:
-    return lazy.compute(param) if lazy.is_lazy(param) else param.detach()
-
-
 def _replace(param: Tensor, data: Tensor) -> None:
     if lazy.is_lazy(param):
         lazy.become(param, data)
@@ -65,7 +61,7 @@ def build_chunks(layout: Layout, tiers: Tiers, team: Team) -> list[Chunk]:
 
 def _store(slot: Slot, team: Team, where: torch.device) -> None:
     """Keep this rank's piece of rank 0's values."""
-    flat = _value(slot.param).reshape(-1) if team.rank == 0 else None
+    flat = lazy.compute(slot.param).reshape(-1) if team.rank == 0 else None
     for block in blocks(slice(0, slot.numel)):
         if flat is None:
             values = torch.empty(block.stop - block.start, dtype=slot.original_dtype, device=where)
@@ -74,15 +70,15 @@ def _store(slot: Slot, team: Team, where: torch.device) -> None:
         team.everyone.broadcast(values)
         start, stop = max(block.start, slot.span.start), min(block.stop, slot.span.stop)
         if start < stop:
-            shift = slot.piece.start - slot.span.start
             mine = values[start - block.start : stop - block.start]
-            slot.chunk.shard.write_master(slice(start + shift, stop + shift), mine)
+            slot.chunk.shard.write_master(slot.in_shard(slice(start, stop)), mine)
 
 
 def build_locals(members: Sequence[Member], where: torch.device) -> list[Local]:
     locals_ = []
     for member in (member for member in members if member.local):
-        local, value = Local(member.name, member.param, member.param.dtype), _value(member.param)
+        local = Local(member.name, member.param, member.param.dtype)
+        value = lazy.compute(member.param)
         _replace(member.param, value.to(where, member.dtype))
         local.write_master(value)
         locals_.append(local)

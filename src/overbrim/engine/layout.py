@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import socket
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import NamedTuple
@@ -30,7 +30,7 @@ from overbrim.platform import resources
 from overbrim.platform.devices import Device
 
 # Detected memory is not all ours: libraries and data loaders need some.
-_HOST_SHARE = 0.95
+HOST_SHARE = 0.95
 # Nor is a disk: logs need some, and a file system that is nearly full is slow.
 DISK_SHARE = 0.95
 
@@ -148,20 +148,22 @@ def _report(
     ]
     contents += [f"buffer {name} {list(b.shape)} ({b.dtype})" for name, b in model.named_buffers()]
 
-    def held(device: str) -> int:
-        """The model's present weights are let go as their chunks are made."""
-        real = (m.param for m in members if not lazy.is_lazy(m.param))
-        return sum(param.nbytes for param in real if param.device.type == device)
-
-    host_bytes = int(resources.free_host_bytes() * _HOST_SHARE) + held("cpu")
+    params = [member.param for member in members]
+    host_bytes = int(resources.free_host_bytes() * HOST_SHARE) + held_bytes(params, "cpu")
     gpu, device_bytes = "", host_bytes
     if where.type == "cuda":
         gpu = str(torch.cuda.get_device_properties(where).uuid)
-        device_bytes = resources.free_gpu_bytes(where) + held("cuda")
+        device_bytes = resources.free_gpu_bytes(where) + held_bytes(params, "cuda")
     budgets = (config._bytes(field) for field in ("device_memory", "host_memory", "disk_space"))
     disk_bytes = int(resources.free_disk_bytes(folder) * DISK_SHARE) if folder else None
     machine = socket.gethostname()
     return _Report(contents, machine, gpu, device_bytes, host_bytes, disk_bytes, *budgets)
+
+
+def held_bytes(params: Iterable[nn.Parameter], device_type: str) -> int:
+    """Return the present weights there, which are let go as their chunks are made."""
+    real = (p for p in params if not (lazy.is_lazy(p) or nn.parameter.is_lazy(p)))
+    return sum(param.nbytes for param in real if param.device.type == device_type)
 
 
 def _check_alike(reports: Sequence[_Report], team: Team) -> None:

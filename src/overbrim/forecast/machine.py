@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from overbrim import lazy
 from overbrim.config import Config, format_size
 from overbrim.engine import layout
 from overbrim.engine.casts import choose_precision
@@ -65,7 +64,7 @@ def find_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
 def _budgets(config: Config, free_device_bytes: int, free_host_bytes: int) -> tuple[int, int]:
     return (
         config._bytes("device_memory") or free_device_bytes,
-        config._bytes("host_memory") or int(free_host_bytes * layout._HOST_SHARE),
+        config._bytes("host_memory") or int(free_host_bytes * layout.HOST_SHARE),
     )
 
 
@@ -81,11 +80,7 @@ def _this_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
     where = torch.device("cuda", torch.cuda.current_device())
     neighbours = min(ranks, torch.cuda.device_count())
 
-    def held(kind: str) -> int:
-        """``prepare`` lets go of the present weights."""
-        real = (p for p in model.parameters() if not (lazy.is_lazy(p) or nn.parameter.is_lazy(p)))
-        return sum(param.nbytes for param in real if param.device.type == kind)
-
+    held = functools.partial(layout.held_bytes, list(model.parameters()))
     free_device = resources.free_gpu_bytes(where) + held("cuda")
     free_host = (resources.free_host_bytes() + held("cpu")) // neighbours
     device_bytes, host_bytes = _budgets(config, free_device, free_host)

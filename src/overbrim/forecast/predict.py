@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -27,6 +25,7 @@ from overbrim.forecast.result import Forecast
 from overbrim.forecast.timeline import Choices
 from overbrim.lazy.tensor import adopt
 from overbrim.optim.support import is_tuned
+from overbrim.parallel.launch import count_ranks
 from overbrim.planning.activations import Mode
 from overbrim.planning.packing import Pack
 from overbrim.planning.placement import Request, Tier, activation_reserve
@@ -125,10 +124,7 @@ def _count_ranks(config: Config, ranks: int | None) -> tuple[int, int]:
                 f"ranks={ranks} contradicts Config.mesh, which has {config.mesh.size()}. Give one."
             )
         return config.mesh.shape[-1], config.mesh.size()
-    if ranks is None and dist.is_available() and dist.is_initialized():
-        ranks = dist.get_world_size()
-    elif ranks is None:
-        ranks = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    ranks = ranks or count_ranks()
     return ranks, ranks
 
 

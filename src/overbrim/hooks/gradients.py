@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.hooks.handle import Handle
 from overbrim.hooks.passes import PerBackward
-from overbrim.platform import autograd
+from overbrim.platform import autograd, internals
 
 GradientHook = Callable[[Tensor, Tensor], Tensor | None]
 
@@ -122,7 +122,7 @@ class _GradientHooks:
         def hand_over(*gradients: object) -> None:
             handle.remove()
             # A later backward gets here only if the one that we belonged to failed.
-            if autograd.backward_id() < backward.id:
+            if internals.backward_id() < backward.id:
                 self._merge(backward, self._backwards.current(), name)
 
         handle = enclosing.register_hook(hand_over)
@@ -159,7 +159,7 @@ def _begin() -> _Backward:
     enclosing = autograd.enclosing_node()
     graph = autograd.running_graph() if enclosing is None else None
     withholds = graph is None or any(_may_reenter(node) for node in graph)
-    return _Backward(autograd.backward_id(), enclosing, withholds)
+    return _Backward(internals.backward_id(), enclosing, withholds)
 
 
 def _may_reenter(node: Node) -> bool:

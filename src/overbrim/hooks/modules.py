@@ -23,7 +23,7 @@ from overbrim.errors import InvalidInput
 from overbrim.hooks.containers import tensors_in
 from overbrim.hooks.handle import Handle
 from overbrim.hooks.passes import PerBackward
-from overbrim.platform import autograd
+from overbrim.platform import autograd, internals
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers"}
 
@@ -210,7 +210,7 @@ class _BackwardHooks:
         for accumulator, span in last_user.items():
             if span is not None:
                 progress.nodes_left.update(span.with_callers())
-                hook = partial(self._after_accumulator, autograd.backward_id(), span)
+                hook = partial(self._after_accumulator, internals.backward_id(), span)
                 weakref.finalize(progress, accumulator.register_hook(hook).remove)
         return progress
 
@@ -232,7 +232,7 @@ class _BackwardHooks:
                     self._leave(progress, each)
 
     def _after_accumulator(self, backward_id: int, span: _Span, *gradients: object) -> None:
-        if autograd.backward_id() == backward_id:  # Accumulators serve other backwards too.
+        if internals.backward_id() == backward_id:  # Accumulators serve other backwards too.
             self._after_node(span)
 
     def _leave(self, progress: _Progress, span: _Span) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from overbrim.platform import autograd
+from overbrim.platform import internals
 
 State = TypeVar("State")
 
@@ -26,8 +26,8 @@ class PerBackward(Generic[State]):
 
     def current(self) -> State:
         with self._lock:
-            state = self._states.get(autograd.backward_id())
+            state = self._states.get(internals.backward_id())
             if state is None:
-                state = self._states[autograd.backward_id()] = self._begin()
-                autograd.after_backward(partial(self._end, state))
+                state = self._states[internals.backward_id()] = self._begin()
+                internals.after_backward(partial(self._end, state))
             return state

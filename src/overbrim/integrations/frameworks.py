@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -22,6 +21,7 @@ from overbrim.engine.prepare import engine_of, is_prepared, prepare
 from overbrim.engine.stepper import Stepper
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.optim.support import check_optimizer
+from overbrim.parallel.launch import count_ranks
 
 _HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _RECORD = "_overbrim_preparation"
@@ -50,9 +50,7 @@ def check_place(config: Config | None, where: torch.device, ranks: int, fix: str
             f"The trainer chose the device {where}, but Overbrim runs on {expected} here. Choose "
             "that; to keep off a GPU, hide it with CUDA_VISIBLE_DEVICES=''."
         )
-    launched = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
-    running = dist.get_world_size() if dist.is_initialized() else launched
-    if running != ranks:
+    if (running := count_ranks()) != ranks:
         raise InvalidInput(f"{running} ranks are running, but the trainer counts {ranks}. {fix}")
     if config is not None and config.mesh is not None and config.mesh.size() != ranks:
         raise Unsupported(

@@ -23,17 +23,23 @@ def choose_device(model: nn.Module) -> torch.device:
     return torch.device("cuda", index)
 
 
+def count_ranks() -> int:
+    """Return how many ranks run, also before a launcher's ranks have joined."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
 def join_launched_ranks(where: torch.device, timeout_seconds: float) -> None:
     """Make the default process group, if ``torchrun`` started several ranks and none exists."""
-    launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    if launched and not dist.is_initialized():
+    if not dist.is_initialized() and count_ranks() > 1:
         backend = "cpu:gloo,cuda:nccl" if where.type == "cuda" else "gloo"
         # This time-out also rules the user's own collectives, so never shorten it.
         timeout = max(timedelta(seconds=timeout_seconds), dist.constants.default_pg_timeout)
         dist.init_process_group(backend, timeout=timeout)
-        atexit.register(_destroy_group)
+        atexit.register(destroy_group)
 
 
-def _destroy_group() -> None:
+def destroy_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

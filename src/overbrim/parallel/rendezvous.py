@@ -9,6 +9,8 @@ import socket
 import torch
 import torch.distributed as dist
 
+from overbrim.parallel.launch import destroy_group
+
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -35,7 +37,7 @@ def join_at(
     if backend == "nccl":
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
-    atexit.register(_leave)
+    atexit.register(destroy_group)
 
 
 def _exchange(store: dist.Store, topic: str, mine: str, rank: int, world_size: int) -> list[str]:
@@ -53,8 +55,3 @@ def _share_gpus(rank: int, *, one_machine: bool) -> None:
     if one_machine:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

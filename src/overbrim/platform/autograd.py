@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -17,16 +17,6 @@ _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _RUN_FUNCTION = {
     method.__code__ for name, method in vars(BackwardCFunction).items() if name.startswith("apply")
 }
-
-
-def backward_id() -> int:
-    """Return a number for the running backward. One that starts later gets a larger number."""
-    return torch._C._current_graph_task_id()
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call back when the running backward ends. If it fails, the callback is dropped."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def running_node() -> Node:

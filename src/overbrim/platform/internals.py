@@ -77,11 +77,12 @@ def norms(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
 
 
 def backward_id() -> int:
-    """Identify the running backward pass; -1 outside any."""
+    """Return a number for the running backward, larger for a later one; -1 outside any."""
     return torch._C._current_graph_task_id()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward ends. If it fails, the callback is dropped."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 

@@ -12,10 +12,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from overbrim.cli.bench.workloads import Workload
 from overbrim.errors import DoesNotFit, OverbrimError
+from overbrim.parallel.launch import destroy_group
 
 PREDICTION = "prediction"  # In a contender's place: plan the workload, and train nothing.
 _EXIT_SECONDS = 60
@@ -97,5 +97,4 @@ def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, la
         pipe.send({"status": status, "error": f"{type(error).__name__}: {error}"})
     else:
         pipe.send({"status": "ok"})
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    destroy_group()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -16,8 +17,6 @@ from overbrim.cli.bench.machine import describe_gpu, gpu_peaks, peak_host_bytes
 from overbrim.cli.bench.workloads import Workload
 
 Tell = Callable[[dict[str, Any]], None]
-
-_STATS = ("device_bytes", "peak_device_bytes", "host_bytes", "disk_bytes", "host_parameters")
 
 
 def measure(name: str, workload: Workload, warmup: int, laps: int, tell: Tell) -> None:
@@ -55,8 +54,7 @@ def measure(name: str, workload: Workload, warmup: int, laps: int, tell: Tell) -
 def _stats(name: str, contender: Contender) -> dict[str, Any]:
     if name != "overbrim":
         return {}
-    stats = overbrim.stats(contender.model)
-    return {"stats": {field: getattr(stats, field) for field in _STATS}}
+    return {"stats": asdict(overbrim.stats(contender.model))}
 
 
 def _drain(device: torch.device) -> None:

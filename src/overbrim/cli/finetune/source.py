@@ -15,6 +15,7 @@ from huggingface_hub.utils import enable_progress_bars
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import overbrim
+from overbrim.cli.arguments import check_model_name, first_paragraph, unreadable_config
 from overbrim.cli.finetune.data.decoding import text_blocks
 from overbrim.cli.finetune.data.reading import Reading
 from overbrim.errors import InvalidInput
@@ -22,7 +23,6 @@ from overbrim.errors import InvalidInput
 # Wider than what can be loaded: weights in another format are an error, not a fresh start.
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|index\.json)$")
 _TOKENIZER = re.compile(r"^(tokenizer|vocab)|\.(model|tiktoken)$")
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
 _DEFAULT_SEQ_LEN, _LONGEST_UNASKED = 128, 2048
 
 
@@ -36,13 +36,7 @@ class Source:
         path = Path(self._name)
         folder = path.parent if path.is_file() else path
         files = _list(folder) if name and path.exists() else None
-        if files is None and not _HUB_NAME.fullmatch(name):
-            raise InvalidInput(
-                f"The model {name!r} does not exist. Give a folder, a config.json, or a name on "
-                "the Hugging Face Hub."
-            )
-        if files is not None and path.is_dir() and "config.json" not in files:
-            raise InvalidInput(f"The folder {name} has no config.json, so it is not a model.")
+        check_model_name(name)
         if path.is_file() and path.suffix != ".json":
             raise InvalidInput(
                 f"{name} is not a model's folder or its config.json. The model comes first and "
@@ -62,10 +56,7 @@ class Source:
             config = transformers.AutoConfig.from_pretrained(self._name, **self._trust)
         except Exception as error:  # The Hub's, JSON's and the config's own checks share no base.
             self._refuse_untrusted(error)
-            raise InvalidInput(
-                f"Cannot read the config of the model {self._name!r}. Check the path, or the name "
-                f"and the connection to the Hub. Cause: {_first_paragraph(error)}"
-            ) from error
+            raise unreadable_config(self._name, error) from error
         own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
         if not own_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise InvalidInput(
@@ -87,7 +78,7 @@ class Source:
         except Exception as error:  # As for the config.
             self._refuse_untrusted(error)
             raise InvalidInput(
-                f"Cannot read the tokenizer of {self._name}. Cause: {_first_paragraph(error)}"
+                f"Cannot read the tokenizer of {self._name}. Cause: {first_paragraph(error)}"
             ) from error
         # Where it finds no vocabulary, transformers makes a tokenizer of special tokens alone.
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
@@ -159,7 +150,3 @@ def _list(folder: Path) -> list[str]:
         return os.listdir(folder)
     except OSError as error:
         raise InvalidInput(f"Cannot read the folder {folder}: {error.strerror}.") from error
-
-
-def _first_paragraph(error: Exception) -> str:
-    return str(error).strip().split("\n\n")[0] or type(error).__name__

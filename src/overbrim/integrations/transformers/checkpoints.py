@@ -81,8 +81,7 @@ def _load_model(folder: Path, model: Any) -> None:
             "saved."
         )
     for name, value in saved.items():
-        whole = lazy.compute(value) if lazy.is_lazy(value) else value
-        model.load_state_dict({name: whole}, strict=False)
+        model.load_state_dict({name: lazy.compute(value)}, strict=False)
 
 
 def _load_adapters(folder: Path, model: Any) -> None:
