@@ -40,9 +40,28 @@ def test_what_fits_on_the_device_needs_no_buffers_and_no_host():
     assert {(each.tier, each.resident) for each in plan.placements} == {(Tier.DEVICE, True)}
 
 
-def test_the_first_chunks_keep_their_state_on_the_device():
-    plan = make_plan(replace(TEN, reserve_bytes=GIB - 400 * MIB))
-    assert [each.tier for each in plan.placements] == [Tier.DEVICE] * 4 + [Tier.HOST] * 6
+def on_device(plan):
+    return {index for index, each in enumerate(plan.placements) if each.tier is Tier.DEVICE}
+
+
+def test_host_state_is_spread_over_the_model_and_more_room_moves_nothing_back():
+    hundred, earlier = replace(TEN, chunks=TEN.chunks * 10, host_bytes=8 * GIB), set()
+    for gib in range(2, 7):
+        chosen = on_device(make_plan(replace(hundred, device_bytes=gib * GIB)))
+        for start in range(0, 100, 20):
+            assert abs(len(chosen & set(range(start, start + 20))) - len(chosen) / 5) < 2
+        assert 0 in chosen and chosen > earlier
+        earlier = chosen
+
+
+def test_outsized_chunks_get_the_device_first_and_then_need_no_buffers():
+    table = ChunkCost(100 * MIB, 600 * MIB)
+    request = replace(
+        TEN, chunks=[table, *TEN.chunks, table], together_bytes=100 * MIB, device_bytes=1800 * MIB
+    )
+    plan = make_plan(request)
+    assert {0, 11} < on_device(plan) and len(on_device(plan)) == 6
+    assert plan.transit_bytes == (2 + 4) * 10 * MIB
 
 
 def test_a_refusal_gives_need_and_budget_for_each_tier():

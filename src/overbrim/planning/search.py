@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median_high
@@ -12,6 +13,9 @@ from overbrim.planning.shortfall import PLENTY_BYTES, describe, remedies
 from overbrim.planning.spill import spilled
 
 _CHUNKS_IN_FLIGHT = 4
+# Times the usual size. Off the device, such a chunk needs large buffers, and compute waits for it.
+_OUTSIZED = 2
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 # A step is planned many times over inside training, so the inner loops make no placements.
 _DEVICE = Tier.DEVICE
 _PLACEMENTS = [[Placement(t, False), Placement(t, True)] for t in (Tier.HOST, Tier.DEVICE)]
@@ -60,22 +64,55 @@ def with_overlap(request: Request, plan: Plan, limit: int) -> Plan:
 
 
 def _promoted(request: Request, plan: Plan, limit: int, steps: Sequence[str]) -> Plan:
-    """Spend what is left of the device on the first chunks.
-
-    Their updates are the ones that the next forward would have to wait for.
-    """
-    placements, device, host = list(plan.placements), plan.device_bytes, plan.host_bytes
+    """Spend what is left of the device."""
+    outsized, others = _turns(tuple(chunk.weight_bytes for chunk in request.chunks))
     for step in steps:
-        for index, chunk in enumerate(request.chunks):
-            old = placements[index]
-            new = _better(request, chunk, old, step)
-            if new is old:
-                continue
-            before, after = stored_bytes(request, chunk, old), stored_bytes(request, chunk, new)
-            if device + after[0] - before[0] <= limit:
-                placements[index] = new
-                device, host = device + after[0] - before[0], host + after[1] - before[1]
+        plan = _with_less_transit(request, plan, _spent(request, plan, limit, step, outsized))
+        plan = _spent(request, plan, limit, step, others)
+    return plan
+
+
+@functools.lru_cache(maxsize=8)
+def _turns(sizes: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """Return the order in which chunks get the device: the outsized ones, and then the others.
+
+    Every head of the second list is spread evenly over the model. So what stays behind is too,
+    and its transfers have a whole pass to hide under, and a little more room moves few chunks.
+    """
+    usual_bytes = _OUTSIZED * median_high(sizes or [0])
+    order = sorted(range(len(sizes)), key=lambda index: index * _GOLDEN_RATIO % 1)
+    outsized = [index for index in order if sizes[index] > usual_bytes]
+    return outsized, [index for index in order if sizes[index] <= usual_bytes]
+
+
+def _spent(request: Request, plan: Plan, limit: int, step: str, indices: Sequence[int]) -> Plan:
+    placements, device, host = list(plan.placements), plan.device_bytes, plan.host_bytes
+    for index in indices:
+        chunk, old = request.chunks[index], placements[index]
+        new = _better(request, chunk, old, step)
+        if new is old:
+            continue
+        before, after = stored_bytes(request, chunk, old), stored_bytes(request, chunk, new)
+        if device + after[0] - before[0] <= limit:
+            placements[index] = new
+            device, host = device + after[0] - before[0], host + after[1] - before[1]
     return replace(plan, placements=tuple(placements), device_bytes=device, host_bytes=host)
+
+
+def _with_less_transit(request: Request, before: Plan, after: Plan) -> Plan:
+    """In a single process, only the gradients of host chunks travel."""
+    if request.ranks > 1 or after.host_bytes == before.host_bytes:
+        return after
+
+    def largest(plan: Plan) -> int:
+        pairs = zip(request.chunks, plan.placements, strict=True)
+        leaving = (c.weight_bytes for c, at in pairs if c.state_bytes and at.tier is not _DEVICE)
+        return max(leaving, default=0)
+
+    spare = 2 * (largest(before) - largest(after))
+    return replace(
+        after, transit_bytes=after.transit_bytes - spare, device_bytes=after.device_bytes - spare
+    )
 
 
 def _better(request: Request, chunk: ChunkCost, old: Placement, step: str) -> Placement:
