@@ -29,6 +29,7 @@ _CAUTIOUS_KEEP, _CAUTIOUS_RECOMPUTE = 0.35, 0.5
 # Less than the planner's margin, so that a fresh plan is not replaced at once.
 _TIGHT = 1.02
 _GROWTH_HEADROOM, _AFTER_OUT_OF_MEMORY, _TOO_LOOSE = 1.1, 1.5, 0.8
+_HALVINGS = 7
 
 
 class Pilot:
@@ -213,8 +214,15 @@ class Pilot:
 
     def _best_effort(self, request: Request, profile: Profile) -> StepPlan | None:
         """A prediction may be too gloomy, so free what can be freed and let the step try."""
-        for share in (1.0, 0.9, 0.75, 0.6, 0.4, 0.2):
-            smaller = replace(profile, base_bytes=int(profile.base_bytes * share))
-            if (step := find_step(request, smaller, self._rates, self._word)) is not None:
-                return step
-        return None
+        best = find_step(request, profile, self._rates, self._word)
+        if best is not None:
+            return best
+        # Whatever room a smaller guess leaves goes to state, so find the largest that fits.
+        fitting, too_large = 0, profile.base_bytes
+        for _ in range(_HALVINGS):
+            guess = replace(profile, base_bytes=(fitting + too_large + 1) // 2)
+            if (step := find_step(request, guess, self._rates, self._word)) is None:
+                too_large = guess.base_bytes
+            else:
+                best, fitting = step, guess.base_bytes
+        return best
