@@ -83,5 +83,4 @@ def test_no_byte_is_held_twice_when_memory_is_tight():
     request = billions(13, 78, host_bytes=102 * GIB)
     plan = plan_step(request, PROFILE, RATES, "auto").plan
     stored = plan.device_bytes + plan.host_bytes - plan.window_bytes - plan.transit_bytes
-    # Weights stay only in the room that is too small for one more chunk's state.
-    assert 0 <= stored - 14 * 13 * 10**9 < request.chunks[0].state_bytes
+    assert stored == 14 * 13 * 10**9

@@ -16,6 +16,7 @@ _CHUNKS_IN_FLIGHT = 4
 # Times the usual size. Off the device, such a chunk needs large buffers, and compute waits for it.
 _OUTSIZED = 2
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
+_WEIGHTS_FIRST, _STATE_FIRST = ("weights", "state"), ("state", "weights held once")
 # A step is planned many times over inside training, so the inner loops make no placements.
 _DEVICE = Tier.DEVICE
 _PLACEMENTS = [[Placement(t, False), Placement(t, True)] for t in (Tier.HOST, Tier.DEVICE)]
@@ -116,8 +117,9 @@ def _with_less_transit(request: Request, before: Plan, after: Plan) -> Plan:
 
 
 def _better(request: Request, chunk: ChunkCost, old: Placement, step: str) -> Placement:
-    if step == "weights":
-        if old.resident or request.weights != "auto":
+    if step != "state":
+        twice = chunk.state_bytes and old.tier is not _DEVICE
+        if old.resident or request.weights != "auto" or (twice and step == "weights held once"):
             return old
         return _placement(old.tier is _DEVICE or not chunk.state_bytes, True)
     if chunk.state_bytes:
@@ -143,7 +145,7 @@ def _in_memory(request: Request) -> Iterator[Plan]:
             yield least
             continue
         # Without a window there is only state to promote, so the order does not matter.
-        orders = (("weights", "state"), ("state", "weights"))[: 1 + bool(least.window_bytes)]
+        orders = (_WEIGHTS_FIRST, _STATE_FIRST)[: 1 + bool(least.window_bytes)]
         for start in (with_overlap(request, least, limit), least):
             for steps in orders:
                 yield _promoted(request, start, limit, steps)
@@ -191,7 +193,7 @@ def find_streaming_plan(request: Request) -> Plan | None:
     least = least_plan(request, False, Tier.HOST)
     if least.device_bytes > limit:
         return None
-    plan = _promoted(request, with_overlap(request, least, limit), limit, ("state", "weights"))
+    plan = _promoted(request, with_overlap(request, least, limit), limit, _STATE_FIRST)
     return plan if _within_budgets(request, plan) else None
 
 
