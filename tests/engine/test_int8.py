@@ -67,11 +67,13 @@ def test_a_bf16_parameter_costs_eight_bytes(plan):
 
 
 def check_layouts(name):
-    # No clipping, since a norm's rounding depends on where the shards are cut.
-    options, loop = INT8 | {"precision": "bf16"}, Loop(max_norm=None)
-    first = train(CASES[name], loop, options | PLANS["device-resident"])
-    for plan in (PLANS["host-streamed"], STATE_ON_DISK):
-        assert_same(train(CASES[name], loop, options | plan | {"chunk_size": 900}), first, 0)
+    options = INT8 | {"precision": "bf16", "chunk_size": 900}
+    # A norm's rounding depends on where the shards are cut, so only equal chunks clip alike.
+    for loop, chunk_size in ((Loop(), 900), (Loop(max_norm=None), "1MiB")):
+        on_device = PLANS["device-resident"] | {"chunk_size": chunk_size}
+        first = train(CASES[name], loop, options | on_device)
+        for plan in (PLANS["host-streamed"], STATE_ON_DISK):
+            assert_same(train(CASES[name], loop, options | plan), first, 0)
 
 
 @pytest.mark.parametrize(("count", "name"), [(1, "step_branch"), (2, "scalar_parameter")])

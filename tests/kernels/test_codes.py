@@ -76,6 +76,8 @@ def test_the_second_moment_decays_though_each_change_is_far_below_a_level():
         host.adam(zeros.clone(), None, zeros, zeros.byte(), second, coefficients, blocks)
     ratios = codes.decode(second, bases[:, 1], 0, signed=False) / (start * 0.999**1000)
     assert ratios.mean() == pytest.approx(1, abs=0.01)
+    # Rounding adds a variance of at most the change, 1 in all, times the gap between levels.
+    assert ratios.log().var() < 1 / 8
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
