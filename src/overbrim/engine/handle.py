@@ -156,9 +156,10 @@ def _on_whole_copies(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     result = op(*real_args, **real_kwargs)
     written = internals.tree_leaves(internals.written_arguments(op, args, kwargs))
     if op.namespace == "c10d":  # Collectives are asynchronous, and declare no writes.
-        for work in internals.tree_leaves(result):
-            if isinstance(work, torch.ScriptObject):
-                torch.distributed.Work.unbox(work).wait()
+        boxed = (x for x in internals.tree_leaves(result) if isinstance(x, torch.ScriptObject))
+        # NCCL gives no work for a blocking call, which it has put on the current stream.
+        for work in filter(None, map(torch.distributed.Work.unbox, boxed)):
+            work.wait()
         written = list(stand_ins.values())
     for source in dict.fromkeys(x.source for x in written if isinstance(x, Handle)):
         source.gradients().write(source.slot, copies[source])

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from overbrim.errors import InvalidInput, RankFailure
-from overbrim.parallel.group import Group
+from overbrim.parallel.group import Group, LinkBroken
 from overbrim.platform import internals
 
 _ROLL_CALL_SECONDS = 2.0
@@ -65,7 +65,14 @@ class Team:
         nccl = where.type == "cuda" and "nccl" in dist.get_backend_config()
         for group, name in self.groups.items():
             gpu = where if nccl and group is not self.control else None
-            group.connect(dist.PrefixStore(name, self._store), self.timeout_seconds, gpu)
+            try:
+                group.connect(dist.PrefixStore(name, self._store), self.timeout_seconds, gpu)
+            except LinkBroken as error:
+                self.close(failed=True)
+                raise RankFailure(
+                    f"Rank {self.members[self.rank]} cannot connect to the others in prepare. "
+                    f"NCCL_DEBUG=INFO shows more. {error}"
+                ) from None
 
     def _roll_call(self, topic: str, seconds: float) -> Iterator[list[int]]:
         """Yield who is still absent, after each round of asking."""
