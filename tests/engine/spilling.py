@@ -53,6 +53,7 @@ def slow_update(folder):
     model(torch.ones(2, WIDTH)).sum().backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
+    sys.modules["tabulate"] = None  # torch imports it at exit, which turns the status into 1.
     write = os.pwritev
     os.pwritev = lambda *arguments: (time.sleep(1), write(*arguments))[1]
     optimizer.step()

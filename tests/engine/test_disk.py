@@ -137,6 +137,8 @@ def test_frozen_weights_spill_too(tmp_path):
 
 def check_resume(folder, precision):
     options = {"precision": precision, "chunk_size": 300}
+    if precision == "fp16":  # It takes torch's own update, which a GPU rounds differently.
+        options["state"] = "host"
     whole = Run(options, noisy=True)
     losses = whole.train(6)
     run = Run(options | ALL_ON_DISK, noisy=True)
@@ -234,8 +236,10 @@ def check_full_at_prepare(folder):
     model = wide_llama()
     optimizer, ids = adamw(model), torch.tensor([[3, 4]])
     before, last = model(ids).logits, place()[0] == place()[1] - 1
+    # Around the claim alone, since NCCL makes files too.
+    limited = file_size_limit(100_000 if last else None)(DiskFile.reserve)
     with (
-        file_size_limit(100_000 if last else None),
+        mock.patch.object(DiskFile, "reserve", limited),
         pytest.raises(overbrim.DiskError, match=r"Cannot reserve .* Free some space"),
     ):
         prepare(model, optimizer, state="disk", disk_dir=folder)
