@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -84,6 +85,8 @@ def _train(contender: Contender, batches: Tensor, warmup: int, laps: int, tell: 
         losses.append(sum(_backward(contender, tokens, len(batches)) for tokens in batches))
         if optimizer is not None:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if step == warmup:
+            gc.collect()  # What building and compiling left would otherwise fall on some lap.
         if step >= warmup:
             stopwatch.mark()
         tell({"steps_begun": step, "lap_seconds": stopwatch.lap_seconds()})
