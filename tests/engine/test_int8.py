@@ -78,7 +78,7 @@ def check_layouts(name):
 
 @pytest.mark.parametrize(("count", "name"), [(1, "step_branch"), (2, "scalar_parameter")])
 def test_neither_tier_nor_chunk_size_changes_the_result(ranks, monkeypatch, count, name):
-    monkeypatch.setattr(workers, "_TASK_NUMEL", codes.BLOCK_NUMEL)
+    monkeypatch.setattr(workers, "TASK_NUMEL", codes.BLOCK_NUMEL)
     on_ranks(ranks, count, check_layouts, name)
 
 

@@ -92,7 +92,8 @@ def test_growing_batch_makes_room(ranks, count, share):
 
 @on_cpu
 @pytest.mark.parametrize(
-    ("count", "share", "host_share"), [(1, 0.5, 0.1), (1, 0.5, 0.25), (1, 1.2, 0.05), (2, 0.6, 0.05)]
+    ("count", "share", "host_share"),
+    [(1, 0.5, 0.1), (1, 0.5, 0.25), (1, 1.2, 0.05), (2, 0.6, 0.05)],
 )
 def test_growing_batch_spills_what_the_host_cannot_take(ranks, tmp_path, count, share, host_share):
     options = {"disk_dir": tmp_path, "host_memory": int(host_share * STATE_BYTES)}

@@ -76,7 +76,8 @@ class Shard:
 
     def reserve_scales(self, numel: int) -> None:
         """Those of 8-bit moments. They are too few to be worth a trip to the disk."""
-        self.scales = in_memory(self.tiers.zeros(_scale_tier(self.tier), numel, torch.int16))
+        tier = _scale_tier(self.tier)
+        self.scales = in_memory(self.tiers.zeros(tier, numel, torch.int16, travels=numel > 0))
 
     def state_array(self, key: Hashable, numel: int, dtype: torch.dtype) -> Array:
         if key not in self.optimizer_state:
@@ -115,7 +116,7 @@ class Shard:
         if tier is not self.tier:
             rest = None if rest is None else moved(rest, tier)
             state = {key: moved(array, tier) for key, array in state.items()}
-            scales = in_memory(moved(scales, _scale_tier(tier)))
+            scales = in_memory(moved(scales, _scale_tier(tier), travels=len(scales) > 0))
 
         before = self._charges()
         before[self.working_tier] -= weights.nbytes * spare_weights

@@ -81,8 +81,10 @@ class Engine:
         room = Room(tiers, self.timeline)
         self._edits = Edits(tiers, team)
         self.weights = Weights(chunks, room, traffic, link, self._edits, plan.window_bytes)
-        self.outflow = Outflow(room, link, plan.transit_bytes, alone=alone)
-        room.reclaim_by(self.outflow.retire_one, self.weights.evict_one, self.outflow.send_one)
+        outflow = self.outflow = Outflow(room, link, plan.transit_bytes, alone=alone)
+        room.reclaim_by(
+            outflow.retire_one, self.weights.evict_one, outflow.relay.close, outflow.send_one
+        )
         local_grads = any(local.param.numel() and local.param.requires_grad for local in locals_)
         self.meetings = Meetings(team, link, self.device, traffic, self.outflow, local_grads)
         self.gradients = Gradients(chunks, self.outflow, self.meetings)

@@ -29,6 +29,7 @@ class Meetings:
         self.outflow.flush()
         with self.link.meeting(call):
             self.outflow.retire_all()
+            self.outflow.relay.close()
             self.traffic.wait_for_disk()
             self.device.join()
             try:

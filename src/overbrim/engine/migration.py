@@ -23,6 +23,7 @@ def migrate(engine: Engine, placements: Mapping[Chunk, Placement], plan: Plan) -
     engine.tiers.open_disk(plan)
     engine.outflow.flush()
     engine.outflow.retire_all()
+    engine.outflow.relay.close()
     weights.finish_arrivals()
     # First without the lock: a collective of the user's may wait for a rank that needs us.
     engine.device.synchronize()

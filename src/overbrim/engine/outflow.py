@@ -11,6 +11,7 @@ from overbrim.chunks.chunk import Chunk
 from overbrim.chunks.slot import Slot
 from overbrim.engine.room import Room
 from overbrim.memory.arrays import in_memory
+from overbrim.optim.relay import Relay
 from overbrim.parallel.agreement import Kind, Wish
 from overbrim.parallel.link import Link, Ticket
 from overbrim.planning.placement import Tier
@@ -27,6 +28,7 @@ class Outflow:
 
     def __init__(self, room: Room, link: Link, transit_bytes: int, *, alone: bool) -> None:
         self._room, self._link, self.transit_bytes, self._alone = room, link, transit_bytes, alone
+        self.relay = Relay(room.tiers, alone=alone)  # It has our room until backward.
         self._open: dict[Chunk, _Open] = {}
         self._leaving: deque[Ticket] = deque()
         self.holding = 0  # how many ``no_sync`` blocks are open
@@ -46,6 +48,7 @@ class Outflow:
             self._send(chunk)
 
     def _borrow(self, chunk: Chunk) -> Tensor:
+        self.relay.close()
         while self._leaving and (
             self._has_left(self._leaving[0])
             or self._leaving_bytes() + chunk.nbytes > self.transit_bytes

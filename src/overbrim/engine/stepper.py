@@ -49,7 +49,8 @@ class Stepper:
         self._updaters: dict[Chunk, Updater] = dict.fromkeys(
             chunks, StockUpdater(self._rule, whole_on)
         )
-        self._updaters |= dict.fromkeys(tuned, TunedAdam(tuned, workers, moments))
+        adam = TunedAdam(tuned, workers, engine.outflow.relay, moments)
+        self._updaters |= dict.fromkeys(tuned, adam)
         dtypes = {chunk.dtype for chunk in chunks}
         itemsizes = {dtype: state_itemsize(optimizer, dtype, moments) for dtype in dtypes}
         for chunk in chunks:
@@ -81,6 +82,7 @@ class Stepper:
             if engine.pilot is not None:
                 engine.pilot.before_update(engine)
             engine.device.synchronize()
+            engine.outflow.relay.allowance_bytes = engine.outflow.transit_bytes
             jobs = [Job(slot, groups[id(slot.param)], scale) for slot, scale in scales.items()]
             try:
                 for updater in dict.fromkeys(self._updaters.values()):

@@ -27,6 +27,7 @@ from overbrim.memory.arrays import in_memory
 from overbrim.parallel.agreement import Kind, Wish
 from overbrim.parallel.link import Link, Ticket
 from overbrim.platform import internals
+from overbrim.platform.devices import Mark
 from overbrim.tracing.order import Order
 
 _POINTERS_IN_ONE_KERNEL = 6
@@ -51,6 +52,8 @@ class Weights:
         self._window: dict[Chunk, None] = {}  # streamed chunks with a buffer, oldest use first
         self._arriving: dict[Chunk, Ticket] = {}
         self._outdated: dict[Chunk, None] = {}  # resident chunks that await their update
+        # Streamed ones that await it in a buffer, which compute has not used since the mark.
+        self._vacant: dict[Chunk, Mark] = {}
         self._pins: Counter[Chunk] = Counter()
         self._bared: Counter[Chunk] = Counter()
         # A raw pointer keeps nothing alive, and its kernel may not have been launched yet.
@@ -182,7 +185,9 @@ class Weights:
     def _fetch(self, chunk: Chunk) -> None:
         assert chunk.buffer is not None
         # A resident buffer has lain unused since the meeting that outdated it.
-        after = self._traffic.fence if chunk.resident else self._device.mark()
+        after = self._vacant.pop(chunk, None) or (
+            self._traffic.fence if chunk.resident else self._device.mark()
+        )
         ticket = Ticket(
             Wish(Kind.GATHER, chunk.index), f"the weights of {chunk}", [chunk.buffer], after
         )
@@ -216,17 +221,20 @@ class Weights:
     def _prefetch(self) -> None:
         upcoming = [self._chunks[index] for index in self._order.upcoming()]
         for position, chunk in enumerate(upcoming):
-            if chunk.presence is not Presence.ABSENT:
-                continue
-            if not self._can_fetch_at_once(chunk):
-                return
-            while not (
-                self._window_has_room(chunk) and self._room.tiers.on_device.fits(chunk.nbytes)
-            ):
-                if not self.evict_one(spare={*upcoming[:position], *self._unsent(), *self._named}):
+            if chunk.presence is Presence.ABSENT:
+                if not self._make_room(chunk, upcoming[:position]):
                     return
-            self._attach(chunk, self._room.tiers.borrow(chunk.numel, chunk.dtype))
-            self._fetch(chunk)
+                # Even before its update, so that the upload need not wait for later compute.
+                self._attach(chunk, self._room.tiers.borrow(chunk.numel, chunk.dtype))
+                self._vacant[chunk] = self._device.mark()
+            if chunk in self._vacant and self._can_fetch_at_once(chunk):
+                self._fetch(chunk)
+
+    def _make_room(self, chunk: Chunk, sooner: Sequence[Chunk]) -> bool:
+        while not (self._window_has_room(chunk) and self._room.tiers.on_device.fits(chunk.nbytes)):
+            if not self.evict_one(spare={*sooner, *self._unsent(), *self._named}):
+                return False
+        return True
 
     def _unsent(self) -> list[Chunk]:
         return [chunk for chunk, ticket in self._arriving.items() if ticket.mark is None]
@@ -250,6 +258,7 @@ class Weights:
         return self._pins[chunk] <= 0 and not chunk.has_aliases()
 
     def _outdate(self, chunk: Chunk) -> None:
+        self._vacant.pop(chunk, None)
         if chunk.presence is Presence.ARRIVING:
             self._await(chunk)
         if chunk.presence is Presence.PRESENT:
@@ -349,6 +358,7 @@ class Weights:
         chunk.resident = True
         self._unlist(chunk)
         self._window.pop(chunk, None)
+        self._vacant.pop(chunk, None)
         self._reorder()
         if chunk.presence is Presence.ABSENT:
             self._attach(chunk, self._room.tiers.borrow(chunk.numel, chunk.dtype, overdraw=True))

@@ -37,6 +37,13 @@ class Blocks(NamedTuple):
     position: int  # and here in its parameter, so that the noise is the same in any layout
     step: int
 
+    def within(self, part: slice) -> tuple[slice, Blocks]:
+        """Narrow to whole blocks, counted from the start of the first. Return their elements."""
+        own = slice(max(part.start - self.lead, 0), part.stop - self.lead)
+        rows = self.bases[part.start // BLOCK_NUMEL : count_blocks(0, part.stop)]
+        lead = (own.start + self.lead) % BLOCK_NUMEL
+        return own, Blocks(rows, lead, self.position + own.start, self.step)
+
     def seed(self) -> int:
         """Return the noise at the start of the first block, as an int32."""
         hashed = hashlib.blake2s(str(self.step).encode(), digest_size=4).digest()

@@ -3,6 +3,8 @@
 # Triton reads annotations as its own types, so kernels carry none but ``constexpr``.
 # mypy: disable-error-code="no-untyped-def"
 
+import threading
+
 import torch
 import triton
 import triton.language as tl
@@ -18,6 +20,8 @@ _INFINITY, _INFINITE_LEVEL = tl.constexpr(codes.INFINITY), tl.constexpr(codes.IN
 _DROPPED_BITS, _SIGN = tl.constexpr(codes.DROPPED_BITS), tl.constexpr(codes.SIGN)
 _FIRST_TOP, _SECOND_TOP = tl.constexpr(codes.FIRST_TOP), tl.constexpr(codes.SECOND_TOP)
 _STRIDE = tl.constexpr(codes.STRIDE)
+# Several threads launch these, and Triton compiles and loads a kernel without a lock.
+_launching = threading.Lock()
 
 
 @triton.jit
@@ -140,7 +144,7 @@ def adam(
     tensors = stored, remainder if split else stored, grads, first, second
     # Unfused, it rounds as the host kernel does, so no result depends on the placement.
     options, numel = {"SPLIT": split, "enable_fp_fusion": False}, weights.numel()
-    with torch.cuda.device_of(weights):
+    with _launching, torch.cuda.device_of(weights):
         if blocks is None:
             grid = (triton.cdiv(numel, _ADAM_BLOCK),)
             _adam[grid](*tensors, numel, *coefficients, BLOCK=_ADAM_BLOCK, **options)
@@ -155,7 +159,7 @@ def fingerprint(buffer: Tensor) -> Tensor:
     """Hash a flat buffer's bits and their positions to one int64, without a host sync."""
     words = buffer.view(torch.int32)
     total = torch.zeros((), dtype=torch.int64, device=buffer.device)
-    with torch.cuda.device(buffer.device):
+    with _launching, torch.cuda.device(buffer.device):
         grid = (triton.cdiv(words.numel(), _HASH_BLOCK),)
         _fingerprint[grid](words, total, words.numel(), BLOCK=_HASH_BLOCK, num_warps=8)
     return total

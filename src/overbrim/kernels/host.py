@@ -166,15 +166,13 @@ def bound_adam(
     scalars = tuple(map(np.float32, coefficients))
     if blocks is None:
         return lambda part: kernel(*[array[part] for array in arrays], scalars)
-    bases = blocks.bases.numpy()
+    blocks = blocks._replace(bases=blocks.bases.numpy())  # type: ignore[arg-type]
 
     def coded(part: slice) -> None:
-        own = slice(max(part.start - blocks.lead, 0), part.stop - blocks.lead)
-        lead = (own.start + blocks.lead) % BLOCK_NUMEL
-        seed = blocks._replace(lead=lead, position=blocks.position + own.start).seed()
+        own, here = blocks.within(part)
         high, *others = (array[own] for array in arrays)
         low = None if remainder is None else others.pop(0)
-        layout = bases[part.start // BLOCK_NUMEL :], lead, seed, _NOISE
+        layout = here.bases, here.lead, here.seed(), _NOISE
         _adam_coded(high, low, *others, layout, scalars)
 
     return coded

@@ -7,6 +7,7 @@ import ctypes
 import itertools
 import mmap
 import os
+import weakref
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from overbrim.config import format_size
 from overbrim.errors import DoesNotFit
 
-_HUGE_PAGE_BYTES = 2 << 20
+_HUGE_PAGE_BYTES = _LEAST_MAPPED_BYTES = 2 << 20
 _PORTABLE = 1
 _M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES = -3, 128 << 10
 # Buffers that are read side by side must not fall on the same cache sets.
@@ -26,6 +27,17 @@ class _Mapping(mmap.mmap):
 
     pinned: tuple[int, int, torch.device] | None = None
 
+    def lock(self, buffer: Tensor, device: torch.device) -> None:
+        status = torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _PORTABLE)
+        if int(status) != 0:
+            with contextlib.suppress(RuntimeError):  # Or the user's next kernel would report it.
+                torch.ones(1, device=device)
+            raise DoesNotFit(
+                f"The system refused to pin {format_size(buffer.nbytes)} of host memory "
+                f"({status}). Free some memory, raise `ulimit -l`, or lower host_memory."
+            )
+        self.pinned = buffer.data_ptr(), os.getpid(), device
+
     def __del__(self) -> None:
         if self.pinned is not None and self.pinned[1] == os.getpid():
             address, _, device = self.pinned
@@ -35,10 +47,13 @@ class _Mapping(mmap.mmap):
                 torch.cuda.cudart().cudaHostUnregister(address)
 
 
+_mappings = weakref.WeakValueDictionary[int, _Mapping]()  # by the address of their buffer
+
+
 def host_zeros(numel: int, dtype: torch.dtype, pin_for: torch.device | None = None) -> Tensor:
     """Return zeros on the host, page-locked if they will travel to the GPU ``pin_for``."""
     nbytes = numel * dtype.itemsize
-    if nbytes < _HUGE_PAGE_BYTES and (pin_for is None or pin_for.type != "cuda"):
+    if nbytes < _LEAST_MAPPED_BYTES and (pin_for is None or pin_for.type != "cuda"):
         return torch.zeros(numel, dtype=dtype, device="cpu")
     return _mapped(numel, dtype, pin_for, next(_staggers) if nbytes >= _HUGE_PAGE_BYTES else 0)
 
@@ -46,6 +61,20 @@ def host_zeros(numel: int, dtype: torch.dtype, pin_for: torch.device | None = No
 def host_pages(nbytes: int, pin_for: torch.device) -> Tensor:
     """Return bytes for direct I/O: they start on a page, and no forked process shares them."""
     return _mapped(nbytes, torch.uint8, pin_for, 0)
+
+
+def pin(part: Tensor, device: torch.device) -> bool:
+    """Page-lock the whole buffer that this is part of, if possible. Nothing may be writing it."""
+    if device.type != "cuda":
+        return True
+    storage = part.untyped_storage()
+    if (mapping := _mappings.get(storage.data_ptr())) is None:
+        return False
+    if mapping.pinned is None:
+        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        with contextlib.suppress(DoesNotFit):
+            mapping.lock(whole.bitwise_or_(0), device)  # It may have pages yet to be faulted in.
+    return mapping.pinned is not None
 
 
 def keep_heap_small() -> None:
@@ -70,15 +99,10 @@ def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagge
     address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
     start = -address % slack + stagger if slack else 0
     buffer = torch.frombuffer(mapping, dtype=dtype, count=numel, offset=start)
+    _mappings[buffer.data_ptr()] = mapping
     if pin_for is not None and pin_for.type == "cuda":
         buffer.zero_()  # Many threads fault pages in far faster than the driver does.
-        status = torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), nbytes, _PORTABLE)
-        if int(status) != 0:
-            raise DoesNotFit(
-                f"The system refused to pin {format_size(nbytes)} of host memory ({status}). "
-                "Free some memory, raise `ulimit -l`, or lower host_memory."
-            )
-        mapping.pinned = buffer.data_ptr(), os.getpid(), pin_for
+        mapping.lock(buffer, pin_for)
     elif slack:  # The last huge page would be resident whole, however little of it is used.
         with contextlib.suppress(AttributeError, OSError):
             mapping.madvise(

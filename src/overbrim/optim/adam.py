@@ -17,6 +17,7 @@ from overbrim.kernels import kernels_for
 from overbrim.kernels.coefficients import AdamCoefficients, adam_coefficients
 from overbrim.memory.arrays import in_memory, shifted
 from overbrim.optim.moments import MOMENTS, Moments
+from overbrim.optim.relay import Relay
 from overbrim.optim.updater import Job, SlotState
 from overbrim.optim.workers import Work, Workers
 from overbrim.planning.placement import Tier
@@ -35,8 +36,10 @@ class _Run(NamedTuple):
 
 
 class TunedAdam:
-    def __init__(self, chunks: Sequence[Chunk], workers: Workers, moments: str) -> None:
-        self._workers = workers
+    def __init__(
+        self, chunks: Sequence[Chunk], workers: Workers, relay: Relay, moments: str
+    ) -> None:
+        self._workers, self._relay = workers, relay
         self._moments = {chunk: Moments(chunk, moments) for chunk in chunks}
         self._steps: dict[Slot, int] = {}
 
@@ -63,9 +66,11 @@ class TunedAdam:
                 job.slot.chunk.shard.wait_for_update()
 
     def _start(self, works: dict[Work, Shard]) -> None:
-        self._workers.start(list(works))
+        tasks = self._workers.start(list(works))
         for work, shard in works.items():
             shard.updates.append(work.future)
+        if any(work.detour for work in works):
+            self._relay.join(tasks)
         works.clear()
 
     def _step_in_memory(self, chunk: Chunk, runs: list[_Run]) -> Iterator[Work]:
@@ -80,7 +85,8 @@ class TunedAdam:
                 kernels_for(weights).adam(*tensors, coefficients, blocks)
             else:
                 kernel = kernels_for(weights).bound_adam(*tensors, coefficients, blocks)
-                yield Work(kernel, part.stop - part.start + (blocks.lead if blocks else 0))
+                detour = self._relay.detour(tensors, coefficients, blocks)
+                yield Work(kernel, part.stop - part.start + (blocks.lead if blocks else 0), detour)
 
     def _step_on_disk(self, chunk: Chunk, runs: list[_Run]) -> None:
         shard, moments = chunk.shard, self._moments[chunk]

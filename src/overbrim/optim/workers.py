@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from torch import Tensor
+
 from overbrim.memory.crew import Tasks
 
 # Small enough that all threads share one chunk, so chunks finish one after another.
-_TASK_NUMEL = 1 << 22
+TASK_NUMEL = 1 << 22
+Kernel = Callable[[slice], None]
+# Does the same as a kernel, in a buffer on the device and on the current stream.
+Detour = Callable[[Tensor, slice], None]
 
 
 class Work(Tasks):
@@ -17,14 +22,14 @@ class Work(Tasks):
     It has one future for them all, since thousands each step would keep the collector busy.
     """
 
-    def __init__(self, kernel: Callable[[slice], None], numel: int) -> None:
-        self.starts = range(0, numel, _TASK_NUMEL)
+    def __init__(self, kernel: Kernel, numel: int, detour: Detour | None = None) -> None:
+        self.starts = range(0, numel, TASK_NUMEL)
         super().__init__(len(self.starts))
-        self._kernel = kernel
+        self._kernel, self.detour = kernel, detour
 
-    def run(self, start: int) -> None:
+    def run(self, start: int, instead: Kernel | None = None) -> None:
         try:
-            self._kernel(slice(start, start + _TASK_NUMEL))
+            (instead or self._kernel)(slice(start, start + TASK_NUMEL))
         except BaseException as error:
             self.error = error
         self.finish_one()
@@ -35,11 +40,13 @@ class Workers:
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "overbrim-update")
 
-    def start(self, works: Sequence[Work]) -> None:
+    def start(self, works: Sequence[Work]) -> Iterator[tuple[Work, int]]:
+        """Return their queue, from which other threads may take tasks too."""
         tasks = [(work, start) for work in works for start in work.starts]
         shared = iter(tasks)
         for _ in range(min(self._threads, len(tasks))):
             self._pool.submit(_drain, shared)
+        return shared
 
 
 def _drain(tasks: Iterator[tuple[Work, int]]) -> None:

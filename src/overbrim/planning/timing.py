@@ -20,6 +20,8 @@ _COPY_INTERFERENCE = 0.12
 _GRADIENT_PASSES = 4
 # Launches for each chunk in a pass: hooks, copies, norms, the update.
 _LAUNCHES_PER_CHUNK = 4
+# With 8-bit moments the host is bound by arithmetic, and takes this much longer for a byte.
+_CODED_SLOWDOWN = 2.4
 
 
 class _Load(NamedTuple):
@@ -28,6 +30,7 @@ class _Load(NamedTuple):
     weights: int
     update: float  # memory traffic of its update
     on_host: bool
+    host_seconds: float  # of its update, with no help
     upload: float  # to make its weights whole: over the link,
     gather: float  # and from other ranks
     streamed: bool
@@ -48,19 +51,36 @@ def _loads(request: Request, plan: Plan, rates: Rates) -> list[_Load]:
         if trainable and placement.tier is Tier.DISK:
             spilled = stored_bytes(request, chunk, placement).disk
         on_disk = 2 * spilled, upload * placement.all_on_disk
+        slowdown = _CODED_SLOWDOWN if chunk.scale_bytes else 1
+        hosted = on_host, on_host * slowdown * update / rates.host_update_bytes_per_second
         streamed = not placement.resident
-        loads.append(_Load(weights, update, on_host, upload, gather, streamed, trainable, *on_disk))
+        loads.append(_Load(weights, update, *hosted, upload, gather, streamed, trainable, *on_disk))
     return loads
 
 
-def _first_forward(loads: Sequence[_Load], forward_seconds: float, rates: Rates) -> float:
+def _share_left_to_host(request: Request, loads: Sequence[_Load], rates: Rates) -> float:
+    """The GPU takes slices of the host's update, until the link is as busy as the host."""
+    relayed = [load for load in loads if load.on_host and not load.disk_update]
+    host = sum(load.host_seconds for load in relayed)
+    uploads = (
+        sum(x.upload for x in loads if x.streamed or x.trainable) / rates.link_bytes_per_second
+    )
+    if request.ranks > 1 or rates.update_passes > 1 or host <= uploads:
+        return 1.0
+    link = sum(load.update for load in relayed) / (2 * rates.duplex_bytes_per_second)
+    return (link + uploads) / (link + host)
+
+
+def _first_forward(
+    request: Request, loads: Sequence[_Load], forward_seconds: float, rates: Rates
+) -> float:
     """From ``step()`` to the end of the next forward."""
     seconds_per_byte = forward_seconds / max(1, sum(load.weights for load in loads))
     device = sum(load.update for load in loads if not load.on_host) / rates.device_bytes_per_second
     host = disk = link = network = 0.0
+    share = _share_left_to_host(request, loads, rates)
     for load in loads:
-        if load.on_host:
-            host += load.update / rates.host_update_bytes_per_second
+        host += load.host_seconds * share
         if load.streamed or load.trainable:
             # An update only reads the gradient, which leaves just the time to fetch the weights.
             traffic = load.disk_update or load.disk_weights
@@ -105,7 +125,7 @@ def step_seconds(
     writing = sum(x.disk_weights for x in trained) / rates.disk_bytes_per_second
 
     later_forward = max(reading, _pass(forward, fetched, inputs, gathered, rates))
-    first = max(later_forward, _first_forward(loads, later_forward, rates))
+    first = max(later_forward, _first_forward(request, loads, later_forward, rates))
     between = gathered + reduced
     first += max(reading + writing, _pass(backward, fetched + inputs, leaving, between, rates))
     # Accumulating brings each host gradient up, to be added to.

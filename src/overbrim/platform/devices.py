@@ -46,6 +46,10 @@ class Lane:
     def mark(self) -> Mark:
         return Mark()
 
+    def finish(self) -> None:
+        """Wait for all the work, without keeping a core busy."""
+        self.mark().block()
+
 
 class Device:
     """The one owner of all streams."""
@@ -121,6 +125,9 @@ class _CudaLane(Lane):
 
     def mark(self) -> Mark:
         return _CudaMark(self._stream)
+
+    def finish(self) -> None:
+        self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
 
 class _CudaDevice(Device):
