@@ -2,12 +2,14 @@
 
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import overbrim
+from overbrim.engine import pilot
 from overbrim.engine.migration import migrate
 from overbrim.planning.placement import Placement, Plan, Tier
 from overbrim.platform import internals
@@ -174,3 +176,21 @@ def test_move_between_micro_batches_revives_no_old_gradient():
 )
 def test_moving_chunks_changes_no_result(ranks, count, precision, name):
     on_ranks(ranks, count, check_random_moves, name, precision)
+
+
+@on_cpu
+def test_a_plan_that_fills_the_device_is_not_made_again():
+    model, capacity = nn.Sequential(*(nn.Linear(64, 64) for _ in range(200))), 8 << 20
+    with (
+        small_gpu(capacity) as allocator,
+        mock.patch("overbrim.planning.step._MARGIN_BYTES", capacity // 1000),
+        mock.patch.object(pilot, "migrate", wraps=migrate) as moves,
+    ):
+        config = overbrim.Config(device_memory=capacity, chunk_size=65 * 64 * 4, activations="keep")
+        _, optimizer = overbrim.prepare(model, adamw(model), config)
+        for _ in range(4):
+            with allocator:
+                model(torch.ones(2, 64)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert moves.call_count == 1 and allocator.highest > 0.98 * capacity

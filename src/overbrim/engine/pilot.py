@@ -130,7 +130,8 @@ class Pilot:
     def before_update(self, engine: Engine) -> None:
         self._count_unmade()
         self._failures = self._meter.read().out_of_memory_count  # Survived, as cuDNN's trials are.
-        short = self.tracer.total_peak_bytes() * _TIGHT > self._request.device_bytes
+        spare_bytes = self._request.device_bytes - self.tracer.total_peak_bytes()
+        short = spare_bytes < (_TIGHT - 1) * self.tracer.peak_bytes
         micro_batches, self._backwards = self._backwards, 0
         reason = self._profile is None or self._guessed or short
         if not any(engine.team.everyone.exchange_objects(reason)):
@@ -155,6 +156,7 @@ class Pilot:
         self._traced = True
 
     def after_update(self) -> None:
+        self._failures = self._meter.read().out_of_memory_count  # The relay's, which does without.
         if self._traced:
             self._traced = False
             self._count_unmade()
