@@ -138,16 +138,19 @@ def test_a_failure_on_the_device_reaches_the_caller(relayed, monkeypatch):
 
 
 def test_memory_that_cannot_be_pinned_is_left_to_the_host(relayed, monkeypatch):
-    monkeypatch.setattr(relay, "pin", lambda *_: False)
+    monkeypatch.setattr(host.Pins, "add", lambda *_: False)
     check(ODD_LAYERS, STREAMED | {"chunk_size": 3000})
     assert not relayed
 
 
 @pytest.mark.gpu
 def test_a_refusal_to_pin_leaves_the_gpu_usable():
-    where, buffer = torch.zeros(1, device="cuda").device, host.host_zeros(1 << 22, torch.uint8)
+    pins = host.Pins(torch.zeros(1, device="cuda").device)
+    buffer = host.host_zeros(1 << 22, torch.uint8)
     torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)
-    assert not host.pin(buffer, where)  # CUDA refuses to register a range twice.
-    assert torch.ones(3, device=where).sum() == 3
+    assert not pins.add(buffer)  # CUDA refuses to register a range twice.
+    assert torch.ones(3, device="cuda").sum() == 3
     torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
-    assert host.pin(buffer.fill_(7)[5:9], where) and buffer.is_pinned() and buffer.min() == 7
+    assert pins.add(buffer.fill_(7)[5:9]) and buffer.is_pinned() and buffer.min() == 7
+    pins.release()
+    assert not buffer.is_pinned()

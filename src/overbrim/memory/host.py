@@ -38,13 +38,17 @@ class _Mapping(mmap.mmap):
             )
         self.pinned = buffer.data_ptr(), os.getpid(), device
 
-    def __del__(self) -> None:
+    def unlock(self) -> None:
         if self.pinned is not None and self.pinned[1] == os.getpid():
             address, _, device = self.pinned
             # CUDA may be gone at exit, and then the pages are free anyway.
             with contextlib.suppress(Exception):
                 torch.cuda.synchronize(device)
                 torch.cuda.cudart().cudaHostUnregister(address)
+            self.pinned = None
+
+    def __del__(self) -> None:
+        self.unlock()
 
 
 _mappings = weakref.WeakValueDictionary[int, _Mapping]()  # by the address of their buffer
@@ -63,18 +67,31 @@ def host_pages(nbytes: int, pin_for: torch.device) -> Tensor:
     return _mapped(nbytes, torch.uint8, pin_for, 0)
 
 
-def pin(part: Tensor, device: torch.device) -> bool:
-    """Page-lock the whole buffer that this is part of, if possible. Nothing may be writing it."""
-    if device.type != "cuda":
+class Pins:
+    """Buffers that are page-locked after they were made, and could do without."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._locked = device, weakref.WeakSet[_Mapping]()
+
+    def add(self, part: Tensor) -> bool:
+        """Lock the whole buffer that this is part of, if possible. Nothing may be writing it."""
+        if self._device.type != "cuda":
+            return True
+        storage = part.untyped_storage()
+        if (mapping := _mappings.get(storage.data_ptr())) is None:
+            return False
+        if mapping.pinned is None:
+            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            try:
+                mapping.lock(whole.bitwise_or_(0), self._device)  # That faults its pages in.
+            except DoesNotFit:
+                return False
+            self._locked.add(mapping)
         return True
-    storage = part.untyped_storage()
-    if (mapping := _mappings.get(storage.data_ptr())) is None:
-        return False
-    if mapping.pinned is None:
-        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        with contextlib.suppress(DoesNotFit):
-            mapping.lock(whole.bitwise_or_(0), device)  # It may have pages yet to be faulted in.
-    return mapping.pinned is not None
+
+    def release(self) -> None:
+        while self._locked:
+            self._locked.pop().unlock()
 
 
 def keep_heap_small() -> None:

@@ -19,7 +19,7 @@ from overbrim.kernels import kernels_for
 from overbrim.kernels.codes import Blocks
 from overbrim.kernels.coefficients import AdamCoefficients
 from overbrim.memory.crew import Crew
-from overbrim.memory.host import pin
+from overbrim.memory.host import Pins
 from overbrim.memory.tiers import Tiers
 from overbrim.optim import workers
 from overbrim.optim.workers import Detour, Work
@@ -36,6 +36,10 @@ def has_a_link(device: Device) -> bool:
     return device.where.type == "cuda"
 
 
+def _buffer_bytes() -> int:
+    return workers.TASK_NUMEL * _MOST_ITEMSIZE + _ARRAYS * _ALIGNMENT
+
+
 class Relay:
     """Its buffers take the room of gradients in transit, of which there are none until backward."""
 
@@ -44,6 +48,7 @@ class Relay:
         # With several ranks, a slice could queue behind a collective that is waiting for it.
         self._usable = alone and has_a_link(tiers.device)
         self.allowance_bytes = 0
+        self._pins = Pins(tiers.device.where)
         self._crew: Crew | None = None
         self._lanes: list[Lane] = []
         self._stations: _Stations | None = None
@@ -57,10 +62,11 @@ class Relay:
     ) -> Detour | None:
         """Return a way to step these host tensors on the GPU. Nothing may be using them now."""
         present = [tensor for tensor in tensors if tensor is not None]
-        if not self._usable or len(present[0]) < _LEAST_NUMEL:
+        worthwhile = len(present[0]) >= _LEAST_NUMEL and self.allowance_bytes >= _buffer_bytes()
+        if not (self._usable and worthwhile):
             return None
-        if not all(pin(tensor, self._device.where) for tensor in present):
-            self._usable = False  # The host can do it all, and each refusal is slow.
+        if not all(map(self._pins.add, present)):
+            self._usable = False
             return None
         return partial(_step_in_buffer, tensors, coefficients, blocks)
 
@@ -75,7 +81,7 @@ class Relay:
         self._shifts.append(self._crew.start(serve, len(self._stations.buffers), urgent=False))
 
     def _borrow(self) -> list[Tensor]:
-        nbytes, buffers = workers.TASK_NUMEL * _MOST_ITEMSIZE + _ARRAYS * _ALIGNMENT, []
+        nbytes, buffers = _buffer_bytes(), []
         with contextlib.suppress(torch.OutOfMemoryError):
             for _ in range(min(_STATIONS, self.allowance_bytes // nbytes)):
                 if self._tiers.on_device.fits(nbytes):
@@ -84,14 +90,16 @@ class Relay:
 
     def close(self) -> bool:
         """Leave the remaining tasks to the host. Return whether that freed any memory."""
-        if (stations := self._stations) is None:
-            return False
-        stations.closing = True
-        wait(self._shifts)
-        self._stations, self._shifts = None, []
-        for buffer in stations.buffers:
+        buffers: Sequence[Tensor] = ()
+        if self._stations is not None:
+            self._stations.closing = True
+            wait(self._shifts)
+            buffers, self._stations, self._shifts = self._stations.buffers, None, []
+        for buffer in buffers:
             self._tiers.give_back(buffer)
-        return bool(stations.buffers)
+        if not self._usable:  # The system limits pinning, and weights cannot do without it.
+            self._pins.release()
+        return bool(buffers)
 
 
 class _Stations:
