@@ -76,8 +76,16 @@ def test_state_leaves_if_its_update_hides_behind_the_forward():
     assert step.peak_host_bytes > 0
 
 
-def test_with_a_slow_host_the_first_blocks_are_recomputed_instead():
-    step = plan_step(billions(2, 40), PROFILE, Rates(host_update_bytes_per_second=10e9), "auto")
+def test_the_relay_makes_up_for_a_slow_host():
+    request, slow = billions(5, 24), Rates(host_update_bytes_per_second=10e9)
+    step = plan_step(request, PROFILE, slow, "recompute")
+    update_bytes = 26 / 14 * step.peak_host_bytes
+    assert update_bytes / 62e9 < step.step_seconds < update_bytes / 10e9 / 3
+
+
+def test_with_a_slow_host_and_link_the_first_blocks_are_recomputed_instead():
+    slow = Rates(host_update_bytes_per_second=10e9, duplex_bytes_per_second=4e9)
+    step = plan_step(billions(2, 40), PROFILE, slow, "auto")
     kept = step.modes.count(Mode.KEEP)
     assert 6 < kept < 16
     assert set(step.modes[-kept:]) == {Mode.KEEP}
