@@ -25,8 +25,8 @@ from overbrim.optim import workers
 from overbrim.optim.workers import Detour, Work
 from overbrim.platform.devices import Device, Lane, Mark
 
-# One slice goes up while another comes down, and the rest cover the waits between.
-_STATIONS = 4
+# One slice goes up while another comes down. More would only hold up the weights behind them.
+_STATIONS = 2
 _MOST_ITEMSIZE, _ALIGNMENT, _ARRAYS = 16, 256, 6
 # Less is done sooner on the host than it could be sent.
 _LEAST_NUMEL = 1 << 21
