@@ -40,10 +40,16 @@ def test_experts_cost_more_than_a_dense_layer(experts, precision):
     assert sparse.kept_blocks == 2
 
 
-@pytest.mark.parametrize(("name", "activation_gib"), [("small-gpu", 4.7), ("overflow", 14.0)])
-def test_the_bench_predicts_the_activations_that_an_h100_held(name, activation_gib, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "sliced", "activation_gib"),
+    [("small-gpu", False, 4.7), ("overflow", False, 14.0), ("overflow", True, 6.57)],
+)
+def test_the_bench_predicts_the_activations_that_an_h100_held(
+    name, sliced, activation_gib, monkeypatch
+):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(loss, "_SLICE_NUMEL", 1 << 40)  # They were measured with a whole loss.
+    if not sliced:
+        monkeypatch.setattr(loss, "_SLICE_NUMEL", 1 << 40)
     assert predict(WORKLOADS[name])["activation_bytes"] == pytest.approx(
         activation_gib * GIB, rel=0.03
     )
