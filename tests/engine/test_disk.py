@@ -137,7 +137,7 @@ def test_frozen_weights_spill_too(tmp_path):
 
 def check_resume(folder, precision):
     options = {"precision": precision, "chunk_size": 300}
-    if precision == "fp16":  # It takes torch's own update, which a GPU rounds differently.
+    if precision == "fp16" and torch.cuda.is_available():  # torch's update rounds by device.
         options["state"] = "host"
     whole = Run(options, noisy=True)
     losses = whole.train(6)

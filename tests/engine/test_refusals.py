@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import overbrim
 from overbrim import Config
 from overbrim.config import parse_size
+from overbrim.parallel.group import Group, LinkBroken
 from tests.support.training import STATE_ON_DISK, adamw, place, prepare
 
 
@@ -132,3 +134,17 @@ def test_ranks_with_different_models(ranks):
 def test_import_needs_no_transformers():
     code = "import sys; sys.modules['transformers'] = None; import overbrim"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def prepare_after_failing_to_connect():
+    model = nn.Linear(3, 3)
+    with (
+        mock.patch.object(Group, "connect", side_effect=LinkBroken("no shared memory")),
+        pytest.raises(overbrim.RankFailure, match=r"cannot connect.*no shared memory"),
+    ):
+        prepare(model, adamw(model))
+    prepare(model, adamw(model))
+
+
+def test_ranks_that_cannot_connect_say_why_and_can_try_again(ranks):
+    ranks(2).run(prepare_after_failing_to_connect)

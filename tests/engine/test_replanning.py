@@ -11,6 +11,7 @@ from torch import nn
 import overbrim
 from overbrim.engine import pilot
 from overbrim.engine.migration import migrate
+from overbrim.optim.adam import TunedAdam
 from overbrim.planning.placement import Placement, Plan, Tier
 from overbrim.platform import internals
 from tests.engine.test_loop import Pair
@@ -194,3 +195,25 @@ def test_a_plan_that_fills_the_device_is_not_made_again():
             optimizer.step()
             optimizer.zero_grad()
     assert moves.call_count == 1 and allocator.highest > 0.98 * capacity
+
+
+@on_cpu
+def test_an_allocation_that_the_update_did_without_is_no_failed_batch():
+    model, step = network(), TunedAdam.step
+
+    def refused_once(*arguments):
+        allocator.failures += 1
+        step(*arguments)
+
+    with (
+        small_gpu(STATE_BYTES) as allocator,
+        mock.patch.object(TunedAdam, "step", refused_once),
+        mock.patch.object(pilot, "migrate", wraps=migrate) as moves,
+    ):
+        _, optimizer = overbrim.prepare(model, adamw(model))
+        for _ in range(3):
+            with allocator:
+                model(torch.ones(2, WIDTH)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert moves.call_count == 1
