@@ -32,6 +32,10 @@ def test_host_buffer_costs_its_own_size_and_is_given_back(pin_for):
     assert process.memory_info().rss - before < nbytes / 20
 
 
+def test_an_empty_buffer_needs_no_pinning():
+    assert host_zeros(0, torch.int16, torch.device("cuda")).shape == (0,)
+
+
 def test_detection_heeds_the_tightest_cgroup(tmp_path, monkeypatch):
     files = {
         "self": "0::/jobs/mine\n",

@@ -50,7 +50,7 @@ class Shard:
         self.rest: Array | None = None
         if trainable and dtype in _REST_DTYPES:
             self.rest = tiers.zeros(self.tier, numel, _REST_DTYPES[dtype])
-        self.grad = tiers.zeros(self.working_tier, numel * trainable, dtype, travels=trainable)
+        self.grad = tiers.zeros(self.working_tier, numel * trainable, dtype, travels=True)
         # Optimizer state is charged from the start, but made at first need.
         self.optimizer_state: dict[Hashable, Array] = {}
         self._optimizer_bytes = 0
@@ -77,7 +77,7 @@ class Shard:
     def reserve_scales(self, numel: int) -> None:
         """Those of 8-bit moments. They are too few to be worth a trip to the disk."""
         tier = _scale_tier(self.tier)
-        self.scales = in_memory(self.tiers.zeros(tier, numel, torch.int16, travels=numel > 0))
+        self.scales = in_memory(self.tiers.zeros(tier, numel, torch.int16, travels=True))
 
     def state_array(self, key: Hashable, numel: int, dtype: torch.dtype) -> Array:
         if key not in self.optimizer_state:
@@ -112,11 +112,11 @@ class Shard:
         if working is not self.working_tier:
             if self.filled:  # Transfers add whole shards, so no old values may be left in it.
                 self.fill_grad()
-            grad = moved(grad, working, travels=self.trainable)
+            grad = moved(grad, working, travels=True)
         if tier is not self.tier:
             rest = None if rest is None else moved(rest, tier)
             state = {key: moved(array, tier) for key, array in state.items()}
-            scales = in_memory(moved(scales, _scale_tier(tier), travels=len(scales) > 0))
+            scales = in_memory(moved(scales, _scale_tier(tier), travels=True))
 
         before = self._charges()
         before[self.working_tier] -= weights.nbytes * spare_weights

@@ -7,6 +7,7 @@ batch grows, memory runs short, or a guess proves too large.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from overbrim.engine.migration import migrate
 from overbrim.planning.activations import Mode, Profile, peak_bytes
 from overbrim.planning.placement import Plan, Request, Tier
 from overbrim.planning.rates import Rates
+from overbrim.planning.shortfall import least
 from overbrim.planning.spill import whole_pages
 from overbrim.planning.step import StepPlan, find_step
 from overbrim.platform import internals
@@ -29,7 +31,7 @@ _CAUTIOUS_KEEP, _CAUTIOUS_RECOMPUTE = 0.35, 0.5
 # Less than the planner's margin, so that a fresh plan is not replaced at once.
 _TIGHT = 1.02
 _GROWTH_HEADROOM, _AFTER_OUT_OF_MEMORY, _TOO_LOOSE = 1.1, 1.5, 0.8
-_HALVINGS = 7
+_CUTS = 128
 
 
 class Pilot:
@@ -129,7 +131,6 @@ class Pilot:
 
     def before_update(self, engine: Engine) -> None:
         self._count_unmade()
-        self._failures = self._meter.read().out_of_memory_count  # Survived, as cuDNN's trials are.
         spare_bytes = self._request.device_bytes - self.tracer.total_peak_bytes()
         short = spare_bytes < (_TIGHT - 1) * self.tracer.peak_bytes
         micro_batches, self._backwards = self._backwards, 0
@@ -156,7 +157,8 @@ class Pilot:
         self._traced = True
 
     def after_update(self) -> None:
-        self._failures = self._meter.read().out_of_memory_count  # The relay's, which does without.
+        # The step survived these: cuDNN and the relay both try for memory, and do without.
+        self._failures = self._meter.read().out_of_memory_count
         if self._traced:
             self._traced = False
             self._count_unmade()
@@ -216,15 +218,13 @@ class Pilot:
 
     def _best_effort(self, request: Request, profile: Profile) -> StepPlan | None:
         """A prediction may be too gloomy, so free what can be freed and let the step try."""
-        best = find_step(request, profile, self._rates, self._word)
-        if best is not None:
-            return best
+
+        @functools.cache
+        def smaller(cuts: int) -> StepPlan | None:
+            base_bytes = profile.base_bytes - profile.base_bytes * cuts // _CUTS
+            guess = replace(profile, base_bytes=base_bytes)
+            return find_step(request, guess, self._rates, self._word)
+
         # Whatever room a smaller guess leaves goes to state, so find the largest that fits.
-        fitting, too_large = 0, profile.base_bytes
-        for _ in range(_HALVINGS):
-            guess = replace(profile, base_bytes=(fitting + too_large + 1) // 2)
-            if (step := find_step(request, guess, self._rates, self._word)) is None:
-                too_large = guess.base_bytes
-            else:
-                best, fitting = step, guess.base_bytes
-        return best
+        cuts = 0 if smaller(0) else least(lambda n: smaller(n) is not None, 0, _CUTS - 1)
+        return None if cuts is None else smaller(cuts)

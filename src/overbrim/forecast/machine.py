@@ -16,6 +16,7 @@ from overbrim.errors import DoesNotFit
 from overbrim.kernels import kernels_for
 from overbrim.kernels.coefficients import adam_coefficients
 from overbrim.memory.host import host_zeros
+from overbrim.optim.workers import TASK_NUMEL
 from overbrim.planning.rates import Rates
 from overbrim.platform import rates, resources
 
@@ -23,7 +24,7 @@ from overbrim.platform import rates, resources
 PROCESS_BYTES = 1792 << 20
 # Of its 79.2 GiB, the CUDA context and the engine's slack take about one.
 _H100_FREE_BYTES, _H100_HOST_BYTES = int(78.1 * 2**30), 125 << 30
-_TASK_NUMEL, _MOST_TASKS, _ROUNDS = 1 << 22, 16, 4
+_MOST_TASKS, _ROUNDS = 16, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +126,7 @@ def measure_rates(where: torch.device) -> Rates:
 def host_update_bytes_per_second() -> float:
     """Run the real kernel on every core, over more memory than the caches hold."""
     threads = resources.usable_cores()
-    numel = _TASK_NUMEL * min(_MOST_TASKS, max(2, threads))
+    numel = TASK_NUMEL * min(_MOST_TASKS, max(2, threads))
     dtypes = torch.bfloat16, torch.int16, torch.bfloat16, torch.float32, torch.float32
     # Ones, since zeros would decay into denormals, and untouched pages are not yet memory.
     buffers = [host_zeros(numel, dtype).fill_(1) for dtype in dtypes]

@@ -57,7 +57,8 @@ _mappings = weakref.WeakValueDictionary[int, _Mapping]()  # by the address of th
 def host_zeros(numel: int, dtype: torch.dtype, pin_for: torch.device | None = None) -> Tensor:
     """Return zeros on the host, page-locked if they will travel to the GPU ``pin_for``."""
     nbytes = numel * dtype.itemsize
-    if nbytes < _LEAST_MAPPED_BYTES and (pin_for is None or pin_for.type != "cuda"):
+    pinned = nbytes > 0 and pin_for is not None and pin_for.type == "cuda"
+    if nbytes < _LEAST_MAPPED_BYTES and not pinned:
         return torch.zeros(numel, dtype=dtype, device="cpu")
     return _mapped(numel, dtype, pin_for, next(_staggers) if nbytes >= _HUGE_PAGE_BYTES else 0)
 
