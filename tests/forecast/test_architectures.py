@@ -8,6 +8,8 @@ from overbrim.cli.bench.contenders import BUILDERS
 from overbrim.cli.bench.prediction import predict
 from overbrim.cli.bench.report import compare
 from overbrim.cli.bench.workloads import WORKLOADS
+from overbrim.forecast import machine
+from overbrim.planning.rates import Rates
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -53,6 +55,31 @@ def test_the_bench_predicts_the_activations_that_an_h100_held(
     assert predict(WORKLOADS[name])["activation_bytes"] == pytest.approx(
         activation_gib * GIB, rel=0.03
     )
+
+
+# Matrix products, GPU memory, the host's update, the link one way and both ways, and a step.
+H100_RUNS = {
+    "fits": (746e12, 2.97e12, 81e9, 45e9, 38e9, 0.332),
+    "small-gpu": (730e12, 2.98e12, 118e9, 55e9, 49e9, 1.230),
+    "small-gpu-32k": (715e12, 2.97e12, 65e9, 37e9, 33e9, 4.026),
+    "overflow": (727e12, 2.97e12, 101e9, 53e9, 45e9, 1.384),
+    "capacity-int8": (734e12, 2.98e12, 101e9, 51e9, 43e9, 4.160),
+}
+
+
+@pytest.mark.parametrize("name", H100_RUNS)
+def test_the_bench_predicts_the_steps_that_an_h100_took(name, monkeypatch):
+    flops, memory, update, link, duplex, step_seconds = H100_RUNS[name]
+    measured = Rates(
+        half_flops_per_second=flops,
+        device_bytes_per_second=memory,
+        host_update_bytes_per_second=update,
+        link_bytes_per_second=link,
+        duplex_bytes_per_second=duplex,
+    )
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(machine, "Rates", lambda: measured)
+    assert predict(WORKLOADS[name])["step_seconds"] == pytest.approx(step_seconds, rel=0.1)
 
 
 def test_layers_that_checkpoint_themselves_are_offloaded_only_on_request():

@@ -80,7 +80,8 @@ def test_the_relay_makes_up_for_a_slow_host():
     request, slow = billions(5, 24), Rates(host_update_bytes_per_second=10e9)
     step = plan_step(request, PROFILE, slow, "recompute")
     update_bytes = 26 / 14 * step.peak_host_bytes
-    assert update_bytes / 62e9 < step.step_seconds < update_bytes / 10e9 / 3
+    # The host has 10 GB/s, and the relay adds 35% of the link's 51.
+    assert update_bytes / 28e9 < step.step_seconds < update_bytes / 22e9
 
 
 def test_with_a_slow_host_and_link_the_first_blocks_are_recomputed_instead():

@@ -22,6 +22,8 @@ _GRADIENT_PASSES = 4
 _LAUNCHES_PER_CHUNK = 4
 # With 8-bit moments the host is bound by arithmetic, and takes this much longer for a byte.
 _CODED_SLOWDOWN = 2.4
+# The relay adds this share of the link's rate to the host's. It is fitted to steps on an H100.
+_RELAY_EFFICIENCY = 0.35
 
 
 class _Load(NamedTuple):
@@ -67,7 +69,8 @@ def _share_left_to_host(request: Request, loads: Sequence[_Load], rates: Rates) 
     )
     if request.ranks > 1 or rates.update_passes > 1 or host <= uploads:
         return 1.0
-    link = sum(load.update for load in relayed) / (2 * rates.duplex_bytes_per_second)
+    relay_bytes_per_second = _RELAY_EFFICIENCY * 2 * rates.duplex_bytes_per_second
+    link = sum(load.update for load in relayed) / relay_bytes_per_second
     return (link + uploads) / (link + host)
 
 
