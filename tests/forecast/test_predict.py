@@ -14,6 +14,7 @@ from overbrim import lazy
 from overbrim.forecast import machine
 from overbrim.planning.rates import Rates
 from overbrim.platform import rates
+from tests.support.metered import small_gpu
 
 WIDTH, ROWS, DEPTH = 64, 512, 6
 BUDGETS = {"device_memory": "8GiB", "host_memory": "8GiB"}
@@ -185,6 +186,31 @@ def test_a_frozen_model_and_one_without_inputs():
     assert frozen.activation_bytes < predict(Stack()).activation_bytes / 2
     unknown = overbrim.plan(Stack())
     assert unknown.step_seconds is None and "Without example_inputs" in str(unknown)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that the CPU is a GPU")
+@pytest.mark.parametrize("spills", [False, True])
+@pytest.mark.parametrize("share", [1.5, 1.25, 1.1, 1.0])
+def test_without_inputs_the_answer_is_that_of_prepare(share, spills, tmp_path):
+    def answer(call):
+        model = Stack()
+        device_bytes = int(share * 16 * sum(param.numel() for param in model.parameters()))
+        settings = {"host_memory": "128KiB", "disk_dir": tmp_path if spills else None}
+        config = overbrim.Config(device_memory=device_bytes, precision="fp32", **settings)
+        try:
+            with small_gpu(device_bytes):
+                return call(model, torch.optim.AdamW(model.parameters()), config)
+        except overbrim.DoesNotFit:
+            return None
+
+    def prepared(*arguments):
+        model, optimizer = overbrim.prepare(*arguments)
+        file = optimizer.stepper.engine.tiers._file
+        return overbrim.stats(model).host_bytes, file.size_bytes if file else 0
+
+    found = answer(overbrim.plan)
+    assert (found and (found.host_state_bytes, found.disk_state_bytes)) == answer(prepared)
+    assert bool(found) == (spills or share > 1)
 
 
 def test_a_parameter_behind_a_closure_gets_no_gradient():

@@ -24,8 +24,8 @@ from overbrim.optim.moments import MOMENTS, scale_numel
 from overbrim.optim.support import is_tuned
 from overbrim.parallel.team import Team
 from overbrim.planning.packing import Item, Pack, pack, search_chunk_bytes
-from overbrim.planning.placement import ChunkCost, Plan, Request, activation_reserve
-from overbrim.planning.search import find_plan, make_plan
+from overbrim.planning.placement import ChunkCost, Plan, Request
+from overbrim.planning.search import make_plan, with_reserve
 from overbrim.platform import resources
 from overbrim.platform.devices import Device
 
@@ -78,22 +78,11 @@ def lay_out(
     )
     request = replace(request, disk_bytes=_disk_budget(reports))
     if device.meter:
-        request = _with_reserve(request)
+        request = with_reserve(request)
     neighbours = sum(report.machine == reports[team.rank].machine for report in reports)
     cores = max(1, resources.usable_cores() // neighbours)
     threads = cores - cores // 8  # The next forward needs a core too.
     return Layout(members, packs, request, make_plan(request), threads)
-
-
-def _with_reserve(request: Request) -> Request:
-    """The first step has this for activations, and the room of optimizer state not yet made."""
-    whole = activation_reserve(request.device_bytes)
-    choices = [replace(request, reserve_bytes=whole // divisor) for divisor in (1, 2, 6)]
-    for disk_bytes in dict.fromkeys((None, request.disk_bytes)):
-        for choice in choices:
-            if find_plan(replace(choice, disk_bytes=disk_bytes)):
-                return choice
-    return choices[-1]
 
 
 def make_request(

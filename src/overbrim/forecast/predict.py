@@ -28,9 +28,9 @@ from overbrim.optim.support import is_tuned
 from overbrim.parallel.launch import count_ranks
 from overbrim.planning.activations import Mode
 from overbrim.planning.packing import Pack
-from overbrim.planning.placement import Request, Tier, activation_reserve
+from overbrim.planning.placement import Request, Tier
 from overbrim.planning.rates import Rates
-from overbrim.planning.search import make_plan
+from overbrim.planning.search import make_plan, with_reserve
 from overbrim.planning.step import StepPlan, plan_step
 
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -38,9 +38,7 @@ _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp
 _STOCK_UPDATE_PASSES = 10
 
 _MODELLED = "Figures for several GPUs are modelled: the network's speed is assumed, not measured."
-_NO_INPUTS = (
-    "Without example_inputs, a fixed share is reserved for activations and no time is known."
-)
+_NO_INPUTS = "Without example_inputs, the room for activations is a guess, and no time is known."
 _NO_BLOCKS = "activations= changes nothing here: no repeated block saves anything for backward."
 _GUESSED = "The model's work depends on its values. Routing is assumed to be even."
 _DISK = f"The disk is assumed to move {Rates().disk_bytes_per_second / 1e9:g} GB/s for each rank."
@@ -137,8 +135,8 @@ def _admissible(tensor: Tensor) -> Tensor:
 
 
 def _plan_state(request: Request) -> StepPlan:
-    reserve = activation_reserve(request.device_bytes)
-    found = make_plan(replace(request, reserve_bytes=reserve))
+    request = with_reserve(request)
+    found, reserve = make_plan(request), request.reserve_bytes
     return StepPlan(found, (), reserve, found.device_bytes + reserve, found.host_bytes, 0.0)
 
 

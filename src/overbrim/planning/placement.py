@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_ACTIVATION_SHARE = 0.3
-
 
 class Tier(enum.Enum):
     DEVICE = "device"
@@ -76,10 +74,6 @@ class Bytes(NamedTuple):
     device: int
     host: int
     disk: int
-
-
-def activation_reserve(gpu_bytes: int) -> int:
-    return int(gpu_bytes * _ACTIVATION_SHARE)
 
 
 def held_once(placement: Placement, trainable: bool, ranks: int) -> bool:

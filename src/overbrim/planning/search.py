@@ -12,7 +12,10 @@ from overbrim.planning.placement import ChunkCost, Placement, Plan, Request, Tie
 from overbrim.planning.shortfall import PLENTY_BYTES, describe, remedies
 from overbrim.planning.spill import spilled
 
+_ACTIVATION_SHARE = 0.3
 _CHUNKS_IN_FLIGHT = 4
+# Accumulating into a host gradient brings the old one up beside the new.
+_GRADIENTS_IN_TRANSIT = 2
 # Times the usual size. Off the device, such a chunk needs large buffers, and compute waits for it.
 _OUTSIZED = 2
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -33,8 +36,7 @@ def least_plan(request: Request, resident: bool, tier: Tier) -> Plan:
     largest = max((c.weight_bytes for c in request.chunks if c.state_bytes), default=0)
     window = 0 if resident else request.together_bytes
     if request.ranks == 1:
-        # Accumulating into a host gradient brings the old one up beside the new.
-        transit, scratch = 2 * largest * (tier is Tier.HOST), 0
+        transit, scratch = _GRADIENTS_IN_TRANSIT * largest * (tier is Tier.HOST), 0
     else:
         served = largest if resident else max((c.weight_bytes for c in request.chunks), default=0)
         transit, scratch = largest, served + largest // request.shards * (tier is Tier.HOST)
@@ -110,7 +112,7 @@ def _with_less_transit(request: Request, before: Plan, after: Plan) -> Plan:
         leaving = (c.weight_bytes for c, at in pairs if c.state_bytes and at.tier is not _DEVICE)
         return max(leaving, default=0)
 
-    spare = 2 * (largest(before) - largest(after))
+    spare = _GRADIENTS_IN_TRANSIT * (largest(before) - largest(after))
     return replace(
         after, transit_bytes=after.transit_bytes - spare, device_bytes=after.device_bytes - spare
     )
@@ -206,6 +208,17 @@ def nearest_plan(request: Request) -> Plan:
         return max(plan.device_bytes, limit), host, plan.disk_bytes, plan.host_bytes
 
     return min(_candidates(request), key=misses)
+
+
+def with_reserve(request: Request) -> Request:
+    """The first step has this for activations, and the room of optimizer state not yet made."""
+    whole = int(request.device_bytes * _ACTIVATION_SHARE)
+    choices = [replace(request, reserve_bytes=whole // divisor) for divisor in (1, 2, 6)]
+    for disk_bytes in dict.fromkeys((None, request.disk_bytes)):
+        for choice in choices:
+            if find_plan(replace(choice, disk_bytes=disk_bytes)):
+                return choice
+    return choices[-1]
 
 
 def make_plan(request: Request) -> Plan:
