@@ -107,6 +107,46 @@ def test_growing_batch_spills_what_the_host_cannot_take(ranks, tmp_path, count, 
         assert max(stats.host_bytes for stats in history) <= options["host_memory"]
 
 
+def first_step_within(share, heights, **options):
+    """Accumulate over these heights, and return the state's host bytes before and after each."""
+    rank, count = place()
+    capacity, plain, model, history = int(share * STATE_BYTES), network(), network(), []
+    with small_gpu(capacity) as allocator:
+        config = overbrim.Config(device_memory=capacity, timeout=60, **options)
+        prepared = overbrim.prepare(model, adamw(model), config)
+        history.append(overbrim.stats(model).host_bytes)
+        for height in heights:
+            batches = torch.randn(count, height, WIDTH)
+            with allocator:
+                model(batches[rank]).square().mean().backward()
+            for batch in batches:
+                (plain(batch).square().mean() / count).backward()
+            history.append(overbrim.stats(model).host_bytes)
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad.clone(), theirs.grad, rtol=1e-5, atol=1e-6)
+        prepared[1].step()
+    return history
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("count", "share", "height", "word"),
+    [
+        (1, 0.6, 256, "auto"),
+        (1, 0.85, 256, "auto"),
+        (1, 0.55, 256, "recompute"),
+        (1, 0.6, 256, "offload"),
+        (1, 0.85, 64, "keep"),
+        (2, 0.6, 256, "auto"),
+    ],
+)
+@pytest.mark.parametrize("before", [[], [2]], ids=["at_once", "after_a_small_one"])
+def test_a_large_first_batch_gets_room(ranks, count, share, height, word, before):
+    heights = [*before, height]
+    for history in on_ranks(ranks, count, first_step_within, share, heights, activations=word):
+        assert history[0] == history[-2] < history[-1]
+
+
 @on_cpu
 def test_kept_activations_displace_state():
     history, _ = train_within(1.1, [2, 2, 100, 100], activations="keep")

@@ -18,7 +18,7 @@ from overbrim.platform import internals
 
 # Enough rows to fill a GPU with one kernel, and few enough slices that launches stay hidden.
 _SLICE_NUMEL = 1 << 25
-_WHOLE_BYTES_PER_LOGIT = 12
+WHOLE_BYTES_PER_LOGIT = 12
 # Of the room beside the state. A smaller loss stays whole, since slices cost one more pass.
 _AFFORDABLE_SHARE = 1 / 3
 # A GPU sums a row in an order that follows from its alignment, which such heights preserve.
@@ -66,7 +66,7 @@ class _SlicedLoss:
             return False
         if type(logits) is not Tensor:
             return False
-        if logits.numel() * _WHOLE_BYTES_PER_LOGIT <= self._affordable_bytes:
+        if logits.numel() * WHOLE_BYTES_PER_LOGIT <= self._affordable_bytes:
             return False
         # For good: a smaller batch in one piece could take more than the plan left for this one.
         self._affordable_bytes = 0

@@ -1,15 +1,18 @@
 """Fit the plan to the activations that the tracer sees, and choose each block's mode.
 
-The first step is cautious: optimizer state is not allocated until its end, and blocks are
-recomputed as soon as they take much of the room. From then on the plan changes only when a
-batch grows, memory runs short, or a guess proves too large.
+The first step is cautious: state makes way for an estimate of the batch, optimizer state is not
+allocated until its end, and blocks are recomputed as soon as they take much of the room. From then
+on the plan changes only when a batch grows, memory runs short, or a guess proves too large.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
+
+from torch import Tensor
 
 from overbrim.activations.blocks import BlockCall
 from overbrim.chunks.chunk import Chunk
@@ -21,6 +24,7 @@ from overbrim.planning.shortfall import least
 from overbrim.planning.spill import whole_pages
 from overbrim.planning.step import StepPlan, find_step
 from overbrim.platform import internals
+from overbrim.tracing.estimate import Estimate, Need
 from overbrim.tracing.memory import MemoryTracer, grown
 
 if TYPE_CHECKING:
@@ -35,9 +39,12 @@ _CUTS = 128
 
 
 class Pilot:
-    def __init__(self, request: Request, plan: Plan, rates: Rates, activations: str) -> None:
+    def __init__(
+        self, request: Request, plan: Plan, rates: Rates, activations: str, estimate: Estimate
+    ) -> None:
         self._request, self._plan, self._rates, self._word = request, plan, rates, activations
         self._budget_bytes = request.device_bytes
+        self._estimate, self._need = estimate, Need(0, 0)  # until there is a trace
         self._profile: Profile | None = None  # what the plan was made for,
         self._size = 0  # and the number of input elements that gave it
         self._indices: list[int] = []
@@ -68,8 +75,9 @@ class Pilot:
 
     # --- During a step ---
 
-    def before_forward(self, engine: Engine, size: int) -> None:
-        """A forward with gradients begins, on inputs of ``size`` elements."""
+    def before_forward(self, engine: Engine, inputs: Sequence[Tensor]) -> None:
+        """A forward with gradients begins."""
+        size = sum(tensor.numel() for tensor in inputs)
         self._count_unmade()
         if not self._forwards:
             self.tracer.rebase()
@@ -80,8 +88,20 @@ class Pilot:
         failed, self._failures = failures > self._failures, failures
         if failed or (self._profile and size > self._size > 0 and not self._graph_pending):
             self._anticipate(engine, size, failed)
+        elif self._profile is None and not self._graph_pending:
+            self._make_way(engine, self._estimate.need(inputs))
         self._graph_pending = True
         self.tracer.begin_forward()
+
+    def _make_way(self, engine: Engine, need: Need) -> None:
+        if need <= self._need:
+            return
+        self._need = need
+        if sum(need) > self._room_bytes():
+            base_bytes = min(sum(need), self._request.device_bytes)
+            guess = Profile(base_bytes=base_bytes, forward_seconds=0, backward_seconds=0)
+            if self._move(engine, guess, self._request):
+                self.tracer.restart()
 
     def _anticipate(self, engine: Engine, size: int, failed: bool) -> None:
         profile, indices = self._profile, self._indices
@@ -108,9 +128,11 @@ class Pilot:
             return Mode(self._word)
         wanted = held_bytes + self.tracer.latest_saved_bytes
         if self._profile is None:
-            if wanted <= _CAUTIOUS_KEEP * room:
+            spare = room - self._need.working_bytes
+            if wanted <= min(_CAUTIOUS_KEEP * room, room - sum(self._need)):
                 return Mode.KEEP
-            return Mode.RECOMPUTE if held_bytes <= _CAUTIOUS_RECOMPUTE * room else Mode.OFFLOAD
+            stays = held_bytes <= min(_CAUTIOUS_RECOMPUTE * room, spare)
+            return Mode.RECOMPUTE if stays else Mode.OFFLOAD
         # What comes after the blocks needs room too, whatever made these larger than planned.
         after = self._profile.base_bytes - sum(block.input_bytes for block in self._profile.blocks)
         mode = self._modes.get(index, Mode.KEEP)
@@ -167,6 +189,13 @@ class Pilot:
     def _replan(
         self, engine: Engine, profile: Profile, indices: list[int], request: Request
     ) -> bool:
+        if (step := self._move(engine, profile, request)) is None:
+            return False
+        self._profile, self._indices = profile, indices
+        self._modes = dict(zip(indices, step.modes, strict=True))
+        return True
+
+    def _move(self, engine: Engine, profile: Profile, request: Request) -> StepPlan | None:
         # With several ranks a frozen chunk is sharded or whole for good, so it stays as it is.
         movable = [c for c in self._chunks if c.shard.trainable or engine.team.size == 1]
         fixed = self._fixed_part(set(self._chunks) - set(movable))
@@ -179,7 +208,7 @@ class Pilot:
             staged=self._tiers.staging_bytes > 0,
         )
         if (step := self._best_effort(rest, profile)) is None:
-            return False
+            return None
         plan = replace(
             step.plan,
             window_bytes=max(step.plan.window_bytes, fixed.window_bytes),
@@ -190,15 +219,14 @@ class Pilot:
         with internals.plain_torch():
             self._meter.release_cache()
             if not migrate(engine, dict(zip(movable, plan.placements, strict=True)), plan):
-                return False
+                return None
             self._meter.release_cache()
         self._tiers.on_device.budget_bytes = max(
             plan.device_bytes, request.device_bytes - step.reserve_bytes
         )
-        self._request, self._plan, self._profile, self._indices = request, plan, profile, indices
-        self._modes = dict(zip(indices, step.modes, strict=True))
+        self._request, self._plan = request, plan
         self._count_unmade()
-        return True
+        return step
 
     def _fixed_part(self, fixed: set[Chunk]) -> Plan:
         """Return what these chunks, and the buffers that they need, take of the present plan."""

@@ -37,6 +37,7 @@ from overbrim.parallel.team import Team
 from overbrim.planning.placement import Plan, Request
 from overbrim.planning.rates import Rates
 from overbrim.platform import devices, internals
+from overbrim.tracing.estimate import Estimate
 
 _THREADS_TO_FILL_MEMORY = 12
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -147,7 +148,8 @@ def _install(
     if device.meter is not None:
         device.meter.avoid_fragmentation()
     if device.meter is not None and optimizers and not layout.dictated:
-        pilot = Pilot(layout.request, layout.plan, _rates(layout.threads), activations)
+        estimate = Estimate(model, activations, precision.itemsize)
+        pilot = Pilot(layout.request, layout.plan, _rates(layout.threads), activations, estimate)
     with torch.inference_mode(False), torch.no_grad():
         place_buffers(model, team, where)
         locals_ = build_locals(members, where)

@@ -144,7 +144,7 @@ class Scopes:
             engine.weights.scopes.close_abandoned(caller)
             engine.outflow.retire_all()  # Their memory is wanted for activations now.
             if engine.pilot is not None and torch.is_grad_enabled():
-                engine.pilot.before_forward(engine, sum(tensor.numel() for tensor in inputs))
+                engine.pilot.before_forward(engine, inputs)
 
     def _find_compiled(self, parent: nn.Module) -> None:
         """Move the hooks of each compiled block to its outside, where they break no graph."""
