@@ -16,6 +16,7 @@ from overbrim.planning.placement import Placement, Plan, Tier
 from overbrim.platform import internals
 from tests.engine.test_loop import Pair
 from tests.support.metered import small_gpu
+from tests.support.models import gpt2
 from tests.support.training import (
     PLANS,
     STATE_ON_DISK,
@@ -145,6 +146,39 @@ def test_a_large_first_batch_gets_room(ranks, count, share, height, word, before
     heights = [*before, height]
     for history in on_ranks(ranks, count, first_step_within, share, heights, activations=word):
         assert history[0] == history[-2] < history[-1]
+
+
+@on_cpu
+@pytest.mark.parametrize("word", ["auto", "keep"])
+def test_the_order_of_uneven_micro_batches_changes_no_plan(word):
+    def planned(heights):
+        model, capacity = network(), int(1.1 * STATE_BYTES)
+        with small_gpu(capacity) as allocator:
+            config = overbrim.Config(device_memory=capacity, activations=word)
+            _, optimizer = overbrim.prepare(model, adamw(model), config)
+            for _ in range(2):
+                for height in heights:
+                    with allocator:
+                        model(torch.ones(height, WIDTH)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return overbrim.stats(model).host_bytes
+
+    assert planned([100, 2]) == planned([2, 100]) > planned([2, 2])
+
+
+@on_cpu
+def test_a_first_batch_gets_room_for_an_unfused_activation():
+    model = gpt2(n_embd=64, n_layer=6, vocab_size=128, use_cache=False)
+    capacity, ids = 4 << 20, torch.randint(128, (16, 16))
+    with small_gpu(capacity) as allocator:
+        config = overbrim.Config(device_memory=capacity)
+        _, optimizer = overbrim.prepare(model, adamw(model), config)
+        before = overbrim.stats(model)
+        with allocator:
+            model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+    assert overbrim.stats(model).host_bytes > before.host_bytes and not allocator.failures
 
 
 @on_cpu

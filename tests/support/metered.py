@@ -22,7 +22,7 @@ class Allocator(TorchDispatchMode):
         self.peak = self.highest = self.failures = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented
         result = op(*args, **(kwargs or {}))
         if not any(each.alias_info for each in op._schema.returns):

@@ -73,6 +73,10 @@ class Pilot:
     def _room_bytes(self) -> int:
         return self._request.device_bytes - self._plan.device_bytes + self._unmade_bytes
 
+    def _trace_afresh(self) -> None:
+        self.tracer.restart()
+        self._largest = 0
+
     # --- During a step ---
 
     def before_forward(self, engine: Engine, inputs: Sequence[Tensor]) -> None:
@@ -83,14 +87,13 @@ class Pilot:
             self.tracer.rebase()
             self._request = replace(self._request, device_bytes=self._reach_bytes())
         self._forwards += 1
-        self._largest = max(self._largest, size)
         failures = self._meter.read().out_of_memory_count
         failed, self._failures = failures > self._failures, failures
         if failed or (self._profile and size > self._size > 0 and not self._graph_pending):
             self._anticipate(engine, size, failed)
         elif self._profile is None and not self._graph_pending:
             self._make_way(engine, self._estimate.need(inputs))
-        self._graph_pending = True
+        self._largest, self._graph_pending = max(self._largest, size), True
         self.tracer.begin_forward()
 
     def _make_way(self, engine: Engine, need: Need) -> None:
@@ -101,7 +104,7 @@ class Pilot:
             base_bytes = min(sum(need), self._request.device_bytes)
             guess = Profile(base_bytes=base_bytes, forward_seconds=0, backward_seconds=0)
             if self._move(engine, guess, self._request):
-                self.tracer.restart()
+                self._trace_afresh()
 
     def _anticipate(self, engine: Engine, size: int, failed: bool) -> None:
         profile, indices = self._profile, self._indices
@@ -116,7 +119,7 @@ class Pilot:
             profile, size = grown(profile, factor * _GROWTH_HEADROOM), int(size * _GROWTH_HEADROOM)
         if self._replan(engine, profile, indices, self._request):
             self._size, self._guessed = max(size, self._size), not failed
-            self.tracer.restart()
+            self._trace_afresh()
 
     def _fits(self, profile: Profile) -> bool:
         modes = [self._modes[index] for index in self._indices]
@@ -146,6 +149,7 @@ class Pilot:
             self.tracer.sample()
 
     def after_backward(self) -> None:
+        self.tracer.end_backward()
         self._backwards += self._graph_pending
         self._graph_pending = False
 
@@ -175,7 +179,7 @@ class Pilot:
             profile, indices, *_ = max(reports, key=lambda report: report[0].base_bytes)
             request = replace(self._request, device_bytes=min(report[2] for report in reports))
             if self._replan(engine, profile, indices, request):
-                self._size = self._largest
+                self._size = self._largest or self._size
         self._traced = True
 
     def after_update(self) -> None:
@@ -184,7 +188,7 @@ class Pilot:
         if self._traced:
             self._traced = False
             self._count_unmade()
-            self.tracer.restart()
+            self._trace_afresh()
 
     def _replan(
         self, engine: Engine, profile: Profile, indices: list[int], request: Request

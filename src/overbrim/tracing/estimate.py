@@ -16,7 +16,7 @@ from overbrim.activations.finding import find_blocks
 from overbrim.activations.loss import WHOLE_BYTES_PER_LOGIT
 
 # Tensors as wide as a matrix: those that forward saves, and those alive at the peak of backward.
-_SAVED, _AT_WORK = 2, 3
+_SAVED, _AT_WORK = 2, 5
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 

@@ -31,7 +31,7 @@ class MemoryTracer:
     ) -> None:
         self._meter, self._model_bytes = meter, model_bytes
         self._flops_per_second = flops_per_second * _MATRIX_SHARE
-        self._forward_seconds = self._replay_seconds = 0.0
+        # Each block's largest call: micro-batches may differ, and the peak is the largest one's.
         self._calls: dict[int, _Call] = {}
         self._begun = 0, 0.0
         self.latest_saved_bytes = 0
@@ -46,6 +46,9 @@ class MemoryTracer:
         self._meter.reset_peak()
         self._last_peak, self._last_model = self._meter.read().peak_bytes, self._model_bytes()
         self.peak_bytes = self._kept_at_peak = self._kept_bytes = 0
+        self._stale = set(self._calls)
+        self._longest = 0.0, 0.0
+        self._forward_seconds = self._replay_seconds = 0.0
 
     def sample(self) -> int:
         """Return the present bytes that are not model state."""
@@ -71,6 +74,9 @@ class MemoryTracer:
         self._kept_bytes = 0
         self._forward_seconds = self._replay_seconds = 0.0
 
+    def end_backward(self) -> None:
+        self._longest = max(self._longest, (self._forward_seconds, self._replay_seconds))
+
     def count_work(self, matrix_numel: int, inputs: tuple[object, ...]) -> None:
         """Times come from sizes: a first step's clock is distorted, and would make plans vary."""
         x = inputs[0] if inputs else None
@@ -91,7 +97,11 @@ class MemoryTracer:
         before, start = self._begun
         if saved_bytes is None:  # Its output is counted as the next block's input.
             saved_bytes = max(0, self.sample() - before - input_bytes)
-        self._calls[index] = _Call(mode, saved_bytes, input_bytes, self._forward_seconds - start)
+        old = None if index in self._stale else self._calls.get(index)
+        if old is None or saved_bytes + input_bytes >= old.saved_bytes + old.input_bytes:
+            seconds = self._forward_seconds - start
+            self._calls[index] = _Call(mode, saved_bytes, input_bytes, seconds)
+            self._stale.discard(index)
         self.latest_saved_bytes = saved_bytes
         self._kept_bytes += {Mode.KEEP: saved_bytes, Mode.OFFLOAD: -input_bytes}.get(mode, 0)
 
@@ -106,11 +116,13 @@ class MemoryTracer:
         least = sum(b.input_bytes for b in blocks) + 2 * max(
             (b.saved_bytes for b in blocks), default=0
         )
+        unfinished = self._forward_seconds, self._replay_seconds
+        forward_seconds, replay_seconds = self._longest if any(self._longest) else unfinished
         profile = Profile(
             base_bytes=max(self.peak_bytes - self._kept_at_peak, least, 1),
             blocks=blocks,
-            forward_seconds=self._forward_seconds,
-            backward_seconds=2 * self._forward_seconds + max(0.0, self._replay_seconds - ours),
+            forward_seconds=forward_seconds,
+            backward_seconds=2 * forward_seconds + max(0.0, replay_seconds - ours),
             micro_batches=max(1, micro_batches),
         )
         return profile, indices
