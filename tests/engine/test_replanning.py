@@ -167,6 +167,30 @@ def test_the_order_of_uneven_micro_batches_changes_no_plan(word):
     assert planned([100, 2]) == planned([2, 100]) > planned([2, 2])
 
 
+def moves_with_uneven_ranks():
+    heights = [[256, 2, 2, 256, 2, 256], [2, 2, 128, 2, 128, 2]][place()[0]]
+    model, capacity, moved = network(), int(0.7 * STATE_BYTES), []
+    with (
+        small_gpu(capacity) as allocator,
+        mock.patch.object(pilot, "migrate", wraps=migrate) as spy,
+    ):
+        config = overbrim.Config(device_memory=capacity, timeout=60)
+        _, optimizer = overbrim.prepare(model, adamw(model), config)
+        for height in heights:
+            with allocator:
+                model(torch.ones(height, WIDTH)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            moved.append(spy.call_count)
+    return moved
+
+
+@on_cpu
+def test_growth_on_one_rank_forgets_no_large_batch_of_another(ranks):
+    for moved in ranks(2).run(moves_with_uneven_ranks):
+        assert moved[2] == moved[-1]
+
+
 @on_cpu
 def test_a_first_batch_gets_room_for_an_unfused_activation():
     model = gpt2(n_embd=64, n_layer=6, vocab_size=128, use_cache=False)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
@@ -38,6 +38,12 @@ _GROWTH_HEADROOM, _AFTER_OUT_OF_MEMORY, _TOO_LOOSE = 1.1, 1.5, 0.8
 _CUTS = 128
 
 
+class _Trace(NamedTuple):
+    size: int  # in input elements, of its largest batch
+    profile: Profile
+    indices: list[int]
+
+
 class Pilot:
     def __init__(
         self, request: Request, plan: Plan, rates: Rates, activations: str, estimate: Estimate
@@ -47,6 +53,7 @@ class Pilot:
         self._estimate, self._need = estimate, Need(0, 0)  # until there is a trace
         self._profile: Profile | None = None  # what the plan was made for,
         self._size = 0  # and the number of input elements that gave it
+        self._heaviest: _Trace | None = None
         self._indices: list[int] = []
         self._modes: dict[int, Mode] = {}
         self._guessed = self._graph_pending = self._traced = False
@@ -163,7 +170,7 @@ class Pilot:
         reason = self._profile is None or self._guessed or short
         if not any(engine.team.everyone.exchange_objects(reason)):
             return
-        profile, indices = self.tracer.profile(micro_batches)
+        size, profile, indices = self._heaviest_trace(micro_batches)
         unchanged = (
             self._profile is not None
             and not short
@@ -179,8 +186,15 @@ class Pilot:
             profile, indices, *_ = max(reports, key=lambda report: report[0].base_bytes)
             request = replace(self._request, device_bytes=min(report[2] for report in reports))
             if self._replan(engine, profile, indices, request):
-                self._size = self._largest or self._size
+                self._size = size
         self._traced = True
+
+    def _heaviest_trace(self, micro_batches: int) -> _Trace:
+        """Another rank may call for a plan when this one has lately had only small batches."""
+        old, new = self._heaviest, _Trace(self._largest, *self.tracer.profile(micro_batches))
+        if old is None or new.size >= old.size or new.profile.base_bytes > old.profile.base_bytes:
+            old = self._heaviest = new
+        return old
 
     def after_update(self) -> None:
         # The step survived these: cuDNN and the relay both try for memory, and do without.
