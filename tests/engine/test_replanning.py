@@ -1,7 +1,7 @@
 """The tracer and the moves between plans, on a pretend GPU that can run out of memory."""
 
-import copy
 import random
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -15,7 +15,7 @@ from overbrim.optim.adam import TunedAdam
 from overbrim.planning.placement import Placement, Plan, Tier
 from overbrim.platform import internals
 from tests.engine.test_loop import Pair
-from tests.support.metered import small_gpu
+from tests.support.metered import on_cpu, small_gpu
 from tests.support.models import gpt2
 from tests.support.training import (
     PLANS,
@@ -36,7 +36,6 @@ STREAMING = [Placement(tier, False, all_on_disk=tier is Tier.DISK) for tier in T
 FROZEN = [*STREAMING, Placement(Tier.DEVICE, True)]
 TRAINED = [*FROZEN, Placement(Tier.HOST, True), Placement(Tier.DISK, False)]
 TRAINED += [Placement(Tier.DISK, True, all_on_disk) for all_on_disk in (False, True)]
-on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that the CPU is a GPU")
 
 
 class Block(nn.Module):
@@ -56,14 +55,21 @@ def network():
 STATE_BYTES = 4 * sum(param.nbytes for param in network().parameters())
 
 
+@contextmanager
+def prepared_within(share, **options):
+    """Yield the network and its optimizer, on a GPU of this share of its state."""
+    model, capacity = network(), int(share * STATE_BYTES)
+    with small_gpu(capacity) as allocator:
+        config = overbrim.Config(device_memory=capacity, timeout=60, **options)
+        yield *overbrim.prepare(model, adamw(model), config), allocator
+
+
 def train_within(share, rows, **options):
     """Train on batches of the given heights; return the state's device bytes after each."""
     rank, count = place()
-    capacity, plain, history = int(share * STATE_BYTES), network(), []
-    model, plain_optimizer = copy.deepcopy(plain), adamw(plain)
-    with small_gpu(capacity) as allocator:
-        config = overbrim.Config(device_memory=capacity, timeout=60, **options)
-        _, optimizer = overbrim.prepare(model, adamw(model), config)
+    plain, history = network(), []
+    plain_optimizer = adamw(plain)
+    with prepared_within(share, **options) as (model, optimizer, allocator):
         for height in rows:
             batches = torch.randn(count, height, WIDTH)
             with allocator:
@@ -75,7 +81,7 @@ def train_within(share, rows, **options):
                 each.zero_grad()
             history.append(overbrim.stats(model))
         torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-5)
-    return history, allocator.highest / capacity
+    return history, allocator.highest / allocator.capacity
 
 
 @on_cpu
@@ -111,10 +117,8 @@ def test_growing_batch_spills_what_the_host_cannot_take(ranks, tmp_path, count, 
 def first_step_within(share, heights, **options):
     """Accumulate over these heights, and return the state's host bytes before and after each."""
     rank, count = place()
-    capacity, plain, model, history = int(share * STATE_BYTES), network(), network(), []
-    with small_gpu(capacity) as allocator:
-        config = overbrim.Config(device_memory=capacity, timeout=60, **options)
-        prepared = overbrim.prepare(model, adamw(model), config)
+    plain, history = network(), []
+    with prepared_within(share, **options) as (model, optimizer, allocator):
         history.append(overbrim.stats(model).host_bytes)
         for height in heights:
             batches = torch.randn(count, height, WIDTH)
@@ -125,7 +129,7 @@ def first_step_within(share, heights, **options):
             history.append(overbrim.stats(model).host_bytes)
         for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
             torch.testing.assert_close(ours.grad.clone(), theirs.grad, rtol=1e-5, atol=1e-6)
-        prepared[1].step()
+        optimizer.step()
     return history
 
 
@@ -152,10 +156,7 @@ def test_a_large_first_batch_gets_room(ranks, count, share, height, word, before
 @pytest.mark.parametrize("word", ["auto", "keep"])
 def test_the_order_of_uneven_micro_batches_changes_no_plan(word):
     def planned(heights):
-        model, capacity = network(), int(1.1 * STATE_BYTES)
-        with small_gpu(capacity) as allocator:
-            config = overbrim.Config(device_memory=capacity, activations=word)
-            _, optimizer = overbrim.prepare(model, adamw(model), config)
+        with prepared_within(1.1, activations=word) as (model, optimizer, allocator):
             for _ in range(2):
                 for height in heights:
                     with allocator:
@@ -169,13 +170,11 @@ def test_the_order_of_uneven_micro_batches_changes_no_plan(word):
 
 def moves_with_uneven_ranks():
     heights = [[256, 2, 2, 256, 2, 256], [2, 2, 128, 2, 128, 2]][place()[0]]
-    model, capacity, moved = network(), int(0.7 * STATE_BYTES), []
+    moved = []
     with (
-        small_gpu(capacity) as allocator,
         mock.patch.object(pilot, "migrate", wraps=migrate) as spy,
+        prepared_within(0.7) as (model, optimizer, allocator),
     ):
-        config = overbrim.Config(device_memory=capacity, timeout=60)
-        _, optimizer = overbrim.prepare(model, adamw(model), config)
         for height in heights:
             with allocator:
                 model(torch.ones(height, WIDTH)).square().mean().backward()

@@ -14,7 +14,7 @@ from overbrim import lazy
 from overbrim.forecast import machine
 from overbrim.planning.rates import Rates
 from overbrim.platform import rates
-from tests.support.metered import small_gpu
+from tests.support.metered import on_cpu, small_gpu
 
 WIDTH, ROWS, DEPTH = 64, 512, 6
 BUDGETS = {"device_memory": "8GiB", "host_memory": "8GiB"}
@@ -188,7 +188,7 @@ def test_a_frozen_model_and_one_without_inputs():
     assert unknown.step_seconds is None and "Without example_inputs" in str(unknown)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that the CPU is a GPU")
+@on_cpu
 @pytest.mark.parametrize("spills", [False, True])
 @pytest.mark.parametrize("share", [1.5, 1.25, 1.1, 1.0])
 def test_without_inputs_the_answer_is_that_of_prepare(share, spills, tmp_path):

@@ -4,6 +4,7 @@ import weakref
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -11,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 from overbrim.platform import devices
 from overbrim.platform.meter import Reading
 from tests.support.late import LateDevice
+
+on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that the CPU is a GPU")
 
 
 class Allocator(TorchDispatchMode):
