@@ -14,9 +14,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import overbrim
-from overbrim.activations import parcels
+from overbrim.activations import offloaded_tensors
 from overbrim.activations.blocks import BlockCall, Mode
-from overbrim.platform import internals
+from overbrim.platform.torch_private import internals
 from tests.activations.driving import Count, Driver, assert_identical, gradients
 from tests.support import training
 from tests.support.models import llama, tokens
@@ -70,7 +70,7 @@ def test_what_is_done_and_reported(mode):
     assert driver.asked == [0, 1, 2]
     assert driver.calls == [BlockCall(mode, 140, None if mode is Mode.KEEP else 800)] * 3
     assert products.count == (6 if mode is Mode.KEEP else 9)  # A replay skips the last product.
-    assert parcels.host_bytes() == (3 * 140 if mode is Mode.OFFLOAD else 0)
+    assert offloaded_tensors.host_bytes() == (3 * 140 if mode is Mode.OFFLOAD else 0)
 
 
 def test_keep_sets_no_saved_tensor_hooks():
@@ -85,7 +85,7 @@ def test_the_last_input_is_sent_for_when_backward_starts():
     model, early = stack().append(nn.Tanh()), []
     Driver(model, Mode.OFFLOAD)
     out = model(rows())
-    (newest,) = parcels.newest()
+    (newest,) = offloaded_tensors.newest()
     out.grad_fn.register_hook(lambda *_: early.append(newest()._arriving is not None))
     out.sum().backward()
     assert early == [True]

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import overbrim
 from overbrim import rng
-from overbrim.activations import parcels, streams
+from overbrim.activations import offloaded_tensors, rng_state
 from tests.support import training
 from tests.support.training_cases import Case, _regress, device
 
@@ -46,9 +46,9 @@ def in_streams(call, layer, x):
 
 
 def in_the_current_stream(call, layer, x):
-    streams.switch("a")
+    rng_state.switch("a")
     x = call(noisy, layer, x)
-    streams.switch("b")
+    rng_state.switch("b")
     return x
 
 
@@ -137,7 +137,7 @@ def outcome(scenario, call, differentiate):
     leaves = [x, *layer.parameters()]
     differentiate(out.square().sum(), leaves)
     grads = [leaf.grad for leaf in leaves]
-    return out, grads, list(layer.buffers()), streams.snapshot(), random.random()
+    return out, grads, list(layer.buffers()), rng_state.snapshot(), random.random()
 
 
 @both
@@ -203,18 +203,20 @@ def chain(numel, fn=torch.sin):
 
 
 def test_host_buffers_are_exact_and_used_again(monkeypatch):
-    sizes, allocate = [], parcels.host_zeros
-    monkeypatch.setattr(parcels, "host_zeros", lambda n, *a: sizes.append(n) or allocate(n, *a))
+    sizes, allocate = [], offloaded_tensors.host_zeros
+    monkeypatch.setattr(
+        offloaded_tensors, "host_zeros", lambda n, *a: sizes.append(n) or allocate(n, *a)
+    )
     for numel in (1001, 1001, 500, 2002, 1001):
         chain(numel).backward()
     assert sizes == [4004] * 3 + [8008] * 3
-    assert parcels.host_bytes() == 3 * 8008
+    assert offloaded_tensors.host_bytes() == 3 * 8008
 
 
 def test_inputs_are_sent_for_one_call_ahead(monkeypatch):
     events = []
     loss = chain(4, lambda x: events.append("run") or x.sin())
-    (depot,) = parcels._depots.values()
+    (depot,) = offloaded_tensors._depots.values()
     run = depot.device.upload.run
     monkeypatch.setattr(depot.device.upload, "run", lambda *a: events.append("up") or run(*a))
     loss.backward()

@@ -4,7 +4,7 @@ from safetensors.torch import load, save
 
 import overbrim
 from overbrim import rng
-from overbrim.activations import streams
+from overbrim.activations import rng_state
 from tests.support.training_cases import device
 
 pytestmark = pytest.mark.any_device
@@ -41,21 +41,21 @@ def test_streams_continue_and_leave_each_other_alone():
 def test_a_snapshot_brings_back_every_stream_and_the_current_one():
     rng.add("a/b", 1)
     rng.add("é", 2)
-    streams.switch("é")
+    rng_state.switch("é")
     draw()
 
     def go_on():
         found = [draw()]
         for name in ("a/b", None):
-            streams.switch(name)
+            rng_state.switch(name)
             found.append(draw())
         return found
 
-    file = save(streams.snapshot())
+    file = save(rng_state.snapshot())
     expected = go_on()
     rng.reset()
-    streams.restore(load(file))
-    assert streams.current() == "é"
+    rng_state.restore(load(file))
+    assert rng_state.current() == "é"
     assert go_on() == expected
 
 
@@ -64,7 +64,7 @@ def test_reset_inside_a_block():
     rng.add("b", 1)
     with rng.use("a"), rng.use("b"):
         rng.reset()
-    assert (streams.names(), streams.current()) == ([], None)
+    assert (rng_state.names(), rng_state.current()) == ([], None)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from torch import nn
 
 from overbrim.chunks.chunk import Chunk, Presence, placeholder
 from overbrim.chunks.slot import Slot
-from overbrim.parallel.group import Group
+from overbrim.distributed.group import Group
 
 
 def chunk_on(rank=0, size=1):

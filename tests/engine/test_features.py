@@ -234,7 +234,7 @@ def check_dropping():
     _, optimizer = prepare(model, adamw(model), **STREAMED)
     language_loss(model, torch.Generator(), 0, 0).backward()
     optimizer.step()
-    chunks = optimizer.stepper.engine.chunks
+    chunks = optimizer.optimizer_step.engine.chunks
     stored = [weakref.ref(chunk.shard.weights.untyped_storage()) for chunk in chunks]
     kept = model.lm_head.weight
     assert set(threading.enumerate()) - before

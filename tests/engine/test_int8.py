@@ -8,7 +8,7 @@ from torch import nn
 
 import overbrim
 from overbrim.kernels import codes
-from overbrim.optim import moments, workers
+from overbrim.optim import host_update, moments
 from tests.checkpoints.runs import Run, assert_identical
 from tests.engine.test_optimizers import muon_and_adamw
 from tests.support.models import llama
@@ -78,7 +78,7 @@ def check_layouts(name):
 
 @pytest.mark.parametrize(("count", "name"), [(1, "step_branch"), (2, "scalar_parameter")])
 def test_neither_tier_nor_chunk_size_changes_the_result(ranks, monkeypatch, count, name):
-    monkeypatch.setattr(workers, "TASK_NUMEL", codes.BLOCK_NUMEL)
+    monkeypatch.setattr(host_update, "TASK_NUMEL", codes.BLOCK_NUMEL)
     on_ranks(ranks, count, check_layouts, name)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 import overbrim
 from overbrim import Config
 from overbrim.config import parse_size
-from overbrim.parallel.group import Group, LinkBroken
+from overbrim.distributed.group import CollectiveError, Group
 from tests.support.training import STATE_ON_DISK, adamw, place, prepare
 
 
@@ -139,7 +139,7 @@ def test_import_needs_no_transformers():
 def prepare_after_failing_to_connect():
     model = nn.Linear(3, 3)
     with (
-        mock.patch.object(Group, "connect", side_effect=LinkBroken("no shared memory")),
+        mock.patch.object(Group, "connect", side_effect=CollectiveError("no shared memory")),
         pytest.raises(overbrim.RankFailure, match=r"cannot connect.*no shared memory"),
     ):
         prepare(model, adamw(model))

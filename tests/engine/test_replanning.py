@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import overbrim
-from overbrim.engine import pilot
+from overbrim.engine import replanner
 from overbrim.engine.migration import migrate
-from overbrim.optim.adam import TunedAdam
-from overbrim.planning.placement import Placement, Plan, Tier
-from overbrim.platform import internals
+from overbrim.optim.adam import FusedAdamUpdater
+from overbrim.placement import Placement, Plan, Tier
+from overbrim.platform.torch_private import internals
 from tests.engine.test_loop import Pair
 from tests.support.metered import on_cpu, small_gpu
 from tests.support.models import gpt2
@@ -172,7 +172,7 @@ def moves_with_uneven_ranks():
     heights = [[256, 2, 2, 256, 2, 256], [2, 2, 128, 2, 128, 2]][place()[0]]
     moved = []
     with (
-        mock.patch.object(pilot, "migrate", wraps=migrate) as spy,
+        mock.patch.object(replanner, "migrate", wraps=migrate) as spy,
         prepared_within(0.7) as (model, optimizer, allocator),
     ):
         for height in heights:
@@ -235,8 +235,8 @@ def check_random_moves(name, precision):
     case, chance = CASES[name], random.Random(place()[0])
 
     def loss(model, *arguments):
-        engine = overbrim.engine.prepare.engine_of(model, "the test")
-        movable = [c for c in engine.chunks if c.shard.trainable or engine.team.size == 1]
+        engine = overbrim.engine.init.prepare.engine_of(model, "the test")
+        movable = [c for c in engine.chunks if c.shard.trainable or engine.mesh.size == 1]
         placements = {c: chance.choice(TRAINED if c.shard.trainable else FROZEN) for c in movable}
         with internals.plain_torch():
             disk = {"disk_bytes": 1, "staging_bytes": 40960}
@@ -258,7 +258,7 @@ def test_move_between_micro_batches_revives_no_old_gradient():
     pair.backward()
     pair.step()
     pair.both(lambda model, _: model[0](pair.batch(0)).sum().backward())
-    engine = pair.optimizer.stepper.engine
+    engine = pair.optimizer.optimizer_step.engine
     plan = Plan(placements=(), device_bytes=0, host_bytes=0, **BUFFERS)
     with internals.plain_torch():
         assert migrate(engine, dict.fromkeys(engine.chunks, Placement(Tier.HOST, True)), plan)
@@ -281,8 +281,8 @@ def test_a_plan_that_fills_the_device_is_not_made_again():
     model, capacity = nn.Sequential(*(nn.Linear(64, 64) for _ in range(200))), 8 << 20
     with (
         small_gpu(capacity) as allocator,
-        mock.patch("overbrim.planning.step._MARGIN_BYTES", capacity // 1000),
-        mock.patch.object(pilot, "migrate", wraps=migrate) as moves,
+        mock.patch("overbrim.planner.step._MARGIN_BYTES", capacity // 1000),
+        mock.patch.object(replanner, "migrate", wraps=migrate) as moves,
     ):
         config = overbrim.Config(device_memory=capacity, chunk_size=65 * 64 * 4, activations="keep")
         _, optimizer = overbrim.prepare(model, adamw(model), config)
@@ -296,7 +296,7 @@ def test_a_plan_that_fills_the_device_is_not_made_again():
 
 @on_cpu
 def test_an_allocation_that_the_update_did_without_is_no_failed_batch():
-    model, step = network(), TunedAdam.step
+    model, step = network(), FusedAdamUpdater.step
 
     def refused_once(*arguments):
         allocator.failures += 1
@@ -304,8 +304,8 @@ def test_an_allocation_that_the_update_did_without_is_no_failed_batch():
 
     with (
         small_gpu(STATE_BYTES) as allocator,
-        mock.patch.object(TunedAdam, "step", refused_once),
-        mock.patch.object(pilot, "migrate", wraps=migrate) as moves,
+        mock.patch.object(FusedAdamUpdater, "step", refused_once),
+        mock.patch.object(replanner, "migrate", wraps=migrate) as moves,
     ):
         _, optimizer = overbrim.prepare(model, adamw(model))
         for _ in range(3):

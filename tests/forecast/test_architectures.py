@@ -9,7 +9,7 @@ from overbrim.cli.bench.prediction import predict
 from overbrim.cli.bench.report import compare
 from overbrim.cli.bench.workloads import WORKLOADS
 from overbrim.forecast import machine
-from overbrim.planning.rates import Rates
+from overbrim.planner.rates import Rates
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import overbrim
 from overbrim import lazy
 from overbrim.forecast import machine
-from overbrim.planning.rates import Rates
-from overbrim.platform import rates
+from overbrim.planner.rates import Rates
+from overbrim.platform import gpu_rates
 from tests.support.metered import on_cpu, small_gpu
 
 WIDTH, ROWS, DEPTH = 64, 512, 6
@@ -205,7 +205,7 @@ def test_without_inputs_the_answer_is_that_of_prepare(share, spills, tmp_path):
 
     def prepared(*arguments):
         model, optimizer = overbrim.prepare(*arguments)
-        file = optimizer.stepper.engine.tiers._file
+        file = optimizer.optimizer_step.engine.tiers._file
         return overbrim.stats(model).host_bytes, file.size_bytes if file else 0
 
     found = answer(overbrim.plan)
@@ -239,8 +239,8 @@ def test_refusals_name_their_cause(arguments, error, words):
 def test_the_measurements_that_need_no_gpu_run():
     host = torch.device("cpu")
     assert machine.host_update_bytes_per_second() > 0
-    assert rates.matmul_flops_per_second(host, torch.float32, size=64) > 0
-    assert rates.memory_bytes_per_second(host, 1 << 16) > 0
+    assert gpu_rates.matmul_flops_per_second(host, torch.float32, size=64) > 0
+    assert gpu_rates.memory_bytes_per_second(host, 1 << 16) > 0
 
 
 @pytest.mark.gpu

@@ -98,7 +98,7 @@ def assert_same(ours, stock, tolerance=1e-5):
 
 
 def no_whole_copies():
-    return mock.patch("overbrim.engine.masters.whole_master", side_effect=AssertionError)
+    return mock.patch("overbrim.engine.state_dict.whole_master", side_effect=AssertionError)
 
 
 def _fit_save_resume(folder):

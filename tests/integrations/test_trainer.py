@@ -10,7 +10,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 import overbrim
-from overbrim.engine.prepare import engine_of
+from overbrim.engine.init.prepare import engine_of
 from overbrim.integrations.transformers import Trainer, TrainerMixin
 from tests.support.models import VOCAB, gpt2, llama
 from tests.support.training import STREAMED, on_ranks, place
@@ -86,7 +86,7 @@ def barrier():
 
 def no_whole_copies():
     """Every whole state dict of a prepared model is built from these."""
-    return mock.patch("overbrim.engine.masters.whole_master", side_effect=AssertionError)
+    return mock.patch("overbrim.engine.state_dict.whole_master", side_effect=AssertionError)
 
 
 def _train_save_resume(folder):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from overbrim.lazy import compute, lazy_init
-from overbrim.lazy.twister import STATE_WORDS, jumped
+from overbrim.lazy.mt19937_jump import STATE_WORDS, jumped
 from tests.lazy.comparing import build_both, same_bits
 
 DRAWS = {

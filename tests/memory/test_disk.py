@@ -10,10 +10,10 @@ import torch
 
 import overbrim
 from overbrim.memory import arrays
-from overbrim.memory.crew import Crew
 from overbrim.memory.disk import Disk
 from overbrim.memory.diskfile import DiskFile
-from overbrim.planning.spill import PAGE_BYTES
+from overbrim.memory.thread_pool import Crew
+from overbrim.planner.spill import PAGE_BYTES
 from overbrim.platform.devices import open_device
 from tests.support.disks import open_files
 from tests.support.training_cases import device

@@ -10,29 +10,30 @@ from unittest import mock
 
 import torch
 
-from overbrim.platform import devices, internals
+from overbrim.platform import devices
+from overbrim.platform.torch_private import internals
 
 
-class LateMark(devices.Mark):
-    def __init__(self, lane):
-        self.lane, self.count = lane, lane.queued
+class LateEvent(devices.Event):
+    def __init__(self, stream):
+        self.stream, self.count = stream, stream.queued
 
-    def reached(self):
-        return self.lane.finished >= self.count
+    def query(self):
+        return self.stream.finished >= self.count
 
-    def hold(self):
-        with self.lane.lock, internals.plain_torch():
-            while not self.reached():
-                work, after = self.lane.queue.popleft()
-                for mark in after:
-                    mark.hold()
+    def wait(self):
+        with self.stream.lock, internals.plain_torch():
+            while not self.query():
+                work, after = self.stream.queue.popleft()
+                for event in after:
+                    event.wait()
                 work()
-                self.lane.finished += 1
+                self.stream.finished += 1
 
-    block = hold
+    synchronize = wait
 
 
-class LateLane(devices.Lane):
+class LateStream(devices.Stream):
     def __init__(self, lock):
         self.lock, self.queue, self.queued, self.finished = lock, deque(), 0, 0
 
@@ -41,16 +42,16 @@ class LateLane(devices.Lane):
             self.queue.append((work, list(after)))
             self.queued += 1
         if now:
-            self.mark().hold()
-        return self.mark()
+            self.record_event().wait()
+        return self.record_event()
 
-    def mark(self):
-        return LateMark(self)
+    def record_event(self):
+        return LateEvent(self)
 
 
 class LateDevice(devices.Device):
-    def new_lane(self):
-        return LateLane(threading.RLock())
+    def new_stream(self):
+        return LateStream(threading.RLock())
 
     def empty(self, numel, dtype):
         buffer = super().empty(numel, dtype)

@@ -81,6 +81,6 @@ def small_gpu(capacity):
 
     with (
         mock.patch.object(devices, "open_device", Metered),
-        mock.patch("overbrim.planning.step._MARGIN_BYTES", capacity // 100),
+        mock.patch("overbrim.planner.step._MARGIN_BYTES", capacity // 100),
     ):
         yield allocator

@@ -1,6 +1,1 @@
-"""Random streams, recomputation and offloading of activations."""
-
-from overbrim.activations import rng
-from overbrim.activations.recomputation import recompute
-
-__all__ = ["recompute", "rng"]
+"""What is kept for backward: recomputation, offloading, and the random streams they rely on."""

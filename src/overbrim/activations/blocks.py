@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overbrim.activations import parcels
-from overbrim.activations.arguments import Arguments
-from overbrim.activations.bystanders import Bystanders, without_hooks
-from overbrim.activations.call import Call
-from overbrim.activations.detours import Detour, Handler, outermost_attribute
-from overbrim.activations.finding import find_blocks, find_places
+from overbrim.activations import offloaded_tensors
+from overbrim.activations.block_search import find_blocks, find_places
+from overbrim.activations.forward_wrapper import Detour, Handler, outermost_attribute
 from overbrim.activations.huggingface import CHECKPOINT, checkpoints_itself, offload_checkpoint
-from overbrim.activations.passes import is_checkpointed
-from overbrim.activations.state import State
-from overbrim.planning.activations import Mode
-from overbrim.platform import internals, recomputation
+from overbrim.activations.recompute.call import Call
+from overbrim.activations.recompute.call_arguments import Arguments
+from overbrim.activations.recompute.first_pass import is_checkpointed
+from overbrim.activations.recompute.module_state import State
+from overbrim.activations.recompute.user_hooks import UserHooks, without_hooks
+from overbrim.planner.activation_profile import Mode
+from overbrim.platform.torch_private import internals, recomputation
 
 __all__ = ["BlockCall", "Blocks", "Mode", "find_blocks"]
 
@@ -58,7 +58,7 @@ def _run(
     call = Call(type(module).__name__, arguments, state)
     # Around ``forward``, the block's own hooks are outside.
     hooked = state.modules if outermost_attribute(module) != "forward" else state.modules[1:]
-    hooks, again = Bystanders(hooked, call.first), without_hooks(function, hooked)
+    hooks, again = UserHooks(hooked, call.first), without_hooks(function, hooked)
     own, offload = arguments.flowing(), mode is Mode.OFFLOAD
     with hooks.probed(compiled=call.compiled):
         result = call.run(function, args, kwargs, again=again, own=own, offload=offload)
@@ -88,7 +88,7 @@ class _ModelHook:
 
 def _fetch_when_backward_starts(args: Any, output: Any) -> None:
     """Each block sends for the inputs of the one before it, which leaves the last block's."""
-    waiting = [ref for ref in parcels.newest() if ref() is not None]
+    waiting = [ref for ref in offloaded_tensors.newest() if ref() is not None]
 
     def fetch(grad: Tensor) -> None:
         while waiting:

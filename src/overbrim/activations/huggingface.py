@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overbrim.activations import parcels
-from overbrim.activations.passes import Pass, is_checkpointed
-from overbrim.activations.tickets import await_shipment
-from overbrim.activations.watch import Versions
+from overbrim.activations import offloaded_tensors
+from overbrim.activations.recompute.first_pass import Pass, is_checkpointed
+from overbrim.activations.recompute.saved_tensors import await_shipment
+from overbrim.activations.recompute.side_effects import Versions
 
 CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -28,9 +28,9 @@ def offload_checkpoint(
     """Saved-tensor hooks around a checkpoint of either kind see just its inputs."""
     hidden = next((each for each in args if isinstance(each, Tensor)), None)
     idle = not torch.is_grad_enabled() or is_checkpointed()
-    if idle or hidden is None or not parcels.can_travel(hidden):
+    if idle or hidden is None or not offloaded_tensors.can_travel(hidden):
         return checkpoint(*args, **kwargs)
-    first, versions, shipment = Pass(), Versions([hidden]), parcels.Shipment([hidden])
+    first, versions, shipment = Pass(), Versions([hidden]), offloaded_tensors.Shipment([hidden])
     try:
         result = first.run(checkpoint, args, kwargs)
     finally:

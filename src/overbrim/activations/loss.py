@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overbrim.platform import internals
+from overbrim.platform.torch_private import internals
 
 # Enough rows to fill a GPU with one kernel, and few enough slices that launches stay hidden.
 _SLICE_NUMEL = 1 << 25

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from overbrim.activations import streams
+from overbrim.activations import rng_state
 
 __all__ = ["add", "reset", "use"]
 
@@ -15,21 +15,21 @@ def add(name: str, seed: int) -> None:
 
     Pass ``seed + rank`` for a stream that differs between ranks.
     """
-    streams.add(name, seed)
+    rng_state.add(name, seed)
 
 
 @contextmanager
 def use(name: str) -> Iterator[None]:
     """Draw from the named stream inside the block. It goes on from where it was last left."""
-    before = streams.current()
-    streams.switch(name)
+    before = rng_state.current()
+    rng_state.switch(name)
     try:
         yield
     finally:
-        if before is None or before in streams.names():  # The block may have called reset.
-            streams.switch(before)
+        if before is None or before in rng_state.names():  # The block may have called reset.
+            rng_state.switch(before)
 
 
 def reset() -> None:
     """Forget all streams. Torch's generators go on from where they are."""
-    streams.reset()
+    rng_state.reset()

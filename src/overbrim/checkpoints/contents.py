@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from overbrim.checkpoints.subject import Optimizers, prepared_optimizers, unwrap
+from overbrim.checkpoints.arguments import Optimizers, prepared_optimizers, unwrap
 from overbrim.chunks.slot import Slot
 from overbrim.engine.engine import Engine
-from overbrim.optim.local import Local
+from overbrim.optim.local_param import LocalParam
 
 _NOT_SETTINGS = ("params", "param_names")
 
@@ -20,13 +20,13 @@ class Contents:
     def __init__(self, model: nn.Module, optimizer: Optimizers, engine: Engine, call: str) -> None:
         self.model, self.engine = unwrap(model), engine
         self.optimizers = prepared_optimizers(optimizer, engine, call)
-        owners: dict[int, Slot | Local] = {**engine.slots, **engine.locals}
+        owners: dict[int, Slot | LocalParam] = {**engine.slots, **engine.locals}
         named = ((id(param), name) for name, param in self.model.named_parameters())
         self.names = {key: name for key, name in named if key in owners}
         # Ignored parameters may lie outside the model.
         self.names |= {key: owner.name for key, owner in owners.items() if key not in self.names}
         self.parameters = {name: owners[key] for key, name in self.names.items()}
-        self.stepped = {slot for each in self.optimizers for slot in each.stepper.slots}
+        self.stepped = {slot for each in self.optimizers for slot in each.optimizer_step.slots}
         # Buffers and extra state. It stays the dict that torch made, with its module versions.
         self.state = self.model.state_dict(keep_vars=True)
         for key in [key for key, value in self.state.items() if id(value) in owners]:

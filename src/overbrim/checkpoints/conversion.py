@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from overbrim.checkpoints.tensorfile import Entry
-from overbrim.platform import internals
+from overbrim.platform.torch_private import internals
 
 Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from overbrim.checkpoints import background, huggingface
-from overbrim.checkpoints.attempt import Attempt
+from overbrim.checkpoints.arguments import PathLike, as_folder, unwrap
+from overbrim.checkpoints.collective_errors import Attempt
 from overbrim.checkpoints.conversion import stand_ins
 from overbrim.checkpoints.gathering import Gatherer
 from overbrim.checkpoints.staging import Staging, exclusive, sync
-from overbrim.checkpoints.subject import PathLike, as_folder, unwrap
 from overbrim.checkpoints.tensorfile import FORMAT_CODES, Entry, aligned, header
 from overbrim.engine.engine import Engine
-from overbrim.engine.prepare import engine_of
+from overbrim.engine.init.prepare import engine_of
 from overbrim.errors import InvalidInput, Unsupported
 
 SHARD_BYTES = 5 * 10**9
@@ -39,7 +39,7 @@ def export(path: PathLike, model: nn.Module, dtype: torch.dtype | None = None) -
     defaults to what each tensor had before ``prepare``. Rank 0 writes.
     """
     engine = engine_of(model, "export")
-    attempt, exchange = Attempt(f"export to {path}"), engine.team.everyone.exchange_objects
+    attempt, exchange = Attempt(f"export to {path}"), engine.exchange_objects
     gatherer, folder, staging = Gatherer(engine), Path(), None
     with ExitStack() as cleanup:
         with attempt.catch():
@@ -48,7 +48,7 @@ def export(path: PathLike, model: nn.Module, dtype: torch.dtype | None = None) -
                 raise InvalidInput(f"dtype is {dtype!r}. Give None or one of {_DTYPES}.")
             job = _Export(unwrap(model), engine, gatherer, dtype)
             background.settle()
-            if engine.team.rank == 0:
+            if engine.rank == 0:
                 staging = Staging(folder)
                 cleanup.callback(staging.close)
                 job.plan(staging)

@@ -21,8 +21,8 @@ class Gatherer:
     """Rank 0 asks for each block, so it may stop at any point without stranding the others."""
 
     def __init__(self, engine: Engine) -> None:
-        self._group = engine.team.everyone
-        self._slots = {slot.name: slot for slot in engine.slots.values()}
+        self._group = engine.mesh.world
+        self._slots = {slot.name: slot for slot in engine.all_slots()}
 
     @contextmanager
     def asking(self) -> Iterator[None]:

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from overbrim.activations import streams
+from overbrim.activations import rng_state
 
 
 def capture() -> dict[str, Any]:
     """Torch's generators are ``cpu/`` and ``cuda/``, and a named stream's name follows that."""
     version, words, gauss = random.getstate()
-    states: dict[str, Any] = streams.snapshot()
+    states: dict[str, Any] = rng_state.snapshot()
     del states["current"]  # Which stream is in use is up to the program that loads.
     return states | {
         "python": (version, np.array(words, dtype=np.uint32), gauss),
@@ -28,7 +28,7 @@ def capture() -> dict[str, Any]:
 def restore(states: Mapping[str, Any]) -> None:
     """Generators that ``states`` does not name go on as they were."""
     if torch_states := {name: state for name, state in states.items() if "/" in name}:
-        streams.restore(streams.snapshot() | torch_states)
+        rng_state.restore(rng_state.snapshot() | torch_states)
     if "python" in states:
         version, words, gauss = states["python"]
         random.setstate((version, tuple(words.tolist()), gauss))
@@ -38,12 +38,12 @@ def restore(states: Mapping[str, Any]) -> None:
 
 def check(states: Mapping[str, Any]) -> None:
     """Raise if a generator does not take its state, and leave them all as they were."""
-    before, point = capture(), streams.capture()
+    before, point = capture(), rng_state.capture()
     try:
         restore(states)
     finally:
         restore({name: before[name] for name in ("python", "numpy")})
-        streams.rewind(point)
+        rng_state.rewind(point)
 
 
 def fingerprints() -> dict[str, bytes]:

@@ -11,16 +11,16 @@ from typing import Any
 from torch import nn
 
 from overbrim.checkpoints import background, generators, restoring
-from overbrim.checkpoints.attempt import Attempt
+from overbrim.checkpoints.arguments import Optimizers, PathLike, as_folder
+from overbrim.checkpoints.collective_errors import Attempt
 from overbrim.checkpoints.contents import Contents
 from overbrim.checkpoints.matching import Matcher
 from overbrim.checkpoints.reader import Reader
-from overbrim.checkpoints.subject import Optimizers, PathLike, as_folder
 from overbrim.checkpoints.values import Stored, decode
 from overbrim.chunks.slot import Slot
-from overbrim.engine.prepare import engine_of
-from overbrim.engine.stepper import Stepper
-from overbrim.optim.local import Local
+from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.optimizer_step import OptimizerStep
+from overbrim.optim.local_param import LocalParam
 
 
 def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
@@ -30,7 +30,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
     another model or optimizer, raises ``CheckpointError`` on every rank and changes nothing.
     """
     engine = engine_of(model, "load")
-    attempt, exchange = Attempt(f"load {path}"), engine.team.everyone.exchange_objects
+    attempt, exchange = Attempt(f"load {path}"), engine.exchange_objects
     count, data, prints = 0, None, {}
     with attempt.catch():
         background.settle()
@@ -47,7 +47,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
                 prints = generators.fingerprints()
             attempt.agree(exchange, checkpoint=data)
             with attempt.catch():
-                reader.verify(engine.team.rank, engine.team.size)
+                reader.verify(engine.rank, engine.world_size)
             first_prints = attempt.share(exchange, prints)[0]
             with attempt.catch():
                 reader.index()
@@ -71,10 +71,10 @@ class _Load:
 
     def __init__(self, folder: Path, contents: Contents, reader: Reader) -> None:
         self._contents, self._reader, self._engine = contents, reader, contents.engine
-        self._matcher, team = Matcher(folder, contents), contents.engine.team
-        self._same_ranks = reader.manifest.ranks == team.size
+        self._matcher, mesh = Matcher(folder, contents), contents.engine.mesh
+        self._same_ranks = reader.manifest.ranks == mesh.size
         self._first = reader.record(0)
-        self.own = reader.record(team.rank) if team.rank and self._same_ranks else self._first
+        self.own = reader.record(mesh.rank) if mesh.rank and self._same_ranks else self._first
         # A checkpoint's optimizers may be left behind, and then the run is a new one.
         self._resuming = bool(contents.optimizers) or not self.own["optimizers"]
         masters = dict(self.own["parameters"])
@@ -86,19 +86,23 @@ class _Load:
         if contents.optimizers:
             self._matcher.check_optimizers(self.own["optimizers"])
 
-    def _states(self) -> Iterator[tuple[Stepper, Slot | Local, dict[str, Any]]]:
+    def _states(self) -> Iterator[tuple[OptimizerStep, Slot | LocalParam, dict[str, Any]]]:
         for i, optimizer in enumerate(self._contents.optimizers):
             for name in (n for g in optimizer.param_groups for n in self._contents.names_in(g)):
                 owner = self._contents.parameters[name]
                 record = self._first if isinstance(owner, Slot) else self.own
-                yield optimizer.stepper, owner, record["optimizers"][i]["state"].get(name, {})
+                yield (
+                    optimizer.optimizer_step,
+                    owner,
+                    record["optimizers"][i]["state"].get(name, {}),
+                )
 
     def read_small_values(self, in_step: set[str]) -> None:
         """Do all that may still fail. ``in_step``: the generators that now equal rank 0's."""
-        reader, where = self._reader, self._engine.device.where
+        reader, where = self._reader, self._engine.where
         tensors = [*self._masters.values(), *self.own["state"].values()]
-        for stepper, owner, state in self._states():
-            stepper.check_state(owner.param, restoring.outline(state))
+        for optimizer_step, owner, state in self._states():
+            optimizer_step.check_state(owner.param, restoring.outline(state))
             tensors += state.values()
         for stored in filter(None, map(Stored.decode, tensors)):
             reader.require(stored)
@@ -116,7 +120,7 @@ class _Load:
         self.extra = restoring.read_to(reader, where, self.own["extra"])
 
     def _read_generators(self, in_step: set[str]) -> dict[str, Any]:
-        rank, reader = self._engine.team.rank, self._reader
+        rank, reader = self._engine.rank, self._reader
         if rank < reader.manifest.ranks:
             record = self.own if self._same_ranks else reader.record(rank)
             return decode(record["rng"], reader.whole)
@@ -147,13 +151,13 @@ class _Load:
                 assert stored is not None
                 restoring.restore_master(owner, reader, stored)
         finally:
-            engine.weights_changed(list(engine.slots.values()))
-        for stepper, owner, state in self._states():
-            if isinstance(owner, Local):
+            engine.weights_changed(engine.all_slots())
+        for optimizer_step, owner, state in self._states():
+            if isinstance(owner, LocalParam):
                 whole = {key: decode(value, reader.whole) for key, value in state.items()}
-                stepper.load_whole_state(owner.param, whole)
+                optimizer_step.load_whole_state(owner.param, whole)
             elif owner in self._contents.stepped:
-                restoring.restore_slot_state(stepper, owner, reader, state)
+                restoring.restore_slot_state(optimizer_step, owner, reader, state)
         for group, settings in self._settings:
             group.update(settings)
         if self._resuming:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from overbrim.checkpoints.contents import Contents
 from overbrim.checkpoints.values import Stored
 from overbrim.errors import CheckpointError
-from overbrim.platform import internals
+from overbrim.platform.torch_private import internals
 
 _NAMES_SHOWN = 3
 _FIXES = {

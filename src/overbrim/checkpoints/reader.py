@@ -21,7 +21,8 @@ from overbrim.checkpoints.boxes import flat_index, stored_shape
 from overbrim.checkpoints.manifest import Manifest, damaged, record_name
 from overbrim.checkpoints.tensorfile import DTYPE_CODES
 from overbrim.checkpoints.values import Stored
-from overbrim.platform import checkpointing, resources
+from overbrim.platform import resources
+from overbrim.platform.torch_private import dcp
 
 _MOST_THREADS = 4
 
@@ -84,7 +85,7 @@ class Reader:
         for name in (name for name in self.manifest.files if name.endswith(".safetensors")):
             header_bytes = int.from_bytes(self._bytes(name, 0, 8), "little")
             table = json.loads(self._bytes(name, 8, header_bytes))
-            corners = checkpointing.saved_offsets(table.pop("__metadata__"))
+            corners = dcp.saved_offsets(table.pop("__metadata__"))
             for key, facts in table.items():
                 start, stop = facts["data_offsets"]
                 piece = _Piece(corners[key], name, 8 + header_bytes + start, stop - start)
@@ -113,7 +114,7 @@ class Reader:
             return values
         room, width = values.view(torch.uint8).numpy().data, stored.dtype.itemsize
         wanted = slice(part.start * width, part.stop * width)
-        for index, skip, filled in checkpointing.reshard(stored.key, self._spans(stored), wanted):
+        for index, skip, filled in dcp.reshard(stored.key, self._spans(stored), wanted):
             piece = self._pieces[stored.key][index]
             self._fill(room[filled], piece.file, piece.position + skip)
         return values

@@ -17,9 +17,9 @@ from overbrim.checkpoints.tensorfile import Entry
 from overbrim.checkpoints.values import Encoder
 from overbrim.chunks.shard import master_dtype
 from overbrim.chunks.slot import Slot
-from overbrim.engine.stepper import Stepper
+from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.memory.arrays import shifted
-from overbrim.optim.local import Local
+from overbrim.optim.local_param import LocalParam
 from overbrim.optim.updater import Piece
 
 
@@ -27,8 +27,8 @@ class Record:
     def __init__(self, contents: Contents, extra: Any) -> None:
         """Take the user's values. This may touch parameters, so it comes before the meeting."""
         self._contents, engine = contents, contents.engine
-        self._team = engine.team
-        self.encoder = Encoder(f"rank{self._team.rank}." if self._team.rank else "")
+        self._mesh = engine.mesh
+        self.encoder = Encoder(f"rank{self._mesh.rank}." if self._mesh.rank else "")
         encode = self.encoder.encode
         self.fields: dict[str, Any] = {
             "state": {key: encode(value, f"model.{key}") for key, value in contents.state.items()},
@@ -60,32 +60,36 @@ class Record:
         self.fields["ignored"] = [
             name
             for name, owner in parameters.items()
-            if isinstance(owner, Local) and owner.param.numel()
+            if isinstance(owner, LocalParam) and owner.param.numel()
         ]
         for i, optimizer in enumerate(self._contents.optimizers):
             saved = self.fields["optimizers"][i]
             states = {
-                name: self._state(optimizer.stepper, parameters[name], f"optimizer.{i}.{name}")
+                name: self._state(
+                    optimizer.optimizer_step, parameters[name], f"optimizer.{i}.{name}"
+                )
                 for group in saved["groups"]
                 for name in group["parameters"]
             }
             saved["state"] = {name: state for name, state in states.items() if state}
 
-    def _master(self, owner: Slot | Local, key: str) -> Any:
-        if isinstance(owner, Local):
+    def _master(self, owner: Slot | LocalParam, key: str) -> Any:
+        if isinstance(owner, LocalParam):
             return self.encoder.encode(owner.master(), key)
         chunk = owner.chunk
         dtype = master_dtype(chunk.dtype) if chunk.shard.trainable else chunk.dtype
         return self._sharded(owner, key, dtype, functools.partial(read_master, owner))
 
-    def _state(self, stepper: Stepper, owner: Slot | Local, key: str) -> dict[str, Any]:
+    def _state(
+        self, optimizer_step: OptimizerStep, owner: Slot | LocalParam, key: str
+    ) -> dict[str, Any]:
         encode = self.encoder.encode
-        if isinstance(owner, Local):
-            whole = stepper.whole_state(owner.param)
+        if isinstance(owner, LocalParam):
+            whole = optimizer_step.whole_state(owner.param)
             return {name: encode(value, f"{key}.{name}") for name, value in whole.items()}
         if owner not in self._contents.stepped:
             return {}
-        state = stepper.slot_state(owner)
+        state = optimizer_step.slot_state(owner)
         found = {name: encode(value, f"{key}.{name}") for name, value in state.shared.items()}
         for name, piece in state.pieces.items():
             read = functools.partial(_read_piece, piece, owner.span.start)
@@ -96,7 +100,7 @@ class Record:
         self, slot: Slot, key: str, dtype: torch.dtype, read: Callable[[slice], Tensor]
     ) -> Any:
         # Of the ranks that hold the same elements, the first writes them.
-        twins = self._team.everyone if slot.chunk.group.size == 1 else self._team.replicas
+        twins = self._mesh.world if slot.chunk.group.size == 1 else self._mesh.replicas
         whole = Entry(key, dtype, tuple(slot.shape), read)
         return self.encoder.add(whole, slot.span if twins.rank == 0 else None)
 

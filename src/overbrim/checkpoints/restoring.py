@@ -15,9 +15,9 @@ from overbrim.checkpoints.reader import Reader
 from overbrim.checkpoints.tensorfile import blocks
 from overbrim.checkpoints.values import Stored, decode
 from overbrim.chunks.slot import Slot
-from overbrim.engine.stepper import Stepper
+from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.memory.arrays import shifted
-from overbrim.optim.local import Local
+from overbrim.optim.local_param import LocalParam
 from overbrim.optim.updater import Piece, SlotState, elementwise_keys
 
 _BATCH_BYTES = 256 << 20
@@ -47,7 +47,7 @@ def restore_module_state(contents: Contents, reader: Reader, saved: Mapping[str,
     batch, batch_bytes = copy.copy(contents.state), 0  # The copy keeps the modules' versions.
     batch.clear()
     for position, (key, encoded) in enumerate(saved.items(), 1):
-        where = torch.device("cpu") if key in buffers else contents.engine.device.where
+        where = torch.device("cpu") if key in buffers else contents.engine.where
         batch[key] = read_to(reader, where, encoded)
         if (stored := Stored.decode(encoded)) is not None:
             batch_bytes += math.prod(stored.shape) * stored.dtype.itemsize
@@ -57,8 +57,8 @@ def restore_module_state(contents: Contents, reader: Reader, saved: Mapping[str,
             batch_bytes = 0
 
 
-def restore_master(owner: Slot | Local, reader: Reader, stored: Stored) -> None:
-    if isinstance(owner, Local):
+def restore_master(owner: Slot | LocalParam, reader: Reader, stored: Stored) -> None:
+    if isinstance(owner, LocalParam):
         owner.write_master(reader.whole(stored))
         return
     for part in blocks(owner.span, stored.dtype):
@@ -66,7 +66,7 @@ def restore_master(owner: Slot | Local, reader: Reader, stored: Stored) -> None:
 
 
 def restore_slot_state(
-    stepper: Stepper, slot: Slot, reader: Reader, saved: Mapping[str, Any]
+    optimizer_step: OptimizerStep, slot: Slot, reader: Reader, saved: Mapping[str, Any]
 ) -> None:
     def piece(stored: Stored | None) -> Piece:
         assert stored is not None
@@ -75,4 +75,4 @@ def restore_slot_state(
     keys = elementwise_keys(slot.shape, outline(saved))
     pieces = {key: piece(Stored.decode(saved[key])) for key in keys}
     shared = {key: decode(value, reader.whole) for key, value in saved.items() if key not in keys}
-    stepper.load_slot_state(slot, SlotState(pieces, shared))
+    optimizer_step.load_slot_state(slot, SlotState(pieces, shared))

@@ -8,17 +8,17 @@ from typing import Any, Literal, overload
 
 from torch import nn
 
-from overbrim.checkpoints import background, mailbox, manifest, writer
-from overbrim.checkpoints.attempt import Attempt, Exchange
+from overbrim.checkpoints import background, commit_protocol, manifest, writer
+from overbrim.checkpoints.arguments import Optimizers, PathLike, as_folder
 from overbrim.checkpoints.background import PendingSave
+from overbrim.checkpoints.collective_errors import Attempt, Exchange
 from overbrim.checkpoints.contents import Contents
 from overbrim.checkpoints.record import Record
 from overbrim.checkpoints.staging import Staging
-from overbrim.checkpoints.subject import Optimizers, PathLike, as_folder
+from overbrim.distributed.mesh import Mesh
 from overbrim.engine.engine import Engine
-from overbrim.engine.prepare import engine_of
+from overbrim.engine.init.prepare import engine_of
 from overbrim.errors import CheckpointError
-from overbrim.parallel.team import Team
 
 
 @overload
@@ -53,7 +53,7 @@ def save(
     ``result()`` on the returned object to know that the checkpoint is committed.
     """
     engine = engine_of(model, "save")
-    attempt, exchange = Attempt(f"save to {path}"), engine.team.everyone.exchange_objects
+    attempt, exchange = Attempt(f"save to {path}"), engine.exchange_objects
     folder, count = Path(), 0
     with attempt.catch():
         background.settle()
@@ -61,7 +61,7 @@ def save(
         record, count = Record(contents, extra), len(contents.optimizers)
     with engine.at_rest("save"), ExitStack() as on_failure:
         attempt.agree(exchange, path=str(folder), optimizers=count, wait=bool(wait))
-        job = _Save(attempt, folder, engine.team)
+        job = _Save(attempt, folder, engine.mesh)
         on_failure.callback(job.abandon)
         job.begin(record)
         if wait:
@@ -75,19 +75,19 @@ def save(
 
 
 class _Save:
-    def __init__(self, attempt: Attempt, folder: Path, team: Team) -> None:
-        self._attempt, self._folder, self._team = attempt, folder, team
+    def __init__(self, attempt: Attempt, folder: Path, mesh: Mesh) -> None:
+        self._attempt, self._folder, self._mesh = attempt, folder, mesh
         self._staging: Staging | None = None
         self._writer: writer.Writer | None = None
-        self._mailbox: mailbox.Mailbox | None = None
+        self._mailbox: commit_protocol.CommitProtocol | None = None
 
     def begin(self, record: Record) -> None:
-        attempt, exchange, data = self._attempt, self._team.everyone.exchange_objects, None
+        attempt, exchange, data = self._attempt, self._mesh.world.exchange_objects, None
         with attempt.catch():
             record.add_stored_state()
             parts = record.encoder.parts.values()
-            self._writer = writer.Writer(self._team.rank, record.fields, parts)
-            if self._team.rank == 0:
+            self._writer = writer.Writer(self._mesh.rank, record.fields, parts)
+            if self._mesh.rank == 0:
                 manifest.remove_orphans(self._folder)
                 self._staging = Staging(self._folder)
                 data = self._staging.new / manifest.data_name(self._staging.token)
@@ -96,7 +96,7 @@ class _Save:
         with attempt.catch():
             if not self._data.is_dir():
                 raise CheckpointError(
-                    f"Rank {self._team.rank} cannot see the folder that rank 0 made for "
+                    f"Rank {self._mesh.rank} cannot see the folder that rank 0 made for "
                     f"{self._folder}. Save to a file system that all ranks share."
                 )
             assert self._writer is not None
@@ -105,20 +105,20 @@ class _Save:
 
     def snapshot(self, engine: Engine) -> None:
         assert self._writer is not None
-        attempt, team = self._attempt, self._team
+        attempt, mesh = self._attempt, self._mesh
         reserve_bytes = 0
-        if team.size > 1:
+        if mesh.size > 1:
             # An in-place edit of weights needs this room, and must not fail for a save's sake.
             reserve_bytes = sum(chunk.nbytes for chunk in engine.chunks)
-            peers = team.everyone.exchange_objects(mailbox.identity())
+            peers = mesh.world.exchange_objects(commit_protocol.identity())
             with attempt.catch():
-                self._mailbox = mailbox.Mailbox(
-                    self._data.parents[1], self._data, team.rank, peers, team.timeout_seconds
+                self._mailbox = commit_protocol.CommitProtocol(
+                    self._data.parents[1], self._data, mesh.rank, peers, mesh.timeout_seconds
                 )
         if attempt.error is None:
             with attempt.catch():
-                self._writer.snapshot(engine.tiers.on_host, reserve_bytes)
-        attempt.share(team.everyone.exchange_objects)
+                self._writer.snapshot(engine.host_ledger, reserve_bytes)
+        attempt.share(mesh.world.exchange_objects)
 
     def finish(self, exchange: Exchange) -> None:
         assert self._writer is not None

@@ -18,7 +18,7 @@ from overbrim.checkpoints.staging import sync
 from overbrim.checkpoints.tensorfile import Entry, aligned, from_bytes, header
 from overbrim.memory.host import host_zeros
 from overbrim.memory.ledger import Ledger
-from overbrim.platform import checkpointing
+from overbrim.platform.torch_private import dcp
 
 CHECKSUM_BYTES = 16 << 20
 
@@ -44,7 +44,7 @@ class Writer:
         self._entries = {manifest.record_name(rank): [Entry.of("", text)]}
         for number, boxes in enumerate(_deal(parts)):
             entries = aligned([box.entry for box in boxes])
-            metadata = checkpointing.sharding_metadata({b.entry.key: b.corner for b in boxes})
+            metadata = dcp.sharding_metadata({b.entry.key: b.corner for b in boxes})
             start = Entry.of("", header(entries, metadata))
             self._entries[manifest.tensors_name(rank, number)] = [start, *entries]
         self._left_bytes = sum(e.nbytes for entries in self._entries.values() for e in entries)

@@ -9,10 +9,10 @@ from torch import Tensor, UntypedStorage
 
 from overbrim.chunks.shard import Shard
 from overbrim.chunks.slot import Slot
+from overbrim.distributed.group import Group
 from overbrim.memory.arrays import Array
-from overbrim.parallel.group import Group
-from overbrim.planning.placement import Placement, Tier
-from overbrim.platform import internals
+from overbrim.placement import Placement, Tier
+from overbrim.platform.torch_private import internals
 
 
 class Presence(enum.Enum):

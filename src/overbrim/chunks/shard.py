@@ -13,11 +13,11 @@ from torch import Tensor
 from overbrim.kernels.split import join, split
 from overbrim.memory import arrays
 from overbrim.memory.arrays import Array, blocks, editing, in_memory, read, shifted, write
-from overbrim.memory.crew import await_result
+from overbrim.memory.thread_pool import await_result
 from overbrim.memory.tiers import Tiers
-from overbrim.planning.placement import Placement, Tier
-from overbrim.platform import internals
-from overbrim.platform.devices import Mark
+from overbrim.placement import Placement, Tier
+from overbrim.platform.devices import Event
+from overbrim.platform.torch_private import internals
 
 if TYPE_CHECKING:
     from overbrim.chunks.chunk import Chunk
@@ -57,7 +57,7 @@ class Shard:
         self.reserve_scales(0)
         # The slots whose piece of ``grad`` counts. Forgetting a gradient writes nothing.
         self.filled: set[Slot] = set()
-        self.landed = Mark()
+        self.landed = Event()
         self.updates: list[Future[None]] = []
 
         self._slots = chunk.slots

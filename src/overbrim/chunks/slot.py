@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from overbrim.distributed.group import Group
 from overbrim.memory.arrays import shifted
-from overbrim.parallel.group import Group
 
 if TYPE_CHECKING:
     from overbrim.chunks.chunk import Chunk

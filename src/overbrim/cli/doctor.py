@@ -13,10 +13,10 @@ import torch.distributed as dist
 import overbrim
 from overbrim.cli import terminal
 from overbrim.config import format_size
-from overbrim.engine import layout
-from overbrim.engine.casts import choose_precision
+from overbrim.engine.init import initial_plan
+from overbrim.engine.init.precision import choose_precision
 from overbrim.forecast.machine import host_update_bytes_per_second, measure_rates
-from overbrim.platform import rates, resources
+from overbrim.platform import gpu_rates, resources
 
 _PACKAGES = (
     *("torch", "numba", "triton", "transformers", "accelerate", "peft"),
@@ -64,11 +64,11 @@ def _host() -> Rows:
     yield "cores", f"{resources.usable_cores()} usable"
     total = format_size(psutil.virtual_memory().total)
     yield "memory", f"{format_size(free_bytes)} free of {total}"
-    budget = format_size(free_bytes * layout.HOST_SHARE)
+    budget = format_size(free_bytes * initial_plan.HOST_SHARE)
     yield "host_memory", f"{budget} by default, shared by this machine's ranks"
     yield "AdamW update", _rate(host_update_bytes_per_second())
     if not torch.cuda.is_available():
-        yield "fp32 products", _flops(rates.matmul_flops_per_second(cpu, torch.float32, 512))
+        yield "fp32 products", _flops(gpu_rates.matmul_flops_per_second(cpu, torch.float32, 512))
 
 
 def _no_gpu() -> Rows:

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from overbrim.compat import seeds
+from overbrim.distributed.rendezvous import join_at
 from overbrim.errors import InvalidInput, Unsupported
-from overbrim.parallel.rendezvous import join_at
 
 
 def launch(*args: Any, **kwargs: Any) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from overbrim.compat.devices import DeviceLike, resolve
 from overbrim.compat.process_group import own_group
+from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import InvalidInput
-from overbrim.parallel.flat import Peers
 
 
 class DeviceMesh:
@@ -26,15 +26,15 @@ class DeviceMesh:
         self.shape = self.mesh_shape = tuple(mesh_shape)
         if not len(set(self._ranks)) == len(self._ranks) == math.prod(self.shape):
             raise InvalidInput(f"The ranks {self._ranks} do not fill a mesh of shape {self.shape}.")
-        self._peers: Peers | None = None
+        self._peers: UserGroup | None = None
         if init_process_group:
             self.peers()
 
-    def peers(self) -> Peers:
+    def peers(self) -> UserGroup:
         if self._peers is None:
             if not dist.is_initialized() and len(self._ranks) > 1:
                 raise InvalidInput("A DeviceMesh of several ranks needs colossalai.launch first.")
-            self._peers = Peers(own_group([self._ranks]) if dist.is_initialized() else None)
+            self._peers = UserGroup(own_group([self._ranks]) if dist.is_initialized() else None)
         return self._peers
 
     def ranks(self) -> list[int]:

@@ -15,8 +15,8 @@ from overbrim.compat.devices import DeviceLike, resolve
 from overbrim.compat.launching import print_rank_0
 from overbrim.compat.layouts import Layout
 from overbrim.errors import InvalidInput
-from overbrim.platform import dispatch
-from overbrim.platform.initializers import running_rejection_sampler
+from overbrim.platform.torch_private import dispatch
+from overbrim.platform.torch_private.initializers import running_rejection_sampler
 
 
 def _nothing(*args: Any) -> None:

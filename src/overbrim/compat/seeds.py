@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overbrim.activations import recompute, streams
+from overbrim.activations import rng_state
+from overbrim.activations.recompute.api import recompute
 from overbrim.errors import InvalidInput
 
 
@@ -30,7 +31,7 @@ _STREAMS = {mode: f"colossalai.{mode.name}" for mode in ParallelMode}
 def _stream(mode: ParallelMode, *, must_exist: bool = True) -> str:
     if not isinstance(mode, ParallelMode):
         raise InvalidInput(f"A seed mode is a ParallelMode, not {mode!r}.")
-    if must_exist and _STREAMS[mode] not in streams.names():
+    if must_exist and _STREAMS[mode] not in rng_state.names():
         raise InvalidInput(f"{mode} has no seed. Call add_seed({mode}, seed) first.")
     return _STREAMS[mode]
 
@@ -38,18 +39,18 @@ def _stream(mode: ParallelMode, *, must_exist: bool = True) -> str:
 def _switch(name: str | None) -> None:
     """With a GPU, modes are the GPU's alone: data drawn on the CPU does not depend on them."""
     on_cpu = torch.get_rng_state()
-    streams.switch(name)
+    rng_state.switch(name)
     if torch.cuda.is_available():
         torch.set_rng_state(on_cpu)
 
 
 def add_seed(mode: ParallelMode, seed: int, overwrite: bool = False) -> None:
     name = _stream(mode, must_exist=False)
-    if name in streams.names() and not overwrite:
+    if name in rng_state.names() and not overwrite:
         raise InvalidInput(f"{mode} has a seed already. Pass overwrite=True, or reset_seeds().")
     # The current mode is the live generator, which adding leaves alone.
-    if name != streams.current():
-        streams.add(name, seed, overwrite=True)
+    if name != rng_state.current():
+        rng_state.add(name, seed, overwrite=True)
 
 
 def set_mode(mode: ParallelMode) -> None:
@@ -58,12 +59,12 @@ def set_mode(mode: ParallelMode) -> None:
 
 @contextmanager
 def seed(mode: ParallelMode) -> Iterator[None]:
-    before = streams.current()
+    before = rng_state.current()
     set_mode(mode)
     try:
         yield
     finally:
-        if before is None or before in streams.names():  # The block may have reset them.
+        if before is None or before in rng_state.names():  # The block may have reset them.
             _switch(before)
 
 
@@ -77,16 +78,16 @@ def with_seed(func: Callable[..., Any], mode: ParallelMode) -> Callable[..., Any
 
 
 def reset_seeds() -> None:
-    streams.reset()
+    rng_state.reset()
 
 
 def get_current_mode() -> ParallelMode | None:
-    return next((mode for mode, name in _STREAMS.items() if name == streams.current()), None)
+    return next((mode for mode, name in _STREAMS.items() if name == rng_state.current()), None)
 
 
 def get_states(copy: bool = False) -> dict[ParallelMode, Tensor]:
     """Return each mode's generator state. They are copies, whatever ``copy`` says."""
-    states, kind = streams.snapshot(), "cuda" if torch.cuda.is_available() else "cpu"
+    states, kind = rng_state.snapshot(), "cuda" if torch.cuda.is_available() else "cpu"
     keys = {mode: f"{kind}/{name}" for mode, name in _STREAMS.items()}
     return {mode: states[key] for mode, key in keys.items() if key in states}
 

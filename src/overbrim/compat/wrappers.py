@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.compat.loss_scale import DynamicScale
-from overbrim.engine.casts import CastInputs
+from overbrim.engine.init.precision import CastInputs
 from overbrim.errors import InvalidInput
 
 

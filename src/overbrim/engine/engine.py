@@ -4,35 +4,37 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from overbrim.chunks.chunk import Chunk
 from overbrim.chunks.slot import Slot
-from overbrim.chunks.traffic import Traffic
-from overbrim.engine import registry
-from overbrim.engine.capture import Capture
-from overbrim.engine.edits import Edits
-from overbrim.engine.gradients import Gradients
-from overbrim.engine.meetings import Meetings
-from overbrim.engine.outflow import Outflow
-from overbrim.engine.pilot import Pilot
-from overbrim.engine.room import Room
-from overbrim.engine.weights import Weights
-from overbrim.errors import Unsupported
+from overbrim.chunks.transfers import Transfers
+from overbrim.distributed.communicator import Communicator
+from overbrim.distributed.coordinator import Coordinator
+from overbrim.distributed.mesh import Mesh
+from overbrim.engine.barrier import Barrier
+from overbrim.engine.grads.grad_hooks import GradHooks
+from overbrim.engine.grads.grad_reducer import GradReducer
+from overbrim.engine.grads.grad_store import GradStore
+from overbrim.engine.params import registry
+from overbrim.engine.params.edit_tracker import EditTracker
+from overbrim.engine.params.param_fetcher import ParamFetcher
+from overbrim.engine.replanner import Replanner
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.memory.buffer_pool import BufferPool
+from overbrim.memory.ledger import Ledger
 from overbrim.memory.tiers import Tiers
-from overbrim.optim.local import Local
+from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale
-from overbrim.parallel.coordinator import Coordinator
-from overbrim.parallel.link import Link
-from overbrim.parallel.team import Team
-from overbrim.planning.placement import Plan, Tier
-from overbrim.platform import internals
-from overbrim.tracing.timeline import Timeline
+from overbrim.placement import Plan, Tier
+from overbrim.platform.torch_private import internals
+from overbrim.profiling.timeline import Listener, Timeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,49 +54,162 @@ class Engine:
     def __init__(
         self,
         chunks: Sequence[Chunk],
-        locals_: Sequence[Local],
+        locals_: Sequence[LocalParam],
         plan: Plan,
         tiers: Tiers,
-        team: Team,
+        mesh: Mesh,
         scale: LossScale | None,
-        pilot: Pilot | None = None,
+        replanner: Replanner | None = None,
     ) -> None:
-        self.chunks, self.tiers, self.team, self.scale = chunks, tiers, team, scale
+        self.chunks, self.tiers, self.mesh, self.scale = chunks, tiers, mesh, scale
         self.device = tiers.device
         self.slots = {id(slot.param): slot for chunk in chunks for slot in chunk.slots}
         self.locals = {id(local.param): local for local in locals_}
-        self.pilot = pilot
+        self.replanner = replanner
         self.skipped_steps = 0
-        alone = team.size == 1
+        alone = mesh.size == 1
 
-        may_stream = pilot is not None or any(not chunk.resident for chunk in chunks)
-        traffic = self.traffic = Traffic(chunks, tiers, team, plan.scratch_bytes)
-        link = (
-            Link(traffic)
+        may_stream = replanner is not None or any(not chunk.resident for chunk in chunks)
+        transfers = self.transfers = Transfers(chunks, tiers, mesh, plan.scratch_bytes)
+        communicator = (
+            Communicator(transfers)
             if alone
-            else Coordinator(traffic, team, self.device, needed_later=may_stream)
+            else Coordinator(transfers, mesh, self.device, needed_later=may_stream)
         )
         hooks: list[RemovableHandle] = []
-        weakref.finalize(self, _close, chunks, link, tiers, hooks).atexit = False
+        weakref.finalize(self, _close, chunks, communicator, tiers, hooks).atexit = False
 
         self.timeline = Timeline()
-        room = Room(tiers, self.timeline)
-        self._edits = Edits(tiers, team)
-        self.weights = Weights(chunks, room, traffic, link, self._edits, plan.window_bytes)
-        outflow = self.outflow = Outflow(room, link, plan.transit_bytes, alone=alone)
-        room.reclaim_by(
-            outflow.retire_one, self.weights.evict_one, outflow.relay.close, outflow.send_one
+        buffer_pool = BufferPool(tiers, self.timeline)
+        self._edits = EditTracker(tiers, mesh)
+        self.param_fetcher = ParamFetcher(
+            chunks, buffer_pool, transfers, communicator, self._edits, plan.window_bytes
+        )
+        grad_reducer = self.grad_reducer = GradReducer(
+            buffer_pool, communicator, plan.transit_bytes, alone=alone
+        )
+        buffer_pool.reclaim_by(
+            grad_reducer.retire_one,
+            self.param_fetcher.evict_one,
+            grad_reducer.gpu_assist.close,
+            grad_reducer.send_one,
         )
         local_grads = any(local.param.numel() and local.param.requires_grad for local in locals_)
-        self.meetings = Meetings(team, link, self.device, traffic, self.outflow, local_grads)
-        self.gradients = Gradients(chunks, self.outflow, self.meetings)
-        self.capture = Capture(
-            self.gradients, self.outflow, self.weights, locals_, scale, pilot, alone=alone
+        self.barrier = Barrier(
+            mesh, communicator, self.device, transfers, self.grad_reducer, local_grads
         )
-        hooks += self.capture.hooks
+        self.grad_store = GradStore(chunks, self.grad_reducer, self.barrier)
+        self.grad_hooks = GradHooks(
+            self.grad_store,
+            self.grad_reducer,
+            self.param_fetcher,
+            locals_,
+            scale,
+            replanner,
+            alone=alone,
+        )
+        hooks += self.grad_hooks.hooks
         for chunk in chunks:
             if chunk.resident:
-                self.weights.acquire(chunk)
+                self.param_fetcher.acquire(chunk)
+
+    # --- Ranks. Collectives are for use at rest: at other times the coordinator has the groups. ---
+
+    @property
+    def rank(self) -> int:
+        return self.mesh.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.mesh.size
+
+    @property
+    def where(self) -> torch.device:
+        return self.device.where
+
+    def exchange_objects(self, mine: Any) -> list[Any]:
+        """Return every rank's object, in rank order. Collective."""
+        return self.mesh.world.exchange_objects(mine)
+
+    # --- Parameters ---
+
+    def slot_of(self, tensor: Tensor) -> Slot | None:
+        """Return the place of a parameter that lives in a chunk."""
+        return self.slots.get(id(tensor))
+
+    def owner_of(self, tensor: Tensor) -> Slot | LocalParam | None:
+        """Return what holds the master of a parameter, in a chunk or not."""
+        return self.slots.get(id(tensor)) or self.locals.get(id(tensor))
+
+    def all_slots(self) -> list[Slot]:
+        return list(self.slots.values())
+
+    def trainable_slots(self) -> list[Slot]:
+        return self.grad_store.slots
+
+    def pin(self, chunk: Chunk) -> None:
+        """Keep a chunk's whole weights on the device until ``unpin``."""
+        with internals.plain_torch():
+            self.param_fetcher.pin(chunk)
+
+    def unpin(self, chunk: Chunk) -> None:
+        self.param_fetcher.unpin(chunk)
+
+    def evict_idle(self) -> None:
+        """Release every streamed chunk that nothing uses."""
+        with internals.plain_torch():
+            while self.param_fetcher.evict_one():
+                pass
+
+    def fetches_on_use(self, chunk: Chunk) -> bool:
+        return self.param_fetcher.fetches_on_use(chunk)
+
+    # --- Gradients ---
+
+    def read_grad(self, slot: Slot) -> Tensor:
+        """Return a whole copy of a gradient. Collective."""
+        return self.grad_store.read(slot)
+
+    def write_grad(self, slot: Slot, whole: Tensor) -> None:
+        """Replace a gradient with rank 0's ``whole``. Collective."""
+        self.grad_store.write(slot, whole)
+
+    def finish_reduction(self) -> None:
+        """Wait until all gradients are reduced and their norms known. Collective."""
+        self.grad_store.settle()
+
+    def scaled_backward(self) -> AbstractContextManager[None]:
+        """Declare that a backward inside the block starts from a loss times the loss scale."""
+        return self.grad_hooks.scaled()
+
+    def loss_scale_state(self) -> dict[str, Any] | None:
+        """Return ``value`` and ``good_steps``, or None unless the precision is fp16."""
+        return None if self.scale is None else asdict(self.scale)
+
+    def set_loss_scale(self, value: float, good_steps: int | None = None) -> None:
+        """Does nothing unless the precision is fp16."""
+        if self.scale is not None:
+            self.scale.value = value
+            self.scale.good_steps = self.scale.good_steps if good_steps is None else good_steps
+
+    # --- Memory and time ---
+
+    @property
+    def host_ledger(self) -> Ledger:
+        return self.tiers.on_host
+
+    @contextmanager
+    def observed_by(self, listener: Listener) -> Iterator[None]:
+        """Tell ``listener`` of each wait, pass and step inside the block."""
+        if self.timeline.listener is not None:
+            raise InvalidInput("This model is already being reported on. End that block first.")
+        self.timeline.listener = listener
+        try:
+            yield
+        finally:
+            self.timeline.listener = None
+
+    # --- Stored state ---
 
     @contextmanager
     def at_rest(self, call: str, chunks: Sequence[Chunk] | None = None) -> Iterator[None]:
@@ -105,28 +220,28 @@ class Engine:
         chunks = self.chunks if chunks is None else chunks
         with internals.plain_torch():
             try:
-                with self.meetings.hold(call):
-                    self.weights.collect_edits(chunks)
-                    self.weights.invalidate(self._edits.merge(chunks))
+                with self.barrier.enter(call):
+                    self.param_fetcher.collect_edits(chunks)
+                    self.param_fetcher.invalidate(self._edits.merge(chunks))
                     self.device.synchronize()
                     yield
             finally:
-                self.weights.refresh()
+                self.param_fetcher.refresh()
 
     def weights_changed(self, slots: Sequence[Slot]) -> None:
         # The version bump lets autograd refuse a graph that was built on the old values.
         torch.autograd.graph.increment_version([slot.param for slot in slots])
-        self.weights.invalidate(dict.fromkeys(slot.chunk for slot in slots))
+        self.param_fetcher.invalidate(dict.fromkeys(slot.chunk for slot in slots))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Keep gradients on this rank, as far as the budget allows, until a later backward."""
-        held = self.team.size > 1
-        self.outflow.holding += held
+        held = self.mesh.size > 1
+        self.grad_reducer.holding += held
         try:
             yield
         finally:
-            self.outflow.holding -= held
+            self.grad_reducer.holding -= held
 
     def made_device_bytes(self) -> int:
         """Return the ledger, less optimizer state that is charged but not yet allocated."""
@@ -134,7 +249,7 @@ class Engine:
         return self.tiers.on_device.used_bytes - unmade
 
     def stats(self) -> Stats:
-        hosted = (s for s in self.gradients.slots if s.chunk.shard.tier is Tier.HOST)
+        hosted = (s for s in self.grad_store.slots if s.chunk.shard.tier is Tier.HOST)
         return Stats(
             device_bytes=self.tiers.on_device.used_bytes,
             peak_device_bytes=self.tiers.on_device.peak_bytes,
@@ -150,13 +265,15 @@ class Engine:
         )
 
 
-def _close(chunks: Sequence[Chunk], link: Link, tiers: Tiers, hooks: list[RemovableHandle]) -> None:
+def _close(
+    chunks: Sequence[Chunk], communicator: Communicator, tiers: Tiers, hooks: list[RemovableHandle]
+) -> None:
     for hook in hooks:
         hook.remove()
     for chunk in chunks:
         for slot in chunk.slots:
             registry.by_param.pop(id(slot.param), None)
-            registry.keepers.pop(slot, None)
+            registry.fetchers.pop(slot, None)
         for window in chunk.windows.values():
             registry.by_storage.pop(internals.storage_id(window), None)
 
@@ -166,4 +283,4 @@ def _close(chunks: Sequence[Chunk], link: Link, tiers: Tiers, hooks: list[Remova
             chunk.free()
         tiers.close_disk()
 
-    link.close(then=free)
+    communicator.close(then=free)

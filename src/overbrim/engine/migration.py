@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from overbrim.chunks.chunk import Chunk
-from overbrim.planning.placement import Placement, Plan, Tier, held_once
+from overbrim.placement import Placement, Plan, Tier, held_once
 
 if TYPE_CHECKING:
     from overbrim.engine.engine import Engine
@@ -14,30 +14,33 @@ if TYPE_CHECKING:
 
 def migrate(engine: Engine, placements: Mapping[Chunk, Placement], plan: Plan) -> bool:
     """Move chunks and resize the buffers. Return False, changing nothing, if it is not safe now."""
-    weights = engine.weights
+    param_fetcher = engine.param_fetcher
     moves = {chunk: new for chunk, new in placements.items() if new != chunk.placement}
     if any(c.resident and not new.resident and c.in_a_graph() for c, new in moves.items()):
         return False
-    if engine.team.size == 1 and any(chunk.edited is not None for chunk in moves):
+    if engine.mesh.size == 1 and any(chunk.edited is not None for chunk in moves):
         return False
     engine.tiers.open_disk(plan)
-    engine.outflow.flush()
-    engine.outflow.retire_all()
-    engine.outflow.relay.close()
-    weights.finish_arrivals()
+    engine.grad_reducer.flush()
+    engine.grad_reducer.retire_all()
+    engine.grad_reducer.gpu_assist.close()
+    param_fetcher.finish_arrivals()
     # First without the lock: a collective of the user's may wait for a rank that needs us.
     engine.device.synchronize()
-    with engine.traffic.lock:
-        weights.collect_edits(moves)
+    with engine.transfers.lock:
+        param_fetcher.collect_edits(moves)
         engine.device.synchronize()
-        weights.window_bytes, engine.outflow.transit_bytes = plan.window_bytes, plan.transit_bytes
-        while weights.evict_one():
+        param_fetcher.window_bytes, engine.grad_reducer.transit_bytes = (
+            plan.window_bytes,
+            plan.transit_bytes,
+        )
+        while param_fetcher.evict_one():
             pass
         for chunk, new in sorted(moves.items(), key=lambda move: _turn(*move)):
             _move(engine, chunk, new)
-        engine.traffic.ensure_scratch(plan.scratch_bytes)
+        engine.transfers.ensure_scratch(plan.scratch_bytes)
         engine.device.synchronize()
-        engine.traffic.fence = engine.device.mark()
+        engine.transfers.fence = engine.device.record_event()
     return True
 
 
@@ -52,13 +55,13 @@ def _turn(chunk: Chunk, new: Placement) -> int:
 
 
 def _move(engine: Engine, chunk: Chunk, new: Placement) -> None:
-    shard, weights = chunk.shard, engine.weights
+    shard, param_fetcher = chunk.shard, engine.param_fetcher
     shard.move(new, spare_weights=chunk.held_once)
     if chunk.resident and not new.resident:
-        weights.start_streaming(chunk)
+        param_fetcher.start_streaming(chunk)
     elif new.resident and not chunk.resident:
-        weights.stop_streaming(chunk)
-    if engine.team.size == 1 and held_once(new, shard.trainable, ranks=1):
-        weights.hold_once(chunk)
+        param_fetcher.stop_streaming(chunk)
+    if engine.mesh.size == 1 and held_once(new, shard.trainable, ranks=1):
+        param_fetcher.hold_once(chunk)
     elif chunk.resident:
-        weights.keep_watching(chunk)
+        param_fetcher.keep_watching(chunk)

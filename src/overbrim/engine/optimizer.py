@@ -13,17 +13,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overbrim import lazy
-from overbrim.engine import registry
-from overbrim.engine.stepper import Stepper
+from overbrim.engine.engine import Engine
+from overbrim.engine.optimizer_step import OptimizerStep
+from overbrim.engine.params import registry
 from overbrim.errors import InvalidInput, Unsupported
-from overbrim.platform import internals
+from overbrim.platform.torch_private import internals
 
 
 class _ShardedState(dict[Tensor, Any]):
     """``optimizer.state``. It lists nothing, since the state is in shards, but can reset it."""
 
-    def __init__(self, stepper: Stepper, params: list[Tensor]) -> None:
-        self._stepper, self._params = stepper, params
+    def __init__(self, optimizer_step: OptimizerStep, params: list[Tensor]) -> None:
+        self._optimizer_step, self._params = optimizer_step, params
 
     def __missing__(self, param: Tensor) -> NoReturn:
         raise Unsupported(
@@ -33,8 +34,8 @@ class _ShardedState(dict[Tensor, Any]):
 
     def __setitem__(self, param: Tensor, state: Any) -> None:
         with internals.plain_torch():
-            self._stepper.check_state(param, state)
-            self._stepper.load_whole_state(param, state)
+            self._optimizer_step.check_state(param, state)
+            self._optimizer_step.load_whole_state(param, state)
 
     def __delitem__(self, param: Tensor) -> None:
         self[param] = {}
@@ -48,17 +49,21 @@ class _ShardedState(dict[Tensor, Any]):
             del self[param]
 
 
-class Prepared(Optimizer):
+class PreparedOptimizer(Optimizer):
     """Mixed into the optimizer's class."""
 
-    stepper: Stepper
+    optimizer_step: OptimizerStep
     _whole_state: dict[Tensor, Any] | None = None  # only while torch's own methods need it
+
+    @property
+    def engine(self) -> Engine:
+        return self.optimizer_step.engine
 
     @property
     def state(self) -> Any:
         if self._whole_state is not None:
             return self._whole_state
-        return _ShardedState(self.stepper, self._params())
+        return _ShardedState(self.optimizer_step, self._params())
 
     @state.setter
     def state(self, states: Mapping[Tensor, Any]) -> None:
@@ -79,16 +84,16 @@ class Prepared(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._opt_called = True  # Schedulers warn without it.
-        timeline = self.stepper.engine.timeline
+        timeline = self.optimizer_step.engine.timeline
         with timeline.wait("update", "optimizer.step"):
-            self.stepper.step(self.param_groups)
+            self.optimizer_step.step(self.param_groups)
         timeline.stepped()
         return loss
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         """``loss.backward()``, with the loss scale that fp16 needs."""
-        engine = self.stepper.engine
-        with engine.capture.scaled():
+        engine = self.optimizer_step.engine
+        with engine.grad_hooks.scaled():
             (loss if engine.scale is None else loss.float() * engine.scale.value).backward(
                 **options
             )
@@ -104,8 +109,8 @@ class Prepared(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole state on the CPU, as a plain optimizer would. Collective."""
-        with self.stepper.engine.at_rest("optimizer.state_dict", []):
-            states = {param: self.stepper.whole_state(param) for param in self._params()}
+        with self.optimizer_step.engine.at_rest("optimizer.state_dict", []):
+            states = {param: self.optimizer_step.whole_state(param) for param in self._params()}
         with self._showing({param: state for param, state in states.items() if state}):
             return super().state_dict()
 
@@ -119,37 +124,37 @@ class Prepared(Optimizer):
             )
         states = [state_dict["state"].get(key, {}) for group in saved for key in group["params"]]
         for param, state in zip(params, states, strict=True):
-            self.stepper.check_state(param, state)
+            self.optimizer_step.check_state(param, state)
         # torch would cast the state to the working dtype, so it gets the settings only.
         with self._showing({}):
             super().load_state_dict({"state": {}, "param_groups": saved})
-        with self.stepper.engine.at_rest("optimizer.load_state_dict", []):
+        with self.optimizer_step.engine.at_rest("optimizer.load_state_dict", []):
             for param, state in zip(params, states, strict=True):
-                self.stepper.load_whole_state(param, state)
+                self.optimizer_step.load_whole_state(param, state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"stepper": self.stepper}  # Its engine refuses, with the reason.
+        return {"optimizer_step": self.optimizer_step}  # Its engine refuses, with the reason.
 
 
 @functools.cache
-def _prepared_class(kind: type) -> type[Prepared]:
-    step: Any = Optimizer.profile_hook_step(Prepared.step)
+def _prepared_class(kind: type) -> type[PreparedOptimizer]:
+    step: Any = Optimizer.profile_hook_step(PreparedOptimizer.step)
     step.hooked = True
-    return type(kind.__name__, (Prepared, kind), {"step": step, "__module__": __name__})
+    return type(kind.__name__, (PreparedOptimizer, kind), {"step": step, "__module__": __name__})
 
 
-def convert(optimizer: Optimizer, stepper: Stepper) -> None:
+def convert(optimizer: Optimizer, optimizer_step: OptimizerStep) -> None:
     """Move any state the optimizer already has into the shards, and take over its methods."""
     for param in list(optimizer.state):
         state = optimizer.state.pop(param)
-        with internals.unguarded():
+        with internals.no_subclasses():
             values = {k: lazy.compute(v) if lazy.is_lazy(v) else v for k, v in state.items()}
-            stepper.load_whole_state(param, values)
+            optimizer_step.load_whole_state(param, values)
     # A scheduler wraps the old class's step, which would now update nothing.
     wrapped = vars(optimizer).pop("step", None)
     kind: type = type(optimizer)
     optimizer.__class__ = _prepared_class(kind)
-    vars(optimizer)["stepper"] = stepper
+    vars(optimizer)["optimizer_step"] = optimizer_step
     # Or GradScaler would leave its unscaling to a fused kernel that never runs.
     vars(optimizer)["_step_supports_amp_scaling"] = False
     if wrapped is not None:
@@ -169,7 +174,7 @@ def _step_for_scheduler(optimizer: Optimizer) -> Callable[..., Any]:
 
 
 def _refuse_strangers(optimizer: Optimizer, *_: Any) -> None:
-    if isinstance(optimizer, Prepared) or not registry.by_param:
+    if isinstance(optimizer, PreparedOptimizer) or not registry.by_param:
         return
     # A parameter added to a sharded model is not averaged, so its ranks would drift apart.
     added = {

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from overbrim.planning.rates import Rates
-from overbrim.platform import shapes
+from overbrim.planner.rates import Rates
+from overbrim.platform.torch_private import meta_ops
 
 # Fused attention interleaves its products with a softmax, and so falls short of a pure product.
 _ATTENTION_EFFICIENCY = 0.6
@@ -39,19 +39,19 @@ def _attention_flops(name: str, args: Any) -> float:
     return 2 * pairs * (query.size(3) + value.size(3)) * (2.5 if backward else 1)
 
 
-def _flops(op: shapes.OpOverload, args: Any, kwargs: Any, result: Any) -> float:
-    name = shapes.traits(op).name
+def _flops(op: meta_ops.OpOverload, args: Any, kwargs: Any, result: Any) -> float:
+    name = meta_ops.traits(op).name
     if name.startswith(_ATTENTION):
         return _attention_flops(name, args) / _ATTENTION_EFFICIENCY
     if "grouped_mm" in name:
         # Each row meets one expert.
         left, right = args[:2]
         return 2 * left.numel() * right.size(-1) * (2 if name.endswith("_backward") else 1)
-    return shapes.counted_flops(op, args, kwargs, result)
+    return meta_ops.counted_flops(op, args, kwargs, result)
 
 
 def operator_seconds(
-    op: shapes.OpOverload,
+    op: meta_ops.OpOverload,
     args: Any,
     kwargs: Any,
     result: Any,
@@ -59,7 +59,7 @@ def operator_seconds(
     outputs: Sequence[Tensor],
     rates: Rates,
 ) -> float:
-    traits = shapes.traits(op)
+    traits = meta_ops.traits(op)
     if traits.only_views or traits.name in _ALLOCATIONS:
         return 0.0
     written = sum(map(_distinct_bytes, outputs))

@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 from overbrim.config import Config, format_size
-from overbrim.engine import layout
-from overbrim.engine.casts import choose_precision
+from overbrim.engine.init import initial_plan
+from overbrim.engine.init.precision import choose_precision
 from overbrim.errors import DoesNotFit
 from overbrim.kernels import kernels_for
 from overbrim.kernels.coefficients import adam_coefficients
 from overbrim.memory.host import host_zeros
-from overbrim.optim.workers import TASK_NUMEL
-from overbrim.planning.rates import Rates
-from overbrim.platform import rates, resources
+from overbrim.optim.host_update import TASK_NUMEL
+from overbrim.planner.rates import Rates
+from overbrim.platform import gpu_rates, resources
 
 # Python, torch, the CUDA libraries and the compilers, in a process that trains on a GPU.
 PROCESS_BYTES = 1792 << 20
@@ -65,7 +65,7 @@ def find_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
 def _budgets(config: Config, free_device_bytes: int, free_host_bytes: int) -> tuple[int, int]:
     return (
         config._bytes("device_memory") or free_device_bytes,
-        config._bytes("host_memory") or int(free_host_bytes * layout.HOST_SHARE),
+        config._bytes("host_memory") or int(free_host_bytes * initial_plan.HOST_SHARE),
     )
 
 
@@ -73,7 +73,7 @@ def _disk_budget(config: Config, neighbours: int) -> int | None:
     """``disk_space`` is believed, since the forecast may be for a disk that is yet to be bought."""
     if (folder := config._disk_folder()) is None:
         return None
-    free_bytes = int(resources.free_disk_bytes(folder) * layout.DISK_SHARE) // neighbours
+    free_bytes = int(resources.free_disk_bytes(folder) * initial_plan.DISK_SHARE) // neighbours
     return config._bytes("disk_space") or free_bytes
 
 
@@ -81,7 +81,7 @@ def _this_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
     where = torch.device("cuda", torch.cuda.current_device())
     neighbours = min(ranks, torch.cuda.device_count())
 
-    held = functools.partial(layout.held_bytes, list(model.parameters()))
+    held = functools.partial(initial_plan.held_bytes, list(model.parameters()))
     free_device = resources.free_gpu_bytes(where) + held("cuda")
     free_host = (resources.free_host_bytes() + held("cpu")) // neighbours
     device_bytes, host_bytes = _budgets(config, free_device, free_host)
@@ -110,11 +110,11 @@ def measure_rates(where: torch.device) -> Rates:
     with torch.inference_mode(False), torch.no_grad():
         half = torch.float16 if choose_precision("auto", where).itemsize == 4 else torch.bfloat16
         pinned = host_zeros(128 << 20, torch.uint8, pin_for=where)
-        link, duplex = rates.link_bytes_per_second(where, pinned)
+        link, duplex = gpu_rates.link_bytes_per_second(where, pinned)
         found = Rates(
-            half_flops_per_second=rates.matmul_flops_per_second(where, half),
-            single_flops_per_second=rates.matmul_flops_per_second(where, torch.float32),
-            device_bytes_per_second=rates.memory_bytes_per_second(where),
+            half_flops_per_second=gpu_rates.matmul_flops_per_second(where, half),
+            single_flops_per_second=gpu_rates.matmul_flops_per_second(where, torch.float32),
+            device_bytes_per_second=gpu_rates.memory_bytes_per_second(where),
             host_update_bytes_per_second=host_update_bytes_per_second(),
             link_bytes_per_second=link,
             duplex_bytes_per_second=duplex,
@@ -135,7 +135,7 @@ def host_update_bytes_per_second() -> float:
     coefficients, adam = adam_coefficients(settings, 1, 1.0), kernels_for(buffers[0]).adam
     tasks = list(zip(*(buffer.chunk(threads) for buffer in buffers), strict=True)) * _ROUNDS
     with ThreadPoolExecutor(threads, "overbrim-measure") as workers:
-        seconds = rates.seconds_each(
+        seconds = gpu_rates.seconds_each(
             lambda: list(workers.map(lambda task: adam(*task, coefficients), tasks)),
             torch.device("cpu"),
             0.1,

@@ -13,25 +13,26 @@ from torch.optim import Optimizer
 from overbrim import lazy
 from overbrim.chunks.shard import master_dtype
 from overbrim.config import Config
-from overbrim.engine.layout import make_request
-from overbrim.engine.prepare import as_list
-from overbrim.engine.stepper import state_itemsize
-from overbrim.engine.survey import Member, check_config, survey
+from overbrim.distributed.launch import count_ranks
+from overbrim.engine.init.initial_plan import make_request
+from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
+from overbrim.engine.init.prepare import as_list
+from overbrim.engine.optimizer_step import state_itemsize
 from overbrim.errors import DoesNotFit, InvalidInput
 from overbrim.forecast.machine import PROCESS_BYTES, Machine, find_machine
-from overbrim.forecast.mirror import Mirror
-from overbrim.forecast.rehearsal import rehearse
+from overbrim.forecast.meta_copy import MetaCopy
+from overbrim.forecast.meta_run import rehearse
 from overbrim.forecast.result import Forecast
 from overbrim.forecast.timeline import Choices
 from overbrim.lazy.tensor import adopt
-from overbrim.optim.support import is_tuned
-from overbrim.parallel.launch import count_ranks
-from overbrim.planning.activations import Mode
-from overbrim.planning.packing import Pack
-from overbrim.planning.placement import Request, Tier
-from overbrim.planning.rates import Rates
-from overbrim.planning.search import make_plan, with_reserve
-from overbrim.planning.step import StepPlan, plan_step
+from overbrim.optim.support import has_fused_kernel
+from overbrim.placement import Tier
+from overbrim.planner.activation_profile import Mode
+from overbrim.planner.packing import Pack
+from overbrim.planner.rates import Rates
+from overbrim.planner.request import Request
+from overbrim.planner.search import make_plan, with_reserve
+from overbrim.planner.step import StepPlan, plan_step
 
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 # torch's own update rules pass over the state once for each operator, and Overbrim's Adam once.
@@ -69,8 +70,8 @@ def plan(
         raise InvalidInput("Planning activations or micro_batches takes example_inputs. Give them.")
     machine = find_machine(model, config, ranks)
 
-    model, optimizers, ignore = Mirror(_admissible)((model, as_list(optimizer), config.ignore))
-    members = survey(model, optimizers, replace(config, ignore=ignore), machine.precision)
+    model, optimizers, ignore = MetaCopy(_admissible)((model, as_list(optimizer), config.ignore))
+    members = inspect_model(model, optimizers, replace(config, ignore=ignore), machine.precision)
     sizes = {"device_bytes": machine.device_bytes, "host_bytes": machine.host_bytes}
     packs, request = make_request(
         model, members, optimizers, config, **sizes, shards=shards, ranks=ranks
@@ -140,7 +141,7 @@ def _plan_state(request: Request) -> StepPlan:
     return StepPlan(found, (), reserve, found.device_bytes + reserve, found.host_bytes, 0.0)
 
 
-def _local_bytes(member: Member, optimizers: Sequence[Optimizer]) -> int:
+def _local_bytes(member: ParamInfo, optimizers: Sequence[Optimizer]) -> int:
     """An ignored parameter stays whole on the device, with its gradient, master and state."""
     itemsize = member.dtype.itemsize * (1 + member.trainable)
     if member.optimizer is not None:
@@ -150,18 +151,18 @@ def _local_bytes(member: Member, optimizers: Sequence[Optimizer]) -> int:
     return member.param.numel() * itemsize
 
 
-def _has_stock_update(members: Sequence[Member], optimizers: Sequence[Optimizer]) -> bool:
+def _has_stock_update(members: Sequence[ParamInfo], optimizers: Sequence[Optimizer]) -> bool:
     """Does most of the state go without the tuned kernel?"""
     balance = 0
     for member in members:
         if member.optimizer is not None:
-            tuned = is_tuned(optimizers[member.optimizer], member.dtype)
+            tuned = has_fused_kernel(optimizers[member.optimizer], member.dtype)
             balance += member.param.numel() * (-1 if tuned else 1)
     return balance > 0
 
 
 def _forecast(
-    members: Sequence[Member],
+    members: Sequence[ParamInfo],
     packs: Sequence[Pack],
     step: StepPlan,
     machine: Machine,

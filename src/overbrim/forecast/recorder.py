@@ -14,8 +14,8 @@ from torch import Tensor, UntypedStorage, nn
 from overbrim.errors import Unsupported
 from overbrim.forecast.costs import operator_seconds
 from overbrim.forecast.values import Values
-from overbrim.planning.rates import Rates
-from overbrim.platform import shapes
+from overbrim.planner.rates import Rates
+from overbrim.platform.torch_private import meta_ops
 
 _META = torch.device("meta")
 _ALLOCATION_UNIT_BYTES = 512
@@ -59,7 +59,7 @@ class _Blank:
         return torch.empty_strided(*self._geometry, dtype=self._dtype, device=_META)
 
 
-class Recorder(shapes.TorchDispatchMode):
+class Recorder(meta_ops.TorchDispatchMode):
     def __init__(self, rates: Rates, values: Values) -> None:
         super().__init__()
         self._rates, self._values = rates, values
@@ -70,14 +70,14 @@ class Recorder(shapes.TorchDispatchMode):
         self._seen: dict[Hashable, tuple[Any, float]] = {}
 
     def lives_in(self, tree: Any) -> set[Life]:
-        tensors = (each for each in shapes.tree_leaves(tree) if isinstance(each, Tensor))
+        tensors = (each for each in meta_ops.tree_leaves(tree) if isinstance(each, Tensor))
         lives = (self._life_of.get(each.untyped_storage()) for each in tensors if each.is_meta)
         return {life for life in lives if life is not None}
 
     def __torch_dispatch__(
-        self, op: shapes.OpOverload, types: Any, args: Any = (), kwargs: Any = None
+        self, op: meta_ops.OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, traits = kwargs or {}, shapes.traits(op)
+        kwargs, traits = kwargs or {}, meta_ops.traits(op)
         inputs = tensors_in((*args, *kwargs.values()))
         for tensor in inputs:
             if not tensor.is_meta and isinstance(tensor, nn.Parameter) and tensor.requires_grad:
@@ -99,17 +99,19 @@ class Recorder(shapes.TorchDispatchMode):
         self.tick += 1
         result = self._compute(op, args, kwargs, inputs)
         if not traits.writes:
-            self._watch(tensors_in((result,)), inputs)
+            self._side_effects(tensors_in((result,)), inputs)
         return result
 
-    def _compute(self, op: shapes.OpOverload, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        traits = shapes.traits(op)
+    def _compute(
+        self, op: meta_ops.OpOverload, args: Any, kwargs: Any, inputs: list[Tensor]
+    ) -> Any:
+        traits = meta_ops.traits(op)
         if traits.name == "index":
             args = args[0], [each for index in args[1] for each in self._positions(index)]
         elif traits.shaped_by_values:
             real, guessed = self._values.read(op, args, kwargs, inputs)
             self.seconds += self._rates.launch_seconds
-            return shapes.tree_map_only(Tensor, lambda each: self._adopt(each, guessed), real)
+            return meta_ops.tree_map_only(Tensor, lambda each: self._adopt(each, guessed), real)
 
         key = op, _signature((args, tuple(kwargs.items())))
         if key in self._seen:
@@ -117,11 +119,11 @@ class Recorder(shapes.TorchDispatchMode):
             result = blanks.make() if isinstance(blanks, _Blank) else _made(blanks)
             outputs = tensors_in((result,))
         else:
-            result = shapes.run_meta(op, _on_meta(args), kwargs)
+            result = meta_ops.run_meta(op, _on_meta(args), kwargs)
             outputs = tensors_in((result,))
             seconds = operator_seconds(op, args, kwargs, result, inputs, outputs, self._rates)
             if not traits.writes and len(self._fresh(outputs, inputs)) == len(outputs):
-                self._seen[key] = shapes.tree_map_only(Tensor, _Blank, result), seconds
+                self._seen[key] = meta_ops.tree_map_only(Tensor, _Blank, result), seconds
         self.seconds += seconds
         self._values.follow(op, args, kwargs, inputs, outputs)
         return result
@@ -143,7 +145,7 @@ class Recorder(shapes.TorchDispatchMode):
         new = {id(s): s for s in (each.untyped_storage() for each in outputs if each.is_meta)}
         return [storage for storage in new.values() if not any(storage is each for each in old)]
 
-    def _watch(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+    def _side_effects(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
         for storage in self._fresh(outputs, inputs):
             nbytes = -(-storage.nbytes() // _ALLOCATION_UNIT_BYTES) * _ALLOCATION_UNIT_BYTES
             self.lives.append(self._life_of.setdefault(storage, Life(nbytes, self.tick)))
@@ -154,7 +156,7 @@ class Recorder(shapes.TorchDispatchMode):
 
 
 def _made(blanks: Any) -> Any:
-    return shapes.tree_map_only(_Blank, _Blank.make, blanks)
+    return meta_ops.tree_map_only(_Blank, _Blank.make, blanks)
 
 
 def _on_meta(args: Any) -> Any:
@@ -164,4 +166,4 @@ def _on_meta(args: Any) -> Any:
         stays = tensor.is_meta or not tensor.dim()
         return tensor if stays else torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
 
-    return shapes.tree_map_only(Tensor, moved, args)
+    return meta_ops.tree_map_only(Tensor, moved, args)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from overbrim.forecast.recorder import Life
-from overbrim.planning.activations import Block, Mode, Profile
+from overbrim.planner.activation_profile import Block, Mode, Profile
 
 
 @dataclass

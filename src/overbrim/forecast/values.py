@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from overbrim.errors import Unsupported
-from overbrim.platform import shapes
+from overbrim.platform.torch_private import meta_ops
 
 _CPU = torch.device("cpu")
 _MOST_BYTES, _MOST_FLOATS = 64 << 20, 1 << 16
@@ -67,19 +67,19 @@ class Values:
             return torch.ones(tensor.shape, dtype=tensor.dtype, device=_CPU)
         return torch.rand(tensor.shape, generator=self._generator, device=_CPU).to(tensor.dtype)
 
-    def _run(self, op: shapes.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = shapes.tree_map_only(Tensor, self._value, (args, kwargs))
+    def _run(self, op: meta_ops.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = meta_ops.tree_map_only(Tensor, self._value, (args, kwargs))
         return op(*args, **(kwargs | {"device": _CPU} if "device" in kwargs else kwargs))
 
     def read(
-        self, op: shapes.OpOverload, args: Any, kwargs: dict[str, Any], inputs: Sequence[Tensor]
+        self, op: meta_ops.OpOverload, args: Any, kwargs: dict[str, Any], inputs: Sequence[Tensor]
     ) -> tuple[Any, bool]:
         """Return the real result of an operator that needs values, and whether it is a guess."""
         for tensor in inputs:
             if tensor.nbytes > _MOST_BYTES:
                 raise Unsupported(
                     f"The model reads the values of a tensor of shape {list(tensor.shape)} (in "
-                    f"{shapes.traits(op).name}), which is too large to work out without running "
+                    f"{meta_ops.traits(op).name}), which is too large to work out without running "
                     "it. Plan a smaller batch, or leave example_inputs out to plan the state alone."
                 )
         guessed = not all(map(self._is_exact, inputs))
@@ -88,21 +88,21 @@ class Values:
 
     def follow(
         self,
-        op: shapes.OpOverload,
+        op: meta_ops.OpOverload,
         args: Any,
         kwargs: dict[str, Any],
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
     ) -> None:
         """Repeat a meta operator on the CPU, if it is cheap and its result may steer the model."""
-        traits = shapes.traits(op)
+        traits = meta_ops.traits(op)
         discrete = any(map(_is_discrete, outputs))
         exact = all(map(self._is_exact, inputs))
         wanted = discrete or (exact and all(each.numel() <= _MOST_FLOATS for each in outputs))
         results = None
         if wanted and not traits.random and all(map(_is_small, (*inputs, *outputs))):
             try:
-                results = shapes.tree_leaves(self._run(op, args, kwargs))
+                results = meta_ops.tree_leaves(self._run(op, args, kwargs))
             except (RuntimeError, IndexError):
                 results = None  # The CPU lacks the kernel, or a guess is out of range.
         if results is not None and not traits.writes:

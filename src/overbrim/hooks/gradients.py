@@ -18,8 +18,8 @@ from torch.utils.hooks import RemovableHandle
 
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.hooks.handle import Handle
-from overbrim.hooks.passes import PerBackward
-from overbrim.platform import autograd, internals
+from overbrim.hooks.per_backward import PerBackward
+from overbrim.platform.torch_private import autograd, internals
 
 GradientHook = Callable[[Tensor, Tensor], Tensor | None]
 

@@ -22,8 +22,8 @@ from torch.autograd.graph import Node
 from overbrim.errors import InvalidInput
 from overbrim.hooks.containers import tensors_in
 from overbrim.hooks.handle import Handle
-from overbrim.hooks.passes import PerBackward
-from overbrim.platform import autograd, internals
+from overbrim.hooks.per_backward import PerBackward
+from overbrim.platform.torch_private import autograd, internals
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers"}
 

@@ -16,12 +16,12 @@ from torch.optim import Optimizer
 
 from overbrim.checkpoints import generators, load
 from overbrim.config import Config
-from overbrim.engine.optimizer import Prepared, convert
-from overbrim.engine.prepare import engine_of, is_prepared, prepare
-from overbrim.engine.stepper import Stepper
+from overbrim.distributed.launch import count_ranks
+from overbrim.engine.init.prepare import engine_of, is_prepared, prepare
+from overbrim.engine.optimizer import PreparedOptimizer, convert
+from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.optim.support import check_optimizer
-from overbrim.parallel.launch import count_ranks
 
 _HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _RECORD = "_overbrim_preparation"
@@ -31,7 +31,7 @@ _RECORD = "_overbrim_preparation"
 class _Preparation:
     config: Config
     rules: list[tuple[Any, ...]]
-    steppers: list[Stepper]
+    optimizer_steps: list[OptimizerStep]
 
 
 def check_precision(config: Config | None, asked: str | None, setting: str) -> None:
@@ -68,7 +68,9 @@ def prepare_once(
         config = _with_precision(model, config or Config(), asked)
         rules = [_rule(optimizer) for optimizer in optimizers]
         prepare(model, list(optimizers) or None, config)
-        prepared = [each.stepper for each in optimizers if isinstance(each, Prepared)]
+        prepared = [
+            each.optimizer_step for each in optimizers if isinstance(each, PreparedOptimizer)
+        ]
         vars(model)[_RECORD] = _Preparation(config, rules, prepared)
         return
     earlier: _Preparation | None = vars(model).get(_RECORD)
@@ -84,7 +86,7 @@ def prepare_once(
             f"This model is already prepared, and not in {wanted}. Ask for the precision that it "
             "has, or build the model anew."
         )
-    if not all(isinstance(optimizer, Prepared) for optimizer in optimizers):
+    if not all(isinstance(optimizer, PreparedOptimizer) for optimizer in optimizers):
         _take_over(earlier, optimizers)
 
 
@@ -122,7 +124,7 @@ def _take_over(earlier: _Preparation | None, optimizers: Sequence[Optimizer]) ->
             "This model went through overbrim.prepare with other optimizers. Give the trainer "
             "those, or leave the call to the trainer."
         )
-    if not earlier.steppers:
+    if not earlier.optimizer_steps:
         raise Unsupported(
             "This model was prepared frozen, for evaluation only, so it cannot train. Build it "
             "anew; to evaluate before training, see docs/integrations.md."
@@ -133,10 +135,10 @@ def _take_over(earlier: _Preparation | None, optimizers: Sequence[Optimizer]) ->
             f"This model was prepared for {before}, and the new optimizers keep other state. "
             "Keep to one kind of optimizer, or export the model and build it anew."
         )
-    for optimizer, stepper in zip(optimizers, earlier.steppers, strict=True):
+    for optimizer, optimizer_step in zip(optimizers, earlier.optimizer_steps, strict=True):
         fresh = optimizer.state_dict()
         optimizer.state.clear()
-        convert(optimizer, stepper)
+        convert(optimizer, optimizer_step)
         optimizer.load_state_dict(fresh)  # A new optimizer must not inherit the old moments.
 
 

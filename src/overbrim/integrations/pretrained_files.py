@@ -17,7 +17,7 @@ from torch import Tensor
 from overbrim.checkpoints.tensorfile import FORMAT_CODES
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.lazy import deferred
-from overbrim.platform.dispatch import archive_offset, plain_torch
+from overbrim.platform.torch_private.dispatch import archive_offset, plain_torch
 
 _DTYPES = {code: dtype for dtype, code in FORMAT_CODES.items()}
 _FETCH_AGAIN = "Download or copy the model again."

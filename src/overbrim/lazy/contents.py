@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from overbrim.lazy.history import Contents, Layout
 from overbrim.lazy.replay import RecentValues, replay
-from overbrim.platform.dispatch import plain_torch, raw_storage
+from overbrim.platform.torch_private.dispatch import plain_torch, raw_storage
 
 
 # Contents hang on the hollow storage and not on the tensor, so that whatever makes torch share a

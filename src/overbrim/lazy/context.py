@@ -14,8 +14,8 @@ from overbrim.lazy.operators import describe
 from overbrim.lazy.recording import handle
 from overbrim.lazy.replay import RecentValues
 from overbrim.lazy.tensor import LazyTensor, adopt, is_lazy
-from overbrim.platform import dispatch
-from overbrim.platform.dispatch import OpOverload, TorchDispatchMode
+from overbrim.platform.torch_private import dispatch
+from overbrim.platform.torch_private.dispatch import OpOverload, TorchDispatchMode
 
 _recent: contextvars.ContextVar[RecentValues | None] = contextvars.ContextVar("_", default=None)
 _subclass_hook = dispatch.SubclassHook(LazyTensor, adopt)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from overbrim.errors import InvalidInput
 from overbrim.lazy.models import materialize_rest
 from overbrim.lazy.tensor import compute, is_lazy
-from overbrim.platform import dispatch
+from overbrim.platform.torch_private import dispatch
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

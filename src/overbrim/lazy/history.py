@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from overbrim.lazy.generators import Draw
-from overbrim.platform.dispatch import set_sign_bits, tree_leaves
+from overbrim.platform.torch_private.dispatch import set_sign_bits, tree_leaves
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from overbrim.errors import InvalidInput
 from overbrim.lazy.contents import contents_of, realize
 from overbrim.lazy.tensor import become, is_lazy
-from overbrim.platform import dispatch
+from overbrim.platform.torch_private import dispatch
 
 # Through arbitrary objects a search would soon reach the whole program.
 _FOREIGN_DEPTH = 3

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from overbrim.platform.dispatch import OpOverload, composite_kernel, schema_of
+from overbrim.platform.torch_private.dispatch import OpOverload, composite_kernel, schema_of
 
 # In-place operators that never read what they replace.
 _OVERWRITE = frozenset(

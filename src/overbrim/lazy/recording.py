@@ -12,8 +12,13 @@ from overbrim.lazy.operators import Operator, describe
 from overbrim.lazy.replay import RecentValues, allocate
 from overbrim.lazy.skipping import skip
 from overbrim.lazy.tensor import LazyTensor, deferred, is_lazy, wrap
-from overbrim.platform import dispatch
-from overbrim.platform.dispatch import OpOverload, plain_torch, tree_leaves, tree_map_only
+from overbrim.platform.torch_private import dispatch
+from overbrim.platform.torch_private.dispatch import (
+    OpOverload,
+    plain_torch,
+    tree_leaves,
+    tree_map_only,
+)
 
 _META = torch.device("meta")
 _CPU = torch.device("cpu")
@@ -174,7 +179,7 @@ class _Call:
             nbytes = after.untyped_storage().nbytes()
             if not self.operator.reshapes_in_place or nbytes != contents.nbytes:
                 contents.version, contents.nbytes = Version(step, nbytes, slots[contents]), nbytes
-                self._watch(contents)
+                self._side_effects(contents)
             _follow_layout(tensor, after)
 
         positions = {id(leaf): index for index, leaf in enumerate(tree_leaves(outcome))}
@@ -182,7 +187,7 @@ class _Call:
         def result(like: Tensor) -> Tensor:
             nbytes = like.untyped_storage().nbytes()
             version = Version(step, nbytes, positions[id(like)], Layout.of(like))
-            return wrap(like, self._watch(Contents(nbytes, device, version)))
+            return wrap(like, self._side_effects(Contents(nbytes, device, version)))
 
         return self._with_own_arguments(outcome, functools.partial(tree_map_only, Tensor, result))
 
@@ -220,7 +225,7 @@ class _Call:
             and self.stand_ins[id(tensor)].shape == tensor.shape
         }
 
-    def _watch(self, contents: Contents) -> Contents:
+    def _side_effects(self, contents: Contents) -> Contents:
         if self.recent is not None:
             self.recent.watch(contents)
         return contents

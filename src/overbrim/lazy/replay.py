@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from overbrim.errors import Unsupported
 from overbrim.lazy.history import Contents, Layout, Operand, Step, Version
-from overbrim.platform.dispatch import tree_leaves, tree_map_only
+from overbrim.platform.torch_private.dispatch import tree_leaves, tree_map_only
 
 
 class RecentValues:

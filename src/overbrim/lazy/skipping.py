@@ -9,10 +9,10 @@ from torch import Tensor
 
 from overbrim.lazy.generators import Draw, default_generator
 from overbrim.lazy.history import Operand, Step
+from overbrim.lazy.mt19937_jump import STATE_WORDS, jumped
 from overbrim.lazy.operators import describe
 from overbrim.lazy.replay import RecentValues, replay
-from overbrim.lazy.twister import STATE_WORDS, jumped
-from overbrim.platform.dispatch import OpOverload, tree_leaves, tree_map_only
+from overbrim.platform.torch_private.dispatch import OpOverload, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from overbrim.lazy.contents import attach, contents_of, lend_to_numpy, peek, realize
 from overbrim.lazy.history import Contents, Layout, Step, Version
 from overbrim.lazy.operators import describe
-from overbrim.platform import dispatch
-from overbrim.platform.dispatch import OpOverload, plain_torch
+from overbrim.platform.torch_private import dispatch
+from overbrim.platform.torch_private.dispatch import OpOverload, plain_torch
 
 
 def _on_value(name: str) -> Any:

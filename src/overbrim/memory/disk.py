@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from overbrim.memory.crew import Crew, ThreadLane, await_result
 from overbrim.memory.diskfile import DiskFile, Extent
 from overbrim.memory.host import host_pages
-from overbrim.planning.spill import PAGE_BYTES, slabs, whole_pages
-from overbrim.platform import internals
+from overbrim.memory.thread_pool import Crew, ThreadStream, await_result
+from overbrim.planner.spill import PAGE_BYTES, slabs, whole_pages
 from overbrim.platform.devices import Device
+from overbrim.platform.torch_private import internals
 
 # Smaller than a slab, so that several threads share a chunk that something is waiting for.
 _TRANSFER_BYTES = 4 << 20
@@ -52,13 +52,13 @@ class Disk:
     """Calls that write the same page, or one that another call reads, must not overlap."""
 
     def __init__(self, file: DiskFile, staging_bytes: int, device: Device) -> None:
-        self.file, self._device, self._copies = file, device, device.new_lane()
+        self.file, self._device, self._copies = file, device, device.new_stream()
         count, self._slab_bytes = slabs(staging_bytes)
         with internals.plain_torch():  # The threads could not write to inference tensors.
             self._slabs = host_pages(count * self._slab_bytes, device.where).chunk(count)
         self._crew = Crew("overbrim-disk", count, device)
-        self.upload = ThreadLane("overbrim-disk-up", device)
-        self.download = ThreadLane("overbrim-disk-down", device)
+        self.upload = ThreadStream("overbrim-disk-up", device)
+        self.download = ThreadStream("overbrim-disk-down", device)
 
     def zeros(self, numel: int, dtype: torch.dtype) -> DiskArray:
         extents, used_bytes = self.file.take(numel * dtype.itemsize)
@@ -142,7 +142,7 @@ class Disk:
     def _as_bytes(self, array: DiskArray, first: int, flat: Tensor) -> tuple[Tensor, int]:
         assert flat.dtype == array.dtype and 0 <= first <= len(array) - len(flat)
         if flat.device == self._device.where:  # The threads know nothing of the caller's stream.
-            self._device.mark().block()
+            self._device.record_event().synchronize()
         flat = flat.detach() if len(flat) else flat.new_empty(0)
         return flat.view(torch.uint8), first * array.dtype.itemsize
 
@@ -164,7 +164,7 @@ class Disk:
             else:
                 into.copy_(source, non_blocking=True)
 
-        self._copies.run(work, []).block()
+        self._copies.run(work, []).synchronize()
 
 
 def _overlap(one: Tensor, one_at: int, other: Tensor, other_at: int) -> tuple[Tensor, Tensor]:

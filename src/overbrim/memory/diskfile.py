@@ -19,7 +19,7 @@ from typing import IO, NamedTuple
 
 from overbrim.config import format_size
 from overbrim.errors import DiskError, DoesNotFit, InvalidInput
-from overbrim.planning.spill import whole_pages
+from overbrim.planner.spill import whole_pages
 from overbrim.platform import resources
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -68,7 +68,7 @@ def host_pages(nbytes: int, pin_for: torch.device) -> Tensor:
     return _mapped(nbytes, torch.uint8, pin_for, 0)
 
 
-class Pins:
+class OptionalPinning:
     """Buffers that are page-locked after they were made, and could do without."""
 
     def __init__(self, device: torch.device) -> None:

@@ -10,7 +10,7 @@ from overbrim.memory.disk import Disk
 from overbrim.memory.diskfile import DiskFile
 from overbrim.memory.host import host_zeros, keep_heap_small
 from overbrim.memory.ledger import Ledger
-from overbrim.planning.placement import Plan, Tier
+from overbrim.placement import Plan, Tier
 from overbrim.platform.devices import Device
 
 

@@ -16,11 +16,11 @@ from overbrim.errors import InvalidInput, Unsupported
 from overbrim.kernels import kernels_for
 from overbrim.kernels.coefficients import AdamCoefficients, adam_coefficients
 from overbrim.memory.arrays import in_memory, shifted
+from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
+from overbrim.optim.host_update import Work, Workers
 from overbrim.optim.moments import MOMENTS, Moments
-from overbrim.optim.relay import Relay
-from overbrim.optim.updater import Job, SlotState
-from overbrim.optim.workers import Work, Workers
-from overbrim.planning.placement import Tier
+from overbrim.optim.updater import SlotState, UpdateJob
+from overbrim.placement import Tier
 
 # The workers begin on the first few while the rest are being made ready.
 _RUNS_IN_A_BATCH = 8
@@ -35,15 +35,15 @@ class _Run(NamedTuple):
     step: int
 
 
-class TunedAdam:
+class FusedAdamUpdater:
     def __init__(
-        self, chunks: Sequence[Chunk], workers: Workers, relay: Relay, moments: str
+        self, chunks: Sequence[Chunk], workers: Workers, gpu_assist: GpuAssistedUpdate, moments: str
     ) -> None:
-        self._workers, self._relay = workers, relay
+        self._workers, self._gpu_assist = workers, gpu_assist
         self._moments = {chunk: Moments(chunk, moments) for chunk in chunks}
         self._steps: dict[Slot, int] = {}
 
-    def step(self, jobs: Sequence[Job]) -> None:
+    def step(self, jobs: Sequence[UpdateJob]) -> None:
         """Start the updates. Those on the host and on disk are still running when this returns."""
         if any(job.group["amsgrad"] for job in jobs):
             raise Unsupported("amsgrad was turned on after prepare. Turn it on before prepare.")
@@ -70,7 +70,7 @@ class TunedAdam:
         for work, shard in works.items():
             shard.updates.append(work.future)
         if any(work.detour for work in works):
-            self._relay.join(tasks)
+            self._gpu_assist.join(tasks)
         works.clear()
 
     def _step_in_memory(self, chunk: Chunk, runs: list[_Run]) -> Iterator[Work]:
@@ -85,7 +85,7 @@ class TunedAdam:
                 kernels_for(weights).adam(*tensors, coefficients, blocks)
             else:
                 kernel = kernels_for(weights).bound_adam(*tensors, coefficients, blocks)
-                detour = self._relay.detour(tensors, coefficients, blocks)
+                detour = self._gpu_assist.detour(tensors, coefficients, blocks)
                 yield Work(kernel, part.stop - part.start + (blocks.lead if blocks else 0), detour)
 
     def _step_on_disk(self, chunk: Chunk, runs: list[_Run]) -> None:
@@ -104,7 +104,7 @@ class TunedAdam:
         parts = [run.part for run in runs]
         shard.updates.append(shard.tiers.disk.update(stored, shard.grad, parts, kernel))
 
-    def _runs(self, chunk: Chunk, jobs: list[Job]) -> Iterator[_Run]:
+    def _runs(self, chunk: Chunk, jobs: list[UpdateJob]) -> Iterator[_Run]:
         """Count the step, and join neighbouring parameters that take the same one."""
         wanted: dict[Slot, AdamCoefficients] = {}
         for slot, group, grad_scale in jobs:

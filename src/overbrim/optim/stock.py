@@ -15,8 +15,8 @@ from overbrim.chunks.slot import Slot
 from overbrim.memory import arrays
 from overbrim.memory.arrays import shifted
 from overbrim.optim.support import bare_step
-from overbrim.optim.updater import STATE_BLOCK_NUMEL, Job, Piece, SlotState, placed
-from overbrim.planning.placement import Tier
+from overbrim.optim.updater import STATE_BLOCK_NUMEL, Piece, SlotState, UpdateJob, placed
+from overbrim.placement import Tier
 
 # These choose a kernel, never a result, and most of them work on one kind of device only.
 _ONE_TENSOR_KERNEL = {"foreach": False, "fused": False, "capturable": False}
@@ -72,14 +72,14 @@ class StockUpdater:
         self._shared: dict[Slot, dict[str, Any]] = {}
         self._piece_keys: dict[Slot, list[str]] = {}
 
-    def step(self, jobs: Sequence[Job]) -> None:
+    def step(self, jobs: Sequence[UpdateJob]) -> None:
         for job in jobs:
             if self._whole_on is None:
                 self._step_piece(job)
             else:
                 self._step_whole(job, self._whole_on)
 
-    def _step_piece(self, job: Job) -> None:
+    def _step_piece(self, job: UpdateJob) -> None:
         slot, shard = job.slot, job.slot.chunk.shard
         stored, keys = shard.optimizer_state, self._piece_keys.get(slot, [])
         on_disk, parts = shard.tier is Tier.DISK, [slice(0, slot.piece_numel)]
@@ -101,7 +101,7 @@ class StockUpdater:
                     stored[slot, key] = flat[key]
         self._keep(slot, made, {key: value for key, value in flat.items() if key not in made})
 
-    def _step_whole(self, job: Job, where: torch.device) -> None:
+    def _step_whole(self, job: UpdateJob, where: torch.device) -> None:
         slot = job.slot
         master, grad = (slot.assemble(piece, where) for piece in _operands(job, slot.piece))
         whole = self.state(slot).assemble(slot, where)
@@ -130,7 +130,7 @@ class StockUpdater:
         self._piece_keys[slot], self._shared[slot] = keys, shared
 
 
-def _operands(job: Job, part: slice) -> tuple[Tensor, Tensor]:
+def _operands(job: UpdateJob, part: slice) -> tuple[Tensor, Tensor]:
     """Return the master and the true gradient of a range of the shard."""
     shard = job.slot.chunk.shard
     master = shard.read_master(part)

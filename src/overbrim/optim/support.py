@@ -66,7 +66,7 @@ def is_elementwise(optimizer: Optimizer) -> bool:
     return stock is not None and stock.__name__ in _ELEMENTWISE
 
 
-def is_tuned(optimizer: Optimizer, dtype: torch.dtype) -> bool:
+def has_fused_kernel(optimizer: Optimizer, dtype: torch.dtype) -> bool:
     return (
         isinstance(optimizer, torch.optim.Adam)
         and dtype in (torch.bfloat16, torch.float32)

@@ -18,7 +18,7 @@ _COUNTERS = frozenset({"step", "eta", "mu", "mu_product"})
 STATE_BLOCK_NUMEL = 1 << 22
 
 
-class Job(NamedTuple):
+class UpdateJob(NamedTuple):
     slot: Slot
     group: Mapping[str, Any]
     grad_scale: float
@@ -74,7 +74,7 @@ def placed(value: Any, where: torch.device) -> Any:
 
 
 class Updater(Protocol):
-    def step(self, jobs: Sequence[Job]) -> None: ...
+    def step(self, jobs: Sequence[UpdateJob]) -> None: ...
 
     def state(self, slot: Slot) -> SlotState:
         """Return the state, valid until it changes; empty before the parameter's first step."""

@@ -14,41 +14,43 @@ from torch import Tensor
 from overbrim.platform.meter import Meter
 
 
-class Mark:
+class Event:
     """A point in a stream's work."""
 
     seconds = 0.0
 
-    def reached(self) -> bool:
+    def query(self) -> bool:
         return True
 
-    def hold(self) -> None:
+    def wait(self) -> None:
         """Make later work on the current stream wait for this point."""
 
-    def block(self) -> None:
+    def synchronize(self) -> None:
         """Make the calling thread wait for this point."""
 
-    def seconds_since(self, earlier: Mark) -> float:
+    def seconds_since(self, earlier: Event) -> float:
         """Return the time between two timed marks, once both are reached."""
         return self.seconds - earlier.seconds
 
 
-class Lane:
+class Stream:
     """A side stream."""
 
-    def run(self, work: Callable[[], object], after: Iterable[Mark], *, now: bool = False) -> Mark:
+    def run(
+        self, work: Callable[[], object], after: Iterable[Event], *, now: bool = False
+    ) -> Event:
         """Queue ``work`` behind ``after``. Collectives pass ``now``: their order is agreed."""
-        for mark in after:  # That of a thread may be pending, even on a CPU.
-            mark.hold()
+        for event in after:  # That of a thread may be pending, even on a CPU.
+            event.wait()
         work()
-        return Mark()
+        return Event()
 
-    def mark(self) -> Mark:
-        return Mark()
+    def record_event(self) -> Event:
+        return Event()
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         """Wait for all the work, without keeping a core busy."""
-        self.mark().block()
+        self.record_event().synchronize()
 
 
 class Device:
@@ -58,16 +60,16 @@ class Device:
         self.where = where
         # Without one, the device's budget counts model state alone.
         self.meter = Meter(where) if where.type == "cuda" else None
-        self.upload, self.download, self.collective = (self.new_lane() for _ in range(3))
+        self.upload, self.download, self.collective = (self.new_stream() for _ in range(3))
 
-    def new_lane(self) -> Lane:
-        return Lane()
+    def new_stream(self) -> Stream:
+        return Stream()
 
-    def mark(self, *, timed: bool = False) -> Mark:
+    def record_event(self, *, timed: bool = False) -> Event:
         """Return the present point of the compute stream."""
-        mark = Mark()
-        mark.seconds = time.perf_counter()
-        return mark
+        event = Event()
+        event.seconds = time.perf_counter()
+        return event
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Allocate on the compute stream: a lane may use the memory only after a later mark."""
@@ -78,64 +80,66 @@ class Device:
 
     def join(self) -> None:
         """Make the compute stream wait for all that the lanes were given."""
-        for lane in (self.upload, self.download, self.collective):
-            lane.mark().hold()
+        for stream in (self.upload, self.download, self.collective):
+            stream.record_event().wait()
 
     def synchronize(self) -> None:
         """Wait until host memory is safe to touch."""
         self.join()
-        self.mark().block()
+        self.record_event().synchronize()
 
     def bind_thread(self) -> None:
         """Make this the calling thread's current device."""
 
 
-class _CudaMark(Mark):
+class _CudaEvent(Event):
     def __init__(self, stream: torch.cuda.Stream, timed: bool = False) -> None:
         self._device = stream.device
         self._event = torch.cuda.Event(enable_timing=timed)
         self._event.record(stream)
 
-    def reached(self) -> bool:
+    def query(self) -> bool:
         return self._event.query()
 
-    def hold(self) -> None:
+    def wait(self) -> None:
         self._event.wait(torch.cuda.current_stream(self._device))
 
-    def block(self) -> None:
+    def synchronize(self) -> None:
         self._event.synchronize()
 
-    def seconds_since(self, earlier: Mark) -> float:
-        assert isinstance(earlier, _CudaMark)
-        self.block()
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, _CudaEvent)
+        self.synchronize()
         return earlier._event.elapsed_time(self._event) / 1000
 
 
-class _CudaLane(Lane):
+class _CudaStream(Stream):
     def __init__(self, where: torch.device) -> None:
         # High priority, so that its few small kernels do not queue behind matrix products.
         self._stream = torch.cuda.Stream(where, priority=-1)
 
-    def run(self, work: Callable[[], object], after: Iterable[Mark], *, now: bool = False) -> Mark:
+    def run(
+        self, work: Callable[[], object], after: Iterable[Event], *, now: bool = False
+    ) -> Event:
         with torch.cuda.stream(self._stream):
-            for mark in after:
-                mark.hold()
+            for event in after:
+                event.wait()
             work()
-        return self.mark()
+        return self.record_event()
 
-    def mark(self) -> Mark:
-        return _CudaMark(self._stream)
+    def record_event(self) -> Event:
+        return _CudaEvent(self._stream)
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
 
 class _CudaDevice(Device):
-    def new_lane(self) -> Lane:
-        return _CudaLane(self.where)
+    def new_stream(self) -> Stream:
+        return _CudaStream(self.where)
 
-    def mark(self, *, timed: bool = False) -> Mark:
-        return _CudaMark(torch.cuda.current_stream(self.where), timed)
+    def record_event(self, *, timed: bool = False) -> Event:
+        return _CudaEvent(torch.cuda.current_stream(self.where), timed)
 
     def bind_thread(self) -> None:
         torch.cuda.set_device(self.where)

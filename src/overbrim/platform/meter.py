@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from overbrim.platform import internals, resources
+from overbrim.platform import resources
+from overbrim.platform.torch_private import internals
 
 
 class Reading(NamedTuple):

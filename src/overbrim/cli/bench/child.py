@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from overbrim.cli.bench.workloads import Workload
+from overbrim.distributed.launch import destroy_group
 from overbrim.errors import DoesNotFit, OverbrimError
-from overbrim.parallel.launch import destroy_group
 
 PREDICTION = "prediction"  # In a contender's place: plan the workload, and train nothing.
 _EXIT_SECONDS = 60

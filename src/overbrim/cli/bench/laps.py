@@ -16,7 +16,7 @@ class Stopwatch:
         self._events: list[torch.cuda.Event] = []
         self._times: list[float] = []
 
-    def mark(self) -> None:
+    def record_event(self) -> None:
         if self._on_gpu:
             self._events.append(torch.cuda.Event(enable_timing=True))
             self._events[-1].record()

@@ -88,7 +88,7 @@ def _train(contender: Contender, batches: Tensor, warmup: int, laps: int, tell: 
         if step == warmup:
             gc.collect()  # What building and compiling left would otherwise fall on some lap.
         if step >= warmup:
-            stopwatch.mark()
+            stopwatch.record_event()
         tell({"steps_begun": step, "lap_seconds": stopwatch.lap_seconds()})
     _drain(batches.device)
     tell({"lap_seconds": stopwatch.lap_seconds(), "losses": [float(loss) for loss in losses]})

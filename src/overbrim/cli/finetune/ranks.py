@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from overbrim.distributed.launch import choose_device, join_launched_ranks
 from overbrim.errors import OverbrimError
-from overbrim.parallel.launch import choose_device, join_launched_ranks
 
 Result = TypeVar("Result")
 

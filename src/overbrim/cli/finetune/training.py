@@ -18,12 +18,12 @@ from torch import Tensor
 
 import overbrim
 from overbrim.cli.finetune.batches import count_targets, deal, keeps_records_apart, model_inputs
-from overbrim.cli.finetune.board import Log, open_board
 from overbrim.cli.finetune.corpus import Corpus, Outline
 from overbrim.cli.finetune.folder import CHECKPOINT
 from overbrim.cli.finetune.progress import show_progress
 from overbrim.cli.finetune.ranks import Ranks
 from overbrim.cli.finetune.recipe import Recipe
+from overbrim.cli.finetune.tensorboard import Log, open_board
 from overbrim.errors import InvalidInput, OverbrimError
 from overbrim.reporting.recorder import Report
 

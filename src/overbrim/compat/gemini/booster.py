@@ -16,8 +16,8 @@ from overbrim.compat.gemini.optimizer import ZeroOptimizer
 from overbrim.compat.gemini.plugin import GeminiPlugin
 from overbrim.compat.gemini.zero_ddp import ZeroDDP
 from overbrim.compat.options import refuse_unless_neutral
+from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import CheckpointError, InvalidInput, Unsupported
-from overbrim.parallel.flat import Peers
 
 _Path = str | os.PathLike[str]
 
@@ -130,7 +130,7 @@ def _named(name: str, prefix: str | None) -> str:
 
 def _on_rank_0(write: Callable[[], None], path: Path) -> None:
     """Every rank returns once the files are there, or raises."""
-    peers, failure = Peers(None), None
+    peers, failure = UserGroup(None), None
     try:
         if peers.rank == 0:
             write()

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from overbrim import lazy
 from overbrim.compat.process_group import ProcessGroup
 from overbrim.compat.wrappers import ModelWrapper
+from overbrim.distributed.buckets import Averager
+from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import InvalidInput, Unsupported
-from overbrim.parallel.buckets import Averager
-from overbrim.parallel.flat import Peers
 
 
 def is_ignored(param: Tensor) -> bool:
@@ -35,7 +35,7 @@ class ColoDDP(ModelWrapper):
         if not isinstance(process_group, ProcessGroup):
             raise InvalidInput("ColoDDP takes a colossalai.tensor.ProcessGroup as process_group.")
         self.process_group, self._bucket_bytes = process_group, bucket_cap_mb * 2**20
-        self._peers = Peers(process_group.dp_process_group())
+        self._peers = UserGroup(process_group.dp_process_group())
         self._in_backward = False
         self._managed = [p for p in lazy.materialize(module).parameters() if not is_ignored(p)]
         with torch.no_grad():

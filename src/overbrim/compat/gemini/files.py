@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from overbrim.errors import CheckpointError
-from overbrim.platform import internals
+from overbrim.platform.torch_private import internals
 
 
 def _replace(path: Path, write: Callable[[Path], object]) -> None:

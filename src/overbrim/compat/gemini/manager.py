@@ -16,8 +16,7 @@ from overbrim.compat.launching import print_rank_0
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.engine.engine import Engine
 from overbrim.errors import InvalidInput
-from overbrim.planning.placement import Tier
-from overbrim.platform import internals
+from overbrim.placement import Tier
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,7 @@ class ChunkManager:
         """Keep a chunk whole on the device until it is released, or the next backward or step."""
         assert self._engine is not None
         if chunk.chunk not in self.accessed:
-            with internals.plain_torch():
-                self._engine.weights.pin(chunk.chunk)
+            self._engine.pin(chunk.chunk)
             self.accessed.add(chunk.chunk)
             self.evict_idle()
         self._view.gather([chunk.chunk])
@@ -100,20 +98,18 @@ class ChunkManager:
     def release_chunk(self, chunk: ManagedChunk) -> None:
         if self._engine is not None and chunk.chunk in self.accessed:
             self.accessed.remove(chunk.chunk)
-            self._engine.weights.unpin(chunk.chunk)
+            self._engine.unpin(chunk.chunk)
             if not chunk.keep_gathered:
                 self._view.scatter([chunk.chunk])
             self.evict_idle()
 
     def release_all(self) -> None:
         while self._engine is not None and self.accessed:
-            self._engine.weights.unpin(self.accessed.pop())
+            self._engine.unpin(self.accessed.pop())
 
     def evict_idle(self) -> None:
         if self._engine is not None and not self._keeps_idle:
-            with internals.plain_torch():
-                while self._engine.weights.evict_one():
-                    pass
+            self._engine.evict_idle()
 
     @property
     def accessed_mem(self) -> int:

@@ -80,7 +80,7 @@ class ZeroOptimizer(OptimizerWrapper):
         """Return the whole state, on the CPU. Collective."""
         with self.module.gradient_view.suspended():
             state = super().state_dict()
-        return state | {"state": {}} if only_rank_0 and self.module.engine.team.rank else state
+        return state | {"state": {}} if only_rank_0 and self.module.engine.rank else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self.module.gradient_view.suspended():

@@ -15,8 +15,8 @@ from overbrim.compat.gemini.gemini_ddp import GeminiDDP
 from overbrim.compat.gemini.optimizer import GeminiOptimizer
 from overbrim.compat.gemini.search import ChunkConfig
 from overbrim.compat.options import refuse_unless_neutral
+from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import InvalidInput
-from overbrim.parallel.flat import Peers
 
 _PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _FOR_MODEL = (
@@ -85,6 +85,6 @@ class GeminiPlugin:
         **options: Any,
     ) -> DataLoader[Any]:
         """Return a loader of this rank's share of the data."""
-        peers = Peers(None)
+        peers = UserGroup(None)
         sampler = DistributedSampler[Any](dataset, peers.size, peers.rank, shuffle, seed)
         return DataLoader(dataset, batch_size, sampler=sampler, drop_last=drop_last, **options)

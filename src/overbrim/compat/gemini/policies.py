@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from overbrim.compat.gemini.manager import ChunkManager
 from overbrim.errors import InvalidInput
-from overbrim.planning.fixed import FixedPlanner
+from overbrim.planner.fixed import FixedPlanner
 
 _POLICIES = ("cuda", "cpu", "auto", "const", "static")
 _CONST_CAP_BYTES = 512 << 20

@@ -8,8 +8,8 @@ import numpy as np
 from torch import nn
 
 from overbrim.compat.gemini.colo_ddp import is_ignored
+from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import InvalidInput
-from overbrim.parallel.flat import Peers
 
 ChunkConfig = dict[int, dict[str, Any]]
 
@@ -25,7 +25,7 @@ def search_chunk_configuration(
     if search_range_mb < 0 or min_chunk_size_mb < 0 or search_interval_byte < 1:
         raise InvalidInput("A chunk search needs a positive interval, and no negative size.")
     sizes = np.array([p.numel() for p in model.parameters() if not is_ignored(p)], dtype=np.int64)
-    least, degree = round(min_chunk_size_mb * 2**20), Peers(None).size
+    least, degree = round(min_chunk_size_mb * 2**20), UserGroup(None).size
     if sizes.sum() < max(least, 1):
         return {degree: {"chunk_size": int(sizes.sum()), "keep_gathered": True}}, 0
     if filter_exlarge_params:

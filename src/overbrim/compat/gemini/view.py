@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from overbrim.chunks.chunk import Chunk
 from overbrim.chunks.slot import Slot
-from overbrim.engine import guard, registry
 from overbrim.engine.engine import Engine
-from overbrim.engine.handle import Handle
-from overbrim.platform import internals
+from overbrim.engine.grads.sharded_grad import ShardedGrad
+from overbrim.engine.params import fetch_on_use, registry
+from overbrim.platform.torch_private import internals
 
-_NEEDS_NO_VALUES = guard.NEEDS_NO_VALUES | guard.accessors(["untyped_storage"])
+_NEEDS_NO_VALUES = fetch_on_use.NEEDS_NO_VALUES | fetch_on_use.accessors(["untyped_storage"])
 _NEEDS_NO_VALUES |= {torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like}
 _ALIASES = {Tensor.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -29,7 +29,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _views = weakref.WeakValueDictionary[int, "GradientView"]()
 
 
-class _ReadsAsGradient(guard.Guarded):
+class _ReadsAsGradient(fetch_on_use.FetchOnUse):
     """A ``Guarded`` that is its own plain class, so the engine's dressing leaves it on."""
 
     usual: type[nn.Parameter]
@@ -39,7 +39,7 @@ class _ReadsAsGradient(guard.Guarded):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in _NEEDS_NO_VALUES:
-            with internals.unguarded():
+            with internals.no_subclasses():
                 return func(*args, **(kwargs or {}))
         # Collectives need memory, which the engine's handle of a gradient does not have.
         real = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
@@ -78,7 +78,7 @@ def _value_of(param: nn.Parameter, *, real: bool) -> Tensor:
 
 class GradientView:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._slots = engine, engine.gradients.slots
+        self._engine, self._slots = engine, engine.trainable_slots()
         self._open = False
         self._copies: dict[Slot, tuple[Tensor, int]] = {}  # each with its version when made
         _views.update({id(slot.param): self for slot in self._slots})
@@ -114,10 +114,10 @@ class GradientView:
             param, kind = slot.param, type(slot.param)
             if issubclass(kind, _ReadsAsGradient) and not reading:
                 param.__class__ = kind.usual
-                if self._engine.weights.needs_guard(slot.chunk):
-                    guard.guard(param)
+                if self._engine.fetches_on_use(slot.chunk):
+                    fetch_on_use.enable_fetch_on_use(param)
             elif reading and not issubclass(kind, _ReadsAsGradient):
-                guard.unguard(param)
+                fetch_on_use.disable_fetch_on_use(param)
                 param.__class__ = _reading_class(type(param))
 
     def gradient(self, slot: Slot, *, real: bool) -> Tensor:
@@ -132,8 +132,8 @@ class GradientView:
     def gather(self, chunks: Iterable[Chunk]) -> None:
         """Make whole copies of these gradients, which one rank can then read alone. Collective."""
         for slot in (slot for chunk in chunks for slot in chunk.slots if self._open):
-            if slot not in self._copies and isinstance(slot.param.grad, Handle):
-                whole = self._engine.gradients.read(slot)
+            if slot not in self._copies and isinstance(slot.param.grad, ShardedGrad):
+                whole = self._engine.read_grad(slot)
                 self._copies[slot] = whole, internals.version(whole)
 
     def scatter(self, chunks: Iterable[Chunk]) -> None:
@@ -141,4 +141,4 @@ class GradientView:
         for slot in (slot for chunk in chunks for slot in chunk.slots if slot in self._copies):
             whole, version = self._copies.pop(slot)
             if internals.version(whole) != version and slot.param.grad is not None:
-                self._engine.gradients.write(slot, whole)
+                self._engine.write_grad(slot, whole)

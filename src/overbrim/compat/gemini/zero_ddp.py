@@ -15,12 +15,12 @@ from overbrim.compat.gemini.view import GradientView
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
 from overbrim.config import Config
-from overbrim.engine.attach import take_over
-from overbrim.engine.optimizer import Prepared
-from overbrim.engine.prepare import engine_of, prepare_with
+from overbrim.distributed.user_group import UserGroup
+from overbrim.engine.init.optimizer_swap import take_over
+from overbrim.engine.init.prepare import engine_of, prepare_with
+from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.errors import InvalidInput
-from overbrim.parallel.flat import Peers
-from overbrim.platform import internals
+from overbrim.platform.torch_private import internals
 
 _NEUTRAL = {"strict_ddp_mode": False, "scatter_after_inference": True}
 
@@ -53,7 +53,7 @@ class ZeroDDP(ColoDDP):
 
     def _prepare(self) -> Optimizer | None:
         """Plan for AdamW, since the program's optimizer does not exist yet."""
-        ranks, params = Peers(None).size, list(self.module.parameters())
+        ranks, params = UserGroup(None).size, list(self.module.parameters())
         numel, keep_gathered = self.chunk_manager.settings(ranks)
         config = Config(
             precision="fp16" if self.mixed_precision == torch.float16 else "bf16",
@@ -69,7 +69,7 @@ class ZeroDDP(ColoDDP):
         return stand_in
 
     def attach(self, optimizer: Optimizer) -> None:
-        if not isinstance(self._stand_in, Prepared):
+        if not isinstance(self._stand_in, PreparedOptimizer):
             raise InvalidInput(
                 "This model is frozen, or has its optimizer already. Give it one optimizer, "
                 "with parameter groups for different settings."
@@ -94,7 +94,7 @@ class ZeroDDP(ColoDDP):
         self.end_reading()
         if self.engine.scale is not None:
             self.engine.scale.value = scale
-        with self.engine.capture.scaled():
+        with self.engine.scaled_backward():
             (loss if scale == 1 else loss.float() * scale).backward(**options)
         self.chunk_manager.evict_idle()
         self.gradient_view.open()
@@ -119,7 +119,7 @@ class ZeroDDP(ColoDDP):
         refuse_unless_neutral("state_dict", {"keep_vars": keep_vars}, {"keep_vars": False})
         with self.gradient_view.suspended():
             state = self.module.state_dict(prefix=prefix)
-        if only_rank_0 and self.engine.team.rank != 0:
+        if only_rank_0 and self.engine.rank != 0:
             state = OrderedDict()
         if dtype is not None:
             state.update(cast_floats(dict(state), dtype))

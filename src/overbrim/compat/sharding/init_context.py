@@ -16,7 +16,7 @@ from overbrim.compat.building import Built
 from overbrim.compat.devices import DeviceLike, get_current_device, means_device_tier, resolve
 from overbrim.compat.sharding.strategies import BaseShardStrategy
 from overbrim.compat.sharding.tensors import ShardedParamV2, ShardedTensor, data_of
-from overbrim.platform import dispatch
+from overbrim.platform.torch_private import dispatch
 
 
 class ZeroInitContext:

@@ -22,8 +22,8 @@ from overbrim.compat.sharding.strategies import BaseShardStrategy
 from overbrim.compat.sharding.tensors import col_attr, colo_model_data_tensor_move_inline, data_of
 from overbrim.compat.sharding.zero_hook import OPHOOKS, park_gradient
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
+from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import Unsupported
-from overbrim.parallel.flat import Peers
 
 
 def set_gradient(param: Tensor, shard: Tensor) -> None:
@@ -44,7 +44,7 @@ class ShardedModelV2(ModelWrapper):
         super().__init__(module)
         refuse_unless_neutral("offload_config", offload_config or {}, {"device": "cpu"})
         self.shard_strategy, self.process_group = shard_strategy, process_group
-        self.cpu_offload, self.peers = bool(offload_config), Peers(process_group)
+        self.cpu_offload, self.peers = bool(offload_config), UserGroup(process_group)
         # Whatever was built outside ZeroInitContext is sharded now.
         ZeroInitContext(
             False, device_tier(), shard_strategy, True, dp_process_group=process_group

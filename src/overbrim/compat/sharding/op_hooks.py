@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from overbrim.compat.sharding.saving import saving_notes
 from overbrim.compat.sharding.tensors import data_of
 from overbrim.hooks import Handle, ModuleCall, on_modules
-from overbrim.platform import internals
+from overbrim.platform.torch_private import internals
 
 
 class BaseOpHook:

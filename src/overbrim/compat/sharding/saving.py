@@ -15,7 +15,7 @@ from torch import Tensor
 
 from overbrim.compat.sharding.tensors import ShardedTensor
 from overbrim.errors import OverbrimError
-from overbrim.platform import internals
+from overbrim.platform.torch_private import internals
 
 
 class _Note:

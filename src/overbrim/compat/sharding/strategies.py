@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch.distributed as dist
 
 from overbrim.compat.sharding.tensors import ShardedTensor
-from overbrim.parallel.flat import Peers
+from overbrim.distributed.user_group import UserGroup
 
 _Group = dist.ProcessGroup | None
 
@@ -27,7 +27,7 @@ class TensorShardStrategy(BaseShardStrategy):
     def shard(self, tensors: Iterable[ShardedTensor], process_group: _Group = None) -> None:
         for tensor in tensors:
             if not tensor.is_sharded:
-                peers = Peers(process_group or tensor.process_group)
+                peers = UserGroup(process_group or tensor.process_group)
                 tensor.reset_payload(peers.shard(tensor.payload))
                 tensor.is_sharded = True
 
@@ -50,7 +50,7 @@ class BucketTensorShardStrategy(TensorShardStrategy):
 
 
 def _gather(tensors: Sequence[ShardedTensor], group: _Group) -> None:
-    wholes = Peers(group).gather([tensor.payload for tensor in tensors])
+    wholes = UserGroup(group).gather([tensor.payload for tensor in tensors])
     for tensor, whole in zip(tensors, wholes, strict=True):
         tensor.reset_payload(whole[: tensor.origin_numel].view(tensor.origin_shape))
         tensor.is_sharded = False

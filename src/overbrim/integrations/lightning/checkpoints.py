@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from overbrim.checkpoints import save
-from overbrim.checkpoints.attempt import Attempt
+from overbrim.checkpoints.arguments import as_folder
+from overbrim.checkpoints.collective_errors import Attempt
 from overbrim.checkpoints.staging import sync
-from overbrim.checkpoints.subject import as_folder
-from overbrim.engine.prepare import engine_of
+from overbrim.engine.init.prepare import engine_of
 from overbrim.errors import CheckpointError
 
 STATE_KEY = "overbrim_state"
@@ -44,7 +44,7 @@ def write(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
                 folder.unlink()
                 home.rename(folder)
     with engine.at_rest("save_checkpoint", []):  # Outside a meeting, its thread has the group.
-        attempt.share(engine.team.everyone.exchange_objects)
+        attempt.share(engine.exchange_objects)
 
 
 @contextmanager

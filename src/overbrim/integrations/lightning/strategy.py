@@ -16,10 +16,9 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from overbrim.config import Config
-from overbrim.engine.prepare import engine_of, is_prepared
-from overbrim.engine.saving import saving_weights
-from overbrim.engine.scopes import Scopes
-from overbrim.engine.survey import check_config
+from overbrim.engine.init.inspection import check_config
+from overbrim.engine.init.prepare import engine_of, is_prepared
+from overbrim.engine.module_hooks import forward_without_call
 from overbrim.errors import Unsupported
 from overbrim.integrations.frameworks import check_place, check_precision, load_state, prepare_once
 from overbrim.integrations.lightning import checkpoints
@@ -131,9 +130,7 @@ class OverbrimStrategy(RankStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Lightning bypasses the root's ``__call__``, whose hooks tell the engine of a forward."""
         model = self.lightning_module
-        scopes = next(h for h in model._forward_pre_hooks.values() if isinstance(h, Scopes))
-        scopes(model, args, kwargs)
-        with saving_weights(scopes.engine.weights.streams):
+        with forward_without_call(model, args, kwargs):
             return super().training_step(*args, **kwargs)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:

@@ -9,8 +9,8 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from overbrim.engine.optimizer import Prepared
-from overbrim.engine.prepare import is_prepared
+from overbrim.engine.init.prepare import is_prepared
+from overbrim.engine.optimizer import PreparedOptimizer
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -23,7 +23,7 @@ class Accelerator(accelerate.Accelerator):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.scaler = None
-        self._prepared: Prepared | None = None
+        self._prepared: PreparedOptimizer | None = None
         self._skipped_before = 0
 
     def prepare_model(
@@ -35,7 +35,7 @@ class Accelerator(accelerate.Accelerator):
         return super().prepare_model(model, device_placement, evaluation_mode)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        if isinstance(inner := unwrapped(optimizer), Prepared):
+        if isinstance(inner := unwrapped(optimizer), PreparedOptimizer):
             # Placement would go through a whole copy of the state.
             self._prepared, device_placement = inner, False
         return super().prepare_optimizer(optimizer, device_placement)
@@ -44,18 +44,18 @@ class Accelerator(accelerate.Accelerator):
         if self._prepared is None:
             super().backward(loss, **options)
             return
-        self._skipped_before = self._prepared.stepper.engine.skipped_steps
+        self._skipped_before = self._prepared.engine.skipped_steps
         self._prepared.backward(loss / self.gradient_accumulation_steps, **options)
         # The Trainer waits for the device before it clips, so measure while backward still runs.
-        engine = self._prepared.stepper.engine
-        if self.sync_gradients and engine.team.size == 1:
-            engine.gradients.settle()
+        engine = self._prepared.engine
+        if self.sync_gradients and engine.world_size == 1:
+            engine.finish_reduction()
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
         if self._prepared is None:
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         # One call for all gradients, unless real ones are among the handles.
-        at_once = not self._prepared.stepper.engine.locals
+        at_once = not self._prepared.engine.locals
         return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, foreach=at_once)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
@@ -64,7 +64,7 @@ class Accelerator(accelerate.Accelerator):
     @property
     def optimizer_step_was_skipped(self) -> bool:
         prepared = self._prepared
-        return prepared is not None and prepared.stepper.engine.skipped_steps > self._skipped_before
+        return prepared is not None and prepared.engine.skipped_steps > self._skipped_before
 
     def free_memory(self, *objects: Any) -> Any:
         self._prepared = None

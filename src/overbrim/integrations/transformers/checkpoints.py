@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from overbrim import lazy
 from overbrim.checkpoints import huggingface, save
-from overbrim.engine.optimizer import Prepared
-from overbrim.engine.prepare import engine_of
+from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.errors import CheckpointError
 from overbrim.integrations.frameworks import load_state
 from overbrim.integrations.pretrained import from_pretrained
@@ -22,13 +22,15 @@ _STATE, _OPTIMIZER, _SCALER = "overbrim", "optimizer.pt", "scaler.pt"
 _ADAPTER_PREFIX = "base_model.model."
 
 
-def save_training_state(folder: Path, model: nn.Module, optimizer: Prepared, writes: bool) -> None:
+def save_training_state(
+    folder: Path, model: nn.Module, optimizer: PreparedOptimizer, writes: bool
+) -> None:
     """Collective. ``writes`` is true on the rank that writes the stock files."""
     if not huggingface.has_adapters(model):
         save(folder / _STATE, model, optimizer)
         return
     # Adapters are small, and ``save`` would write the frozen model into every checkpoint.
-    state, scale = optimizer.state_dict(), optimizer.stepper.engine.scale
+    state, scale = optimizer.state_dict(), optimizer.engine.scale
     if writes:
         torch.save(state, folder / _OPTIMIZER)
     if writes and scale is not None:
@@ -36,7 +38,7 @@ def save_training_state(folder: Path, model: nn.Module, optimizer: Prepared, wri
         torch.save(torch.amp.GradScaler("cpu").state_dict() | own, folder / _SCALER)
 
 
-def restore(folder: Path, model: nn.Module, optimizer: Prepared | None) -> None:
+def restore(folder: Path, model: nn.Module, optimizer: PreparedOptimizer | None) -> None:
     """Load a checkpoint of this Trainer or of the stock one. Collective."""
     if (folder / _STATE).is_dir():
         load_state(folder / _STATE, model, [] if optimizer is None else [optimizer])

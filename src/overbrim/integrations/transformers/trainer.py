@@ -12,8 +12,8 @@ from torch import nn
 
 from overbrim.checkpoints import export, huggingface
 from overbrim.config import Config
-from overbrim.engine.prepare import is_prepared
-from overbrim.engine.survey import check_config
+from overbrim.engine.init.inspection import check_config
+from overbrim.engine.init.prepare import is_prepared
 from overbrim.errors import CheckpointError
 from overbrim.integrations.frameworks import check_place, check_precision, prepare_once
 from overbrim.integrations.transformers import checkpoints, refusals

@@ -1,0 +1,75 @@
+"""Put a function in the way of a module's calls, and leave its class and names as they are."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from overbrim.platform.torch_private import internals, recomputation
+
+Handler = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+def outermost_attribute(module: nn.Module) -> str:
+    """Return where a detour stays outside compiled code, and breaks no graph."""
+    if internals.compiled_call(module) is not None:
+        return recomputation.COMPILED_CALL
+    return recomputation.CALL if internals.has_compiled_forward(module) else "forward"
+
+
+def _original(module: nn.Module, attribute: str, shadowed: Any) -> Callable[..., Any]:
+    return MethodType(getattr(type(module), attribute), module) if shadowed is None else shadowed
+
+
+class Detour:
+    """An attribute of the module. It refers back weakly, so the module is freed as before."""
+
+    def __init__(
+        self, module: nn.Module, attribute: str, handler: Handler, *, breaks_graph: bool
+    ) -> None:
+        self.module, self.attribute = weakref.ref(module), attribute
+        self._handler: Handler | None = handler
+        self._breaks_graph = breaks_graph
+        self._shadowed = vars(module).get(attribute)
+        vars(module)[attribute] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module()
+        if torch.compiler.is_compiling():
+            if self._breaks_graph:
+                return torch.compiler.disable(self.__call__)(*args, **kwargs)
+            if self._shadowed is None:
+                return getattr(type(module), self.attribute)(module, *args, **kwargs)
+            return self._shadowed(*args, **kwargs)
+        function = _original(module, self.attribute, self._shadowed)
+        if self._handler is None:
+            return function(*args, **kwargs)
+        return self._handler(module, function, args, kwargs)
+
+    def close(self) -> None:
+        """Let all calls through. Another wrapper may hold on to this one."""
+        self._handler, self._breaks_graph = None, False
+
+    def remove(self) -> None:
+        self.close()
+        module = self.module()
+        if module is not None and vars(module).get(self.attribute) is self:
+            if self._shadowed is None:
+                del vars(module)[self.attribute]
+            else:
+                vars(module)[self.attribute] = self._shadowed
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        module: Any = self.module()
+        return inspect.signature(_original(module, self.attribute, self._shadowed))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module is a plain one."""
+        return _original, (self.module(), self.attribute, self._shadowed)

@@ -1,0 +1,214 @@
+"""Tensors that wait on the host between forward and backward."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from overbrim.memory.host import host_zeros
+from overbrim.platform import devices
+from overbrim.platform.torch_private import internals
+
+# Kernels are chosen by alignment, so a tensor must come back aligned as it left.
+_ALIGNMENT_BYTES = 64
+_SMALL_BYTES = 256 << 10
+
+
+def can_travel(tensor: Tensor) -> bool:
+    return (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and tensor.device.type in ("cpu", "cuda")
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and internals.storage_id_of(tensor) is not None
+        and tensor.numel() > 0
+    )
+
+
+def is_small(tensor: Tensor) -> bool:
+    """Is a copy of it, to be safe from edits, next to free?"""
+    return can_travel(tensor) and _span_bytes(tensor) <= _SMALL_BYTES
+
+
+def _span_bytes(tensor: Tensor) -> int:
+    start, stop = _span(tensor)
+    return stop - start
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """Return the range of bytes of its storage that a tensor reaches."""
+    first = int(tensor.storage_offset())
+    last = first + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    start = first * tensor.itemsize
+    return start - start % _ALIGNMENT_BYTES, (last + 1) * tensor.itemsize
+
+
+def _bytes_of(tensor: Tensor, start: int, stop: int) -> Tensor:
+    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return raw.set_(tensor.untyped_storage(), start, (stop - start,), (1,))
+
+
+def _view(buffer: Tensor, offset_bytes: int, like: Tensor) -> Tensor:
+    offset = (int(buffer.storage_offset()) + offset_bytes) // like.itemsize
+    view = torch.empty(0, dtype=like.dtype, device=buffer.device)
+    return view.set_(buffer.untyped_storage(), offset, like.shape, like.stride())
+
+
+def duplicate(tensor: Tensor) -> Tensor:
+    """Copy a tensor with its strides, which ``clone`` keeps only for dense ones."""
+    with internals.plain_torch():
+        start, stop = _span(tensor)
+        offset_bytes = int(tensor.storage_offset()) * tensor.itemsize - start
+        return _view(_bytes_of(tensor, start, stop).clone(), offset_bytes, tensor)
+
+
+class _Depot:
+    """The streams and host buffers of one device. Pinning is slow, so buffers are used again."""
+
+    def __init__(self, where: torch.device) -> None:
+        self.device = devices.open_device(where)
+        self.newest: weakref.ref[OffloadedTensors] | None = None
+        self.host_bytes = 0
+        self.returned: list[tuple[Tensor, devices.Event]] = []  # each with its last transfer
+        self._lock = threading.Lock()
+
+    def borrow(self, nbytes: int) -> tuple[Tensor, devices.Event]:
+        with self._lock:
+            # A parcel may die at any moment, but that only appends.
+            sizes = [len(buffer) for buffer, _ in self.returned]
+            if fitting := [size for size in sizes if size >= nbytes]:
+                return self.returned.pop(sizes.index(min(fitting)))
+            # Batches have grown: without this, every length would leave its buffers behind.
+            self.trim(nbytes)
+            buffer = host_zeros(nbytes, torch.uint8, self.device.where)
+            self.host_bytes += nbytes
+            return buffer, devices.Event()
+
+    def trim(self, nbytes: int) -> None:
+        while self.returned and nbytes > 0:
+            buffer, last = self.returned.pop()
+            last.synchronize()
+            self.host_bytes -= len(buffer)
+            nbytes -= len(buffer)
+
+
+_depots: dict[torch.device, _Depot] = {}
+
+
+def host_bytes() -> int:
+    """Return the size of all host buffers, in use or idle."""
+    return sum(depot.host_bytes for depot in _depots.values())
+
+
+def release() -> None:
+    """Give up the streams and idle buffers. Buffers in use go when their graphs do."""
+    while _depots:
+        _, depot = _depots.popitem()
+        depot.trim(depot.host_bytes)
+
+
+def newest() -> list[weakref.ref[OffloadedTensors]]:
+    """Return the parcels that backward will need first."""
+    return [depot.newest for depot in _depots.values() if depot.newest is not None]
+
+
+class OffloadedTensors:
+    """Tensors of one device. They start for the host at once, on a side stream."""
+
+    _host: Tensor | None = None
+    _leaving: list[Tensor] | None = None
+    _arriving: Tensor | None = None
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        where = tensors[0].device
+        if where not in _depots:
+            _depots[where] = _Depot(where)
+        self._depot = depot = _depots[where]
+        self._contents: list[tuple[int, Tensor]] = []  # an offset in bytes, and a meta tensor
+        self._nbytes = 0
+        with internals.plain_torch():
+            pieces = self._lay_out(tensors)
+            host, self._last = depot.borrow(self._nbytes)
+            self._host, self._leaving = host, list(pieces.values())
+
+            def send() -> None:
+                for offset, piece in pieces.items():
+                    host[offset : offset + len(piece)].copy_(piece, non_blocking=True)
+
+            self._last = depot.device.download.run(send, [depot.device.record_event(), self._last])
+        self._previous, depot.newest = depot.newest, weakref.ref(self)
+
+    def _lay_out(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+        offsets: dict[tuple[int | None, int, int], int] = {}
+        pieces = {}
+        for tensor in tensors:
+            start, stop = _span(tensor)
+            if (key := (internals.storage_id_of(tensor), start, stop)) not in offsets:
+                offsets[key] = self._nbytes + -self._nbytes % _ALIGNMENT_BYTES
+                pieces[offsets[key]] = _bytes_of(tensor, start, stop)
+                self._nbytes = offsets[key] + stop - start
+            like = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+            )
+            inset = int(tensor.storage_offset()) * tensor.itemsize - start
+            self._contents.append((offsets[key] + inset, like))
+        return pieces
+
+    def let_go(self) -> None:
+        """Order later work behind the copy, so that it may overwrite or free the originals."""
+        if self._leaving is not None:
+            self._last.wait()
+            self._leaving = None
+
+    def prefetch(self) -> None:
+        if self._arriving is not None or self._leaving is not None:
+            return
+        assert self._host is not None
+        device = self._depot.device
+        with internals.plain_torch():
+            host = self._host[: self._nbytes]
+            self._arriving = buffer = device.empty(self._nbytes, torch.uint8)
+            self._last = device.upload.run(
+                lambda: buffer.copy_(host, non_blocking=True), [device.record_event(), self._last]
+            )
+
+    def take(self) -> list[Tensor]:
+        """Return the tensors, and send for those that backward will need next."""
+        self.prefetch()
+        buffer, self._arriving = self._arriving, None
+        assert buffer is not None
+        self._last.wait()
+        if self._previous is not None and (previous := self._previous()) is not None:
+            previous.prefetch()
+        with internals.plain_torch():
+            return [_view(buffer, offset, like) for offset, like in self._contents]
+
+    def __del__(self) -> None:
+        if self._host is None:
+            return
+        if self._arriving is not None or self._leaving is not None:
+            self._last.synchronize()  # Device memory that a copy still uses is about to be freed.
+        self._depot.returned.append((self._host, self._last))
+
+
+class Shipment:
+    """Tensors of any devices."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._places = places = [tensor.device for tensor in tensors]
+        self._parcels = {
+            where: OffloadedTensors([tensor for tensor in tensors if tensor.device == where])
+            for where in dict.fromkeys(places)
+        }
+
+    def let_go(self) -> None:
+        for parcel in self._parcels.values():
+            parcel.let_go()
+
+    def take(self) -> list[Tensor]:
+        taken = {where: iter(parcel.take()) for where, parcel in self._parcels.items()}
+        return [next(taken[where]) for where in self._places]

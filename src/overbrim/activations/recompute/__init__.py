@@ -1,0 +1,1 @@
+"""Run a call again in backward, with the state that its first run had."""

@@ -1,0 +1,166 @@
+"""What modules hold, as it was before their forward.
+
+A replay runs on that, and the present is put back after it. So statistics, counters and side
+losses change once, and a later ``eval()`` or change of adapter does not reach the replay.
+"""
+
+from __future__ import annotations
+
+import operator
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from overbrim.activations import offloaded_tensors
+from overbrim.activations.recompute.call_arguments import ATOMS, is_record
+from overbrim.activations.recompute.captured_variables import Variable, variables_of
+from overbrim.platform.torch_private import internals, recomputation
+
+_MOST_ITEMS = 4096  # A longer collection is data, and too slow to go through on every call.
+_COLLECTIONS = (dict, list, set, deque, tuple)
+_GENERATORS: tuple[Any, ...] = (
+    torch.Generator,
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+)
+
+
+def _contents(holder: Any) -> Any:
+    if isinstance(holder, dict):
+        return dict(holder)
+    if isinstance(holder, list | set | deque):
+        return list(holder)
+    if isinstance(holder, Variable):
+        return holder.get()
+    if isinstance(holder, random.Random):
+        return holder.getstate()
+    if isinstance(holder, np.random.Generator):
+        return holder.bit_generator.state
+    return holder.get_state()
+
+
+def _refill(holder: Any, contents: Any) -> None:
+    if isinstance(holder, dict):
+        same_values = all(map(operator.is_, holder.values(), contents.values()))
+        if same_values and list(holder) == list(contents):
+            return
+        # Never emptied, as another thread may be reading a module's attributes.
+        for key in holder.keys() - contents.keys():
+            del holder[key]
+        for key, value in contents.items():
+            if key not in holder or holder[key] is not value:
+                holder[key] = value
+    elif isinstance(holder, list | set | deque):
+        if len(holder) != len(contents) or not all(map(operator.is_, holder, contents)):
+            holder.clear()
+            (holder.update if isinstance(holder, set) else holder.extend)(contents)
+    elif isinstance(holder, Variable):
+        holder.set(contents)
+    elif isinstance(holder, random.Random):
+        holder.setstate(contents)
+    elif isinstance(holder, np.random.Generator):
+        holder.bit_generator.state = contents
+    else:
+        holder.set_state(contents)
+
+
+class State:
+    def __init__(self, roots: Iterable[Any], *, with_variables: bool) -> None:
+        """``with_variables`` adds the globals and the like that the modules' code names."""
+        self.modules: list[nn.Module] = []
+        self.generators: set[int] = set()
+        self.shared: list[Tensor] = []  # must not change until the replay
+        self.storages: set[int | None] = set()  # of all but parameters
+        self._copies: list[Tensor] = []
+        self._holders: list[tuple[Any, Any]] = []
+        self._lengths: list[tuple[Any, int]] = []
+        self._seen: dict[int, Any] = {}
+        for root in roots:
+            self._note(root)
+        for variable in variables_of(self.modules) if with_variables else ():
+            self._holders.append((variable, self._note(variable.get())))
+        self._seen.clear()
+
+    def _note(self, item: Any) -> Any:
+        """Return what stands for ``item`` in the replay."""
+        if type(item) in ATOMS:
+            return item
+        if id(item) in self._seen:
+            return self._seen[id(item)]
+        self._seen[id(item)] = item
+        if issubclass(type(item), Tensor):
+            self._seen[id(item)] = self._stand_in(item)
+        elif isinstance(item, nn.Module):
+            self.modules.append(item)
+            skipped, fields = recomputation.MODULE_HOOK_FIELDS, vars(item)
+            noted = {k: self._note(v) for k, v in fields.items() if k not in skipped}
+            self._holders.append((fields, fields | noted))
+        elif isinstance(item, _COLLECTIONS) and len(item) > _MOST_ITEMS:
+            self._lengths.append((item, len(item)))
+        elif isinstance(item, dict):
+            self._holders.append((item, {k: self._note(v) for k, v in item.items()}))
+        elif isinstance(item, list | set | deque):
+            self._holders.append((item, [self._note(each) for each in item]))
+        elif isinstance(item, tuple):
+            parts = tuple(self._note(each) for each in item)
+            if not all(map(operator.is_, parts, item)):
+                kind: Any = type(item)
+                self._seen[id(item)] = kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+        elif isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
+            self.generators.add(id(item))
+            self._holders.append((item, _contents(item)))
+        elif is_record(type(item)) and hasattr(item, "__dict__"):  # type: ignore[arg-type]
+            self._note(vars(item))
+        return self._seen[id(item)]
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter):
+            self.shared.append(tensor)
+            return tensor
+        storage = internals.storage_id_of(tensor)
+        is_alias = storage in self.storages
+        self.storages.add(storage)
+        if tensor.requires_grad and not tensor.is_leaf:
+            # Holding an earlier pass's graph would chain every step to the one before.
+            tensor = tensor.detach().requires_grad_()
+        elif not tensor.requires_grad and offloaded_tensors.is_small(tensor):
+            # Always: BatchNorm's kernels write without bumping a version.
+            copied = offloaded_tensors.duplicate(tensor)
+            self._copies.append(copied)
+            if is_alias:  # An edit of one copy would not reach the other.
+                self.shared.append(tensor)
+            return copied
+        self.shared.append(tensor)
+        return tensor
+
+    def can_restore(self) -> bool:
+        same_lengths = all(len(item) == length for item, length in self._lengths)
+        return same_lengths and not any(map(_draws_through_cudnn, self.modules))
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        present = [(holder, _contents(holder)) for holder, _ in self._holders]
+        # A retained graph is replayed again, so the copies must be left as they are.
+        spares = [offloaded_tensors.duplicate(copied) for copied in self._copies]
+        try:
+            for holder, contents in self._holders:
+                _refill(holder, contents)
+            yield
+        finally:
+            for holder, contents in present:
+                _refill(holder, contents)
+            for copied, spare in zip(self._copies, spares, strict=True):
+                copied.data = spare  # Not a copy into it: backward needs what the replay left.
+
+
+def _draws_through_cudnn(module: nn.Module) -> bool:
+    """cuDNN keeps the random state of a recurrent layer's dropout to itself."""
+    drops = isinstance(module, nn.RNNBase) and module.training and module.dropout > 0
+    return drops and next(module.parameters()).is_cuda

@@ -1,0 +1,128 @@
+"""Run a call a second time, to get back the tensors that it saved for backward."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim.activations import offloaded_tensors
+from overbrim.activations.recompute.call_arguments import Arguments
+from overbrim.activations.recompute.execution_state import ExecutionState
+from overbrim.activations.recompute.module_state import State
+from overbrim.activations.recompute.saved_tensors import Ticket, describe, detached, is_weight
+from overbrim.activations.recompute.side_effects import Reads, Versions
+from overbrim.errors import Unsupported
+from overbrim.platform.torch_private import internals
+
+_ADVICE = "Do not recompute it: call it directly, or set activations='keep'."
+
+
+class _Enough(Exception):
+    """Ends a replay: what follows the last saved tensor is of no use to backward."""
+
+
+def _hold(tensor: Tensor) -> Callable[[], Tensor]:
+    """Keep an input as autograd would, so that an enclosing checkpoint can drop it."""
+    hooks = internals.saved_tensor_hooks()
+    if hooks is not None and not isinstance(tensor, nn.Parameter):
+        return functools.partial(hooks[1], hooks[0](tensor))
+    return Ticket(tensor).redeem
+
+
+class Replay:
+    """Made before the first pass; ``commit`` is called after it, if there is to be a replay."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        arguments: Arguments,
+        state: State,
+        *,
+        own: list[int],
+        offload: bool,
+    ) -> None:
+        """``own`` lists the inputs that nothing else is likely to keep alive."""
+        self._function, self._name, self._arguments, self._state = function, name, arguments, state
+        self._execution_state = ExecutionState()
+        self._tensors, arguments.tensors = arguments.tensors, []
+        self._needs_grad = [tensor.requires_grad for tensor in self._tensors]
+        movable = (i for i in own if offloaded_tensors.can_travel(self._tensors[i]))
+        self._own = [i for i in movable if not is_weight(self._tensors[i])]
+        self._sent = self._own if offload else []
+        # They leave while the first pass computes.
+        self.shipment = offloaded_tensors.Shipment([self._tensors[i] for i in self._sent])
+        self._held: dict[int, Callable[[], Tensor]] = {}
+        self._shared = Versions(state.shared)
+
+    def commit(self, saved_storages: set[int | None], reads: Reads) -> None:
+        tensors, self._tensors = self._tensors, []
+        for index, tensor in enumerate(tensors):
+            if index in self._sent:
+                continue
+            if (original := reads.originals.get(id(tensor))) is not None:
+                self._held[index] = functools.partial(offloaded_tensors.duplicate, original)
+                continue
+            if not is_weight(tensor) and internals.storage_id_of(tensor) not in saved_storages:
+                if id(tensor) in reads.unread:  # Such as another layer's part of a cache.
+                    tensor = torch.empty_like(tensor, device="meta")
+                elif index in self._own or offloaded_tensors.is_small(tensor):
+                    # Plain PyTorch allows ``x += f(x)`` if f did not save x.
+                    tensor = offloaded_tensors.duplicate(tensor)
+            direct = index in self._arguments.direct
+            self._held[index] = _hold(tensor) if direct else Ticket(tensor).redeem
+
+    def _inputs(self) -> list[Tensor]:
+        tensors = dict(zip(self._sent, self.shipment.take(), strict=True))
+        tensors |= {index: fetch() for index, fetch in self._held.items()}
+        return [
+            t if isinstance(t := tensors[i], nn.Parameter) else t.detach().requires_grad_(needs)
+            for i, needs in enumerate(self._needs_grad)
+        ]
+
+    def __call__(self, wanted: dict[int, Ticket]) -> None:
+        if (edited := self._shared.edited()) is not None:
+            raise Unsupported(
+                f"A weight or buffer of {self._name}, of shape {list(edited.shape)}, was modified "
+                "by an inplace operation between forward and backward, so the forward cannot be "
+                f"repeated. Edit it, or call optimizer.step(), only after backward. Or: {_ADVICE}"
+            )
+        found = self._run_until(max(wanted))
+        with internals.no_subclasses():
+            for position, ticket in wanted.items():
+                got = describe(found[position]) if position < len(found) else "nothing"
+                if got != ticket.description:
+                    raise Unsupported(
+                        f"{self._name} took another course when it was recomputed: it saved {got} "
+                        f"in place of {ticket.description}. Pass what it depends on as an "
+                        f"argument. Or: {_ADVICE}"
+                    )
+            for position, ticket in wanted.items():
+                ticket.hold(found[position])
+        found.clear()
+
+    def _run_until(self, last: int) -> list[Tensor]:
+        args, kwargs = self._arguments.build(self._inputs())
+        found: list[Tensor] = []
+
+        def pack(tensor: Tensor) -> Tensor:
+            found.append(tensor := detached(tensor))
+            if len(found) > last:
+                raise _Enough
+            return tensor
+
+        with (
+            self._execution_state.restored(),
+            self._state.restored(),
+            torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
+        ):
+            try:
+                self._function(*args, **kwargs)
+            except Exception:  # Not _Enough alone: TorchScript passes it on as another kind.
+                if len(found) <= last:
+                    raise
+        return found

@@ -1,0 +1,84 @@
+"""Notice what a first pass does that no replay could undo or repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from overbrim.activations import offloaded_tensors
+from overbrim.platform.torch_private import internals, recomputation
+
+_DATA: Any = Tensor.data
+_GET_DATA, _SET_DATA = _DATA.__get__, _DATA.__set__
+# These save their noise before they draw it, so a replay that ends there would miss it.
+_SAVE_EARLY = {torch.rrelu, torch.rrelu_, torch.nn.functional.rrelu}
+
+
+class Versions:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        with internals.no_subclasses():
+            self._versions = [(tensor, internals.version(tensor)) for tensor in tensors]
+
+    def edited(self, but: Container[int] = ()) -> Tensor | None:
+        with internals.no_subclasses():
+            edited = (t for t, then in self._versions if internals.version(t) != then)
+            return next((tensor for tensor in edited if id(tensor) not in but), None)
+
+
+class Reads:
+    """Which of the tensors inside an argument, such as a cache, does the call use?"""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.unread = {id(tensor): internals.version(tensor) for tensor in tensors}
+        self.originals: dict[int, Tensor] = {}  # so that a cache may count its length in place
+
+    def note(self, values: Sequence[Any]) -> None:
+        for value in values:
+            if isinstance(value, list | tuple):
+                self.note(value)
+            elif (version := self.unread.pop(id(value), None)) is not None:
+                intact = version == internals.version(value)
+                if intact and not value.requires_grad and offloaded_tensors.is_small(value):
+                    self.originals[id(value)] = offloaded_tensors.duplicate(value)
+
+
+class SideEffectDetector(TorchFunctionMode):
+    """Sees edits through ``.data``, which bump no version, and draws from unknown generators."""
+
+    def __init__(self, tensors: Sequence[Tensor], generators: set[int], reads: Reads) -> None:
+        super().__init__()
+        self._reads = reads
+        self._tensors, self._generators = {id(tensor) for tensor in tensors}, generators
+        self._storages = {internals.storage_id_of(t) for t in tensors if type(t) is Tensor}
+        self._aliases: list[Tensor] = []  # Each counts its own edits, from zero.
+        self._upset = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        if self._reads.unread:
+            self._reads.note((*args, *(kwargs or {}).values()))
+        result = func(*args, **(kwargs or {}))
+        if kwargs and (generator := kwargs.get("generator")) is not None:
+            self._upset |= id(generator) not in self._generators
+        elif func == _GET_DATA and self._is_watched(args[0]):
+            self._aliases.append(result)
+        elif func in _SAVE_EARLY or (func == _SET_DATA and self._is_watched(args[0])):
+            self._upset = True
+        return result
+
+    def _is_watched(self, tensor: Tensor) -> bool:
+        with internals.no_subclasses():
+            return (
+                id(recomputation.view_base(tensor)) in self._tensors
+                or internals.storage_id_of(tensor) in self._storages
+            )
+
+    def upset(self) -> bool:
+        return self._upset or any(internals.version(alias) for alias in self._aliases)

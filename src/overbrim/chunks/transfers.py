@@ -1,0 +1,146 @@
+"""The transfers and collectives that bring weights up and take gradients away."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+
+import torch
+from torch import Tensor
+
+from overbrim.chunks.chunk import Chunk
+from overbrim.distributed.communicator import CommRequest
+from overbrim.distributed.group import CollectiveError
+from overbrim.distributed.mesh import Mesh
+from overbrim.memory import arrays
+from overbrim.memory.arrays import Array
+from overbrim.memory.disk import DiskArray
+from overbrim.memory.tiers import Tiers
+from overbrim.placement import Tier
+from overbrim.platform.devices import Event
+
+_POLL_SECONDS, _SLICE_SECONDS = 0.0005, 0.1
+
+
+class Transfers:
+    """With several ranks, ``gather`` and ``reduce`` run on the coordinator's thread."""
+
+    def __init__(self, chunks: Sequence[Chunk], tiers: Tiers, mesh: Mesh, scratch_bytes: int):
+        self._chunks, self._device, self._mesh = chunks, tiers.device, mesh
+        self._tiers, self._scratch = tiers, tiers.borrow(scratch_bytes, torch.uint8)
+        # Held while a collective is queued, and by whoever moves shards outside a meeting.
+        self.lock = threading.RLock()
+        # The compute stream's last work on stored state, which every transfer must follow.
+        self.fence = self._device.record_event()
+        self._unmeasured: list[Chunk] = []
+
+    def ensure_scratch(self, nbytes: int) -> None:
+        if nbytes > len(self._scratch):
+            self._tiers.give_back(self._scratch)
+            self._scratch = self._tiers.borrow(nbytes, torch.uint8, overdraw=True)
+
+    def upload(self, source: Array, into: Tensor, after: Sequence[Event]) -> Event:
+        stream = source.disk.upload if isinstance(source, DiskArray) else self._device.upload
+        return stream.run(lambda: self._copy(into, source), [*after, self.fence])
+
+    def wait_for_disk(self) -> None:
+        """A stream cannot wait for these transfers, so ``Device.join`` leaves them out."""
+        self._tiers.drain_disk_transfers()
+        while self._unmeasured:
+            self._unmeasured.pop().shard.measured = False
+
+    def gather(self, index: int, request: CommRequest | None) -> Event:
+        chunk = self._chunks[index]
+        self._await_update(chunk)
+        whole = request.buffers[0] if request else self._scratch[: chunk.nbytes].view(chunk.dtype)
+
+        def work() -> None:
+            self._copy(chunk.group.part(whole), chunk.shard.weights)
+            chunk.group.all_gather(whole)
+
+        return self._collective(work, request)
+
+    def reduce(self, index: int, request: CommRequest | None) -> Event:
+        """Add a whole chunk of gradients, averaged over the ranks, to the stored ones."""
+        chunk = self._chunks[index]
+        shard = chunk.shard
+        self._await_update(chunk)  # The last update may still be reading the stored gradient.
+        adding = bool(shard.filled)
+        if self._mesh.size == 1:
+            assert request is not None
+            shard.landed = self._send_down(chunk, request, adding)
+        else:
+            shard.landed = self._collective(lambda: self._average(chunk, request, adding), request)
+        shard.filled, shard.measured = set(chunk.slots), True
+        return shard.landed
+
+    def discard(self) -> None:
+        for chunk in self._chunks:
+            chunk.shard.filled = set()
+
+    def _await_update(self, chunk: Chunk) -> None:
+        """One on disk may take minutes, which must not keep an interrupted rank alive."""
+        while not chunk.shard.updated():
+            self._check_exit()
+            wait(chunk.shard.updates, _SLICE_SECONDS)
+        chunk.shard.wait_for_update()
+
+    def _copy(self, into: Array, source: Array) -> None:
+        if self._mesh.size > 1 and DiskArray in (type(into), type(source)):
+            # The disk waits for this stream, where a collective with a dead rank may be stuck.
+            queued = self._device.record_event()
+            while not queued.query():
+                self._check_exit()
+                time.sleep(_POLL_SECONDS)
+        arrays.copy(into, source, non_blocking=True)
+
+    def _check_exit(self) -> None:
+        if self._mesh.world.give_up():
+            raise CollectiveError("this rank is exiting")
+
+    def _collective(self, work: Callable[[], None], request: CommRequest | None) -> Event:
+        after = [self.fence, request.after] if request else [self.fence]
+        return self._device.collective.run(work, after, now=True)
+
+    def _send_down(self, chunk: Chunk, request: CommRequest, adding: bool) -> Event:
+        shard, fresh = chunk.shard, request.buffers[0]
+        total, after = fresh, [request.after, self.fence]
+        if adding:  # The upward link is idle in backward, so the sum is made on the device.
+            total = request.buffers[1]
+            after.append(self.upload(shard.grad, total, [request.after, shard.landed]))
+
+        disk = shard.grad.disk if isinstance(shard.grad, DiskArray) else None
+
+        def work() -> None:
+            if adding:
+                total.add_(fresh)
+            self._copy(shard.grad, total)
+            try:
+                shard.measure(total)
+            except torch.OutOfMemoryError:  # On a thread it would be final, and a norm can wait.
+                if disk is None:
+                    raise
+                self._unmeasured.append(chunk)
+
+        return (self._device.download if disk is None else disk.download).run(work, after)
+
+    def _average(self, chunk: Chunk, request: CommRequest | None, adding: bool) -> None:
+        shard, mesh = chunk.shard, self._mesh
+        if request is None:
+            whole = self._scratch[: chunk.nbytes].view(chunk.dtype).zero_()
+        else:
+            whole = request.buffers[0]
+        mesh.shards.reduce_scatter(whole)
+        total = mesh.shards.part(whole)
+        mesh.replicas.all_reduce(total)
+        total.div_(mesh.size)
+        if adding and shard.tier is not Tier.DEVICE:
+            earlier = self._scratch[-total.nbytes :].view(chunk.dtype)
+            self._copy(earlier, shard.grad)
+            total.add_(earlier)
+        elif adding:
+            total.add_(arrays.in_memory(shard.grad))
+        self._copy(shard.grad, total)
+        shard.measure(total)

@@ -1,0 +1,39 @@
+"""Messages that say who waited for what."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from overbrim.distributed.agreement import Message, OpKind, Status
+from overbrim.distributed.mesh import Mesh, name_ranks
+
+
+def describe_deadlock(mesh: Mesh, messages: Sequence[Message]) -> str:
+    doing: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, message in zip(mesh.members, messages, strict=True):
+        if message.blocked_on:
+            doing[f"waited for {message.call}"].append(rank)
+        elif Status.LEAVING in message.status:
+            doing["had ended or dropped the model"].append(rank)
+        else:
+            doing["did not arrive (stalled, or busy outside Overbrim)"].append(rank)
+    story = "; ".join(f"{name_ranks(ranks)} {what}" for what, ranks in doing.items())
+    advice = "Make each collective call on every rank, in the same order"
+    if any(m.waits_to(OpKind.DISCARD) for m in messages) and all(m.blocked_on for m in messages):
+        advice = "Gradients are shared, so zero_grad, and any retry, must happen on every rank"
+    if any(Status.EXPIRED in message.status for message in messages):
+        return (
+            f"It timed out after {mesh.timeout_seconds:g} s: {story}. {advice}, or raise "
+            "Config.timeout if a rank is merely slow."
+        )
+    return f"The wait could only have timed out: {story}. {advice}."
+
+
+def describe_break(mesh: Mesh, detail: str) -> str:
+    missing = mesh.missing()
+    who = name_ranks(missing) if missing else "another rank"
+    what = "died or lost its connection"
+    if "timed out" in detail.lower():
+        what = f"stalled: it timed out after {mesh.timeout_seconds:g} s (Config.timeout)"
+    return f"It waited for {who}, which {what}. Look at the log there. Detail: {detail}"

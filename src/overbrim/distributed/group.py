@@ -1,0 +1,139 @@
+"""Collectives among some ranks, on back ends of our own.
+
+They are not registered with torch.distributed, so they never mix with the user's collectives
+and they outlive ``destroy_process_group``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import pickle
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from overbrim.platform.torch_private import internals
+
+_SLICE = timedelta(seconds=0.1)
+
+
+class CollectiveError(Exception):
+    """A collective failed. The coordinator turns this into a message for the user."""
+
+
+class Group:
+    """All operations work in place, on contiguous tensors."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self.give_up: Callable[[], bool] = lambda: False
+        self._gloo: Any = None
+        self._nccl: Any = None
+        self._unfinished = False
+
+    def connect(self, store: dist.Store, timeout_seconds: float, gpu: torch.device | None) -> None:
+        if self.size == 1:
+            return
+        timeout = timedelta(seconds=timeout_seconds)
+        gloo_store = dist.PrefixStore("gloo", store)
+        self._gloo = dist.ProcessGroupGloo(gloo_store, self.rank, self.size, timeout)
+        if gpu is not None:
+            # NCCL's watchdog kills the process, so our own message has to come first.
+            patience = timeout + timedelta(seconds=30)
+            nccl_store = dist.PrefixStore("nccl", store)
+            self._nccl = internals.nccl_backend(nccl_store, self.rank, self.size, patience)
+            # Connect now: later it could wait behind a collective of the user's.
+            trial = torch.zeros(self.size * 16, device=gpu)
+            for collective in (self.all_gather, self.reduce_scatter, self.all_reduce):
+                collective(trial)
+
+    def part(self, whole: Tensor) -> Tensor:
+        """Return this rank's share of a flat tensor."""
+        return whole.view(self.size, -1)[self.rank]
+
+    def all_gather(self, whole: Tensor) -> None:
+        self._run(_bytes(whole), lambda on, t: internals.all_gather(on, t, self.part(t)))
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._run(_real(tensor), lambda on, t: on.allreduce([t]))
+
+    def reduce_scatter(self, whole: Tensor) -> None:
+        """Leave the sum in this rank's part, and anything in the rest."""
+        if whole.is_cuda and self._nccl is not None:
+            self._run(_real(whole), lambda on, t: internals.reduce_scatter(on, self.part(t), t))
+        else:  # gloo's own is an all-reduce too, with one more copy.
+            self.all_reduce(whole)
+
+    def broadcast(self, tensor: Tensor, root: int = 0) -> None:
+        if tensor.numel():
+            self._run(_bytes(tensor), lambda on, t: on.broadcast(t, root))
+
+    def exchange(self, mine: Tensor) -> Tensor:
+        """Return every rank's tensor, stacked. All have one shape."""
+        stacked = mine.expand(self.size, *mine.shape).clone(memory_format=torch.contiguous_format)
+        if mine.numel():
+            self.all_gather(stacked)
+        return stacked
+
+    def exchange_objects(self, mine: Any) -> list[Any]:
+        if self.size == 1:
+            return [mine]
+        data = bytearray(pickle.dumps(mine))
+        longest = int(self.exchange(torch.tensor([len(data)], device="cpu")).max())
+        rows = self.exchange(torch.frombuffer(data.ljust(longest), dtype=torch.uint8))
+        return [pickle.loads(row.numpy().tobytes()) for row in rows]
+
+    def _run(self, tensor: Tensor, start: Callable[[Any, Tensor], dist.Work]) -> None:
+        if self.size == 1:
+            return
+        if self._gloo is None:
+            raise CollectiveError("the group is closed")
+        if tensor.is_cuda and self._nccl is not None:
+            try:
+                start(self._nccl, tensor).wait()
+            except dist.DistError as error:
+                raise CollectiveError(str(error)) from None
+            return
+        staged = tensor.cpu()
+        if (problem := self._finish(start(self._gloo, staged))) is not None:
+            raise CollectiveError(problem)
+        if staged is not tensor:
+            tensor.copy_(staged)
+
+    def _finish(self, work: dist.Work) -> str | None:
+        """Wait in slices, since Ctrl-C cannot interrupt gloo. Return what went wrong."""
+        self._unfinished = True
+        while not work.is_completed():
+            if self.give_up():
+                return "this rank is exiting"
+            with contextlib.suppress(RuntimeError):
+                work.wait(_SLICE)
+        self._unfinished = False
+        try:
+            work.wait()
+        except RuntimeError as error:
+            return str(error)
+        return None
+
+    def close(self, *, failed: bool) -> None:
+        """Drop the connections, which also wakes every rank that waits for this one."""
+        gloo, nccl, self._gloo, self._nccl = self._gloo, self._nccl, None, None
+        if gloo is not None and self._unfinished:
+            # Its destructor would wait out the time-out.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(gloo))
+        if nccl is not None:
+            with contextlib.suppress(RuntimeError):
+                nccl.abort() if failed else nccl.shutdown()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)

@@ -1,0 +1,113 @@
+"""The ranks that train one model, arranged as replicas x shards."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from overbrim.distributed.group import CollectiveError, Group
+from overbrim.errors import InvalidInput, RankFailure
+from overbrim.platform.torch_private import internals
+
+_ROLL_CALL_SECONDS = 2.0
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    ranks = sorted(ranks)
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+
+
+class Mesh:
+    def __init__(self, device_mesh: DeviceMesh | None, where: torch.device, timeout_seconds: float):
+        self.timeout_seconds = timeout_seconds
+        me = dist.get_rank() if dist.is_initialized() else 0
+        world = dist.get_world_size() if dist.is_initialized() else 1
+        grid = (
+            [list(range(world))]
+            if device_mesh is None
+            else torch.atleast_2d(device_mesh.mesh).tolist()
+        )
+        self.members: list[int] = [rank for row in grid for rank in row]
+        if me not in self.members:
+            raise InvalidInput(f"Rank {me} is not in Config.mesh, so it must not call prepare.")
+        self.rank, self.size = self.members.index(me), len(self.members)
+        row, column = divmod(self.rank, len(grid[0]))
+
+        self.world = Group(self.rank, self.size)
+        # Apart from ``everyone``, so that a rank which left a meeting early garbles nothing.
+        self.control = Group(self.rank, self.size)
+        self.shards = self.world if len(grid) == 1 else Group(column, len(grid[0]))
+        self.replicas = self.world if len(grid[0]) == 1 else Group(row, len(grid))
+        self.groups = {
+            self.shards: f"row{row}",
+            self.replicas: f"column{column}",
+            self.world: "everyone",
+            self.control: "control",
+        }
+        if self.size > 1:
+            self._connect(where)
+
+    def _connect(self, where: torch.device) -> None:
+        prefix = f"overbrim/{zlib.crc32(repr(self.members).encode())}"
+        store = internals.default_store()
+        serial = store.add(f"{prefix}/count/{self.rank}", 1)
+        self._store = dist.PrefixStore(f"{prefix}/{serial}", store)
+        *_, absent = self._roll_call("prepare", self.timeout_seconds)
+        if absent:
+            raise RankFailure(
+                f"Rank {self.members[self.rank]} timed out after {self.timeout_seconds:g} s in "
+                f"prepare, waiting for {name_ranks(absent)}. Call prepare on every rank, or "
+                "raise Config.timeout."
+            )
+        nccl = where.type == "cuda" and "nccl" in dist.get_backend_config()
+        for group, name in self.groups.items():
+            gpu = where if nccl and group is not self.control else None
+            try:
+                group.connect(dist.PrefixStore(name, self._store), self.timeout_seconds, gpu)
+            except CollectiveError as error:
+                self.close(failed=True)
+                raise RankFailure(
+                    f"Rank {self.members[self.rank]} cannot connect to the others in prepare. "
+                    f"NCCL_DEBUG=INFO shows more. {error}"
+                ) from None
+
+    def _roll_call(self, topic: str, seconds: float) -> Iterator[list[int]]:
+        """Yield who is still absent, after each round of asking."""
+        self._store.set(f"{topic}/{self.members[self.rank]}", "here")
+        absent, deadline, pause = self.members, time.monotonic() + seconds, 0.001
+        while True:
+            absent = [rank for rank in absent if not self._store.check([f"{topic}/{rank}"])]
+            yield absent
+            if not absent or time.monotonic() > deadline:
+                return
+            time.sleep(pause := min(2 * pause, 0.1))
+
+    def missing(self) -> list[int]:
+        """After a broken collective, return the ranks that no longer answer."""
+        others = [rank for rank in self.members if rank != self.members[self.rank]]
+        if len(others) == 1:
+            return others
+        answer: list[int] = []
+
+        def ask() -> None:
+            with contextlib.suppress(RuntimeError):
+                # Each round counts: the store goes away when the rank that hosts it exits.
+                for absent in self._roll_call("alive", _ROLL_CALL_SECONDS):
+                    answer[:] = absent
+
+        # In a thread, since the store may live on the very rank that hangs.
+        asking = threading.Thread(target=ask, name="overbrim-roll-call", daemon=True)
+        asking.start()
+        asking.join(_ROLL_CALL_SECONDS + 0.5)
+        return answer
+
+    def close(self, *, failed: bool) -> None:
+        for group in self.groups:
+            group.close(failed=failed)

@@ -1,0 +1,1 @@
+"""Taking gradients from autograd, reducing them, and serving ``.grad``."""

@@ -1,0 +1,123 @@
+"""Hooks that take each gradient from autograd as soon as it is complete."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from overbrim.chunks.slot import Slot
+from overbrim.engine.grads.grad_reducer import GradReducer
+from overbrim.engine.grads.grad_store import GradStore
+from overbrim.engine.params.param_fetcher import ParamFetcher
+from overbrim.engine.replanner import Replanner
+from overbrim.errors import OverbrimError
+from overbrim.optim.local_param import LocalParam
+from overbrim.optim.scaler import LossScale
+from overbrim.platform.torch_private import internals
+
+
+def _weakly(method: Callable[..., Any], *first: Any) -> Callable[..., Any]:
+    """autograd's references are invisible to the collector, so a strong one would leak."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(*args: Any) -> Any:
+        if (live := reference()) is None:
+            return None
+        with internals.plain_torch():
+            return live(*first, *args)
+
+    return hook
+
+
+class GradHooks:
+    def __init__(
+        self,
+        grad_store: GradStore,
+        grad_reducer: GradReducer,
+        param_fetcher: ParamFetcher,
+        locals_: Sequence[LocalParam],
+        scale: LossScale | None,
+        replanner: Replanner | None,
+        *,
+        alone: bool,
+    ) -> None:
+        self._grad_store, self._grad_reducer, self._param_fetcher = (
+            grad_store,
+            grad_reducer,
+            param_fetcher,
+        )
+        self._scale, self._replanner, self._alone = scale, replanner, alone
+        self._scaling = False
+        self._backward_id = -1
+        self._cleared: Slot | None = None
+        # A parameter holds its accumulator weakly, and these hooks live on the accumulator.
+        self._accumulators = []
+        self.hooks = []
+        with internals.no_subclasses():
+            for slot in grad_store.slots:
+                node = get_gradient_edge(slot.param).node
+                self._accumulators.append(node)
+                self.hooks += [
+                    node.register_prehook(_weakly(self._make_way, slot)),
+                    node.register_hook(_weakly(self._put_back, slot)),
+                    slot.param.register_post_accumulate_grad_hook(_weakly(self._take, slot)),
+                ]
+                internals.run_accumulate_hook_first(slot.param, self.hooks[-1].id)
+        for local in locals_:
+            if scale is not None and local.param.requires_grad:
+                self.hooks.append(local.param.register_hook(_weakly(self._unscale)))
+
+    @contextmanager
+    def scaled(self) -> Iterator[None]:
+        self._scaling = True
+        try:
+            yield
+        finally:
+            self._scaling = False
+
+    def _make_way(self, slot: Slot, grads: tuple[Tensor | None, ...]) -> None:
+        """With no ``.grad``, autograd hands over its own tensor instead of adding to ours."""
+        if self._backward_id != internals.backward_id() or self._grad_store.disturbed:
+            self._begin()
+        slot.param.grad, self._cleared = None, slot
+
+    def _begin(self) -> None:
+        if self._scale is not None and not self._scaling:
+            raise OverbrimError(
+                "With precision='fp16' the loss must be scaled: call optimizer.backward(loss) "
+                "in place of loss.backward()."
+            )
+        self._grad_store.reconcile(1.0 if self._scale is None else self._scale.value)
+        if not self._alone:
+            self._grad_store.expect_all()
+        self._backward_id = internals.backward_id()
+        internals.after_backward(_weakly(self._end))
+
+    def _take(self, slot: Slot, param: Tensor) -> None:
+        self._param_fetcher.forget_pointers()
+        if self._replanner is not None:
+            self._replanner.gradient_arrived()
+        if param.grad is not None:
+            self._grad_store.receive(slot, param.grad)
+        else:
+            self._grad_store.restore_sharded_grad(slot)
+        self._cleared = None
+
+    def _put_back(self, slot: Slot, *_: Any) -> None:
+        """An accumulator that was given no gradient skips ``_take``."""
+        if self._cleared is slot:
+            self._grad_store.restore_sharded_grad(slot)
+
+    def _end(self) -> None:
+        if self._replanner is not None:
+            self._replanner.after_backward()
+        if not self._grad_reducer.holding:
+            self._grad_reducer.flush()
+
+    def _unscale(self, grad: Tensor) -> Tensor | None:
+        return grad / self._scale.value if self._scale and self._scaling else None

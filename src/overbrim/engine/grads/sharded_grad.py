@@ -1,0 +1,170 @@
+"""What ``.grad`` holds: a tensor of the true shape whose values live in the shards.
+
+Clipping takes a norm and multiplies, and neither moves a gradient. Any other operation runs on
+a whole copy, which is written back if the operation changed it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from overbrim.chunks.slot import Slot
+from overbrim.engine.params.fetch_on_use import FetchOnUse, accessors
+from overbrim.errors import OverbrimError, Unsupported
+from overbrim.platform.torch_private import internals
+
+if TYPE_CHECKING:
+    from overbrim.engine.grads.grad_store import GradStore
+
+_NORMS = {torch.linalg.vector_norm, torch.norm, Tensor.norm}
+_NORM_ORDERS = (2, "fro", None)
+_PRODUCTS = accessors(["mul_", "__imul__"]) | {torch._foreach_mul_}
+_QUOTIENTS = accessors(["div_", "__itruediv__", "__idiv__"]) | {torch._foreach_div_}
+_COPIES = accessors(["tolist", "numpy", "__array__", "__repr__", "__reduce_ex__", "__dlpack__"])
+_POINTERS = accessors(["data_ptr", "__cuda_array_interface__"])
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class GradSource:
+    """One parameter's gradient, from its first instalment until it is cleared."""
+
+    def __init__(self, grad_store: GradStore, slot: Slot) -> None:
+        self.slot, self.live = slot, True
+        self._grad_store = weakref.ref(grad_store)
+
+    def grad_store(self) -> GradStore:
+        if not self.live or (grad_store := self._grad_store()) is None:
+            raise OverbrimError(
+                f"This gradient of {self.slot.name} has been cleared. To keep a gradient past "
+                "zero_grad, take p.grad.clone()."
+            )
+        return grad_store
+
+
+class ShardedGrad(Tensor):
+    source: GradSource
+    is_whole: bool  # False for a view of part of the gradient, or in another shape
+
+    @staticmethod
+    def __new__(cls, source: GradSource, like: Tensor, where: torch.device) -> ShardedGrad:
+        sharded_grad = internals.shell(cls, like, where)
+        sharded_grad.source = source
+        sharded_grad.is_whole = like.shape == source.slot.shape and like.is_contiguous()
+        return sharded_grad
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if args and (result := _without_moving(func, args, kwargs)) is not NotImplemented:
+            return result
+        if func in _COPIES:
+            copied = func(args[0].clone(), *args[1:], **kwargs)
+            if isinstance(copied, np.ndarray):
+                copied.flags.writeable = False  # An edit would not reach the gradient.
+            return copied
+        if func in _POINTERS:
+            raise Unsupported("A sharded gradient has no address. Use p.grad.clone().")
+        if func == _SET_DATA and isinstance(args[0], ShardedGrad):
+            if args[0] is not args[1]:
+                args[0].copy_(args[1])
+            return None
+        if any(issubclass(kind, FetchOnUse) for kind in types):
+            return NotImplemented  # The guard calls again once its weights are present.
+        with internals.no_subclasses():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if op.is_view:
+            return _view(op, args, kwargs or {})
+        return _on_whole_copies(op, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+
+def _without_moving(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Serve norms, scaling and zeroing of whole gradients from the bookkeeping alone."""
+    many = isinstance(args[0], list | tuple)
+    targets, rest = args[0] if many else [args[0]], [*args[1:], *kwargs.values()]
+    if not all(isinstance(target, ShardedGrad) and target.is_whole for target in targets):
+        return NotImplemented
+    sources = [target.source for target in targets]
+    if (func in _NORMS or func is torch._foreach_norm) and _is_plain_norm(args[1:], kwargs):
+        norms = [source.grad_store().norm(source.slot) for source in sources]
+        return norms if many else norms[0]
+    if func in (Tensor.zero_, torch._foreach_zero_):
+        for source in sources:
+            source.grad_store().zero(source.slot)
+    elif (func in _PRODUCTS or func in _QUOTIENTS) and len(rest) == 1 and _is_number(rest[0]):
+        for source in sources:
+            source.grad_store().scale_by(source.slot, rest[0], invert=func in _QUOTIENTS)
+    else:
+        return NotImplemented
+    return args[0]
+
+
+def _is_plain_norm(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    options = dict(kwargs)
+    order = args[0] if args else options.pop("ord", options.pop("p", 2))
+    unset = all(value is None or value is False for value in (*args[1:], *options.values()))
+    return order in _NORM_ORDERS and unset
+
+
+def _is_number(value: Any) -> bool:
+    if type(value) is Tensor:
+        return value.dim() == 0 and not value.is_complex()
+    return isinstance(value, int | float)
+
+
+def _view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A view is another handle, so that an edit through it reaches the gradient."""
+    base = args[0]
+    flat = torch.empty(base.source.slot.numel, dtype=base.source.slot.chunk.dtype, device="meta")
+    views = op(_viewed_as(flat, base), *args[1:], **kwargs)
+    if any(v.dtype != base.dtype or v.is_conj() for v in internals.tree_leaves(views)):
+        return _on_whole_copies(op, args, kwargs)
+    return internals.tree_map_only(
+        Tensor, lambda v: ShardedGrad(base.source, v, base.device), views
+    )
+
+
+def _viewed_as(whole: Tensor, sharded_grad: ShardedGrad) -> Tensor:
+    return whole.as_strided(
+        sharded_grad.shape, sharded_grad.stride(), sharded_grad.storage_offset()
+    )
+
+
+def _on_whole_copies(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    copies: dict[GradSource, Tensor] = {}
+    stand_ins: dict[int, ShardedGrad] = {}
+
+    def real(sharded_grad: ShardedGrad) -> Tensor:
+        source = sharded_grad.source
+        if source not in copies:
+            copies[source] = source.grad_store().read(source.slot)
+        view = _viewed_as(copies[source], sharded_grad)
+        stand_ins[id(view)] = sharded_grad
+        return view
+
+    real_args, real_kwargs = internals.tree_map_only(ShardedGrad, real, (args, kwargs))
+    result = op(*real_args, **real_kwargs)
+    written = internals.tree_leaves(internals.written_arguments(op, args, kwargs))
+    if op.namespace == "c10d":  # Collectives are asynchronous, and declare no writes.
+        boxed = (x for x in internals.tree_leaves(result) if isinstance(x, torch.ScriptObject))
+        # NCCL gives no work for a blocking call, which it has put on the current stream.
+        for work in filter(None, map(torch.distributed.Work.unbox, boxed)):
+            work.wait()
+        written = list(stand_ins.values())
+    for source in dict.fromkeys(x.source for x in written if isinstance(x, ShardedGrad)):
+        source.grad_store().write(source.slot, copies[source])
+    return internals.tree_map_only(Tensor, lambda x: stand_ins.get(id(x), x), result)

@@ -1,0 +1,1 @@
+"""``prepare``: inspect a model, plan it, and move its parameters into chunks."""

@@ -1,0 +1,97 @@
+"""Move a model's tensors into their chunks and tiers, one tensor at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from overbrim import lazy
+from overbrim.chunks.chunk import Chunk, Presence, placeholder
+from overbrim.chunks.shard import Shard
+from overbrim.chunks.slot import Slot
+from overbrim.distributed.group import Group
+from overbrim.distributed.mesh import Mesh
+from overbrim.engine.init.initial_plan import InitialPlan
+from overbrim.engine.init.inspection import ParamInfo
+from overbrim.memory.arrays import blocks, in_memory
+from overbrim.memory.tiers import Tiers
+from overbrim.optim.local_param import LocalParam
+from overbrim.placement import Tier, held_once
+
+
+def _replace(param: Tensor, data: Tensor) -> None:
+    if lazy.is_lazy(param):
+        lazy.become(param, data)
+    else:
+        param.grad, param.data = None, data
+
+
+def build_chunks(initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> list[Chunk]:
+    chunks: dict[int, Chunk] = {}
+    placements = initial.plan.placements
+    # Host chunks first: if the model is on the GPU, they make room there for the others.
+    for index in sorted(range(len(placements)), key=lambda i: placements[i].tier is Tier.DEVICE):
+        each, placement = initial.packs[index], placements[index]
+        members = [initial.members[item] for item in each.items]
+        trainable, dtype = members[0].trainable, members[0].dtype
+        once = held_once(placement, trainable, mesh.size)
+        group = Group() if once else mesh.shards
+        chunk = chunks[index] = Chunk(index, each.numel, dtype, group, resident=placement.resident)
+        chunk.slots += [
+            Slot(m.name, m.param, chunk, offset, m.param.shape, m.param.dtype)
+            for m, offset in zip(members, each.offsets, strict=True)
+        ]
+        chunk.shard = Shard(chunk, tiers, placement, trainable=trainable)
+        absent = placeholder(dtype, tiers.device.where)
+        for slot in chunk.slots:
+            _store(slot, mesh, tiers.device.where)
+            _replace(slot.param, absent.expand(slot.shape))
+            slot.param.requires_grad_(trainable)
+        if placement.resident:
+            whole = in_memory(chunk.shard.weights) if once else tiers.borrow(chunk.numel, dtype)
+            chunk.attach(whole)
+            chunk.move_to(Presence.STALE)
+            if once:
+                chunk.move_to(Presence.PRESENT)
+                chunk.bind()
+    return [chunks[index] for index in sorted(chunks)]
+
+
+def _store(slot: Slot, mesh: Mesh, where: torch.device) -> None:
+    """Keep this rank's piece of rank 0's values."""
+    flat = lazy.compute(slot.param).reshape(-1) if mesh.rank == 0 else None
+    for block in blocks(slice(0, slot.numel)):
+        if flat is None:
+            values = torch.empty(block.stop - block.start, dtype=slot.original_dtype, device=where)
+        else:
+            values = flat[block].to(where).contiguous()
+        mesh.world.broadcast(values)
+        start, stop = max(block.start, slot.span.start), min(block.stop, slot.span.stop)
+        if start < stop:
+            mine = values[start - block.start : stop - block.start]
+            slot.chunk.shard.write_master(slot.in_shard(slice(start, stop)), mine)
+
+
+def build_locals(members: Sequence[ParamInfo], where: torch.device) -> list[LocalParam]:
+    locals_ = []
+    for member in (member for member in members if member.local):
+        local = LocalParam(member.name, member.param, member.param.dtype)
+        value = lazy.compute(member.param)
+        _replace(member.param, value.to(where, member.dtype))
+        local.write_master(value)
+        locals_.append(local)
+    return locals_
+
+
+def place_buffers(model: nn.Module, mesh: Mesh, where: torch.device) -> None:
+    lazy.materialize_rest(model)
+    for buffer in model.buffers():
+        if buffer.device != where:
+            buffer.data = buffer.to(where)
+        if mesh.size > 1 and buffer.layout == torch.strided:
+            shared = buffer.detach().clone(memory_format=torch.contiguous_format)
+            mesh.world.broadcast(shared)
+            if not torch.equal(shared, buffer):  # An expanded buffer cannot be written to.
+                buffer.data = shared

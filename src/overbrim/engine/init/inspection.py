@@ -1,0 +1,197 @@
+"""Look at a model and its optimizers, changing nothing, and refuse what cannot be trained."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from overbrim import lazy
+from overbrim.config import Config
+from overbrim.engine.init.precision import working_dtypes
+from overbrim.engine.optimizer import PreparedOptimizer
+from overbrim.engine.params import registry
+from overbrim.engine.params.fetch_on_use import FetchOnUse
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.lazy.contents import contents_of
+from overbrim.optim.support import check_optimizer, has_fused_kernel
+from overbrim.platform.torch_private import internals
+
+
+@dataclass(frozen=True, eq=False)
+class ParamInfo:
+    """A parameter, and what is to become of it."""
+
+    name: str
+    param: nn.Parameter
+    dtype: torch.dtype
+    trainable: bool
+    optimizer: int | None  # its position in the list
+    local: bool
+
+
+def check_config(config: object) -> None:
+    if not isinstance(config, Config):
+        raise InvalidInput(f"config must be an overbrim.Config, not a {type(config).__name__}.")
+    needs = {"state='disk'": config.state == "disk", "disk_space": config.disk_space is not None}
+    for option in (option for option, asked in needs.items() if asked and config.disk_dir is None):
+        raise InvalidInput(f"{option} needs disk_dir. Set it to a folder on a fast local disk.")
+
+
+def inspect_model(
+    model: nn.Module, optimizers: Sequence[Optimizer], config: Config, precision: torch.dtype
+) -> list[ParamInfo]:
+    named = dict(model.named_parameters())
+    for name, param in named.items():
+        _check_parameter(name, param)
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Unsupported(
+                f"{name or 'The model'} is a TorchScript module, which takes no hooks. Use the "
+                "Python module, with torch.compile if you like."
+            )
+    ignored = _ignored(model, config)
+    owners = _owners(optimizers, {id(p): name for name, p in named.items()}, ignored)
+    dtypes = working_dtypes(model, precision)
+    inside = {id(param) for param in named.values()}
+    outside = [param for key, param in ignored.items() if key not in inside]
+    named |= {f"Config.ignore[{number}]": param for number, param in enumerate(outside)}
+    members = [
+        ParamInfo(
+            name,
+            param,
+            dtypes.get(id(param), param.dtype),
+            trainable=param.requires_grad and bool(optimizers),
+            optimizer=owners.get(id(param)) if param.requires_grad else None,
+            local=id(param) in ignored or param.numel() == 0,
+        )
+        for name, param in named.items()
+    ]
+    if optimizers and all(member.optimizer is None for member in members):
+        raise InvalidInput(
+            "Every parameter in the optimizer is frozen, so nothing would train. Unfreeze some, "
+            "or call prepare(model) without an optimizer."
+        )
+    _check_no_overlap([m for m in members if m.param.numel()])
+    if config.moments == "int8" and optimizers:
+        _check_int8(members, optimizers, precision)
+    return members
+
+
+def _check_int8(
+    members: Sequence[ParamInfo], optimizers: Sequence[Optimizer], precision: torch.dtype
+) -> None:
+    """Other optimizers may stand beside an Adam, but no Adam may go without it."""
+    adams = [optimizer for optimizer in optimizers if isinstance(optimizer, torch.optim.Adam)]
+    stepped = [(optimizers[m.optimizer], m) for m in members if m.optimizer is not None]
+    if not adams:
+        reason = f"the optimizer is {type(optimizers[0]).__name__}"
+    elif not all(has_fused_kernel(adam, precision) for adam in adams):
+        reason = "precision is fp16" if precision == torch.float16 else "amsgrad is on"
+    elif not any(
+        has_fused_kernel(each, member.dtype) and not member.local for each, member in stepped
+    ):
+        reason = "all of its parameters are ignored, or of another dtype"
+    else:
+        return
+    raise Unsupported(
+        f"moments='int8' is for Adam and AdamW in bf16 or fp32, without amsgrad, and {reason}. "
+        "Change that, or leave moments at 'fp32'."
+    )
+
+
+def _check_parameter(name: str, param: nn.Parameter) -> None:
+    if id(param) in registry.by_param or isinstance(param, FetchOnUse):
+        raise InvalidInput(
+            f"{name} is already prepared. Call prepare once for a model, with all its optimizers "
+            "in a list; models that share parameters go in one nn.ModuleList."
+        )
+    if lazy.is_lazy(param):
+        return
+    if nn.parameter.is_lazy(param):
+        raise InvalidInput(f"{name} has no shape yet. Run one forward pass before prepare.")
+    if param.is_meta:
+        raise InvalidInput(
+            f"{name} is on the meta device, so it has no values. Build the model under "
+            "overbrim.lazy_init() instead."
+        )
+    if param.layout != torch.strided or param.is_quantized or not internals.storage_id_of(param):
+        raise Unsupported(
+            f"{name} is a {type(param).__name__} with layout {param.layout}. prepare takes dense, "
+            "ordinary parameters, and does the sharding itself."
+        )
+
+
+def _ignored(model: nn.Module, config: Config) -> dict[int, nn.Parameter]:
+    by_name = dict(model.named_parameters(remove_duplicate=False))
+    ignored = {}
+    for item in config.ignore:
+        param = by_name.get(item) if isinstance(item, str) else item
+        if not isinstance(param, nn.Parameter):
+            what = repr(item) if isinstance(item, str) else "a tensor"
+            raise InvalidInput(
+                f"Config.ignore lists {what}, which is not a parameter. Give parameters, or "
+                "names from model.named_parameters()."
+            )
+        ignored[id(param)] = param
+    return ignored
+
+
+def _owners(
+    optimizers: Sequence[Optimizer], names: dict[int, str], ignored: dict[int, nn.Parameter]
+) -> dict[int, int]:
+    owners: dict[int, int] = {}
+    for position, optimizer in enumerate(optimizers):
+        if isinstance(optimizer, PreparedOptimizer):
+            raise InvalidInput("This optimizer is already prepared. Make a new one.")
+        check_optimizer(optimizer)
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            if id(param) not in names and id(param) not in ignored:
+                raise InvalidInput(
+                    f"The optimizer holds a parameter of shape {list(param.shape)} that is not in "
+                    "the model. Build it from this model's parameters, or list that one in "
+                    "Config.ignore."
+                )
+            if id(param) in owners:
+                raise Unsupported(
+                    f"{names.get(id(param), 'An ignored parameter')} is listed twice in the "
+                    "optimizers. Give each parameter to one optimizer, once."
+                )
+            owners[id(param)] = position
+    return owners
+
+
+def _check_no_overlap(members: Sequence[ParamInfo]) -> None:
+    """Two parameters on the same memory would silently come apart."""
+    by_storage: defaultdict[int | None, list[ParamInfo]] = defaultdict(list)
+    for member in members:
+        param = member.param
+        key = id(contents_of(param)) if lazy.is_lazy(param) else internals.storage_id_of(param)
+        by_storage[key].append(member)
+    for sharing in by_storage.values():
+        for a, b in combinations(sharing, 2):
+            if _overlap(a.param, b.param):
+                raise Unsupported(
+                    f"{a.name} and {b.name} are separate parameters on the same memory. Tie them "
+                    "by assigning the parameter itself (b.weight = a.weight), or clone one."
+                )
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def end(t: Tensor) -> int:
+        reach = sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
+        return (int(t.storage_offset()) + reach + 1) * t.itemsize
+
+    if end(a) <= b.storage_offset() * b.itemsize or end(b) <= a.storage_offset() * a.itemsize:
+        return False
+    if a.itemsize != b.itemsize:
+        return True
+    # Column slices of one matrix interleave without touching.
+    taken = torch.zeros(max(end(a), end(b)) // a.itemsize, dtype=torch.bool, device="cpu")
+    taken.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
+    return bool(taken.as_strided(b.shape, b.stride(), b.storage_offset()).any())

@@ -1,0 +1,223 @@
+"""``prepare`` and ``stats``."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from overbrim.activations.blocks import Blocks, Mode, find_blocks
+from overbrim.activations.loss import slice_losses
+from overbrim.config import Config
+from overbrim.distributed.failure_messages import describe_break
+from overbrim.distributed.group import CollectiveError
+from overbrim.distributed.launch import choose_device, join_launched_ranks
+from overbrim.distributed.mesh import Mesh
+from overbrim.engine.engine import Engine, Stats
+from overbrim.engine.init.build import build_chunks, build_locals, place_buffers
+from overbrim.engine.init.initial_plan import InitialPlan, make_initial_plan
+from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
+from overbrim.engine.init.precision import choose_precision, input_cast
+from overbrim.engine.module_hooks import ModuleHooks
+from overbrim.engine.optimizer import convert, watch_other_optimizers
+from overbrim.engine.optimizer_step import OptimizerStep
+from overbrim.engine.params import registry
+from overbrim.engine.replanner import Replanner
+from overbrim.engine.state_dict import StateDictHooks
+from overbrim.errors import InvalidInput, OverbrimError, RankFailure
+from overbrim.memory.diskfile import DiskFile
+from overbrim.memory.tiers import Tiers
+from overbrim.optim.host_update import Workers
+from overbrim.optim.scaler import LossScale
+from overbrim.placement import Plan
+from overbrim.planner.rates import Rates
+from overbrim.planner.request import Request
+from overbrim.platform import devices
+from overbrim.platform.torch_private import internals
+from overbrim.profiling.estimate import Estimate
+
+_THREADS_TO_FILL_MEMORY = 12
+_Model = TypeVar("_Model", bound=nn.Module)
+_Result = TypeVar("_Result")
+_engines = weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]]()
+
+
+def as_list(optimizer: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
+    if isinstance(optimizer, Sequence):
+        return list(optimizer)
+    return [] if optimizer is None else [optimizer]
+
+
+def prepare(
+    model: _Model,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    config: Config | None = None,
+) -> tuple[_Model, Any]:
+    """Spread a model and its optimizers over the device, the host and the ranks, in place.
+
+    Returns the same objects. With no optimizer the model is frozen. Collective.
+    """
+    prepare_with(model, optimizer, config, planner=None)
+    return model, optimizer
+
+
+def prepare_with(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] | None,
+    config: Config | None,
+    planner: Callable[[Request], Plan] | None,
+) -> None:
+    """``prepare``. A ``planner`` dictates the plan, which is then never changed."""
+    if not isinstance(model, nn.Module):
+        raise InvalidInput(f"prepare takes a torch.nn.Module, not a {type(model).__name__}.")
+    config = Config() if config is None else config
+    check_config(config)
+    if config.activations in ("recompute", "offload") and not find_blocks(model):
+        raise InvalidInput(
+            f"activations={config.activations!r} applies to a model's repeated blocks, and this "
+            "one has none. Leave it at 'auto', and call overbrim.recompute where you want it."
+        )
+    optimizers, where = as_list(optimizer), choose_device(model)
+    precision = choose_precision(config.precision, where)
+    join_launched_ranks(where, config._timeout_seconds())
+    mesh = Mesh(config.mesh, where, config._timeout_seconds())
+    try:
+        members, file = _together(mesh, lambda: _inspect(model, optimizers, config, precision))
+        device = devices.open_device(where)
+        initial = make_initial_plan(model, members, optimizers, config, device, mesh)
+        if planner is not None:
+            request = replace(initial.request, reserve_bytes=0)
+            initial = replace(initial, request=request, plan=planner(request), dictated=True)
+        request = initial.request
+        tiers = Tiers(
+            device, request.device_bytes - request.reserve_bytes, request.host_bytes, file
+        )
+        if initial.plan.disk_bytes:
+            _together(mesh, lambda: tiers.open_disk(initial.plan))
+        # Nothing has changed so far, so a refusal leaves the model usable.
+        _install(model, optimizers, members, initial, precision, tiers, mesh, config)
+    except CollectiveError as error:
+        mesh.close(failed=True)
+        reason = describe_break(mesh, str(error))
+        raise RankFailure(
+            f"Rank {mesh.members[mesh.rank]} cannot complete prepare. {reason}"
+        ) from None
+    except BaseException:
+        mesh.close(failed=True)
+        raise
+
+
+def _together(mesh: Mesh, attempt: Callable[[], _Result]) -> _Result:
+    """A refusal on one rank is raised on all."""
+    results, refusal = [], None
+    try:
+        results.append(attempt())
+    except OverbrimError as error:
+        refusal = error
+    for found in (refusal, *mesh.world.exchange_objects(refusal)):
+        if found is not None:
+            raise found
+    return results[0]
+
+
+def _inspect(
+    model: nn.Module, optimizers: list[Optimizer], config: Config, precision: torch.dtype
+) -> tuple[list[ParamInfo], DiskFile | None]:
+    if model in _engines:
+        raise InvalidInput("This model is already prepared. Call prepare once for a model.")
+    members, folder = inspect_model(model, optimizers, config, precision), config._disk_folder()
+    return members, None if folder is None else DiskFile(folder, config._bytes("disk_space"))
+
+
+def _install(
+    model: nn.Module,
+    optimizers: list[Optimizer],
+    members: list[ParamInfo],
+    initial: InitialPlan,
+    precision: torch.dtype,
+    tiers: Tiers,
+    mesh: Mesh,
+    config: Config,
+) -> None:
+    device, where, activations = tiers.device, tiers.device.where, config.activations
+    originals = {id(member.param): member.param.dtype for member in members}
+    replanner = None
+    if device.meter is not None:
+        device.meter.avoid_fragmentation()
+    if device.meter is not None and optimizers and not initial.dictated:
+        estimate = Estimate(model, activations, precision.itemsize)
+        replanner = Replanner(
+            initial.request, initial.plan, _rates(initial.threads), activations, estimate
+        )
+    with torch.inference_mode(False), torch.no_grad():
+        place_buffers(model, mesh, where)
+        locals_ = build_locals(members, where)
+        chunks = build_chunks(initial, tiers, mesh)
+        scale = LossScale() if precision == torch.float16 else None
+        engine = Engine(chunks, locals_, initial.plan, tiers, mesh, scale, replanner)
+
+        workers = Workers(initial.threads)
+        owners = [initial.members[each.items[0]].optimizer for each in initial.packs]
+        for position, optimizer in enumerate(optimizers):
+            own = [chunk for chunk in chunks if owners[chunk.index] == position]
+            convert(optimizer, OptimizerStep(engine, optimizer, own, workers, config.moments))
+    if device.meter is not None:
+        device.meter.release_cache()
+    if replanner is not None:
+        replanner.start(engine)
+
+    state_hooks = StateDictHooks(engine)
+    for module in model.modules():
+        state_hooks.install(module)
+        if (cast := input_cast(module, originals)) is not None:
+            internals.add_shared_pre_hook(module, cast)
+    ModuleHooks(engine, model)
+    _manage_blocks(model, replanner, activations)
+    slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)
+    if not hasattr(model, "no_sync"):
+        vars(model)["no_sync"] = engine.no_sync
+    _engines[model] = weakref.ref(engine)
+    if mesh.size > 1:
+        registry.sharded[model] = set(engine.locals)
+    watch_other_optimizers()
+
+
+def _manage_blocks(model: nn.Module, replanner: Replanner | None, activations: str) -> None:
+    forced = None if activations == "auto" else Mode(activations)
+    if replanner is not None and forced is not Mode.KEEP:
+        Blocks(model, replanner.choose, replanner.observe, forced=forced)
+    elif forced is not None and forced is not Mode.KEEP:
+        Blocks(model, lambda index: forced, lambda index, call: None, forced=forced)
+
+
+def _rates(threads: int) -> Rates:
+    """Nothing is measured here, so that equal machines get equal plans."""
+    usual = Rates().host_update_bytes_per_second
+    return Rates(host_update_bytes_per_second=usual * min(1, threads / _THREADS_TO_FILL_MEMORY))
+
+
+def engine_of(model: nn.Module, call: str) -> Engine:
+    """Return the engine of a prepared model, or of a wrapper around exactly one."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    found = [engine for m in modules if m in _engines and (engine := _engines[m]()) is not None]
+    if len(found) != 1:
+        raise InvalidInput(f"{call} takes one model that went through overbrim.prepare.")
+    return found[0]
+
+
+def is_prepared(model: nn.Module) -> bool:
+    try:
+        engine_of(model, "")
+    except InvalidInput:
+        return False
+    return True
+
+
+def stats(model: nn.Module) -> Stats:
+    """Return the bytes of model state that this rank holds in each tier."""
+    return engine_of(model, "stats").stats()

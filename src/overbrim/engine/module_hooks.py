@@ -1,0 +1,176 @@
+"""Module hooks: the fast path that fetches a module's weights and holds them while it runs."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from overbrim.chunks.chunk import Chunk
+from overbrim.engine.engine import Engine
+from overbrim.engine.params import registry
+from overbrim.engine.params.fetch_on_use import FetchOnUse
+from overbrim.engine.params.saved_weights import saving_weights
+from overbrim.platform.torch_private import internals
+from overbrim.profiling.timeline import labelled
+
+
+def _chunks_of(engine: Engine, params: Iterable[nn.Parameter]) -> list[Chunk]:
+    slots = (engine.slots.get(id(param)) for param in params)
+    chunks = dict.fromkeys(slot.chunk for slot in slots if slot is not None)
+    return [chunk for chunk in chunks if engine.replanner or not chunk.held_once]
+
+
+class _FetchHook:
+    def __init__(self, engine: Engine, module: nn.Module, *, compiled: bool) -> None:
+        self._engine, self._compiled = engine, compiled
+        self._own = _chunks_of(engine, module.parameters(recurse=False))
+        self._all = _chunks_of(engine, module.parameters())
+        used = module.parameters(recurse=compiled)
+        self._matrix_numel = sum(param.numel() for param in used if param.dim() > 1)
+        self.is_root = False
+
+    def needed(self) -> bool:
+        return bool(self._all if self._compiled else self._own)
+
+    def enter(self, module: nn.Module | None, args: tuple[Any, ...]) -> None:
+        # Reached while compiling only if the compiled code was not found beforehand.
+        if torch.compiler.is_compiling():
+            if self._all:
+                torch.compiler.disable(self._enter)(True)
+        else:
+            self._enter(self._compiled, sys._getframe(1))
+            if self._engine.replanner is not None:
+                self._engine.replanner.tracer.count_work(self._matrix_numel, args)
+
+    def leave(self, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            if self._all:
+                torch.compiler.disable(self._leave)()
+        else:
+            self._leave()
+
+    def _enter(self, compiled: bool, frame: FrameType | None = None) -> None:
+        param_fetcher = self._engine.param_fetcher
+        opened = param_fetcher.call_stack.open(self, frame)
+        param_fetcher.forget_pointers()
+        if not opened.in_backward:
+            self._engine.timeline.passed("forward")
+        if self.is_root:
+            opened.thread_state.enter_context(labelled("forward"))
+        # Compiled code passes no guard or hook, so it gets all its weights at once.
+        for chunk in self._all if compiled else self._own:
+            param_fetcher.pin(chunk, bare=compiled)
+            opened.pins.callback(param_fetcher.unpin, chunk, bare=compiled)
+        opened.thread_state.enter_context(saving_weights(param_fetcher.has_streamed_chunks))
+
+    def _leave(self) -> None:
+        self._engine.param_fetcher.call_stack.close(self)
+        if self.is_root and sys.exception() is not None:
+            self._engine.barrier.communicator.expect_retry()
+
+    def install(self, module: nn.Module) -> list[RemovableHandle]:
+        return [
+            internals.add_first_pre_hook(module, self.enter),
+            module.register_forward_hook(self.leave, always_call=True),
+        ]
+
+
+class _FetchingTable(dict[str, Any]):
+    """A module's parameters. TorchScript and C++ pass no guard, so ``module.weight`` fetches."""
+
+    def __getitem__(self, name: str) -> Any:
+        param = super().__getitem__(name)
+        if not torch.compiler.is_compiling() and issubclass(type(param), FetchOnUse):
+            slot = registry.slot_of(param)
+            registry.fetcher_of(slot).named(slot.chunk)
+        return param
+
+
+class _HookedCall:
+    """Wraps what ``module.compile()`` made, since that swallows the module's own hooks."""
+
+    def __init__(self, scope: _FetchHook, call: Callable[..., Any]) -> None:
+        self._scope, self._call = scope, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._scope.enter(None, args)
+            return self._call(*args, **kwargs)
+        finally:
+            self._scope.leave()
+
+
+class ModuleHooks:
+    """All scopes of one model. It is also the root's first pre-hook."""
+
+    def __init__(self, engine: Engine, model: nn.Module) -> None:
+        self.engine = engine
+        self._hooks = weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]()
+        self._compiled = weakref.WeakSet[nn.Module]()
+        for module in model.modules():
+            scope = _FetchHook(engine, module, compiled=False)
+            # The root's scope covers views such as ``child.weight.T`` in any parent's code.
+            scope.is_root = module is model
+            if scope.needed():
+                internals.retype_parameter_table(module, _FetchingTable)
+            if scope.needed() or scope.is_root:
+                self._hooks[module] = scope.install(module)
+        self._fetches = bool(_chunks_of(engine, model.parameters()))
+        internals.add_first_pre_hook(model, self, with_kwargs=True)
+        self._find_compiled(model)
+
+    def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if not torch.compiler.is_compiling():
+            self._begin(model, tensors, sys._getframe(1).f_back)
+        where = self.engine.device.where
+        # A batch that is partly on the GPU was placed on purpose, as with sequence lengths.
+        if where.type == "cpu" or not tensors or any(tensor.is_cuda for tensor in tensors):
+            return args, kwargs
+        return internals.tree_map_only(Tensor, lambda tensor: tensor.to(where), (args, kwargs))
+
+    def _begin(self, model: nn.Module, inputs: list[Tensor], caller: FrameType | None) -> None:
+        engine = self.engine
+        if self._fetches:
+            self._find_compiled(model)
+        if internals.backward_id() < 0:
+            engine.param_fetcher.call_stack.close_abandoned(caller)
+            engine.grad_reducer.retire_all()  # Their memory is wanted for activations now.
+            if engine.replanner is not None and torch.is_grad_enabled():
+                engine.replanner.before_forward(engine, inputs)
+
+    def _find_compiled(self, parent: nn.Module) -> None:
+        """Move the hooks of each compiled block to its outside, where they break no graph."""
+        for module in parent.children():
+            call = internals.compiled_call(module)
+            if call is not None and not isinstance(call, _HookedCall):
+                internals.set_compiled_call(module, _HookedCall(self._cover(module), call))
+            elif call is None and not internals.has_compiled_forward(module):
+                self._find_compiled(module)
+            elif call is None and module not in self._compiled:
+                self._compiled.add(module)
+                self._hooks[module] = self._cover(module).install(module)
+
+    def _cover(self, block: nn.Module) -> _FetchHook:
+        for module in block.modules():
+            internals.retype_parameter_table(module, dict)
+            for hook in self._hooks.pop(module, []):
+                hook.remove()
+        return _FetchHook(self.engine, block, compiled=True)
+
+
+@contextmanager
+def forward_without_call(model: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
+    """Treat the block as a forward of ``model``, for frameworks that bypass its ``__call__``."""
+    hooks = next(h for h in internals.forward_pre_hooks(model) if isinstance(h, ModuleHooks))
+    hooks(model, args, kwargs)
+    with saving_weights(hooks.engine.param_fetcher.has_streamed_chunks):
+        yield

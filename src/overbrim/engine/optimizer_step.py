@@ -1,0 +1,194 @@
+"""One optimizer's step and state, over the chunks and the rank-local parameters it holds."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from overbrim.chunks.chunk import Chunk
+from overbrim.chunks.shard import master_dtype
+from overbrim.chunks.slot import Slot
+from overbrim.engine.engine import Engine
+from overbrim.errors import DiskError, DoesNotFit, InvalidInput, Unsupported
+from overbrim.optim.adam import FusedAdamUpdater
+from overbrim.optim.host_update import Workers
+from overbrim.optim.local_param import LocalParam
+from overbrim.optim.moments import MOMENTS, moments_itemsize, scale_numel
+from overbrim.optim.stock import StockRule, StockUpdater
+from overbrim.optim.support import has_fused_kernel, is_elementwise
+from overbrim.optim.updater import SlotState, UpdateJob, Updater, elementwise_keys, placed
+from overbrim.platform.torch_private import internals
+
+
+def state_itemsize(optimizer: Optimizer, dtype: torch.dtype, moments: str = "fp32") -> int:
+    """Return the bytes of optimizer state for each element of this working dtype."""
+    if has_fused_kernel(optimizer, dtype):
+        return moments_itemsize(moments)
+    count = max(map(StockRule(optimizer).state_count, optimizer.param_groups))
+    return count * master_dtype(dtype).itemsize
+
+
+class OptimizerStep:
+    def __init__(
+        self,
+        engine: Engine,
+        optimizer: Optimizer,
+        chunks: Sequence[Chunk],
+        workers: Workers,
+        moments: str = "fp32",
+    ) -> None:
+        self.engine, self.workers = engine, workers
+        self._rule = StockRule(optimizer)
+        tuned = [chunk for chunk in chunks if has_fused_kernel(optimizer, chunk.dtype)]
+        whole_on = None if is_elementwise(optimizer) else engine.device.where
+        self._updaters: dict[Chunk, Updater] = dict.fromkeys(
+            chunks, StockUpdater(self._rule, whole_on)
+        )
+        adam = FusedAdamUpdater(tuned, workers, engine.grad_reducer.gpu_assist, moments)
+        self._updaters |= dict.fromkeys(tuned, adam)
+        dtypes = {chunk.dtype for chunk in chunks}
+        itemsizes = {dtype: state_itemsize(optimizer, dtype, moments) for dtype in dtypes}
+        for chunk in chunks:
+            chunk.shard.reserve_optimizer_state(chunk.shard_numel * itemsizes[chunk.dtype])
+        for chunk in tuned:
+            chunk.shard.reserve_scales(scale_numel(moments, chunk.shard_numel, len(chunk.slots)))
+        self.itemsizes = itemsizes
+        self.slots = [slot for chunk in chunks for slot in chunk.slots]
+        self._local_states: dict[LocalParam, dict[str, Any]] = {}
+
+    def step(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
+        engine = self.engine
+        groups = {id(param): group for group in param_groups for param in group["params"]}
+        locals_ = [
+            local
+            for key, local in engine.locals.items()
+            if key in groups and local.param.grad is not None
+        ]
+        with internals.plain_torch():
+            self._check_membership(param_groups)
+            engine.grad_store.reconcile()
+        with engine.at_rest("optimizer.step"), engine.grad_store.settled("optimizer.step"):
+            slots = [slot for slot in self.slots if id(slot.param) in groups]
+            scales, broken = engine.grad_store.for_update(slots)
+            engine.param_fetcher.end_step()
+            engine.barrier.communicator.release_gradients()
+            if self._skip([slot.name for slot in broken] + self._broken_locals(locals_)):
+                return
+            if engine.replanner is not None:
+                engine.replanner.before_update(engine)
+            engine.device.synchronize()
+            engine.grad_reducer.gpu_assist.allowance_bytes = engine.grad_reducer.transit_bytes
+            jobs = [
+                UpdateJob(slot, groups[id(slot.param)], scale) for slot, scale in scales.items()
+            ]
+            try:
+                for updater in dict.fromkeys(self._updaters.values()):
+                    updater.step([job for job in jobs if self._updaters[job.slot.chunk] is updater])
+            except (DiskError, DoesNotFit) as error:
+                reason = "An earlier step was left half done, so resume from the last checkpoint."
+                for chunk in self._updaters:
+                    chunk.shard.spoil(type(error)(f"{reason} {error}"))
+                raise
+            finally:
+                engine.weights_changed(list(scales))
+            for local in locals_:
+                self._step_local(local, groups[id(local.param)])
+            if engine.replanner is not None:
+                engine.replanner.after_update()
+
+    def _check_membership(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
+        for param in (param for group in param_groups for param in group["params"]):
+            slot = self.engine.slots.get(id(param))
+            if slot is None and id(param) not in self.engine.locals:
+                raise Unsupported(
+                    f"A parameter of shape {list(param.shape)} joined the optimizer after prepare. "
+                    "Give the optimizer all its parameters before prepare."
+                )
+            if slot and slot.chunk not in self._updaters and param.grad is not None:
+                raise Unsupported(
+                    f"{slot.name} has a gradient, but had no optimizer state made for it: it was "
+                    "frozen, or not in this optimizer, at prepare. Leave it trainable for prepare, "
+                    "and freeze it afterwards for as long as you need."
+                )
+
+    def _broken_locals(self, locals_: Sequence[LocalParam]) -> list[str]:
+        if not self.engine.barrier.has_local_parameters:
+            return []
+        grads = ((local.name, local.param.grad) for local in locals_)
+        mine = [name for name, grad in grads if grad is not None and not grad.isfinite().all()]
+        return [name for names in self.engine.mesh.world.exchange_objects(mine) for name in names]
+
+    def _skip(self, broken: Sequence[str]) -> bool:
+        scale, note = self.engine.scale, ""
+        if scale is not None and broken:
+            scale.overflowed(self.engine.grad_store.loss_scale)
+            note = f" The loss scale is now {scale.value:g}."
+        elif scale is not None:
+            scale.succeeded()
+        if broken:
+            self.engine.skipped_steps += 1  # In the text, or Python would show it only once.
+            warnings.warn(
+                f"The gradient of {broken[0]} is not finite, so every rank skips this step "
+                f"({self.engine.skipped_steps} skipped so far).{note}",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        return bool(broken)
+
+    def _step_local(self, local: LocalParam, group: Mapping[str, Any]) -> None:
+        master, grad = local.master(), local.param.grad
+        assert grad is not None
+        self._rule(master, grad.to(master.dtype), group, self._local_states.setdefault(local, {}))
+        local.write_master(master)
+
+    # --- State. The engine is at rest. ---
+
+    def slot_state(self, slot: Slot) -> SlotState:
+        return self._updaters[slot.chunk].state(slot)
+
+    def load_slot_state(self, slot: Slot, state: SlotState) -> None:
+        self._updaters[slot.chunk].load(slot, state)
+
+    def whole_state(self, param: Tensor) -> dict[str, Any]:
+        """Return a parameter's state as a plain optimizer would hold it, on the CPU."""
+        host, slot = torch.device("cpu"), self.engine.slots.get(id(param))
+        if slot is None:
+            state = self._local_states.get(self.engine.locals[id(param)], {})
+            return {key: placed(value, host) for key, value in state.items()}
+        return self.slot_state(slot).assemble(slot, host) if slot.chunk in self._updaters else {}
+
+    def check_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
+        """Refuse state that this optimizer could not have made for this parameter."""
+        slot = self.engine.slots.get(id(param))
+        tuned = slot is not None and isinstance(self._updaters.get(slot.chunk), FusedAdamUpdater)
+        keys = {"step", *MOMENTS} if tuned else set()
+        shapes = (value.shape for value in state.values() if isinstance(value, Tensor))
+        fits = all(
+            len(shape) in (0, param.dim())
+            and all(n in (1, size) for n, size in zip(shape, param.shape, strict=False))
+            for shape in shapes
+        )
+        if not fits or (state and not keys <= set(state)):
+            owner = slot or self.engine.locals[id(param)]
+            raise InvalidInput(
+                f"The saved state for {owner.name} ({', '.join(sorted(state))}) does not suit its "
+                "shape or this optimizer. Load it into the model and optimizer that saved it."
+            )
+
+    def load_whole_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
+        slot = self.engine.slots.get(id(param))
+        if slot is None:
+            whole = elementwise_keys(param.shape, state)
+            self._local_states[self.engine.locals[id(param)]] = {
+                key: value.to(param.device, master_dtype(param.dtype), copy=True)
+                if key in whole
+                else placed(value, param.device)
+                for key, value in state.items()
+            }
+        elif slot.chunk in self._updaters:
+            self.load_slot_state(slot, SlotState.cut(slot, state))

@@ -1,0 +1,1 @@
+"""Fetching and releasing weights, and noticing edits of them."""

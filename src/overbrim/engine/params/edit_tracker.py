@@ -1,0 +1,138 @@
+"""Notice edits of the whole copy of a chunk, and carry them to the stored weights.
+
+``p.data.clamp_()`` bumps no version counter, so whatever could have been edited unseen is
+fingerprinted too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from overbrim.chunks.chunk import Chunk
+from overbrim.distributed.mesh import Mesh
+from overbrim.errors import DoesNotFit
+from overbrim.kernels import kernels_for
+from overbrim.memory.arrays import copy, read
+from overbrim.memory.tiers import Tiers
+from overbrim.placement import Tier
+from overbrim.platform.torch_private import internals
+
+
+def _fingerprint(buffer: Tensor | None) -> Tensor:
+    assert buffer is not None
+    return kernels_for(buffer).fingerprint(buffer)
+
+
+def _versions(chunk: Chunk) -> list[int]:
+    return [internals.version(slot.param) for slot in chunk.slots]
+
+
+class EditTracker:
+    def __init__(self, tiers: Tiers, mesh: Mesh) -> None:
+        self._tiers, self._mesh = tiers, mesh
+        self._versions: dict[Chunk, list[int] | None] = {}
+        self._fingerprints: dict[Chunk, Tensor] = {}
+
+    def watch(self, chunk: Chunk) -> None:
+        """Start from a copy that has just arrived."""
+        self.forget(chunk)
+        # fp16 has a master of its own, which an edit would miss even in the stored copy.
+        separate = chunk.dtype == torch.float16 and chunk.shard.trainable
+        if separate or not chunk.held_once:
+            self._versions[chunk] = _versions(chunk)
+            if chunk.resident:
+                self.expose(chunk)
+
+    def forget(self, chunk: Chunk) -> None:
+        self._versions.pop(chunk, None)
+        self._fingerprints.pop(chunk, None)
+
+    def expose(self, chunk: Chunk) -> None:
+        """Note that the program can now write to the copy without passing a guard."""
+        if chunk in self._versions and chunk not in self._fingerprints:
+            self._fingerprints[chunk] = _fingerprint(chunk.buffer)
+
+    def suspect(self, chunk: Chunk) -> None:
+        if chunk in self._versions:
+            self._versions[chunk] = None
+
+    def collect(self, chunks: Sequence[Chunk], *, evicting: bool = False) -> None:
+        """Save the edits in these present chunks."""
+        chunks = [chunk for chunk in chunks if chunk in self._versions]
+        edited = {chunk for chunk in chunks if self._versions[chunk] != _versions(chunk)}
+        if printed := [c for c in chunks if c in self._fingerprints and c not in edited]:
+            before = torch.stack([self._fingerprints[chunk] for chunk in printed])
+            differs = before != torch.stack([_fingerprint(chunk.buffer) for chunk in printed])
+            edited |= {c for c, flag in zip(printed, differs.tolist(), strict=True) if flag}
+        for chunk in edited:
+            self._save(chunk, evicting)
+            exposed = chunk in self._fingerprints
+            self.watch(chunk)
+            if exposed:
+                self.expose(chunk)
+
+    def _save(self, chunk: Chunk, evicting: bool) -> None:
+        assert chunk.buffer is not None
+        shard = chunk.shard
+        # An edit may be undone before the step, as in SAM, and then the master must survive it.
+        may_undo = evicting and shard.rest is not None and self._room_for(chunk) is not None
+        if chunk.held_once:
+            assert shard.rest is not None
+            shard.take_edits(chunk.buffer, shard.differs(read(shard.rest).to(chunk.dtype)))
+        elif self._mesh.size == 1 and not may_undo and chunk.edited is None:
+            weights = chunk.buffer.to(shard.where)
+            shard.take_edits(weights, shard.differs(weights))
+            # The next fetch reads it from another stream.
+            self._tiers.device.record_event().synchronize()
+        else:
+            # Not into the shard yet: a rank that has still to make this edit would make it twice.
+            if chunk.edited is None:
+                if (tier := self._room_for(chunk)) is None:
+                    raise DoesNotFit(
+                        f"An in-place edit of {chunk} needs a whole copy of it on the host until "
+                        "the next step, and host_memory has no room. Raise host_memory."
+                    )
+                chunk.edited = self._tiers.unbilled_zeros(tier, chunk.numel, chunk.dtype)
+                self._tiers.ledger(tier).charge(chunk.nbytes)
+            copy(chunk.edited, chunk.buffer)
+
+    def _room_for(self, chunk: Chunk) -> Tier | None:
+        """A plan that spills leaves the host full."""
+        tiers = [Tier.HOST, Tier.DISK] if self._tiers.staging_bytes else [Tier.HOST]
+        return next((tier for tier in tiers if self._tiers.ledger(tier).fits(chunk.nbytes)), None)
+
+    def merge(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+        """In a meeting, store all ranks' edits. Return the chunks that changed."""
+        mine = [0 if c.edited is None else int(_fingerprint(read(c.edited))) | 1 for c in chunks]
+        if not chunks or (self._mesh.size == 1 and not any(mine)):
+            return []
+        prints = self._mesh.world.exchange(torch.tensor(mine, device="cpu")).T.tolist()
+        merged = [(chunk, row) for chunk, row in zip(chunks, prints, strict=True) if any(row)]
+        if merged:
+            self._tiers.device.synchronize()
+        for chunk, row in merged:
+            self._merge(chunk, row)
+        return [chunk for chunk, _ in merged]
+
+    def _merge(self, chunk: Chunk, prints: list[int]) -> None:
+        """Each element takes the value of the lowest rank that changed it."""
+        shard, world = chunk.shard, self._mesh.world
+        shard.wait_for_update()
+        result = read(shard.weights).clone()
+        for rank in sorted({prints.index(p) for p in prints if p}, reverse=True):
+            if chunk.edited is None or prints[rank] != prints[world.rank]:
+                theirs = torch.empty(chunk.numel, dtype=chunk.dtype, device="cpu")
+            else:
+                theirs = read(chunk.edited)
+            if len(set(prints)) > 1:
+                world.broadcast(theirs, rank)
+            part = chunk.group.part(theirs).to(result.device)
+            result = torch.where(shard.differs(part), part, result)
+        shard.take_edits(result, shard.differs(result))
+        if chunk.edited is not None:
+            tier = Tier.HOST if isinstance(chunk.edited, Tensor) else Tier.DISK
+            chunk.edited = None
+            self._tiers.ledger(tier).refund(chunk.nbytes)

@@ -1,0 +1,390 @@
+"""Keep whole weights on the device while they are used: fetch, prefetch and evict.
+
+A buffer is never taken from under a tensor. Eviction only repoints the parameters, and skips
+any chunk that something else still points into.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from overbrim.chunks.chunk import Chunk, Presence, placeholder
+from overbrim.chunks.slot import Slot
+from overbrim.chunks.transfers import Transfers
+from overbrim.distributed.agreement import ChunkOp, OpKind
+from overbrim.distributed.communicator import CommRequest, Communicator
+from overbrim.engine.params import registry
+from overbrim.engine.params.call_stack import CallStack
+from overbrim.engine.params.edit_tracker import EditTracker
+from overbrim.engine.params.fetch_on_use import disable_fetch_on_use, enable_fetch_on_use
+from overbrim.errors import Unsupported
+from overbrim.memory.arrays import in_memory
+from overbrim.memory.buffer_pool import BufferPool
+from overbrim.platform.devices import Event
+from overbrim.platform.torch_private import internals
+from overbrim.profiling.order import UsageOrder
+
+_POINTERS_IN_ONE_KERNEL = 6
+
+
+class ParamFetcher:
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        buffer_pool: BufferPool,
+        transfers: Transfers,
+        communicator: Communicator,
+        edits: EditTracker,
+        window_bytes: int,
+    ) -> None:
+        self._chunks, self._buffer_pool, self._transfers, self._communicator = (
+            chunks,
+            buffer_pool,
+            transfers,
+            communicator,
+        )
+        self._edits, self.window_bytes = edits, window_bytes
+        self._device = buffer_pool.tiers.device
+        self._pid = os.getpid()
+        self._reorder()
+        self._placeholders = {c.dtype: placeholder(c.dtype, self._device.where) for c in chunks}
+        self._window: dict[Chunk, None] = {}  # streamed chunks with a buffer, oldest use first
+        self._arriving: dict[Chunk, CommRequest] = {}
+        self._outdated: dict[Chunk, None] = {}  # resident chunks that await their update
+        # Streamed ones that await it in a buffer, which compute has not used since the mark.
+        self._vacant: dict[Chunk, Event] = {}
+        self._pins: Counter[Chunk] = Counter()
+        self._bared: Counter[Chunk] = Counter()
+        # A raw pointer keeps nothing alive, and its kernel may not have been launched yet.
+        self._pointed_at: deque[Chunk] = deque(maxlen=_POINTERS_IN_ONE_KERNEL)
+        # Lately looked up by name, perhaps for code that passes no guard. These go last.
+        self._named: deque[Chunk] = deque(maxlen=_POINTERS_IN_ONE_KERNEL)
+        self.call_stack = CallStack()
+        self.listing = False  # state_dict is walking the parameters
+
+        for chunk in chunks:
+            for slot in chunk.slots:
+                registry.by_param[id(slot.param)] = slot
+                registry.fetchers[slot] = weakref.ref(self)
+            self._dress(chunk)
+            self.keep_watching(chunk)
+
+    def _reorder(self) -> None:
+        self._order = UsageOrder([chunk.index for chunk in self._chunks if not chunk.resident])
+        self.has_streamed_chunks = any(not chunk.resident for chunk in self._chunks)
+
+    # --- Use ---
+
+    def acquire(self, chunk: Chunk) -> None:
+        """Make a chunk present for the current stream, and look ahead."""
+        if chunk.resident and chunk.presence is Presence.PRESENT:
+            return
+        with internals.plain_torch():
+            self._pins[chunk] += 1
+            try:
+                self._bring(chunk)
+            finally:
+                self._pins[chunk] -= 1
+
+    def pin(self, chunk: Chunk, *, bare: bool = False) -> None:
+        """``bare`` also lifts the guards, for compiled code."""
+        self.acquire(chunk)
+        self._pins[chunk] += 1
+        if bare:
+            self._bared[chunk] += 1
+            self._dress(chunk)
+            self.expose(chunk)
+
+    def unpin(self, chunk: Chunk, *, bare: bool = False) -> None:
+        self._pins[chunk] -= 1
+        if bare:
+            self._bared[chunk] -= 1
+            self._dress(chunk)
+
+    def expose(self, chunk: Chunk) -> None:
+        with internals.plain_torch():
+            self._edits.expose(chunk)
+
+    def touched(self, slot: Slot, *, by_pointer: bool) -> None:
+        """After a guarded operation: did it hand out a way to the weight's memory?"""
+        chunk = slot.chunk
+        if not chunk.resident and (by_pointer or chunk.is_aliased(slot)):
+            self.expose(chunk)
+            if by_pointer and chunk not in self._pointed_at:
+                self._pointed_at.append(chunk)
+
+    def named(self, chunk: Chunk) -> None:
+        if self._pins[chunk] <= 0 and (self.call_stack or internals.backward_id() >= 0):
+            self.acquire(chunk)
+            self._named.append(chunk)
+
+    def forget_pointers(self) -> None:
+        self._pointed_at.clear()
+        self._named.clear()
+
+    def fetches_on_use(self, chunk: Chunk) -> bool:
+        """Streamed weights stay guarded while present, so that autograd never keeps them."""
+        present = chunk.presence is Presence.PRESENT
+        return not (present and (chunk.resident or self._bared[chunk] > 0))
+
+    def _dress(self, chunk: Chunk) -> None:
+        dress = enable_fetch_on_use if self.fetches_on_use(chunk) else disable_fetch_on_use
+        for slot in chunk.slots:
+            dress(slot.param)
+
+    # --- Fetching ---
+
+    def _bring(self, chunk: Chunk) -> None:
+        if os.getpid() != self._pid:
+            raise Unsupported(
+                "A forked process, such as a DataLoader worker, cannot use a prepared model's "
+                "streamed weights. Run the model in the process that prepared it."
+            )
+        moved_on = False
+        if not chunk.resident:
+            moved_on = self._order.use(chunk.index, internals.backward_id() >= 0)
+        if chunk.presence is Presence.ABSENT:
+            while not self._window_has_room(chunk) and self.evict_one():
+                pass
+            self._attach(chunk, self._buffer_pool.borrow(chunk.numel, chunk.dtype, chunk))
+        if chunk.presence is Presence.STALE:
+            self._fetch(chunk)
+        if not chunk.resident:
+            self._window[chunk] = self._window.pop(chunk)
+        if moved_on:
+            self._prefetch()
+        self._refresh_updated()
+        if chunk.presence is Presence.ARRIVING:
+            self._arrive(chunk)
+
+    def _arrive(self, chunk: Chunk) -> None:
+        self._await(chunk)
+        chunk.bind()
+        chunk.move_to(Presence.PRESENT)
+        self._edits.watch(chunk)
+        self._dress(chunk)
+
+    def _attach(self, chunk: Chunk, buffer: Tensor) -> None:
+        self._unlist(chunk)
+        chunk.attach(buffer)
+        if chunk.presence is Presence.ABSENT:
+            chunk.move_to(Presence.STALE)
+        if not chunk.resident:
+            self._list(chunk)
+
+    def _list(self, chunk: Chunk) -> None:
+        self._window[chunk] = None
+        for slot, window in chunk.windows.items():
+            registry.by_storage[internals.storage_id(window)] = slot
+
+    def _unlist(self, chunk: Chunk) -> None:
+        for window in chunk.windows.values():
+            registry.by_storage.pop(internals.storage_id(window), None)
+
+    def _fetch(self, chunk: Chunk) -> None:
+        assert chunk.buffer is not None
+        # A resident buffer has lain unused since the meeting that outdated it.
+        after = self._vacant.pop(chunk, None) or (
+            self._transfers.fence if chunk.resident else self._device.record_event()
+        )
+        request = CommRequest(
+            ChunkOp(OpKind.GATHER, chunk.index), f"the weights of {chunk}", [chunk.buffer], after
+        )
+        if chunk.edited is not None:
+            request.event = self._transfers.upload(chunk.edited, chunk.buffer, [after])
+        elif chunk.group.size == 1:
+            with self._buffer_pool.timeline.wait("update", chunk):
+                chunk.shard.wait_for_update()
+            request.event = self._transfers.upload(chunk.shard.weights, chunk.buffer, [after])
+        else:
+            self._communicator.post(request)
+        self._arriving[chunk] = request
+        self._outdated.pop(chunk, None)
+        chunk.move_to(Presence.ARRIVING)
+
+    def _await(self, chunk: Chunk) -> None:
+        with self._buffer_pool.timeline.wait("fetch", chunk):
+            self._communicator.wait(self._arriving[chunk]).wait()
+            self._arriving[chunk].buffers = []
+
+    def _can_fetch_at_once(self, chunk: Chunk) -> bool:
+        return chunk.group.size > 1 or chunk.shard.updated()
+
+    def _refresh_updated(self) -> None:
+        while self._outdated and self._can_fetch_at_once(chunk := next(iter(self._outdated))):
+            self._fetch(chunk)
+
+    def _window_has_room(self, chunk: Chunk) -> bool:
+        return sum(c.nbytes for c in self._window) + chunk.nbytes <= self.window_bytes
+
+    def _prefetch(self) -> None:
+        upcoming = [self._chunks[index] for index in self._order.upcoming()]
+        for position, chunk in enumerate(upcoming):
+            if chunk.presence is Presence.ABSENT:
+                if not self._make_room(chunk, upcoming[:position]):
+                    return
+                # Even before its update, so that the upload need not wait for later compute.
+                self._attach(chunk, self._buffer_pool.tiers.borrow(chunk.numel, chunk.dtype))
+                self._vacant[chunk] = self._device.record_event()
+            if chunk in self._vacant and self._can_fetch_at_once(chunk):
+                self._fetch(chunk)
+
+    def _make_room(self, chunk: Chunk, sooner: Sequence[Chunk]) -> bool:
+        while not (
+            self._window_has_room(chunk) and self._buffer_pool.tiers.on_device.fits(chunk.nbytes)
+        ):
+            if not self.evict_one(spare={*sooner, *self._unsent(), *self._named}):
+                return False
+        return True
+
+    def _unsent(self) -> list[Chunk]:
+        return [chunk for chunk, request in self._arriving.items() if request.event is None]
+
+    # --- Releasing ---
+
+    def evict_one(self, spare: Iterable[Chunk] = ()) -> bool:
+        """Evict the streamed chunk that is needed furthest ahead."""
+        kept = {*spare, *self._pointed_at}
+        soon = {index: place for place, index in enumerate(self._order.upcoming())}
+        soon |= {chunk.index: -1 for chunk in self._named}
+        for chunk in sorted(self._window, key=lambda c: -soon.get(c.index, math.inf)):
+            if chunk not in kept and self._is_idle(chunk) and not chunk.in_a_graph():
+                self.collect_edits([chunk], evicting=True)
+                self._outdate(chunk)
+                self._release(chunk)
+                return True
+        return False
+
+    def _is_idle(self, chunk: Chunk) -> bool:
+        return self._pins[chunk] <= 0 and not chunk.has_aliases()
+
+    def _outdate(self, chunk: Chunk) -> None:
+        self._vacant.pop(chunk, None)
+        if chunk.presence is Presence.ARRIVING:
+            self._await(chunk)
+        if chunk.presence is Presence.PRESENT:
+            chunk.unbind(self._placeholders[chunk.dtype])
+        if chunk.presence is not Presence.STALE:
+            chunk.move_to(Presence.STALE)
+        self._edits.forget(chunk)
+        self._dress(chunk)
+
+    def _release(self, chunk: Chunk) -> None:
+        buffer = chunk.buffer
+        assert buffer is not None
+        self._unlist(chunk)
+        chunk.detach()
+        chunk.move_to(Presence.ABSENT)
+        del self._window[chunk]
+        self._buffer_pool.tiers.give_back(buffer)
+
+    # --- Changes of the weights ---
+
+    def collect_edits(self, chunks: Iterable[Chunk], *, evicting: bool = False) -> None:
+        present = [chunk for chunk in chunks if chunk.presence is Presence.PRESENT]
+        for chunk in present:
+            if rebound := [slot for slot in chunk.slots if not chunk.is_bound(slot)]:
+                self._take_back(chunk, rebound)
+        self._edits.collect(present, evicting=evicting)
+
+    def _take_back(self, chunk: Chunk, rebound: list[Slot]) -> None:
+        """Copy in the values that ``p.data = x`` gave, and point ``p`` at the chunk again."""
+        buffer = chunk.buffer
+        assert buffer is not None
+        for slot in rebound:
+            now = slot.param.shape, slot.param.dtype, slot.param.device
+            if now != (slot.shape, chunk.dtype, buffer.device):
+                raise Unsupported(
+                    f"{slot.name} was given data of another shape, dtype or device after prepare: "
+                    f"{now}. Do that before prepare, or put its earlier data back."
+                )
+        values = [slot.param.clone() for slot in rebound]
+        if any(map(chunk.is_aliased, rebound)):  # The old values are someone's backup.
+            held_once, buffer = chunk.held_once, buffer.clone()
+            if held_once:
+                chunk.shard.weights = buffer
+            self._attach(chunk, buffer)
+        for slot, value in zip(rebound, values, strict=True):
+            slot.within(buffer).copy_(value)
+        chunk.bind()
+        self._edits.suspect(chunk)
+
+    def invalidate(self, chunks: Iterable[Chunk]) -> None:
+        """In a meeting: the stored weights of these chunks are changing."""
+        for chunk in sorted(chunks, key=lambda chunk: chunk.index):
+            if chunk.held_once:
+                self._edits.watch(chunk)
+            elif chunk.presence is not Presence.ABSENT:
+                self._outdate(chunk)
+                if chunk.resident:
+                    self._outdated[chunk] = None
+                elif self._is_idle(chunk):
+                    self._release(chunk)
+
+    def refresh(self) -> None:
+        """After a meeting. No guard covers a view that the user holds, so that cannot wait."""
+        stale = [*self._outdated, *(c for c in self._window if c.presence is Presence.STALE)]
+        viewed = [chunk for chunk in stale if chunk.has_aliases()]
+        self._refresh_updated()
+        for chunk in viewed:
+            self.acquire(chunk)
+            self._edits.expose(chunk)
+
+    def end_step(self) -> None:
+        self._order.step()
+        self.forget_pointers()
+
+    # --- Changes of plan. Edits have been collected, and no transfer is running. ---
+
+    def finish_arrivals(self) -> None:
+        for chunk in self._chunks:
+            if chunk.presence is Presence.ARRIVING:
+                self._arrive(chunk)
+
+    def keep_watching(self, chunk: Chunk) -> None:
+        if chunk.presence is Presence.PRESENT:
+            self._edits.watch(chunk)
+
+    def start_streaming(self, chunk: Chunk) -> None:
+        chunk.resident = False
+        self._outdated.pop(chunk, None)
+        self._list(chunk)
+        self._reorder()
+        self.keep_watching(chunk)
+        self._edits.expose(chunk)
+        self._dress(chunk)
+        self.evict_one()
+
+    def stop_streaming(self, chunk: Chunk) -> None:
+        chunk.resident = True
+        self._unlist(chunk)
+        self._window.pop(chunk, None)
+        self._vacant.pop(chunk, None)
+        self._reorder()
+        if chunk.presence is Presence.ABSENT:
+            self._attach(
+                chunk, self._buffer_pool.tiers.borrow(chunk.numel, chunk.dtype, overdraw=True)
+            )
+        if chunk.presence is Presence.STALE:
+            self._outdated[chunk] = None
+        self._dress(chunk)
+
+    def hold_once(self, chunk: Chunk) -> None:
+        """Let the resident copy replace the stored weights, which are on the device too."""
+        assert chunk.buffer is not None
+        stored = in_memory(chunk.shard.weights)
+        if chunk.presence is Presence.STALE:
+            chunk.buffer.copy_(stored)
+            chunk.move_to(Presence.PRESENT)
+            chunk.bind()
+            self._outdated.pop(chunk, None)
+        self._buffer_pool.tiers.give_back(stored)
+        chunk.shard.weights = chunk.buffer
+        self.keep_watching(chunk)
+        self._dress(chunk)

@@ -1,0 +1,77 @@
+"""Let autograd save a note of a streamed weight, where it would keep the weight's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from overbrim.chunks.chunk import Presence
+from overbrim.chunks.slot import Slot
+from overbrim.engine.params import registry
+from overbrim.platform.torch_private import internals
+
+
+class _SavedWeight:
+    def __init__(self, slot: Slot, view: Tensor) -> None:
+        self._slot, self._param_fetcher = slot, registry.fetcher_of(slot)
+        self._version = internals.version(slot.param)
+        self._dtype = view.dtype
+        absent = slot.chunk.presence is not Presence.PRESENT
+        self._geometry = (
+            (0, slot.shape) if absent else (view.storage_offset(), view.shape, view.stride())
+        )
+
+    def restore(self) -> Tensor:
+        chunk = self._slot.chunk
+        with internals.plain_torch():
+            internals.check_version(self._slot.name, self._slot.param, self._version)
+            self._param_fetcher.forget_pointers()
+            self._param_fetcher.acquire(chunk)
+            window = chunk.windows[self._slot]
+            return torch.empty(0, dtype=self._dtype, device=window.device).set_(
+                window, *self._geometry
+            )
+
+
+def _streamed_slot(tensor: Tensor) -> Slot | None:
+    slot = registry.by_param.get(id(tensor))
+    if slot is None or slot.chunk.presence is Presence.PRESENT:
+        slot = registry.by_storage.get(internals.storage_id_of(tensor) or 0)
+    return None if slot is None or tensor.is_conj() or tensor.is_neg() else slot
+
+
+class _Saver:
+    """Handles streamed weights, and leaves all else to the hooks that were active before."""
+
+    def __init__(self, outer: tuple[Callable[..., Any], Callable[..., Any]] | None) -> None:
+        self._outer = outer
+
+    def __call__(self, tensor: Tensor) -> Any:
+        with internals.no_subclasses():
+            if (slot := _streamed_slot(tensor)) is not None:
+                return _SavedWeight(slot, tensor)
+        if self._outer is not None:
+            return self._outer[0](tensor)
+        return tensor.detach(), internals.version(tensor)
+
+    def unpack(self, packed: Any) -> Tensor:
+        if isinstance(packed, _SavedWeight):
+            return packed.restore()
+        if self._outer is not None:
+            return self._outer[1](packed)
+        internals.check_version(f"a tensor of shape {list(packed[0].shape)}", *packed)
+        return packed[0]
+
+
+def saving_weights(streamed: bool) -> AbstractContextManager[Any]:
+    if not (streamed and torch.is_grad_enabled() and internals.saved_tensor_hooks_allowed()):
+        return nullcontext()
+    outer = internals.saved_tensor_hooks()
+    if outer is not None and isinstance(outer[0], _Saver):
+        return nullcontext()
+    saver = _Saver(outer)
+    return torch.autograd.graph.saved_tensors_hooks(saver, saver.unpack)

@@ -1,0 +1,155 @@
+"""``state_dict`` and ``load_state_dict`` of a prepared model, in master precision.
+
+The hooks sit on each module, so they also serve a submodule or a wrapper around the model.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim.chunks.chunk import Chunk
+from overbrim.chunks.shard import master_dtype
+from overbrim.chunks.slot import Slot
+from overbrim.engine.engine import Engine
+from overbrim.errors import Unsupported
+
+_HOST = torch.device("cpu")
+
+
+def whole_master(slot: Slot, where: torch.device = _HOST) -> Tensor:
+    """Return a new tensor with a parameter's master values. Collective; the engine is at rest."""
+    master = slot.assemble(slot.chunk.shard.read_master(slot.piece), where)
+    return master.to(master_dtype(master.dtype))
+
+
+def write_masters(engine: Engine, pieces: Mapping[Slot, Tensor]) -> None:
+    """Replace this rank's pieces of some masters. The engine is at rest."""
+    for slot, piece in pieces.items():
+        slot.chunk.shard.write_master(slot.piece, piece)
+    engine.weights_changed(list(pieces))
+
+
+class StateDictHooks:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        # Where each parameter was last listed, so that tied names share one tensor.
+        self._listed: dict[Slot, tuple[str, weakref.ref[Tensor]]] = {}
+
+    def install(self, module: nn.Module) -> None:
+        module.__dict__["_save_to_state_dict"] = _Method(self._save_own, module)
+        module.__dict__["_apply"] = _Method(self._apply, module)
+        module.register_load_state_dict_pre_hook(self._load_own)
+
+    def _own_slots(self, module: nn.Module, prefix: str) -> dict[str, Slot]:
+        params = module.named_parameters(recurse=False, remove_duplicate=False)
+        slots = self._engine.slots
+        return {prefix + name: slots[id(p)] for name, p in params if id(p) in slots}
+
+    def _save_own(self, module: nn.Module, state: Any, prefix: str, keep_vars: bool) -> None:
+        engine = self._engine
+        stock = type(module)._save_to_state_dict is nn.Module._save_to_state_dict
+        engine.param_fetcher.listing = stock
+        try:
+            type(module)._save_to_state_dict(module, state, prefix, keep_vars)
+        finally:
+            engine.param_fetcher.listing = False
+        if keep_vars:
+            return
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if prefix + name in state:
+                state[prefix + name] = buffer.detach().cpu()
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            if id(param) in engine.locals:
+                state[prefix + name] = engine.locals[id(param)].master().to(_HOST, copy=True)
+        slots = {
+            key: slot
+            for key, slot in self._own_slots(module, prefix).items()
+            if key in state and (stock or _is_weight_itself(state[key], slot))
+        }
+        if not slots:
+            return
+        for key in slots:
+            state[key] = None  # A view left here would make its chunk look in use.
+        with engine.at_rest(f"state_dict (at {next(iter(slots.values())).name})", _chunks(slots)):
+            for key, slot in slots.items():
+                state[key] = self._shared_master(slot, key, state)
+
+    def _shared_master(self, slot: Slot, key: str, state: Any) -> Tensor:
+        if slot in self._listed:
+            earlier_key, earlier = self._listed[slot]
+            if (listed := earlier()) is not None and state.get(earlier_key) is listed:
+                return listed
+        tensor = whole_master(slot)
+        self._listed[slot] = key, weakref.ref(tensor)
+        return tensor
+
+    def _load_own(self, module: nn.Module, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
+        if metadata.get("assign_to_params_buffers"):
+            raise Unsupported("A prepared model keeps its own parameters. Drop assign=True.")
+        # Whatever is missing or misshapen is left for torch to report.
+        given = {
+            prefix + name: param
+            for name, param in module.named_parameters(recurse=False, remove_duplicate=False)
+            if isinstance(value := state.get(prefix + name), Tensor) and value.shape == param.shape
+        }
+        for key, param in given.items():
+            if id(param) in self._engine.locals:
+                self._engine.locals[id(param)].write_master(state[key].detach())
+                state[key] = param
+        if slots := {k: s for k, s in self._own_slots(module, prefix).items() if k in given}:
+            values = {slot: state[key].detach() for key, slot in slots.items()}
+            call = f"load_state_dict (at {next(iter(values)).name})"
+            with self._engine.at_rest(call, _chunks(slots)):
+                write_masters(
+                    self._engine, {s: s.cut(self._agreed(s, v)) for s, v in values.items()}
+                )
+            for key, slot in slots.items():
+                state[key] = slot.param  # torch then copies it onto itself, which is free.
+
+    def _agreed(self, slot: Slot, value: Tensor) -> Tensor:
+        """All ranks take rank 0's values, as in ``prepare``."""
+        world = self._engine.mesh.world
+        if world.size > 1:
+            dtype, layout = master_dtype(slot.chunk.dtype), torch.contiguous_format
+            value = value.to(_HOST, dtype, copy=True, memory_format=layout)
+            world.broadcast(value)
+        return value
+
+    def _apply(
+        self, module: nn.Module, fn: Callable[..., Tensor], *args: Any, **kwargs: Any
+    ) -> Any:
+        """``to``, ``cuda``, ``half`` and the like may not move or cast managed parameters."""
+        for name, param in module.named_parameters():
+            if id(param) in self._engine.slots:
+                moved = fn(param.new_empty([1] * param.dim()))
+                if (moved.dtype, moved.device) != (param.dtype, param.device):
+                    raise Unsupported(
+                        f"A prepared model cannot be moved or cast ({name} would become "
+                        f"{moved.dtype} on {moved.device}). Set Config.precision, or take "
+                        "model.state_dict() for a copy on the CPU."
+                    )
+        return type(module)._apply(module, fn, *args, **kwargs)
+
+
+def _is_weight_itself(value: object, slot: Slot) -> bool:
+    """A module that saves itself its own way may have put something else under that name."""
+    return isinstance(value, Tensor) and value.is_set_to(slot.param)
+
+
+def _chunks(slots: Mapping[str, Slot]) -> list[Chunk]:
+    return list(dict.fromkeys(slot.chunk for slot in slots.values()))
+
+
+class _Method:
+    """Overrides a method on one module, without changing its class or making a cycle."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self._function, self._module = function, weakref.ref(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._module(), *args, **kwargs)

@@ -1,0 +1,63 @@
+"""What the planner is given, and the bytes that a placement costs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from overbrim.placement import Placement, Tier, held_once
+
+
+@dataclass(frozen=True)
+class ChunkCost:
+    """Bytes of one whole chunk. ``state_bytes`` is all but the working weights; 0 if frozen."""
+
+    weight_bytes: int
+    state_bytes: int
+    scale_bytes: int = 0  # of the state: the scales of 8-bit moments, which never go to disk
+    arrays: int = 5  # that it is stored as; on disk, each is padded to whole pages
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    chunks: Sequence[ChunkCost]
+    # The most weight bytes that one module and its ancestors need at the same time.
+    together_bytes: int
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int | None = None  # None without a disk_dir
+    staged: bool = False  # the disk has its host memory already, outside ``host_bytes``
+    reserve_bytes: int = 0
+    shards: int = 1
+    ranks: int = 1
+    state: str = "auto"
+    weights: str = "auto"
+
+    @property
+    def room_bytes(self) -> int:
+        """What the device would have left with all the state on it. It may be negative."""
+        stored = sum(chunk.weight_bytes + chunk.state_bytes for chunk in self.chunks)
+        return self.device_bytes - stored // self.shards
+
+
+class Bytes(NamedTuple):
+    device: int
+    host: int
+    disk: int
+
+
+def stored_bytes(request: Request, chunk: ChunkCost, placement: Placement) -> Bytes:
+    """Return a chunk's lasting bytes on one rank."""
+    stored = chunk.state_bytes + chunk.weight_bytes
+    if held_once(placement, chunk.state_bytes > 0, request.ranks):
+        stored -= chunk.weight_bytes
+    stored //= request.shards
+    whole = chunk.weight_bytes * placement.resident
+    if placement.tier is Tier.DEVICE:
+        return Bytes(whole + stored, 0, 0)
+    if placement.tier is Tier.HOST:
+        return Bytes(whole, stored, 0)
+    working = 0 if placement.all_on_disk else 2 * chunk.weight_bytes
+    hosted = (chunk.scale_bytes + working) // request.shards
+    return Bytes(whole, hosted, stored - hosted)

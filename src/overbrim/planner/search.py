@@ -1,0 +1,234 @@
+"""Decide, from the budgets, where each chunk's state lives and whether its weights stay."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import median_high
+
+from overbrim.errors import DoesNotFit
+from overbrim.placement import Placement, Plan, Tier
+from overbrim.planner.request import ChunkCost, Request, stored_bytes
+from overbrim.planner.shortfall import PLENTY_BYTES, describe, remedies
+from overbrim.planner.spill import spilled
+
+_ACTIVATION_SHARE = 0.3
+_CHUNKS_IN_FLIGHT = 4
+# Accumulating into a host gradient brings the old one up beside the new.
+_GRADIENTS_IN_TRANSIT = 2
+# Times the usual size. Off the device, such a chunk needs large buffers, and compute waits for it.
+_OUTSIZED = 2
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_WEIGHTS_FIRST, _STATE_FIRST = ("weights", "state"), ("state", "weights held once")
+# A step is planned many times over inside training, so the inner loops make no placements.
+_DEVICE = Tier.DEVICE
+_PLACEMENTS = [[Placement(t, False), Placement(t, True)] for t in (Tier.HOST, Tier.DEVICE)]
+
+
+def _placement(on_device: bool, resident: bool) -> Placement:
+    return _PLACEMENTS[on_device][resident]
+
+
+def least_plan(request: Request, resident: bool, tier: Tier) -> Plan:
+    """Place all chunks alike, with the smallest buffers that let training go on."""
+    trainable, frozen = _placement(tier is _DEVICE, resident), _placement(resident, resident)
+    placements = tuple(trainable if chunk.state_bytes else frozen for chunk in request.chunks)
+    largest = max((c.weight_bytes for c in request.chunks if c.state_bytes), default=0)
+    window = 0 if resident else request.together_bytes
+    if request.ranks == 1:
+        transit, scratch = _GRADIENTS_IN_TRANSIT * largest * (tier is Tier.HOST), 0
+    else:
+        served = largest if resident else max((c.weight_bytes for c in request.chunks), default=0)
+        transit, scratch = largest, served + largest // request.shards * (tier is Tier.HOST)
+    sizes = [stored_bytes(request, *pair) for pair in zip(request.chunks, placements, strict=True)]
+    return Plan(
+        placements=placements,
+        window_bytes=window,
+        transit_bytes=transit,
+        scratch_bytes=scratch,
+        device_bytes=sum(size[0] for size in sizes) + window + transit + scratch,
+        host_bytes=sum(size[1] for size in sizes),
+    )
+
+
+def with_overlap(request: Request, plan: Plan, limit: int) -> Plan:
+    """Widen the buffers, so that transfers can run beside compute."""
+    if not request.chunks:
+        return plan
+    wanted = _CHUNKS_IN_FLIGHT * median_high(chunk.weight_bytes for chunk in request.chunks)
+    buffers = bool(plan.window_bytes) + bool(plan.transit_bytes)
+    extra = min(wanted, (limit - plan.device_bytes) // max(buffers, 1))
+    return replace(
+        plan,
+        window_bytes=plan.window_bytes and plan.window_bytes + extra,
+        transit_bytes=plan.transit_bytes and plan.transit_bytes + extra,
+        device_bytes=plan.device_bytes + extra * buffers,
+    )
+
+
+def _promoted(request: Request, plan: Plan, limit: int, steps: Sequence[str]) -> Plan:
+    """Spend what is left of the device."""
+    outsized, others = _turns(tuple(chunk.weight_bytes for chunk in request.chunks))
+    for step in steps:
+        plan = _with_less_transit(request, plan, _spent(request, plan, limit, step, outsized))
+        plan = _spent(request, plan, limit, step, others)
+    return plan
+
+
+@functools.lru_cache(maxsize=8)
+def _turns(sizes: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """Return the order in which chunks get the device: the outsized ones, and then the others.
+
+    Every head of the second list is spread evenly over the model. So what stays behind is too,
+    and its transfers have a whole pass to hide under, and a little more room moves few chunks.
+    """
+    usual_bytes = _OUTSIZED * median_high(sizes or [0])
+    order = sorted(range(len(sizes)), key=lambda index: index * _GOLDEN_RATIO % 1)
+    outsized = [index for index in order if sizes[index] > usual_bytes]
+    return outsized, [index for index in order if sizes[index] <= usual_bytes]
+
+
+def _spent(request: Request, plan: Plan, limit: int, step: str, indices: Sequence[int]) -> Plan:
+    placements, device, host = list(plan.placements), plan.device_bytes, plan.host_bytes
+    for index in indices:
+        chunk, old = request.chunks[index], placements[index]
+        new = _better(request, chunk, old, step)
+        if new is old:
+            continue
+        before, after = stored_bytes(request, chunk, old), stored_bytes(request, chunk, new)
+        if device + after[0] - before[0] <= limit:
+            placements[index] = new
+            device, host = device + after[0] - before[0], host + after[1] - before[1]
+    return replace(plan, placements=tuple(placements), device_bytes=device, host_bytes=host)
+
+
+def _with_less_transit(request: Request, before: Plan, after: Plan) -> Plan:
+    """In a single process, only the gradients of host chunks travel."""
+    if request.ranks > 1 or after.host_bytes == before.host_bytes:
+        return after
+
+    def largest(plan: Plan) -> int:
+        pairs = zip(request.chunks, plan.placements, strict=True)
+        leaving = (c.weight_bytes for c, at in pairs if c.state_bytes and at.tier is not _DEVICE)
+        return max(leaving, default=0)
+
+    spare = _GRADIENTS_IN_TRANSIT * (largest(before) - largest(after))
+    return replace(
+        after, transit_bytes=after.transit_bytes - spare, device_bytes=after.device_bytes - spare
+    )
+
+
+def _better(request: Request, chunk: ChunkCost, old: Placement, step: str) -> Placement:
+    if step != "state":
+        twice = chunk.state_bytes and old.tier is not _DEVICE
+        if old.resident or request.weights != "auto" or (twice and step == "weights held once"):
+            return old
+        return _placement(old.tier is _DEVICE or not chunk.state_bytes, True)
+    if chunk.state_bytes:
+        may_move = request.state == "auto"
+    else:
+        may_move = request.state in ("auto", "device") and request.shards > 1
+    return _placement(True, old.resident) if may_move else old
+
+
+def _starts(request: Request) -> Iterator[Plan]:
+    """Yield the uniform plans that the user's choices allow, fastest first."""
+    state = "host" if request.state == "disk" else request.state  # It is spilled from there.
+    for tier in (Tier.DEVICE, Tier.HOST):
+        for resident, word in ((True, "resident"), (False, "streamed")):
+            if state in ("auto", tier.value) and request.weights in ("auto", word):
+                yield least_plan(request, resident, tier)
+
+
+def _in_memory(request: Request) -> Iterator[Plan]:
+    limit = request.device_bytes - request.reserve_bytes
+    for least in _starts(request):
+        if least.device_bytes > limit:
+            yield least
+            continue
+        # Without a window there is only state to promote, so the order does not matter.
+        orders = (_WEIGHTS_FIRST, _STATE_FIRST)[: 1 + bool(least.window_bytes)]
+        for start in (with_overlap(request, least, limit), least):
+            for steps in orders:
+                yield _promoted(request, start, limit, steps)
+
+
+def _candidates(request: Request) -> Iterator[Plan]:
+    """Yield plans, fastest first. They need not fit."""
+    plans = []
+    for plan in _in_memory(request):
+        plans.append(plan)
+        if request.state != "disk":
+            yield plan
+    if request.disk_bytes is not None:
+        yield from _with_disk(request, plans)
+
+
+def _with_disk(request: Request, plans: Sequence[Plan]) -> Iterator[Plan]:
+    """The disk is far slower than the link, so weights stream if that keeps state off it."""
+    roomy = find_streaming_plan(replace(request, host_bytes=PLENTY_BYTES))
+    for plan in (roomy, *plans) if roomy else plans:
+        yield spilled(request, plan)
+
+
+def _within_budgets(request: Request, plan: Plan) -> bool:
+    return (
+        plan.device_bytes <= request.device_bytes - request.reserve_bytes
+        and plan.host_bytes <= request.host_bytes
+        and plan.disk_bytes <= (request.disk_bytes or 0)
+    )
+
+
+def find_plan(request: Request) -> Plan | None:
+    """Return a plan that moves few weights, which is a safe choice while times are unknown."""
+    return next((plan for plan in _candidates(request) if _within_budgets(request, plan)), None)
+
+
+def find_streaming_plan(request: Request) -> Plan | None:
+    """Return the plan that streams weights so as to keep more state on the device.
+
+    It is the faster one when the host's update is the bottleneck and the link has time to spare.
+    """
+    if request.state != "auto" or request.weights != "auto":
+        return None
+    limit = request.device_bytes - request.reserve_bytes
+    least = least_plan(request, False, Tier.HOST)
+    if least.device_bytes > limit:
+        return None
+    plan = _promoted(request, with_overlap(request, least, limit), limit, _STATE_FIRST)
+    return plan if _within_budgets(request, plan) else None
+
+
+def nearest_plan(request: Request) -> Plan:
+    """Return the plan that misses the budgets by least, in the order of the tiers."""
+    limit = request.device_bytes - request.reserve_bytes
+
+    def misses(plan: Plan) -> tuple[int, ...]:
+        host = max(plan.host_bytes, request.host_bytes)
+        return max(plan.device_bytes, limit), host, plan.disk_bytes, plan.host_bytes
+
+    return min(_candidates(request), key=misses)
+
+
+def with_reserve(request: Request) -> Request:
+    """The first step has this for activations, and the room of optimizer state not yet made."""
+    whole = int(request.device_bytes * _ACTIVATION_SHARE)
+    choices = [replace(request, reserve_bytes=whole // divisor) for divisor in (1, 2, 6)]
+    for disk_bytes in dict.fromkeys((None, request.disk_bytes)):
+        for choice in choices:
+            if find_plan(replace(choice, disk_bytes=disk_bytes)):
+                return choice
+    return choices[-1]
+
+
+def make_plan(request: Request) -> Plan:
+    if (plan := find_plan(request)) is not None:
+        return plan
+
+    def fits(changed: Request) -> bool:
+        # Before any trace the reserve is a share of the device, so it grows with it.
+        reserve = -(-request.reserve_bytes * changed.device_bytes // max(1, request.device_bytes))
+        return find_plan(replace(changed, reserve_bytes=reserve)) is not None
+
+    raise DoesNotFit(describe(request, nearest_plan(request), remedies(request, fits)))

@@ -1,0 +1,104 @@
+"""What to say when nothing fits. Every change that is proposed has been planned, and fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from overbrim.config import format_size, parse_size
+
+if TYPE_CHECKING:
+    from overbrim.placement import Plan
+    from overbrim.planner.request import Request
+
+_MOST_RANKS = 4096
+_UNITS = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+PLENTY_BYTES = 1 << 56
+
+
+def least(fits: Callable[[int], bool], failing: int, most: int) -> int | None:
+    """Return the least number above ``failing`` that fits, if ``most`` does."""
+    if most <= failing or not fits(most):
+        return None
+    enough = min(most, max(1, 2 * failing))
+    while not fits(enough):
+        failing, enough = enough, min(most, 2 * enough)
+    while enough - failing > 1:
+        middle = (failing + enough) // 2
+        failing, enough = (failing, middle) if fits(middle) else (middle, enough)
+    return enough
+
+
+def _least_size(fits: Callable[[int], bool], failing: int) -> str | None:
+    """Return a size as Config takes it, rounded up to a tenth of its unit."""
+    if not fits(PLENTY_BYTES):
+        return None
+    enough = max(2 * failing, 1 << 10)
+    while not fits(enough):
+        enough *= 2
+    name, unit = next((each for each in _UNITS if enough >= 2 * each[1]), _UNITS[-1])
+    tenths = least(lambda n: fits(n * unit // 10), failing * 10 // unit, enough * 10 // unit + 1)
+    return None if tenths is None else f"'{tenths // 10}.{tenths % 10}{name}'"
+
+
+def remedies(request: Request, fits: Callable[[Request], bool]) -> list[str]:
+    """Return changes to the request, each of which is enough alone."""
+
+    def device_size(start: Request) -> str | None:
+        return _least_size(lambda n: fits(replace(start, device_bytes=n)), start.device_bytes)
+
+    changes = []
+    if device := device_size(request):
+        changes.append(f"raise device_memory to {device}")
+    if host := _least_size(lambda n: fits(replace(request, host_bytes=n)), request.host_bytes):
+        changes.append(f"raise host_memory to {host}")
+    elif device := device_size(replace(request, host_bytes=PLENTY_BYTES)):
+        changes += _both(request, fits, device)
+
+    if disk := _least_size(lambda n: fits(replace(request, disk_bytes=n)), request.disk_bytes or 0):
+        unset = request.disk_bytes is None
+        start = (
+            "set disk_dir to a folder with" if unset else "raise disk_space, and the free space, to"
+        )
+        changes.append(f"{start} {disk}{' free' * unset}")
+
+    replicas = request.ranks // request.shards
+    shards = least(
+        lambda n: fits(replace(request, shards=n, ranks=n * replicas)), request.shards, _MOST_RANKS
+    )
+    if shards:
+        changes.append(f"use {shards * replicas} ranks with these budgets each")
+    freed = {"state": replace(request, state="auto"), "weights": replace(request, weights="auto")}
+    alone = [f"leave {name}='auto'" for name, each in freed.items() if fits(each)]
+    if not alone and fits(replace(request, state="auto", weights="auto")):
+        alone = ["leave state='auto' and weights='auto'"]
+    return changes + alone
+
+
+def _both(request: Request, fits: Callable[[Request], bool], device: str) -> list[str]:
+    """With the least device that can work at all, the host may be short as well."""
+    request = replace(request, device_bytes=parse_size(device.strip("'"), "device_memory"))
+    if fits(request):
+        return []
+    host = _least_size(lambda n: fits(replace(request, host_bytes=n)), request.host_bytes)
+    return [f"raise device_memory to {device} and host_memory to {host}"]
+
+
+def describe(request: Request, need: Plan, changes: Sequence[str]) -> str:
+    reserve = request.reserve_bytes
+    share = f" ({format_size(reserve)} of it for activations)" if reserve else ""
+    tiers = [
+        (need.device_bytes + reserve, f"the device{share}", request.device_bytes),
+        (need.host_bytes, "the host", request.host_bytes),
+    ]
+    if request.disk_bytes is not None:
+        tiers.append((need.disk_bytes, "disk", request.disk_bytes))
+    needs = "; it needs ".join(
+        f"{format_size(needed)} on {where} and has {format_size(budget)}"
+        for needed, where, budget in tiers
+    )
+    return (
+        f"The model does not fit. Each rank needs {needs}. "
+        f"Any one of these would fit: {'; '.join(changes)}."
+    )

@@ -1,0 +1,155 @@
+"""Plan a whole step: the mode of each block, and the placement in what that leaves."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from overbrim.errors import DoesNotFit
+from overbrim.placement import Plan, Tier
+from overbrim.planner.activation_profile import Mode, Profile, offloaded_bytes, peak_bytes
+from overbrim.planner.rates import Rates
+from overbrim.planner.request import Request
+from overbrim.planner.search import find_plan, find_streaming_plan, nearest_plan
+from overbrim.planner.shortfall import describe, least, remedies
+from overbrim.planner.timing import step_seconds
+
+# For the allocator's rounding, library workspaces, and batches that differ a little.
+_MARGIN_SHARE, _MARGIN_BYTES = 0.06, 256 << 20
+_NEAR_TIE = 1.01
+# Resident weights are plain tensors to torch.compile and custom kernels, which is worth a little.
+_WORTH_STREAMING = 1.03
+_MOST_BATCH_DIVISOR = 1024
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    plan: Plan
+    modes: tuple[Mode, ...]
+    reserve_bytes: int  # for activations, with the margin
+    peak_device_bytes: int  # model state and activations, without the margin
+    peak_host_bytes: int  # model state and offloaded inputs
+    step_seconds: float
+
+
+def plan_step(request: Request, profile: Profile, rates: Rates, activations: str) -> StepPlan:
+    """Return the fastest plan that fits. ``activations`` is the word from ``Config``.
+
+    A profile of no bytes reserves none, which suits a device whose budget counts state alone.
+    """
+    if (found := find_step(request, profile, rates, activations)) is None:
+        raise DoesNotFit(_shortfall(request, profile, activations))
+    return found
+
+
+def find_step(
+    request: Request, profile: Profile, rates: Rates, activations: str
+) -> StepPlan | None:
+    """``plan_step`` without the search for remedies, which takes ten times as long."""
+
+    @functools.cache
+    def at(rung: int) -> StepPlan | None:
+        modes = _modes(profile, rung)
+        left = _leaving_room(request, profile, modes)
+        if (plan := find_plan(left)) is None:
+            return None
+        seconds = step_seconds(request, plan, profile, modes, rates)
+        if plan.host_bytes and (streaming := find_streaming_plan(left)) is not None:
+            other_seconds = step_seconds(request, streaming, profile, modes, rates)
+            if other_seconds * _WORTH_STREAMING < seconds:
+                plan, seconds = streaming, other_seconds
+        return StepPlan(
+            plan,
+            modes,
+            left.reserve_bytes,
+            plan.device_bytes + peak_bytes(profile, modes),
+            plan.host_bytes + offloaded_bytes(profile, modes),
+            seconds,
+        )
+
+    rungs = _rungs(profile, activations)
+    top = at(rungs[-1])
+    if top and all(each.tier is Tier.DEVICE and each.resident for each in top.plan.placements):
+        return top
+    return _fastest(at, rungs) if any(map(at, rungs)) else None
+
+
+def _modes(profile: Profile, rung: int) -> tuple[Mode, ...]:
+    """Rung 0 recomputes every block; +n keeps the last n, and -n offloads the first n.
+
+    Backward frees the last blocks first, and leaves most time to fetch the first ones' inputs.
+    """
+    rest = (Mode.RECOMPUTE,) * (len(profile.blocks) - abs(rung))
+    return (Mode.OFFLOAD,) * -rung + rest + (Mode.KEEP,) * rung
+
+
+def _rungs(profile: Profile, activations: str) -> list[int]:
+    """Return the uniform rungs that the word allows."""
+    count = len(profile.blocks)
+    named = {"offload": -count, "recompute": 0, "keep": count}
+    return list(named.values()) if activations == "auto" else [named[activations]]
+
+
+def _leaving_room(request: Request, profile: Profile, modes: tuple[Mode, ...]) -> Request:
+    peak = peak_bytes(profile, modes)
+    return replace(
+        request,
+        reserve_bytes=peak and int(peak * (1 + _MARGIN_SHARE)) + _MARGIN_BYTES,
+        host_bytes=request.host_bytes - offloaded_bytes(profile, modes),
+    )
+
+
+def _fastest(at: Callable[[int], StepPlan | None], rungs: list[int]) -> StepPlan:
+    """Close in on the best rung by halving, since planning each would stall training."""
+    found: dict[int, StepPlan] = {}
+
+    def visit(*wanted: int) -> int:
+        for rung in wanted:
+            if rungs[0] <= rung <= rungs[-1] and (plan := at(rung)) is not None:
+                found[rung] = plan
+        return min(found, key=lambda rung: (found[rung].step_seconds, -rung))
+
+    best, stride = visit(*rungs), (rungs[-1] - rungs[0]) // 2
+    while stride > 1:
+        stride = (stride + 1) // 2
+        best = visit(best - stride, best + stride)
+    bearable = found[best].step_seconds * _NEAR_TIE
+    return found[max(rung for rung, plan in found.items() if plan.step_seconds <= bearable)]
+
+
+def _fits(request: Request, profile: Profile, activations: str) -> bool:
+    choices = (_modes(profile, rung) for rung in dict.fromkeys(_rungs(profile, activations)))
+    return any(find_plan(_leaving_room(request, profile, modes)) for modes in choices)
+
+
+def _divided(request: Request, profile: Profile, divisor: int) -> Profile:
+    """Return the memory of a smaller batch. A weight's gradient stays the size it was."""
+    gradient = max((chunk.weight_bytes for chunk in request.chunks if chunk.state_bytes), default=0)
+
+    def shrunk(nbytes: int) -> int:
+        return min(nbytes, gradient + nbytes // divisor)
+
+    blocks = tuple(
+        replace(b, saved_bytes=b.saved_bytes // divisor, input_bytes=b.input_bytes // divisor)
+        for b in profile.blocks
+    )
+    base, floor = shrunk(profile.base_bytes), shrunk(profile.floor_bytes)
+    return replace(profile, base_bytes=base, floor_bytes=floor, blocks=blocks)
+
+
+def _shortfall(request: Request, profile: Profile, activations: str) -> str:
+    changes = remedies(request, lambda changed: _fits(changed, profile, activations))
+    if activations != "auto" and _fits(request, profile, "auto"):
+        changes.append("leave activations='auto'")
+    divisor = least(
+        lambda n: _fits(request, _divided(request, profile, n), activations), 1, _MOST_BATCH_DIVISOR
+    )
+    if divisor:
+        changes.append(f"make the micro-batch 1/{divisor} of its size (fewer or shorter rows)")
+    modes = _modes(profile, _rungs(profile, activations)[0])
+    left = _leaving_room(request, profile, modes)
+    plan = nearest_plan(left)
+    host_bytes = plan.host_bytes + offloaded_bytes(profile, modes)
+    shown = replace(request, reserve_bytes=left.reserve_bytes)
+    return describe(shown, replace(plan, host_bytes=host_bytes), changes)

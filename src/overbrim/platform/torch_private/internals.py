@@ -1,0 +1,195 @@
+"""The private torch names that the engine relies on, so that an upgrade breaks one file."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils import _pytree
+from torch.utils.hooks import RemovableHandle
+
+__all__ = ["register_optimizer_step_pre_hook"]
+
+RunningNorm = _NormBase
+no_subclasses = torch._C.DisableTorchFunctionSubclass
+tree_map_only = _pytree.tree_map_only
+tree_leaves = _pytree.tree_leaves
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Shield our own tensor work from the caller's modes, subclasses and autograd."""
+    # It runs for each chunk and gradient, and torch's Python wrappers would double its cost.
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._InferenceMode(False),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+    ):
+        torch._C._set_grad_enabled(False)  # Leaving the inference guard restores it.
+        yield
+
+
+def storage_id(storage: UntypedStorage) -> int:
+    return storage._cdata
+
+
+def storage_id_of(tensor: Tensor) -> int | None:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def storage_users(storage: UntypedStorage) -> int:
+    """Count the tensors that use a storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def tensor_users(tensor: Tensor) -> int:
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def set_allocator_option(option: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(option)
+
+
+def profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def backward_id() -> int:
+    """Return a number for the running backward, larger for a later one; -1 outside any."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward ends. If it fails, the callback is dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def inside_a_transform() -> bool:
+    """Is ``torch.func.grad``, ``vmap`` or one of their kin running?"""
+    return torch._C._are_functorch_transforms_active()
+
+
+def shell(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """Make a tensor of class ``cls`` with the geometry of ``like`` and no memory."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Return the arguments that an aten operator changes in place."""
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def add_shared_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Register under one key for all modules, so that compiled blocks can share their code."""
+    module._forward_pre_hooks[-1] = hook
+    module._forward_pre_hooks_with_kwargs[-1] = True
+
+
+def add_first_pre_hook(
+    module: nn.Module, hook: Callable[..., Any], *, with_kwargs: bool = False
+) -> RemovableHandle:
+    """With ``prepend=True``, the compiler of torch 2.11 would take one hook for another."""
+    handle = module.register_forward_pre_hook(hook, with_kwargs=with_kwargs)
+    _put_first(module._forward_pre_hooks, handle.id)
+    return handle
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
+def retype_parameter_table(module: nn.Module, kind: type[dict[str, Any]]) -> None:
+    module._parameters = kind(module._parameters)
+
+
+def run_accumulate_hook_first(param: Tensor, key: int) -> None:
+    _put_first(param._post_accumulate_grad_hooks, key)
+
+
+def _put_first(hooks: dict[Any, Any], key: int) -> None:
+    """C++ and the compiler read the plain dict's order, which ``move_to_end`` does not change."""
+    for other in [other for other in hooks if other != key]:
+        hooks[other] = hooks.pop(other)
+
+
+def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
+    """Return what ``module.compile()`` installed."""
+    return module.__dict__.get("_compiled_call_impl")
+
+
+def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    module.__dict__["_compiled_call_impl"] = call
+
+
+def has_compiled_forward(module: nn.Module) -> bool:
+    """Is this the result of ``torch.compile(module)``, or was its ``forward`` compiled?"""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is not None and isinstance(module, frames.OptimizedModule):
+        return True
+    return hasattr(module.__dict__.get("forward"), "_torchdynamo_orig_callable")
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def nccl_backend(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def all_gather(backend: Any, whole: Tensor, part: Tensor) -> dist.Work:
+    start = getattr(backend, "all_gather_single", None) or backend._allgather_base
+    return start(whole, part)
+
+
+def reduce_scatter(backend: Any, part: Tensor, whole: Tensor) -> dist.Work:
+    start = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
+    return start(part, whole)
+
+
+def check_version(what: str, tensor: Tensor, expected: int) -> None:
+    """Raise autograd's error for an edited saved tensor: under hooks it skips its own check."""
+    if (now := version(tensor)) != expected:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: {what} is at version {now}; expected version {expected} instead. "
+            "Edit a copy of it, or edit it or call optimizer.step() only after backward."
+        )

@@ -1,0 +1,45 @@
+from overbrim.distributed.agreement import ChunkOp, Message, OpKind, Status, decide, is_deadlocked
+
+BUSY = Status(0)
+GATHER, REDUCE = ChunkOp(OpKind.GATHER, 3), ChunkOp(OpKind.REDUCE, 5)
+BARRIER, DISCARD = ChunkOp(OpKind.BARRIER), ChunkOp(OpKind.DISCARD)
+
+
+def blocked(op, call="", ops=None):
+    own = (op,) if op.kind in (OpKind.GATHER, OpKind.REDUCE) else ()
+    return Message(BUSY, ops or own, op, call)
+
+
+def test_message_survives_the_wire():
+    message = Message(Status.QUIET | Status.CLEAN, (GATHER, REDUCE), GATHER, "the weights of é")
+    assert Message.decode(message.encode()) == message
+    assert len(Message(BUSY, (GATHER,) * 999, BARRIER, "x" * 999).encode()) == len(message.encode())
+
+
+def test_shared_wishes_run_in_the_first_ranks_order():
+    first, second = Message(BUSY, (GATHER, REDUCE)), Message(BUSY, (REDUCE, GATHER))
+    assert decide([first, second]) == [GATHER, REDUCE]
+
+
+def test_lone_wish_waits_for_busy_ranks_only():
+    assert decide([blocked(GATHER), Message(BUSY)]) == []
+    assert decide([blocked(GATHER), Message(Status.QUIET)]) == [GATHER]
+    assert decide([blocked(REDUCE), Message(Status.QUIET)]) == []
+    assert decide([blocked(REDUCE), Message(Status.QUIET | Status.AWAY)]) == [REDUCE]
+    assert decide([blocked(REDUCE), blocked(GATHER)]) == [GATHER]
+
+
+def test_meeting_drains_all_wishes_first():
+    assert decide([blocked(BARRIER, "step", (REDUCE,)), blocked(BARRIER, "step")]) == [REDUCE]
+    assert decide([blocked(BARRIER, "step")] * 2) == [BARRIER]
+
+
+def test_discard_needs_every_rank_that_has_a_part_in_the_gradients():
+    assert decide([blocked(DISCARD), Message(BUSY)]) == []
+    assert decide([blocked(DISCARD), Message(Status.CLEAN)]) == [DISCARD]
+
+
+def test_different_calls_are_hopeless_but_a_slow_rank_is_not():
+    messages = [blocked(BARRIER, "step"), blocked(BARRIER, "save")]
+    assert decide(messages) == [] and is_deadlocked(messages)
+    assert not is_deadlocked([blocked(BARRIER, "step"), Message(Status.QUIET | Status.AWAY)])

@@ -1,0 +1,163 @@
+import re
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from overbrim.config import parse_size
+from overbrim.errors import DoesNotFit
+from overbrim.placement import Tier
+from overbrim.planner.activation_profile import Block, Mode, Profile, offloaded_bytes, peak_bytes
+from overbrim.planner.rates import Rates
+from overbrim.planner.request import ChunkCost, Request
+from overbrim.planner.step import find_step, plan_step
+from tests.planner.requests import (
+    GIB,
+    MIB,
+    assert_obeys,
+    bytes_by_tier,
+    random_profile,
+    random_request,
+)
+
+RATES = Rates()
+WORDS = ("auto", "keep", "recompute", "offload")
+CASES = [(random_request(seed), random_profile(seed)) for seed in range(150)]
+PROFILE = Profile(
+    base_bytes=4 * GIB,
+    blocks=(Block(GIB, 128 * MIB, 0.01),) * 16,
+    forward_seconds=0.17,
+    backward_seconds=0.34,
+)
+
+
+def billions(count, device_gib, **more):
+    weight_bytes = int(count * 2e9) // 100
+    return Request(
+        chunks=[ChunkCost(weight_bytes, 6 * weight_bytes)] * 100,
+        together_bytes=weight_bytes,
+        device_bytes=int(device_gib * GIB),
+        **{"host_bytes": 120 * GIB} | more,
+    )
+
+
+@pytest.mark.parametrize("word", WORDS)
+def test_steps_keep_to_the_budgets_and_the_choices(word):
+    planned = [(*case, step) for case in CASES if (step := find_step(*case, RATES, word))]
+    assert len(planned) > 30
+    for request, profile, step in planned:
+        device_bytes, host_bytes = bytes_by_tier(request, step.plan)
+        assert step.peak_device_bytes == device_bytes + peak_bytes(profile, step.modes)
+        assert step.peak_device_bytes < device_bytes + step.reserve_bytes <= request.device_bytes
+        assert step.peak_host_bytes == host_bytes + offloaded_bytes(profile, step.modes)
+        assert step.peak_host_bytes <= request.host_bytes
+        compute_seconds = profile.forward_seconds + profile.backward_seconds
+        assert step.step_seconds > profile.micro_batches * compute_seconds
+        assert_obeys(request, step.plan)
+        assert word == "auto" or set(step.modes) <= {Mode(word)}
+
+
+def test_auto_fits_whenever_a_uniform_choice_does_and_is_as_fast():
+    for case in CASES:
+        auto, *others = (find_step(*case, RATES, word) for word in WORDS)
+        times = [step.step_seconds for step in others if step]
+        assert bool(auto) == bool(times)
+        assert not auto or auto.step_seconds <= 1.01 * min(times)
+
+
+def test_everything_is_kept_when_all_fits():
+    step = plan_step(billions(1, 80), PROFILE, RATES, "auto")
+    assert set(step.modes) == {Mode.KEEP}
+    assert step.peak_host_bytes == 0
+
+
+def test_state_leaves_if_its_update_hides_behind_the_forward():
+    step = plan_step(billions(2, 40), PROFILE, RATES, "auto")
+    assert set(step.modes) == {Mode.KEEP}
+    assert step.peak_host_bytes > 0
+
+
+def test_the_relay_makes_up_for_a_slow_host():
+    request, slow = billions(5, 24), Rates(host_update_bytes_per_second=10e9)
+    step = plan_step(request, PROFILE, slow, "recompute")
+    update_bytes = 26 / 14 * step.peak_host_bytes
+    # The host has 10 GB/s, and the relay adds 35% of the link's 51.
+    assert update_bytes / 28e9 < step.step_seconds < update_bytes / 22e9
+
+
+def test_with_a_slow_host_and_link_the_first_blocks_are_recomputed_instead():
+    slow = Rates(host_update_bytes_per_second=10e9, duplex_bytes_per_second=4e9)
+    step = plan_step(billions(2, 40), PROFILE, slow, "auto")
+    kept = step.modes.count(Mode.KEEP)
+    assert 6 < kept < 16
+    assert set(step.modes[-kept:]) == {Mode.KEEP}
+    assert sum(each.tier is Tier.HOST for each in step.plan.placements) < 10
+
+
+def test_accumulation_makes_keeping_worth_more_than_state():
+    def kept(micro_batches):
+        profile = replace(PROFILE, micro_batches=micro_batches)
+        return plan_step(billions(5, 48), profile, RATES, "auto").modes.count(Mode.KEEP)
+
+    assert kept(1) == 0
+    assert kept(32) == 16
+
+
+def test_weights_stream_only_when_the_link_has_time_to_spare():
+    def streams(rates):
+        plan = plan_step(billions(5, 24), PROFILE, rates, "recompute").plan
+        return any(not each.resident for each in plan.placements)
+
+    assert streams(RATES)
+    assert not streams(Rates(link_bytes_per_second=6e9, duplex_bytes_per_second=4e9))
+
+
+def test_a_profile_of_no_bytes_reserves_none():
+    profile = Profile(base_bytes=0, forward_seconds=0.1, backward_seconds=0.2)
+    assert plan_step(billions(1, 80), profile, RATES, "auto").reserve_bytes == 0
+
+
+def changed(request, word, change):
+    """Apply a change as a user would read it."""
+    for tier, size in re.findall(r"(device|host)_memory to '(.+?)'", change):
+        request = replace(request, **{f"{tier}_bytes": parse_size(size, tier)})
+    for size in re.findall(r"disk_dir to a folder with '(.+?)'", change):
+        request = replace(request, disk_bytes=parse_size(size, "disk"))
+    for count in re.findall(r"use (\d+) ranks", change):
+        shards = int(count) * request.shards // request.ranks
+        request = replace(request, ranks=int(count), shards=shards)
+    freed = dict.fromkeys(re.findall(r"(\w+)='auto'", change), "auto")
+    word = freed.pop("activations", word)
+    return replace(request, **freed), word
+
+
+def test_every_proposed_change_fits_and_none_is_larger_than_it_must_be():
+    seen = Counter()
+    for number, (request, profile) in enumerate(CASES):
+        word = WORDS[number % 4]
+        if find_step(request, profile, RATES, word):
+            continue
+        with pytest.raises(DoesNotFit) as refusal:
+            plan_step(request, profile, RATES, word)
+        for change in str(refusal.value).split("would fit: ")[1].split("; "):
+            seen[" ".join(re.findall(r"[a-z_]{5,}", change)[:2])] += 1
+            if "micro-batch" in change:
+                continue
+            fixed, fixed_word = changed(request, word, change)
+            assert find_step(fixed, profile, RATES, fixed_word), change
+            if "ranks" in change:
+                fewer = fixed.ranks - fixed.ranks // fixed.shards
+                less = replace(fixed, shards=fixed.shards - 1, ranks=fewer)
+            elif "raise" in change:
+                field = "host_bytes" if "host" in change else "device_bytes"
+                less = replace(fixed, **{field: getattr(fixed, field) - GIB // 10 - 1})
+            else:
+                continue
+            assert not find_step(less, profile, RATES, word), change
+    assert len(seen) >= 7, seen
+
+
+def test_a_batch_that_is_too_large_is_told_how_far_to_shrink():
+    profile = Profile(base_bytes=60 * GIB, forward_seconds=1, backward_seconds=2)
+    with pytest.raises(DoesNotFit, match="micro-batch 1/3 of its size"):
+        plan_step(billions(1, 24), profile, RATES, "auto")
