@@ -86,7 +86,7 @@ def test_the_last_input_is_sent_for_when_backward_starts():
     Driver(model, Mode.OFFLOAD)
     out = model(rows())
     (newest,) = offloaded_tensors.newest()
-    out.grad_fn.register_hook(lambda *_: early.append(newest()._arriving is not None))
+    out.grad_fn.register_hook(lambda *_: early.append(newest()._prefetched is not None))
     out.sum().backward()
     assert early == [True]
 

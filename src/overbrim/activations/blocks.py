@@ -92,8 +92,8 @@ def _fetch_when_backward_starts(args: Any, output: Any) -> None:
 
     def fetch(grad: Tensor) -> None:
         while waiting:
-            if (parcel := waiting.pop()()) is not None:
-                parcel.prefetch()
+            if (group := waiting.pop()()) is not None:
+                group.prefetch()
 
     for value in internals.tree_leaves(output) if waiting else ():
         if isinstance(value, Tensor) and value.grad_fn is not None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from overbrim.activations import offloaded_tensors
 from overbrim.activations.recompute.first_pass import Pass, is_checkpointed
-from overbrim.activations.recompute.saved_tensors import await_shipment
+from overbrim.activations.recompute.saved_tensors import fetch_from_host
 from overbrim.activations.recompute.side_effects import Versions
 
 CHECKPOINT = "_gradient_checkpointing_func"
@@ -28,15 +28,19 @@ def offload_checkpoint(
     """Saved-tensor hooks around a checkpoint of either kind see just its inputs."""
     hidden = next((each for each in args if isinstance(each, Tensor)), None)
     idle = not torch.is_grad_enabled() or is_checkpointed()
-    if idle or hidden is None or not offloaded_tensors.can_travel(hidden):
+    if idle or hidden is None or not offloaded_tensors.can_offload(hidden):
         return checkpoint(*args, **kwargs)
-    first, versions, shipment = Pass(), Versions([hidden]), offloaded_tensors.Shipment([hidden])
+    first, versions, offloaded = (
+        Pass(),
+        Versions([hidden]),
+        offloaded_tensors.MultiDeviceOffload([hidden]),
+    )
     try:
         result = first.run(checkpoint, args, kwargs)
     finally:
-        shipment.let_go()
+        offloaded.release_originals()
     if versions.edited() is None:
-        await_shipment([t for t in first.saved() if _is_same(t.tensor, hidden)][:1], shipment)
+        fetch_from_host([t for t in first.saved() if _is_same(t.tensor, hidden)][:1], offloaded)
     return result
 
 

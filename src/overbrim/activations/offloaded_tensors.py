@@ -1,4 +1,4 @@
-"""Tensors that wait on the host between forward and backward."""
+"""Copy activations to pinned host memory in forward, and back to the device in backward."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ _ALIGNMENT_BYTES = 64
 _SMALL_BYTES = 256 << 10
 
 
-def can_travel(tensor: Tensor) -> bool:
+def can_offload(tensor: Tensor) -> bool:
+    """Is this a plain strided tensor, which a copy of its bytes reproduces exactly?"""
     return (
         type(tensor) is Tensor
         and tensor.layout is torch.strided
@@ -30,8 +31,8 @@ def can_travel(tensor: Tensor) -> bool:
 
 
 def is_small(tensor: Tensor) -> bool:
-    """Is a copy of it, to be safe from edits, next to free?"""
-    return can_travel(tensor) and _span_bytes(tensor) <= _SMALL_BYTES
+    """Is the tensor so small that a copy, to protect it from edits, costs next to nothing?"""
+    return can_offload(tensor) and _span_bytes(tensor) <= _SMALL_BYTES
 
 
 def _span_bytes(tensor: Tensor) -> int:
@@ -78,7 +79,7 @@ class _Depot:
 
     def borrow(self, nbytes: int) -> tuple[Tensor, devices.Event]:
         with self._lock:
-            # A parcel may die at any moment, but that only appends.
+            # An OffloadedTensors may die at any moment, but that only appends.
             sizes = [len(buffer) for buffer, _ in self.returned]
             if fitting := [size for size in sizes if size >= nbytes]:
                 return self.returned.pop(sizes.index(min(fitting)))
@@ -112,37 +113,48 @@ def release() -> None:
 
 
 def newest() -> list[weakref.ref[OffloadedTensors]]:
-    """Return the parcels that backward will need first."""
+    """Return each device's latest offload, which backward will need first."""
     return [depot.newest for depot in _depots.values() if depot.newest is not None]
 
 
 class OffloadedTensors:
-    """Tensors of one device. They start for the host at once, on a side stream."""
+    """Tensors of one device, packed into one host buffer. The copy starts in the constructor.
+
+    The thread that runs forward makes it and calls ``release_originals``. Autograd's thread calls
+    ``prefetch`` and ``fetch`` later, and any thread may finalize it. Copies run on the device's
+    download and upload streams, behind the work queued on the current stream.
+
+    Between calls, ``_last`` is the event of the latest copy that uses the host buffer.
+    ``_originals`` and ``_prefetched`` keep device memory alive while a copy may still use it.
+    """
 
     _host: Tensor | None = None
-    _leaving: list[Tensor] | None = None
-    _arriving: Tensor | None = None
+    _originals: list[Tensor] | None = None
+    _prefetched: Tensor | None = None
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         where = tensors[0].device
         if where not in _depots:
             _depots[where] = _Depot(where)
         self._depot = depot = _depots[where]
-        self._contents: list[tuple[int, Tensor]] = []  # an offset in bytes, and a meta tensor
+        self._entries: list[tuple[int, Tensor]] = []  # an offset in bytes, and a meta tensor
         self._nbytes = 0
         with internals.plain_torch():
             pieces = self._lay_out(tensors)
             host, self._last = depot.borrow(self._nbytes)
-            self._host, self._leaving = host, list(pieces.values())
+            self._host, self._originals = host, list(pieces.values())
 
-            def send() -> None:
+            def copy_to_host() -> None:
                 for offset, piece in pieces.items():
                     host[offset : offset + len(piece)].copy_(piece, non_blocking=True)
 
-            self._last = depot.device.download.run(send, [depot.device.record_event(), self._last])
+            self._last = depot.device.download.run(
+                copy_to_host, [depot.device.record_event(), self._last]
+            )
         self._previous, depot.newest = depot.newest, weakref.ref(self)
 
     def _lay_out(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Assign offsets in the host buffer, and return the bytes to copy to each."""
         offsets: dict[tuple[int | None, int, int], int] = {}
         pieces = {}
         for tensor in tensors:
@@ -155,60 +167,61 @@ class OffloadedTensors:
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
             )
             inset = int(tensor.storage_offset()) * tensor.itemsize - start
-            self._contents.append((offsets[key] + inset, like))
+            self._entries.append((offsets[key] + inset, like))
         return pieces
 
-    def let_go(self) -> None:
+    def release_originals(self) -> None:
         """Order later work behind the copy, so that it may overwrite or free the originals."""
-        if self._leaving is not None:
+        if self._originals is not None:
             self._last.wait()
-            self._leaving = None
+            self._originals = None
 
     def prefetch(self) -> None:
-        if self._arriving is not None or self._leaving is not None:
+        """Start the copy back, unless it has started or the originals are still held."""
+        if self._prefetched is not None or self._originals is not None:
             return
         assert self._host is not None
         device = self._depot.device
         with internals.plain_torch():
             host = self._host[: self._nbytes]
-            self._arriving = buffer = device.empty(self._nbytes, torch.uint8)
+            self._prefetched = buffer = device.empty(self._nbytes, torch.uint8)
             self._last = device.upload.run(
                 lambda: buffer.copy_(host, non_blocking=True), [device.record_event(), self._last]
             )
 
-    def take(self) -> list[Tensor]:
-        """Return the tensors, and send for those that backward will need next."""
+    def fetch(self) -> list[Tensor]:
+        """Return device copies, and prefetch the previous offload, which backward needs next."""
         self.prefetch()
-        buffer, self._arriving = self._arriving, None
+        buffer, self._prefetched = self._prefetched, None
         assert buffer is not None
         self._last.wait()
         if self._previous is not None and (previous := self._previous()) is not None:
             previous.prefetch()
         with internals.plain_torch():
-            return [_view(buffer, offset, like) for offset, like in self._contents]
+            return [_view(buffer, offset, like) for offset, like in self._entries]
 
     def __del__(self) -> None:
         if self._host is None:
             return
-        if self._arriving is not None or self._leaving is not None:
+        if self._prefetched is not None or self._originals is not None:
             self._last.synchronize()  # Device memory that a copy still uses is about to be freed.
         self._depot.returned.append((self._host, self._last))
 
 
-class Shipment:
-    """Tensors of any devices."""
+class MultiDeviceOffload:
+    """Offloads a list of tensors, with one ``OffloadedTensors`` for each of their devices."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._places = places = [tensor.device for tensor in tensors]
-        self._parcels = {
+        self._devices = [tensor.device for tensor in tensors]
+        self._by_device = {
             where: OffloadedTensors([tensor for tensor in tensors if tensor.device == where])
-            for where in dict.fromkeys(places)
+            for where in dict.fromkeys(self._devices)
         }
 
-    def let_go(self) -> None:
-        for parcel in self._parcels.values():
-            parcel.let_go()
+    def release_originals(self) -> None:
+        for group in self._by_device.values():
+            group.release_originals()
 
-    def take(self) -> list[Tensor]:
-        taken = {where: iter(parcel.take()) for where, parcel in self._parcels.items()}
-        return [next(taken[where]) for where in self._places]
+    def fetch(self) -> list[Tensor]:
+        fetched = {where: iter(group.fetch()) for where, group in self._by_device.items()}
+        return [next(fetched[where]) for where in self._devices]

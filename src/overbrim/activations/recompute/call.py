@@ -54,7 +54,7 @@ class Call:
                 function, args, kwargs, None if self.compiled else self._side_effects
             )
         finally:
-            self._replay.shipment.let_go()
+            self._replay.offloaded.release_originals()
 
     def saved_bytes(self) -> int:
         return self.first.saved_bytes(storages(self._inputs) | self._state.storages)

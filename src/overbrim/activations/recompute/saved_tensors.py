@@ -95,19 +95,21 @@ def send_to_host(tickets: Sequence[Ticket]) -> None:
         (ticket, ticket.tensor)
         for ticket in tickets
         if ticket.tensor is not None
-        and offloaded_tensors.can_travel(ticket.tensor)
+        and offloaded_tensors.can_offload(ticket.tensor)
         and not ticket.is_stale()
     ]
-    shipment = offloaded_tensors.Shipment([tensor for _, tensor in going])
-    shipment.let_go()
-    await_shipment([ticket for ticket, _ in going], shipment)
+    offloaded = offloaded_tensors.MultiDeviceOffload([tensor for _, tensor in going])
+    offloaded.release_originals()
+    fetch_from_host([ticket for ticket, _ in going], offloaded)
 
 
-def await_shipment(tickets: Sequence[Ticket], shipment: offloaded_tensors.Shipment) -> None:
-    """Empty the tickets, one for each of the shipment's tensors."""
+def fetch_from_host(
+    tickets: Sequence[Ticket], offloaded: offloaded_tensors.MultiDeviceOffload
+) -> None:
+    """Empty the tickets, one for each of the offloaded's tensors."""
 
     def fetch(wanted: dict[int, Ticket]) -> None:
-        tensors = shipment.take()
+        tensors = offloaded.fetch()
         for position, ticket in wanted.items():
             ticket.hold(tensors[position])
 

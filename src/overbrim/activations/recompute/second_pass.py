@@ -51,11 +51,13 @@ class Replay:
         self._execution_state = ExecutionState()
         self._tensors, arguments.tensors = arguments.tensors, []
         self._needs_grad = [tensor.requires_grad for tensor in self._tensors]
-        movable = (i for i in own if offloaded_tensors.can_travel(self._tensors[i]))
+        movable = (i for i in own if offloaded_tensors.can_offload(self._tensors[i]))
         self._own = [i for i in movable if not is_weight(self._tensors[i])]
         self._sent = self._own if offload else []
         # They leave while the first pass computes.
-        self.shipment = offloaded_tensors.Shipment([self._tensors[i] for i in self._sent])
+        self.offloaded = offloaded_tensors.MultiDeviceOffload(
+            [self._tensors[i] for i in self._sent]
+        )
         self._held: dict[int, Callable[[], Tensor]] = {}
         self._shared = Versions(state.shared)
 
@@ -77,7 +79,7 @@ class Replay:
             self._held[index] = _hold(tensor) if direct else Ticket(tensor).redeem
 
     def _inputs(self) -> list[Tensor]:
-        tensors = dict(zip(self._sent, self.shipment.take(), strict=True))
+        tensors = dict(zip(self._sent, self.offloaded.fetch(), strict=True))
         tensors |= {index: fetch() for index, fetch in self._held.items()}
         return [
             t if isinstance(t := tensors[i], nn.Parameter) else t.detach().requires_grad_(needs)
