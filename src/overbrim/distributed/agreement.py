@@ -12,48 +12,52 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_MOST_OPS = 64
+_MAX_OPS = 64
 _CALL_BYTES = 200
-_LAYOUT = struct.Struct(f"<HB{_CALL_BYTES}p{2 * (_MOST_OPS + 1)}i")
+_WIRE_FORMAT = struct.Struct(f"<HB{_CALL_BYTES}p{2 * (_MAX_OPS + 1)}i")
 
 
 class OpKind(enum.IntEnum):
     GATHER = 1
     REDUCE = 2
-    DISCARD = 3  # forget all accumulated gradients
+    DISCARD = 3  # drop all accumulated gradients
     BARRIER = 4  # a call that every rank makes
 
 
 class ChunkOp(NamedTuple):
+    """A collective, and the index of the chunk that a gather or a reduce is for."""
+
     kind: OpKind
     chunk: int = 0
 
 
 class Status(enum.IntFlag):
-    QUIET = 1  # asked for nothing lately
-    AWAY = 2  # asked for nothing in a long while
-    CLEAN = 4  # has no part in the accumulated gradients
-    EXPIRED = 8  # waited longer than the time-out
-    LEAVING = 16  # will ask for nothing more, but still serves
-    GONE = 32  # will not even serve
+    IDLE = 1  # posted no request in the last few milliseconds
+    LONG_IDLE = 2  # posted none in the last few seconds
+    NO_GRADS = 4  # has added nothing to the gradients, so a discard need not wait for it
+    TIMED_OUT = 8  # waited longer than the time-out
+    CLOSING = 16  # will post no more requests, but still joins the others' collectives
+    EXITED = 32  # will join no more collectives
 
 
 @dataclass(frozen=True)
 class Message:
+    """One rank's state in one round. It encodes to a fixed size, for an all-gather."""
+
     status: Status
     ops: tuple[ChunkOp, ...] = ()  # gathers and reduces, oldest first
     blocked_on: ChunkOp | None = None
     call: str = ""  # what it is blocked on, in the user's words
 
     def encode(self) -> bytes:
-        ops = [self.blocked_on or (0, 0), *self.ops[:_MOST_OPS]]
+        ops = [self.blocked_on or (0, 0), *self.ops[:_MAX_OPS]]
         numbers = [number for op in ops for number in op]
-        numbers += [0] * (2 * (_MOST_OPS + 1) - len(numbers))
-        return _LAYOUT.pack(self.status, len(ops), self.call.encode(), *numbers)
+        numbers += [0] * (2 * (_MAX_OPS + 1) - len(numbers))
+        return _WIRE_FORMAT.pack(self.status, len(ops), self.call.encode(), *numbers)
 
     @staticmethod
     def decode(data: bytes) -> Message:
-        status, count, call, *numbers = _LAYOUT.unpack(data)
+        status, count, call, *numbers = _WIRE_FORMAT.unpack(data)
         ops = [ChunkOp(OpKind(numbers[2 * i]), numbers[2 * i + 1]) for i in range(1, count)]
         blocked_on = ChunkOp(OpKind(numbers[0]), numbers[1]) if numbers[0] else None
         return Message(Status(status), tuple(ops), blocked_on, call.decode(errors="ignore"))
@@ -63,10 +67,18 @@ class Message:
 
 
 def decide(messages: Sequence[Message]) -> list[ChunkOp]:
-    """Return what every rank does next. A rank serves what it did not ask for."""
+    """Return the collectives that every rank runs next, in order; none if all should wait.
+
+    A rank joins each of them, also those that it did not request. The first rule that applies wins:
+
+    1. A discard, if every rank waits for it or has no gradients.
+    2. The gathers and reduces that every rank has requested.
+    3. The gathers, or else the reduces, that some rank is blocked on, once no rank is busy.
+    4. A barrier that every rank waits in, after all requests that are still pending.
+    """
     discarding = [m.waits_to(OpKind.DISCARD) for m in messages]
     if any(discarding) and all(
-        asks or Status.CLEAN in m.status for asks, m in zip(discarding, messages, strict=True)
+        asks or Status.NO_GRADS in m.status for asks, m in zip(discarding, messages, strict=True)
     ):
         return [ChunkOp(OpKind.DISCARD)]
 
@@ -76,21 +88,21 @@ def decide(messages: Sequence[Message]) -> list[ChunkOp]:
 
     # A busy rank will probably ask for the same thing soon, so it gets a moment to do so.
     # Reduces wait longer: who takes part in one decides the rounding, which must not vary.
-    for kind, idle in ((OpKind.GATHER, Status.QUIET), (OpKind.REDUCE, Status.AWAY)):
+    for kind, idle in ((OpKind.GATHER, Status.IDLE), (OpKind.REDUCE, Status.LONG_IDLE)):
         needed = [m.blocked_on for m in messages if m.blocked_on and m.waits_to(kind)]
         if needed:
-            settled = all(m.blocked_on or m.status & (idle | Status.LEAVING) for m in messages)
-            return list(dict.fromkeys(needed)) if settled else []
+            all_idle = all(m.blocked_on or m.status & (idle | Status.CLOSING) for m in messages)
+            return list(dict.fromkeys(needed)) if all_idle else []
 
     if all(m.waits_to(OpKind.BARRIER) and m.call == messages[0].call for m in messages):
-        left_over = dict.fromkeys(op for m in messages for op in m.ops)
-        return list(left_over) or [ChunkOp(OpKind.BARRIER)]
+        pending = dict.fromkeys(op for m in messages for op in m.ops)
+        return list(pending) or [ChunkOp(OpKind.BARRIER)]
     return []
 
 
 def is_deadlocked(messages: Sequence[Message]) -> bool:
-    """When ``decide`` found nothing to do: is some rank waiting in vain?"""
-    if any(Status.EXPIRED in m.status for m in messages):
+    """After ``decide`` returned nothing: has a wait timed out, or can it never end?"""
+    if any(Status.TIMED_OUT in m.status for m in messages):
         return True
     blocked = [m for m in messages if m.blocked_on]
-    return bool(blocked) and all(m.blocked_on or Status.LEAVING in m.status for m in messages)
+    return bool(blocked) and all(m.blocked_on or Status.CLOSING in m.status for m in messages)

@@ -1,4 +1,4 @@
-"""What the engine asks of the other ranks, and its trivial form for a single process."""
+"""The engine's interface to the other ranks, and its trivial form for a single process."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from overbrim.platform.devices import Event
 
 @dataclass(eq=False)
 class CommRequest:
-    """A request. Its buffers travel with it, and are in use until ``mark`` is reached."""
+    """A request for one collective.
+
+    The work is ordered behind ``after``, and ``buffers`` are in use until ``event`` completes.
+    ``call`` names what the user was doing, for error messages.
+    """
 
     op: ChunkOp
     call: str
@@ -26,7 +30,7 @@ class CommRequest:
 
 
 class ChunkTransfers(Protocol):
-    """Does the work. ``ticket`` is None where this rank only serves the others."""
+    """Queues the collectives. ``request`` is None where only other ranks asked for one."""
 
     lock: threading.RLock
 
@@ -36,17 +40,21 @@ class ChunkTransfers(Protocol):
 
 
 class Communicator:
-    """With no other ranks, every request is granted at once."""
+    """Runs each request at once, on the calling thread, as there is no other rank to agree with.
+
+    It has no state of its own. ``Coordinator`` is the subclass for several ranks.
+    """
 
     def __init__(self, transfers: ChunkTransfers) -> None:
         self._transfers = transfers
 
     def post(self, request: CommRequest) -> CommRequest:
-        request.event = self._move(request.op, request)
+        """Submit a gather or a reduce, without waiting for other ranks."""
+        request.event = self._run_collective(request.op, request)
         return request
 
     def wait(self, request: CommRequest) -> Event:
-        """Block until the work is queued."""
+        """Block until the work is queued on a stream, and return the event of its end."""
         assert request.event is not None
         return request.event
 
@@ -55,7 +63,7 @@ class Communicator:
         self._transfers.discard()
 
     def claim_gradients(self) -> None:
-        """Declare that the accumulated gradients are now this rank's concern too."""
+        """Declare that this rank uses the accumulated gradients, so a discard must wait for it."""
 
     def expect_retry(self) -> None:
         """Declare that a forward failed here, so others may clear gradients that it never had."""
@@ -72,7 +80,7 @@ class Communicator:
         """Ask for nothing more, and call ``then`` once no rank can. Safe in a finalizer."""
         then()
 
-    def _move(self, op: ChunkOp, request: CommRequest | None) -> Event:
-        move = self._transfers.gather if op.kind is OpKind.GATHER else self._transfers.reduce
+    def _run_collective(self, op: ChunkOp, request: CommRequest | None) -> Event:
+        run = self._transfers.gather if op.kind is OpKind.GATHER else self._transfers.reduce
         with self._transfers.lock:
-            return move(op.chunk, request)
+            return run(op.chunk, request)

@@ -1,7 +1,8 @@
 """A thread on each rank that agrees with the others on the next collective, and runs it.
 
-Because it is a thread, a rank keeps serving while its own program is elsewhere, such as in a
-barrier. Its rounds are also the heartbeat that finds dead ranks.
+Ranks may need different chunks, so none can assume an order of collectives. Because it is a
+thread, a rank keeps serving its shards while its own program is elsewhere, such as in
+``dist.barrier``. Its rounds are also the heartbeat that finds dead ranks.
 """
 
 from __future__ import annotations
@@ -23,52 +24,69 @@ from overbrim.distributed.mesh import Mesh, name_ranks
 from overbrim.errors import DiskError, RankFailure
 from overbrim.platform.devices import Device, Event
 
-_QUIET_SECONDS, _AWAY_SECONDS = 0.03, 3.0
-_SHORTEST_PAUSE, _EXPECTANT_PAUSE, _LONGEST_PAUSE = 0.0005, 0.004, 0.05
+_IDLE_SECONDS, _LONG_IDLE_SECONDS = 0.03, 3.0
+_MIN_PAUSE_SECONDS, _PENDING_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.0005, 0.004, 0.05
 _EXIT_SECONDS, _LINGER_SECONDS = 2.0, 60.0
 
 
 class Coordinator(Communicator):
+    """The communicator for several ranks.
+
+    In each round, the coordinator thread all-gathers one ``Message`` from every rank on
+    ``mesh.control``, and runs the collectives that ``agreement.decide`` picks from them.
+
+    Threads. The training thread, or autograd's during backward, posts requests and waits for one
+    at a time. ``close`` may come from a finalizer on any thread. Only the coordinator thread uses
+    ``mesh.control``, completes requests and queues gathers and reduces, which run on the device's
+    side streams. It also owns the mesh's other groups, except inside ``barrier``: there it is
+    paused, and the caller may use them. ``_changed`` protects the shared fields, and is not held
+    during a collective.
+
+    Between rounds, all ranks have queued the same collectives in the same order. ``_pending``
+    holds the gathers and reduces that have no event yet, oldest first. Once ``_failure`` is set,
+    no round follows, and every wait for an incomplete request raises it.
+    """
+
     def __init__(
         self, transfers: ChunkTransfers, mesh: Mesh, device: Device, *, needed_later: bool
     ) -> None:
         """``needed_later``: other ranks may want this rank's shards after its program ends."""
         super().__init__(transfers)
         self._mesh, self._device, self._needed_later = mesh, device, needed_later
-        # Guards every field below. Reentrant, because a finalizer may run on any thread.
+        # The lock for the fields below. Reentrant, because a finalizer may run on any thread.
         self._changed = threading.Condition(threading.RLock())
         self._pending: list[CommRequest] = []
         self._awaited: CommRequest | None = None
-        self._news = self._leaving = self._parked = False
+        self._has_update = self._closing = self._paused = False
         # After a step, the first rank to clear the gradients does so for all.
-        self._clean, self._spent, self._discarded_early = True, False, False
+        self._no_grads, self._grads_stepped, self._discarded_early = True, False, False
         self._added_since_step = self._retrying = False
-        self._asked_at = self._served_at = time.monotonic()
+        self._requested_at = self._served_at = time.monotonic()
         self._ended_at = math.inf
         self._failure: tuple[str, BaseException | None] | None = None
-        self._broken_by: str | None = None
-        self._then: Callable[[], None] | None = None
-        self._inside = False
+        self._barrier_error: str | None = None
+        self._on_closed: Callable[[], None] | None = None
+        self._in_barrier = False
         for group in mesh.groups:
             group.give_up = self._overdue_exit
         # Not a daemon: one killed inside gloo aborts the process. It watches the main thread.
         threading.Thread(target=self._serve, name="overbrim-coordinator").start()
 
-    # --- The caller's side ---
+    # --- Called by the training and autograd threads ---
 
     def post(self, request: CommRequest) -> CommRequest:
         with self._changed:
             self._pending.append(request)
             self._added_since_step |= request.op.kind is OpKind.REDUCE
-            self._announce()
+            self._notify()
         return request
 
     def wait(self, request: CommRequest) -> Event:
         with self._changed:
             if request.event is None:
-                assert not self._inside, "the coordinator is parked during a meeting"
+                assert not self._in_barrier, "the coordinator is paused inside a barrier"
                 self._awaited = request
-                self._announce()
+                self._notify()
                 try:
                     while request.event is None:
                         self._raise_failure(request.call)
@@ -91,7 +109,7 @@ class Coordinator(Communicator):
 
     def claim_gradients(self) -> None:
         with self._changed:
-            self._clean = self._spent = self._retrying = False
+            self._no_grads = self._grads_stepped = self._retrying = False
             self._check_not_discarded()
 
     def _check_not_discarded(self) -> None:
@@ -108,39 +126,38 @@ class Coordinator(Communicator):
 
     def release_gradients(self) -> None:
         with self._changed:
-            self._clean, self._spent, self._added_since_step = True, True, False
+            self._no_grads, self._grads_stepped, self._added_since_step = True, True, False
 
     @contextmanager
     def barrier(self, call: str) -> Iterator[None]:
-        if self._inside:
+        if self._in_barrier:
             yield
             return
         try:
             self.wait(CommRequest(ChunkOp(OpKind.BARRIER), call))
-            self._inside = True
+            self._in_barrier = True
             yield
         except CollectiveError as error:
-            self._broken_by = str(error)
+            self._barrier_error = str(error)
         finally:
             with self._changed:
-                self._inside = self._parked = False
-                self._asked_at = time.monotonic()
+                self._in_barrier = self._paused = False
+                self._requested_at = time.monotonic()
                 self._changed.notify_all()
-        if self._broken_by is not None:
-            self.wait(
-                CommRequest(ChunkOp(OpKind.BARRIER), call)
-            )  # Raises, once the thread knows who failed.
+        if self._barrier_error is not None:
+            # Raises, once the thread knows who failed.
+            self.wait(CommRequest(ChunkOp(OpKind.BARRIER), call))
 
     def close(self, then: Callable[[], None]) -> None:
         with self._changed:
-            self._leaving, self._then = True, then
-            self._announce()
+            self._closing, self._on_closed = True, then
+            self._notify()
             stopped = self._failure is not None
         if stopped:
             then()
 
-    def _announce(self) -> None:
-        self._news, self._asked_at = True, time.monotonic()
+    def _notify(self) -> None:
+        self._has_update, self._requested_at = True, time.monotonic()
         self._changed.notify_all()
 
     def _raise_failure(self, call: str) -> None:
@@ -151,7 +168,7 @@ class Coordinator(Communicator):
             me = self._mesh.members[self._mesh.rank]
             raise RankFailure(f"Rank {me} cannot complete {call}. {reason}") from cause
 
-    # --- The thread's side ---
+    # --- Run by the coordinator thread ---
 
     def _serve(self) -> None:
         cause, failed = None, True
@@ -170,64 +187,67 @@ class Coordinator(Communicator):
             self._failure = reason, cause
             self._pending.clear()
             self._changed.notify_all()
-            then = self._then
+            then = self._on_closed
         self._mesh.close(failed=failed)
         if then is not None:
             then()
 
     def _run_rounds(self) -> str:
-        """Return the reason to stop."""
-        pause = _SHORTEST_PAUSE
+        """Run rounds until the ranks must stop, and return why."""
+        pause = _MIN_PAUSE_SECONDS
         while True:
-            mine = torch.frombuffer(bytearray(self._compose(pause).encode()), dtype=torch.uint8)
+            mine = torch.frombuffer(
+                bytearray(self._next_message(pause).encode()), dtype=torch.uint8
+            )
             rows = self._mesh.control.exchange(mine).numpy()
             messages = [Message.decode(row.tobytes()) for row in rows]
             if actions := decide(messages):
                 for op in actions:
                     self._perform(op, messages[self._mesh.rank])
-                pause, self._served_at = _SHORTEST_PAUSE, time.monotonic()
+                pause, self._served_at = _MIN_PAUSE_SECONDS, time.monotonic()
                 continue
             if (reason := self._reason_to_stop(messages)) is not None:
                 return reason
-            expectant = any(m.ops or m.blocked_on for m in messages)
-            pause = min(2 * pause, _EXPECTANT_PAUSE if expectant else _LONGEST_PAUSE)
+            any_pending = any(m.ops or m.blocked_on for m in messages)
+            pause = min(2 * pause, _PENDING_PAUSE_SECONDS if any_pending else _MAX_PAUSE_SECONDS)
 
     def _reason_to_stop(self, messages: Sequence[Message]) -> str | None:
         ranks = zip(self._mesh.members, messages, strict=True)
-        if gone := [rank for rank, message in ranks if Status.GONE in message.status]:
+        if gone := [rank for rank, message in ranks if Status.EXITED in message.status]:
             return f"It waited for {name_ranks(gone)}, whose program has ended or failed."
         if is_deadlocked(messages):
             return describe_deadlock(self._mesh, messages)
-        if all(Status.LEAVING in message.status for message in messages):
+        if all(Status.CLOSING in message.status for message in messages):
             return "Every rank has dropped the model."
         return None
 
     def _blocked(self) -> CommRequest | None:
         return self._awaited if self._awaited and self._awaited.event is None else None
 
-    def _compose(self, pause: float) -> Message:
+    def _next_message(self, pause: float) -> Message:
         with self._changed:
             # A blocked rank waits inside the round, so the idle ranks set the pace.
-            self._changed.wait_for(lambda: self._news or self._blocked(), pause)
-            self._news = False
-            blocked, idle = self._blocked(), time.monotonic() - self._asked_at
+            self._changed.wait_for(lambda: self._has_update or self._blocked(), pause)
+            self._has_update = False
+            blocked, idle = self._blocked(), time.monotonic() - self._requested_at
             timeout = self._mesh.timeout_seconds
             # A rank that is merely late must make each discard itself, or it would lose count.
-            excused = self._clean and (self._spent or self._retrying)
-            status = self._exit_status() | Status.CLEAN * excused
-            status |= Status.QUIET * (idle > _QUIET_SECONDS)
-            status |= Status.AWAY * (idle > min(_AWAY_SECONDS, timeout / 4))
-            status |= Status.EXPIRED * (blocked is not None and idle > timeout)
+            may_skip_discard = self._no_grads and (self._grads_stepped or self._retrying)
+            status = self._exit_status() | Status.NO_GRADS * may_skip_discard
+            status |= Status.IDLE * (idle > _IDLE_SECONDS)
+            status |= Status.LONG_IDLE * (idle > min(_LONG_IDLE_SECONDS, timeout / 4))
+            status |= Status.TIMED_OUT * (blocked is not None and idle > timeout)
             ops = [request.op for request in self._pending]
             if blocked is None:
                 return Message(Status(status), tuple(ops))
-            if blocked.op.kind is OpKind.DISCARD:  # These are about to be forgotten.
+            if blocked.op.kind is OpKind.DISCARD:  # These are about to be dropped.
                 ops = [op for op in ops if op.kind is not OpKind.REDUCE]
             return Message(Status(status), tuple(ops), blocked.op, blocked.call)
 
     def _exit_status(self) -> Status:
+        """After the program ends, keep serving shards for as long as other ranks may need them."""
         if not self._program_ended():
-            return Status.LEAVING if self._leaving else Status(0)
+            return Status.CLOSING if self._closing else Status(0)
         unused = time.monotonic() - max(self._ended_at, self._served_at)
         crashed = hasattr(sys, "last_value")
         if (
@@ -235,8 +255,8 @@ class Coordinator(Communicator):
             and not crashed
             and unused < min(self._mesh.timeout_seconds, _LINGER_SECONDS)
         ):
-            return Status.LEAVING
-        return Status.LEAVING | Status.GONE
+            return Status.CLOSING
+        return Status.CLOSING | Status.EXITED
 
     def _program_ended(self) -> bool:
         if self._ended_at == math.inf and not threading.main_thread().is_alive():
@@ -248,52 +268,53 @@ class Coordinator(Communicator):
         crashed = self._program_ended() and hasattr(sys, "last_value")
         return crashed and time.monotonic() - self._ended_at > _EXIT_SECONDS
 
-    def _perform(self, op: ChunkOp, said: Message) -> None:
+    def _perform(self, op: ChunkOp, sent: Message) -> None:
         if op.kind is OpKind.BARRIER:
-            self._park()
+            self._pause_for_barrier()
         elif op.kind is OpKind.DISCARD:
             self._discard()
         else:
-            self._transfer(op, asked=op in said.ops or op == said.blocked_on)
+            self._transfer(op, requested=op in sent.ops or op == sent.blocked_on)
 
     def _discard(self) -> None:
         self._transfers.discard()
         with self._changed:
-            spent, self._clean, self._spent = self._spent, True, False
+            stepped, self._no_grads, self._grads_stepped = self._grads_stepped, True, False
             request = self._blocked()
             if request is None or request.op.kind is not OpKind.DISCARD:
-                self._discarded_early |= spent
+                self._discarded_early |= stepped
                 return
-            for forgotten in [t for t in self._pending if t.op.kind is OpKind.REDUCE]:
-                self._grant(forgotten, Event())
-            self._grant(request, Event())
+            for dropped in [r for r in self._pending if r.op.kind is OpKind.REDUCE]:
+                self._complete(dropped, Event())
+            self._complete(request, Event())
 
-    def _transfer(self, op: ChunkOp, *, asked: bool) -> None:
-        # A ticket posted since the message waits its turn: the others decided without it.
+    def _transfer(self, op: ChunkOp, *, requested: bool) -> None:
+        # A request posted since the message waits its turn: the others decided without it.
         with self._changed:
-            request = next((t for t in self._pending if asked and t.op == op), None)
-        event = self._move(op, request)
+            request = next((r for r in self._pending if requested and r.op == op), None)
+        event = self._run_collective(op, request)
         if request is not None:
             with self._changed:
-                self._clean &= op.kind is not OpKind.REDUCE
-                self._grant(request, event)
+                self._no_grads &= op.kind is not OpKind.REDUCE
+                self._complete(request, event)
 
-    def _grant(self, request: CommRequest, event: Event) -> None:
+    def _complete(self, request: CommRequest, event: Event) -> None:
         request.event = event
         if request in self._pending:
             self._pending.remove(request)
         if request is self._awaited:
-            self._asked_at = time.monotonic()
+            self._requested_at = time.monotonic()
             self._changed.notify_all()
 
-    def _park(self) -> None:
+    def _pause_for_barrier(self) -> None:
+        """Let the caller into its barrier block, and leave it the groups until that ends."""
         with self._changed:
             request = self._blocked()
             if request is None or request.op.kind is not OpKind.BARRIER:
                 raise CollectiveError("this rank was interrupted as a collective call began")
-            self._grant(request, Event())
-            self._parked = True
-            while self._parked and not self._program_ended():
+            self._complete(request, Event())
+            self._paused = True
+            while self._paused and not self._program_ended():
                 self._changed.wait(0.1)
-        if self._broken_by is not None:
-            raise CollectiveError(self._broken_by)
+        if self._barrier_error is not None:
+            raise CollectiveError(self._barrier_error)

@@ -1,4 +1,4 @@
-"""Messages that say who waited for what."""
+"""Error messages that say which rank waited for what."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ def describe_deadlock(mesh: Mesh, messages: Sequence[Message]) -> str:
     for rank, message in zip(mesh.members, messages, strict=True):
         if message.blocked_on:
             doing[f"waited for {message.call}"].append(rank)
-        elif Status.LEAVING in message.status:
+        elif Status.CLOSING in message.status:
             doing["had ended or dropped the model"].append(rank)
         else:
             doing["did not arrive (stalled, or busy outside Overbrim)"].append(rank)
-    story = "; ".join(f"{name_ranks(ranks)} {what}" for what, ranks in doing.items())
+    summary = "; ".join(f"{name_ranks(ranks)} {what}" for what, ranks in doing.items())
     advice = "Make each collective call on every rank, in the same order"
     if any(m.waits_to(OpKind.DISCARD) for m in messages) and all(m.blocked_on for m in messages):
         advice = "Gradients are shared, so zero_grad, and any retry, must happen on every rank"
-    if any(Status.EXPIRED in message.status for message in messages):
+    if any(Status.TIMED_OUT in message.status for message in messages):
         return (
-            f"It timed out after {mesh.timeout_seconds:g} s: {story}. {advice}, or raise "
+            f"It timed out after {mesh.timeout_seconds:g} s: {summary}. {advice}, or raise "
             "Config.timeout if a rank is merely slow."
         )
-    return f"The wait could only have timed out: {story}. {advice}."
+    return f"The wait could only have timed out: {summary}. {advice}."
 
 
 def describe_break(mesh: Mesh, detail: str) -> str:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from overbrim.platform.torch_private import internals
 
-_SLICE = timedelta(seconds=0.1)
+_POLL_INTERVAL = timedelta(seconds=0.1)
 
 
 class CollectiveError(Exception):
@@ -27,7 +27,12 @@ class CollectiveError(Exception):
 
 
 class Group:
-    """All operations work in place, on contiguous tensors."""
+    """A process group. Its collectives work in place, on contiguous tensors.
+
+    One thread uses it at a time: the coordinator's, or the caller's inside a barrier. With NCCL a
+    collective is only ordered on the current stream when it returns; with gloo it has finished.
+    A wait on gloo polls ``give_up``, and fails once that returns True.
+    """
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
@@ -44,9 +49,9 @@ class Group:
         self._gloo = dist.ProcessGroupGloo(gloo_store, self.rank, self.size, timeout)
         if gpu is not None:
             # NCCL's watchdog kills the process, so our own message has to come first.
-            patience = timeout + timedelta(seconds=30)
+            nccl_timeout = timeout + timedelta(seconds=30)
             nccl_store = dist.PrefixStore("nccl", store)
-            self._nccl = internals.nccl_backend(nccl_store, self.rank, self.size, patience)
+            self._nccl = internals.nccl_backend(nccl_store, self.rank, self.size, nccl_timeout)
             # Connect now: later it could wait behind a collective of the user's.
             trial = torch.zeros(self.size * 16, device=gpu)
             for collective in (self.all_gather, self.reduce_scatter, self.all_reduce):
@@ -57,21 +62,23 @@ class Group:
         return whole.view(self.size, -1)[self.rank]
 
     def all_gather(self, whole: Tensor) -> None:
-        self._run(_bytes(whole), lambda on, t: internals.all_gather(on, t, self.part(t)))
+        self._run(_bytes(whole), lambda backend, t: internals.all_gather(backend, t, self.part(t)))
 
     def all_reduce(self, tensor: Tensor) -> None:
-        self._run(_real(tensor), lambda on, t: on.allreduce([t]))
+        self._run(_real(tensor), lambda backend, t: backend.allreduce([t]))
 
     def reduce_scatter(self, whole: Tensor) -> None:
         """Leave the sum in this rank's part, and anything in the rest."""
         if whole.is_cuda and self._nccl is not None:
-            self._run(_real(whole), lambda on, t: internals.reduce_scatter(on, self.part(t), t))
+            self._run(
+                _real(whole), lambda backend, t: internals.reduce_scatter(backend, self.part(t), t)
+            )
         else:  # gloo's own is an all-reduce too, with one more copy.
             self.all_reduce(whole)
 
     def broadcast(self, tensor: Tensor, root: int = 0) -> None:
         if tensor.numel():
-            self._run(_bytes(tensor), lambda on, t: on.broadcast(t, root))
+            self._run(_bytes(tensor), lambda backend, t: backend.broadcast(t, root))
 
     def exchange(self, mine: Tensor) -> Tensor:
         """Return every rank's tensor, stacked. All have one shape."""
@@ -106,13 +113,13 @@ class Group:
             tensor.copy_(staged)
 
     def _finish(self, work: dist.Work) -> str | None:
-        """Wait in slices, since Ctrl-C cannot interrupt gloo. Return what went wrong."""
+        """Poll, since Ctrl-C cannot interrupt gloo. Return the error's text, if any."""
         self._unfinished = True
         while not work.is_completed():
             if self.give_up():
                 return "this rank is exiting"
             with contextlib.suppress(RuntimeError):
-                work.wait(_SLICE)
+                work.wait(_POLL_INTERVAL)
         self._unfinished = False
         try:
             work.wait()

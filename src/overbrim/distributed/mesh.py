@@ -16,7 +16,7 @@ from overbrim.distributed.group import CollectiveError, Group
 from overbrim.errors import InvalidInput, RankFailure
 from overbrim.platform.torch_private import internals
 
-_ROLL_CALL_SECONDS = 2.0
+_LIVENESS_SECONDS = 2.0
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -25,6 +25,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 class Mesh:
+    """The process groups of one prepared model.
+
+    ``world`` has all ranks, ``shards`` those that split a chunk among them, and ``replicas`` those
+    that hold the same shard. ``control`` carries the coordinator's rounds. ``rank`` is an index
+    into ``members``, which lists global ranks. No field changes after construction.
+    """
+
     def __init__(self, device_mesh: DeviceMesh | None, where: torch.device, timeout_seconds: float):
         self.timeout_seconds = timeout_seconds
         me = dist.get_rank() if dist.is_initialized() else 0
@@ -41,7 +48,7 @@ class Mesh:
         row, column = divmod(self.rank, len(grid[0]))
 
         self.world = Group(self.rank, self.size)
-        # Apart from ``everyone``, so that a rank which left a meeting early garbles nothing.
+        # Apart from ``world``, so that a rank which left a barrier early garbles no round.
         self.control = Group(self.rank, self.size)
         self.shards = self.world if len(grid) == 1 else Group(column, len(grid[0]))
         self.replicas = self.world if len(grid[0]) == 1 else Group(row, len(grid))
@@ -59,7 +66,7 @@ class Mesh:
         store = internals.default_store()
         serial = store.add(f"{prefix}/count/{self.rank}", 1)
         self._store = dist.PrefixStore(f"{prefix}/{serial}", store)
-        *_, absent = self._roll_call("prepare", self.timeout_seconds)
+        *_, absent = self._poll_absent("prepare", self.timeout_seconds)
         if absent:
             raise RankFailure(
                 f"Rank {self.members[self.rank]} timed out after {self.timeout_seconds:g} s in "
@@ -78,12 +85,12 @@ class Mesh:
                     f"NCCL_DEBUG=INFO shows more. {error}"
                 ) from None
 
-    def _roll_call(self, topic: str, seconds: float) -> Iterator[list[int]]:
-        """Yield who is still absent, after each round of asking."""
-        self._store.set(f"{topic}/{self.members[self.rank]}", "here")
+    def _poll_absent(self, key: str, seconds: float) -> Iterator[list[int]]:
+        """Set this rank's ``key`` in the store. After each poll, yield the ranks that have not."""
+        self._store.set(f"{key}/{self.members[self.rank]}", "here")
         absent, deadline, pause = self.members, time.monotonic() + seconds, 0.001
         while True:
-            absent = [rank for rank in absent if not self._store.check([f"{topic}/{rank}"])]
+            absent = [rank for rank in absent if not self._store.check([f"{key}/{rank}"])]
             yield absent
             if not absent or time.monotonic() > deadline:
                 return
@@ -99,13 +106,13 @@ class Mesh:
         def ask() -> None:
             with contextlib.suppress(RuntimeError):
                 # Each round counts: the store goes away when the rank that hosts it exits.
-                for absent in self._roll_call("alive", _ROLL_CALL_SECONDS):
+                for absent in self._poll_absent("alive", _LIVENESS_SECONDS):
                     answer[:] = absent
 
         # In a thread, since the store may live on the very rank that hangs.
-        asking = threading.Thread(target=ask, name="overbrim-roll-call", daemon=True)
+        asking = threading.Thread(target=ask, name="overbrim-liveness", daemon=True)
         asking.start()
-        asking.join(_ROLL_CALL_SECONDS + 0.5)
+        asking.join(_LIVENESS_SECONDS + 0.5)
         return answer
 
     def close(self, *, failed: bool) -> None:

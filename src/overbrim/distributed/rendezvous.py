@@ -17,14 +17,14 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 def join_at(
     host: str, port: int, rank: int, world_size: int, backend: str, local_rank: int | None
 ) -> None:
-    """Choose this rank's GPU and meet the others. Without a GPU, ``nccl`` becomes ``gloo``."""
+    """Choose this rank's GPU and join the others. Without a GPU, ``nccl`` becomes ``gloo``."""
     address = f"[{host}]" if ":" in host else host
     store, _, _ = next(dist.rendezvous(f"tcp://{address}:{port}", rank, world_size))
     # torchrun's store outlives its workers, so each attempt has keys of its own.
     store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     machines = _exchange(store, "machine", socket.gethostname(), rank, world_size)
-    alone = len(set(machines)) == 1
-    if alone and host in _LOOPBACK and (interface := _loopback_interface()):
+    one_machine = len(set(machines)) == 1
+    if one_machine and host in _LOOPBACK and (interface := _loopback_interface()):
         # The machine's own name need not resolve.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if torch.cuda.is_available():
@@ -33,16 +33,16 @@ def join_at(
         torch.cuda.set_device(index := local_rank % torch.cuda.device_count())
         gpu = f"{machines[rank]}/{torch.cuda.get_device_properties(index).uuid}"
         if len(set(_exchange(store, "gpu", gpu, rank, world_size))) < world_size:
-            _share_gpus(rank, one_machine=alone)
+            _share_gpus(rank, one_machine=one_machine)
     if backend == "nccl":
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     atexit.register(destroy_group)
 
 
-def _exchange(store: dist.Store, topic: str, mine: str, rank: int, world_size: int) -> list[str]:
-    store.set(f"{topic}/{rank}", mine)
-    return [store.get(f"{topic}/{other}").decode() for other in range(world_size)]
+def _exchange(store: dist.Store, key: str, mine: str, rank: int, world_size: int) -> list[str]:
+    store.set(f"{key}/{rank}", mine)
+    return [store.get(f"{key}/{other}").decode() for other in range(world_size)]
 
 
 def _loopback_interface() -> str | None:
