@@ -33,6 +33,7 @@ from overbrim.memory.tiers import Tiers
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale
 from overbrim.placement import Plan, Tier
+from overbrim.platform.devices import Event
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.timeline import Listener, Timeline
 
@@ -131,6 +132,19 @@ class Engine:
         """Return every rank's object, in rank order. Collective."""
         return self.mesh.world.exchange_objects(mine)
 
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        """Overwrite a contiguous tensor with that of rank ``root``. Collective."""
+        self.mesh.world.broadcast(tensor, root)
+
+    @property
+    def timeout_seconds(self) -> float:
+        return self.mesh.timeout_seconds
+
+    def is_first_replica(self, slot: Slot) -> bool:
+        """Of the ranks that hold the same elements of a parameter, is this the lowest?"""
+        replicas = self.mesh.world if slot.chunk.group.size == 1 else self.mesh.replicas
+        return replicas.rank == 0
+
     # --- Parameters ---
 
     def slot_of(self, tensor: Tensor) -> Slot | None:
@@ -143,6 +157,10 @@ class Engine:
 
     def all_slots(self) -> list[Slot]:
         return list(self.slots.values())
+
+    def local_params(self) -> list[LocalParam]:
+        """Return the parameters that live in no chunk."""
+        return list(self.locals.values())
 
     def trainable_slots(self) -> list[Slot]:
         return self.grad_store.slots
@@ -197,6 +215,20 @@ class Engine:
     @property
     def host_ledger(self) -> Ledger:
         return self.tiers.on_host
+
+    def whole_weights_bytes(self) -> int:
+        """Return the size of one unsharded copy of all chunks' weights."""
+        return sum(chunk.nbytes for chunk in self.chunks)
+
+    def sample_memory(self) -> tuple[int, int, int]:
+        """Return the bytes of model state on the device, of all else there, and on the host."""
+        state_bytes, meter = self.made_device_bytes(), self.device.meter
+        other_bytes = max(0, meter.read().allocated_bytes - state_bytes) if meter else 0
+        return state_bytes, other_bytes, self.host_ledger.used_bytes
+
+    def record_event(self, *, timed: bool = False) -> Event:
+        """Record an event on the current stream."""
+        return self.device.record_event(timed=timed)
 
     @contextmanager
     def observed_by(self, listener: Listener) -> Iterator[None]:

@@ -148,6 +148,9 @@ class OptimizerStep:
 
     # --- State. The engine is at rest. ---
 
+    def has_state_for(self, slot: Slot) -> bool:
+        return slot.chunk in self._updaters
+
     def slot_state(self, slot: Slot) -> SlotState:
         return self._updaters[slot.chunk].state(slot)
 
