@@ -55,7 +55,7 @@ class _BeforeEachOp(dispatch.TorchDispatchMode):
             # A sampler counts as one op: reseeded inside, it would reject the same draw for ever.
             before, self._sampler = self._sampler, running_rejection_sampler()
             if self._sampler is None or self._sampler is not before:
-                with dispatch.plain_torch():
+                with dispatch.plain_torch_with_subclasses():
                     callback()
         return op(*args, **kwargs or {})
 

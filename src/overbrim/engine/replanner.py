@@ -18,15 +18,15 @@ from overbrim.activations.blocks import BlockCall
 from overbrim.chunks.chunk import Chunk
 from overbrim.engine.migration import migrate
 from overbrim.placement import Plan, Tier
-from overbrim.planner.activation_profile import Mode, Profile, peak_bytes
+from overbrim.planner.activation_profile import Mode, Profile, grown, peak_bytes
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.planner.shortfall import least
 from overbrim.planner.spill import whole_pages
 from overbrim.planner.step import StepPlan, find_step
 from overbrim.platform.torch_private import internals
-from overbrim.profiling.estimate import Estimate, Need
-from overbrim.profiling.memory import MemoryTracer, grown
+from overbrim.profiling.estimate import ActivationEstimator
+from overbrim.profiling.memory import MemoryTracer
 
 if TYPE_CHECKING:
     from overbrim.engine.engine import Engine
@@ -47,11 +47,17 @@ class _Trace(NamedTuple):
 
 class Replanner:
     def __init__(
-        self, request: Request, plan: Plan, rates: Rates, activations: str, estimate: Estimate
+        self,
+        request: Request,
+        plan: Plan,
+        rates: Rates,
+        activations: str,
+        estimator: ActivationEstimator,
     ) -> None:
         self._request, self._plan, self._rates, self._word = request, plan, rates, activations
         self._budget_bytes = request.device_bytes
-        self._estimate, self._need = estimate, Need(0, 0)  # until there is a trace
+        # Until there is a trace: the estimate for the largest batch so far, and its peak.
+        self._estimator, self._estimate, self._estimated_bytes = estimator, estimator.profile([]), 0
         self._profile: Profile | None = None  # what the plan was made for,
         self._size = 0  # and the number of input elements that gave it
         self._heaviest: _Trace | None = None
@@ -100,16 +106,18 @@ class Replanner:
         if failed or (self._profile and size > self._size > 0 and not self._graph_pending):
             self._anticipate(engine, size, failed)
         elif self._profile is None and not self._graph_pending:
-            self._make_way(engine, self._estimate.need(inputs))
+            self._make_way(engine, self._estimator.profile(inputs))
         self._largest, self._graph_pending = max(self._largest, size), True
         self.tracer.begin_forward()
 
-    def _make_way(self, engine: Engine, need: Need) -> None:
-        if need <= self._need:
+    def _make_way(self, engine: Engine, estimate: Profile) -> None:
+        mode = Mode.KEEP if self._word == "keep" else Mode.RECOMPUTE
+        needed_bytes = peak_bytes(estimate, [mode] * len(estimate.blocks))
+        if needed_bytes <= self._estimated_bytes:
             return
-        self._need = need
-        if sum(need) > self._room_bytes():
-            base_bytes = min(sum(need), self._request.device_bytes)
+        self._estimate, self._estimated_bytes = estimate, needed_bytes
+        if needed_bytes > self._room_bytes():
+            base_bytes = min(needed_bytes, self._request.device_bytes)
             guess = Profile(base_bytes=base_bytes, forward_seconds=0, backward_seconds=0)
             if self._move(engine, guess, self._request):
                 self._trace_afresh()
@@ -139,8 +147,8 @@ class Replanner:
             return Mode(self._word)
         wanted = held_bytes + self.tracer.latest_saved_bytes
         if self._profile is None:
-            spare = room - self._need.working_bytes
-            if wanted <= min(_CAUTIOUS_KEEP * room, room - sum(self._need)):
+            spare = room - self._estimate.floor_bytes
+            if wanted <= min(_CAUTIOUS_KEEP * room, room - self._estimated_bytes):
                 return Mode.KEEP
             stays = held_bytes <= min(_CAUTIOUS_RECOMPUTE * room, spare)
             return Mode.RECOMPUTE if stays else Mode.OFFLOAD

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from overbrim.lazy.history import Contents, Layout
 from overbrim.lazy.replay import RecentValues, replay
-from overbrim.platform.torch_private.dispatch import plain_torch, raw_storage
+from overbrim.platform.torch_private.dispatch import plain_torch_with_subclasses, raw_storage
 
 
 # Contents hang on the hollow storage and not on the tensor, so that whatever makes torch share a
@@ -25,7 +25,7 @@ def attach(tensor: Tensor, contents: Contents) -> None:
 def peek(tensor: Tensor, recent: RecentValues | None = None) -> Tensor:
     """The tensor's value, only to be read."""
     contents = contents_of(tensor)
-    with plain_torch():
+    with plain_torch_with_subclasses():
         memory = contents.memory
         if memory is None:
             assert contents.version is not None
@@ -47,7 +47,10 @@ def lend_to_numpy(tensor: Tensor, force: bool) -> Any:
     """An array on the tensor's memory, which is freed with the array unless it was written to."""
     contents, value = contents_of(tensor), peek(tensor)
     grad_enabled = torch.is_grad_enabled()
-    with plain_torch(), torch.set_grad_enabled(grad_enabled):  # To refuse what torch refuses.
+    with (
+        plain_torch_with_subclasses(),
+        torch.set_grad_enabled(grad_enabled),
+    ):  # To refuse what torch refuses.
         array = value.requires_grad_(tensor.requires_grad).numpy(force=force)
     if contents.version is not None and contents.device.type == "cpu":
         if contents.memory is None:
@@ -72,6 +75,6 @@ def _take_back(reference: weakref.ref[Contents]) -> None:
 
 
 def _digest(memory: UntypedStorage) -> bytes:
-    with plain_torch():
+    with plain_torch_with_subclasses():
         raw = torch.empty(0, dtype=torch.uint8).set_(memory)
         return hashlib.sha256(raw.numpy().data).digest()

@@ -68,7 +68,7 @@ class _Undispatched(TorchFunctionMode):
         if dispatch.is_data_setter(func) and is_lazy(args[1]):
             return _assign_data(*args)
         if func in dispatch.POINTER_WRITERS:
-            with dispatch.plain_torch():
+            with dispatch.plain_torch_with_subclasses():
                 return func(*dispatch.tree_map_only(LazyTensor, realize, args), **kwargs or {})
         if func in (torch.tensor_split, Tensor.tensor_split):  # It reads its indices by pointer.
             args = args[:1] + dispatch.tree_map_only(LazyTensor, peek, args[1:])

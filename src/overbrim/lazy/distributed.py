@@ -50,7 +50,7 @@ def distribute(
 def _spread(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
-    with dispatch.plain_torch():
+    with dispatch.plain_torch_with_subclasses():
         spread: Tensor = distribute_tensor(compute(tensor), mesh, placements)
     if isinstance(tensor, nn.Parameter):
         spread = nn.Parameter(spread, tensor.requires_grad)

@@ -39,7 +39,7 @@ def _materialize(tensors: list[Tensor]) -> None:
     # A stored view of a parameter has to keep sending it gradients.
     for tensor, base in views:
         if not is_lazy(base) and base.dtype == tensor.dtype:
-            with dispatch.plain_torch(), torch.enable_grad():
+            with dispatch.plain_torch_with_subclasses(), torch.enable_grad():
                 view = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
             dispatch.transplant(tensor, view, Tensor)
 

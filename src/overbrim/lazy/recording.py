@@ -15,7 +15,7 @@ from overbrim.lazy.tensor import LazyTensor, deferred, is_lazy, wrap
 from overbrim.platform.torch_private import dispatch
 from overbrim.platform.torch_private.dispatch import (
     OpOverload,
-    plain_torch,
+    plain_torch_with_subclasses,
     tree_leaves,
     tree_map_only,
 )
@@ -63,7 +63,7 @@ def _has_history(tensor: Tensor) -> bool:
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
-    with plain_torch():
+    with plain_torch_with_subclasses():
         return Layout.of(tensor).view(allocate(tensor.untyped_storage().nbytes(), _META))
 
 
@@ -87,7 +87,7 @@ class _Call:
         if not self._can_wait():
             return self._run_now()
         device = self._device()
-        with plain_torch():
+        with plain_torch_with_subclasses():
             try:
                 outcome = self._run_on_meta()
             except Exception:
@@ -169,7 +169,7 @@ class _Call:
 
     def _record(self, outcome: Any, device: torch.device) -> Any:
         slots: dict[Contents, int] = {}
-        with plain_torch():
+        with plain_torch_with_subclasses():
             step = self._step(device, slots)
             if self.operator.is_random:
                 own = self.arguments.get("generator")
@@ -245,7 +245,7 @@ class _Call:
         if not any(map(is_lazy, self.tensors)):
             return operator.op(**self.arguments)
         if self._device().type == "meta" and not operator.is_foreign and not self.written:
-            with plain_torch():
+            with plain_torch_with_subclasses():
                 return self._run_on_meta()
         keeps_memory = operator.is_foreign or operator.is_view or operator.name == "set_"
         lasting = self.tensors if keeps_memory else self.written

@@ -14,7 +14,7 @@ from overbrim.lazy.contents import attach, contents_of, lend_to_numpy, peek, rea
 from overbrim.lazy.history import Contents, Layout, Step, Version
 from overbrim.lazy.operators import describe
 from overbrim.platform.torch_private import dispatch
-from overbrim.platform.torch_private.dispatch import OpOverload, plain_torch
+from overbrim.platform.torch_private.dispatch import OpOverload, plain_torch_with_subclasses
 
 
 def _on_value(name: str) -> Any:
@@ -24,7 +24,7 @@ def _on_value(name: str) -> Any:
         from overbrim.lazy.context import recent_values
 
         value = peek(self, recent_values())
-        with plain_torch():
+        with plain_torch_with_subclasses():
             return getattr(value, name)(*args, **kwargs)
 
     return method
@@ -128,7 +128,7 @@ class LazyTensor(Tensor):
         sibling = memo.get(contents)
         twin = memo[contents] = dispatch.hollow_tensor(LazyTensor, self, self.device, sibling)
         if sibling is None:
-            with plain_torch():
+            with plain_torch_with_subclasses():
                 memory = None if contents.memory is None else contents.memory.clone()
             version = contents.version if memory is None else None
             attach(twin, Contents(contents.nbytes, contents.device, version, memory))
@@ -165,7 +165,7 @@ def deferred(
     device: torch.device | None = None,
 ) -> Tensor:
     """A contiguous lazy tensor whose value is a fresh tensor that ``load`` returns each time."""
-    with plain_torch():
+    with plain_torch_with_subclasses():
         like = torch.empty(shape, dtype=dtype, device="meta")
     version = Version(Step(load, {}), like.nbytes, 0, Layout.of(like))
     return wrap(like, Contents(like.nbytes, device or torch.device("cpu"), version))
@@ -178,7 +178,7 @@ def compute(tensor: Tensor) -> Tensor:
     contents, value = contents_of(tensor), peek(tensor)
     if contents.memory is None and value.nbytes >= contents.nbytes:
         return value
-    with plain_torch():
+    with plain_torch_with_subclasses():
         return value.clone()
 
 
@@ -186,7 +186,7 @@ def become(tensor: Tensor, data: Tensor) -> None:
     """Turn this very object into an ordinary parameter or tensor on the memory of ``data``."""
     cls = _eager_class(tensor)
     grad = tensor.grad if tensor.is_leaf else None
-    with plain_torch():
+    with plain_torch_with_subclasses():
         # Through `.data`, so that it does not share the version counter of `data`.
         donor = dispatch.make_subclass(Tensor, data.data, tensor.requires_grad)
     dispatch.transplant(tensor, donor, cls)
@@ -232,7 +232,7 @@ def _eager_class(tensor: Tensor) -> type[Tensor]:
 
 
 def _eager_twin(tensor: LazyTensor) -> Tensor:
-    with plain_torch():
+    with plain_torch_with_subclasses():
         twin = dispatch.make_subclass(_eager_class(tensor), peek(tensor), tensor.requires_grad)
     vars(twin).update(vars(tensor))
     dispatch.mark_parameter(twin, False)

@@ -1,10 +1,14 @@
-"""What one step needs beside the model's state, whether traced or worked out from shapes."""
+"""The description of a step's activations that the planner reads, and the arithmetic on it.
+
+A ``Profile`` has three sources: ``profiling.estimate`` guesses one from the widths of matrices,
+``profiling.memory`` traces a real step, and ``forecast.liveness`` derives one from a meta run.
+"""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 class Mode(enum.Enum):
@@ -23,6 +27,10 @@ class Block:
     input_bytes: int
     forward_seconds: float
 
+    def extra_bytes(self, mode: Mode) -> int:
+        """Return the device memory that it holds until backward, relative to recomputing it."""
+        return {Mode.KEEP: self.saved_bytes, Mode.OFFLOAD: -self.input_bytes}.get(mode, 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
@@ -39,6 +47,7 @@ class Profile:
 
 
 def offloaded_bytes(profile: Profile, modes: Sequence[Mode]) -> int:
+    """Return the host memory that the inputs of offloaded blocks take."""
     pairs = zip(profile.blocks, modes, strict=True)
     return sum(block.input_bytes for block, mode in pairs if mode is Mode.OFFLOAD)
 
@@ -46,12 +55,36 @@ def offloaded_bytes(profile: Profile, modes: Sequence[Mode]) -> int:
 def peak_bytes(profile: Profile, modes: Sequence[Mode]) -> int:
     """Return the most device memory, beside model state, that a step takes in these modes."""
     pairs = list(zip(profile.blocks, modes, strict=True))
-    kept = sum(block.saved_bytes for block, mode in pairs if mode is Mode.KEEP)
-    away = [block for block, mode in pairs if mode is Mode.OFFLOAD]
-    if not away:
+    kept = sum(block.extra_bytes(mode) for block, mode in pairs if mode is Mode.KEEP)
+    offloaded = [block for block, mode in pairs if mode is Mode.OFFLOAD]
+    if not offloaded:
         return profile.base_bytes + kept
-    # One input is in use, and the next is on its way.
-    travelling = 2 * max(block.input_bytes for block in away)
-    freed = max(0, offloaded_bytes(profile, modes) - travelling)
-    floor = max(profile.floor_bytes, travelling + max(block.saved_bytes for block in away))
+    # One input is in use while the next is prefetched.
+    in_flight_bytes = 2 * max(block.input_bytes for block in offloaded)
+    freed = max(0, offloaded_bytes(profile, modes) - in_flight_bytes)
+    floor = max(
+        profile.floor_bytes, in_flight_bytes + max(block.saved_bytes for block in offloaded)
+    )
     return max(profile.base_bytes - freed, min(floor, profile.base_bytes)) + kept
+
+
+def least_base_bytes(blocks: Sequence[Block]) -> int:
+    """Recomputing holds every input, and one block's activations with their gradients."""
+    largest_bytes = max((block.saved_bytes for block in blocks), default=0)
+    return sum(block.input_bytes for block in blocks) + 2 * largest_bytes
+
+
+def grown(profile: Profile, factor: float) -> Profile:
+    """Predict the profile of a batch ``factor`` times the size."""
+    blocks = tuple(
+        Block(int(b.saved_bytes * factor), int(b.input_bytes * factor), b.forward_seconds * factor)
+        for b in profile.blocks
+    )
+    return replace(
+        profile,
+        base_bytes=int(profile.base_bytes * factor),
+        floor_bytes=int(profile.floor_bytes * factor),
+        blocks=blocks,
+        forward_seconds=profile.forward_seconds * factor,
+        backward_seconds=profile.backward_seconds * factor,
+    )

@@ -1,28 +1,23 @@
-"""A guess at the activations of a first batch, from the widths of the model's matrices.
+"""Guess the ``Profile`` of a first batch from the widths of the model's matrices.
 
-Nothing has been traced yet, and a rehearsal would run the user's code twice. The guess leans high,
+Nothing has been traced yet, and a meta run would run the user's code twice. The guess leans high,
 which only slows the first step.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from overbrim.activations.block_search import find_blocks
 from overbrim.activations.loss import WHOLE_BYTES_PER_LOGIT
+from overbrim.planner.activation_profile import Block, Profile, grown
 
 # Tensors as wide as a matrix: those that forward saves, and those alive at the peak of backward.
 _SAVED, _AT_WORK = 2, 5
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
-
-
-class Need(NamedTuple):
-    held_bytes: int  # from forward to backward
-    working_bytes: int  # on top of those, for one block or for the loss
 
 
 def _matrices(modules: Iterable[nn.Module]) -> Iterator[torch.Size]:
@@ -32,24 +27,37 @@ def _matrices(modules: Iterable[nn.Module]) -> Iterator[torch.Size]:
             yield from (p.shape[-2:] for p in module.parameters(False) if p.dim() in (2, 3))
 
 
-class Estimate:
-    def __init__(self, model: nn.Module, activations: str, itemsize: int) -> None:
+class ActivationEstimator:
+    """Holds the profile of one row (a token or a feature vector), and scales it to a batch."""
+
+    def __init__(self, model: nn.Module, itemsize: int) -> None:
         found = find_blocks(model)
         inside = {module for block in found for module in block.modules()}
-        blocks = [list(_matrices(block.modules())) for block in found]
-        widths = [sum(map(max, matrices)) for matrices in blocks]
+        shapes = [list(_matrices(block.modules())) for block in found]
+        widths = [sum(map(max, matrices)) for matrices in shapes]
+        blocks = tuple(
+            Block(_SAVED * width * itemsize, max(map(min, matrices), default=0) * itemsize, 0)
+            for width, matrices in zip(widths, shapes, strict=True)
+        )
         *others, head = sorted([0, *map(max, _matrices(set(model.modules()) - inside))])
-        inputs = sum(max(map(min, matrices), default=0) for matrices in blocks)
-        saved = sum(others) + sum(widths) * (activations == "keep")
+        held_bytes = sum(block.input_bytes for block in blocks) + _SAVED * sum(others) * itemsize
         block_bytes = _AT_WORK * max(widths, default=0) * itemsize
         loss_bytes = head * (itemsize + WHOLE_BYTES_PER_LOGIT)
-        self._row = Need((inputs + _SAVED * saved) * itemsize, max(block_bytes, loss_bytes))
+        # Whatever is offloaded, one block's backward or the loss must fit.
+        floor_bytes = max(block_bytes, loss_bytes)
+        self._row = Profile(
+            base_bytes=held_bytes + floor_bytes,
+            floor_bytes=floor_bytes,
+            blocks=blocks,
+            forward_seconds=0,
+            backward_seconds=0,
+        )
         self._features = {size for matrix in _matrices(model.modules()) for size in matrix}
         self._takes_tokens = any(isinstance(module, nn.Embedding) for module in model.modules())
 
-    def need(self, inputs: Sequence[Tensor]) -> Need:
-        rows = max(map(self._rows, inputs), default=0)
-        return Need(rows * self._row.held_bytes, rows * self._row.working_bytes)
+    def profile(self, inputs: Sequence[Tensor]) -> Profile:
+        """Return the profile of a forward on these inputs. It has sizes, and no times."""
+        return grown(self._row, max(map(self._rows, inputs), default=0))
 
     def _rows(self, x: Tensor) -> int:
         """Only tokens and feature vectors are understood: masks, images and sound count none."""

@@ -1,13 +1,12 @@
-"""Record how much of the device is not model state, as a step runs."""
+"""Trace a real step into a ``Profile``: how much device memory is not model state."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from overbrim.planner.activation_profile import Block, Mode, Profile
+from overbrim.planner.activation_profile import Block, Mode, Profile, least_base_bytes
 from overbrim.platform.meter import Meter
 from overbrim.platform.torch_private import internals
 
@@ -15,16 +14,13 @@ from overbrim.platform.torch_private import internals
 _MATRIX_SHARE, _LAUNCH_SECONDS = 0.72, 60e-6
 
 
-@dataclass
-class _Call:
-    mode: Mode
-    saved_bytes: int
-    input_bytes: int
-    seconds: float
-
-
 class MemoryTracer:
-    """Between two samples, the allocator's own peak covers every operation."""
+    """Samples the allocator's counters. Between two samples, its peak covers every operation.
+
+    The training thread calls it in forward, and autograd's thread in backward, while the training
+    thread waits. It reads counters on the host, and touches no stream. Between calls,
+    ``peak_bytes`` is the peak since ``restart``, of which kept blocks held ``_kept_at_peak``.
+    """
 
     def __init__(
         self, meter: Meter, model_bytes: Callable[[], int], flops_per_second: float
@@ -32,7 +28,8 @@ class MemoryTracer:
         self._meter, self._model_bytes = meter, model_bytes
         self._flops_per_second = flops_per_second * _MATRIX_SHARE
         # Each block's largest call: micro-batches may differ, and the peak is the largest one's.
-        self._calls: dict[int, _Call] = {}
+        self._blocks: dict[int, Block] = {}
+        self._modes: dict[int, Mode] = {}  # in which those calls ran
         self._begun = 0, 0.0
         self.latest_saved_bytes = 0
         self.rebase()
@@ -43,12 +40,13 @@ class MemoryTracer:
         self.restart()
 
     def restart(self) -> None:
+        """Forget the peak and the times. A block keeps its sizes until it next runs."""
         self._meter.reset_peak()
         self._last_peak, self._last_model = self._meter.read().peak_bytes, self._model_bytes()
         self.peak_bytes = self._kept_at_peak = self._kept_bytes = 0
-        self._stale = set(self._calls)
+        self._stale = set(self._blocks)
         self._longest = 0.0, 0.0
-        self._forward_seconds = self._replay_seconds = 0.0
+        self._forward_seconds = self._recompute_seconds = 0.0
 
     def sample(self) -> int:
         """Return the present bytes that are not model state."""
@@ -59,7 +57,7 @@ class MemoryTracer:
         self._last_peak, self._last_model = reading.peak_bytes, model
         if highest > self.peak_bytes:
             self.peak_bytes, self._kept_at_peak = highest, self._kept_bytes
-        self._kept_bytes = min(self._kept_bytes, now)  # Backward lets go of them.
+        self._kept_bytes = min(self._kept_bytes, now)  # Backward frees them.
         return now
 
     def total_peak_bytes(self) -> int:
@@ -72,10 +70,10 @@ class MemoryTracer:
     def begin_forward(self) -> None:
         self.sample()
         self._kept_bytes = 0
-        self._forward_seconds = self._replay_seconds = 0.0
+        self._forward_seconds = self._recompute_seconds = 0.0
 
     def end_backward(self) -> None:
-        self._longest = max(self._longest, (self._forward_seconds, self._replay_seconds))
+        self._longest = max(self._longest, (self._forward_seconds, self._recompute_seconds))
 
     def count_work(self, matrix_numel: int, inputs: tuple[object, ...]) -> None:
         """Times come from sizes: a first step's clock is distorted, and would make plans vary."""
@@ -85,59 +83,44 @@ class MemoryTracer:
         flops = 2 * matrix_numel * (x.numel() // x.size(-1))
         seconds = max(flops / self._flops_per_second, _LAUNCH_SECONDS)
         if internals.backward_id() >= 0:
-            self._replay_seconds += seconds
+            self._recompute_seconds += seconds
         else:
             self._forward_seconds += seconds
 
     def begin_block(self) -> int:
+        """Return the bytes that are not model state as the block starts."""
         self._begun = self.sample(), self._forward_seconds
         return self._begun[0]
 
     def end_block(self, index: int, mode: Mode, input_bytes: int, saved_bytes: int | None) -> None:
+        """Record a block's call. If ``saved_bytes`` is None, measure them."""
         before, start = self._begun
         if saved_bytes is None:  # Its output is counted as the next block's input.
             saved_bytes = max(0, self.sample() - before - input_bytes)
-        old = None if index in self._stale else self._calls.get(index)
+        block = Block(saved_bytes, input_bytes, self._forward_seconds - start)
+        old = None if index in self._stale else self._blocks.get(index)
         if old is None or saved_bytes + input_bytes >= old.saved_bytes + old.input_bytes:
-            seconds = self._forward_seconds - start
-            self._calls[index] = _Call(mode, saved_bytes, input_bytes, seconds)
+            self._blocks[index], self._modes[index] = block, mode
             self._stale.discard(index)
         self.latest_saved_bytes = saved_bytes
-        self._kept_bytes += {Mode.KEEP: saved_bytes, Mode.OFFLOAD: -input_bytes}.get(mode, 0)
+        self._kept_bytes += block.extra_bytes(mode)
 
     def profile(self, micro_batches: int) -> tuple[Profile, list[int]]:
         """Return the step so far, and which block each of its entries is."""
         self.sample()
-        indices = sorted(self._calls)
-        calls = [self._calls[index] for index in indices]
-        ours = sum(call.seconds for call in calls if call.mode is not Mode.KEEP)
-        blocks = tuple(Block(c.saved_bytes, c.input_bytes, c.seconds) for c in calls)
-        # Recomputing holds all inputs and one block at least, wherever this step had its peak.
-        least = sum(b.input_bytes for b in blocks) + 2 * max(
-            (b.saved_bytes for b in blocks), default=0
+        indices = sorted(self._blocks)
+        blocks = tuple(self._blocks[index] for index in indices)
+        # The planner adds the time of the recomputation that it chooses, so leave that out.
+        ours = sum(
+            self._blocks[i].forward_seconds for i in indices if self._modes[i] is not Mode.KEEP
         )
-        unfinished = self._forward_seconds, self._replay_seconds
-        forward_seconds, replay_seconds = self._longest if any(self._longest) else unfinished
+        unfinished = self._forward_seconds, self._recompute_seconds
+        forward_seconds, recompute_seconds = self._longest if any(self._longest) else unfinished
         profile = Profile(
-            base_bytes=max(self.peak_bytes - self._kept_at_peak, least, 1),
+            base_bytes=max(self.peak_bytes - self._kept_at_peak, least_base_bytes(blocks), 1),
             blocks=blocks,
             forward_seconds=forward_seconds,
-            backward_seconds=2 * forward_seconds + max(0.0, replay_seconds - ours),
+            backward_seconds=2 * forward_seconds + max(0.0, recompute_seconds - ours),
             micro_batches=max(1, micro_batches),
         )
         return profile, indices
-
-
-def grown(profile: Profile, factor: float) -> Profile:
-    """Predict the profile of a batch ``factor`` times the size."""
-    blocks = tuple(
-        Block(int(b.saved_bytes * factor), int(b.input_bytes * factor), b.forward_seconds * factor)
-        for b in profile.blocks
-    )
-    return replace(
-        profile,
-        base_bytes=int(profile.base_bytes * factor),
-        blocks=blocks,
-        forward_seconds=profile.forward_seconds * factor,
-        backward_seconds=profile.backward_seconds * factor,
-    )

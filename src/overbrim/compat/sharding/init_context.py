@@ -63,7 +63,7 @@ class ZeroInitContext:
         return torch.float16 if self.convert_fp16 and tensor.is_floating_point() else tensor.dtype
 
     def _place(self, param: nn.Parameter) -> ShardedTensor:
-        with dispatch.plain_torch():
+        with dispatch.plain_torch_with_subclasses():
             whole = lazy.compute(param).to(resolve(self.target_device), self._dtype_of(param))
             data = ShardedTensor(whole, self.dp_process_group)
             data.in_device_tier = means_device_tier(self.target_device)

@@ -39,7 +39,7 @@ from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.platform import devices
 from overbrim.platform.torch_private import internals
-from overbrim.profiling.estimate import Estimate
+from overbrim.profiling.estimate import ActivationEstimator
 
 _THREADS_TO_FILL_MEMORY = 12
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -150,9 +150,9 @@ def _install(
     if device.meter is not None:
         device.meter.avoid_fragmentation()
     if device.meter is not None and optimizers and not initial.dictated:
-        estimate = Estimate(model, activations, precision.itemsize)
+        estimator = ActivationEstimator(model, precision.itemsize)
         replanner = Replanner(
-            initial.request, initial.plan, _rates(initial.threads), activations, estimate
+            initial.request, initial.plan, _rates(initial.threads), activations, estimator
         )
     with torch.inference_mode(False), torch.no_grad():
         place_buffers(model, mesh, where)

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from overbrim.errors import Unsupported
+from overbrim.platform.torch_private.internals import plain_torch
 
 __all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -125,15 +126,12 @@ def mark_parameter(tensor: Tensor, marked: bool) -> None:
 
 
 @contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
-    """Run operators as they are written: no modes, no autocast, no autograd."""
-    with (
-        _disable_current_modes(),
-        _C.DisableTorchFunction(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        _C._DisableAutocast(),
-    ):
+def plain_torch_with_subclasses() -> Iterator[None]:
+    """``plain_torch`` for lazy tensors and DTensors, which work only through their dispatch.
+
+    So dispatch modes are taken off one by one. Autocast is off too: it would change dtypes.
+    """
+    with _disable_current_modes(), plain_torch(dispatch_subclasses=True), _C._DisableAutocast():
         yield
 
 

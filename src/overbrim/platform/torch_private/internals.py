@@ -24,17 +24,19 @@ tree_leaves = _pytree.tree_leaves
 
 
 @contextmanager
-def plain_torch() -> Iterator[None]:
-    """Shield our own tensor work from the caller's modes, subclasses and autograd."""
+def plain_torch(*, dispatch_subclasses: bool = False) -> Iterator[None]:
+    """Shield our own tensor work from the caller's modes, subclasses and autograd.
+
+    ``dispatch_subclasses`` leaves ``__torch_dispatch__`` and ``torch.func`` transforms on.
+    """
     # It runs for each chunk and gradient, and torch's Python wrappers would double its cost.
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._InferenceMode(False),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-    ):
+    with torch._C.DisableTorchFunction(), torch._C._InferenceMode(False):
         torch._C._set_grad_enabled(False)  # Leaving the inference guard restores it.
-        yield
+        if dispatch_subclasses:
+            yield
+        else:
+            with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+                yield
 
 
 def storage_id(storage: UntypedStorage) -> int:
