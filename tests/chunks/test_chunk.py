@@ -2,16 +2,18 @@ import pytest
 import torch
 from torch import nn
 
-from overbrim.chunks.chunk import Chunk, Presence, placeholder
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Chunk, Presence, Slot, placeholder
+from overbrim.chunks.storage_format import StorageFormat
 from overbrim.distributed.group import Group
 
 
 def chunk_on(rank=0, size=1):
-    chunk = Chunk(0, 48, torch.float32, Group(rank, size), resident=False)
+    chunk = Chunk(
+        0, 48, StorageFormat.dense(torch.float32, trainable=True), Group(rank, size), resident=False
+    )
     for offset, shape in ((0, (3, 7)), (32, (5,))):
         param = nn.Parameter(torch.zeros(shape))
-        chunk.slots.append(Slot(str(offset), param, chunk, offset, param.shape, param.dtype))
+        chunk.slots.append(Slot(str(offset), param, chunk, offset))
     return chunk
 
 

@@ -225,7 +225,7 @@ def test_dropping_a_failed_model_frees_its_file(tmp_path, plan, call):
 
 def test_a_norm_that_ran_out_of_memory_on_the_way_to_disk_is_taken_later():
     pair = Pair(ALL_ON_DISK)
-    with mock.patch.object(Shard, "measure", side_effect=torch.OutOfMemoryError("pretend")):
+    with mock.patch.object(Shard, "record_norms", side_effect=torch.OutOfMemoryError("pretend")):
         pair.backward()
         pair.ours.state_dict()  # Waits for the transfers.
     pair.both(clip(0.05))

@@ -10,12 +10,12 @@ from overbrim.platform import resources
 def test_ledger_refuses_to_pass_its_budget_or_go_negative():
     ledger = Ledger(100)
     ledger.charge(70)
-    ledger.refund(20)
+    ledger.release(20)
     assert (ledger.used_bytes, ledger.peak_bytes, ledger.fits(50)) == (50, 70, True)
     with pytest.raises(AssertionError):
         ledger.charge(51)
     with pytest.raises(AssertionError):
-        ledger.refund(51)
+        ledger.release(51)
 
 
 @pytest.mark.parametrize("pin_for", [None, pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -13,7 +13,8 @@ def random_request(seed):
     draw = random.Random(seed)
     sizes = [draw.randint(1, 200) * MIB for _ in range(draw.randint(1, 30))]
     frozen_share = draw.choice([0, 0, 0.5])
-    chunks = [ChunkCost(size, 6 * size * (draw.random() >= frozen_share)) for size in sizes]
+    trained = [size * (draw.random() >= frozen_share) for size in sizes]
+    chunks = [ChunkCost(size, grad, 6 * grad) for size, grad in zip(sizes, trained, strict=True)]
     total, shards = 7 * sum(sizes), draw.choice([1, 1, 2, 8])
     return Request(
         chunks=chunks,

@@ -10,7 +10,7 @@ from tests.planner.requests import GIB, MIB, assert_obeys, bytes_by_tier, random
 
 REQUESTS = [random_request(seed) for seed in range(400)]
 TEN = Request(
-    chunks=[ChunkCost(10 * MIB, 60 * MIB)] * 10,
+    chunks=[ChunkCost(10 * MIB, 10 * MIB, 60 * MIB)] * 10,
     together_bytes=10 * MIB,
     device_bytes=GIB,
     host_bytes=GIB,
@@ -56,7 +56,7 @@ def test_host_state_is_spread_over_the_model_and_more_room_moves_nothing_back():
 
 
 def test_outsized_chunks_get_the_device_first_and_then_need_no_buffers():
-    table = ChunkCost(100 * MIB, 600 * MIB)
+    table = ChunkCost(100 * MIB, 100 * MIB, 600 * MIB)
     request = replace(
         TEN, chunks=[table, *TEN.chunks, table], together_bytes=100 * MIB, device_bytes=1800 * MIB
     )

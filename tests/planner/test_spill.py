@@ -10,7 +10,7 @@ from overbrim.placement import Tier
 from overbrim.planner.search import find_plan, make_plan
 from overbrim.planner.step import plan_step
 from tests.planner.requests import GIB, MIB, assert_obeys, random_request
-from tests.planner.test_placement import TEN
+from tests.planner.test_search import TEN
 from tests.planner.test_step import PROFILE, RATES, billions
 
 

@@ -34,7 +34,7 @@ PROFILE = Profile(
 def billions(count, device_gib, **more):
     weight_bytes = int(count * 2e9) // 100
     return Request(
-        chunks=[ChunkCost(weight_bytes, 6 * weight_bytes)] * 100,
+        chunks=[ChunkCost(weight_bytes, weight_bytes, 6 * weight_bytes)] * 100,
         together_bytes=weight_bytes,
         device_bytes=int(device_gib * GIB),
         **{"host_bytes": 120 * GIB} | more,

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from overbrim.checkpoints.arguments import Optimizers, prepared_optimizers, unwrap
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.engine.engine import Engine
 from overbrim.optim.local_param import LocalParam
 

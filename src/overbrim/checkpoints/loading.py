@@ -17,7 +17,7 @@ from overbrim.checkpoints.contents import Contents
 from overbrim.checkpoints.matching import Matcher
 from overbrim.checkpoints.reader import Reader
 from overbrim.checkpoints.values import Stored, decode
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.engine.init.prepare import engine_of
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.optim.local_param import LocalParam

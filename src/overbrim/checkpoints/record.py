@@ -15,8 +15,7 @@ from overbrim.checkpoints.contents import Contents, settings_of
 from overbrim.checkpoints.gathering import read_master
 from overbrim.checkpoints.tensorfile import Entry
 from overbrim.checkpoints.values import Encoder
-from overbrim.chunks.shard import master_dtype
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.memory.arrays import shifted
 from overbrim.optim.local_param import LocalParam
@@ -77,7 +76,7 @@ class Record:
         if isinstance(owner, LocalParam):
             return self.encoder.encode(owner.master(), key)
         chunk = owner.chunk
-        dtype = master_dtype(chunk.dtype) if chunk.shard.trainable else chunk.dtype
+        dtype = chunk.format.checkpoint_dtype
         return self._sharded(owner, key, dtype, functools.partial(read_master, owner))
 
     def _state(

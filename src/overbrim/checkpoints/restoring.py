@@ -14,7 +14,7 @@ from overbrim.checkpoints.contents import Contents
 from overbrim.checkpoints.reader import Reader
 from overbrim.checkpoints.tensorfile import blocks
 from overbrim.checkpoints.values import Stored, decode
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.memory.arrays import shifted
 from overbrim.optim.local_param import LocalParam

@@ -105,7 +105,7 @@ class Writer:
         self._queue, self._entries = iter(()), {}
         if self._loan is not None:
             (ledger, nbytes), self._loan = self._loan, None
-            ledger.refund(nbytes)
+            ledger.release(nbytes)
 
 
 def _deal(parts: Iterable[Part]) -> list[list[Box]]:

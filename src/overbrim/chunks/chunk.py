@@ -5,10 +5,11 @@ from __future__ import annotations
 import enum
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
+from overbrim.chunks.param_range import ParamRange
 from overbrim.chunks.shard import Shard
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.storage_format import StorageFormat
 from overbrim.distributed.group import Group
 from overbrim.memory.arrays import Array
 from overbrim.placement import Placement, Tier
@@ -18,7 +19,7 @@ from overbrim.platform.torch_private import internals
 class Presence(enum.Enum):
     ABSENT = enum.auto()  # no buffer
     STALE = enum.auto()  # a buffer, whose values are out of date
-    ARRIVING = enum.auto()
+    ARRIVING = enum.auto()  # an upload or all-gather into it has been requested
     PRESENT = enum.auto()
 
 
@@ -30,28 +31,51 @@ _MOVES = {
 }
 
 
+class Slot(ParamRange):
+    """One parameter and its place in a chunk. Slots compare and hash by identity."""
+
+    def __init__(self, name: str, param: nn.Parameter, chunk: Chunk, offset: int) -> None:
+        super().__init__(offset, param.shape, chunk.group, chunk.shard_numel)
+        self.name, self.param, self.chunk = name, param, chunk
+        self.original_dtype = param.dtype
+
+
 class Chunk:
-    shard: Shard
+    """Parameters in one flat buffer, which is the unit of every transfer and collective.
+
+    ``shard`` is this rank's stored part, and ``buffer`` the whole working weights on the device.
+    Only the thread that runs the model changes a chunk; the coordinator reads its sizes and its
+    shard. Between calls, the parameters point into ``buffer`` if and only if it is ``PRESENT``.
+    """
+
+    shard: Shard[Slot]
 
     def __init__(
-        self, index: int, numel: int, dtype: torch.dtype, group: Group, *, resident: bool
+        self, index: int, numel: int, format: StorageFormat, group: Group, *, resident: bool
     ) -> None:
-        self.index, self.numel, self.dtype, self.group = index, numel, dtype, group
+        self.index, self.numel, self.format, self.group = index, numel, format, group
         self.resident = resident
-        self.nbytes = numel * dtype.itemsize
+        # Of the whole working weights.
+        self.dtype, self.nbytes = format.compute_dtype, format.working_bytes(numel)
+        self.grad_nbytes = format.grad_bytes(numel)
         self.shard_numel = numel // group.size
         self.slots: list[Slot] = []
         self.presence = Presence.ABSENT
         self.buffer: Tensor | None = None
-        # Each parameter gets its own window onto the buffer. So it looks unshared to torch, and
-        # the window's use count tells whether anything else still points at the weight.
-        self.windows: dict[Slot, UntypedStorage] = {}
-        # This rank's edited weights, off the device, until all ranks meet to merge them.
+        # Each parameter gets its own storage object over the buffer. So it looks unshared to torch,
+        # and the storage's use count tells whether anything else still points at the weight.
+        self.storages: dict[Slot, UntypedStorage] = {}
+        # This rank's edited weights, off the device, until the next barrier merges them.
         self.edited: Array | None = None
 
     def __str__(self) -> str:
         names = [slot.name for slot in self.slots]
         return names[0] if len(names) == 1 else f"{names[0]} ... {names[-1]}"
+
+    @property
+    def grad_dtype(self) -> torch.dtype:
+        assert self.format.grad_dtype is not None, f"{self} is frozen"
+        return self.format.grad_dtype
 
     @property
     def held_once(self) -> bool:
@@ -67,41 +91,40 @@ class Chunk:
         self.presence = presence
 
     def attach(self, buffer: Tensor) -> None:
-        self.buffer, self.windows = buffer, {}
-        storage, itemsize = buffer.untyped_storage(), self.dtype.itemsize
+        self.buffer, self.storages = buffer, {}
+        whole, nbytes = buffer.untyped_storage(), self.format.working_bytes
         for slot in self.slots:
-            start = slot.offset * itemsize
-            self.windows[slot] = storage[start : start + slot.numel * itemsize]
+            self.storages[slot] = whole[nbytes(slot.offset) : nbytes(slot.offset + slot.numel)]
 
     def bind(self) -> None:
         """Point the parameters at the buffer. They are so only while its values are right."""
         assert self.buffer is not None
-        for slot, window in self.windows.items():
-            slot.param.data = self.buffer.new_empty(0).set_(window).view(slot.shape)
+        for slot, storage in self.storages.items():
+            slot.param.data = self.buffer.new_empty(0).set_(storage).view(slot.shape)
 
     def unbind(self, placeholder: Tensor) -> None:
         for slot in self.slots:
             slot.param.data = placeholder.expand(slot.shape)
 
     def detach(self) -> None:
-        self.buffer, self.windows = None, {}
+        self.buffer, self.storages = None, {}
 
     def free(self) -> None:
         """Let go of all memory now: slots and chunks form cycles, which may linger."""
-        self.slots, self.buffer, self.windows, self.edited = [], None, {}, None
+        self.slots, self.buffer, self.storages, self.edited = [], None, {}, None
         vars(self.shard).clear()
 
     def is_bound(self, slot: Slot) -> bool:
         """False once the user has given the parameter other memory, as ``p.data = x`` does."""
         param = slot.param
-        same_window = internals.storage_id_of(param) == internals.storage_id(self.windows[slot])
+        same_storage = internals.storage_id_of(param) == internals.storage_id(self.storages[slot])
         same_layout = param.shape == slot.shape and param.is_contiguous()
-        return same_window and same_layout and param.dtype == self.dtype
+        return same_storage and same_layout and param.dtype == self.dtype
 
     def is_aliased(self, slot: Slot) -> bool:
-        window = self.windows[slot]
-        own = internals.storage_id_of(slot.param) == internals.storage_id(window)
-        return internals.storage_users(window) > own
+        storage = self.storages[slot]
+        own = internals.storage_id_of(slot.param) == internals.storage_id(storage)
+        return internals.storage_users(storage) > own
 
     def in_a_graph(self) -> bool:
         """Where no saved-tensor hook runs, autograd keeps the parameter itself."""
@@ -109,7 +132,7 @@ class Chunk:
         return any(internals.tensor_users(slot.param) > usual for slot in self.slots)
 
     def has_aliases(self) -> bool:
-        return any(map(self.is_aliased, self.windows))
+        return any(map(self.is_aliased, self.storages))
 
 
 def placeholder(dtype: torch.dtype, where: torch.device) -> Tensor:

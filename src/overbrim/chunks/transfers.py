@@ -34,7 +34,7 @@ class Transfers:
         self.lock = threading.RLock()
         # The compute stream's last work on stored state, which every transfer must follow.
         self.fence = self._device.record_event()
-        self._unmeasured: list[Chunk] = []
+        self._without_norms: list[Chunk] = []
 
     def ensure_scratch(self, nbytes: int) -> None:
         if nbytes > len(self._scratch):
@@ -48,8 +48,8 @@ class Transfers:
     def wait_for_disk(self) -> None:
         """A stream cannot wait for these transfers, so ``Device.join`` leaves them out."""
         self._tiers.drain_disk_transfers()
-        while self._unmeasured:
-            self._unmeasured.pop().shard.measured = False
+        while self._without_norms:
+            self._without_norms.pop().shard.norms_valid = False
 
     def gather(self, index: int, request: CommRequest | None) -> Event:
         chunk = self._chunks[index]
@@ -70,11 +70,11 @@ class Transfers:
         adding = bool(shard.filled)
         if self._mesh.size == 1:
             assert request is not None
-            shard.landed = self._send_down(chunk, request, adding)
+            shard.reduced = self._send_down(chunk, request, adding)
         else:
-            shard.landed = self._collective(lambda: self._average(chunk, request, adding), request)
-        shard.filled, shard.measured = set(chunk.slots), True
-        return shard.landed
+            shard.reduced = self._collective(lambda: self._average(chunk, request, adding), request)
+        shard.filled, shard.norms_valid = set(chunk.slots), True
+        return shard.reduced
 
     def discard(self) -> None:
         for chunk in self._chunks:
@@ -109,7 +109,7 @@ class Transfers:
         total, after = fresh, [request.after, self.fence]
         if adding:  # The upward link is idle in backward, so the sum is made on the device.
             total = request.buffers[1]
-            after.append(self.upload(shard.grad, total, [request.after, shard.landed]))
+            after.append(self.upload(shard.grad, total, [request.after, shard.reduced]))
 
         disk = shard.grad.disk if isinstance(shard.grad, DiskArray) else None
 
@@ -118,18 +118,18 @@ class Transfers:
                 total.add_(fresh)
             self._copy(shard.grad, total)
             try:
-                shard.measure(total)
+                shard.record_norms(total)
             except torch.OutOfMemoryError:  # On a thread it would be final, and a norm can wait.
                 if disk is None:
                     raise
-                self._unmeasured.append(chunk)
+                self._without_norms.append(chunk)
 
         return (self._device.download if disk is None else disk.download).run(work, after)
 
     def _average(self, chunk: Chunk, request: CommRequest | None, adding: bool) -> None:
         shard, mesh = chunk.shard, self._mesh
         if request is None:
-            whole = self._scratch[: chunk.nbytes].view(chunk.dtype).zero_()
+            whole = self._scratch[: chunk.grad_nbytes].view(chunk.grad_dtype).zero_()
         else:
             whole = request.buffers[0]
         mesh.shards.reduce_scatter(whole)
@@ -137,10 +137,10 @@ class Transfers:
         mesh.replicas.all_reduce(total)
         total.div_(mesh.size)
         if adding and shard.tier is not Tier.DEVICE:
-            earlier = self._scratch[-total.nbytes :].view(chunk.dtype)
+            earlier = self._scratch[-total.nbytes :].view(total.dtype)
             self._copy(earlier, shard.grad)
             total.add_(earlier)
         elif adding:
             total.add_(arrays.in_memory(shard.grad))
         self._copy(shard.grad, total)
-        shard.measure(total)
+        shard.record_norms(total)

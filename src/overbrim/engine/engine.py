@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from overbrim.chunks.chunk import Chunk
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.communicator import Communicator
 from overbrim.distributed.coordinator import Coordinator
@@ -222,7 +221,7 @@ class Engine:
 
     def sample_memory(self) -> tuple[int, int, int]:
         """Return the bytes of model state on the device, of all else there, and on the host."""
-        state_bytes, meter = self.made_device_bytes(), self.device.meter
+        state_bytes, meter = self.allocated_device_bytes(), self.device.meter
         other_bytes = max(0, meter.read().allocated_bytes - state_bytes) if meter else 0
         return state_bytes, other_bytes, self.host_ledger.used_bytes
 
@@ -275,9 +274,9 @@ class Engine:
         finally:
             self.grad_reducer.holding -= held
 
-    def made_device_bytes(self) -> int:
+    def allocated_device_bytes(self) -> int:
         """Return the ledger, less optimizer state that is charged but not yet allocated."""
-        unmade = sum(chunk.shard.unmade_device_bytes() for chunk in self.chunks)
+        unmade = sum(chunk.shard.unallocated_device_bytes() for chunk in self.chunks)
         return self.tiers.on_device.used_bytes - unmade
 
     def stats(self) -> Stats:
@@ -306,8 +305,8 @@ def _close(
         for slot in chunk.slots:
             registry.by_param.pop(id(slot.param), None)
             registry.fetchers.pop(slot, None)
-        for window in chunk.windows.values():
-            registry.by_storage.pop(internals.storage_id(window), None)
+        for storage in chunk.storages.values():
+            registry.by_storage.pop(internals.storage_id(storage), None)
 
     def free() -> None:
         tiers.device.synchronize()  # The allocator knows nothing of the side streams.

@@ -10,27 +10,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from overbrim.chunks.chunk import Chunk
-from overbrim.chunks.shard import master_dtype
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.chunks.storage_format import master_dtype
 from overbrim.engine.engine import Engine
 from overbrim.errors import DiskError, DoesNotFit, InvalidInput, Unsupported
 from overbrim.optim.adam import FusedAdamUpdater
 from overbrim.optim.host_update import Workers
 from overbrim.optim.local_param import LocalParam
-from overbrim.optim.moments import MOMENTS, moments_itemsize, scale_numel
+from overbrim.optim.moments import MOMENTS, scale_numel
+from overbrim.optim.state_size import state_size
 from overbrim.optim.stock import StockRule, StockUpdater
 from overbrim.optim.support import has_fused_kernel, is_elementwise
 from overbrim.optim.updater import SlotState, UpdateJob, Updater, elementwise_keys, placed
 from overbrim.platform.torch_private import internals
-
-
-def state_itemsize(optimizer: Optimizer, dtype: torch.dtype, moments: str = "fp32") -> int:
-    """Return the bytes of optimizer state for each element of this working dtype."""
-    if has_fused_kernel(optimizer, dtype):
-        return moments_itemsize(moments)
-    count = max(map(StockRule(optimizer).state_count, optimizer.param_groups))
-    return count * master_dtype(dtype).itemsize
 
 
 class OptimizerStep:
@@ -42,23 +34,26 @@ class OptimizerStep:
         workers: Workers,
         moments: str = "fp32",
     ) -> None:
-        self.engine, self.workers = engine, workers
+        self.engine, self.moments, self._workers = engine, moments, workers
+        self._chunks, self.slots = chunks, [slot for chunk in chunks for slot in chunk.slots]
+        self.reset(optimizer)
+
+    def reset(self, optimizer: Optimizer) -> None:
+        """Drop all state, and update by the rule of ``optimizer`` from now on."""
+        engine, chunks, moments = self.engine, self._chunks, self.moments
         self._rule = StockRule(optimizer)
         tuned = [chunk for chunk in chunks if has_fused_kernel(optimizer, chunk.dtype)]
         whole_on = None if is_elementwise(optimizer) else engine.device.where
         self._updaters: dict[Chunk, Updater] = dict.fromkeys(
             chunks, StockUpdater(self._rule, whole_on)
         )
-        adam = FusedAdamUpdater(tuned, workers, engine.grad_reducer.gpu_assist, moments)
+        adam = FusedAdamUpdater(tuned, self._workers, engine.grad_reducer.gpu_assist, moments)
         self._updaters |= dict.fromkeys(tuned, adam)
-        dtypes = {chunk.dtype for chunk in chunks}
-        itemsizes = {dtype: state_itemsize(optimizer, dtype, moments) for dtype in dtypes}
-        for chunk in chunks:
-            chunk.shard.reserve_optimizer_state(chunk.shard_numel * itemsizes[chunk.dtype])
-        for chunk in tuned:
-            chunk.shard.reserve_scales(scale_numel(moments, chunk.shard_numel, len(chunk.slots)))
-        self.itemsizes = itemsizes
-        self.slots = [slot for chunk in chunks for slot in chunk.slots]
+        sizes = {f: state_size(optimizer, f, moments) for f in {c.format for c in chunks}}
+        self.state_bytes = {c: c.shard_numel * sizes[c.format].itemsize for c in chunks}
+        for chunk, nbytes in self.state_bytes.items():
+            scales = scale_numel(moments, chunk.shard_numel, len(chunk.slots))
+            chunk.shard.reset_optimizer_state(nbytes, scales * sizes[chunk.format].fused)
         self._local_states: dict[LocalParam, dict[str, Any]] = {}
 
     def step(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
@@ -92,7 +87,7 @@ class OptimizerStep:
             except (DiskError, DoesNotFit) as error:
                 reason = "An earlier step was left half done, so resume from the last checkpoint."
                 for chunk in self._updaters:
-                    chunk.shard.spoil(type(error)(f"{reason} {error}"))
+                    chunk.shard.fail_with(type(error)(f"{reason} {error}"))
                 raise
             finally:
                 engine.weights_changed(list(scales))

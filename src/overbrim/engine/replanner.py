@@ -76,7 +76,7 @@ class Replanner:
         self.tracer = MemoryTracer(self._meter, self._model_bytes, flops)
 
     def _count_unmade(self) -> None:
-        self._unmade_bytes = sum(chunk.shard.unmade_device_bytes() for chunk in self._chunks)
+        self._unmade_bytes = sum(chunk.shard.unallocated_device_bytes() for chunk in self._chunks)
 
     def _model_bytes(self) -> int:
         return self._tiers.on_device.used_bytes - self._unmade_bytes

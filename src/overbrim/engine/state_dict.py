@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overbrim.chunks.chunk import Chunk
-from overbrim.chunks.shard import master_dtype
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.chunks.storage_format import master_dtype
 from overbrim.engine.engine import Engine
 from overbrim.errors import Unsupported
 
@@ -115,7 +114,7 @@ class StateDictHooks:
         """All ranks take rank 0's values, as in ``prepare``."""
         world = self._engine.mesh.world
         if world.size > 1:
-            dtype, layout = master_dtype(slot.chunk.dtype), torch.contiguous_format
+            dtype, layout = slot.chunk.format.master_dtype, torch.contiguous_format
             value = value.to(_HOST, dtype, copy=True, memory_format=layout)
             world.broadcast(value)
         return value

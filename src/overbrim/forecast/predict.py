@@ -11,13 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim import lazy
-from overbrim.chunks.shard import master_dtype
 from overbrim.config import Config
 from overbrim.distributed.launch import count_ranks
 from overbrim.engine.init.initial_plan import make_request
 from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.init.prepare import as_list
-from overbrim.engine.optimizer_step import state_itemsize
 from overbrim.errors import DoesNotFit, InvalidInput
 from overbrim.forecast.machine import PROCESS_BYTES, Machine, find_machine
 from overbrim.forecast.meta_copy import MetaCopy
@@ -25,6 +23,7 @@ from overbrim.forecast.meta_run import rehearse
 from overbrim.forecast.result import Forecast
 from overbrim.forecast.timeline import Choices
 from overbrim.lazy.tensor import adopt
+from overbrim.optim.state_size import state_size
 from overbrim.optim.support import has_fused_kernel
 from overbrim.placement import Tier
 from overbrim.planner.activation_profile import Mode
@@ -143,12 +142,12 @@ def _plan_state(request: Request) -> StepPlan:
 
 def _local_bytes(member: ParamInfo, optimizers: Sequence[Optimizer]) -> int:
     """An ignored parameter stays whole on the device, with its gradient, master and state."""
-    itemsize = member.dtype.itemsize * (1 + member.trainable)
+    format, numel = member.format, member.param.numel()
+    nbytes = format.working_bytes(numel) + format.grad_bytes(numel)
     if member.optimizer is not None:
-        master = master_dtype(member.dtype)
-        itemsize += master.itemsize * (master != member.dtype)
-        itemsize += state_itemsize(optimizers[member.optimizer], member.dtype)
-    return member.param.numel() * itemsize
+        nbytes += format.master_bytes(numel) * (format.master_dtype != format.compute_dtype)
+        nbytes += numel * state_size(optimizers[member.optimizer], format).itemsize
+    return nbytes
 
 
 def _has_stock_update(members: Sequence[ParamInfo], optimizers: Sequence[Optimizer]) -> bool:

@@ -17,8 +17,9 @@ from torch.optim import Optimizer
 from overbrim.checkpoints import generators, load
 from overbrim.config import Config
 from overbrim.distributed.launch import count_ranks
+from overbrim.engine.init.optimizer_swap import swap_optimizer
 from overbrim.engine.init.prepare import engine_of, is_prepared, prepare
-from overbrim.engine.optimizer import PreparedOptimizer, convert
+from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.optim.support import check_optimizer
@@ -87,7 +88,7 @@ def prepare_once(
             "has, or build the model anew."
         )
     if not all(isinstance(optimizer, PreparedOptimizer) for optimizer in optimizers):
-        _take_over(earlier, optimizers)
+        _replace_optimizers(earlier, optimizers)
 
 
 def _with_precision(model: nn.Module, config: Config, asked: str | None) -> Config:
@@ -111,14 +112,14 @@ def _same_budgets(one: Config, other: Config) -> bool:
 
 
 def _rule(optimizer: Optimizer) -> tuple[Any, ...]:
-    """All that the room for an optimizer's state, and its update, were chosen by."""
+    """Return all that the memory for an optimizer's state, and its update, were chosen by."""
     check_optimizer(optimizer)
     switches = ("amsgrad", "centered", "momentum")
     on = {key for group in optimizer.param_groups for key in switches if group.get(key)}
     return type(optimizer), on, optimizer.defaults.get("initial_accumulator_value")
 
 
-def _take_over(earlier: _Preparation | None, optimizers: Sequence[Optimizer]) -> None:
+def _replace_optimizers(earlier: _Preparation | None, optimizers: Sequence[Optimizer]) -> None:
     if earlier is None:
         raise InvalidInput(
             "This model went through overbrim.prepare with other optimizers. Give the trainer "
@@ -136,10 +137,7 @@ def _take_over(earlier: _Preparation | None, optimizers: Sequence[Optimizer]) ->
             "Keep to one kind of optimizer, or export the model and build it anew."
         )
     for optimizer, optimizer_step in zip(optimizers, earlier.optimizer_steps, strict=True):
-        fresh = optimizer.state_dict()
-        optimizer.state.clear()
-        convert(optimizer, optimizer_step)
-        optimizer.load_state_dict(fresh)  # A new optimizer must not inherit the old moments.
+        swap_optimizer(optimizer_step, optimizer)
 
 
 def load_state(folder: os.PathLike[str], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:

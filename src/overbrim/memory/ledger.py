@@ -19,6 +19,6 @@ class Ledger:
         self.used_bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
 
-    def refund(self, nbytes: int) -> None:
+    def release(self, nbytes: int) -> None:
         assert nbytes <= self.used_bytes, f"{nbytes} bytes were never charged to {self}"
         self.used_bytes -= nbytes

@@ -55,20 +55,20 @@ class Tiers:
             return self.on_disk
         return self.on_device if tier is Tier.DEVICE else self.on_host
 
-    def zeros(self, tier: Tier, numel: int, dtype: torch.dtype, *, travels: bool = False) -> Array:
+    def zeros(self, tier: Tier, numel: int, dtype: torch.dtype, *, pinned: bool = False) -> Array:
         """Allocate lasting state. Only what ``travels`` to or from the device is pinned."""
         self.ledger(tier).charge(numel * dtype.itemsize)
-        return self.unbilled_zeros(tier, numel, dtype, travels=travels)
+        return self.uncharged_zeros(tier, numel, dtype, pinned=pinned)
 
-    def unbilled_zeros(
-        self, tier: Tier, numel: int, dtype: torch.dtype, *, travels: bool = False
+    def uncharged_zeros(
+        self, tier: Tier, numel: int, dtype: torch.dtype, *, pinned: bool = False
     ) -> Array:
         """For memory that the caller charges at another time."""
         if tier is Tier.DEVICE:
             return self.device.empty(numel, dtype).zero_()
         if tier is Tier.DISK:
             return self.disk.zeros(numel, dtype)
-        return host_zeros(numel, dtype, self.device.where if travels else None)
+        return host_zeros(numel, dtype, self.device.where if pinned else None)
 
     def borrow(self, numel: int, dtype: torch.dtype, *, overdraw: bool = False) -> Tensor:
         """Allocate a passing device buffer."""
@@ -79,5 +79,5 @@ class Tiers:
 
     def give_back(self, buffer: Tensor) -> None:
         """The compute stream must already wait for every lane that used ``buffer``."""
-        self.on_device.refund(buffer.nbytes)
+        self.on_device.release(buffer.nbytes)
         self.device.retire(buffer)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from overbrim.chunks.chunk import Chunk
+from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.shard import Shard
-from overbrim.chunks.slot import Slot
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.kernels import kernels_for
 from overbrim.kernels.coefficients import AdamCoefficients, adam_coefficients
@@ -76,7 +75,7 @@ class FusedAdamUpdater:
     def _step_in_memory(self, chunk: Chunk, runs: list[_Run]) -> Iterator[Work]:
         """Launch what is on a GPU, and yield what is left for the workers."""
         shard, moments = chunk.shard, self._moments[chunk]
-        stored = shard.weights, shard.rest, shard.grad, *moments.stored()
+        stored = shard.weights, shard.remainder, shard.grad, *moments.stored()
         weights = in_memory(shard.weights)
         for part, coefficients, slot, step in runs:
             tensors = [None if array is None else in_memory(array)[part] for array in stored]
@@ -100,7 +99,7 @@ class FusedAdamUpdater:
                     tensors = [None if tensor is None else tensor[within] for tensor in held]
                     adam(*tensors, coefficients, moments.blocks(slot, part, step))
 
-        stored = shard.weights, shard.rest, shard.grad, *moments.stored()
+        stored = shard.weights, shard.remainder, shard.grad, *moments.stored()
         parts = [run.part for run in runs]
         shard.updates.append(shard.tiers.disk.update(stored, shard.grad, parts, kernel))
 

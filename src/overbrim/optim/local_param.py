@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from overbrim.chunks.shard import master_dtype
+from overbrim.chunks.storage_format import master_dtype
 
 
 @dataclass(eq=False, repr=False)

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.kernels import codes
 from overbrim.memory import arrays
 from overbrim.memory.arrays import Array, shifted
 from overbrim.optim.updater import STATE_BLOCK_NUMEL, Piece
-
-if TYPE_CHECKING:
-    from overbrim.chunks.chunk import Chunk
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _DTYPES = {"fp32": torch.float32, "int8": torch.uint8}
@@ -27,6 +22,10 @@ def moments_itemsize(kind: str) -> int:
 def scale_numel(kind: str, shard_numel: int, slots: int) -> int:
     """A block that two parameters share has a base for each: their gradients may be far apart."""
     return len(MOMENTS) * (codes.count_blocks(0, shard_numel) + slots) if kind == "int8" else 0
+
+
+def scale_nbytes(kind: str, shard_numel: int, slots: int) -> int:
+    return scale_numel(kind, shard_numel, slots) * torch.int16.itemsize
 
 
 class Moments:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from overbrim.chunks.shard import master_dtype
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.memory import arrays
 from overbrim.memory.arrays import shifted
 from overbrim.optim.support import bare_step
@@ -115,7 +114,7 @@ class StockUpdater:
         return SlotState(pieces, self._shared.get(slot, {}))
 
     def load(self, slot: Slot, state: SlotState) -> None:
-        shard, dtype = slot.chunk.shard, master_dtype(slot.chunk.dtype)
+        shard, dtype = slot.chunk.shard, slot.chunk.format.master_dtype
         shared = {key: placed(value, shard.where) for key, value in state.shared.items()}
         self._keep(slot, list(state.pieces), shared)
         for key, piece in state.pieces.items():

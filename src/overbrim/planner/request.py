@@ -11,10 +11,11 @@ from overbrim.placement import Placement, Tier, held_once
 
 @dataclass(frozen=True)
 class ChunkCost:
-    """Bytes of one whole chunk. ``state_bytes`` is all but the working weights; 0 if frozen."""
+    """Bytes of one whole chunk, as its storage format and its optimizer give them."""
 
     weight_bytes: int
-    state_bytes: int
+    grad_bytes: int
+    state_bytes: int  # all but the weights, so with the gradient; 0 if frozen
     scale_bytes: int = 0  # of the state: the scales of 8-bit moments, which never go to disk
     arrays: int = 5  # that it is stored as; on disk, each is padded to whole pages
 
@@ -58,6 +59,6 @@ def stored_bytes(request: Request, chunk: ChunkCost, placement: Placement) -> By
         return Bytes(whole + stored, 0, 0)
     if placement.tier is Tier.HOST:
         return Bytes(whole, stored, 0)
-    working = 0 if placement.all_on_disk else 2 * chunk.weight_bytes
+    working = 0 if placement.all_on_disk else chunk.weight_bytes + chunk.grad_bytes
     hosted = (chunk.scale_bytes + working) // request.shards
     return Bytes(whole, hosted, stored - hosted)

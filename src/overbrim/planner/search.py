@@ -34,12 +34,13 @@ def least_plan(request: Request, resident: bool, tier: Tier) -> Plan:
     """Place all chunks alike, with the smallest buffers that let training go on."""
     trainable, frozen = _placement(tier is _DEVICE, resident), _placement(resident, resident)
     placements = tuple(trainable if chunk.state_bytes else frozen for chunk in request.chunks)
-    largest = max((c.weight_bytes for c in request.chunks if c.state_bytes), default=0)
+    largest = max((c.grad_bytes for c in request.chunks), default=0)
     window = 0 if resident else request.together_bytes
     if request.ranks == 1:
         transit, scratch = _GRADIENTS_IN_TRANSIT * largest * (tier is Tier.HOST), 0
     else:
-        served = largest if resident else max((c.weight_bytes for c in request.chunks), default=0)
+        gathered = (c.weight_bytes for c in request.chunks if c.state_bytes or not resident)
+        served = max([largest, *gathered])
         transit, scratch = largest, served + largest // request.shards * (tier is Tier.HOST)
     sizes = [stored_bytes(request, *pair) for pair in zip(request.chunks, placements, strict=True)]
     return Plan(
@@ -110,7 +111,7 @@ def _with_less_transit(request: Request, before: Plan, after: Plan) -> Plan:
 
     def largest(plan: Plan) -> int:
         pairs = zip(request.chunks, plan.placements, strict=True)
-        leaving = (c.weight_bytes for c, at in pairs if c.state_bytes and at.tier is not _DEVICE)
+        leaving = (c.grad_bytes for c, at in pairs if at.tier is not _DEVICE)
         return max(leaving, default=0)
 
     spare = _GRADIENTS_IN_TRANSIT * (largest(before) - largest(after))

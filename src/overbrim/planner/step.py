@@ -125,7 +125,7 @@ def _fits(request: Request, profile: Profile, activations: str) -> bool:
 
 def _divided(request: Request, profile: Profile, divisor: int) -> Profile:
     """Return the memory of a smaller batch. A weight's gradient stays the size it was."""
-    gradient = max((chunk.weight_bytes for chunk in request.chunks if chunk.state_bytes), default=0)
+    gradient = max((chunk.grad_bytes for chunk in request.chunks), default=0)
 
     def shrunk(nbytes: int) -> int:
         return min(nbytes, gradient + nbytes // divisor)

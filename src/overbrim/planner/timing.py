@@ -48,7 +48,8 @@ def _loads(request: Request, plan: Plan, rates: Rates) -> list[_Load]:
         weights, trainable = chunk.weight_bytes, chunk.state_bytes > 0
         on_host = placement.tier is not Tier.DEVICE
         # Everything is read and written back, but for the gradient, which is only read.
-        update = (2 * chunk.state_bytes + weights) * share * trainable * rates.update_passes
+        touched = 2 * (chunk.state_bytes + weights) - chunk.grad_bytes
+        update = touched * share * trainable * rates.update_passes
         upload, gather = weights * share * on_host, weights * (1 - share)
         spilled = 0
         if trainable and placement.tier is Tier.DISK:

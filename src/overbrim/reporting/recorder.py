@@ -65,7 +65,7 @@ class Report:
             )
 
     def passed(self, phase: str) -> None:
-        state, meter = self._engine.made_device_bytes(), self._device.meter
+        state, meter = self._engine.allocated_device_bytes(), self._device.meter
         other = max(0, meter.read().allocated_bytes - state) if meter else 0
         mark = self._device.record_event(timed=True)
         self._laps[-1].samples.append(

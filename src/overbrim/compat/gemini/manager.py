@@ -122,7 +122,9 @@ class ChunkManager:
         total = {"cpu": 0, "cuda": 0}
         for chunk in self._engine.chunks if self._engine else ():
             shard = chunk.shard
-            stored = shard.weights.nbytes + (0 if shard.rest is None else shard.rest.nbytes)
+            stored = shard.weights.nbytes + (
+                0 if shard.remainder is None else shard.remainder.nbytes
+            )
             total["cuda" if shard.tier is Tier.DEVICE else "cpu"] += stored
             if chunk.buffer is not None and not chunk.held_once:
                 total["cuda"] += chunk.nbytes

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overbrim.chunks.chunk import Chunk
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.engine.engine import Engine
 from overbrim.engine.grads.sharded_grad import ShardedGrad
 from overbrim.engine.params import fetch_on_use, registry

@@ -16,7 +16,7 @@ from overbrim.compat.options import refuse_unless_neutral
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
 from overbrim.config import Config
 from overbrim.distributed.user_group import UserGroup
-from overbrim.engine.init.optimizer_swap import take_over
+from overbrim.engine.init.optimizer_swap import swap_optimizer
 from overbrim.engine.init.prepare import engine_of, prepare_with
 from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.errors import InvalidInput
@@ -74,7 +74,7 @@ class ZeroDDP(ColoDDP):
                 "This model is frozen, or has its optimizer already. Give it one optimizer, "
                 "with parameter groups for different settings."
             )
-        take_over(self._stand_in, optimizer)
+        swap_optimizer(self._stand_in.optimizer_step, optimizer)
         self._stand_in = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.engine.grads.grad_reducer import GradReducer
 from overbrim.engine.grads.grad_store import GradStore
 from overbrim.engine.params.param_fetcher import ParamFetcher

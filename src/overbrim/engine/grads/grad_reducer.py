@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from overbrim.chunks.chunk import Chunk
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.distributed.agreement import ChunkOp, OpKind
 from overbrim.distributed.communicator import CommRequest, Communicator
 from overbrim.memory.arrays import in_memory
@@ -52,7 +51,7 @@ class GradReducer:
         self._buffer_pool.timeline.passed("backward")
         if self._alone and shard.tier is Tier.DEVICE:
             _accumulate(slot, in_memory(shard.grad), shard.filled, grad)
-            shard.measured = False
+            shard.norms_valid = False
             return
         if chunk not in self._open:
             self._open[chunk] = _Open(self._borrow(chunk).zero_())
@@ -65,10 +64,10 @@ class GradReducer:
         self.gpu_assist.close()
         while self._leaving and (
             self._has_left(self._leaving[0])
-            or self._leaving_bytes() + chunk.nbytes > self.transit_bytes
+            or self._leaving_bytes() + chunk.grad_nbytes > self.transit_bytes
         ):
             self.retire_one()
-        return self._buffer_pool.borrow(chunk.numel, chunk.dtype, f"the gradients of {chunk}")
+        return self._buffer_pool.borrow(chunk.numel, chunk.grad_dtype, f"the gradients of {chunk}")
 
     def _leaving_bytes(self) -> int:
         return sum(buffer.nbytes for request in self._leaving for buffer in request.buffers)

@@ -16,9 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overbrim.chunks.chunk import Chunk
-from overbrim.chunks.shard import master_dtype
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.engine.barrier import Barrier
 from overbrim.engine.grads.grad_reducer import GradReducer
 from overbrim.engine.grads.sharded_grad import GradSource, ShardedGrad
@@ -148,9 +146,9 @@ class GradStore:
     def _writable(self, slot: Slot) -> arrays.Array:
         shard = slot.chunk.shard
         if shard.tier is not Tier.DEVICE:
-            shard.landed.synchronize()
+            shard.reduced.synchronize()
             shard.wait_for_update()
-        shard.measured, self._norms = False, None
+        shard.norms_valid, self._norms = False, None
         return shard.grad
 
     # --- Settling: every instalment has landed, and the ranks share what they know ---
@@ -186,11 +184,11 @@ class GradStore:
             shard = chunk.shard
             wanted = [slot for slot in chunk.slots if slot in self._entries]
             if not shard.filled.issuperset(wanted):
-                shard.landed.synchronize()
+                shard.reduced.synchronize()
                 shard.fill_grad()
-            if wanted and not shard.measured:
-                shard.measure(arrays.read(shard.grad))
-                shard.measured = True
+            if wanted and not shard.norms_valid:
+                shard.record_norms(arrays.read(shard.grad))
+                shard.norms_valid = True
         empty = torch.empty(0, dtype=torch.float64, device=self._device.where)
         norms = torch.cat([empty, *(chunk.shard.norms for chunk in self._chunks)])
         if self._mesh.shards.size > 1 and self.slots:
@@ -242,7 +240,7 @@ class GradStore:
     def norm(self, slot: Slot) -> Tensor:
         self.settle()
         assert self._norms is not None
-        dtype, entry = master_dtype(slot.chunk.dtype), self._entries.get(slot)
+        dtype, entry = slot.chunk.format.master_dtype, self._entries.get(slot)
         as_stored = entry is not None and not (entry.zeroed or entry.factors)
         if as_stored and dtype == torch.float32 and slot in self._ready_norms:
             return self._ready_norms.pop(slot)
@@ -285,7 +283,7 @@ class GradStore:
             )
         with internals.plain_torch(), self.settled(f"a use of {slot.name}.grad"):
             shard = slot.chunk.shard
-            shard.landed.synchronize()
+            shard.reduced.synchronize()
             whole = slot.assemble(arrays.read(shard.grad, slot.piece), self._device.where)
             return self._true_values(slot, whole)
 

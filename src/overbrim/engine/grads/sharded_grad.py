@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.engine.params.fetch_on_use import FetchOnUse, accessors
 from overbrim.errors import OverbrimError, Unsupported
 from overbrim.platform.torch_private import internals

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
-from overbrim.chunks.chunk import Chunk, Presence, placeholder
+from overbrim.chunks.chunk import Chunk, Presence, Slot, placeholder
 from overbrim.chunks.shard import Shard
-from overbrim.chunks.slot import Slot
 from overbrim.distributed.group import Group
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.init.initial_plan import InitialPlan
@@ -35,15 +34,16 @@ def build_chunks(initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> list[Chunk]:
     for index in sorted(range(len(placements)), key=lambda i: placements[i].tier is Tier.DEVICE):
         each, placement = initial.packs[index], placements[index]
         members = [initial.members[item] for item in each.items]
-        trainable, dtype = members[0].trainable, members[0].dtype
+        format = members[0].format
+        trainable, dtype = format.trainable, format.compute_dtype
         once = held_once(placement, trainable, mesh.size)
         group = Group() if once else mesh.shards
-        chunk = chunks[index] = Chunk(index, each.numel, dtype, group, resident=placement.resident)
+        chunk = chunks[index] = Chunk(index, each.numel, format, group, resident=placement.resident)
         chunk.slots += [
-            Slot(m.name, m.param, chunk, offset, m.param.shape, m.param.dtype)
+            Slot(m.name, m.param, chunk, offset)
             for m, offset in zip(members, each.offsets, strict=True)
         ]
-        chunk.shard = Shard(chunk, tiers, placement, trainable=trainable)
+        chunk.shard = Shard(format, chunk.shard_numel, chunk.slots, tiers, placement)
         absent = placeholder(dtype, tiers.device.where)
         for slot in chunk.slots:
             _store(slot, mesh, tiers.device.where)

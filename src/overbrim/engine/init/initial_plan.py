@@ -15,14 +15,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from overbrim import lazy
-from overbrim.chunks.shard import master_dtype, rest_itemsize
+from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.init.inspection import ParamInfo
-from overbrim.engine.optimizer_step import state_itemsize
 from overbrim.errors import InvalidInput
-from overbrim.optim.moments import MOMENTS, scale_numel
-from overbrim.optim.support import has_fused_kernel
+from overbrim.optim.moments import scale_nbytes
+from overbrim.optim.state_size import StateSize, state_size
 from overbrim.placement import Plan
 from overbrim.planner.packing import Item, Pack, pack, search_chunk_bytes
 from overbrim.planner.request import ChunkCost, Request
@@ -100,8 +99,7 @@ def make_request(
     """Pack the members that are not local, and describe them to the planner."""
     members = [member for member in members if not member.local]
     items = [
-        Item(m.param.numel(), m.dtype.itemsize, (m.dtype, m.trainable, m.optimizer))
-        for m in members
+        Item(m.param.numel(), m.format.working_bytes(1), (m.format, m.optimizer)) for m in members
     ]
     chunk_bytes = config._bytes("chunk_size") or search_chunk_bytes(items, device_bytes)
     packs = pack(items, chunk_bytes, shards)
@@ -196,23 +194,30 @@ def _costs(
     shards: int,
 ) -> list[ChunkCost]:
     @functools.cache
-    def optimizer_itemsize(at: int, dtype: torch.dtype) -> int:
-        return state_itemsize(optimizers[at], dtype, moments)
+    def size_of(at: int, format: StorageFormat) -> StateSize:
+        return state_size(optimizers[at], format, moments)
 
     costs = []
     for each in packs:
-        first = members[each.items[0]]
-        itemsize = first.trainable * (first.dtype.itemsize + rest_itemsize(first.dtype))
-        arrays, scale_bytes = 1 + first.trainable * (1 + bool(rest_itemsize(first.dtype))), 0
+        first, numel = members[each.items[0]], each.numel
+        format, scale_bytes = first.format, 0
+        state_bytes = format.grad_bytes(numel) + format.remainder_bytes(numel)
+        arrays = format.array_count
         if first.optimizer is not None:
-            itemsize += (own := optimizer_itemsize(first.optimizer, first.dtype))
-            if has_fused_kernel(optimizers[first.optimizer], first.dtype):
-                scales = scale_numel(moments, each.numel // shards, len(each.items))
-                arrays, scale_bytes = arrays + len(MOMENTS), shards * scales * torch.int16.itemsize
-            else:
-                arrays += own // master_dtype(first.dtype).itemsize * len(each.items)
-        weight_bytes, state_bytes = each.numel * first.dtype.itemsize, each.numel * itemsize
-        costs.append(ChunkCost(weight_bytes, state_bytes + scale_bytes, scale_bytes, arrays))
+            size = size_of(first.optimizer, format)
+            state_bytes += numel * size.itemsize
+            arrays += size.arrays * (1 if size.fused else len(each.items))
+            if size.fused:
+                scale_bytes = shards * scale_nbytes(moments, numel // shards, len(each.items))
+        costs.append(
+            ChunkCost(
+                weight_bytes=format.stored_bytes(numel),
+                grad_bytes=format.grad_bytes(numel),
+                state_bytes=state_bytes + scale_bytes,
+                scale_bytes=scale_bytes,
+                arrays=arrays,
+            )
+        )
     return costs
 
 

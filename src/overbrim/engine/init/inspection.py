@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim import lazy
+from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
 from overbrim.engine.init.precision import working_dtypes
 from overbrim.engine.optimizer import PreparedOptimizer
@@ -29,10 +30,17 @@ class ParamInfo:
 
     name: str
     param: nn.Parameter
-    dtype: torch.dtype
-    trainable: bool
+    format: StorageFormat
     optimizer: int | None  # its position in the list
-    local: bool
+    local: bool  # it stays outside the chunks
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.format.compute_dtype
+
+    @property
+    def trainable(self) -> bool:
+        return self.format.trainable
 
 
 def check_config(config: object) -> None:
@@ -65,8 +73,10 @@ def inspect_model(
         ParamInfo(
             name,
             param,
-            dtypes.get(id(param), param.dtype),
-            trainable=param.requires_grad and bool(optimizers),
+            StorageFormat.dense(
+                dtypes.get(id(param), param.dtype),
+                trainable=param.requires_grad and bool(optimizers),
+            ),
             optimizer=owners.get(id(param)) if param.requires_grad else None,
             local=id(param) in ignored or param.numel() == 0,
         )

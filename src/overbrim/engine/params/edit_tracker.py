@@ -39,9 +39,7 @@ class EditTracker:
     def watch(self, chunk: Chunk) -> None:
         """Start from a copy that has just arrived."""
         self.forget(chunk)
-        # fp16 has a master of its own, which an edit would miss even in the stored copy.
-        separate = chunk.dtype == torch.float16 and chunk.shard.trainable
-        if separate or not chunk.held_once:
+        if chunk.format.has_separate_master or not chunk.held_once:
             self._versions[chunk] = _versions(chunk)
             if chunk.resident:
                 self.expose(chunk)
@@ -78,10 +76,10 @@ class EditTracker:
         assert chunk.buffer is not None
         shard = chunk.shard
         # An edit may be undone before the step, as in SAM, and then the master must survive it.
-        may_undo = evicting and shard.rest is not None and self._room_for(chunk) is not None
+        may_undo = evicting and shard.remainder is not None and self._room_for(chunk) is not None
         if chunk.held_once:
-            assert shard.rest is not None
-            shard.take_edits(chunk.buffer, shard.differs(read(shard.rest).to(chunk.dtype)))
+            assert shard.remainder is not None
+            shard.take_edits(chunk.buffer, shard.differs(read(shard.remainder).to(chunk.dtype)))
         elif self._mesh.size == 1 and not may_undo and chunk.edited is None:
             weights = chunk.buffer.to(shard.where)
             shard.take_edits(weights, shard.differs(weights))
@@ -95,7 +93,7 @@ class EditTracker:
                         f"An in-place edit of {chunk} needs a whole copy of it on the host until "
                         "the next step, and host_memory has no room. Raise host_memory."
                     )
-                chunk.edited = self._tiers.unbilled_zeros(tier, chunk.numel, chunk.dtype)
+                chunk.edited = self._tiers.uncharged_zeros(tier, chunk.numel, chunk.dtype)
                 self._tiers.ledger(tier).charge(chunk.nbytes)
             copy(chunk.edited, chunk.buffer)
 
@@ -135,4 +133,4 @@ class EditTracker:
         if chunk.edited is not None:
             tier = Tier.HOST if isinstance(chunk.edited, Tensor) else Tier.DISK
             chunk.edited = None
-            self._tiers.ledger(tier).refund(chunk.nbytes)
+            self._tiers.ledger(tier).release(chunk.nbytes)

@@ -14,8 +14,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from overbrim.chunks.chunk import Chunk, Presence, placeholder
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Chunk, Presence, Slot, placeholder
 from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.agreement import ChunkOp, OpKind
 from overbrim.distributed.communicator import CommRequest, Communicator
@@ -180,12 +179,12 @@ class ParamFetcher:
 
     def _list(self, chunk: Chunk) -> None:
         self._window[chunk] = None
-        for slot, window in chunk.windows.items():
-            registry.by_storage[internals.storage_id(window)] = slot
+        for slot, storage in chunk.storages.items():
+            registry.by_storage[internals.storage_id(storage)] = slot
 
     def _unlist(self, chunk: Chunk) -> None:
-        for window in chunk.windows.values():
-            registry.by_storage.pop(internals.storage_id(window), None)
+        for storage in chunk.storages.values():
+            registry.by_storage.pop(internals.storage_id(storage), None)
 
     def _fetch(self, chunk: Chunk) -> None:
         assert chunk.buffer is not None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.errors import OverbrimError
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overbrim.chunks.chunk import Presence
-from overbrim.chunks.slot import Slot
+from overbrim.chunks.chunk import Presence, Slot
 from overbrim.engine.params import registry
 from overbrim.platform.torch_private import internals
 
@@ -31,9 +30,9 @@ class _SavedWeight:
             internals.check_version(self._slot.name, self._slot.param, self._version)
             self._param_fetcher.forget_pointers()
             self._param_fetcher.acquire(chunk)
-            window = chunk.windows[self._slot]
-            return torch.empty(0, dtype=self._dtype, device=window.device).set_(
-                window, *self._geometry
+            storage = chunk.storages[self._slot]
+            return torch.empty(0, dtype=self._dtype, device=storage.device).set_(
+                storage, *self._geometry
             )
 
 

@@ -1,41 +1,31 @@
-"""One parameter's place in its chunk."""
+"""Where one parameter lies in a flat, sharded chunk."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from overbrim.distributed.group import Group
 from overbrim.memory.arrays import shifted
 
-if TYPE_CHECKING:
-    from overbrim.chunks.chunk import Chunk
 
+class ParamRange:
+    """A parameter's elements in a chunk that ``group`` cuts into equal shards. Immutable."""
 
-@dataclass(eq=False, repr=False)
-class Slot:
-    name: str
-    param: nn.Parameter
-    chunk: Chunk
-    offset: int
-    shape: torch.Size
-    original_dtype: torch.dtype
-
-    def __post_init__(self) -> None:
-        self.numel = math.prod(self.shape)
-        # The elements that this rank keeps: within the flat parameter, and within the shard.
-        self.span = self.span_of(self.chunk.group.rank)
-        start = max(0, self.offset - self.chunk.group.rank * self.chunk.shard_numel)
+    def __init__(self, offset: int, shape: torch.Size, group: Group, shard_numel: int) -> None:
+        self.offset, self.shape, self.numel = offset, shape, math.prod(shape)
+        self._group, self._shard_numel = group, shard_numel
+        # The elements that this rank keeps: ``span`` in the flat parameter, ``piece`` in the shard.
+        self.span = self.span_of(group.rank)
+        start = max(0, offset - group.rank * shard_numel)
         self.piece_numel = self.span.stop - self.span.start
         self.piece = slice(start, start + self.piece_numel)
 
     def span_of(self, rank: int) -> slice:
-        first = rank * self.chunk.shard_numel - self.offset
-        return slice(*(min(max(n, 0), self.numel) for n in (first, first + self.chunk.shard_numel)))
+        first = rank * self._shard_numel - self.offset
+        return slice(*(min(max(n, 0), self.numel) for n in (first, first + self._shard_numel)))
 
     def in_shard(self, part: slice) -> slice:
         """Return where a range of the flat parameter, within this rank's span, is stored."""
@@ -50,7 +40,7 @@ class Slot:
 
     def assemble(self, piece: Tensor, where: torch.device) -> Tensor:
         """Join every rank's piece into a new tensor shaped like the parameter. Collective."""
-        group: Group = self.chunk.group
+        group = self._group
         whole = torch.empty(self.numel, dtype=piece.dtype, device=where)
         whole[self.span] = piece
         for rank in range(group.size):
