@@ -164,6 +164,10 @@ class Engine:
     def trainable_slots(self) -> list[Slot]:
         return self.grad_store.slots
 
+    def compute_dtypes(self) -> set[torch.dtype]:
+        """Return the dtypes of the chunks' working weights."""
+        return {chunk.format.compute_dtype for chunk in self.chunks}
+
     def pin(self, chunk: Chunk) -> None:
         """Keep a chunk's whole weights on the device until ``unpin``."""
         with internals.plain_torch():
