@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from overbrim import lazy
 from overbrim.compat.devices import DeviceLike, resolve
-from overbrim.compat.launching import print_rank_0
-from overbrim.compat.layouts import Layout
+from overbrim.compat.distributed.d_tensor import Layout
+from overbrim.compat.distributed.initialize import print_rank_0
 from overbrim.errors import InvalidInput
 from overbrim.platform.torch_private import dispatch
 from overbrim.platform.torch_private.initializers import running_rejection_sampler

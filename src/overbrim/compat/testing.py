@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.multiprocessing
 
-from overbrim.compat.launching import free_port
+from overbrim.compat.distributed.initialize import free_port
 from overbrim.errors import InvalidInput
 
 _Function = Callable[..., Any]

@@ -1,1 +1,1 @@
-"""Data parallel, Gemini and Booster, on the engine."""
+"""``ColoDDP``, and Gemini on the engine."""

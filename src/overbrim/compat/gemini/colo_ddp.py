@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
-from overbrim.compat.process_group import ProcessGroup
+from overbrim.compat.distributed.process_group import ProcessGroup
 from overbrim.compat.wrappers import ModelWrapper
 from overbrim.distributed.buckets import Averager
 from overbrim.distributed.user_group import UserGroup

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from overbrim.compat.devices import DeviceLike
-from overbrim.compat.gemini.manager import ChunkManager, init_chunk_manager
+from overbrim.compat.gemini.chunk_manager import ChunkManager, init_chunk_manager
+from overbrim.compat.gemini.chunk_search import ChunkConfig
 from overbrim.compat.gemini.policies import GeminiManager
-from overbrim.compat.gemini.search import ChunkConfig
 from overbrim.compat.gemini.zero_ddp import ZeroDDP
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.errors import InvalidInput

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from overbrim.compat.building import Built
+from overbrim.compat.built_modules import Built
 from overbrim.compat.devices import DeviceLike, resolve
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.engine.params import registry

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from overbrim.compat.gemini.manager import ChunkManager
+from overbrim.compat.gemini.chunk_manager import ChunkManager
 from overbrim.errors import InvalidInput
 from overbrim.planner.fixed import FixedPlanner
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.compat.gemini.colo_ddp import ColoDDP, is_ignored
+from overbrim.compat.gemini.params_as_grads import GradientView
 from overbrim.compat.gemini.policies import GeminiManager
-from overbrim.compat.gemini.view import GradientView
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
 from overbrim.config import Config

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from overbrim.compat.sharding.saving import saving_notes
-from overbrim.compat.sharding.tensors import data_of
+from overbrim.compat.legacy_zero.saved_payloads import saving_notes
+from overbrim.compat.legacy_zero.tensors import data_of
 from overbrim.hooks import Handle, ModuleCall, on_modules
 from overbrim.platform.torch_private import internals
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overbrim.compat.sharding.tensors import ShardedTensor
+from overbrim.compat.legacy_zero.tensors import ShardedTensor
 from overbrim.errors import OverbrimError
 from overbrim.platform.torch_private import internals
 

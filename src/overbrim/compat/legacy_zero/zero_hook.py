@@ -8,10 +8,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from overbrim.compat.indexed_device import get_current_device
-from overbrim.compat.sharding.memstats import MemStatsCollector
-from overbrim.compat.sharding.op_hooks import BaseOpHook
-from overbrim.compat.sharding.strategies import BaseShardStrategy
-from overbrim.compat.sharding.tensors import col_attr, colo_model_data_tensor_move_inline, data_of
+from overbrim.compat.legacy_zero.memstats import MemStatsCollector
+from overbrim.compat.legacy_zero.op_hooks import BaseOpHook
+from overbrim.compat.legacy_zero.strategies import BaseShardStrategy
+from overbrim.compat.legacy_zero.tensors import (
+    col_attr,
+    colo_model_data_tensor_move_inline,
+    data_of,
+)
 from overbrim.errors import InvalidInput
 
 _Class = TypeVar("_Class", bound=type)

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from overbrim import lazy
 from overbrim.chunks.chunk import placeholder
-from overbrim.compat.building import Built
+from overbrim.compat.built_modules import Built
 from overbrim.compat.devices import DeviceLike, get_current_device, means_device_tier, resolve
-from overbrim.compat.sharding.strategies import BaseShardStrategy
-from overbrim.compat.sharding.tensors import ShardedParamV2, ShardedTensor, data_of
+from overbrim.compat.legacy_zero.strategies import BaseShardStrategy
+from overbrim.compat.legacy_zero.tensors import ShardedParamV2, ShardedTensor, data_of
 from overbrim.platform.torch_private import dispatch
 
 

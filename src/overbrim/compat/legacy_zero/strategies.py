@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch.distributed as dist
 
-from overbrim.compat.sharding.tensors import ShardedTensor
+from overbrim.compat.legacy_zero.tensors import ShardedTensor
 from overbrim.distributed.user_group import UserGroup
 
 _Group = dist.ProcessGroup | None

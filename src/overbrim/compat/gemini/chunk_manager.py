@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from overbrim.chunks.chunk import Chunk
 from overbrim.compat.devices import DeviceLike, get_current_device, resolve
-from overbrim.compat.gemini.search import ChunkConfig, search_chunk_configuration
-from overbrim.compat.gemini.view import GradientView
-from overbrim.compat.launching import print_rank_0
+from overbrim.compat.distributed.initialize import print_rank_0
+from overbrim.compat.gemini.chunk_search import ChunkConfig, search_chunk_configuration
+from overbrim.compat.gemini.params_as_grads import GradientView
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.engine.engine import Engine
 from overbrim.errors import InvalidInput

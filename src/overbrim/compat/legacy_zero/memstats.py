@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from overbrim.compat.sharding.tensors import live_params
+from overbrim.compat.legacy_zero.tensors import live_params
 
 
 class MemStatsCollector:

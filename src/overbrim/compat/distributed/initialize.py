@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from overbrim.compat import seeds
+from overbrim.compat.distributed import seeds
 from overbrim.distributed.rendezvous import join_at
 from overbrim.errors import InvalidInput, Unsupported
 

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from overbrim.compat.devices import DeviceLike
 from overbrim.compat.gemini import gemini_ddp
+from overbrim.compat.gemini.chunk_search import ChunkConfig
 from overbrim.compat.gemini.gemini_ddp import GeminiDDP
 from overbrim.compat.gemini.optimizer import GeminiOptimizer
-from overbrim.compat.gemini.search import ChunkConfig
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import InvalidInput

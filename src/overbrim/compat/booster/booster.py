@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from overbrim.compat.gemini import files
+from overbrim.compat.booster import checkpoint_io
+from overbrim.compat.booster.plugin import GeminiPlugin
 from overbrim.compat.gemini.optimizer import ZeroOptimizer
-from overbrim.compat.gemini.plugin import GeminiPlugin
 from overbrim.compat.gemini.zero_ddp import ZeroDDP
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.distributed.user_group import UserGroup
@@ -64,10 +64,10 @@ class Booster:
 
         def write() -> None:
             if not shard:
-                files.write_file(path, state, safe=use_safetensors)
+                checkpoint_io.write_file(path, state, safe=use_safetensors)
                 return
             name = _named("model.safetensors" if use_safetensors else "pytorch_model.bin", prefix)
-            files.write_shards(path, name, state, size_per_shard * 2**20)
+            checkpoint_io.write_shards(path, name, state, size_per_shard * 2**20)
             config: Any = getattr(model.module, "config", None)
             if hasattr(config, "save_pretrained"):  # With it, `from_pretrained` reads the folder.
                 config.save_pretrained(path)
@@ -75,7 +75,7 @@ class Booster:
         _on_rank_0(write, path)
 
     def load_model(self, model: nn.Module, checkpoint: _Path, strict: bool = True) -> None:
-        state = files.read(Path(checkpoint))
+        state = checkpoint_io.read(Path(checkpoint))
         # Transformers' files keep one name of a tied weight.
         named = list(model.named_parameters(remove_duplicate=False))
         saved = {id(param): state[name] for name, param in named if name in state}
@@ -98,24 +98,26 @@ class Booster:
 
         def write() -> None:
             if not shard:
-                files.write_file(path, state)
+                checkpoint_io.write_file(path, state)
                 return
             by_param, groups = state.pop("state"), _named("pytorch_optim_group.bin", prefix)
-            files.write_file(path / groups, state)
+            checkpoint_io.write_file(path / groups, state)
             name = _named("pytorch_optim.bin", prefix)
-            files.write_shards(path, name, by_param, size_per_shard * 2**20, param_groups=groups)
+            checkpoint_io.write_shards(
+                path, name, by_param, size_per_shard * 2**20, param_groups=groups
+            )
 
         _on_rank_0(write, path)
 
     def load_optimizer(self, optimizer: Optimizer, checkpoint: _Path) -> None:
-        optimizer.load_state_dict(files.read(Path(checkpoint), optimizer=True))
+        optimizer.load_state_dict(checkpoint_io.read(Path(checkpoint), optimizer=True))
 
     def save_lr_scheduler(self, lr_scheduler: LRScheduler, checkpoint: _Path) -> None:
         path = Path(checkpoint)
-        _on_rank_0(lambda: files.write_file(path, lr_scheduler.state_dict()), path)
+        _on_rank_0(lambda: checkpoint_io.write_file(path, lr_scheduler.state_dict()), path)
 
     def load_lr_scheduler(self, lr_scheduler: LRScheduler, checkpoint: _Path) -> None:
-        lr_scheduler.load_state_dict(files.read(Path(checkpoint)))
+        lr_scheduler.load_state_dict(checkpoint_io.read(Path(checkpoint)))
 
 
 def _check_boosted(given: object, kind: type) -> None:

@@ -14,13 +14,17 @@ from torch import Tensor, nn
 
 from overbrim.compat.devices import get_current_device
 from overbrim.compat.indexed_device import get_current_device as device_tier
+from overbrim.compat.legacy_zero.init_context import ZeroInitContext
+from overbrim.compat.legacy_zero.memstats import MemStatsCollector
+from overbrim.compat.legacy_zero.op_hooks import register_ophooks_recursively
+from overbrim.compat.legacy_zero.strategies import BaseShardStrategy
+from overbrim.compat.legacy_zero.tensors import (
+    col_attr,
+    colo_model_data_tensor_move_inline,
+    data_of,
+)
+from overbrim.compat.legacy_zero.zero_hook import OPHOOKS, park_gradient
 from overbrim.compat.options import refuse_unless_neutral
-from overbrim.compat.sharding.init_context import ZeroInitContext
-from overbrim.compat.sharding.memstats import MemStatsCollector
-from overbrim.compat.sharding.op_hooks import register_ophooks_recursively
-from overbrim.compat.sharding.strategies import BaseShardStrategy
-from overbrim.compat.sharding.tensors import col_attr, colo_model_data_tensor_move_inline, data_of
-from overbrim.compat.sharding.zero_hook import OPHOOKS, park_gradient
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
 from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import Unsupported

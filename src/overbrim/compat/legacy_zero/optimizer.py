@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overbrim.compat.devices import get_current_device
+from overbrim.compat.legacy_zero.model import ShardedModelV2
+from overbrim.compat.legacy_zero.tensors import col_attr
 from overbrim.compat.loss_scale import DynamicScale
-from overbrim.compat.sharding.model import ShardedModelV2
-from overbrim.compat.sharding.tensors import col_attr
 from overbrim.compat.wrappers import OptimizerWrapper
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.optim.support import is_elementwise

@@ -1,0 +1,1 @@
+"""``Booster``, its plugins and its checkpoint files."""

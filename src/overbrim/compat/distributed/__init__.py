@@ -1,0 +1,1 @@
+"""Launch, process groups, device meshes and seed modes."""
