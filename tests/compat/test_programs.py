@@ -10,7 +10,7 @@ import pytest
 pytestmark = pytest.mark.any_device
 
 PROGRAMS = Path(__file__).parent / "programs"
-BY_RANKS = {2: ["basics", "gemini", "sharding", "booster"], 4: ["mesh"]}
+BY_RANKS = {2: ["basics", "gemini", "legacy_zero", "booster"], 4: ["mesh"]}
 
 
 def functions(module, prefix):

@@ -13,6 +13,11 @@ _NEUTRAL = {"bias_correction": True, "nvme_offload_fraction": 0.0, "nvme_offload
 
 
 class CPUAdam(torch.optim.Adam):
+    """AdamW, or Adam with ``adamw_mode=False``. It runs wherever the parameters are.
+
+    ``bias_correction=False`` and the NVMe options raise ``Unsupported``.
+    """
+
     def __init__(
         self,
         model_params: ParamsT,
@@ -33,10 +38,12 @@ class CPUAdam(torch.optim.Adam):
 
 
 class HybridAdam(CPUAdam):
-    pass
+    """The same as ``CPUAdam``."""
 
 
 class FusedAdam(torch.optim.Adam):
+    """Like ``CPUAdam``, with ``amsgrad``. ``set_grad_none`` is the default of ``zero_grad``."""
+
     def __init__(
         self,
         params: ParamsT,

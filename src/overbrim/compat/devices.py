@@ -10,6 +10,7 @@ DeviceLike = torch.device | str | int
 
 
 def get_current_device() -> torch.device:
+    """Return this process's GPU, or the CPU if there is none."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")

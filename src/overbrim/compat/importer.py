@@ -15,7 +15,7 @@ from overbrim.compat.names import MODULES
 _OPEN_PACKAGE = "colossalai.engine.ophooks"
 
 
-def _outside(name: str) -> str:
+def _unsupported_message(name: str) -> str:
     return (
         f"{name} is outside the ColossalAI interface that Overbrim supports. "
         "Overbrim's docs/colossalai.md lists the supported names and their counterparts."
@@ -31,7 +31,7 @@ def spec_of(name: str) -> ModuleSpec | None:
         if (spec := PathFinder.find_spec(name, [folder])) is not None:
             return spec
     # Not ModuleNotFoundError: a ``from`` import would swallow that one.
-    raise ImportError(_outside(name), name=name)
+    raise ImportError(_unsupported_message(name), name=name)
 
 
 class _Loader:
@@ -45,9 +45,9 @@ class _Loader:
 
 def _resolve(module: ModuleType, name: str) -> Any:
     path = f"{module.__name__}.{name}"
-    if (home := MODULES[module.__name__].get(name)) is not None:
-        vars(module)[name] = getattr(importlib.import_module(f"overbrim.compat.{home}"), name)
+    if (source := MODULES[module.__name__].get(name)) is not None:
+        vars(module)[name] = getattr(importlib.import_module(f"overbrim.compat.{source}"), name)
         return vars(module)[name]
     if path in MODULES:
         return importlib.import_module(path)
-    raise AttributeError(_outside(path))
+    raise AttributeError(_unsupported_message(path))

@@ -34,5 +34,6 @@ class IndexedDevice(str):
 
 
 def get_current_device() -> IndexedDevice:
+    """Return this process's GPU, or the CPU, as a string that formats as its index."""
     has_gpu = torch.cuda.is_available()
     return IndexedDevice(f"cuda:{torch.cuda.current_device()}" if has_gpu else "cpu")

@@ -1,4 +1,4 @@
-"""``LazyInitContext`` and its two tensor classes, on the lazy recorder."""
+"""``LazyInitContext`` and its two tensor classes, on ``lazy_init``."""
 
 from __future__ import annotations
 
@@ -19,25 +19,25 @@ from overbrim.platform.torch_private import dispatch
 from overbrim.platform.torch_private.initializers import running_rejection_sampler
 
 
-def _nothing(*args: Any) -> None:
+def _no_op(*args: Any) -> None:
     pass
 
 
 class _MyTensor:
     """As ``tensor_cls``, it builds ordinary tensors."""
 
-    _pre_op_fn: ClassVar[Callable[..., Any]] = _nothing
+    _pre_op_fn: ClassVar[Callable[..., Any]] = _no_op
 
 
-class _StandsForLazy(type):
+class _LazyTensorMeta(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return lazy.is_lazy(instance)
 
 
-class LazyTensor(metaclass=_StandsForLazy):
+class LazyTensor(metaclass=_LazyTensorMeta):
     """Overbrim's lazy tensors count as its instances, and the callback stays off their class."""
 
-    _pre_op_fn: ClassVar[Callable[..., Any]] = _nothing
+    _pre_op_fn: ClassVar[Callable[..., Any]] = _no_op
 
 
 class _BeforeEachOp(dispatch.TorchDispatchMode):
@@ -51,7 +51,7 @@ class _BeforeEachOp(dispatch.TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if (callback := self._tensor_cls._pre_op_fn) is not _nothing:
+        if (callback := self._tensor_cls._pre_op_fn) is not _no_op:
             # A sampler counts as one op: reseeded inside, it would reject the same draw for ever.
             before, self._sampler = self._sampler, running_rejection_sampler()
             if self._sampler is None or self._sampler is not before:
@@ -61,6 +61,16 @@ class _BeforeEachOp(dispatch.TorchDispatchMode):
 
 
 class LazyInitContext:
+    """Modules built inside hold no values until ``materialize`` or ``distribute``.
+
+    ``tensor_cls=_MyTensor`` builds them eagerly, and any third class raises ``InvalidInput``. New
+    tensors default to ``default_device``.
+
+        with LazyInitContext() as context:
+            model = Net()
+        context.materialize(model)
+    """
+
     def __init__(self, tensor_cls: type = LazyTensor, default_device: DeviceLike | None = None):
         if tensor_cls not in (LazyTensor, _MyTensor):
             raise InvalidInput(f"tensor_cls is LazyTensor or _MyTensor, not {tensor_cls!r}.")
@@ -85,6 +95,7 @@ class LazyInitContext:
 
     @staticmethod
     def materialize(module: nn.Module, verbose: bool = False) -> nn.Module:
+        """Give every lazy tensor of ``module`` its values, in place, and return the module."""
         if verbose:
             _report(module)
         return lazy.materialize(module)

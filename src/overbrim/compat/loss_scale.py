@@ -1,4 +1,8 @@
-"""The old dynamic loss scale, with all its settings."""
+"""ColossalAI's dynamic loss scale.
+
+The engine's ``LossScale`` has fixed rules. Programs set each of these, so the wrappers keep the
+scale here, and ``ZeroDDP`` gives the engine its value before each backward.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,8 @@ from overbrim.errors import InvalidInput
 
 @dataclass
 class DynamicScale:
+    """It falls after overflows, and grows after ``growth_interval`` steps without one."""
+
     value: float
     min_scale: float = 1
     growth_factor: float = 2

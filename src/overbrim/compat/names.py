@@ -82,13 +82,13 @@ _TABLE = (
 
 def _modules() -> dict[str, dict[str, str]]:
     modules: dict[str, dict[str, str]] = {}
-    for home, names, places in _TABLE:
-        for place in places.split():
-            path = package = f"colossalai.{place}".rstrip(".")
+    for source, names, old_modules in _TABLE:
+        for old_module in old_modules.split():
+            path = package = f"colossalai.{old_module}".rstrip(".")
             while package:
                 modules.setdefault(package, {})
                 package = package.rpartition(".")[0]
-            modules[path] |= dict.fromkeys(names.split(), home)
+            modules[path] |= dict.fromkeys(names.split(), source)
     return modules
 
 

@@ -64,6 +64,7 @@ def rerun_on_exception(
 
 
 def rerun_if_address_is_in_use() -> Callable[[_Function], _Function]:
+    """Return a decorator that tries up to five times while the port is taken."""
     return rerun_on_exception(pattern="(?i).*address already in use")
 
 

@@ -1,85 +1,81 @@
-"""Flat shards of single tensors, on one of the user's own process groups."""
+"""``Group``'s collectives, run on one of the user's own process groups."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from overbrim.distributed.group import Group
 
-class UserGroup:
-    """``None`` is the default group, or this process alone if there is none."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self.group, started = group, dist.is_initialized()
-        self.rank, self.size = (
-            (dist.get_rank(group), dist.get_world_size(group)) if started else (0, 1)
-        )
-        self._backends = dist.get_backend_config(group) if started else ""
+class UserGroup(Group):
+    """A ``Group`` for collectives that must keep their order with the user's own.
 
-    def carrier(self, tensor: Tensor) -> torch.device:
-        """Return the device on which the group can send this tensor."""
+    ``None`` is the default group, or this process alone if there is none. It owns no connection,
+    and no state that changes. Collectives run on the caller's thread and stream.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup | None) -> None:
+        self.process_group, self._backends = process_group, ""
+        if dist.is_initialized():
+            super().__init__(dist.get_rank(process_group), dist.get_world_size(process_group))
+            self._backends = dist.get_backend_config(process_group)
+        else:
+            super().__init__()
+
+    def __reduce__(self) -> tuple[type[UserGroup], tuple[dist.ProcessGroup | None]]:
+        """Programs pickle the models that hold one, and ``Group`` holds a lambda."""
+        return UserGroup, (self.process_group,)
+
+    def collective_device(self, tensor: Tensor) -> torch.device:
+        """Return the device on which the group's back ends can send this tensor."""
         if self.size == 1 or f"{tensor.device.type}:" in self._backends:
             return tensor.device
         return torch.device("cpu" if "cpu:" in self._backends else "cuda")
 
-    def shard(self, whole: Tensor) -> Tensor:
-        """Return a copy of this rank's ceil(n / ranks) elements, padded with zeros."""
-        numel = -(-whole.numel() // self.size)
-        mine = whole.detach().reshape(-1)[self.rank * numel : (self.rank + 1) * numel]
-        return torch.cat([mine, mine.new_zeros(numel - len(mine))])
+    def all_gather(self, whole: Tensor) -> None:
+        if self.size > 1:
+            with self._staged(as_bytes(whole)) as staged:
+                parts = list(staged.view(self.size, -1))
+                dist.all_gather(parts, self.part(staged).clone(), self.process_group)
 
-    def gather(self, shards: Sequence[Tensor]) -> list[Tensor]:
-        """Join each tensor with the other ranks', flat, in one collective whatever the dtypes."""
-        if not shards:
-            return []
-        where = self.carrier(shards[0])
-        parts = [_bytes(shard).to(where) for shard in shards]
-        mine = parts[0] if len(parts) == 1 else torch.cat(parts)
-        rows = mine.expand(self.size, len(mine)).clone(memory_format=torch.contiguous_format)
-        if self.size > 1 and len(mine):
-            dist.all_gather(list(rows), mine, self.group)
-        wholes = []
-        for shard, block in zip(shards, rows.split([len(part) for part in parts], 1), strict=True):
-            # Each gets memory of its own, so that it is freed on its own.
-            wholes.append(shard.new_empty(self.size * shard.numel()))
-            _bytes(wholes[-1]).view(block.shape).copy_(block)
-        return wholes
+    def all_reduce(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            with self._staged(tensor) as staged:
+                dist.all_reduce(staged, group=self.process_group)
 
-    def mean_shard(self, whole: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return this rank's shard of the mean over the ranks, summed in ``dtype``."""
-        numel, where = -(-whole.numel() // self.size), self.carrier(whole)
-        rows = torch.zeros(self.size, numel, dtype=dtype, device=where)
-        rows.view(-1)[: whole.numel()] = whole.detach().reshape(-1)
-        if self.size > 1 and rows.is_cuda and "cuda:nccl" in self._backends:
-            mine = torch.empty_like(rows[0])
-            dist.reduce_scatter(mine, list(rows), group=self.group)
+    def reduce_scatter(self, whole: Tensor) -> None:
+        on_gpu = self.collective_device(whole).type == "cuda"
+        if self.size > 1 and on_gpu and "cuda:nccl" in self._backends:
+            parts = list(whole.to(self.collective_device(whole)).view(self.size, -1))
+            dist.reduce_scatter(mine := torch.empty_like(parts[0]), parts, group=self.process_group)
+            self.part(whole).copy_(mine)
         else:
-            mine = self.total(rows)[self.rank]
-        return (mine / self.size).to(whole.device)
+            self.all_reduce(whole)
 
-    def total(self, tensor: Tensor) -> Tensor:
-        """Return the sum over the ranks. ``tensor`` may be overwritten."""
-        if self.size == 1:
-            return tensor
-        dist.all_reduce(sent := tensor.to(self.carrier(tensor)), group=self.group)
-        return sent.to(tensor.device)
+    def broadcast(self, tensor: Tensor, root: int = 0) -> None:
+        if self.size > 1 and tensor.numel():
+            with self._staged(as_bytes(tensor)) as staged:
+                dist.broadcast(staged, group=self.process_group, group_src=root)
 
     def any(self, flag: bool) -> bool:
-        return bool(self.total(torch.tensor([int(flag)], device="cpu")))
+        """Return whether the flag is set on any rank. Collective."""
+        self.all_reduce(count := torch.tensor([int(flag)], device="cpu"))
+        return bool(count)
 
-    def first(self, tensor: Tensor) -> Tensor:
-        """Return a copy of the first rank's tensor."""
-        sent = tensor.detach().to(
-            self.carrier(tensor), copy=True, memory_format=torch.contiguous_format
-        )
-        if self.size > 1 and sent.numel():
-            dist.broadcast(_bytes(sent), group=self.group, group_src=0)
-        return sent.to(tensor.device)
+    @contextmanager
+    def _staged(self, tensor: Tensor) -> Iterator[Tensor]:
+        staged = tensor.to(self.collective_device(tensor))
+        yield staged
+        if staged is not tensor:
+            tensor.copy_(staged)
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return a tensor's bytes, flat. They are a view if it is contiguous."""
     flat = tensor.detach().contiguous()
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8)

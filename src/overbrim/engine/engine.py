@@ -283,6 +283,22 @@ class Engine:
         unmade = sum(chunk.shard.unallocated_device_bytes() for chunk in self.chunks)
         return self.tiers.on_device.used_bytes - unmade
 
+    def weight_bytes(self) -> tuple[int, int]:
+        """Return the bytes of this rank's working weights and masters: on the device, and off."""
+        on_device = elsewhere = 0
+        for chunk in self.chunks:
+            shard = chunk.shard
+            stored = shard.weights.nbytes + (
+                0 if shard.remainder is None else shard.remainder.nbytes
+            )
+            if shard.tier is Tier.DEVICE:
+                on_device += stored
+            else:
+                elsewhere += stored
+            if chunk.buffer is not None and not chunk.held_once:
+                on_device += chunk.nbytes
+        return on_device, elsewhere
+
     def stats(self) -> Stats:
         hosted = (s for s in self.grad_store.slots if s.chunk.shard.tier is Tier.HOST)
         return Stats(

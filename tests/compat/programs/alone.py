@@ -152,7 +152,7 @@ def test_op_hooks_reach_every_owner_of_parameters():
     events, model = [], nn.Sequential(common.Block(3), nn.ReLU())
     names = {module: name for name, module in model.named_modules()}
 
-    class Recorder(BaseOpHook):
+    class EventLog(BaseOpHook):
         def pre_fwd_exec(self, module, *args):
             events.append(f"{names[module]}(")
 
@@ -165,7 +165,7 @@ def test_op_hooks_reach_every_owner_of_parameters():
         def post_bwd_exec(self, module, input):
             events.append("]")
 
-    register_ophooks_recursively(model, [Recorder()])
+    register_ophooks_recursively(model, [EventLog()])
     model(torch.ones(2, 3)).sum().backward()
     assert "".join(events) == "0(0.norm()0.linear())0[0.linear[]0.norm[]]"
 

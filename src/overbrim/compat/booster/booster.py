@@ -23,6 +23,16 @@ _Path = str | os.PathLike[str]
 
 
 class Booster:
+    """Train through ``plugin``. All but a ``GeminiPlugin`` raise ``Unsupported``.
+
+    So do ``device`` and ``mixed_precision``, which the plugin chooses. A file that cannot be read
+    or written raises ``CheckpointError``.
+
+        booster = Booster(plugin=GeminiPlugin())
+        model, optimizer, *_ = booster.boost(model, optimizer)
+        booster.backward(loss, optimizer)
+    """
+
     def __init__(
         self, device: Any = None, mixed_precision: Any = None, plugin: GeminiPlugin | None = None
     ) -> None:
@@ -40,6 +50,7 @@ class Booster:
         dataloader: Any = None,
         lr_scheduler: Any = None,
     ) -> tuple[Any, ...]:
+        """Return the five arguments, with the model and the optimizer wrapped. Collective."""
         return *self.plugin.wrap(model, optimizer), criterion, dataloader, lr_scheduler
 
     def backward(self, loss: Tensor, optimizer: ZeroOptimizer) -> None:
@@ -57,7 +68,10 @@ class Booster:
         use_safetensors: bool = False,
         use_async: bool = False,
     ) -> None:
-        """No tensor is distributed, so ``gather_dtensor`` has nothing to do."""
+        """Write one file, or with ``shard`` a folder of files of about ``size_per_shard`` MiB.
+
+        No tensor is distributed, so ``gather_dtensor`` has nothing to do. ``use_async`` raises.
+        """
         _check_boosted(model, ZeroDDP)
         refuse_unless_neutral("save_model", {"use_async": use_async}, {"use_async": False})
         state, path = model.state_dict(), Path(checkpoint)
@@ -75,6 +89,7 @@ class Booster:
         _on_rank_0(write, path)
 
     def load_model(self, model: nn.Module, checkpoint: _Path, strict: bool = True) -> None:
+        """Load a file, an index, or a folder that holds one of them."""
         state = checkpoint_io.read(Path(checkpoint))
         # Transformers' files keep one name of a tied weight.
         named = list(model.named_parameters(remove_duplicate=False))
@@ -92,6 +107,7 @@ class Booster:
         size_per_shard: float = 1024,
         use_async: bool = False,
     ) -> None:
+        """Write the whole state. The arguments are those of ``save_model``."""
         _check_boosted(optimizer, ZeroOptimizer)
         refuse_unless_neutral("save_optimizer", {"use_async": use_async}, {"use_async": False})
         state, path = optimizer.state_dict(only_rank_0=True), Path(checkpoint)
@@ -132,12 +148,12 @@ def _named(name: str, prefix: str | None) -> str:
 
 def _on_rank_0(write: Callable[[], None], path: Path) -> None:
     """Every rank returns once the files are there, or raises."""
-    peers, failure = UserGroup(None), None
+    world, failure = UserGroup(None), None
     try:
-        if peers.rank == 0:
+        if world.rank == 0:
             write()
     except Exception as error:
         failure = error
-    if peers.any(failure is not None):
+    if world.any(failure is not None):
         reason = failure or "see rank 0's error"
         raise CheckpointError(f"Cannot write {path}: {reason}") from failure

@@ -1,4 +1,4 @@
-"""The old checkpoint layout: one file, or a folder of shards with an index."""
+"""ColossalAI's checkpoint files: one file, or a folder of shards with an index."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from overbrim.errors import CheckpointError
 from overbrim.platform.torch_private import internals
 
 
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
+def _write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """An interrupted save leaves the earlier file whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     write(unfinished := path.with_name(f".{path.name}.unfinished"))
@@ -25,11 +25,11 @@ def _replace(path: Path, write: Callable[[Path], object]) -> None:
 
 def write_file(path: Path, state: Mapping[Any, Any], *, safe: bool = False) -> None:
     if not safe:
-        _replace(path, lambda to: torch.save(state, to))
+        _write_atomically(path, lambda to: torch.save(state, to))
         return
     # safetensors refuses tied tensors.
-    apart = {key: t.clone(memory_format=torch.contiguous_format) for key, t in state.items()}
-    _replace(path, lambda to: safetensors.torch.save_file(apart, to, {"format": "pt"}))
+    untied = {key: t.clone(memory_format=torch.contiguous_format) for key, t in state.items()}
+    _write_atomically(path, lambda to: safetensors.torch.save_file(untied, to, {"format": "pt"}))
 
 
 def write_shards(
@@ -45,13 +45,15 @@ def write_shards(
             filled = 0
         shards[-1][key], filled, total = value, filled + nbytes, total + nbytes
     stem, suffix = os.path.splitext(name)
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         file = f"{stem}-{number:05d}-of-{len(shards):05d}{suffix}"
         write_file(folder / file, shard, safe=suffix == ".safetensors")
-        places |= dict.fromkeys(map(str, shard), file)
-    index = {"metadata": {"total_size": total, **metadata}, "weight_map": places}
-    _replace(folder / f"{name}.index.json", lambda to: to.write_text(json.dumps(index, indent=2)))
+        weight_map |= dict.fromkeys(map(str, shard), file)
+    index = {"metadata": {"total_size": total, **metadata}, "weight_map": weight_map}
+    _write_atomically(
+        folder / f"{name}.index.json", lambda to: to.write_text(json.dumps(index, indent=2))
+    )
 
 
 def _read_file(path: Path) -> dict[Any, Any]:
@@ -68,7 +70,7 @@ def _read_file(path: Path) -> dict[Any, Any]:
 def read(path: Path, *, optimizer: bool = False) -> dict[Any, Any]:
     """Read a file, an index, or a folder that holds one of them."""
     if path.is_dir():
-        path = _entry(path, optimizer)
+        path = _find_checkpoint(path, optimizer)
     if not path.name.endswith(".index.json"):
         return _read_file(path)
     index, state = json.loads(path.read_text()), dict[Any, Any]()
@@ -79,7 +81,7 @@ def read(path: Path, *, optimizer: bool = False) -> dict[Any, Any]:
     return {"state": state} | _read_file(path.parent / index["metadata"]["param_groups"])
 
 
-def _entry(folder: Path, optimizer: bool) -> Path:
+def _find_checkpoint(folder: Path, optimizer: bool) -> Path:
     found = [p for p in folder.glob("*.index.json") if ("pytorch_optim" in p.name) == optimizer]
     if not found and not optimizer:
         found = [*folder.glob("model.safetensors"), *folder.glob("pytorch_model.bin")][:1]

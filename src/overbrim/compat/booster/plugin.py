@@ -42,6 +42,12 @@ _NEUTRAL = gemini_ddp.NEUTRAL | {
 
 
 class GeminiPlugin:
+    """Takes the arguments of ``GeminiDDP`` and ``GeminiOptimizer``, for ``Booster.boost``.
+
+    ``precision`` is "fp16" or "bf16", and ``initial_scale`` defaults to 2**16. An option that
+    cannot be honoured, such as ``tp_size=2``, raises ``Unsupported``.
+    """
+
     def __init__(
         self,
         chunk_config_dict: ChunkConfig | None = None,
@@ -85,6 +91,6 @@ class GeminiPlugin:
         **options: Any,
     ) -> DataLoader[Any]:
         """Return a loader of this rank's share of the data."""
-        peers = UserGroup(None)
-        sampler = DistributedSampler[Any](dataset, peers.size, peers.rank, shuffle, seed)
+        world = UserGroup(None)
+        sampler = DistributedSampler[Any](dataset, world.size, world.rank, shuffle, seed)
         return DataLoader(dataset, batch_size, sampler=sampler, drop_last=drop_last, **options)

@@ -16,6 +16,11 @@ from overbrim.errors import InvalidInput
 
 
 class DeviceMesh:
+    """The ranks ``ids``, arranged in ``mesh_shape``, which they must fill exactly.
+
+    Its process group is made at once with ``init_process_group``, else when first needed.
+    """
+
     def __init__(
         self,
         ids: Tensor | Sequence[int],
@@ -26,16 +31,16 @@ class DeviceMesh:
         self.shape = self.mesh_shape = tuple(mesh_shape)
         if not len(set(self._ranks)) == len(self._ranks) == math.prod(self.shape):
             raise InvalidInput(f"The ranks {self._ranks} do not fill a mesh of shape {self.shape}.")
-        self._peers: UserGroup | None = None
+        self._group: UserGroup | None = None
         if init_process_group:
-            self.peers()
+            self.group()
 
-    def peers(self) -> UserGroup:
-        if self._peers is None:
+    def group(self) -> UserGroup:
+        if self._group is None:
             if not dist.is_initialized() and len(self._ranks) > 1:
                 raise InvalidInput("A DeviceMesh of several ranks needs colossalai.launch first.")
-            self._peers = UserGroup(own_group([self._ranks]) if dist.is_initialized() else None)
-        return self._peers
+            self._group = UserGroup(own_group([self._ranks]) if dist.is_initialized() else None)
+        return self._group
 
     def ranks(self) -> list[int]:
         """Return the ranks in their group's order."""
@@ -49,6 +54,11 @@ class DeviceMesh:
 
 
 class ShardingSpec:
+    """How a tensor of ``dim_size`` dimensions is cut: ``{tensor_dim: [mesh_axes]}``.
+
+    An unknown dimension, or an axis that is used twice, raises ``InvalidInput``.
+    """
+
     def __init__(
         self, dim_size: int, dim_partition_dict: Mapping[int, Sequence[int]] | None = None
     ) -> None:
@@ -64,6 +74,11 @@ class ShardingSpec:
 
 
 class Layout:
+    """Which slice of a tensor of ``entire_shape`` each rank holds, on ``device_type``.
+
+    A dimension that cannot be cut into equal slices raises ``InvalidInput``.
+    """
+
     def __init__(
         self,
         device_mesh: DeviceMesh,
@@ -108,7 +123,10 @@ class Layout:
 
 
 def to_global(local: Tensor, layout: Layout) -> Tensor:
-    """Return the whole tensor, on the device of ``local``. Collective."""
+    """Return the whole tensor, on the device of ``local``. Collective.
+
+    If ``local`` is not shaped like a slice of ``layout``, it raises ``InvalidInput``.
+    """
     whole, slices = local.new_empty(layout.entire_shape), layout.slices()
     if local.shape != whole[slices[0]].shape:
         raise InvalidInput(
@@ -117,7 +135,7 @@ def to_global(local: Tensor, layout: Layout) -> Tensor:
         )
     if local.shape == whole.shape:
         return whole.copy_(local.detach())
-    (joined,) = layout.device_mesh.peers().gather([local])
-    for index, part in zip(slices, joined.view(len(slices), *local.shape), strict=True):
+    parts = layout.device_mesh.group().exchange(local.detach())
+    for index, part in zip(slices, parts, strict=True):
         whole[index] = part
     return whole

@@ -19,12 +19,20 @@ from overbrim.errors import InvalidInput, Unsupported
 
 
 def launch(*args: Any, **kwargs: Any) -> None:
-    """``launch([config,] rank, world_size, host, port, backend, local_rank, seed, verbose)``."""
+    """``launch([config,] rank, world_size, host, port, backend, local_rank, seed, verbose)``.
+
+    Join the other ranks at ``host:port``, choose a GPU, seed all generators and make DATA the
+    current seed mode. ``config`` is a dict or a Python file; tensor or pipeline parallelism in it
+    raises ``Unsupported``.
+    """
     _launch(*_after_config(args, kwargs, omitted=not args or isinstance(args[0], int)), **kwargs)
 
 
 def launch_from_torch(*args: Any, **kwargs: Any) -> None:
-    """``launch_from_torch([config,] backend, seed, verbose)``, under ``torchrun``."""
+    """``launch_from_torch([config,] backend, seed, verbose)``: ``launch`` under ``torchrun``.
+
+    Without torchrun's environment variables it raises ``InvalidInput``.
+    """
     omitted = not args or (isinstance(args[0], str) and args[0] in dist.Backend.backend_list)
     _launch_from_torch(*_after_config(args, kwargs, omitted=omitted), **kwargs)
 
@@ -90,12 +98,14 @@ def _launch_from_torch(backend: str = "nccl", seed: int = 1024, verbose: bool = 
 
 
 def free_port() -> int:
+    """Return a port that is free on this machine now."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 def print_rank_0(msg: object, logger: Any = None) -> None:
+    """On rank 0, print ``msg``, or give it to ``logger.info``."""
     if dist.is_initialized() and dist.get_rank() != 0:
         return
     if logger is None:

@@ -13,26 +13,30 @@ from overbrim.errors import InvalidInput
 _made = weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]]()
 
 
-def own_group(lines: Sequence[Sequence[int]]) -> dist.ProcessGroup | None:
-    """Make a torch group of each line of ranks, and return this rank's. Collective."""
+def own_group(rank_lists: Sequence[Sequence[int]]) -> dist.ProcessGroup | None:
+    """Make a torch group of each list of ranks, and return this rank's. Collective."""
     world, me = dist.group.WORLD, dist.get_rank()
     assert world is not None
     made = _made.setdefault(world, {})
     # Ranks outside a partial grid do not make this call, so nobody may wait for them.
-    partial = sum(map(len, lines)) < world.size()
+    partial = sum(map(len, rank_lists)) < world.size()
     found = None
-    for line in (tuple(sorted(line)) for line in lines):
-        if len(line) == world.size():
+    for ranks in (tuple(sorted(ranks)) for ranks in rank_lists):
+        if len(ranks) == world.size():
             return world
-        if line not in made and (me in line or not partial):
-            made[line] = dist.new_group(line, use_local_synchronization=partial)
-        if me in line:
-            found = made[line]
+        if ranks not in made and (me in ranks or not partial):
+            made[ranks] = dist.new_group(ranks, use_local_synchronization=partial)
+        if me in ranks:
+            found = made[ranks]
     return found
 
 
 class ProcessGroup:
-    """Neighbouring ranks are tensor parallel. Collective."""
+    """A grid of ``ranks`` (all by default), in which neighbours are tensor parallel. Collective.
+
+    With no degree given, all are data parallel. Degrees that do not fill the grid, or a ``rank``
+    that is not the caller's, raise ``InvalidInput``.
+    """
 
     def __init__(
         self,

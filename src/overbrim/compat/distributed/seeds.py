@@ -1,4 +1,4 @@
-"""Seed modes, as named random streams, and ``checkpoint``."""
+"""Seed modes, as named generator states of ``overbrim.rng``, and ``checkpoint``."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from overbrim.errors import InvalidInput
 
 
 class ParallelMode(enum.Enum):
+    """The seed modes. Each has a generator state of its own."""
+
     GLOBAL = "global"
     DATA = "data"
     MODEL = "model"
@@ -25,15 +27,15 @@ class ParallelMode(enum.Enum):
     SEQUENCE = "sequence"
 
 
-_STREAMS = {mode: f"colossalai.{mode.name}" for mode in ParallelMode}
+_RNG_NAMES = {mode: f"colossalai.{mode.name}" for mode in ParallelMode}
 
 
-def _stream(mode: ParallelMode, *, must_exist: bool = True) -> str:
+def _rng_name(mode: ParallelMode, *, must_exist: bool = True) -> str:
     if not isinstance(mode, ParallelMode):
         raise InvalidInput(f"A seed mode is a ParallelMode, not {mode!r}.")
-    if must_exist and _STREAMS[mode] not in rng_state.names():
+    if must_exist and _RNG_NAMES[mode] not in rng_state.names():
         raise InvalidInput(f"{mode} has no seed. Call add_seed({mode}, seed) first.")
-    return _STREAMS[mode]
+    return _RNG_NAMES[mode]
 
 
 def _switch(name: str | None) -> None:
@@ -45,7 +47,8 @@ def _switch(name: str | None) -> None:
 
 
 def add_seed(mode: ParallelMode, seed: int, overwrite: bool = False) -> None:
-    name = _stream(mode, must_exist=False)
+    """Seed ``mode``. If it has a seed, this raises ``InvalidInput`` unless ``overwrite``."""
+    name = _rng_name(mode, must_exist=False)
     if name in rng_state.names() and not overwrite:
         raise InvalidInput(f"{mode} has a seed already. Pass overwrite=True, or reset_seeds().")
     # The current mode is the live generator, which adding leaves alone.
@@ -54,11 +57,16 @@ def add_seed(mode: ParallelMode, seed: int, overwrite: bool = False) -> None:
 
 
 def set_mode(mode: ParallelMode) -> None:
-    _switch(_stream(mode))
+    """Store the live generator state under the current mode, and load that of ``mode``.
+
+    A mode without a seed raises ``InvalidInput``.
+    """
+    _switch(_rng_name(mode))
 
 
 @contextmanager
 def seed(mode: ParallelMode) -> Iterator[None]:
+    """``set_mode(mode)`` for a block."""
     before = rng_state.current()
     set_mode(mode)
     try:
@@ -69,6 +77,8 @@ def seed(mode: ParallelMode) -> Iterator[None]:
 
 
 def with_seed(func: Callable[..., Any], mode: ParallelMode) -> Callable[..., Any]:
+    """Return a function that runs ``func`` inside ``seed(mode)``."""
+
     @functools.wraps(func)
     def seeded(*args: Any, **kwargs: Any) -> Any:
         with seed(mode):
@@ -78,22 +88,28 @@ def with_seed(func: Callable[..., Any], mode: ParallelMode) -> Callable[..., Any
 
 
 def reset_seeds() -> None:
+    """Forget all modes, and which one is current."""
     rng_state.reset()
 
 
 def get_current_mode() -> ParallelMode | None:
-    return next((mode for mode, name in _STREAMS.items() if name == rng_state.current()), None)
+    """Return the current mode, or None if none was set."""
+    return next((mode for mode, name in _RNG_NAMES.items() if name == rng_state.current()), None)
 
 
 def get_states(copy: bool = False) -> dict[ParallelMode, Tensor]:
     """Return each mode's generator state. They are copies, whatever ``copy`` says."""
     states, kind = rng_state.snapshot(), "cuda" if torch.cuda.is_available() else "cpu"
-    keys = {mode: f"{kind}/{name}" for mode, name in _STREAMS.items()}
+    keys = {mode: f"{kind}/{name}" for mode, name in _RNG_NAMES.items()}
     return {mode: states[key] for mode, key in keys.items() if key in states}
 
 
 def checkpoint(
     function: Callable[..., Any], activation_offload: bool, *args: Any, use_reentrant: bool = True
 ) -> Any:
-    """``recompute`` does all that either of the old variants could, so it serves both."""
+    """Return ``function(*args)``, and run it again in backward rather than keep its activations.
+
+    ``activation_offload`` keeps its saved inputs on the host. ``use_reentrant`` changes nothing:
+    ``recompute`` does all that either variant could.
+    """
     return recompute(function, *args, offload=bool(activation_offload))

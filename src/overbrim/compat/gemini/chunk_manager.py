@@ -1,4 +1,4 @@
-"""``ChunkManager``: settings until a model is wrapped, then a window on the engine's chunks."""
+"""``ChunkManager``: settings until a model is wrapped, then access to the engine's chunks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from overbrim.chunks.chunk import Chunk
 from overbrim.compat.devices import DeviceLike, get_current_device, resolve
 from overbrim.compat.distributed.initialize import print_rank_0
 from overbrim.compat.gemini.chunk_search import ChunkConfig, search_chunk_configuration
-from overbrim.compat.gemini.params_as_grads import GradientView
+from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.engine.engine import Engine
 from overbrim.errors import InvalidInput
@@ -44,15 +44,20 @@ class ManagedChunk:
 
     @property
     def device_type(self) -> str:
-        return "cuda" if self.is_gathered or self.chunk.shard.tier is Tier.DEVICE else "cpu"
+        return "cuda" if self.is_gathered or self.chunk.placement.tier is Tier.DEVICE else "cpu"
 
     def get_tensors(self) -> list[nn.Parameter]:
         return [slot.param for slot in self.chunk.slots]
 
 
 class ChunkManager:
+    """The chunks of one ``ZeroDDP``. ``config`` is what ``search_chunk_configuration`` gives.
+
+    ``init_device`` changes nothing, since chunks are filled where the policy keeps them. Only the
+    training thread calls it. The engine holds one pin on each chunk in ``accessed``.
+    """
+
     def __init__(self, config: ChunkConfig, init_device: DeviceLike | None = None) -> None:
-        """Chunks are filled where the policy keeps them, so none waits on ``init_device``."""
         self.config = {degree: dict(settings) for degree, settings in config.items()}
         self.device = get_current_device() if init_device is None else resolve(init_device)
         self.accessed: set[Chunk] = set()
@@ -72,16 +77,17 @@ class ChunkManager:
             raise InvalidInput(f"A chunk configuration has no setting {min(unknown)!r}.")
         return int(settings["chunk_size"]), bool(settings.get("keep_gathered", False))
 
-    def serve(self, engine: Engine, view: GradientView, *, keeps_idle: bool) -> None:
-        self._engine, self._view, self._keeps_idle = engine, view, keeps_idle
+    def attach(self, engine: Engine, as_grads: ParamsAsGrads, *, keeps_idle: bool) -> None:
+        self._engine, self._as_grads, self._keeps_idle = engine, as_grads, keeps_idle
 
     def get_chunk(self, tensor: Tensor) -> ManagedChunk:
-        if self._engine is None or id(tensor) not in self._engine.slots:
+        """Return a parameter's chunk. An ignored or unknown one raises ``InvalidInput``."""
+        if self._engine is None or (slot := self._engine.slot_of(tensor)) is None:
             raise InvalidInput(
                 "This tensor is in no chunk: it is ignored, or its model is not wrapped with "
                 "this ChunkManager."
             )
-        return ManagedChunk(self, self._engine.slots[id(tensor)].chunk)
+        return ManagedChunk(self, slot.chunk)
 
     def get_chunks(self, params: Iterable[Tensor]) -> tuple[ManagedChunk, ...]:
         return tuple(dict.fromkeys(map(self.get_chunk, params)))
@@ -93,14 +99,15 @@ class ChunkManager:
             self._engine.pin(chunk.chunk)
             self.accessed.add(chunk.chunk)
             self.evict_idle()
-        self._view.gather([chunk.chunk])
+        self._as_grads.gather([chunk.chunk])
 
     def release_chunk(self, chunk: ManagedChunk) -> None:
+        """Undo ``access_chunk``, and keep what was written to its gradients."""
         if self._engine is not None and chunk.chunk in self.accessed:
             self.accessed.remove(chunk.chunk)
             self._engine.unpin(chunk.chunk)
             if not chunk.keep_gathered:
-                self._view.scatter([chunk.chunk])
+                self._as_grads.scatter([chunk.chunk])
             self.evict_idle()
 
     def release_all(self) -> None:
@@ -113,22 +120,15 @@ class ChunkManager:
 
     @property
     def accessed_mem(self) -> int:
-        chunks = self._engine.chunks if self._engine else ()
+        """Return the bytes of the chunks that are accessed or kept gathered."""
+        chunks = {slot.chunk for slot in self._engine.all_slots()} if self._engine else ()
         return sum(chunk.nbytes for chunk in chunks if chunk.resident or chunk in self.accessed)
 
     @property
     def total_mem(self) -> dict[str, int]:
         """Return the bytes of this rank's working weights and masters, by tier."""
-        total = {"cpu": 0, "cuda": 0}
-        for chunk in self._engine.chunks if self._engine else ():
-            shard = chunk.shard
-            stored = shard.weights.nbytes + (
-                0 if shard.remainder is None else shard.remainder.nbytes
-            )
-            total["cuda" if shard.tier is Tier.DEVICE else "cpu"] += stored
-            if chunk.buffer is not None and not chunk.held_once:
-                total["cuda"] += chunk.nbytes
-        return total
+        device, host = (0, 0) if self._engine is None else self._engine.weight_bytes()
+        return {"cpu": host, "cuda": device}
 
 
 def init_chunk_manager(
@@ -140,6 +140,10 @@ def init_chunk_manager(
     filter_exlarge_params: bool | None = None,
     **later_spellings: Any,
 ) -> ChunkManager:
+    """Return a ``ChunkManager`` with the result of ``search_chunk_configuration`` for ``model``.
+
+    ``hidden_dim`` is the search interval, 1024 by default. The range and the minimum default to 32.
+    """
     search_range_mb = later_spellings.pop("search_range_m", search_range_mb)
     min_chunk_size_mb = later_spellings.pop("min_chunk_size_m", min_chunk_size_mb)
     verbose = later_spellings.pop("verbose", False)

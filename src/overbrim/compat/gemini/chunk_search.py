@@ -21,7 +21,13 @@ def search_chunk_configuration(
     min_chunk_size_mb: float = 32,
     filter_exlarge_params: bool = True,
 ) -> tuple[ChunkConfig, int]:
-    """Return ``({dp_degree: {"chunk_size", "keep_gathered"}}, elements of padding)``."""
+    """Return ``({dp_degree: {"chunk_size", "keep_gathered"}}, elements of padding)``.
+
+    It tries sizes ``search_interval_byte`` apart over ``search_range_mb``, from the larger of
+    ``min_chunk_size_mb`` and the largest parameter. "mb" is 2**20 elements.
+    ``filter_exlarge_params`` leaves out those more than three deviations above the mean. A negative
+    size or an interval under 1 raises ``InvalidInput``.
+    """
     if search_range_mb < 0 or min_chunk_size_mb < 0 or search_interval_byte < 1:
         raise InvalidInput("A chunk search needs a positive interval, and no negative size.")
     sizes = np.array([p.numel() for p in model.parameters() if not is_ignored(p)], dtype=np.int64)

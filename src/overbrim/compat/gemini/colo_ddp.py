@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from overbrim import lazy
 from overbrim.compat.distributed.process_group import ProcessGroup
 from overbrim.compat.wrappers import ModelWrapper
-from overbrim.distributed.buckets import Averager
+from overbrim.distributed.buckets import BucketedAllReduce
 from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import InvalidInput, Unsupported
 
@@ -23,6 +23,16 @@ def is_ignored(param: Tensor) -> bool:
 
 
 class ColoDDP(ModelWrapper):
+    """Data parallel over ``process_group``, starting from its first rank's weights and buffers.
+
+    Gradients are averaged in buckets of ``bucket_cap_mb``. ``rebuild_bucket`` changes nothing,
+    since buckets hold memory only during a backward. With several ranks, a plain
+    ``loss.backward()`` raises ``Unsupported``.
+
+        model = ColoDDP(module, ProcessGroup())
+        model.backward(model(batch).sum())
+    """
+
     def __init__(
         self,
         module: nn.Module,
@@ -30,19 +40,19 @@ class ColoDDP(ModelWrapper):
         bucket_cap_mb: float = 25,
         rebuild_bucket: bool = True,
     ) -> None:
-        """``rebuild_bucket`` changes nothing: buckets hold memory only during a backward."""
         super().__init__(module)
         if not isinstance(process_group, ProcessGroup):
             raise InvalidInput("ColoDDP takes a colossalai.tensor.ProcessGroup as process_group.")
         self.process_group, self._bucket_bytes = process_group, bucket_cap_mb * 2**20
-        self._peers = UserGroup(process_group.dp_process_group())
+        self._group = UserGroup(process_group.dp_process_group())
         self._in_backward = False
         self._managed = [p for p in lazy.materialize(module).parameters() if not is_ignored(p)]
         with torch.no_grad():
             for tensor in (*self._managed, *module.buffers()):
-                if not torch.equal(first := self._peers.first(tensor), tensor):
+                self._group.broadcast(first := tensor.clone(memory_format=torch.contiguous_format))
+                if not torch.equal(first, tensor):
                     tensor.copy_(first)
-        if self._peers.size > 1:
+        if self._group.size > 1:
             check = partial(_check_backward, weakref.ref(self))
             for param in (param for param in self._managed if param.requires_grad):
                 param.register_post_accumulate_grad_hook(check)
@@ -57,10 +67,11 @@ class ColoDDP(ModelWrapper):
         return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor) -> None:
+        """Leave in each ``.grad`` the mean over the ranks. Collective."""
         params = [param for param in self._managed if param.requires_grad]
         self._in_backward = True
         try:
-            with Averager(params, self._peers, self._bucket_bytes).backward():
+            with BucketedAllReduce(params, self._group, self._bucket_bytes).backward():
                 loss.backward()
         finally:
             self._in_backward = False

@@ -36,6 +36,14 @@ ALWAYS_ON = ("enable_gradient_accumulation", "enable_async_reduce", "max_prefetc
 
 
 class GeminiDDP(ZeroDDP):
+    """A ``ZeroDDP`` that takes the arguments of ``ChunkManager`` and ``GeminiManager`` itself.
+
+    Without ``chunk_config_dict`` it searches for a chunk size. ``device`` is the earlier name of
+    ``chunk_init_device``. An option that cannot be honoured raises ``Unsupported``.
+
+        model = GeminiDDP(module, placement_policy="auto")
+    """
+
     def __init__(
         self,
         module: nn.Module,
@@ -52,7 +60,6 @@ class GeminiDDP(ZeroDDP):
         device: DeviceLike | None = None,
         **options: Any,
     ) -> None:
-        """``device`` is the earlier name of ``chunk_init_device``."""
         search = {name: options.pop(name) for name in SEARCH_OPTIONS if name in options}
         options = {name: value for name, value in options.items() if name not in ALWAYS_ON}
         refuse_unless_neutral("GeminiDDP", options, NEUTRAL)

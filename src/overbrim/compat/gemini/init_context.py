@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from overbrim.compat.built_modules import Built
+from overbrim.compat.built_modules import BuiltModules
 from overbrim.compat.devices import DeviceLike, resolve
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.engine.params import registry
@@ -17,7 +17,11 @@ _NEUTRAL = {"default_pg": None, "default_dist_spec": None, "lazy_memory_allocate
 
 
 class ColoInitContext:
-    """Tensors move as the context ends, so a seed gives the values that it gives without it."""
+    """Move the parameters and buffers built inside to ``device``, and cast floats to ``dtype``.
+
+    They move as the context ends, so a seed gives the values that it gives without it. An option
+    for tensor parallelism raises ``Unsupported``.
+    """
 
     def __init__(
         self, device: DeviceLike = "cpu", dtype: torch.dtype = torch.float32, **options: Any
@@ -27,25 +31,25 @@ class ColoInitContext:
 
     def __enter__(self) -> Self:
         self._as_built: dict[tuple[int, str], tuple[torch.device, torch.dtype]] = {}
-        self._built, self._stack = Built(self._note), ExitStack()
-        self._stack.enter_context(self._built.watching())
+        self._built, self._stack = BuiltModules(self._record), ExitStack()
+        self._stack.enter_context(self._built.collecting())
         return self
 
-    def _note(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+    def _record(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         self._as_built[id(module), name] = tensor.device, tensor.dtype
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self._stack.close()
         if error_type is not None:
             return
-        for module in self._built.together().modules():
+        for module in self._built.as_one_module().modules():
             own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
             for name, tensor in own:
                 if id(tensor) not in registry.by_param and not nn.parameter.is_lazy(tensor):
-                    self._land(tensor, self._as_built.get((id(module), name)))
+                    self._move(tensor, self._as_built.get((id(module), name)))
 
-    def _land(self, tensor: Tensor, as_built: tuple[torch.device, torch.dtype] | None) -> None:
-        """In place, which keeps ties. A later ``.cuda()`` or ``.half()`` inside stands."""
+    def _move(self, tensor: Tensor, as_built: tuple[torch.device, torch.dtype] | None) -> None:
+        """In place, which keeps ties. A later ``.cuda()`` or ``.half()`` inside is kept."""
         device, dtype = as_built or (tensor.device, tensor.dtype)
         cast = tensor.dtype == dtype and tensor.is_floating_point()
         tensor.data = tensor.data.to(

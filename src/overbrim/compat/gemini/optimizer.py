@@ -20,6 +20,17 @@ _NEUTRAL = {"verbose": False, "tp_group": None, "params_info": None}
 
 
 class ZeroOptimizer(OptimizerWrapper):
+    """Make ``optim`` the one optimizer of ``module``; a second raises ``InvalidInput``.
+
+    The arguments from ``initial_scale`` to ``max_scale`` set fp16's dynamic loss scale.
+    ``clipping_norm``, or ``max_norm``, clips before each step. ``gpu_margin_mem_ratio`` changes
+    nothing: the policy ``auto`` gives all spare device memory to state.
+
+        optimizer = ZeroOptimizer(HybridAdam(model.parameters()), model)
+        optimizer.backward(loss)
+        optimizer.step()
+    """
+
     def __init__(
         self,
         optim: Optimizer,
@@ -38,7 +49,6 @@ class ZeroOptimizer(OptimizerWrapper):
         max_norm: float = 0.0,
         **options: Any,
     ) -> None:
-        """The policy ``auto`` gives all spare device memory to state, whatever the margin ratio."""
         refuse_unless_neutral(type(self).__name__, options, _NEUTRAL)
         if not isinstance(module, ZeroDDP):
             raise InvalidInput(f"{type(self).__name__} takes an optimizer, then a ZeroDDP.")
@@ -49,7 +59,8 @@ class ZeroOptimizer(OptimizerWrapper):
             raise InvalidInput(f"The clipping norm {self.max_norm} must not be negative.")
         rules = min_scale, growth_factor, backoff_factor, growth_interval, hysteresis, max_scale
         scale = DynamicScale(initial_scale, *rules)
-        super().__init__(optim, None if module.engine.scale is None else scale)
+        self._engine = module.engine
+        super().__init__(optim, None if self._engine.loss_scale_state() is None else scale)
         module.attach(optim)
 
     def backward(self, loss: Tensor, **options: Any) -> None:
@@ -66,26 +77,26 @@ class ZeroOptimizer(OptimizerWrapper):
         if self.max_norm:
             params = [param for group in self.param_groups for param in group["params"]]
             torch.nn.utils.clip_grad_norm_(params, self.max_norm, self.norm_type)
-        skipped = self.module.engine.skipped_steps
+        skipped = self._engine.skipped_steps
         with warnings.catch_warnings():
             if self._scale is not None:  # The first scale is meant to overflow.
                 warnings.filterwarnings("ignore", "The gradient of .* is not finite")
             self.optim.step()
         if self._scale is not None:
-            self._scale.update(overflowed=self.module.engine.skipped_steps > skipped)
+            self._scale.update(overflowed=self._engine.skipped_steps > skipped)
         self.zero_grad()
         return loss
 
     def state_dict(self, only_rank_0: bool = False) -> dict[str, Any]:
         """Return the whole state, on the CPU. Collective."""
-        with self.module.gradient_view.suspended():
+        with self.module.as_grads.suspended():
             state = super().state_dict()
-        return state | {"state": {}} if only_rank_0 and self.module.engine.rank else state
+        return state | {"state": {}} if only_rank_0 and self._engine.rank else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        with self.module.gradient_view.suspended():
+        with self.module.as_grads.suspended():
             super().load_state_dict(state_dict)
 
 
 class GeminiOptimizer(ZeroOptimizer):
-    pass
+    """The later name of ``ZeroOptimizer``."""

@@ -1,6 +1,6 @@
 """From backward until the step, a parameter reads as its gradient, as Gemini's did.
 
-No memory changes hands: the parameter wears a class that stands its gradient in for it.
+No memory is overwritten: the parameter gets a subclass that passes its gradient to each operation.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ _NEEDS_NO_VALUES |= {torch.empty_like, torch.zeros_like, torch.ones_like, torch.
 _ALIASES = {Tensor.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
-_views = weakref.WeakValueDictionary[int, "GradientView"]()
+_by_param = weakref.WeakValueDictionary[int, "ParamsAsGrads"]()
 
 
 class _ReadsAsGradient(fetch_on_use.FetchOnUse):
-    """A ``Guarded`` that is its own plain class, so the engine's dressing leaves it on."""
+    """It is its own ``plain`` class, so the engine keeps it as fetch-on-use goes on and off."""
 
-    usual: type[nn.Parameter]
+    original: type[nn.Parameter]
 
     @classmethod
     def __torch_function__(
@@ -40,9 +40,9 @@ class _ReadsAsGradient(fetch_on_use.FetchOnUse):
         if func in _NEEDS_NO_VALUES:
             with internals.no_subclasses():
                 return func(*args, **(kwargs or {}))
-        # Collectives need memory, which the engine's handle of a gradient does not have.
-        real = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
-        value_of = functools.partial(_value_of, real=real)
+        # Collectives need memory, which a ShardedGrad does not have.
+        needs_memory = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
+        value_of = functools.partial(_value_of, needs_memory=needs_memory)
         values, named = internals.tree_map_only(_ReadsAsGradient, value_of, (args, kwargs or {}))
         if values and values[0] is not args[0]:
             if func in _ALIASES:
@@ -52,53 +52,60 @@ class _ReadsAsGradient(fetch_on_use.FetchOnUse):
         return func(*values, **named)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return memo.setdefault(id(self), self.usual(self.clone(), self.requires_grad))
+        return memo.setdefault(id(self), self.original(self.clone(), self.requires_grad))
 
     def __copy__(self) -> nn.Parameter:
-        return self.usual(self.clone(), self.requires_grad)
+        return self.original(self.clone(), self.requires_grad)
 
 
 @functools.cache
-def _reading_class(usual: type[nn.Parameter]) -> type[_ReadsAsGradient]:
-    bases = (_ReadsAsGradient,) if usual is nn.Parameter else (_ReadsAsGradient, usual)
-    kind: Any = type(usual.__name__, bases, {"usual": usual})
+def _reading_class(original: type[nn.Parameter]) -> type[_ReadsAsGradient]:
+    bases = (_ReadsAsGradient,) if original is nn.Parameter else (_ReadsAsGradient, original)
+    kind: Any = type(original.__name__, bases, {"original": original})
     kind.plain = kind
     return kind
 
 
-def _value_of(param: nn.Parameter, *, real: bool) -> Tensor:
+def _value_of(param: nn.Parameter, *, needs_memory: bool) -> Tensor:
     slot = registry.slot_of(param)
-    view = _views[id(param)]
+    owner = _by_param[id(param)]
     if internals.backward_id() >= 0:  # A plain backward has begun, and recomputes.
-        view.close()
+        owner.close()
         return param
-    return view.gradient(slot, real=real)
+    return owner.gradient(slot, needs_memory=needs_memory)
 
 
-class GradientView:
+class ParamsAsGrads:
+    """Switches one model's trainable parameters between reading as weights and as gradients.
+
+    The training thread calls it. Autograd's thread only closes it, during a plain backward that the
+    training thread waits for. While it is open and not suspended, every trainable parameter has the
+    subclass. Whole copies of gradients exist only while it is open.
+    """
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._slots = engine, engine.trainable_slots()
         self._open = False
         self._copies: dict[Slot, tuple[Tensor, int]] = {}  # each with its version when made
-        _views.update({id(slot.param): self for slot in self._slots})
+        _by_param.update({id(slot.param): self for slot in self._slots})
 
     def open(self) -> None:
         self._open = True
-        self._dress(True)
+        self._set_classes(True)
 
     def close(self) -> None:
         if self._open:
             self._open = False
-            self._dress(False)
-            self.scatter(self._engine.chunks)
+            self._set_classes(False)
+            self.scatter(dict.fromkeys(slot.chunk for slot in self._engine.all_slots()))
 
     def suspend(self, *_: object) -> None:
         if self._open:
-            self._dress(False)
+            self._set_classes(False)
 
     def resume(self, *_: object) -> None:
         if self._open:
-            self._dress(True)
+            self._set_classes(True)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -108,25 +115,25 @@ class GradientView:
         finally:
             self.resume()
 
-    def _dress(self, reading: bool) -> None:
+    def _set_classes(self, reading: bool) -> None:
         for slot in self._slots:
             param, kind = slot.param, type(slot.param)
             if issubclass(kind, _ReadsAsGradient) and not reading:
-                param.__class__ = kind.usual
+                param.__class__ = kind.original
                 if self._engine.fetches_on_use(slot.chunk):
                     fetch_on_use.enable_fetch_on_use(param)
             elif reading and not issubclass(kind, _ReadsAsGradient):
                 fetch_on_use.disable_fetch_on_use(param)
                 param.__class__ = _reading_class(type(param))
 
-    def gradient(self, slot: Slot, *, real: bool) -> Tensor:
+    def gradient(self, slot: Slot, *, needs_memory: bool) -> Tensor:
         """Collective, unless the chunk was gathered."""
         grad = slot.param.grad
         if grad is None:
             return slot.param.new_zeros(slot.shape)
         if slot in self._copies:
             return self._copies[slot][0]
-        return grad.clone() if real else grad
+        return grad.clone() if needs_memory else grad
 
     def gather(self, chunks: Iterable[Chunk]) -> None:
         """Make whole copies of these gradients, which one rank can then read alone. Collective."""

@@ -25,6 +25,12 @@ class Fractions:
 
 
 class GeminiManager:
+    """Where the chunks of ``chunk_manager`` live: cuda, cpu, auto, const or static.
+
+    ``placement_policy`` is another name for ``policy``. Only ``static`` takes the three ``*_frac``.
+    Another policy, or a fraction outside 0 to 1, raises ``InvalidInput``.
+    """
+
     def __init__(
         self,
         policy: str | None = None,
@@ -33,7 +39,6 @@ class GeminiManager:
         placement_policy: str | None = None,
         **fractions: float,
     ) -> None:
-        """``placement_policy`` is ``policy`` too."""
         self.policy_name = policy or placement_policy
         if self.policy_name not in _POLICIES:
             raise InvalidInput(
@@ -61,7 +66,7 @@ class GeminiManager:
         hosted, sharded = float(self.policy_name != "cuda"), 1.0
         if self.policy_name == "static":
             shares = self._fractions
-            # A chunk's stored weights live with its optimizer state, so either takes both along.
+            # A chunk's stored weights live with its optimizer state, so both move together.
             hosted = max(shares.offload_optim_frac, shares.offload_param_frac)
             # A lone rank's shard is the whole, which leaves the device only if offloaded.
             sharded = shares.shard_param_frac if ranks > 1 else shares.offload_param_frac

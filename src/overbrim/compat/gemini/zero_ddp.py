@@ -1,4 +1,4 @@
-"""``ZeroDDP``: a prepared model with the old habits."""
+"""``ZeroDDP``: a prepared model behind Gemini's interface."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.compat.gemini.colo_ddp import ColoDDP, is_ignored
-from overbrim.compat.gemini.params_as_grads import GradientView
+from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
 from overbrim.compat.gemini.policies import GeminiManager
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
@@ -26,6 +26,15 @@ _NEUTRAL = {"strict_ddp_mode": False, "scatter_after_inference": True}
 
 
 class ZeroDDP(ColoDDP):
+    """Prepare ``module`` in ``mixed_precision``, placed as ``gemini_manager`` says. Collective.
+
+    Floating-point inputs are cast to that precision, and with ``force_outputs_fp32`` outputs are
+    cast to fp32. ``pin_memory`` changes nothing, since transfers always use pinned memory. A
+    placement that is too large raises ``DoesNotFit``. Only the training thread calls it.
+
+        model = ZeroDDP(module, GeminiManager("cpu", init_chunk_manager(module)))
+    """
+
     def __init__(
         self,
         module: nn.Module,
@@ -36,20 +45,19 @@ class ZeroDDP(ColoDDP):
         mixed_precision: torch.dtype = torch.float16,
         **options: Any,
     ) -> None:
-        """What travels is always pinned, so ``pin_memory`` has nothing to add."""
         ModelWrapper.__init__(self, module)  # The engine does the averaging.
         refuse_unless_neutral(type(self).__name__, options, _NEUTRAL)
         if mixed_precision not in (torch.float16, torch.bfloat16):
             raise InvalidInput(f"mixed_precision is float16 or bfloat16, not {mixed_precision}.")
         self.gemini_manager, self.chunk_manager = gemini_manager, gemini_manager.chunk_manager
         self.mixed_precision, self.force_outputs_fp32 = mixed_precision, force_outputs_fp32
-        self._stand_in = self._prepare()
+        self._planning_optimizer = self._prepare()
         self.engine = engine_of(module, type(self).__name__)
-        self.gradient_view = view = GradientView(self.engine)
-        self.chunk_manager.serve(self.engine, view, keeps_idle=gemini_manager.keeps_idle)
+        self.as_grads = ParamsAsGrads(self.engine)
+        self.chunk_manager.attach(self.engine, self.as_grads, keeps_idle=gemini_manager.keeps_idle)
         # On the module, so that `model.module.generate(...)` computes with weights too.
-        internals.add_first_pre_hook(module, view.suspend)
-        module.register_forward_hook(view.resume, always_call=True)
+        internals.add_first_pre_hook(module, self.as_grads.suspend)
+        module.register_forward_hook(self.as_grads.resume, always_call=True)
 
     def _prepare(self) -> Optimizer | None:
         """Plan for AdamW, since the program's optimizer does not exist yet."""
@@ -62,20 +70,21 @@ class ZeroDDP(ColoDDP):
             chunk_size=max(numel, 1) * self.mixed_precision.itemsize,
             ignore=[param for param in params if is_ignored(param)],
         )
-        stand_in = torch.optim.AdamW(params) if any(p.requires_grad for p in params) else None
+        optimizer = torch.optim.AdamW(params) if any(p.requires_grad for p in params) else None
         prepare_with(
-            self.module, stand_in, config, self.gemini_manager.planner(ranks, keep_gathered)
+            self.module, optimizer, config, self.gemini_manager.planner(ranks, keep_gathered)
         )
-        return stand_in
+        return optimizer
 
     def attach(self, optimizer: Optimizer) -> None:
-        if not isinstance(self._stand_in, PreparedOptimizer):
+        """Give the model the program's optimizer, in place of the one that it was planned for."""
+        if not isinstance(self._planning_optimizer, PreparedOptimizer):
             raise InvalidInput(
                 "This model is frozen, or has its optimizer already. Give it one optimizer, "
                 "with parameter groups for different settings."
             )
-        swap_optimizer(self._stand_in.optimizer_step, optimizer)
-        self._stand_in = None
+        swap_optimizer(self._planning_optimizer.optimizer_step, optimizer)
+        self._planning_optimizer = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = cast_floats((args, kwargs), self.mixed_precision)
@@ -87,24 +96,26 @@ class ZeroDDP(ColoDDP):
         return output
 
     def backward(self, loss: Tensor) -> None:
+        """Run backward. Until the step, each parameter reads as its mean gradient. Collective."""
         self.scaled_backward(loss, 1.0)
-        self.gradient_view.gather(chunk for chunk in self.engine.chunks if chunk.resident)
+        chunks = dict.fromkeys(slot.chunk for slot in self.engine.all_slots())
+        self.as_grads.gather(chunk for chunk in chunks if chunk.resident)
 
     def scaled_backward(self, loss: Tensor, scale: float, **options: Any) -> None:
         self.end_reading()
-        if self.engine.scale is not None:
-            self.engine.scale.value = scale
+        self.engine.set_loss_scale(scale)
         with self.engine.scaled_backward():
             (loss if scale == 1 else loss.float() * scale).backward(**options)
         self.chunk_manager.evict_idle()
-        self.gradient_view.open()
+        self.as_grads.open()
 
     def end_reading(self) -> None:
-        self.gradient_view.close()
+        """Make parameters read as weights again, and release the accessed chunks."""
+        self.as_grads.close()
         self.chunk_manager.release_all()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.gradient_view.close()
+        self.as_grads.close()
         self.module.zero_grad(set_to_none)
 
     def state_dict(
@@ -117,7 +128,7 @@ class ZeroDDP(ColoDDP):
     ) -> Any:
         """Return the fp32 masters on the CPU; other ranks get nothing by default. Collective."""
         refuse_unless_neutral("state_dict", {"keep_vars": keep_vars}, {"keep_vars": False})
-        with self.gradient_view.suspended():
+        with self.as_grads.suspended():
             state = self.module.state_dict(prefix=prefix)
         if only_rank_0 and self.engine.rank != 0:
             state = OrderedDict()
@@ -129,7 +140,7 @@ class ZeroDDP(ColoDDP):
         return destination
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        self.gradient_view.close()
+        self.as_grads.close()
         return super().load_state_dict(state_dict, strict, assign)
 
 

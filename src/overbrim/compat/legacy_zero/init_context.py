@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from overbrim import lazy
 from overbrim.chunks.chunk import placeholder
-from overbrim.compat.built_modules import Built
+from overbrim.compat.built_modules import BuiltModules
 from overbrim.compat.devices import DeviceLike, get_current_device, means_device_tier, resolve
 from overbrim.compat.legacy_zero.strategies import BaseShardStrategy
 from overbrim.compat.legacy_zero.tensors import ShardedParamV2, ShardedTensor, data_of
@@ -20,6 +20,16 @@ from overbrim.platform.torch_private import dispatch
 
 
 class ZeroInitContext:
+    """Give each parameter that is built inside a ``col_attr``, on ``target_device``.
+
+    ``convert_fp16`` casts floating-point parameters and buffers. With ``shard_param``,
+    ``shard_strategy`` shards each parameter over ``dp_process_group`` as soon as it is computed.
+    Only modules built on the entering thread count.
+
+        with ZeroInitContext(True, get_current_device(), TensorShardStrategy(), True):
+            model = Net()
+    """
+
     def __init__(
         self,
         convert_fp16: bool,
@@ -34,35 +44,35 @@ class ZeroInitContext:
         self.dp_process_group = dp_process_group
 
     def __enter__(self) -> Self:
-        self._built = Built(lambda module, name, tensor: self._claim(tensor))
+        self._built = BuiltModules(lambda module, name, tensor: self._add_col_attr(tensor))
         with ExitStack() as stack:
             stack.enter_context(lazy.lazy_init())
-            stack.enter_context(self._built.watching())
+            stack.enter_context(self._built.collecting())
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self._stack.close()
         if error_type is None:
-            self.convert(self._built.together())
+            self.convert(self._built.as_one_module())
 
     def convert(self, model: nn.Module) -> None:
         lazy.materialize_rest(model)
         for buffer in model.buffers():
             buffer.data = buffer.to(get_current_device(), self._dtype_of(buffer))
         for param in model.parameters():
-            self._claim(param)
+            self._add_col_attr(param)
         data_of(model.parameters())  # Asking for them computes them.
 
-    def _claim(self, param: Tensor) -> None:
+    def _add_col_attr(self, param: Tensor) -> None:
         # Deferred, since the constructor, or a parent's, may still initialize it.
         if isinstance(param, nn.Parameter) and not hasattr(param, "col_attr"):
-            ShardedParamV2(param, self.dp_process_group).defer(partial(self._place, param))
+            ShardedParamV2(param, self.dp_process_group).defer(partial(self._materialize, param))
 
     def _dtype_of(self, tensor: Tensor) -> torch.dtype:
         return torch.float16 if self.convert_fp16 and tensor.is_floating_point() else tensor.dtype
 
-    def _place(self, param: nn.Parameter) -> ShardedTensor:
+    def _materialize(self, param: nn.Parameter) -> ShardedTensor:
         with dispatch.plain_torch_with_subclasses():
             whole = lazy.compute(param).to(resolve(self.target_device), self._dtype_of(param))
             data = ShardedTensor(whole, self.dp_process_group)

@@ -8,7 +8,11 @@ from overbrim.compat.legacy_zero.tensors import live_params
 
 
 class MemStatsCollector:
-    """Model data is what all ``col_attr`` hold. Without a GPU, nothing else can be measured."""
+    """Lists of device bytes, with one entry for each ``sample_memstats`` during a collection.
+
+    Model data is what all ``col_attr`` hold. Without a GPU, nothing else can be measured. Op hooks
+    sample from the training thread and from autograd's, never at once.
+    """
 
     def __init__(self) -> None:
         self.clear()

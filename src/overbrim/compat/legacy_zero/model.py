@@ -1,4 +1,8 @@
-"""``ShardedModelV2``: op hooks move the weights, and this averages the gradients."""
+"""``ShardedModelV2``: op hooks move the weights, and this averages the gradients.
+
+The engine's ``GradReducer`` reduces into chunks, and leaves a ``ShardedGrad`` of the whole shape.
+Op hooks expect ``.grad`` to be a real flat shard, which they move to ``fp32_grad`` themselves.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from overbrim.compat.devices import get_current_device
 from overbrim.compat.indexed_device import get_current_device as device_tier
+from overbrim.compat.legacy_zero import flat_shards
 from overbrim.compat.legacy_zero.init_context import ZeroInitContext
 from overbrim.compat.legacy_zero.memstats import MemStatsCollector
 from overbrim.compat.legacy_zero.op_hooks import register_ophooks_recursively
@@ -23,7 +27,7 @@ from overbrim.compat.legacy_zero.tensors import (
     colo_model_data_tensor_move_inline,
     data_of,
 )
-from overbrim.compat.legacy_zero.zero_hook import OPHOOKS, park_gradient
+from overbrim.compat.legacy_zero.zero_hook import OPHOOKS, stash_gradient
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
 from overbrim.distributed.user_group import UserGroup
@@ -37,6 +41,19 @@ def set_gradient(param: Tensor, shard: Tensor) -> None:
 
 
 class ShardedModelV2(ModelWrapper):
+    """Train ``module`` through the class that ``OPHOOKS`` holds as ``ZeroHook``.
+
+    The hook gets ``shard_strategy``, a ``MemStatsCollector`` if ``use_memory_tracer``, and
+    ``process_group``. ``offload_config={"device": "cpu"}`` keeps shards and gradients on the host;
+    any other setting raises ``Unsupported``, as does a plain ``loss.backward()``.
+
+    Autograd's thread reduces gradients while the training thread waits in ``backward``; no side
+    stream is used. Between calls, ``fp16_grad`` and ``fp32_grad`` are None and ``bwd_count`` is 0.
+
+        model = ShardedModelV2(module, TensorShardStrategy())
+        model.backward(model(batch).sum())
+    """
+
     def __init__(
         self,
         module: nn.Module,
@@ -48,7 +65,7 @@ class ShardedModelV2(ModelWrapper):
         super().__init__(module)
         refuse_unless_neutral("offload_config", offload_config or {}, {"device": "cpu"})
         self.shard_strategy, self.process_group = shard_strategy, process_group
-        self.cpu_offload, self.peers = bool(offload_config), UserGroup(process_group)
+        self.cpu_offload, self.group = bool(offload_config), UserGroup(process_group)
         # Whatever was built outside ZeroInitContext is sharded now.
         ZeroInitContext(
             False, device_tier(), shard_strategy, True, dp_process_group=process_group
@@ -81,7 +98,9 @@ class ShardedModelV2(ModelWrapper):
         for param in self._params:
             if param.requires_grad and id(param) not in self._hooked:
                 self._hooked.add(id(param))
-                param.register_post_accumulate_grad_hook(partial(_reduce, weakref.ref(self)))
+                param.register_post_accumulate_grad_hook(
+                    partial(_reduce_gradient, weakref.ref(self))
+                )
 
     def backward(self, loss: Tensor) -> None:
         """Leave in each ``.grad`` this rank's shard of the mean, in fp32."""
@@ -102,7 +121,7 @@ class ShardedModelV2(ModelWrapper):
 
     def _finish(self, param: nn.Parameter) -> None:
         state = col_attr(param)
-        park_gradient(param)  # Its module had no part in this backward.
+        stash_gradient(param)  # Its module had no part in this backward.
         total = state.fp32_grad
         if state.fp16_grad is not None:
             total = (
@@ -141,15 +160,13 @@ class ShardedModelV2(ModelWrapper):
             return super().load_state_dict(state_dict, strict)
 
 
-def _reduce(wrapper: weakref.ref[ShardedModelV2], param: Tensor) -> None:
-    """A gradient may come in instalments, so this adds."""
+def _reduce_gradient(wrapper: weakref.ref[ShardedModelV2], param: Tensor) -> None:
+    """It adds, since reentrant checkpoints accumulate a gradient several times in a backward."""
     if (model := wrapper()) is None or param.grad is None:
         return
     whole, param.grad, state = param.grad, None, col_attr(param)
     if not model._in_backward:
         raise Unsupported("A ShardedModelV2 needs model.backward(loss), not loss.backward().")
-    shard = model.peers.mean_shard(
-        whole.to_dense(), torch.promote_types(whole.dtype, torch.float32)
-    )
+    shard = flat_shards.reduce_scatter_mean(whole.to_dense(), model.group)
     shard = shard.to("cpu" if model.cpu_offload else get_current_device())
     state.fp16_grad = shard if state.fp16_grad is None else state.fp16_grad + shard

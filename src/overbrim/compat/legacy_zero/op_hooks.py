@@ -9,14 +9,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from overbrim.compat.legacy_zero.saved_payloads import saving_notes
+from overbrim.compat.legacy_zero.saved_payloads import payloads_by_reference
 from overbrim.compat.legacy_zero.tensors import data_of
 from overbrim.hooks import Handle, ModuleCall, on_modules
 from overbrim.platform.torch_private import internals
 
 
 class BaseOpHook:
-    """The forward hooks get ``(module, input)`` and ``(module, input, output)``."""
+    """Subclass it to run code around each module call, in forward and in backward.
+
+    The forward hooks get ``(module, input)`` and ``(module, input, output)``. The backward hooks
+    run on autograd's thread, with detached tensors. ``ShardedModelV2`` calls ``pre_iter`` before a
+    forward, and ``post_iter`` after a backward.
+    """
 
     def pre_fwd_exec(self, module: nn.Module, *args: Any) -> None:
         pass
@@ -37,11 +42,19 @@ class BaseOpHook:
         pass
 
 
-class _Dispatcher:
+class _OpHookRunner:
+    """Calls op hooks from module hooks.
+
+    Forward runs on the training thread and backward on autograd's, never at once. ``_in_backward``
+    holds each module's calls whose backward has begun and not ended.
+    """
+
     def __init__(self, op_hooks: Iterable[BaseOpHook]) -> None:
         self._hooks = list(op_hooks)
         # Not inherited, since a subclass may look at what its parent does not.
-        self._keeps = not all(vars(type(h)).get("ignores_activations") for h in self._hooks)
+        self._keeps_activations = not all(
+            vars(type(h)).get("ignores_activations") for h in self._hooks
+        )
         self._in_backward: defaultdict[int, list[ModuleCall]] = defaultdict(list)
 
     def before_forward(self, call: ModuleCall) -> None:
@@ -53,16 +66,16 @@ class _Dispatcher:
             hook.pre_fwd_exec(call.module, call.args)
         own = (p for p in call.module.parameters(recurse=False) if hasattr(p, "col_attr"))
         call.notes["scope"] = scope = ExitStack()
-        scope.enter_context(saving_notes(data_of(own)))
+        scope.enter_context(payloads_by_reference(data_of(own)))
 
     def after_forward(self, call: ModuleCall) -> None:
         call.notes.pop("scope").close()
         for hook in self._hooks:
             hook.post_fwd_exec(call.module, call.args, call.output)
         # Detached: the graph holds this call, and must not come to hold itself.
-        seen = (call.args, call.output) if self._keeps else (None, None)
+        activations = (call.args, call.output) if self._keeps_activations else (None, None)
         with internals.plain_torch():
-            call.notes["seen"] = internals.tree_map_only(Tensor, Tensor.detach, seen)
+            call.notes["activations"] = internals.tree_map_only(Tensor, Tensor.detach, activations)
         for paused in self._running(call.module):
             self._pre_backward(paused)
 
@@ -81,21 +94,24 @@ class _Dispatcher:
 
     def _pre_backward(self, call: ModuleCall) -> None:
         for hook in self._hooks:
-            hook.pre_bwd_exec(call.module, *call.notes["seen"])
+            hook.pre_bwd_exec(call.module, *call.notes["activations"])
 
     def _post_backward(self, call: ModuleCall) -> None:
         for hook in self._hooks:
-            hook.post_bwd_exec(call.module, call.notes["seen"][0])
+            hook.post_bwd_exec(call.module, call.notes["activations"][0])
 
 
 def register_ophooks_recursively(module: nn.Module, hooks: Iterable[BaseOpHook]) -> Handle:
-    """Hook every module that owns parameters itself, leaf or not."""
+    """Run ``hooks`` around every module in ``module`` that owns parameters itself, leaf or not.
+
+    The result's ``remove()`` detaches them.
+    """
     owners = [each for each in module.modules() if list(each.parameters(recurse=False))]
-    dispatcher = _Dispatcher(hooks)
+    runner = _OpHookRunner(hooks)
     return on_modules(
         owners,
-        before_forward=dispatcher.before_forward,
-        after_forward=dispatcher.after_forward,
-        before_backward=dispatcher.before_backward,
-        after_backward=dispatcher.after_backward,
+        before_forward=runner.before_forward,
+        after_forward=runner.after_forward,
+        before_backward=runner.before_backward,
+        after_backward=runner.after_backward,
     )

@@ -1,4 +1,9 @@
-"""``ShardedOptimizerV2``: the program's optimizer, stepping fp32 masters of this rank's shards."""
+"""``ShardedOptimizerV2``: the program's optimizer, stepping fp32 masters of this rank's shards.
+
+The engine's updates read masters from chunks, hide ``optimizer.state`` and refuse a ``step`` that
+is not torch's. Programs here read that state and bring their own optimizers, so the optimizer's own
+``step`` runs, once, on all the masters.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overbrim.compat.devices import get_current_device
+from overbrim.compat.legacy_zero import flat_shards
 from overbrim.compat.legacy_zero.model import ShardedModelV2
 from overbrim.compat.legacy_zero.tensors import col_attr
 from overbrim.compat.loss_scale import DynamicScale
@@ -20,6 +26,17 @@ from overbrim.optim.support import is_elementwise
 
 
 class ShardedOptimizerV2(OptimizerWrapper):
+    """Step ``optimizer`` on fp32 masters of the shards of ``model``, under a dynamic loss scale.
+
+    ``cpu_offload`` keeps masters and state on the host. ``scale_rules`` are ``DynamicScale``'s
+    settings. A torch optimizer that needs whole parameters raises ``Unsupported``. Only the
+    training thread uses it, and parameters point at their masters only inside its calls.
+
+        optimizer = ShardedOptimizerV2(model, CPUAdam(model.parameters()))
+        optimizer.backward(loss)
+        optimizer.step()
+    """
+
     def __init__(
         self,
         model: ShardedModelV2,
@@ -54,7 +71,9 @@ class ShardedOptimizerV2(OptimizerWrapper):
     def _master(self, param: Tensor) -> Tensor:
         """Return the master, after taking in any edit of the working weight."""
         data = col_attr(param).sharded_data_tensor
-        working = data.payload if data.is_sharded else self.model.peers.shard(data.payload)
+        working = data.payload
+        if not data.is_sharded:
+            working = flat_shards.shard_of(working, self.model.group)
         working = working.to(self._where)
         master = working.to(torch.promote_types(working.dtype, torch.float32))
         if (earlier := self.master_params.get(param)) is not None and master is not working:
@@ -80,7 +99,7 @@ class ShardedOptimizerV2(OptimizerWrapper):
             loss = None if closure is None else closure()
         grads = {param: param.grad for param in self._params() if param.grad is not None}
         finite = [grad.isfinite().all().to(self._where) for grad in grads.values()]
-        overflowed = self.model.peers.any(bool(finite) and not torch.stack(finite).all())
+        overflowed = self.model.group.any(bool(finite) and not torch.stack(finite).all())
         if not overflowed:
             for grad in grads.values():
                 grad.data = grad.to(self._where) / self.loss_scale
@@ -96,7 +115,7 @@ class ShardedOptimizerV2(OptimizerWrapper):
         data = col_attr(param).sharded_data_tensor
         working = self.master_params[param].to(data.device, data.dtype)
         if not data.is_sharded:
-            working = self.model.peers.gather([working])[0][: data.origin_numel]
+            working = flat_shards.all_gather([working], self.model.group)[0][: data.origin_numel]
         data.copy_payload(working)
 
     def state_dict(self) -> dict[str, Any]:

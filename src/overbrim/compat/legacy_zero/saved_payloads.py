@@ -1,4 +1,8 @@
-"""Autograd saves a note of a gathered weight, so that sharding it really frees the memory.
+"""Autograd saves a reference to a gathered payload, so that sharding it really frees the memory.
+
+The engine's saved-tensor hooks know only weights in chunks, and fetch them on their own. Here the
+program's op hook must do the gathering. So these hooks lie on top of the engine's and take only
+payloads: the version check, and the program's own saved-tensor hooks, are left to the engine's.
 
 Shrinking the storage would free it too, but a payload that the program still held would then
 crash the process when read.
@@ -6,19 +10,20 @@ crash the process when read.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from overbrim.compat.legacy_zero.tensors import ShardedTensor
+from overbrim.engine.params.saved_weights import saving_weights
 from overbrim.errors import OverbrimError
 from overbrim.platform.torch_private import internals
 
 
-class _Note:
+class _SavedPayload:
     def __init__(self, owner: ShardedTensor, view: Tensor) -> None:
         self._owner, self._shape, self._stride = owner, view.shape, view.stride()
         self._offset = view.storage_offset() - owner.payload.storage_offset()
@@ -33,43 +38,36 @@ class _Note:
         return whole.as_strided(self._shape, self._stride, whole.storage_offset() + self._offset)
 
 
-class _Saver:
-    def __init__(self, gathered: Iterable[ShardedTensor]) -> None:
-        self._gathered, self._outer = list(gathered), internals.saved_tensor_hooks()
-
-    def pack(self, tensor: Tensor) -> tuple[Any, ...]:
-        storage = internals.storage_id_of(tensor)
-        for owner in self._gathered:
-            if storage == internals.storage_id_of(owner.payload) and _is_view_of(tensor, owner):
-                return (_Note(owner, tensor),)
-        if self._outer is not None:
-            return None, self._outer[0](tensor)
-        return None, tensor.detach(), internals.version(tensor)
-
-    def unpack(self, packed: tuple[Any, ...]) -> Tensor:
-        if packed[0] is not None:
-            return packed[0].restore()
-        if self._outer is not None:
-            return self._outer[1](packed[1])
-        _, tensor, version = packed
-        if internals.version(tensor) != version:  # autograd skips its own check under hooks
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {list(tensor.shape)}."
-            )
-        return tensor
-
-
 def _is_view_of(tensor: Tensor, owner: ShardedTensor) -> bool:
     """A strategy may put several payloads in one storage."""
     whole = owner.payload
+    if owner.is_sharded or internals.storage_id_of(tensor) != internals.storage_id_of(whole):
+        return False
     inside = 0 <= tensor.storage_offset() - whole.storage_offset() < whole.numel()
     plain = whole.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    return inside and plain and tensor.dtype == whole.dtype and not owner.is_sharded
+    return inside and plain and tensor.dtype == whole.dtype
 
 
-def saving_notes(gathered: list[ShardedTensor]) -> AbstractContextManager[Any]:
+@contextmanager
+def payloads_by_reference(gathered: list[ShardedTensor]) -> Iterator[None]:
+    """Inside the block, on this thread, autograd keeps none of these payloads alive."""
     if not (gathered and torch.is_grad_enabled() and internals.saved_tensor_hooks_allowed()):
-        return nullcontext()
-    saver = _Saver(gathered)
-    return torch.autograd.graph.saved_tensors_hooks(saver.pack, saver.unpack)
+        yield
+        return
+    with saving_weights(True):
+        engine_hooks = internals.saved_tensor_hooks()
+        assert engine_hooks is not None
+        pack_other, unpack_other = engine_hooks
+
+        def pack(tensor: Tensor) -> tuple[_SavedPayload | None, Any]:
+            for owner in gathered:
+                if _is_view_of(tensor, owner):
+                    return _SavedPayload(owner, tensor), None
+            return None, pack_other(tensor)
+
+        def unpack(packed: tuple[_SavedPayload | None, Any]) -> Tensor:
+            payload, other = packed
+            return unpack_other(other) if payload is None else payload.restore()
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield

@@ -7,41 +7,51 @@ from collections.abc import Iterable, Sequence
 
 import torch.distributed as dist
 
+from overbrim.compat.legacy_zero import flat_shards
 from overbrim.compat.legacy_zero.tensors import ShardedTensor
 from overbrim.distributed.user_group import UserGroup
 
-_Group = dist.ProcessGroup | None
+_ProcessGroup = dist.ProcessGroup | None
 
 
 class BaseShardStrategy(ABC):
-    @abstractmethod
-    def shard(self, tensors: Iterable[ShardedTensor], process_group: _Group = None) -> None: ...
+    """Subclass it to say how ``tensors`` are sharded over ``process_group``, and gathered."""
 
     @abstractmethod
-    def gather(self, tensors: Iterable[ShardedTensor], process_group: _Group = None) -> None: ...
+    def shard(
+        self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None
+    ) -> None: ...
+
+    @abstractmethod
+    def gather(
+        self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None
+    ) -> None: ...
 
 
 class TensorShardStrategy(BaseShardStrategy):
-    """One collective for each tensor."""
+    """Flat shards of ceil(n / ranks) elements, gathered in one collective for each tensor.
 
-    def shard(self, tensors: Iterable[ShardedTensor], process_group: _Group = None) -> None:
+    ``process_group`` defaults to each tensor's own.
+    """
+
+    def shard(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:
         for tensor in tensors:
             if not tensor.is_sharded:
-                peers = UserGroup(process_group or tensor.process_group)
-                tensor.reset_payload(peers.shard(tensor.payload))
+                group = UserGroup(process_group or tensor.process_group)
+                tensor.reset_payload(flat_shards.shard_of(tensor.payload, group))
                 tensor.is_sharded = True
 
-    def gather(self, tensors: Iterable[ShardedTensor], process_group: _Group = None) -> None:
+    def gather(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:
         for tensor in tensors:
             if tensor.is_sharded:
                 _gather([tensor], process_group or tensor.process_group)
 
 
 class BucketTensorShardStrategy(TensorShardStrategy):
-    """One collective for each list."""
+    """The same shards, gathered in one collective for each list."""
 
-    def gather(self, tensors: Iterable[ShardedTensor], process_group: _Group = None) -> None:
-        buckets: dict[_Group, list[ShardedTensor]] = {}
+    def gather(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:
+        buckets: dict[_ProcessGroup, list[ShardedTensor]] = {}
         for tensor in dict.fromkeys(tensors):
             if tensor.is_sharded:
                 buckets.setdefault(process_group or tensor.process_group, []).append(tensor)
@@ -49,8 +59,8 @@ class BucketTensorShardStrategy(TensorShardStrategy):
             _gather(bucket, group)
 
 
-def _gather(tensors: Sequence[ShardedTensor], group: _Group) -> None:
-    wholes = UserGroup(group).gather([tensor.payload for tensor in tensors])
+def _gather(tensors: Sequence[ShardedTensor], group: _ProcessGroup) -> None:
+    wholes = flat_shards.all_gather([tensor.payload for tensor in tensors], UserGroup(group))
     for tensor, whole in zip(tensors, wholes, strict=True):
         tensor.reset_payload(whole[: tensor.origin_numel].view(tensor.origin_shape))
         tensor.is_sharded = False

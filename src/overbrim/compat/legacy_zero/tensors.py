@@ -17,6 +17,12 @@ live_params = weakref.WeakSet["ShardedParamV2"]()
 
 
 class ShardedTensor:
+    """A tensor's data as ``payload``: whole at first, and this rank's shard while ``is_sharded``.
+
+    Op hooks replace the payload, from the training thread or from autograd's, never at once.
+    ``origin_shape`` and ``origin_numel`` always describe the whole.
+    """
+
     def __init__(self, tensor: Tensor, process_group: dist.ProcessGroup | None = None) -> None:
         self._payload, self.process_group = tensor.detach(), process_group
         self.origin_shape, self.origin_numel = tensor.shape, tensor.numel()
@@ -43,6 +49,7 @@ class ShardedTensor:
         self._payload = tensor.detach()
 
     def copy_payload(self, tensor: Tensor) -> None:
+        """Overwrite the payload's values. Another number of elements raises ``InvalidInput``."""
         if tensor.numel() != self._payload.numel():
             raise InvalidInput(
                 f"The payload has {self._payload.numel()} elements, not {tensor.numel()}."
@@ -51,10 +58,15 @@ class ShardedTensor:
 
 
 class ShardedParamV2:
+    """A parameter's ``ShardedTensor`` and gradient state. It sets itself as ``param.col_attr``.
+
+    The same threads touch it as touch its ``ShardedTensor``.
+    """
+
     def __init__(self, param: nn.Parameter, process_group: dist.ProcessGroup | None = None):
         self.param, self.process_group = param, process_group
         self.fp16_grad: Tensor | None = None  # this backward's shard of the mean
-        self.fp32_grad: Tensor | None = None  # earlier passes', parked during a backward
+        self.fp32_grad: Tensor | None = None  # earlier passes', stashed during a backward
         self.bwd_count = 0
         self._data: ShardedTensor | Callable[[], ShardedTensor]
         self._data = ShardedTensor(param.data, process_group)
@@ -80,6 +92,7 @@ class ShardedParamV2:
         return self.sharded_data_tensor.is_sharded
 
     def remove_torch_payload(self) -> None:
+        """Point ``param.data`` at a placeholder of one element."""
         data = self.sharded_data_tensor
         # A change of device or dtype would give the parameter a new place in the graph.
         self.param.data = placeholder(data.dtype, self.param.device)
@@ -109,6 +122,7 @@ def data_of(params: Iterable[Tensor]) -> list[ShardedTensor]:
 
 
 def colo_model_data_tensor_move_inline(t: Tensor | ShardedTensor, device: DeviceLike) -> None:
+    """Move a tensor's data, or a ``ShardedTensor``'s payload, to ``device`` in place."""
     if isinstance(t, ShardedTensor):
         t.reset_payload(t.payload.to(resolve(device)))
         t.in_device_tier = means_device_tier(device)

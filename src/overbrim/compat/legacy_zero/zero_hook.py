@@ -22,6 +22,8 @@ _Class = TypeVar("_Class", bound=type)
 
 
 class _Registry:
+    """Classes by name. A later class replaces an earlier one; an unknown name raises."""
+
     def __init__(self) -> None:
         self._classes: dict[str, type] = {}
 
@@ -41,7 +43,7 @@ class _Registry:
 OPHOOKS = _Registry()
 
 
-def park_gradient(param: Tensor) -> None:
+def stash_gradient(param: Tensor) -> None:
     """Autograd cannot add a whole gradient to the shard that earlier passes left."""
     if param.grad is not None:
         col_attr(param).fp32_grad, param.grad = param.grad, None
@@ -49,6 +51,12 @@ def park_gradient(param: Tensor) -> None:
 
 @OPHOOKS.register_module
 class ZeroHook(BaseOpHook):
+    """Gather a module's own parameters for its forward and its backward, and shard them after.
+
+    ``memstarts_collector`` (ColossalAI's spelling), if any, is sampled after each gather. A
+    parameter without a ``col_attr`` raises ``InvalidInput``.
+    """
+
     ignores_activations = True
 
     def __init__(
@@ -70,7 +78,7 @@ class ZeroHook(BaseOpHook):
     def pre_bwd_exec(self, module: nn.Module, input: Any, output: Any) -> None:
         for param in module.parameters(recurse=False):
             if col_attr(param).bwd_count == 0:
-                park_gradient(param)
+                stash_gradient(param)
             col_attr(param).bwd_count += 1
         self._gather(module)
 

@@ -4,6 +4,7 @@ import importlib
 import itertools
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from colossalai.engine.ophooks import ZeroHook
@@ -68,12 +69,12 @@ def check_gathered_storage_is_freed_after_forward():
             module, _ = built(strategy())
             model, gathered = ShardedModelV2(module, strategy()), []
 
-            def note(owner, args, gathered=gathered):
+            def record(owner, args, gathered=gathered):
                 own = owner.parameters(recurse=False)
                 gathered.extend(StorageWeakRef(param.untyped_storage()) for param in own)
 
             for each in module.modules():
-                each.register_forward_pre_hook(note)
+                each.register_forward_pre_hook(record)
             loss = loss_of(model(batch(0).requires_grad_()))
             assert len(gathered) == 22 and all(storage.expired() for storage in gathered)
             for param in model.parameters():
@@ -136,3 +137,46 @@ def check_fp16_with_offload_skips_overflows_and_resumes():
     for param, master in zip(model.parameters(), reference.masters, strict=True):
         # The reference rounds its mean to fp16; each step moves a weight by up to 1e-2.
         assert_close(optimizer.master_params[param], shard_of(master).cpu(), rtol=0, atol=2e-4)
+
+
+def check_other_saved_tensors_keep_their_hooks_and_their_version_check():
+    module, _ = built(TensorShardStrategy())
+    model, shapes = ShardedModelV2(module, TensorShardStrategy()), set()
+
+    def pack(tensor):
+        shapes.add(tensor.shape)
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model.backward(model(batch(0)).sum())
+    assert (4, 15) in shapes and (15, 15) not in shapes  # Activations, and no weight.
+    loss = loss_of(model(inputs := batch(0)))
+    inputs.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        model.backward(loss)
+
+
+def check_a_programs_own_strategy_and_optimizer():
+    class OwnStrategy(TensorShardStrategy):
+        def gather(self, tensors, process_group=None):
+            for tensor in (tensor for tensor in tensors if tensor.is_sharded):
+                whole = torch.cat(common.from_all(tensor.payload))[: tensor.origin_numel]
+                tensor.reset_payload(whole.view(tensor.origin_shape))
+                tensor.is_sharded = False
+
+    class OwnOptimizer(torch.optim.Optimizer):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                self.state[param]["last"] = param.grad.clone()
+                param.data.sub_(param.grad, alpha=0.1)
+
+    module, reference = built(OwnStrategy())
+    model = ShardedModelV2(module, OwnStrategy())
+    optimizer = ShardedOptimizerV2(model, OwnOptimizer(model.parameters(), {}), initial_scale=4)
+    optimizer.backward(loss_of(model(batch(0))))
+    optimizer.step()
+    (sum(loss_of(reference(batch(0, rank))) for rank in range(2)) / 2).backward()
+    OwnOptimizer(reference.parameters(), {}).step()
+    assert_close(model.state_dict(), reference.state_dict())
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close(optimizer.state[ours]["last"], shard_of(theirs.grad))
