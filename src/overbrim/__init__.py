@@ -18,7 +18,7 @@ from overbrim.errors import (
 from overbrim.forecast import plan
 from overbrim.integrations.pretrained import from_pretrained
 from overbrim.lazy import distribute, lazy_init, materialize
-from overbrim.reporting.recorder import report
+from overbrim.reporting.collector import report
 
 __version__ = "0.1.0"
 

@@ -64,7 +64,7 @@ def measure(folder, layers):
         overbrim.load(folder / "c", model, optimizer)
     with stage("export"):
         overbrim.export(folder / "out", model)
-    ledger = optimizer.optimizer_step.engine.tiers.on_host
+    ledger = optimizer.engine.host_ledger
     ledger.budget_bytes = ledger.used_bytes + SPARE_BYTES
     with stage("save in the background"):
         overbrim.save(folder / "c", model, optimizer, wait=False).result()

@@ -52,10 +52,10 @@ class Net(nn.Module):
         self.register_buffer("shift", torch.randn(width))
         self.noise = nn.Sequential(*([nn.BatchNorm1d(5), nn.Dropout(0.3), Tally()] * noisy))
 
-    def forward(self, tokens, detour):
+    def forward(self, tokens, use_optional):
         x = self.conv(self.embed(tokens).transpose(1, 2)).transpose(1, 2).tanh()
         x = self.frozen(self.noise(x) + self.shift)
-        return self.head((self.sometimes(x) if detour else x) * self.gain)
+        return self.head((self.sometimes(x) if use_optional else x) * self.gain)
 
 
 def seed_everything(seed):
@@ -85,7 +85,7 @@ class Run:
         for _ in range(steps):
             generator = None if self.noisy else torch.Generator().manual_seed(self.step)
             tokens = torch.randint(11, (4, 5), generator=generator).to(device())
-            logits = self.model(tokens, detour=self.step % 2).float()
+            logits = self.model(tokens, use_optional=self.step % 2).float()
             loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens.roll(1).flatten())
             if self.noisy:
                 loss = loss * (1 + random.random() + np.random.normal() / 10)

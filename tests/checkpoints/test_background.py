@@ -30,7 +30,7 @@ def held_back():
 def train_during_save(path, room_bytes):
     run = Run(STREAMED, noisy=True)
     run.train(2)
-    expected, ledger = run.state(), engine_of(run.model, "").tiers.on_host
+    expected, ledger = run.state(), engine_of(run.model, "").host_ledger
     resting_bytes = ledger.used_bytes
     ledger.budget_bytes = resting_bytes + room_bytes
     with held_back():
@@ -60,7 +60,7 @@ def test_training_does_not_change_what_is_written(ranks, tmp_path, count, room_b
 def edit_during_save(path):
     run = Run(STREAMED)
     run.train(2)
-    expected, ledger = run.state(), engine_of(run.model, "").tiers.on_host
+    expected, ledger = run.state(), engine_of(run.model, "").host_ledger
     ledger.budget_bytes = ledger.used_bytes + 5000
     with held_back():
         run.save(path, wait=False)

@@ -149,11 +149,11 @@ def test_all_is_on_disk_before_the_commit(tmp_path, monkeypatch, replacing):
         run.save(path)
     old = (path / NAME).read_bytes() if replacing else None
 
-    def note(descriptor):
+    def logged_fsync(descriptor):
         committed = (path / NAME).exists() and (path / NAME).read_bytes() != old
         synced.append((os.fstat(descriptor).st_ino, committed))
 
-    monkeypatch.setattr(os, "fsync", note)
+    monkeypatch.setattr(os, "fsync", logged_fsync)
     run.save(path)
     assert {(each.stat().st_ino, False) for each in (path, *path.rglob("*"))} <= set(synced)
     assert ((path if replacing else tmp_path).stat().st_ino, True) in synced

@@ -14,7 +14,7 @@ from overbrim.checkpoints.boxes import cover
 from tests.checkpoints import fixture
 from tests.checkpoints.runs import Net, assert_identical, on_cpu
 from tests.checkpoints.test_resume import train_and_save
-from tests.checkpoints.test_values import assert_same
+from tests.checkpoints.test_serialization import assert_same
 from tests.support.training import STREAMED, prepare
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -19,7 +19,7 @@ def hand_over(giver, taker):
     assert_identical(taker.state(), giver.state())
 
 
-def relay(name):
+def move_state(name):
     """Train two steps plainly, two prepared and two plainly again."""
     optimizer = named_optimizer(name) if name else adamw
     first, reference = Run(None, optimizer=optimizer), Run(None, optimizer=optimizer)
@@ -37,7 +37,7 @@ def relay(name):
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("name", [None, "SGD", "NAdam", "Adafactor"])
 def test_state_goes_from_plain_to_prepared_and_back(ranks, name, count):
-    on_ranks(ranks, count, relay, name)
+    on_ranks(ranks, count, move_state, name)
 
 
 def test_load_state_dict_reports_as_torch_does():

@@ -323,7 +323,7 @@ def test_an_fp16_overflow_holds_the_schedule_and_the_scale_is_resumed(tmp_path):
         (first := trainer(3)).train()
     assert first.lr_scheduler.last_epoch == 0
     (second := trainer(4)).train(str(tmp_path / "checkpoint-3"))
-    assert engine_of(second.model, "").scale.value == 2.0**16 / 2**4
+    assert engine_of(second.model, "").loss_scale_state()["value"] == 2.0**16 / 2**4
 
 
 @pytest.mark.parametrize(

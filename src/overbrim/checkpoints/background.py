@@ -1,4 +1,4 @@
-"""Saves that are still being written, and the promise that no error of theirs goes unseen."""
+"""Background saves. An error in one is always raised somewhere, at the latest at exit."""
 
 from __future__ import annotations
 
@@ -14,11 +14,21 @@ from overbrim.errors import CheckpointError
 
 _logger = logging.getLogger("overbrim")
 # Running, or failed and not yet raised. For the whole process: any model may load what one saves.
-_unsettled: list[PendingSave] = []
+_outstanding: list[PendingSave] = []
 
 
 class PendingSave:
-    """What ``save(..., wait=False)`` returns. Its methods are not collective."""
+    """A checkpoint that a thread is still writing, as ``save(..., wait=False)`` returns it.
+
+    ``path`` is its folder. The methods are not collective. The writer thread sets the error, if
+    any, and then the event that the caller waits on; it touches no model state and no stream.
+
+    Example::
+
+        pending = overbrim.save("run/latest", model, optimizer, wait=False)
+        train_step(batch)
+        pending.result()
+    """
 
     def __init__(self, path: Path, work: Callable[[], None]) -> None:
         self.path = path
@@ -26,7 +36,7 @@ class PendingSave:
         self._done = threading.Event()
         # Not a daemon, so the interpreter waits for it at exit.
         threading.Thread(target=self._run, args=[work], name="overbrim-save", daemon=False).start()
-        _unsettled.append(self)
+        _outstanding.append(self)
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
@@ -38,24 +48,33 @@ class PendingSave:
             self._done.set()
 
     def done(self) -> bool:
-        """Return whether the save has ended, well or badly."""
+        """Return whether the save has ended, with or without an error. Does not block."""
         return self._done.is_set()
 
     def result(self, timeout: float | None = None) -> None:
-        """Return once the checkpoint is committed, or raise the reason why it never will be."""
+        """Wait until the checkpoint is committed. ``wait`` is the same method.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: The save is still running. It goes on, and may be waited for again.
+            CheckpointError: Some rank could not write its files.
+            RankFailure: Another rank ended, or wrote nothing for ``Config.timeout``.
+        """
         if not self._done.wait(timeout):
             raise TimeoutError(f"The save to {self.path} is still running after {timeout:g} s.")
-        if self in _unsettled:
-            _unsettled.remove(self)
+        if self in _outstanding:
+            _outstanding.remove(self)
         if self._error is not None:
             raise self._error
 
     wait = result
 
 
-def settle() -> None:
+def wait_for_saves() -> None:
     """Wait for every background save, and raise an error that nobody has asked for."""
-    for pending in list(_unsettled):
+    for pending in list(_outstanding):
         try:
             pending.result()
         except Exception as error:
@@ -67,7 +86,7 @@ def settle() -> None:
 
 def _fail_at_exit() -> None:
     try:
-        settle()
+        wait_for_saves()
     except CheckpointError as error:
         _logger.error("Exiting with status 1, as a background save failed. %s", error.__cause__)
         # A Python exit handler cannot set the status, and os._exit would lose buffered files.
@@ -77,4 +96,4 @@ def _fail_at_exit() -> None:
 
 
 atexit.register(_fail_at_exit)
-os.register_at_fork(after_in_child=_unsettled.clear)
+os.register_at_fork(after_in_child=_outstanding.clear)

@@ -10,27 +10,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from overbrim.checkpoints.tensorfile import DTYPE_CODES, Entry, as_bytes
+from overbrim.checkpoints.tensorfile import DTYPE_CODES, TensorEntry, as_bytes
 from overbrim.memory.arrays import shifted
 
 
 class Box(NamedTuple):
     corner: tuple[int, ...]
-    entry: Entry
+    entry: TensorEntry
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorSpan:
     """The ``span`` of a tensor that this rank writes. ``read`` takes positions in the whole."""
 
-    whole: Entry
+    whole: TensorEntry
     span: slice
 
     def boxes(self) -> Iterator[Box]:
         whole, span = _storable(self.whole, self.span)
         for corner, sizes in cover(whole.shape, span.start, span.stop):
             read = _from(flat_index(corner, whole.shape), whole.read)
-            yield Box(corner, Entry(whole.key, whole.dtype, sizes, read))
+            yield Box(corner, TensorEntry(whole.key, whole.dtype, sizes, read))
 
 
 def _from(first: int, read: Callable[[slice], Tensor]) -> Callable[[slice], Tensor]:
@@ -42,7 +42,7 @@ def stored_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
     return tuple(shape) if dtype in DTYPE_CODES else (*shape, dtype.itemsize)
 
 
-def _storable(whole: Entry, span: slice) -> tuple[Entry, slice]:
+def _storable(whole: TensorEntry, span: slice) -> tuple[TensorEntry, slice]:
     if whole.dtype in DTYPE_CODES:
         return whole, span
     width = whole.dtype.itemsize
@@ -51,7 +51,7 @@ def _storable(whole: Entry, span: slice) -> tuple[Entry, slice]:
         elements = slice(part.start // width, part.stop // width)  # Blocks split no element.
         return as_bytes(whole.read(elements).to(whole.dtype))
 
-    entry = Entry(whole.key, torch.uint8, stored_shape(whole.shape, whole.dtype), read)
+    entry = TensorEntry(whole.key, torch.uint8, stored_shape(whole.shape, whole.dtype), read)
     return entry, slice(span.start * width, span.stop * width)
 
 

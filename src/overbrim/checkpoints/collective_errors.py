@@ -12,18 +12,22 @@ from overbrim.errors import CheckpointError, InvalidInput, OverbrimError
 from overbrim.memory.diskfile import NO_ROOM
 
 
-class Note(NamedTuple):
-    """What one rank tells the others: a value, or an error's class and text."""
+class RankResult(NamedTuple):
+    """One rank's value; or, with ``error_kind``, the text and class name of its error."""
 
     value: Any = None
     error_kind: str | None = None
 
 
-Exchange = Callable[[Note], list[Note]]
+Exchange = Callable[[RankResult], list[RankResult]]
 
 
-class Attempt:
-    """Holds back an error until the ranks next talk, so that none of them is left waiting."""
+class DeferredError:
+    """Keeps this rank's first error until the next exchange, where every rank raises it.
+
+    Raising at once would leave the others waiting in a collective. ``goal`` completes the message
+    "Cannot ...". One thread uses it at a time: the caller's, then a background save's.
+    """
 
     def __init__(self, goal: str) -> None:
         self.goal = goal
@@ -48,21 +52,23 @@ class Attempt:
         explained.__cause__ = error
         return explained
 
-    def share(self, exchange: Exchange, value: Any = None) -> list[Any]:
+    def gather_or_raise(self, exchange: Exchange, value: Any = None) -> list[Any]:
         """Return every rank's value, or raise on all ranks if one has failed."""
         error = self.error
-        notes = exchange(Note(value) if error is None else Note(str(error), type(error).__name__))
+        results = exchange(
+            RankResult(value) if error is None else RankResult(str(error), type(error).__name__)
+        )
         if error is not None:
             raise error
-        for rank, note in enumerate(notes):
-            if note.error_kind is not None:
-                kind = getattr(errors, note.error_kind, CheckpointError)
-                raise kind(f"{note.value} (reported by rank {rank})")
-        return [note.value for note in notes]
+        for rank, result in enumerate(results):
+            if result.error_kind is not None:
+                kind = getattr(errors, result.error_kind, CheckpointError)
+                raise kind(f"{result.value} (reported by rank {rank})")
+        return [result.value for result in results]
 
-    def agree(self, exchange: Exchange, **arguments: Any) -> None:
-        """Like ``share``, and refuse arguments that differ between the ranks."""
-        first, *others = self.share(exchange, arguments)
+    def require_same(self, exchange: Exchange, **arguments: Any) -> None:
+        """Like ``gather_or_raise``, and refuse arguments that differ between the ranks."""
+        first, *others = self.gather_or_raise(exchange, arguments)
         for rank, other in enumerate(others, 1):
             for name in (name for name in first if other[name] != first[name]):
                 raise InvalidInput(

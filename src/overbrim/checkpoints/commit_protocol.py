@@ -1,4 +1,7 @@
-"""How background writers talk: through files, since the process groups belong to training."""
+"""How the ranks of a background save agree to commit it.
+
+They exchange results through files in the staging folder, since training has the process groups.
+"""
 
 from __future__ import annotations
 
@@ -12,25 +15,31 @@ from pathlib import Path
 
 import psutil
 
-from overbrim.checkpoints.collective_errors import Note
+from overbrim.checkpoints.collective_errors import RankResult
 from overbrim.distributed.mesh import name_ranks
 from overbrim.errors import CheckpointError, RankFailure
 
 _ROUNDS = 2
-_LONGEST_PAUSE = 0.1
-_UNWRITTEN = Note("A rank could not write its part: the disk is full.", CheckpointError.__name__)
+_MAX_PAUSE_SECONDS = 0.1
+_UNWRITTEN = RankResult(
+    "A rank could not write its part: the disk is full.", CheckpointError.__name__
+)
 
-Identity = tuple[str, int, float]
+ProcessId = tuple[str, int, float]
 
 
-def identity() -> Identity:
+def process_id() -> ProcessId:
     return socket.gethostname(), os.getpid(), psutil.Process().create_time()
 
 
-def _visible(peer: Identity) -> psutil.Process | None:
-    host, pid, born = peer
+def _visible(peer: ProcessId) -> psutil.Process | None:
+    """Return a peer's process if it runs on this machine, where its death can be seen."""
+    host, pid, created_at = peer
     with suppress(psutil.Error):
-        if host == socket.gethostname() and (process := psutil.Process(pid)).create_time() == born:
+        if (
+            host == socket.gethostname()
+            and (process := psutil.Process(pid)).create_time() == created_at
+        ):
             return process
     return None
 
@@ -45,26 +54,32 @@ def _ended(process: psutil.Process | None) -> bool:
 
 
 class CommitProtocol:
+    """An all-gather through files, for two rounds: "my files are written", then "committed".
+
+    Made by the thread that calls ``save``, and from then on used only by the writer thread. A
+    rank's result appears by a rename, so the others never read half of one.
+    """
+
     def __init__(
-        self, folder: Path, watched: Path, rank: int, peers: Sequence[Identity], seconds: float
+        self, folder: Path, data: Path, rank: int, peers: Sequence[ProcessId], seconds: float
     ) -> None:
-        """A rank may stay silent for as long as the files in ``watched`` grow, plus ``seconds``."""
-        self._folder, self._watched, self._rank, self._seconds = folder, watched, rank, seconds
+        """A rank may stay silent for as long as the files in ``data`` grow, plus ``seconds``."""
+        self._folder, self._data, self._rank, self._seconds = folder, data, rank, seconds
         self._peers = [_visible(peer) for peer in peers]
         self._round, self._gave_up = 0, False
-        # Made now, so that on a full disk a rename can still carry the news.
+        # Made now, so that on a full disk a rename can still report the failure.
         for name in (*range(_ROUNDS), "here"):
             (folder / f"{name}-{rank}").touch()
 
-    def exchange(self, note: Note) -> list[Note]:
+    def exchange(self, result: RankResult) -> list[RankResult]:
         draft = self._folder / f"{self._round}-{self._rank}"
         stems = [f"{self._round}-{rank}" for rank in range(len(self._peers))]
         self._round += 1
-        if note == Note():  # That all went well takes no space to say.
+        if result == RankResult():  # Success must be reported without needing disk space.
             draft.rename(draft.with_suffix(".ok"))
         else:
             with suppress(OSError):
-                draft.write_text(json.dumps(note))
+                draft.write_text(json.dumps(result))
             draft.rename(draft.with_suffix(".json"))
         if late := self._wait(lambda r, names: {f"{stems[r]}.ok", f"{stems[r]}.json"} & names):
             raise RankFailure(
@@ -84,7 +99,7 @@ class CommitProtocol:
         """Return the ranks that never got there."""
         progress, progress_at, pause = -1, time.monotonic(), 0.001
         while True:
-            ended = [_ended(peer) for peer in self._peers]  # First, as it may speak and then end.
+            ended = [_ended(peer) for peer in self._peers]  # First, as it may report and then end.
             names = set(os.listdir(self._folder))
             late = [rank for rank in range(len(self._peers)) if not done(rank, names)]
             if (written := self._written_bytes()) != progress:
@@ -93,19 +108,19 @@ class CommitProtocol:
             if not late or expired or any(ended[rank] for rank in late):
                 self._gave_up = bool(late)
                 return late if expired else [rank for rank in late if ended[rank]]
-            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+            time.sleep(pause := min(2 * pause, _MAX_PAUSE_SECONDS))
 
     def _written_bytes(self) -> int:
         try:
-            return sum(path.stat().st_size for path in self._watched.iterdir())
+            return sum(path.stat().st_size for path in self._data.iterdir())
         except OSError:  # It was committed or discarded.
             return 0
 
 
-def _read(stem: Path) -> Note:
+def _read(stem: Path) -> RankResult:
     if stem.with_suffix(".ok").exists():
-        return Note()
+        return RankResult()
     try:
-        return Note(*json.loads(stem.with_suffix(".json").read_text()))
+        return RankResult(*json.loads(stem.with_suffix(".json").read_text()))
     except ValueError:
         return _UNWRITTEN

@@ -15,27 +15,27 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from overbrim.checkpoints.tensorfile import Entry
+from overbrim.checkpoints.tensorfile import TensorEntry
 from overbrim.platform.torch_private import internals
 
 Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 
 
-class Output(NamedTuple):
-    stand_in: Tensor
+class TracedOutput(NamedTuple):
+    meta: Tensor
     sources: tuple[str, ...]
     unchanged: bool
 
 
-class _Kinship(TorchFunctionMode):
-    """Joins into one family all the meta tensors that meet in a call."""
+class _DependencyTracker(TorchFunctionMode):
+    """Union-find over meta tensors: the inputs and outputs of a call join one component."""
 
     def __init__(self) -> None:
         super().__init__()
         self._parents: dict[int, int] = {}
         self._alive: list[Tensor] = []  # Or their ids could be used again.
 
-    def family(self, tensor: Tensor) -> int:
+    def component(self, tensor: Tensor) -> int:
         key = id(tensor)
         while key in self._parents:
             key = self._parents[key]
@@ -44,36 +44,39 @@ class _Kinship(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         leaves = internals.tree_leaves((args, kwargs, result))
-        met = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_meta]
-        self._alive += met
-        for tensor in met[1:]:
-            if (family := self.family(tensor)) != (first := self.family(met[0])):
-                self._parents[family] = first
+        involved = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_meta]
+        self._alive += involved
+        for tensor in involved[1:]:
+            if (component := self.component(tensor)) != (first := self.component(involved[0])):
+                self._parents[component] = first
         return result
 
 
-def stand_ins(entries: Sequence[Entry]) -> dict[str, Tensor]:
+def meta_tensors(entries: Sequence[TensorEntry]) -> dict[str, Tensor]:
     return {e.key: torch.empty(e.shape, dtype=e.dtype, device="meta") for e in entries}
 
 
-def try_out(convert: Convert, entries: Sequence[Entry]) -> dict[str, Output]:
-    inputs = stand_ins(entries)
-    with _Kinship() as kinship:
+def trace_conversion(convert: Convert, entries: Sequence[TensorEntry]) -> dict[str, TracedOutput]:
+    """Run ``convert`` on meta tensors, and return the inputs that each output depends on."""
+    inputs = meta_tensors(entries)
+    with _DependencyTracker() as tracker:
         results = convert(dict(inputs))
-    families: dict[int, list[str]] = {}
+    components: dict[int, list[str]] = {}
     for key, tensor in inputs.items():
-        families.setdefault(kinship.family(tensor), []).append(key)
+        components.setdefault(tracker.component(tensor), []).append(key)
     keys = {id(tensor): key for key, tensor in inputs.items()}
     return {
-        key: Output(result, (keys[id(result)],), unchanged=True)
+        key: TracedOutput(result, (keys[id(result)],), unchanged=True)
         if id(result) in keys
-        else Output(result, tuple(families.get(kinship.family(result), ())), unchanged=False)
+        else TracedOutput(
+            result, tuple(components.get(tracker.component(result), ())), unchanged=False
+        )
         for key, result in results.items()
     }
 
 
-def converted(convert: Convert, entries: Sequence[Entry]) -> list[Entry]:
-    """Return the entries of ``convert``'s result. What it only renames stays a stream."""
+def converted(convert: Convert, entries: Sequence[TensorEntry]) -> list[TensorEntry]:
+    """Return the entries of ``convert``'s result. One that is only renamed is never held whole."""
     by_key = {entry.key: entry for entry in entries}
     latest: dict[tuple[str, ...], dict[str, Tensor]] = {}
 
@@ -85,11 +88,13 @@ def converted(convert: Convert, entries: Sequence[Entry]) -> list[Entry]:
         results[key] = results[key].reshape(-1)
         return results[key][part]
 
-    families: dict[tuple[str, ...], list[Entry]] = {}
-    for key, (like, sources, unchanged) in try_out(convert, entries).items():
+    components: dict[tuple[str, ...], list[TensorEntry]] = {}
+    for key, (like, sources, unchanged) in trace_conversion(convert, entries).items():
         if unchanged:
             entry = dataclasses.replace(by_key[sources[0]], key=key)
         else:
-            entry = Entry(key, like.dtype, tuple(like.shape), functools.partial(read, key, sources))
-        families.setdefault(sources, []).append(entry)
-    return [entry for family in families.values() for entry in family]
+            entry = TensorEntry(
+                key, like.dtype, tuple(like.shape), functools.partial(read, key, sources)
+            )
+        components.setdefault(sources, []).append(entry)
+    return [entry for component in components.values() for entry in component]

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from overbrim.checkpoints import background, huggingface
 from overbrim.checkpoints.arguments import PathLike, as_folder, unwrap
-from overbrim.checkpoints.collective_errors import Attempt
-from overbrim.checkpoints.conversion import stand_ins
+from overbrim.checkpoints.collective_errors import DeferredError
+from overbrim.checkpoints.conversion import meta_tensors
 from overbrim.checkpoints.gathering import Gatherer
 from overbrim.checkpoints.staging import Staging, exclusive, sync
-from overbrim.checkpoints.tensorfile import FORMAT_CODES, Entry, aligned, header
+from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, aligned, header
+from overbrim.chunks.chunk import Slot
 from overbrim.engine.engine import Engine
 from overbrim.engine.init.prepare import engine_of
 from overbrim.errors import InvalidInput, Unsupported
@@ -33,44 +34,61 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def export(path: PathLike, model: nn.Module, dtype: torch.dtype | None = None) -> None:
-    """Write the master weights to the folder ``path`` as safetensors. Collective.
+    """Write the master weights as safetensors that load without Overbrim. Call it on every rank.
 
-    A Transformers model gets its configs too, and a PEFT model gives its adapters. ``dtype``
-    defaults to what each tensor had before ``prepare``. Rank 0 writes.
+    A Transformers model gets its configs too, and a PEFT model gives only its adapters. Rank 0
+    writes, a block at a time.
+
+    Args:
+        path: A folder. An earlier export there is replaced, and other files are kept.
+        model: A prepared model.
+        dtype: float32, bfloat16, float16 or float64, for the floating-point tensors. By default
+            each has the dtype that it had before ``prepare``.
+
+    Raises:
+        InvalidInput: The model is not prepared, ``path`` is not a folder, ``dtype`` is none of
+            those, or the ranks' arguments differ.
+        Unsupported: A tensor has a dtype or a layout that safetensors lacks.
+        CheckpointError: Rank 0 cannot write, or an earlier background save failed unnoticed.
+        RankFailure: Another rank died, or did not make the call.
+
+    Example::
+
+        overbrim.export("out", model, torch.bfloat16)
     """
     engine = engine_of(model, "export")
-    attempt, exchange = Attempt(f"export to {path}"), engine.exchange_objects
+    deferred, exchange = DeferredError(f"export to {path}"), engine.exchange_objects
     gatherer, folder, staging = Gatherer(engine), Path(), None
     with ExitStack() as cleanup:
-        with attempt.catch():
+        with deferred.catch():
             folder = as_folder(path, "export")
             if dtype is not None and dtype not in _DTYPES:
                 raise InvalidInput(f"dtype is {dtype!r}. Give None or one of {_DTYPES}.")
-            job = _Export(unwrap(model), engine, gatherer, dtype)
-            background.settle()
+            operation = _ExportOperation(unwrap(model), engine, gatherer, dtype)
+            background.wait_for_saves()
             if engine.rank == 0:
                 staging = Staging(folder)
                 cleanup.callback(staging.close)
-                job.plan(staging)
+                operation.plan(staging)
         with engine.at_rest("export"):
-            attempt.agree(exchange, path=str(folder), dtype=dtype)
+            deferred.require_same(exchange, path=str(folder), dtype=dtype)
             if staging is None:
-                gatherer.answer()
+                gatherer.serve()
             else:
-                with attempt.catch(), gatherer.asking():
-                    job.write_weights(staging.new)
-            attempt.share(exchange)
-        with attempt.catch():
-            if job.adapter_state is not None:  # Between meetings, since PEFT touches parameters.
+                with deferred.catch(), gatherer.requesting():
+                    operation.write_weights(staging.new)
+            deferred.gather_or_raise(exchange)
+        with deferred.catch():
+            if operation.adapter_state is not None:  # Not at rest, since PEFT reads parameters.
                 new = None if staging is None else staging.new
-                huggingface.write_adapters(job.model, job.adapter_state, new)
+                huggingface.write_adapters(operation.model, operation.adapter_state, new)
             if staging is not None:
                 _publish(staging)
     with engine.at_rest("export", []):
-        attempt.share(exchange)
+        deferred.gather_or_raise(exchange)
 
 
-class _Export:
+class _ExportOperation:
     """Made on every rank, since PEFT calls ``state_dict``. Its methods run on rank 0."""
 
     def __init__(
@@ -87,7 +105,7 @@ class _Export:
         self._entries = [self._entry(k, v) for k, v in state.items() if isinstance(v, Tensor)]
         self.adapter_state: dict[str, Tensor] | None = None
         if huggingface.has_adapters(model):
-            self.adapter_state = stand_ins(self._entries)
+            self.adapter_state = meta_tensors(self._entries)
             self._entries = huggingface.adapter_entries(model, self._entries)
 
     def plan(self, staging: Staging) -> None:
@@ -101,21 +119,21 @@ class _Export:
         self._entries = huggingface.as_on_disk(self.model, self._entries, self._state)
         huggingface.write_configs(self.model, self._entries, staging.new)
 
-    def _entry(self, key: str, tensor: Tensor) -> Entry:
-        slot, local = self._engine.slots.get(id(tensor)), self._engine.locals.get(id(tensor))
-        dtype = owner.original_dtype if (owner := slot or local) else tensor.dtype
+    def _entry(self, key: str, tensor: Tensor) -> TensorEntry:
+        owner = self._engine.owner_of(tensor)
+        dtype = tensor.dtype if owner is None else owner.original_dtype
         if self._dtype is not None and dtype.is_floating_point:
             dtype = torch.float32 if huggingface.needs_fp32(self.model, key) else self._dtype
-        layout = torch.strided if slot else tensor.layout
+        layout = torch.strided if isinstance(owner, Slot) else tensor.layout
         if layout != torch.strided or dtype not in FORMAT_CODES:
             raise Unsupported(
                 f"safetensors cannot hold {key}, which has dtype {dtype} and layout {layout}. "
                 "Use overbrim.save, or torch.save(model.state_dict(), ...)."
             )
-        if slot is None:
-            return Entry.of(key, tensor if local is None else local.master(), dtype)
-        read = functools.partial(self._gatherer.read, slot, dtype)
-        return Entry(key, dtype, tuple(slot.shape), read)
+        if not isinstance(owner, Slot):
+            return TensorEntry.of(key, tensor if owner is None else owner.master(), dtype)
+        read = functools.partial(self._gatherer.read, owner, dtype)
+        return TensorEntry(key, dtype, tuple(owner.shape), read)
 
     def write_weights(self, folder: Path) -> None:
         if self.adapter_state is not None:
@@ -143,8 +161,8 @@ def _publish(staging: Staging) -> None:
             _replace_files(staging.new, staging.target)
 
 
-def _split(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
-    shards: list[list[Entry]] = [[]]
+def _split(entries: Sequence[TensorEntry]) -> dict[str, list[TensorEntry]]:
+    shards: list[list[TensorEntry]] = [[]]
     filled_bytes = 0
     for entry in entries:
         if shards[-1] and filled_bytes + entry.nbytes > SHARD_BYTES:
@@ -161,7 +179,7 @@ def _split(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
 
 
 def _replace_files(new: Path, target: Path) -> None:
-    """The file that a loader looks for goes first and comes last, so it never finds a mix."""
+    """Remove the file that loaders look for first and add it last, so that none finds a mix."""
     target.mkdir(exist_ok=True)
     names = {path.name for path in new.iterdir()}
     if whole_model := names & {_SINGLE, _INDEX}:

@@ -1,4 +1,4 @@
-"""Rank 0 reads any part of any master, and the other ranks answer. The engine is at rest."""
+"""Reads any range of a master on rank 0, from the ranks that hold it. The engine is at rest."""
 
 from __future__ import annotations
 
@@ -18,26 +18,29 @@ def read_master(slot: Slot, part: slice) -> Tensor:
 
 
 class Gatherer:
-    """Rank 0 asks for each block, so it may stop at any point without stranding the others."""
+    """Rank 0 calls ``read`` inside ``requesting``, while every other rank is in ``serve``.
+
+    Each block is requested by itself, so rank 0 may fail at any point and still release the others.
+    """
 
     def __init__(self, engine: Engine) -> None:
-        self._group = engine.mesh.world
+        self._engine = engine
         self._slots = {slot.name: slot for slot in engine.all_slots()}
 
     @contextmanager
-    def asking(self) -> Iterator[None]:
+    def requesting(self) -> Iterator[None]:
         try:
             yield
         finally:
-            self._group.exchange_objects(None)
+            self._engine.exchange_objects(None)
 
-    def answer(self) -> None:
-        while (request := self._group.exchange_objects(None)[0]) is not None:
+    def serve(self) -> None:
+        while (request := self._engine.exchange_objects(None)[0]) is not None:
             self._send(*request)
 
     def read(self, slot: Slot, dtype: torch.dtype, part: slice) -> Tensor:
         pieces = []
-        # The first replica's ranks are the team's first, so their numbers are the same in both.
+        # The first replica has the mesh's lowest ranks, so a shard's index is also its rank.
         for owner in range(slot.chunk.group.size):
             span = slot.span_of(owner)
             overlap = slice(max(span.start, part.start), min(span.stop, part.stop))
@@ -47,14 +50,14 @@ class Gatherer:
                 pieces.append(read_master(slot, overlap).to(dtype).cpu())
             else:
                 request = slot.name, dtype, overlap, owner
-                self._group.exchange_objects(request)
+                self._engine.exchange_objects(request)
                 pieces.append(self._send(*request))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def _send(self, name: str, dtype: torch.dtype, part: slice, owner: int) -> Tensor:
-        if self._group.rank == owner:
+        if self._engine.rank == owner:
             block = read_master(self._slots[name], part).to(dtype).cpu()
         else:
             block = torch.empty(part.stop - part.start, dtype=dtype, device="cpu")
-        self._group.broadcast(block, owner)
+        self._engine.broadcast(block, owner)
         return block

@@ -47,6 +47,6 @@ def check(states: Mapping[str, Any]) -> None:
 
 
 def fingerprints() -> dict[str, bytes]:
-    """Return for each generator a short value that is equal on ranks that are in step."""
+    """Return for each generator a short value that is equal on ranks where its state is."""
     plain = {k: v.numpy() if isinstance(v, Tensor) else v for k, v in capture().items()}
     return {name: hashlib.sha256(pickle.dumps(state)).digest() for name, state in plain.items()}

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overbrim.checkpoints.conversion import converted, try_out
-from overbrim.checkpoints.tensorfile import Entry
+from overbrim.checkpoints.conversion import converted, trace_conversion
+from overbrim.checkpoints.tensorfile import TensorEntry
 
 
 def is_pretrained(model: Any) -> bool:
@@ -41,7 +41,9 @@ def needs_fp32(model: Any, key: str) -> bool:
     return any(re.search(pattern.replace("*", ".*"), key) for pattern in patterns or ())
 
 
-def as_on_disk(model: Any, entries: Sequence[Entry], state: Mapping[str, Any]) -> list[Entry]:
+def as_on_disk(
+    model: Any, entries: Sequence[TensorEntry], state: Mapping[str, Any]
+) -> list[TensorEntry]:
     """Drop tied names, then rename, split and join tensors as ``save_pretrained`` does."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -54,7 +56,7 @@ def as_on_disk(model: Any, entries: Sequence[Entry], state: Mapping[str, Any]) -
     return converted(functools.partial(revert_weight_conversion, model), kept)
 
 
-def write_configs(model: Any, entries: Sequence[Entry], folder: Path) -> None:
+def write_configs(model: Any, entries: Sequence[TensorEntry], folder: Path) -> None:
     from transformers.dynamic_module_utils import custom_object_save
 
     numels = Counter[torch.dtype]()
@@ -78,14 +80,16 @@ def _set_dtype(config: Any, dtype: torch.dtype) -> None:
             _set_dtype(part, dtype)
 
 
-def adapter_entries(model: Any, entries: Sequence[Entry]) -> list[Entry]:
+def adapter_entries(model: Any, entries: Sequence[TensorEntry]) -> list[TensorEntry]:
     """Return the few entries that the adapters' files are made from."""
     from peft import get_peft_model_state_dict
 
     needed: set[str] = set()
     for name in model.peft_config:
         select = functools.partial(get_peft_model_state_dict, model, adapter_name=name)
-        needed.update(key for found in try_out(select, entries).values() for key in found.sources)
+        needed.update(
+            key for found in trace_conversion(select, entries).values() for key in found.sources
+        )
     return [entry for entry in entries if entry.key in needed]
 
 

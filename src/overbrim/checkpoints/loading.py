@@ -12,11 +12,11 @@ from torch import nn
 
 from overbrim.checkpoints import background, generators, restoring
 from overbrim.checkpoints.arguments import Optimizers, PathLike, as_folder
-from overbrim.checkpoints.collective_errors import Attempt
-from overbrim.checkpoints.contents import Contents
+from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.matching import Matcher
+from overbrim.checkpoints.named_state import NamedState
 from overbrim.checkpoints.reader import Reader
-from overbrim.checkpoints.values import Stored, decode
+from overbrim.checkpoints.serialization import StoredTensor, decode
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.init.prepare import engine_of
 from overbrim.engine.optimizer_step import OptimizerStep
@@ -24,112 +24,137 @@ from overbrim.optim.local_param import LocalParam
 
 
 def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
-    """Restore what ``save`` wrote, on any number of ranks, and return its ``extra``. Collective.
+    """Restore what ``save`` wrote, on any number of ranks. Call it on every rank.
 
-    Leave out the optimizer to load only the model. A checkpoint that is damaged, or made for
-    another model or optimizer, raises ``CheckpointError`` on every rank and changes nothing.
+    Every byte is checked before anything is changed.
+
+    Args:
+        path: A folder that ``save`` wrote.
+        model: A prepared model with the same names and shapes. Its ``Config`` may differ.
+        optimizer: Its prepared optimizer, or a list in the order of the save. Leaving out a
+            saved one loads the model alone, without the random generators and the loss scale.
+
+    Returns:
+        The ``extra`` that was given to ``save``.
+
+    Raises:
+        InvalidInput: The model or an optimizer is not prepared, or the ranks' arguments differ.
+        CheckpointError: The checkpoint is missing, damaged, or made for another model or
+            optimizer; or an earlier background save failed unnoticed. Nothing has changed,
+            unless the message says so.
+        RankFailure: Another rank died, or did not make the call.
+
+    Example::
+
+        step = overbrim.load("run/latest", model, optimizer)["step"]
     """
     engine = engine_of(model, "load")
-    attempt, exchange = Attempt(f"load {path}"), engine.exchange_objects
-    count, data, prints = 0, None, {}
-    with attempt.catch():
-        background.settle()
-        folder, contents = as_folder(path, "load"), Contents(model, optimizer, engine, "load")
-        count = len(contents.optimizers)
+    deferred, exchange = DeferredError(f"load {path}"), engine.exchange_objects
+    count, data, rng_hashes = 0, None, {}
+    with deferred.catch():
+        background.wait_for_saves()
+        folder, named = as_folder(path, "load"), NamedState(model, optimizer, engine, "load")
+        count = len(named.optimizers)
     with ExitStack() as cleanup:
         with engine.at_rest("load", []):
-            attempt.agree(exchange, optimizers=count)
-            with attempt.catch():
+            deferred.require_same(exchange, optimizers=count)
+            with deferred.catch():
                 reader = Reader(folder)
                 cleanup.callback(reader.close)
                 reader.open()
-                job, data = _Load(folder, contents, reader), reader.manifest.data
-                prints = generators.fingerprints()
-            attempt.agree(exchange, checkpoint=data)
-            with attempt.catch():
+                operation, data = _LoadOperation(folder, named, reader), reader.manifest.data
+                rng_hashes = generators.fingerprints()
+            deferred.require_same(exchange, checkpoint=data)
+            with deferred.catch():
                 reader.verify(engine.rank, engine.world_size)
-            first_prints = attempt.share(exchange, prints)[0]
-            with attempt.catch():
+            first_hashes = deferred.gather_or_raise(exchange, rng_hashes)[0]
+            with deferred.catch():
                 reader.index()
-                job.read_small_values({name for name, _ in prints.items() & first_prints.items()})
-            attempt.share(exchange)
+                operation.read_small_values(
+                    {name for name, _ in rng_hashes.items() & first_hashes.items()}
+                )
+            deferred.gather_or_raise(exchange)
 
-        job.warn_of_lost_values()
-        attempt = Attempt(f"finish loading {path}, so the model is only partly restored")
-        with attempt.catch():
-            restoring.restore_module_state(contents, reader, job.own["state"])
+        operation.warn_of_lost_values()
+        deferred = DeferredError(f"finish loading {path}, so the model is only partly restored")
+        with deferred.catch():
+            restoring.restore_module_state(named, reader, operation.own["state"])
         with engine.at_rest("load"):
-            attempt.share(exchange)
-            with attempt.catch():
-                job.restore()
-            attempt.share(exchange)
-    return job.extra
+            deferred.gather_or_raise(exchange)
+            with deferred.catch():
+                operation.restore()
+            deferred.gather_or_raise(exchange)
+    return operation.extra
 
 
-class _Load:
-    """Sharded parameters follow rank 0's record. The rest is each rank's own, if it has one."""
+class _LoadOperation:
+    """One call of ``load`` on one rank.
 
-    def __init__(self, folder: Path, contents: Contents, reader: Reader) -> None:
-        self._contents, self._reader, self._engine = contents, reader, contents.engine
-        self._matcher, mesh = Matcher(folder, contents), contents.engine.mesh
-        self._same_ranks = reader.manifest.ranks == mesh.size
-        self._first = reader.record(0)
-        self.own = reader.record(mesh.rank) if mesh.rank and self._same_ranks else self._first
-        # A checkpoint's optimizers may be left behind, and then the run is a new one.
-        self._resuming = bool(contents.optimizers) or not self.own["optimizers"]
+    Sharded parameters are described by rank 0's metadata. The rest comes from this rank's own, if
+    the number of ranks is as it was, and else from rank 0's too.
+    """
+
+    def __init__(self, folder: Path, named: NamedState, reader: Reader) -> None:
+        self._named, self._reader, self._engine = named, reader, named.engine
+        self._matcher, rank = Matcher(folder, named), self._engine.rank
+        self._same_ranks = reader.manifest.ranks == self._engine.world_size
+        self._first = reader.metadata(0)
+        self.own = reader.metadata(rank) if rank and self._same_ranks else self._first
+        # Loading a model without its saved optimizers starts a new run.
+        self._resuming = bool(named.optimizers) or not self.own["optimizers"]
         masters = dict(self.own["parameters"])
-        for name, owner in contents.parameters.items():
+        for name, owner in named.parameters.items():
             if name in masters and isinstance(owner, Slot):
                 masters[name] = self._first["parameters"][name]
         self._masters = masters
         self._matcher.check_model(masters, self.own["state"])
-        if contents.optimizers:
+        if named.optimizers:
             self._matcher.check_optimizers(self.own["optimizers"])
 
     def _states(self) -> Iterator[tuple[OptimizerStep, Slot | LocalParam, dict[str, Any]]]:
-        for i, optimizer in enumerate(self._contents.optimizers):
-            for name in (n for g in optimizer.param_groups for n in self._contents.names_in(g)):
-                owner = self._contents.parameters[name]
-                record = self._first if isinstance(owner, Slot) else self.own
-                yield (
-                    optimizer.optimizer_step,
-                    owner,
-                    record["optimizers"][i]["state"].get(name, {}),
-                )
+        for i, optimizer in enumerate(self._named.optimizers):
+            for name in (n for g in optimizer.param_groups for n in self._named.names_in(g)):
+                owner = self._named.parameters[name]
+                metadata = self._first if isinstance(owner, Slot) else self.own
+                state = metadata["optimizers"][i]["state"].get(name, {})
+                yield optimizer.optimizer_step, owner, state
 
-    def read_small_values(self, in_step: set[str]) -> None:
-        """Do all that may still fail. ``in_step``: the generators that now equal rank 0's."""
+    def read_small_values(self, same_as_first: set[str]) -> None:
+        """Read and check all but the bulk, before anything is changed.
+
+        ``same_as_first`` names the random generators whose state now equals rank 0's.
+        """
         reader, where = self._reader, self._engine.where
         tensors = [*self._masters.values(), *self.own["state"].values()]
         for optimizer_step, owner, state in self._states():
-            optimizer_step.check_state(owner.param, restoring.outline(state))
+            optimizer_step.check_state(owner.param, restoring.as_meta(state))
             tensors += state.values()
-        for stored in filter(None, map(Stored.decode, tensors)):
+        for stored in filter(None, map(StoredTensor.decode, tensors)):
             reader.require(stored)
         self._settings = [
             (group, restoring.read_to(reader, where, saved["settings"]))
             for optimizer, theirs in zip(
-                self._contents.optimizers, self.own["optimizers"], strict=False
+                self._named.optimizers, self.own["optimizers"], strict=False
             )
             for group, saved in zip(optimizer.param_groups, theirs["groups"], strict=True)
         ]
         for group, settings in self._settings:
             self._matcher.check_settings(group, settings)
-        self._generators = self._read_generators(in_step) if self._resuming else {}
+        self._generators = self._read_generators(same_as_first) if self._resuming else {}
         generators.check(self._generators)
         self.extra = restoring.read_to(reader, where, self.own["extra"])
 
-    def _read_generators(self, in_step: set[str]) -> dict[str, Any]:
+    def _read_generators(self, same_as_first: set[str]) -> dict[str, Any]:
         rank, reader = self._engine.rank, self._reader
         if rank < reader.manifest.ranks:
-            record = self.own if self._same_ranks else reader.record(rank)
-            return decode(record["rng"], reader.whole)
-        # A new rank that was seeded like rank 0 stays in step with it. Any other keeps its own.
+            metadata = self.own if self._same_ranks else reader.metadata(rank)
+            return decode(metadata["rng"], reader.whole)
+        # A new rank that was seeded like rank 0 stays equal to it. Any other keeps its own.
         states = decode(self._first["rng"], reader.whole)
-        return {name: state for name, state in states.items() if name in in_step}
+        return {name: state for name, state in states.items() if name in same_as_first}
 
     def warn_of_lost_values(self) -> None:
-        parameters, saved_ranks = self._contents.parameters, self._reader.manifest.ranks
+        parameters, saved_ranks = self._named.parameters, self._reader.manifest.ranks
         merged = [
             name
             for name in self.own["ignored"]
@@ -138,16 +163,16 @@ class _Load:
         if merged and saved_ranks > 1:
             warnings.warn(
                 f"Each of {saved_ranks} ranks saved its own values of the ignored parameters "
-                f"{', '.join(merged)}. They cannot be dealt out as before, so every rank gets "
-                "rank 0's.",
+                f"{', '.join(merged)}. They cannot be given to the ranks as before, so every "
+                "rank gets rank 0's.",
                 stacklevel=3,
             )
 
     def restore(self) -> None:
         engine, reader = self._engine, self._reader
         try:
-            for name, owner in self._contents.parameters.items():
-                stored = Stored.decode(self._masters[name])
+            for name, owner in self._named.parameters.items():
+                stored = StoredTensor.decode(self._masters[name])
                 assert stored is not None
                 restoring.restore_master(owner, reader, stored)
         finally:
@@ -156,12 +181,12 @@ class _Load:
             if isinstance(owner, LocalParam):
                 whole = {key: decode(value, reader.whole) for key, value in state.items()}
                 optimizer_step.load_whole_state(owner.param, whole)
-            elif owner in self._contents.stepped:
+            elif optimizer_step.has_state_for(owner):
                 restoring.restore_slot_state(optimizer_step, owner, reader, state)
         for group, settings in self._settings:
             group.update(settings)
         if self._resuming:
             engine.skipped_steps = self.own["skipped_steps"]
-            if engine.scale is not None and (scale := self.own["loss_scale"]) is not None:
-                engine.scale.value, engine.scale.good_steps = scale["value"], scale["good_steps"]
+            if (scale := self.own["loss_scale"]) is not None:
+                engine.set_loss_scale(scale["value"], scale["good_steps"])
             generators.restore(self._generators)

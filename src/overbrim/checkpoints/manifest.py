@@ -26,7 +26,7 @@ def data_name(token: str) -> str:
     return f"overbrim-data-{token}"
 
 
-def record_name(rank: int) -> str:
+def metadata_name(rank: int) -> str:
     return f"rank-{rank:05}.json"
 
 
@@ -57,7 +57,9 @@ class Manifest:
     def read(folder: Path) -> Manifest:
         path = folder / NAME
         if not path.is_file():
-            raise CheckpointError(f"There is no checkpoint at {folder}: {_instead(folder)}")
+            raise CheckpointError(
+                f"There is no checkpoint at {folder}: {_describe_mistake(folder)}"
+            )
         text = path.read_bytes()
         try:
             fields = json.loads(text)
@@ -79,7 +81,7 @@ class Manifest:
         return manifest
 
 
-def _instead(folder: Path) -> str:
+def _describe_mistake(folder: Path) -> str:
     if not folder.exists():
         return "it does not exist. Check the path."
     if not folder.is_dir():

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from overbrim.checkpoints.contents import Contents
-from overbrim.checkpoints.values import Stored
+from overbrim.checkpoints.named_state import NamedState
+from overbrim.checkpoints.serialization import StoredTensor
 from overbrim.errors import CheckpointError
 from overbrim.platform.torch_private import internals
 
@@ -23,8 +23,8 @@ _FIXES = {
 
 
 class Matcher:
-    def __init__(self, folder: Path, contents: Contents) -> None:
-        self._folder, self._contents = folder, contents
+    def __init__(self, folder: Path, named: NamedState) -> None:
+        self._folder, self._named = folder, named
 
     def _refuse(self, what: str, problem: str) -> NoReturn:
         raise CheckpointError(
@@ -32,13 +32,13 @@ class Matcher:
         )
 
     def check_model(self, parameters: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        contents = self._contents
-        self._same_names("model", "the model", contents.parameters, parameters)
-        self._same_names("model", "the model", contents.state, state)
-        for name, owner in contents.parameters.items():
+        named = self._named
+        self._same_names("model", "the model", named.parameters, parameters)
+        self._same_names("model", "the model", named.state, state)
+        for name, owner in named.parameters.items():
             self._same_tensor(name, owner.param, parameters[name])
-        for name, buffer in contents.model.named_buffers(remove_duplicate=False):
-            module = contents.model.get_submodule(name.rpartition(".")[0])
+        for name, buffer in named.model.named_buffers(remove_duplicate=False):
+            module = named.model.get_submodule(name.rpartition(".")[0])
             if name in state and buffer.layout == torch.strided and not _may_resize(module):
                 self._same_tensor(name, buffer, state[name])
 
@@ -55,16 +55,16 @@ class Matcher:
             self._refuse(what, "; ".join(problems))
 
     def _same_tensor(self, name: str, ours: Tensor, encoded: Any) -> None:
-        if (stored := Stored.decode(encoded)) is None:
+        if (stored := StoredTensor.decode(encoded)) is None:
             self._refuse("model", f"{name} was not saved as a dense tensor")
         if stored.shape != ours.shape:
             shapes = f"{list(stored.shape)}, but has {list(ours.shape)}"
             self._refuse("model", f"{name} was saved with shape {shapes}")
-        if isinstance(ours, nn.Parameter) and _family(stored.dtype) != _family(ours.dtype):
+        if isinstance(ours, nn.Parameter) and _dtype_kind(stored.dtype) != _dtype_kind(ours.dtype):
             self._refuse("model", f"{name} was saved as {stored.dtype}, but is {ours.dtype}")
 
     def check_optimizers(self, saved: list[dict[str, Any]]) -> None:
-        optimizers = self._contents.optimizers
+        optimizers = self._named.optimizers
         if len(saved) != len(optimizers):
             counts = f"{len(saved)} optimizers, but load was given {len(optimizers)}"
             self._refuse("optimizer", f"it holds the state of {counts}")
@@ -76,7 +76,7 @@ class Matcher:
                 counts = f"{len(theirs['groups'])} parameter groups, but has {len(groups)}"
                 self._refuse("optimizer", f"{kind} was saved with {counts}")
             for number, group in enumerate(groups):
-                names = self._contents.names_in(group), theirs["groups"][number]["parameters"]
+                names = self._named.names_in(group), theirs["groups"][number]["parameters"]
                 self._same_names("optimizer", f"group {number} of {kind}", *names)
 
     def check_settings(self, group: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
@@ -87,12 +87,10 @@ class Matcher:
 
 def _may_resize(module: nn.Module) -> bool:
     """A module with its own way of loading, such as an observer, may take any shape."""
-    stock = nn.Module._load_from_state_dict
-    own = type(module)._load_from_state_dict is not stock
-    return own and not isinstance(module, internals.RunningNorm)
+    return internals.has_own_loader(module) and not isinstance(module, internals.RunningNorm)
 
 
-def _family(dtype: torch.dtype) -> tuple[bool, bool]:
+def _dtype_kind(dtype: torch.dtype) -> tuple[bool, bool]:
     return dtype.is_floating_point, dtype.is_complex
 
 

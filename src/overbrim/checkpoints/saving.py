@@ -11,11 +11,10 @@ from torch import nn
 from overbrim.checkpoints import background, commit_protocol, manifest, writer
 from overbrim.checkpoints.arguments import Optimizers, PathLike, as_folder
 from overbrim.checkpoints.background import PendingSave
-from overbrim.checkpoints.collective_errors import Attempt, Exchange
-from overbrim.checkpoints.contents import Contents
-from overbrim.checkpoints.record import Record
+from overbrim.checkpoints.collective_errors import DeferredError, Exchange
+from overbrim.checkpoints.named_state import NamedState
+from overbrim.checkpoints.rank_metadata import RankMetadata
 from overbrim.checkpoints.staging import Staging
-from overbrim.distributed.mesh import Mesh
 from overbrim.engine.engine import Engine
 from overbrim.engine.init.prepare import engine_of
 from overbrim.errors import CheckpointError
@@ -47,108 +46,137 @@ def save(
     *,
     wait: bool = True,
 ) -> PendingSave | None:
-    """Write all that resuming needs to the folder ``path``, atomically. Collective.
+    """Write all that resuming needs to a folder, atomically. Call it on every rank.
 
-    ``extra`` is what ``load`` will return. With ``wait=False`` training may go on at once; call
-    ``result()`` on the returned object to know that the checkpoint is committed.
+    That is the master weights, buffers, optimizer state and settings, the loss scale and the
+    random generators. Gradients are not saved, so call it between steps.
+
+    Args:
+        path: A folder that all ranks see. A checkpoint already there is replaced only once the
+            new one is complete.
+        model: A prepared model.
+        optimizer: Its prepared optimizer, a list of them, or None to save the model alone.
+        extra: What ``load`` will return: None, numbers, strings, bytes, tensors, numpy arrays,
+            and lists, tuples, sets and dicts of these. Nothing is pickled.
+        wait: If False, copy the state to host memory, as far as the budget allows, and write
+            that copy in the background.
+
+    Returns:
+        None, or with ``wait=False`` a ``PendingSave``, whose ``result()`` waits for the commit.
+
+    Raises:
+        InvalidInput: The model or an optimizer is not prepared, ``path`` is not a folder,
+            ``extra`` holds another type, or the ranks' arguments differ.
+        CheckpointError: Some rank cannot write, or an earlier background save failed unnoticed.
+        RankFailure: Another rank died, or did not make the call.
+
+    Example::
+
+        overbrim.save("run/latest", model, optimizer, extra={"step": step})
     """
     engine = engine_of(model, "save")
-    attempt, exchange = Attempt(f"save to {path}"), engine.exchange_objects
+    deferred, exchange = DeferredError(f"save to {path}"), engine.exchange_objects
     folder, count = Path(), 0
-    with attempt.catch():
-        background.settle()
-        folder, contents = as_folder(path, "save"), Contents(model, optimizer, engine, "save")
-        record, count = Record(contents, extra), len(contents.optimizers)
+    with deferred.catch():
+        background.wait_for_saves()
+        folder, named = as_folder(path, "save"), NamedState(model, optimizer, engine, "save")
+        metadata, count = RankMetadata(named, extra), len(named.optimizers)
     with engine.at_rest("save"), ExitStack() as on_failure:
-        attempt.agree(exchange, path=str(folder), optimizers=count, wait=bool(wait))
-        job = _Save(attempt, folder, engine.mesh)
-        on_failure.callback(job.abandon)
-        job.begin(record)
+        deferred.require_same(exchange, path=str(folder), optimizers=count, wait=bool(wait))
+        operation = _SaveOperation(deferred, folder, engine)
+        on_failure.callback(operation.abandon)
+        operation.open_files(metadata)
         if wait:
-            job.finish(exchange)
+            operation.finish(exchange)
             pending = None
         else:
-            job.snapshot(engine)
-            pending = PendingSave(folder, job.finish_in_background)
+            operation.snapshot()
+            pending = PendingSave(folder, operation.finish_in_background)
         on_failure.pop_all()
         return pending
 
 
-class _Save:
-    def __init__(self, attempt: Attempt, folder: Path, mesh: Mesh) -> None:
-        self._attempt, self._folder, self._mesh = attempt, folder, mesh
+class _SaveOperation:
+    """One call of ``save`` on one rank. Only rank 0 has the staging folder.
+
+    The caller runs ``open_files`` and then ``finish`` or ``snapshot``, with the engine at rest.
+    After ``snapshot`` only the writer thread uses this object, and it runs no collective.
+    """
+
+    def __init__(self, deferred: DeferredError, folder: Path, engine: Engine) -> None:
+        self._deferred, self._folder, self._engine = deferred, folder, engine
         self._staging: Staging | None = None
         self._writer: writer.Writer | None = None
-        self._mailbox: commit_protocol.CommitProtocol | None = None
+        self._protocol: commit_protocol.CommitProtocol | None = None
 
-    def begin(self, record: Record) -> None:
-        attempt, exchange, data = self._attempt, self._mesh.world.exchange_objects, None
-        with attempt.catch():
-            record.add_stored_state()
-            parts = record.encoder.parts.values()
-            self._writer = writer.Writer(self._mesh.rank, record.fields, parts)
-            if self._mesh.rank == 0:
+    def open_files(self, metadata: RankMetadata) -> None:
+        deferred, exchange, data = self._deferred, self._engine.exchange_objects, None
+        with deferred.catch():
+            metadata.add_stored_state()
+            parts = metadata.encoder.parts.values()
+            self._writer = writer.Writer(self._engine.rank, metadata.fields, parts)
+            if self._engine.rank == 0:
                 manifest.remove_orphans(self._folder)
                 self._staging = Staging(self._folder)
                 data = self._staging.new / manifest.data_name(self._staging.token)
                 data.mkdir()
-        self._data: Path = attempt.share(exchange, data)[0]
-        with attempt.catch():
+        self._data: Path = deferred.gather_or_raise(exchange, data)[0]
+        with deferred.catch():
             if not self._data.is_dir():
                 raise CheckpointError(
-                    f"Rank {self._mesh.rank} cannot see the folder that rank 0 made for "
+                    f"Rank {self._engine.rank} cannot see the folder that rank 0 made for "
                     f"{self._folder}. Save to a file system that all ranks share."
                 )
             assert self._writer is not None
             self._writer.open(self._data)
-        attempt.share(exchange)
+        deferred.gather_or_raise(exchange)
 
-    def snapshot(self, engine: Engine) -> None:
+    def snapshot(self) -> None:
         assert self._writer is not None
-        attempt, mesh = self._attempt, self._mesh
+        deferred, engine = self._deferred, self._engine
         reserve_bytes = 0
-        if mesh.size > 1:
-            # An in-place edit of weights needs this room, and must not fail for a save's sake.
-            reserve_bytes = sum(chunk.nbytes for chunk in engine.chunks)
-            peers = mesh.world.exchange_objects(commit_protocol.identity())
-            with attempt.catch():
-                self._mailbox = commit_protocol.CommitProtocol(
-                    self._data.parents[1], self._data, mesh.rank, peers, mesh.timeout_seconds
+        if engine.world_size > 1:
+            # An in-place edit of weights needs this memory, and must not fail for a save's sake.
+            reserve_bytes = engine.whole_weights_bytes()
+            peers = engine.exchange_objects(commit_protocol.process_id())
+            with deferred.catch():
+                self._protocol = commit_protocol.CommitProtocol(
+                    self._data.parents[1], self._data, engine.rank, peers, engine.timeout_seconds
                 )
-        if attempt.error is None:
-            with attempt.catch():
+        if deferred.error is None:
+            with deferred.catch():
                 self._writer.snapshot(engine.host_ledger, reserve_bytes)
-        attempt.share(mesh.world.exchange_objects)
+        deferred.gather_or_raise(engine.exchange_objects)
 
     def finish(self, exchange: Exchange) -> None:
         assert self._writer is not None
-        attempt, mine = self._attempt, None
-        with attempt.catch():
+        deferred, mine = self._deferred, None
+        with deferred.catch():
             mine = self._writer.finish()
         if mine is None:
             self._writer.discard()
-        written = attempt.share(exchange, mine)
+        written = deferred.gather_or_raise(exchange, mine)
         if self._staging is not None:
-            with attempt.catch():
+            with deferred.catch():
                 listing = manifest.Manifest(
                     data=self._data.name,
                     ranks=len(written),
                     block_bytes=writer.CHECKSUM_BYTES,
-                    files={name: facts for files in written for name, facts in files.items()},
+                    files={name: info for files in written for name, info in files.items()},
                 )
                 manifest.commit(self._staging, listing)
-            if self._mailbox is None:  # So that no rank returns to find it still there.
+            if self._protocol is None:  # So that no rank returns to find it still there.
                 self._staging.close()
-        attempt.share(exchange)
+        deferred.gather_or_raise(exchange)
 
     def finish_in_background(self) -> None:
         try:
-            self.finish(self._mailbox.exchange if self._mailbox else lambda note: [note])
+            self.finish(self._protocol.exchange if self._protocol else lambda result: [result])
         except OSError as error:
-            raise self._attempt.explain(error) from error
+            raise self._deferred.explain(error) from error
         finally:
-            if self._mailbox is not None:
-                self._mailbox.leave()
+            if self._protocol is not None:
+                self._protocol.leave()
             if self._staging is not None:
                 self._staging.close()
 

@@ -19,7 +19,11 @@ _LOCK = "lock"
 
 
 class Staging:
-    """Lies inside the target if that exists, else beside it. One rank owns it."""
+    """Lies inside the target if that exists, else beside it.
+
+    Rank 0 owns it, and one thread uses it at a time. Until ``close`` it holds a file lock, which
+    tells other jobs that the folder is not stale.
+    """
 
     def __init__(self, target: Path) -> None:
         if os.path.lexists(target) and not target.is_dir():
@@ -32,9 +36,9 @@ class Staging:
         self._lock: int | None = None
         for folder in {home, target.parent}:
             with suppress(OSError), exclusive(folder):
-                _sweep(folder)
+                _remove_stale(folder)
         try:
-            with exclusive(home):  # Or a sweep could come between the folder and its lock.
+            with exclusive(home):  # Or it could pass for stale before it has its lock.
                 self.new.mkdir(parents=True)
                 self._lock = os.open(self.root / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
                 with suppress(OSError):
@@ -61,7 +65,7 @@ class Staging:
         shutil.rmtree(self.root, ignore_errors=True)
 
 
-def _sweep(folder: Path) -> None:
+def _remove_stale(folder: Path) -> None:
     """Remove what killed processes left. A live one, of any job, still holds its lock."""
     for found in folder.iterdir():
         if not _NAME.fullmatch(found.name):

@@ -36,7 +36,7 @@ FORMAT_CODES = DTYPE_CODES | {torch.complex64: "C64"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     """A tensor to be written. ``read`` gives a range of its flat elements, on any device."""
 
     key: str
@@ -45,11 +45,11 @@ class Entry:
     read: Callable[[slice], Tensor]
 
     @staticmethod
-    def of(key: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Entry:
+    def of(key: str, tensor: Tensor, dtype: torch.dtype | None = None) -> TensorEntry:
         def read(part: slice) -> Tensor:
             return tensor.detach().reshape(-1)[part]
 
-        return Entry(key, dtype or tensor.dtype, tuple(tensor.shape), read)
+        return TensorEntry(key, dtype or tensor.dtype, tuple(tensor.shape), read)
 
     @property
     def nbytes(self) -> int:
@@ -75,12 +75,12 @@ def as_bytes(flat: Tensor) -> Tensor:
     return arrays.dense(flat).view(torch.uint8)
 
 
-def aligned(entries: Sequence[Entry]) -> list[Entry]:
+def aligned(entries: Sequence[TensorEntry]) -> list[TensorEntry]:
     """The format allows no padding, so wide dtypes go first."""
     return sorted(entries, key=lambda entry: -entry.dtype.itemsize)
 
 
-def header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> Tensor:
+def header(entries: Sequence[TensorEntry], metadata: Mapping[str, str]) -> Tensor:
     """Return the bytes that go before those of the entries."""
     table: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from overbrim.checkpoints import manifest
-from overbrim.checkpoints.boxes import Box, Part
+from overbrim.checkpoints.boxes import Box, TensorSpan
 from overbrim.checkpoints.staging import sync
-from overbrim.checkpoints.tensorfile import Entry, aligned, from_bytes, header
+from overbrim.checkpoints.tensorfile import TensorEntry, aligned, from_bytes, header
 from overbrim.memory.host import host_zeros
 from overbrim.memory.ledger import Ledger
 from overbrim.platform.torch_private import dcp
@@ -23,7 +23,7 @@ from overbrim.platform.torch_private import dcp
 CHECKSUM_BYTES = 16 << 20
 
 
-class _File:
+class _ChecksummedFile:
     def __init__(self, path: Path) -> None:
         self.path, self.nbytes = path, 0
         self.checksums: list[int] = []
@@ -39,13 +39,20 @@ class _File:
 
 
 class Writer:
-    def __init__(self, rank: int, record: dict[str, Any], parts: Iterable[Part]) -> None:
-        text = from_bytes((json.dumps(record, separators=(",", ":")) + "\n").encode())
-        self._entries = {manifest.record_name(rank): [Entry.of("", text)]}
-        for number, boxes in enumerate(_deal(parts)):
+    """Writes one rank's files, with their checksums.
+
+    Until ``snapshot`` the queue reads the engine's own memory, so the engine must be at rest. After
+    it the queue holds host copies, charged to the ledger, and another thread may call ``finish``
+    or ``discard``; both release them. No two threads use it at once.
+    """
+
+    def __init__(self, rank: int, metadata: dict[str, Any], parts: Iterable[TensorSpan]) -> None:
+        text = from_bytes((json.dumps(metadata, separators=(",", ":")) + "\n").encode())
+        self._entries = {manifest.metadata_name(rank): [TensorEntry.of("", text)]}
+        for number, boxes in enumerate(_assign_to_files(parts)):
             entries = aligned([box.entry for box in boxes])
             metadata = dcp.sharding_metadata({b.entry.key: b.corner for b in boxes})
-            start = Entry.of("", header(entries, metadata))
+            start = TensorEntry.of("", header(entries, metadata))
             self._entries[manifest.tensors_name(rank, number)] = [start, *entries]
         self._left_bytes = sum(e.nbytes for entries in self._entries.values() for e in entries)
         self._queue: Iterator[tuple[str, Tensor]] = (
@@ -54,12 +61,12 @@ class Writer:
             for entry in entries
             for block in entry.blocks()
         )
-        self._files: dict[str, _File] = {}
-        self._loan: tuple[Ledger, int] | None = None
+        self._files: dict[str, _ChecksummedFile] = {}
+        self._charged: tuple[Ledger, int] | None = None
 
     def open(self, folder: Path) -> None:
         for name in self._entries:
-            self._files[name] = _File(folder / name)
+            self._files[name] = _ChecksummedFile(folder / name)
 
     def snapshot(self, ledger: Ledger, reserve_bytes: int) -> None:
         """Write until the rest fits the budget, and copy that. Training may then go on."""
@@ -69,7 +76,7 @@ class Writer:
         buffer = host_zeros(self._left_bytes, torch.uint8)
         if self._left_bytes:
             ledger.charge(self._left_bytes)
-            self._loan = ledger, self._left_bytes
+            self._charged = ledger, self._left_bytes
         for name, block in self._queue:
             copies.append((name, buffer[start : start + len(block)].copy_(block)))
             start += len(block)
@@ -103,12 +110,12 @@ class Writer:
 
     def _release(self) -> None:
         self._queue, self._entries = iter(()), {}
-        if self._loan is not None:
-            (ledger, nbytes), self._loan = self._loan, None
+        if self._charged is not None:
+            (ledger, nbytes), self._charged = self._charged, None
             ledger.release(nbytes)
 
 
-def _deal(parts: Iterable[Part]) -> list[list[Box]]:
+def _assign_to_files(parts: Iterable[TensorSpan]) -> list[list[Box]]:
     """A file holds a key once, so a tensor's smaller boxes go to further files."""
     files: list[list[Box]] = []
     for part in parts:

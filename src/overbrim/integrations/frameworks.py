@@ -24,26 +24,30 @@ from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.optim.support import check_optimizer
 
-_HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-_RECORD = "_overbrim_preparation"
+_HALF_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_ATTRIBUTE = "_overbrim_preparation"
 
 
 @dataclass(frozen=True)
 class _Preparation:
+    """How a trainer prepared a model. It is kept on the model, for the trainers that follow."""
+
     config: Config
-    rules: list[tuple[Any, ...]]
+    signatures: list[tuple[Any, ...]]
     optimizer_steps: list[OptimizerStep]
 
 
-def check_precision(config: Config | None, asked: str | None, setting: str) -> None:
-    """``asked`` is the precision that the framework's ``setting`` stands for, if any."""
-    if asked and config is not None and config.precision not in ("auto", asked):
+def check_precision(config: Config | None, requested: str | None, setting: str) -> None:
+    """``requested`` is the precision that the framework's ``setting`` stands for, if any."""
+    if requested and config is not None and config.precision not in ("auto", requested):
         raise InvalidInput(
             f"{setting} contradicts Config(precision={config.precision!r}). Set only one of them."
         )
 
 
-def check_place(config: Config | None, where: torch.device, ranks: int, fix: str) -> None:
+def check_device_and_ranks(
+    config: Config | None, where: torch.device, ranks: int, fix: str
+) -> None:
     """The engine finds its own device and ranks, so the framework must have found the same."""
     expected = "cuda" if torch.cuda.is_available() else "cpu"
     if where.type != expected:
@@ -61,28 +65,28 @@ def check_place(config: Config | None, where: torch.device, ranks: int, fix: str
 
 
 def prepare_once(
-    model: nn.Module, optimizers: Sequence[Optimizer], config: Config | None, asked: str | None
+    model: nn.Module, optimizers: Sequence[Optimizer], config: Config | None, requested: str | None
 ) -> None:
-    """Prepare the model, or give new optimizers the place of those that it was prepared with."""
+    """Prepare the model, or put new optimizers in place of those that it was prepared with."""
     if not is_prepared(model):
         gc.collect()  # Trainers sit in cycles, and an earlier one may hold the memory.
-        config = _with_precision(model, config or Config(), asked)
-        rules = [_rule(optimizer) for optimizer in optimizers]
+        config = _with_precision(model, config or Config(), requested)
+        signatures = [_state_signature(optimizer) for optimizer in optimizers]
         prepare(model, list(optimizers) or None, config)
         prepared = [
             each.optimizer_step for each in optimizers if isinstance(each, PreparedOptimizer)
         ]
-        vars(model)[_RECORD] = _Preparation(config, rules, prepared)
+        vars(model)[_ATTRIBUTE] = _Preparation(config, signatures, prepared)
         return
-    earlier: _Preparation | None = vars(model).get(_RECORD)
-    if config is not None and not (earlier and _same_budgets(config, earlier.config)):
+    earlier: _Preparation | None = vars(model).get(_ATTRIBUTE)
+    if config is not None and not (earlier and _same_but_for_precision(config, earlier.config)):
         raise InvalidInput(
             "This model is already prepared, with another Config. Leave the Config out, or "
             "build the model anew."
         )
-    halves = {_HALVES.get(chunk.dtype) for chunk in engine_of(model, "").chunks}
-    wanted = asked or (config.precision if config else "auto")
-    if wanted != "auto" and (halves - {None} or {"fp32"}) != {wanted}:
+    found = {_HALF_PRECISIONS.get(dtype) for dtype in engine_of(model, "").compute_dtypes()}
+    wanted = requested or (config.precision if config else "auto")
+    if wanted != "auto" and (found - {None} or {"fp32"}) != {wanted}:
         raise InvalidInput(
             f"This model is already prepared, and not in {wanted}. Ask for the precision that it "
             "has, or build the model anew."
@@ -91,7 +95,7 @@ def prepare_once(
         _replace_optimizers(earlier, optimizers)
 
 
-def _with_precision(model: nn.Module, config: Config, asked: str | None) -> Config:
+def _with_precision(model: nn.Module, config: Config, requested: str | None) -> Config:
     """Unless told otherwise, stock trainers work in the dtype that the model came in."""
     if config.precision != "auto":
         return config
@@ -99,11 +103,11 @@ def _with_precision(model: nn.Module, config: Config, asked: str | None) -> Conf
     for param in model.parameters():
         numels[param.dtype] += param.numel()
     usual = max(numels, key=numels.__getitem__, default=torch.float32)
-    precision: Any = asked or _HALVES.get(usual, "fp32")
+    precision: Any = requested or _HALF_PRECISIONS.get(usual, "fp32")
     return dataclasses.replace(config, precision=precision)
 
 
-def _same_budgets(one: Config, other: Config) -> bool:
+def _same_but_for_precision(one: Config, other: Config) -> bool:
     def settings(config: Config) -> dict[str, Any]:
         ignore = [item if isinstance(item, str) else id(item) for item in config.ignore]
         return vars(config) | {"ignore": ignore, "precision": None}
@@ -111,7 +115,7 @@ def _same_budgets(one: Config, other: Config) -> bool:
     return settings(one) == settings(other)
 
 
-def _rule(optimizer: Optimizer) -> tuple[Any, ...]:
+def _state_signature(optimizer: Optimizer) -> tuple[Any, ...]:
     """Return all that the memory for an optimizer's state, and its update, were chosen by."""
     check_optimizer(optimizer)
     switches = ("amsgrad", "centered", "momentum")
@@ -130,8 +134,8 @@ def _replace_optimizers(earlier: _Preparation | None, optimizers: Sequence[Optim
             "This model was prepared frozen, for evaluation only, so it cannot train. Build it "
             "anew; to evaluate before training, see docs/integrations.md."
         )
-    if [_rule(optimizer) for optimizer in optimizers] != earlier.rules:
-        before = ", ".join(rule[0].__name__ for rule in earlier.rules)
+    if [_state_signature(optimizer) for optimizer in optimizers] != earlier.signatures:
+        before = ", ".join(signature[0].__name__ for signature in earlier.signatures)
         raise Unsupported(
             f"This model was prepared for {before}, and the new optimizers keep other state. "
             "Keep to one kind of optimizer, or export the model and build it anew."

@@ -37,12 +37,30 @@ def from_pretrained(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
-    """Return a lazy Transformers model, for ``prepare``, ``materialize`` or ``distribute``.
+    """Build a Transformers model whose weights stay in their files until they are needed.
 
-    ``model_class`` is a model or an ``AutoModel...`` class; by default it is the one that the
-    config's ``architectures`` names. ``dtype`` and the ``options`` (the Hub's, overrides of the
-    config, ``attn_implementation`` and so on) mean what they do for the stock loader. Code
-    that comes with the model runs only with ``trust_remote_code=True``.
+    Args:
+        name_or_folder: A name on the Hugging Face Hub, or a folder with a config and weights.
+        model_class: A model class or an ``AutoModel...`` class. By default, the one that the
+            config's ``architectures`` names.
+        dtype: A floating-point dtype or its name; ``"auto"`` keeps the checkpoint's.
+        trust_remote_code: Whether to run code that comes with the model.
+        **options: As for the stock loader: the Hub's options, overrides of the config,
+            ``attn_implementation``, ``ignore_mismatched_sizes`` and so on.
+
+    Returns:
+        A lazy model, for ``prepare``, ``materialize`` or ``distribute``.
+
+    Raises:
+        InvalidInput: The config or the weights are missing or damaged, or do not fit the class;
+            or an option is unknown.
+        Unsupported: Transformers is not installed, the checkpoint is quantized, or
+            ``device_map``, ``quantization_config`` or ``torch_dtype`` is given.
+
+    Example::
+
+        model = overbrim.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+        model, optimizer = overbrim.prepare(model, torch.optim.AdamW(model.parameters()))
     """
     if importlib.util.find_spec("transformers") is None:
         raise Unsupported(
@@ -78,7 +96,7 @@ def from_pretrained(
     device = torch.get_default_device()
     with torch.device("cpu"), lazy_init():
         try:
-            model, report = cls.from_pretrained(
+            model, loading_info = cls.from_pretrained(
                 None,
                 config=config,
                 state_dict=weights,
@@ -92,7 +110,7 @@ def from_pretrained(
             raise
         except (RuntimeError, ValueError) as error:
             raise InvalidInput(f"Cannot load {source} as a {cls.__name__}: {error}") from error
-        _check_report(source, model, report, allow_mismatch)
+        _check_loading_info(source, model, loading_info, allow_mismatch)
         model.to(device)
     model.name_or_path = model.config.name_or_path = source
     if model.can_generate():
@@ -205,10 +223,10 @@ def _is_model_class(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, PreTrainedModel)
 
 
-def _check_report(
-    source: str, model: nn.Module, report: dict[str, Any], allow_mismatch: bool
+def _check_loading_info(
+    source: str, model: nn.Module, loading_info: dict[str, Any], allow_mismatch: bool
 ) -> None:
-    mismatched = sorted(report["mismatched_keys"])
+    mismatched = sorted(loading_info["mismatched_keys"])
     if mismatched and not allow_mismatch:
         name, found, wanted = mismatched[0]
         raise InvalidInput(
@@ -216,13 +234,13 @@ def _check_report(
             f"({len(mismatched)} tensors differ). Correct the config, or pass "
             "ignore_mismatched_sizes=True to initialize them anew."
         )
-    if {name for name, _ in model.named_parameters()} <= set(report["missing_keys"]):
+    if {name for name, _ in model.named_parameters()} <= set(loading_info["missing_keys"]):
         raise InvalidInput(
             f"No weight in {source} belongs to a {type(model).__name__}. Check that the weights "
             "and the config are of one model, and that model_class fits them."
         )
     tensors = model.state_dict()
-    for name in sorted(report["missing_keys"]) + [name for name, *_ in mismatched]:
+    for name in sorted(loading_info["missing_keys"]) + [name for name, *_ in mismatched]:
         if is_uninitialized(tensors.get(name)):
             raise InvalidInput(
                 f"{source} has no fitting {name}, and {type(model).__name__}._init_weights does "

@@ -78,7 +78,7 @@ def _open(path: str) -> dict[str, Tensor]:
         raise InvalidInput(f"Cannot read {path}: {error}. {_FETCH_AGAIN}") from error
 
 
-class _File:
+class _WeightFile:
     """Read and not mapped, since mapped pages would count as this process's memory.
 
     It stays open, so it may be deleted or replaced before its tensors are needed.
@@ -126,7 +126,7 @@ def _open_safetensors(path: str) -> dict[str, Tensor]:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         start = stream.tell()
     header.pop("__metadata__", None)
-    file, tensors = _File(path), {}
+    file, tensors = _WeightFile(path), {}
     for key, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise Unsupported(
@@ -154,7 +154,7 @@ def _open_pickle(path: str) -> dict[str, Tensor]:
     if device == "cpu":
         return {key: deferred(t.detach().clone, t.shape, t.dtype) for key, t in loaded.items()}
 
-    file, tensors = _File(path), {}
+    file, tensors = _WeightFile(path), {}
     for key, like in loaded.items():
         # Many tensors may lie in one storage, so take only the stretch that this one spans.
         steps = zip(like.shape, like.stride(), strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from html import escape
 from itertools import groupby
@@ -31,7 +32,7 @@ class StepTime(NamedTuple):
     waits: dict[str, float]
 
 
-class Sample(NamedTuple):
+class MemorySample(NamedTuple):
     seconds: float
     phase: str
     device_bytes: int
@@ -40,18 +41,18 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Run:
+class ReportData:
     title: str
     device: str
     ranks: int
     losses: list[float] = field(default_factory=list)
     steps: list[StepTime] = field(default_factory=list)
     # Of the last step:
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[MemorySample] = field(default_factory=list)
     causes: dict[tuple[str, str], float] = field(default_factory=dict)
 
 
-def render(run: Run) -> str:
+def render(run: ReportData) -> str:
     title = escape(run.title)
     body = [f"<h1>{title}</h1><p>{len(run.steps)} steps on {escape(run.device)}"]
     body.append(f", seen from rank 0 of {run.ranks}.</p>" if run.ranks > 1 else ".</p>")
@@ -66,14 +67,17 @@ def render(run: Run) -> str:
     )
 
 
-def _loss(run: Run) -> str:
+def _loss(run: ReportData) -> str:
     if not run.losses:
         return "<p>No loss was logged. Call <code>log(loss)</code> on the report in each step.</p>"
     steps = range(1, len(run.losses) + 1)
-    return charts.lines(steps, {"loss": run.losses}, "step", "{:.4g}".format, from_zero=False)
+    chart = charts.lines(steps, {"loss": run.losses}, "step", "{:.4g}".format, from_zero=False)
+    if hidden := sum(not math.isfinite(loss) for loss in run.losses):
+        chart += f"<p>Not finite, and so not drawn: {hidden} of {len(steps)} losses.</p>"
+    return chart
 
 
-def _memory(run: Run) -> str:
+def _memory(run: ReportData) -> str:
     series = {
         "model state on the device": [s.device_bytes for s in run.samples],
         "model state on the host": [s.host_bytes for s in run.samples],
@@ -82,7 +86,7 @@ def _memory(run: Run) -> str:
         series["activations and all else on the device"] = [s.other_bytes for s in run.samples]
     starts = [next(group) for _, group in groupby(run.samples, lambda sample: sample.phase)]
     # With accumulation, the first of each phase is enough to tell them apart.
-    notes = {sample.phase: 1000 * sample.seconds for sample in reversed(starts)}
+    labels = {sample.phase: 1000 * sample.seconds for sample in reversed(starts)}
     # Whole units, so that the axis falls on round numbers.
     most = max(max(values) for values in series.values())
     unit_bytes = 1024 ** ((max(most, 1).bit_length() - 1) // 10)
@@ -91,11 +95,11 @@ def _memory(run: Run) -> str:
         {name: [value / unit_bytes for value in values] for name, values in series.items()},
         "milliseconds",
         lambda value: format_size(value * unit_bytes).replace(".00", ""),
-        notes=[(at, phase) for phase, at in notes.items()],
+        labels=[(at, phase) for phase, at in labels.items()],
     )
 
 
-def _time(run: Run) -> str:
+def _time(run: ReportData) -> str:
     steady = run.steps[2:] or run.steps[-1:]  # The first steps compile kernels and re-plan.
     waits = {text: fmean(s.waits.get(kind, 0.0) for s in steady) for kind, text in _WAITS.items()}
     compute = max(0.0, fmean(step.seconds for step in steady) - sum(waits.values()))

@@ -26,7 +26,7 @@ from overbrim.cli.finetune.ranks import Ranks
 from overbrim.cli.finetune.recipe import Recipe
 from overbrim.cli.finetune.training import Training
 from overbrim.errors import InvalidInput, OverbrimError
-from overbrim.reporting.recorder import check_report_path
+from overbrim.reporting.collector import check_report_path
 
 if TYPE_CHECKING:
     from overbrim.cli.finetune.source import Source

@@ -25,7 +25,7 @@ from overbrim.cli.finetune.ranks import Ranks
 from overbrim.cli.finetune.recipe import Recipe
 from overbrim.cli.finetune.tensorboard import Log, open_board
 from overbrim.errors import InvalidInput, OverbrimError
-from overbrim.reporting.recorder import Report
+from overbrim.reporting.collector import Report
 
 
 @dataclass(kw_only=True)

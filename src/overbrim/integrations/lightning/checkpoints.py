@@ -11,7 +11,7 @@ from typing import Any
 
 from overbrim.checkpoints import save
 from overbrim.checkpoints.arguments import as_folder
-from overbrim.checkpoints.collective_errors import Attempt
+from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.staging import sync
 from overbrim.engine.init.prepare import engine_of
 from overbrim.errors import CheckpointError
@@ -32,8 +32,8 @@ def write(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
     home, name = strategy.broadcast((home, _STATE + token))
     save(home / name, model, optimizers)
 
-    attempt = Attempt(f"save to {folder}")
-    with attempt.catch():
+    deferred = DeferredError(f"save to {folder}")
+    with deferred.catch():
         if strategy.is_global_zero:
             with _replacing(home / _FILE) as new:
                 strategy.checkpoint_io.save_checkpoint(checkpoint | {STATE_KEY: name}, new)
@@ -43,8 +43,8 @@ def write(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
             if home != folder:
                 folder.unlink()
                 home.rename(folder)
-    with engine.at_rest("save_checkpoint", []):  # Outside a meeting, its thread has the group.
-        attempt.share(engine.exchange_objects)
+    with engine.at_rest("save_checkpoint", []):  # Collectives may run only at rest.
+        deferred.gather_or_raise(engine.exchange_objects)
 
 
 @contextmanager

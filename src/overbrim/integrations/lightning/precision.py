@@ -24,7 +24,7 @@ _BACKWARD_ARGUMENTS = ("gradient", "retain_graph", "create_graph", "inputs")
 
 
 class EnginePrecision(Precision):
-    """Stands in for a stock plugin, and keeps its autocast and its casts of batches."""
+    """Replaces a stock plugin, and keeps its autocast and its casts of batches."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -34,10 +34,10 @@ class EnginePrecision(Precision):
                 f"{type(stock).__name__}. Choose one of: {', '.join(_NAMES)}."
             )
         self._stock, self.precision = stock, stock.precision
-        self.asked = _NAMES[stock.precision]
+        self.requested = _NAMES[stock.precision]
         self.module_dtype = None
         if isinstance(stock, HalfPrecision):
-            self.module_dtype = torch.bfloat16 if self.asked == "bf16" else torch.float16
+            self.module_dtype = torch.bfloat16 if self.requested == "bf16" else torch.float16
 
     def convert_input(self, data: Any) -> Any:
         return self._stock.convert_input(data)
@@ -50,7 +50,7 @@ class EnginePrecision(Precision):
     def backward(
         self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if engine_of(model, "backward").scale is None:
+        if engine_of(model, "backward").loss_scale_state() is None:
             super().backward(tensor, model, optimizer, *args, **kwargs)
             return
         if is_overridden("backward", model):

@@ -20,10 +20,15 @@ from overbrim.engine.init.inspection import check_config
 from overbrim.engine.init.prepare import engine_of, is_prepared
 from overbrim.engine.module_hooks import forward_without_call
 from overbrim.errors import Unsupported
-from overbrim.integrations.frameworks import check_place, check_precision, load_state, prepare_once
+from overbrim.integrations.frameworks import (
+    check_device_and_ranks,
+    check_precision,
+    load_state,
+    prepare_once,
+)
 from overbrim.integrations.lightning import checkpoints
+from overbrim.integrations.lightning.parallel_strategy import RankStrategy
 from overbrim.integrations.lightning.precision import EnginePrecision
-from overbrim.integrations.lightning.ranks import RankStrategy
 from overbrim.lazy import lazy_init
 
 _REFUSED_CALLBACKS = {
@@ -35,7 +40,24 @@ _REFUSED_CALLBACKS = {
 
 
 class OverbrimStrategy(RankStrategy):
-    """``Trainer(strategy=OverbrimStrategy(config))``, on any number of devices and machines."""
+    """A Lightning strategy that shards and offloads the module, on any number of devices.
+
+    It starts ranks as ``ddp`` does, and prepares the module itself. A checkpoint is a folder.
+
+    Args:
+        config: Budgets and placement. None means ``Config()``.
+
+    Raises:
+        InvalidInput: ``config`` is no ``Config``, or contradicts the Trainer's ``precision``.
+        Unsupported: The Trainer has an option that cannot be honoured, such as
+            ``sync_batchnorm``. This comes when the Trainer is made, or when a run starts.
+
+    Example::
+
+        trainer = lightning.Trainer(strategy=OverbrimStrategy(), precision="bf16-mixed")
+        trainer.fit(module, loader)
+        overbrim.export("out", module)
+    """
 
     strategy_name = "overbrim"
 
@@ -45,7 +67,7 @@ class OverbrimStrategy(RankStrategy):
         self.config = config
         super().__init__()
         self._set_up = False
-        self._waiting: tuple[Mapping[str, Any], bool] | None = None
+        self._pending_load: tuple[Mapping[str, Any], bool] | None = None
 
     @property
     def precision_plugin(self) -> Any:
@@ -55,7 +77,7 @@ class OverbrimStrategy(RankStrategy):
     def precision_plugin(self, plugin: Any) -> None:
         if plugin is not None and not isinstance(plugin, EnginePrecision):
             plugin = EnginePrecision(plugin)
-            check_precision(self.config, plugin.asked, f"precision={plugin.precision!r}")
+            check_precision(self.config, plugin.requested, f"precision={plugin.precision!r}")
         self._precision_plugin = plugin
 
     # --- Setting up ---
@@ -64,8 +86,8 @@ class OverbrimStrategy(RankStrategy):
         self._refuse_options()
         super().setup_environment()
         fix = "Set devices and num_nodes to match the launch."
-        check_place(self.config, self.root_device, self.world_size, fix)
-        self._set_up, self._waiting = False, None
+        check_device_and_ranks(self.config, self.root_device, self.world_size, fix)
+        self._set_up, self._pending_load = False, None
 
     def _refuse_options(self) -> None:
         callbacks = self.lightning_module.trainer.callbacks
@@ -91,9 +113,9 @@ class OverbrimStrategy(RankStrategy):
             self._prepare(self._optimizers_for_later(trainer))
         self.setup_precision_plugin()
         self._set_up = True
-        if self._waiting is not None:
-            waiting, self._waiting = self._waiting, None
-            self.load_model_state_dict(*waiting)
+        if self._pending_load is not None:
+            pending, self._pending_load = self._pending_load, None
+            self.load_model_state_dict(*pending)
 
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
@@ -102,7 +124,9 @@ class OverbrimStrategy(RankStrategy):
         self.optimizers: list[Optimizer] = list(self.optimizers)
 
     def _prepare(self, optimizers: list[Optimizer]) -> None:
-        prepare_once(self.lightning_module, optimizers, self.config, self.precision_plugin.asked)
+        prepare_once(
+            self.lightning_module, optimizers, self.config, self.precision_plugin.requested
+        )
 
     def _optimizers_for_later(self, trainer: Any) -> list[Optimizer]:
         """A model is prepared once, so ``validate`` leaves room for a ``fit`` that may follow."""
@@ -163,7 +187,7 @@ class OverbrimStrategy(RankStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         model, state = self.lightning_module, checkpoint.get(checkpoints.STATE_KEY)
         if not self._set_up:
-            self._waiting = checkpoint, strict  # There are no shards to load into yet.
+            self._pending_load = checkpoint, strict  # There are no shards to load into yet.
         elif state is None:
             model.load_state_dict(checkpoint["state_dict"], strict=strict)
         else:

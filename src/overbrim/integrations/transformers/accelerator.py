@@ -18,7 +18,10 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 class Accelerator(accelerate.Accelerator):
-    """Autocast, ``torch.compile`` and any other model, such as a teacher, stay as they are."""
+    """Autocast, ``torch.compile`` and any other model, such as a teacher, stay as they are.
+
+    Only the training thread uses it. It holds the prepared optimizer until ``free_memory``.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -54,8 +57,8 @@ class Accelerator(accelerate.Accelerator):
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
         if self._prepared is None:
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
-        # One call for all gradients, unless real ones are among the handles.
-        at_once = not self._prepared.engine.locals
+        # One call for all gradients, unless plain tensors are among the sharded ones.
+        at_once = not self._prepared.engine.local_params()
         return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, foreach=at_once)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:

@@ -17,6 +17,7 @@ from overbrim.errors import CheckpointError
 from overbrim.integrations.frameworks import load_state
 from overbrim.integrations.pretrained import from_pretrained
 from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
+from overbrim.platform.torch_private import internals
 
 _STATE, _OPTIMIZER, _SCALER = "overbrim", "optimizer.pt", "scaler.pt"
 _ADAPTER_PREFIX = "base_model.model."
@@ -30,11 +31,11 @@ def save_training_state(
         save(folder / _STATE, model, optimizer)
         return
     # Adapters are small, and ``save`` would write the frozen model into every checkpoint.
-    state, scale = optimizer.state_dict(), optimizer.engine.scale
+    state, scale = optimizer.state_dict(), optimizer.engine.loss_scale_state()
     if writes:
         torch.save(state, folder / _OPTIMIZER)
     if writes and scale is not None:
-        own = {"scale": scale.value, "_growth_tracker": scale.good_steps}
+        own = {"scale": scale["value"], internals.SCALER_GOOD_STEPS: scale["good_steps"]}
         torch.save(torch.amp.GradScaler("cpu").state_dict() | own, folder / _SCALER)
 
 
@@ -50,9 +51,10 @@ def restore(folder: Path, model: nn.Module, optimizer: PreparedOptimizer | None)
 
 
 def restore_loss_scale(folder: Path, model: nn.Module) -> None:
-    if (scale := engine_of(model, "").scale) is not None and (folder / _SCALER).is_file():
+    engine = engine_of(model, "")
+    if engine.loss_scale_state() is not None and (folder / _SCALER).is_file():
         saved = read(folder / _SCALER)
-        scale.value, scale.good_steps = saved["scale"], saved["_growth_tracker"]
+        engine.set_loss_scale(saved["scale"], saved[internals.SCALER_GOOD_STEPS])
 
 
 def read(path: Path) -> Any:
@@ -100,9 +102,9 @@ def _load_adapters(folder: Path, model: Any) -> None:
             )
         prefix = "" if wrapped else _ADAPTER_PREFIX
         saved = {key.removeprefix(prefix): value for key, value in load_file(path).items()}
-        report: Any = set_peft_model_state_dict(model, saved, adapter_name=name)
-        lacking = [key for key in report.missing_keys if name in key.split(".")]
-        if differing := [*report.unexpected_keys, *lacking]:
+        result: Any = set_peft_model_state_dict(model, saved, adapter_name=name)
+        lacking = [key for key in result.missing_keys if name in key.split(".")]
+        if differing := [*result.unexpected_keys, *lacking]:
             raise CheckpointError(
                 f"{path} and the model's adapter differ in {differing[0]}. Build the adapter as "
                 "it was when it was saved."

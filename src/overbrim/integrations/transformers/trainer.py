@@ -15,7 +15,7 @@ from overbrim.config import Config
 from overbrim.engine.init.inspection import check_config
 from overbrim.engine.init.prepare import is_prepared
 from overbrim.errors import CheckpointError
-from overbrim.integrations.frameworks import check_place, check_precision, prepare_once
+from overbrim.integrations.frameworks import check_device_and_ranks, check_precision, prepare_once
 from overbrim.integrations.transformers import checkpoints, refusals
 from overbrim.integrations.transformers.accelerator import Accelerator, unwrapped
 
@@ -23,9 +23,23 @@ _SCHEDULER, _ARGUMENTS = "scheduler.pt", "training_args.bin"
 
 
 class TrainerMixin(transformers.Trainer):
-    """Puts a subclass of ``Trainer`` on Overbrim: ``class Mine(TrainerMixin, SFTTrainer)``.
+    """Puts a subclass of ``transformers.Trainer``, such as one of TRL's, on Overbrim.
 
-    It derives from ``Trainer`` so that its overrides also apply when it is listed second.
+    It derives from that class, so that its overrides also apply when it is listed second.
+
+    Args:
+        *args, **kwargs: Those of the subclass.
+        overbrim_config: Budgets and placement. None means ``Config()``.
+
+    Raises:
+        Unsupported, InvalidInput: As for ``Trainer``.
+
+    Example::
+
+        class SFTTrainer(TrainerMixin, trl.SFTTrainer):
+            pass
+
+        SFTTrainer(model, train_dataset=data).train()
     """
 
     def __init__(self, *args: Any, overbrim_config: Config | None = None, **kwargs: Any) -> None:
@@ -43,7 +57,7 @@ class TrainerMixin(transformers.Trainer):
         args, config = self.args, self.overbrim_config
         refusals.check_arguments(args)
         check_precision(config, self._overbrim_precision(), f"{args.mixed_precision}=True")
-        check_place(config, args.device, args.world_size, "On CPUs, set use_cpu=True.")
+        check_device_and_ranks(config, args.device, args.world_size, "On CPUs, set use_cpu=True.")
         super().create_accelerator_and_postprocess()
         refusals.check_launch(self.accelerator)
         # The Trainer offers no choice of class. All Accelerators of a process share their state.
@@ -68,7 +82,7 @@ class TrainerMixin(transformers.Trainer):
     # --- Preparing, on first use ---
 
     def _overbrim_prepare(self, *, training: bool) -> None:
-        # A model is prepared once, so an early evaluation must leave room for training.
+        # A model is prepared once, so an early evaluation must reserve optimizer state.
         may_train = self.train_dataset is not None and not is_prepared(self.model)
         if training or may_train:
             self.create_optimizer()
@@ -88,7 +102,7 @@ class TrainerMixin(transformers.Trainer):
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loss = super().training_step(model, inputs, *args, **kwargs)
-        # Counting walks the model. Now the device is still busy; later the update would wait.
+        # Counting walks the whole model. Do it while the device is busy, not before the update.
         self._overbrim_operations = id(inputs), super().floating_point_ops(inputs)
         return loss
 
@@ -156,4 +170,24 @@ class TrainerMixin(transformers.Trainer):
 
 
 class Trainer(TrainerMixin):
-    """``transformers.Trainer`` for a model that overflows its GPU. Takes ``overbrim_config``."""
+    """``transformers.Trainer`` for a model that overflows its GPU.
+
+    It prepares the model itself, on first use. With several ranks, call ``train``, ``evaluate``
+    and ``save_model`` on all of them.
+
+    Args:
+        *args, **kwargs: Those of the stock Trainer.
+        overbrim_config: Budgets and placement. None means ``Config()``.
+
+    Raises:
+        Unsupported: An option cannot be honoured, such as ``deepspeed``, ``fsdp`` or a quantized
+            model. The message gives the alternative.
+        InvalidInput: ``overbrim_config`` is no ``Config``, or contradicts ``bf16`` or ``fp16``.
+
+    Example::
+
+        model = overbrim.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+        trainer = Trainer(model, TrainingArguments("out", bf16=True), train_dataset=data)
+        trainer.train()
+        trainer.save_model()
+    """

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 __all__ = ["register_optimizer_step_pre_hook"]
 
 RunningNorm = _NormBase
+SCALER_GOOD_STEPS = "_growth_tracker"  # A key of GradScaler.state_dict().
 no_subclasses = torch._C.DisableTorchFunctionSubclass
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
@@ -165,6 +166,11 @@ def has_compiled_forward(module: nn.Module) -> bool:
     if frames is not None and isinstance(module, frames.OptimizedModule):
         return True
     return hasattr(module.__dict__.get("forward"), "_torchdynamo_orig_callable")
+
+
+def has_own_loader(module: nn.Module) -> bool:
+    """Does the module's class override how it takes its part of a state dict?"""
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
 
 
 def default_store() -> dist.Store:

@@ -60,7 +60,7 @@ class RankStrategy(ParallelStrategy):
             dist.barrier(device_ids=[where.index] if where.type == "cuda" else None)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        parcel = [obj]
+        objects = [obj]
         if dist.is_initialized():
-            dist.broadcast_object_list(parcel, src)
-        return parcel[0]
+            dist.broadcast_object_list(objects, src)
+        return objects[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +10,10 @@ import torch
 from torch import Tensor
 
 from overbrim.checkpoints import generators
-from overbrim.checkpoints.contents import Contents, settings_of
 from overbrim.checkpoints.gathering import read_master
-from overbrim.checkpoints.tensorfile import Entry
-from overbrim.checkpoints.values import Encoder
+from overbrim.checkpoints.named_state import NamedState, settings_of
+from overbrim.checkpoints.serialization import Encoder
+from overbrim.checkpoints.tensorfile import TensorEntry
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.memory.arrays import shifted
@@ -22,29 +21,31 @@ from overbrim.optim.local_param import LocalParam
 from overbrim.optim.updater import Piece
 
 
-class Record:
-    def __init__(self, contents: Contents, extra: Any) -> None:
-        """Take the user's values. This may touch parameters, so it comes before the meeting."""
-        self._contents, engine = contents, contents.engine
-        self._mesh = engine.mesh
-        self.encoder = Encoder(f"rank{self._mesh.rank}." if self._mesh.rank else "")
+class RankMetadata:
+    """``fields`` becomes ``rank-N.json``, and ``encoder.parts`` that rank's tensor files."""
+
+    def __init__(self, named: NamedState, extra: Any) -> None:
+        """Encode the user's values. That may fetch weights, so the engine must not be at rest."""
+        self._named, engine = named, named.engine
+        self._engine = engine
+        self.encoder = Encoder(f"rank{engine.rank}." if engine.rank else "")
         encode = self.encoder.encode
         self.fields: dict[str, Any] = {
-            "state": {key: encode(value, f"model.{key}") for key, value in contents.state.items()},
+            "state": {key: encode(value, f"model.{key}") for key, value in named.state.items()},
             "optimizers": [
                 {
                     "class": type(optimizer).__name__,
                     "groups": [
                         {
-                            "parameters": contents.names_in(group),
+                            "parameters": named.names_in(group),
                             "settings": encode(settings_of(group), f"param_groups.{i}.{j}"),
                         }
                         for j, group in enumerate(optimizer.param_groups)
                     ],
                 }
-                for i, optimizer in enumerate(contents.optimizers)
+                for i, optimizer in enumerate(named.optimizers)
             ],
-            "loss_scale": engine.scale and dataclasses.asdict(engine.scale),
+            "loss_scale": engine.loss_scale_state(),
             "skipped_steps": engine.skipped_steps,
             "rng": encode(generators.capture(), "rng"),
             "extra": encode(extra, "extra"),
@@ -52,7 +53,7 @@ class Record:
 
     def add_stored_state(self) -> None:
         """The engine is at rest, and stays so until the tensors are written or copied."""
-        parameters = self._contents.parameters
+        parameters = self._named.parameters
         self.fields["parameters"] = {
             name: self._master(owner, f"model.{name}") for name, owner in parameters.items()
         }
@@ -61,7 +62,7 @@ class Record:
             for name, owner in parameters.items()
             if isinstance(owner, LocalParam) and owner.param.numel()
         ]
-        for i, optimizer in enumerate(self._contents.optimizers):
+        for i, optimizer in enumerate(self._named.optimizers):
             saved = self.fields["optimizers"][i]
             states = {
                 name: self._state(
@@ -75,8 +76,7 @@ class Record:
     def _master(self, owner: Slot | LocalParam, key: str) -> Any:
         if isinstance(owner, LocalParam):
             return self.encoder.encode(owner.master(), key)
-        chunk = owner.chunk
-        dtype = chunk.format.checkpoint_dtype
+        dtype = owner.chunk.format.checkpoint_dtype
         return self._sharded(owner, key, dtype, functools.partial(read_master, owner))
 
     def _state(
@@ -86,7 +86,7 @@ class Record:
         if isinstance(owner, LocalParam):
             whole = optimizer_step.whole_state(owner.param)
             return {name: encode(value, f"{key}.{name}") for name, value in whole.items()}
-        if owner not in self._contents.stepped:
+        if not optimizer_step.has_state_for(owner):
             return {}
         state = optimizer_step.slot_state(owner)
         found = {name: encode(value, f"{key}.{name}") for name, value in state.shared.items()}
@@ -99,9 +99,8 @@ class Record:
         self, slot: Slot, key: str, dtype: torch.dtype, read: Callable[[slice], Tensor]
     ) -> Any:
         # Of the ranks that hold the same elements, the first writes them.
-        twins = self._mesh.world if slot.chunk.group.size == 1 else self._mesh.replicas
-        whole = Entry(key, dtype, tuple(slot.shape), read)
-        return self.encoder.add(whole, slot.span if twins.rank == 0 else None)
+        whole = TensorEntry(key, dtype, tuple(slot.shape), read)
+        return self.encoder.add(whole, slot.span if self._engine.is_first_replica(slot) else None)
 
 
 def _read_piece(piece: Piece, first: int, part: slice) -> Tensor:

@@ -16,18 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from overbrim.checkpoints.boxes import Part
-from overbrim.checkpoints.tensorfile import Entry, from_bytes
+from overbrim.checkpoints.boxes import TensorSpan
+from overbrim.checkpoints.tensorfile import TensorEntry, from_bytes
 from overbrim.engine.params.fetch_on_use import FetchOnUse
 from overbrim.errors import CheckpointError, InvalidInput
 
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _SPARSE = {str(kind): kind for kind in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}
-_DEEPEST = 100
+_MAX_DEPTH = 100
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor in a checkpoint."""
 
     key: str
@@ -39,12 +39,12 @@ class Stored(NamedTuple):
         return {"tensor": [self.key, str(self.dtype), list(self.shape), self.device_type]}
 
     @staticmethod
-    def decode(encoded: Any) -> Stored | None:
+    def decode(encoded: Any) -> StoredTensor | None:
         """Return None if the value is not a dense tensor."""
         if not isinstance(encoded, dict) or "tensor" not in encoded:
             return None
         key, dtype, shape, device_type = encoded["tensor"]
-        return Stored(key, _dtype(dtype), torch.Size(shape), device_type)
+        return StoredTensor(key, _dtype(dtype), torch.Size(shape), device_type)
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -58,19 +58,19 @@ class Encoder:
     """Collects the tensors of what it encodes in ``parts``. It copies no values."""
 
     def __init__(self, prefix: str) -> None:
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, TensorSpan] = {}
         self._prefix = prefix
 
-    def add(self, whole: Entry, span: slice | None) -> dict[str, Any]:
+    def add(self, whole: TensorEntry, span: slice | None) -> dict[str, Any]:
         """Refer to a tensor that the ranks write together. This one writes ``span``, if any."""
         if span is not None:
-            self.parts[whole.key] = Part(whole, span)
-        return Stored(whole.key, whole.dtype, torch.Size(whole.shape)).encode()
+            self.parts[whole.key] = TensorSpan(whole, span)
+        return StoredTensor(whole.key, whole.dtype, torch.Size(whole.shape)).encode()
 
     def encode(self, value: Any, key: str, depth: int = 0) -> Any:
         """``key`` names the value in errors, and its tensors in the files."""
         kind, name = type(value), type(value).__name__
-        if depth > _DEEPEST:
+        if depth > _MAX_DEPTH:
             _refuse(key[:60] + "...", "contains itself, or is nested too deeply")
         if value is None or kind in (bool, int, str):
             return value
@@ -114,8 +114,8 @@ class Encoder:
         key = (self._prefix + key).encode(errors="replace").decode()
         while key in self.parts:  # 1 and "1" are different keys of a dict.
             key += "'"
-        self.parts[key] = Part(Entry.of(key, tensor), slice(0, tensor.numel()))
-        return Stored(key, tensor.dtype, tensor.shape, tensor.device.type).encode()
+        self.parts[key] = TensorSpan(TensorEntry.of(key, tensor), slice(0, tensor.numel()))
+        return StoredTensor(key, tensor.dtype, tensor.shape, tensor.device.type).encode()
 
     def _numpy(self, value: Any, key: str) -> Any:
         array = np.asarray(value)
@@ -133,12 +133,12 @@ def _refuse(key: str, problem: str) -> NoReturn:
     )
 
 
-def decode(encoded: Any, read: Callable[[Stored], Tensor]) -> Any:
+def decode(encoded: Any, read: Callable[[StoredTensor], Tensor]) -> Any:
     if isinstance(encoded, list):
         return [decode(item, read) for item in encoded]
     if not isinstance(encoded, dict):
         return encoded
-    if (stored := Stored.decode(encoded)) is not None:
+    if (stored := StoredTensor.decode(encoded)) is not None:
         return read(stored)
     ((name, content),) = encoded.items()
     if name in _MAPPINGS:

@@ -14,19 +14,24 @@ from overbrim.optim.local_param import LocalParam
 _NOT_SETTINGS = ("params", "param_names")
 
 
-class Contents:
-    """Made outside a meeting, because it runs the user's state dict hooks."""
+class NamedState:
+    """A model's parameters, other state and optimizers, under the names that a checkpoint uses.
+
+    Make it while the engine is not at rest: it runs the user's state dict hooks, which may fetch
+    weights.
+    """
 
     def __init__(self, model: nn.Module, optimizer: Optimizers, engine: Engine, call: str) -> None:
         self.model, self.engine = unwrap(model), engine
         self.optimizers = prepared_optimizers(optimizer, engine, call)
-        owners: dict[int, Slot | LocalParam] = {**engine.slots, **engine.locals}
-        named = ((id(param), name) for name, param in self.model.named_parameters())
-        self.names = {key: name for key, name in named if key in owners}
+        owners: dict[int, Slot | LocalParam] = {
+            id(owner.param): owner for owner in (*engine.all_slots(), *engine.local_params())
+        }
+        by_id = ((id(param), name) for name, param in self.model.named_parameters())
+        self.names = {key: name for key, name in by_id if key in owners}
         # Ignored parameters may lie outside the model.
         self.names |= {key: owner.name for key, owner in owners.items() if key not in self.names}
         self.parameters = {name: owners[key] for key, name in self.names.items()}
-        self.stepped = {slot for each in self.optimizers for slot in each.optimizer_step.slots}
         # Buffers and extra state. It stays the dict that torch made, with its module versions.
         self.state = self.model.state_dict(keep_vars=True)
         for key in [key for key, value in self.state.items() if id(value) in owners]:
