@@ -1,4 +1,6 @@
+import math
 import re
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -56,6 +58,44 @@ def test_page_shows_the_run_and_keeps_names_as_text(step, tmp_path):
     assert len(heights) == 5 and heights == sorted(heights)  # It falls, and SVG counts downwards.
     assert len(curves) >= 3
     assert sum(map(int, re.findall(r"ms \((\d+)%\)", page.text))) == pytest.approx(100, abs=2)
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        [1e30],
+        [-1e30] * 3,
+        [0.0, 0.0],
+        [sys.float_info.max] * 2,
+        [-sys.float_info.max, 0.0, sys.float_info.max],
+        [0.0, 5e-324],
+        [1e30, math.nextafter(1e30, math.inf)],
+        [math.nan, math.inf, -math.inf],
+        [math.nan] * 2001 + [2.0],
+    ],
+)
+def test_any_losses_are_drawn_inside_the_chart(step, tmp_path, losses):
+    with overbrim.report(step.model, tmp_path / "run.html") as report:
+        for loss in losses:
+            report.log(loss)
+    page, finite = Page(tmp_path / "run.html"), list(filter(math.isfinite, losses))
+    (curve,) = [attributes["points"].split() for tag, attributes in page.tags if tag == "polyline"]
+    points = [tuple(map(float, point.split(","))) for point in curve[:-1]]
+    assert len(points) == len(finite)
+    assert all(0 < x < 860 and 0 < y < 260 for x, y in points)
+    heights = [y for _, y in points]
+    assert heights == sorted(heights, reverse=True) and len(set(heights)) == len(set(finite))
+    assert 1 <= sum(tag == "path" for tag, _ in page.tags) <= 6
+    assert (f"{len(losses) - len(finite)} of {len(losses)}" in page.text) == (finite != losses)
+
+
+def test_a_second_report_on_one_model_is_refused(step, tmp_path):
+    with overbrim.report(step.model, tmp_path / "run.html"):
+        with pytest.raises(overbrim.InvalidInput, match="already"):
+            overbrim.report(step.model, tmp_path / "other.html").__enter__()
+        step()
+    assert "1 steps" in Page(tmp_path / "run.html").text
+    assert not (tmp_path / "other.html").exists()
 
 
 def test_page_is_written_after_an_error(step, tmp_path):

@@ -3,20 +3,37 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from html import escape
 
 _WIDTH, _HEIGHT = 860, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 84, 16, 22, 40
-_MOST_POINTS = 1500
+_MAX_POINTS = 1500
 COLOURS = ("#3b6fb6", "#e08a1e", "#3f9b6b", "#b8486a")
 
 
-def _ticks(low: float, high: float, whole: bool = False) -> list[float]:
-    rough = max((high - low) / 5, whole)
-    power = 10 ** math.floor(math.log10(rough))
-    step = next(n * power for n in (1, 2, 5, 10) if n * power >= rough)
-    return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+class _Axis:
+    """A range of values, in exact fractions: in floats its width could overflow or round to 0."""
+
+    def __init__(self, low: float, high: float, headroom: float = 0.0) -> None:
+        self._low = Fraction(low)
+        width = (Fraction(high) - self._low) * Fraction(1 + headroom)
+        self._width = width or max(abs(self._low) / 20, Fraction(1))
+
+    def position(self, value: float) -> float:
+        """Return 0 at the axis's start, and 1 at its end."""
+        return float((Fraction(value) - self._low) / self._width)
+
+    def ticks(self, *, integers: bool = False) -> list[float]:
+        rough = max(self._width / 5, Fraction(integers))
+        exponent = math.floor(math.log10(rough.numerator) - math.log10(rough.denominator))
+        power = Fraction(10) ** exponent
+        step = next(n * power for n in (1, 2, 5, 10, 20) if n * power >= rough)
+        high = min(self._low + self._width, Fraction(sys.float_info.max))
+        counts = range(math.ceil(self._low / step), math.floor(high / step) + 1)
+        return list(dict.fromkeys(float(n * step) for n in counts)) or [float(self._low)]
 
 
 def legend(names: Sequence[str]) -> str:
@@ -34,37 +51,36 @@ def lines(
     y_text: Callable[[float], str],
     *,
     from_zero: bool = True,
-    notes: Sequence[tuple[float, str]] = (),
+    labels: Sequence[tuple[float, str]] = (),
 ) -> str:
     """Plot each series against ``xs``, leaving out values that are not finite."""
     finite = [y for ys in series.values() for y in ys if math.isfinite(y)] or [0.0]
-    low, high = 0.0 if from_zero else min(finite), max(finite)
-    high += 0.05 * (high - low) or 1.0
-    first, last = min(xs), max(xs) if max(xs) > min(xs) else min(xs) + 1
+    shown = [0.0, *finite] if from_zero else finite
+    x_axis, y_axis = _Axis(min(xs), max(xs)), _Axis(min(shown), max(shown), headroom=0.05)
 
     def x_at(x: float) -> float:
-        return round(_LEFT + (x - first) / (last - first) * (_WIDTH - _LEFT - _RIGHT), 1)
+        return round(_LEFT + x_axis.position(x) * (_WIDTH - _LEFT - _RIGHT), 1)
 
     def y_at(y: float) -> float:
-        return round(_HEIGHT - _BOTTOM - (y - low) / (high - low) * (_HEIGHT - _TOP - _BOTTOM), 1)
+        return round(_HEIGHT - _BOTTOM - y_axis.position(y) * (_HEIGHT - _TOP - _BOTTOM), 1)
 
     parts = []
-    for y in _ticks(low, high):
+    for y in y_axis.ticks():
         parts.append(f'<path class="grid" d="M{_LEFT} {y_at(y)}H{_WIDTH - _RIGHT}"/>')
         parts.append(_text(_LEFT - 8, y_at(y) + 4, y_text(y), "end"))
-    for x in _ticks(first, last, whole=isinstance(first, int)):
+    for x in x_axis.ticks(integers=isinstance(xs[0], int)):
         parts.append(_text(x_at(x), _HEIGHT - _BOTTOM + 16, f"{x:g}", "middle"))
     parts.append(_text((_LEFT + _WIDTH) / 2, _HEIGHT - 4, x_title, "middle"))
-    for x, note in notes:
+    for x, label in labels:
         parts.append(f'<path class="grid" d="M{x_at(x)} {_TOP - 14}V{_HEIGHT - _BOTTOM}"/>')
         near_edge = x_at(x) > _WIDTH - 90
         parts.append(
-            _text(x_at(x) + (-4 if near_edge else 4), 16, note, "end" if near_edge else "start")
+            _text(x_at(x) + (-4 if near_edge else 4), 16, label, "end" if near_edge else "start")
         )
-    stride = math.ceil(len(xs) / _MOST_POINTS)
     for ys, colour in zip(series.values(), COLOURS, strict=False):
-        pairs = list(zip(xs, ys, strict=True))[::stride]
-        points = [f"{x_at(x)},{y_at(y)}" for x, y in pairs if math.isfinite(y)]
+        pairs = [(x, y) for x, y in zip(xs, ys, strict=True) if math.isfinite(y)]
+        stride = math.ceil(len(pairs) / _MAX_POINTS) or 1
+        points = [f"{x_at(x)},{y_at(y)}" for x, y in pairs[::stride]]
         # The repeated point makes a lone value show as a dot.
         parts.append(f'<polyline stroke="{colour}" points="{" ".join(points + points[-1:])}"/>')
     chart = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'
