@@ -38,7 +38,7 @@ def spawned(compat):
 
 @pytest.fixture(scope="session")
 def under_pytest(compat):
-    program = PROGRAMS / "alone.py"
+    program = PROGRAMS / "single_process.py"
     return compat(sys.executable, "-m", "pytest", "-rA", "-p", "no:cacheprovider", program)
 
 
@@ -54,7 +54,7 @@ def test_the_ranks_exit_cleanly(spawned, count):
     assert status == 0, output
 
 
-@pytest.mark.parametrize("name", functions("alone", "test_"))
+@pytest.mark.parametrize("name", functions("single_process", "test_"))
 def test_under_pytest(under_pytest, name):
     _, output = under_pytest
     summary = output.partition("short test summary info")[2]  # Warnings name tests too.

@@ -15,7 +15,10 @@ _NEUTRAL = {"bias_correction": True, "nvme_offload_fraction": 0.0, "nvme_offload
 class CPUAdam(torch.optim.Adam):
     """AdamW, or Adam with ``adamw_mode=False``. It runs wherever the parameters are.
 
-    ``bias_correction=False`` and the NVMe options raise ``Unsupported``.
+    ``bias_correction=False`` and the NVMe options raise ``Unsupported``. The other arguments are
+    ``torch.optim.Adam``'s.
+
+        optimizer = CPUAdam(model.parameters(), lr=1e-3, weight_decay=0.01)
     """
 
     def __init__(

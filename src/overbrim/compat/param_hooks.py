@@ -11,7 +11,13 @@ from overbrim.hooks.gradients import GradientHook
 
 
 class BaseParamHookMgr:
-    """Gradient hooks on ``params``, which ``remove_hooks`` detaches together."""
+    """Gradient hooks on ``params``, which ``remove_hooks`` detaches together.
+
+    Example::
+
+        manager = BaseParamHookMgr(model.parameters())
+        manager.register_backward_hooks(lambda param, grad: grad.clamp(-1, 1))
+    """
 
     def __init__(self, params: Iterable[nn.Parameter]) -> None:
         self._params = list(params)
@@ -25,5 +31,6 @@ class BaseParamHookMgr:
         self._handles.append(hooks.on_gradient(self._params, fn))
 
     def remove_hooks(self) -> None:
+        """Detach every hook that was registered here."""
         while self._handles:
             self._handles.pop().remove()

@@ -20,7 +20,13 @@ _Function = Callable[..., Any]
 def parameterize(
     name: str | None = None, values: Iterable[Any] = (), *, argument: str | None = None
 ) -> Callable[[_Function], _Function]:
-    """Make one call run the function once for each value. ``argument`` is ``name`` too."""
+    """Make one call run the function once for each value. ``argument`` is ``name`` too.
+
+    Without either it raises ``InvalidInput``.
+
+        @parameterize("policy", ["cpu", "cuda"])
+        def check_training(policy): ...
+    """
     if (key := name or argument) is None:
         raise InvalidInput("parameterize needs the name of an argument.")
     values = list(values)
@@ -43,7 +49,13 @@ def parameterize(
 def rerun_on_exception(
     exception_type: type[Exception] = Exception, pattern: str | None = None, max_try: int | None = 5
 ) -> Callable[[_Function], _Function]:
-    """Try again while a line of the error matches ``pattern``; without end if ``max_try=None``."""
+    """Try again while a line of the error matches ``pattern``; without end if ``max_try=None``.
+
+    It returns a decorator, which catches only ``exception_type`` and raises the last error.
+
+        @rerun_on_exception(OSError, pattern=".*busy", max_try=3)
+        def test_saving(): ...
+    """
 
     def matches(error: Exception) -> bool:
         return pattern is None or any(re.match(pattern, line) for line in str(error).split("\n"))
@@ -69,6 +81,12 @@ def rerun_if_address_is_in_use() -> Callable[[_Function], _Function]:
 
 
 def spawn(fn: _Function, nprocs: int = 1, **kwargs: Any) -> None:
-    """Call ``fn(rank, world_size=, port=, **kwargs)`` in each of ``nprocs`` new processes."""
+    """Call ``fn(rank, world_size=, port=, **kwargs)`` in each of ``nprocs`` new processes.
+
+    It waits for them all. If one fails, it ends the others and raises that error.
+
+        def run(rank, world_size, port): ...
+        spawn(run, 2)
+    """
     bound = functools.partial(fn, world_size=nprocs, port=free_port(), **kwargs)
     torch.multiprocessing.spawn(bound, nprocs=nprocs)

@@ -54,6 +54,7 @@ class Booster:
         return *self.plugin.wrap(model, optimizer), criterion, dataloader, lr_scheduler
 
     def backward(self, loss: Tensor, optimizer: ZeroOptimizer) -> None:
+        """Run backward under the loss scale of ``optimizer``, which ``boost`` returned."""
         _check_boosted(optimizer, ZeroOptimizer)
         optimizer.backward(loss)
 
@@ -126,13 +127,16 @@ class Booster:
         _on_rank_0(write, path)
 
     def load_optimizer(self, optimizer: Optimizer, checkpoint: _Path) -> None:
+        """Load the file or folder that ``save_optimizer`` wrote. Collective."""
         optimizer.load_state_dict(checkpoint_io.read(Path(checkpoint), optimizer=True))
 
     def save_lr_scheduler(self, lr_scheduler: LRScheduler, checkpoint: _Path) -> None:
+        """Write rank 0's scheduler to the file ``checkpoint``. Collective."""
         path = Path(checkpoint)
         _on_rank_0(lambda: checkpoint_io.write_file(path, lr_scheduler.state_dict()), path)
 
     def load_lr_scheduler(self, lr_scheduler: LRScheduler, checkpoint: _Path) -> None:
+        """Load the file that ``save_lr_scheduler`` wrote."""
         lr_scheduler.load_state_dict(checkpoint_io.read(Path(checkpoint)))
 
 

@@ -46,6 +46,8 @@ class GeminiPlugin:
 
     ``precision`` is "fp16" or "bf16", and ``initial_scale`` defaults to 2**16. An option that
     cannot be honoured, such as ``tp_size=2``, raises ``Unsupported``.
+
+        booster = Booster(plugin=GeminiPlugin(placement_policy="auto", precision="bf16"))
     """
 
     def __init__(

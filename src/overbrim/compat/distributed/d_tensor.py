@@ -18,7 +18,10 @@ from overbrim.errors import InvalidInput
 class DeviceMesh:
     """The ranks ``ids``, arranged in ``mesh_shape``, which they must fill exactly.
 
-    Its process group is made at once with ``init_process_group``, else when first needed.
+    Its process group is made at once with ``init_process_group``, else when first needed. Ranks
+    that do not fill it, or a group of several before ``launch``, raise ``InvalidInput``.
+
+        mesh = DeviceMesh(torch.arange(4), (2, 2), init_process_group=True)
     """
 
     def __init__(
@@ -57,6 +60,8 @@ class ShardingSpec:
     """How a tensor of ``dim_size`` dimensions is cut: ``{tensor_dim: [mesh_axes]}``.
 
     An unknown dimension, or an axis that is used twice, raises ``InvalidInput``.
+
+        rows_over_axis_1 = ShardingSpec(2, {0: [1]})
     """
 
     def __init__(
@@ -77,6 +82,8 @@ class Layout:
     """Which slice of a tensor of ``entire_shape`` each rank holds, on ``device_type``.
 
     A dimension that cannot be cut into equal slices raises ``InvalidInput``.
+
+        layout = Layout(mesh, get_current_device(), ShardingSpec(2, {0: [1]}), weight.shape)
     """
 
     def __init__(
@@ -114,6 +121,7 @@ class Layout:
         return tuple(index)
 
     def slices(self) -> list[tuple[slice, ...]]:
+        """Return each rank's index into the whole tensor, in their group's order."""
         return [self._slice_of(rank) for rank in self.device_mesh.ranks()]
 
     def local_part(self, whole: Tensor) -> Tensor:
@@ -126,6 +134,8 @@ def to_global(local: Tensor, layout: Layout) -> Tensor:
     """Return the whole tensor, on the device of ``local``. Collective.
 
     If ``local`` is not shaped like a slice of ``layout``, it raises ``InvalidInput``.
+
+        whole = to_global(model.weight, layouts["weight"])
     """
     whole, slices = local.new_empty(layout.entire_shape), layout.slices()
     if local.shape != whole[slices[0]].shape:

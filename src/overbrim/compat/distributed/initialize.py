@@ -23,7 +23,11 @@ def launch(*args: Any, **kwargs: Any) -> None:
 
     Join the other ranks at ``host:port``, choose a GPU, seed all generators and make DATA the
     current seed mode. ``config`` is a dict or a Python file; tensor or pipeline parallelism in it
-    raises ``Unsupported``.
+    raises ``Unsupported``. ``rank`` counts from 0, or it raises ``InvalidInput``. ``backend`` is
+    "nccl" by default, and ``seed`` 1024. ``local_rank`` is the GPU, by default this rank's position
+    on its machine.
+
+        colossalai.launch(rank=0, world_size=1, host="localhost", port=free_port())
     """
     _launch(*_after_config(args, kwargs, omitted=not args or isinstance(args[0], int)), **kwargs)
 
@@ -32,6 +36,8 @@ def launch_from_torch(*args: Any, **kwargs: Any) -> None:
     """``launch_from_torch([config,] backend, seed, verbose)``: ``launch`` under ``torchrun``.
 
     Without torchrun's environment variables it raises ``InvalidInput``.
+
+        colossalai.launch_from_torch(seed=42)
     """
     omitted = not args or (isinstance(args[0], str) and args[0] in dist.Backend.backend_list)
     _launch_from_torch(*_after_config(args, kwargs, omitted=omitted), **kwargs)

@@ -35,7 +35,11 @@ class ProcessGroup:
     """A grid of ``ranks`` (all by default), in which neighbours are tensor parallel. Collective.
 
     With no degree given, all are data parallel. Degrees that do not fill the grid, or a ``rank``
-    that is not the caller's, raise ``InvalidInput``.
+    that is not the caller's, raise ``InvalidInput``. On a rank outside the grid, so does asking for
+    its position or its groups.
+
+        grid = ProcessGroup()
+        dist.all_reduce(loss, group=grid.dp_process_group())
     """
 
     def __init__(
@@ -64,28 +68,36 @@ class ProcessGroup:
         self._dp_group = own_group(columns) if started else None
 
     def rank(self) -> int:
+        """Return this process's global rank."""
         return self._rank
 
     def world_size(self) -> int:
+        """Return the number of ranks in the grid."""
         return len(self._ranks)
 
     def dp_world_size(self) -> int:
+        """Return the data parallel degree."""
         return self._dp
 
     def tp_world_size(self) -> int:
+        """Return the tensor parallel degree."""
         return self._tp
 
     def dp_local_rank(self) -> int:
+        """Return this rank's position in its data parallel group."""
         return self._position() // self._tp
 
     def tp_local_rank(self) -> int:
+        """Return this rank's position in its tensor parallel group."""
         return self._position() % self._tp
 
     def dp_process_group(self) -> dist.ProcessGroup | None:
+        """Return torch's group of this rank's data parallel ranks, or None before ``launch``."""
         self._position()
         return self._dp_group
 
     def tp_process_group(self) -> dist.ProcessGroup | None:
+        """Return torch's group of this rank's tensor parallel ranks, or None before ``launch``."""
         self._position()
         return self._tp_group
 

@@ -47,7 +47,12 @@ def _switch(name: str | None) -> None:
 
 
 def add_seed(mode: ParallelMode, seed: int, overwrite: bool = False) -> None:
-    """Seed ``mode``. If it has a seed, this raises ``InvalidInput`` unless ``overwrite``."""
+    """Seed ``mode``. If it has a seed, this raises ``InvalidInput`` unless ``overwrite``.
+
+    The live generator is left as it is.
+
+        add_seed(ParallelMode.TENSOR, 1024 + rank)
+    """
     name = _rng_name(mode, must_exist=False)
     if name in rng_state.names() and not overwrite:
         raise InvalidInput(f"{mode} has a seed already. Pass overwrite=True, or reset_seeds().")
@@ -66,7 +71,13 @@ def set_mode(mode: ParallelMode) -> None:
 
 @contextmanager
 def seed(mode: ParallelMode) -> Iterator[None]:
-    """``set_mode(mode)`` for a block."""
+    """``set_mode(mode)`` for a block.
+
+    The earlier mode returns after it. A mode without a seed raises ``InvalidInput``.
+
+        with seed(ParallelMode.TENSOR):
+            hidden = dropout(hidden)
+    """
     before = rng_state.current()
     set_mode(mode)
     try:
@@ -77,7 +88,12 @@ def seed(mode: ParallelMode) -> Iterator[None]:
 
 
 def with_seed(func: Callable[..., Any], mode: ParallelMode) -> Callable[..., Any]:
-    """Return a function that runs ``func`` inside ``seed(mode)``."""
+    """Return a function that runs ``func`` inside ``seed(mode)``.
+
+    Example::
+
+        dropout = with_seed(nn.functional.dropout, ParallelMode.TENSOR)
+    """
 
     @functools.wraps(func)
     def seeded(*args: Any, **kwargs: Any) -> Any:
@@ -111,5 +127,7 @@ def checkpoint(
 
     ``activation_offload`` keeps its saved inputs on the host. ``use_reentrant`` changes nothing:
     ``recompute`` does all that either variant could.
+
+        hidden = checkpoint(block, False, hidden)
     """
     return recompute(function, *args, offload=bool(activation_offload))

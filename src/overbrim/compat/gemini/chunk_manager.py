@@ -54,7 +54,11 @@ class ChunkManager:
     """The chunks of one ``ZeroDDP``. ``config`` is what ``search_chunk_configuration`` gives.
 
     ``init_device`` changes nothing, since chunks are filled where the policy keeps them. Only the
-    training thread calls it. The engine holds one pin on each chunk in ``accessed``.
+    training thread calls it. The engine holds one pin on each chunk in ``accessed``. Wrapping a
+    second model with it, or a ``config`` that lacks the number of ranks, raises ``InvalidInput``.
+
+        config, _ = search_chunk_configuration(module, 1, 100)
+        model = ZeroDDP(module, GeminiManager("cpu", ChunkManager(config)))
     """
 
     def __init__(self, config: ChunkConfig, init_device: DeviceLike | None = None) -> None:
@@ -90,6 +94,7 @@ class ChunkManager:
         return ManagedChunk(self, slot.chunk)
 
     def get_chunks(self, params: Iterable[Tensor]) -> tuple[ManagedChunk, ...]:
+        """Return the chunks of ``params``, each once, in order of first appearance."""
         return tuple(dict.fromkeys(map(self.get_chunk, params)))
 
     def access_chunk(self, chunk: ManagedChunk) -> None:
@@ -143,6 +148,9 @@ def init_chunk_manager(
     """Return a ``ChunkManager`` with the result of ``search_chunk_configuration`` for ``model``.
 
     ``hidden_dim`` is the search interval, 1024 by default. The range and the minimum default to 32.
+    An unknown option raises ``Unsupported``.
+
+        chunk_manager = init_chunk_manager(module, hidden_dim=4096)
     """
     search_range_mb = later_spellings.pop("search_range_m", search_range_mb)
     min_chunk_size_mb = later_spellings.pop("min_chunk_size_m", min_chunk_size_mb)

@@ -27,6 +27,8 @@ def search_chunk_configuration(
     ``min_chunk_size_mb`` and the largest parameter. "mb" is 2**20 elements.
     ``filter_exlarge_params`` leaves out those more than three deviations above the mean. A negative
     size or an interval under 1 raises ``InvalidInput``.
+
+        config, wasted = search_chunk_configuration(model, 1, 100)
     """
     if search_range_mb < 0 or min_chunk_size_mb < 0 or search_interval_byte < 1:
         raise InvalidInput("A chunk search needs a positive interval, and no negative size.")

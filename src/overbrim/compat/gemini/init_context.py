@@ -21,6 +21,9 @@ class ColoInitContext:
 
     They move as the context ends, so a seed gives the values that it gives without it. An option
     for tensor parallelism raises ``Unsupported``.
+
+        with ColoInitContext(device=get_current_device()):
+            model = Net()
     """
 
     def __init__(

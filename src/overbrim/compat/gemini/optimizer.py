@@ -64,6 +64,7 @@ class ZeroOptimizer(OptimizerWrapper):
         module.attach(optim)
 
     def backward(self, loss: Tensor, **options: Any) -> None:
+        """Run backward under the loss scale. ``options`` are ``Tensor.backward``'s."""
         self.module.scaled_backward(loss, self.loss_scale, **options)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -94,6 +95,7 @@ class ZeroOptimizer(OptimizerWrapper):
         return state | {"state": {}} if only_rank_0 and self._engine.rank else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what ``state_dict`` returned, with the loss scale. Collective."""
         with self.module.as_grads.suspended():
             super().load_state_dict(state_dict)
 

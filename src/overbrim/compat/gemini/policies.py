@@ -29,6 +29,8 @@ class GeminiManager:
 
     ``placement_policy`` is another name for ``policy``. Only ``static`` takes the three ``*_frac``.
     Another policy, or a fraction outside 0 to 1, raises ``InvalidInput``.
+
+        manager = GeminiManager("static", init_chunk_manager(module), offload_optim_frac=0.5)
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class GeminiManager:
 
     @property
     def keeps_idle(self) -> bool:
-        """May a gathered chunk stay after its use, while there is room?"""
+        """May a gathered chunk stay after its use, while the budget allows?"""
         return self.policy_name in ("auto", "const")
 
     def planner(self, ranks: int, keep_gathered: bool) -> FixedPlanner | None:
@@ -68,7 +70,7 @@ class GeminiManager:
             shares = self._fractions
             # A chunk's stored weights live with its optimizer state, so both move together.
             hosted = max(shares.offload_optim_frac, shares.offload_param_frac)
-            # A lone rank's shard is the whole, which leaves the device only if offloaded.
+            # A single rank's shard is the whole, which leaves the device only if offloaded.
             sharded = shares.shard_param_frac if ranks > 1 else shares.offload_param_frac
         elif self.policy_name == "cuda" and ranks == 1:
             sharded = 0.0

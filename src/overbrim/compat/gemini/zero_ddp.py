@@ -102,6 +102,7 @@ class ZeroDDP(ColoDDP):
         self.as_grads.gather(chunk for chunk in chunks if chunk.resident)
 
     def scaled_backward(self, loss: Tensor, scale: float, **options: Any) -> None:
+        """Run backward from ``loss * scale``. ``options`` are ``Tensor.backward``'s."""
         self.end_reading()
         self.engine.set_loss_scale(scale)
         with self.engine.scaled_backward():
@@ -115,6 +116,7 @@ class ZeroDDP(ColoDDP):
         self.chunk_manager.release_all()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, and make parameters read as weights again."""
         self.as_grads.close()
         self.module.zero_grad(set_to_none)
 
@@ -140,6 +142,7 @@ class ZeroDDP(ColoDDP):
         return destination
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """Load whole weights, as torch does. Parameters then read as weights. Collective."""
         self.as_grads.close()
         return super().load_state_dict(state_dict, strict, assign)
 

@@ -12,12 +12,17 @@ class MemStatsCollector:
 
     Model data is what all ``col_attr`` hold. Without a GPU, nothing else can be measured. Op hooks
     sample from the training thread and from autograd's, never at once.
+
+        collector.start_collection()
+        collector.sample_memstats()
+        peak_bytes = max(collector.overall_cuda)
     """
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
+        """Empty the lists, and end any collection."""
         self.model_data_cuda: list[int] = []
         self.overall_cuda: list[int] = []
         self.non_model_data_cuda: list[int] = []
@@ -30,6 +35,7 @@ class MemStatsCollector:
         self._collecting = False
 
     def sample_memstats(self) -> None:
+        """Add an entry to each list. Outside a collection it does nothing."""
         if not self._collecting:
             return
         model = sum(each.get_memory_usage()[0] for each in live_params if not each.is_deferred)

@@ -155,6 +155,7 @@ class ShardedModelV2(ModelWrapper):
             return super().state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """Load whole weights on every rank, and shard them again. Collective."""
         refuse_unless_neutral("load_state_dict", {"assign": assign}, {"assign": False})
         with self._gathered():
             return super().load_state_dict(state_dict, strict)

@@ -21,6 +21,10 @@ class BaseOpHook:
     The forward hooks get ``(module, input)`` and ``(module, input, output)``. The backward hooks
     run on autograd's thread, with detached tensors. ``ShardedModelV2`` calls ``pre_iter`` before a
     forward, and ``post_iter`` after a backward.
+
+        class Tracer(BaseOpHook):
+            def pre_fwd_exec(self, module, *args):
+                print(type(module).__name__)
     """
 
     def pre_fwd_exec(self, module: nn.Module, *args: Any) -> None:
@@ -105,6 +109,8 @@ def register_ophooks_recursively(module: nn.Module, hooks: Iterable[BaseOpHook])
     """Run ``hooks`` around every module in ``module`` that owns parameters itself, leaf or not.
 
     The result's ``remove()`` detaches them.
+
+        register_ophooks_recursively(model, [Tracer()])
     """
     owners = [each for each in module.modules() if list(each.parameters(recurse=False))]
     runner = _OpHookRunner(hooks)

@@ -66,6 +66,7 @@ class ShardedOptimizerV2(OptimizerWrapper):
         return [param for group in self.param_groups for param in group["params"]]
 
     def backward(self, loss: Tensor) -> None:
+        """Run the model's ``backward`` under the loss scale. Collective."""
         self.model.backward(loss.float() * self.loss_scale)
 
     def _master(self, param: Tensor) -> Tensor:
@@ -124,6 +125,7 @@ class ShardedOptimizerV2(OptimizerWrapper):
         return super().state_dict() | {"masters": masters}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what ``state_dict`` returned on this rank."""
         params = self._params()
         with self._as_masters(params):  # torch casts the state to be like its parameter.
             super().load_state_dict(state_dict)

@@ -18,20 +18,22 @@ class BaseShardStrategy(ABC):
     """Subclass it to say how ``tensors`` are sharded over ``process_group``, and gathered."""
 
     @abstractmethod
-    def shard(
-        self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None
-    ) -> None: ...
+    def shard(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:
+        """Replace each whole payload with this rank's shard, and set ``is_sharded``."""
 
     @abstractmethod
-    def gather(
-        self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None
-    ) -> None: ...
+    def gather(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:
+        """Replace each shard with the whole tensor, and clear ``is_sharded``. Collective."""
 
 
 class TensorShardStrategy(BaseShardStrategy):
     """Flat shards of ceil(n / ranks) elements, gathered in one collective for each tensor.
 
     ``process_group`` defaults to each tensor's own.
+
+        strategy = TensorShardStrategy()
+        strategy.shard(tensors)
+        strategy.gather(tensors)
     """
 
     def shard(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:

@@ -20,7 +20,11 @@ class ShardedTensor:
     """A tensor's data as ``payload``: whole at first, and this rank's shard while ``is_sharded``.
 
     Op hooks replace the payload, from the training thread or from autograd's, never at once.
-    ``origin_shape`` and ``origin_numel`` always describe the whole.
+    ``origin_shape`` and ``origin_numel`` always describe the whole. ``device``, ``dtype`` and
+    ``shape`` describe the payload. ``process_group`` is the strategies' default for it.
+
+        data = ShardedTensor(torch.ones(5))
+        TensorShardStrategy().shard([data])  # On two ranks, data.shape is now (3,).
     """
 
     def __init__(self, tensor: Tensor, process_group: dist.ProcessGroup | None = None) -> None:
@@ -46,6 +50,7 @@ class ShardedTensor:
         return self._payload.shape
 
     def reset_payload(self, tensor: Tensor) -> None:
+        """Make ``tensor`` the payload, without a copy. The caller updates ``is_sharded``."""
         self._payload = tensor.detach()
 
     def copy_payload(self, tensor: Tensor) -> None:
@@ -61,6 +66,10 @@ class ShardedParamV2:
     """A parameter's ``ShardedTensor`` and gradient state. It sets itself as ``param.col_attr``.
 
     The same threads touch it as touch its ``ShardedTensor``.
+
+        ShardedParamV2(param)
+        strategy.shard([param.col_attr.sharded_data_tensor])
+        param.col_attr.remove_torch_payload()
     """
 
     def __init__(self, param: nn.Parameter, process_group: dist.ProcessGroup | None = None):

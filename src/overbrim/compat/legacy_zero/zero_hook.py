@@ -22,7 +22,13 @@ _Class = TypeVar("_Class", bound=type)
 
 
 class _Registry:
-    """Classes by name. A later class replaces an earlier one; an unknown name raises."""
+    """Classes by name. A later class replaces an earlier one; an unknown name raises.
+
+    Example::
+
+        @OPHOOKS.register_module
+        class ZeroHook(BaseOpHook): ...
+    """
 
     def __init__(self) -> None:
         self._classes: dict[str, type] = {}
@@ -55,6 +61,8 @@ class ZeroHook(BaseOpHook):
 
     ``memstarts_collector`` (ColossalAI's spelling), if any, is sampled after each gather. A
     parameter without a ``col_attr`` raises ``InvalidInput``.
+
+        register_ophooks_recursively(module, [ZeroHook(TensorShardStrategy(), None)])
     """
 
     ignores_activations = True
