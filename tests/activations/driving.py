@@ -20,7 +20,7 @@ class Driver:
 
 
 class Count(TorchDispatchMode):
-    """Counts an operator. A replay undoes whatever a block's own code could count with."""
+    """Counts an operator. Recomputation undoes whatever a block could count with itself."""
 
     def __init__(self, operator):
         super().__init__()

@@ -69,7 +69,7 @@ def test_what_is_done_and_reported(mode):
         out.sum().backward()
     assert driver.asked == [0, 1, 2]
     assert driver.calls == [BlockCall(mode, 140, None if mode is Mode.KEEP else 800)] * 3
-    assert products.count == (6 if mode is Mode.KEEP else 9)  # A replay skips the last product.
+    assert products.count == (6 if mode is Mode.KEEP else 9)  # The last is not recomputed.
     assert offloaded_tensors.host_bytes() == (3 * 140 if mode is Mode.OFFLOAD else 0)
 
 
@@ -190,7 +190,7 @@ class HookEdits(Hooked):
     hook = staticmethod(lambda module, args, out: [out.add_(1), None][1])
 
 
-REPLAYED = [Normed, Counting, GlobalLoss, ClassCounter, Hooked, PartlyCompiled]
+RECOMPUTED = [Normed, Counting, GlobalLoss, ClassCounter, Hooked, PartlyCompiled]
 MOVED = [Leaky, EditsInput, DecaysWeight, LargeAverage, HookSaves, HookReplaces, HookEdits]
 
 
@@ -206,12 +206,12 @@ def two_steps(model):
 
 
 @dropping
-@pytest.mark.parametrize("kind", REPLAYED + MOVED)
+@pytest.mark.parametrize("kind", RECOMPUTED + MOVED)
 def test_side_effects_happen_once(kind, mode):
     plain, model = two_steps(stack(kind)), stack(kind)
     driver = Driver(model, mode)
     assert_identical(two_steps(model), plain)
-    assert driver.modes() == {mode if kind in REPLAYED else Mode.OFFLOAD}
+    assert driver.modes() == {mode if kind in RECOMPUTED else Mode.OFFLOAD}
 
 
 def test_a_block_that_cannot_be_replayed_still_frees_its_activations():
@@ -331,9 +331,9 @@ def test_the_model_stays_itself_and_copies_are_plain():
     assert driver.blocks.modules == list(model)
     assert (type(model[0]), inspect.signature(model[0].forward)) == (Block, signature)
     assert_identical(model.state_dict(), stack().state_dict())
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        twin(rows()).sum().backward()
-        assert twin[0].up.weight.grad is not None
+    for copied in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        copied(rows()).sum().backward()
+        assert copied[0].up.weight.grad is not None
     driver.blocks.remove()
     model(rows())
     assert (driver.asked, set(vars(model[0]))) == ([], fields)

@@ -180,7 +180,7 @@ def test_too_few_labels_raise_the_usual_error():
 
 
 @pytest.mark.parametrize(
-    ("activations", "room", "expected"),
+    ("activations", "spare_bytes", "expected"),
     [
         ("keep", 1, []),
         ("auto", None, []),
@@ -190,9 +190,9 @@ def test_too_few_labels_raise_the_usual_error():
         ("offload", None, [8, 18, 8]),
     ],
 )
-def test_slicing_starts_when_memory_is_short_and_stays(slices, activations, room, expected):
+def test_slicing_starts_when_memory_is_short_and_stays(slices, activations, spare_bytes, expected):
     model = llama().to(device())
-    slicing.slice_losses(model, activations, room)
+    slicing.slice_losses(model, activations, spare_bytes)
     for length in (4, 9, 4, 2):
         model(**batch(length))
     assert slices == expected

@@ -87,8 +87,10 @@ def test_layers_that_checkpoint_themselves_are_offloaded_only_on_request():
     optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.zeros(4, 64, dtype=torch.long)
     inputs = {"input_ids": tokens, "labels": tokens}
     left, offloaded = (
-        overbrim.plan(model, optimizer, overbrim.Config(activations=word), example_inputs=inputs)
-        for word in ("auto", "offload")
+        overbrim.plan(
+            model, optimizer, overbrim.Config(activations=activations), example_inputs=inputs
+        )
+        for activations in ("auto", "offload")
     )
     assert (left.offloaded_blocks, offloaded.offloaded_blocks) == (0, 4)
     assert offloaded.peak_host_bytes - left.peak_host_bytes == 4 * tokens.numel() * 128 * 2

@@ -55,19 +55,19 @@ def predict(model, inputs=None, ranks=None, micro_batches=1, **settings):
 def real_peak_bytes(model):
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as watched:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
         model(torch.ones(ROWS, WIDTH)).backward()
-    events = [e for e in watched.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events = [e for e in profiled.profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
 @pytest.mark.parametrize(
-    ("checkpointed", "word", "listed"),
+    ("checkpointed", "activations", "listed"),
     [(False, "keep", DEPTH), (False, "recompute", DEPTH), (True, "auto", 0)],
 )
-def test_activations_are_those_of_a_real_run(checkpointed, word, listed):
-    found = predict(Stack(checkpointed=checkpointed), activations=word, precision="fp32")
-    real = real_peak_bytes(Stack(checkpointed=checkpointed or word == "recompute"))
+def test_activations_are_those_of_a_real_run(checkpointed, activations, listed):
+    found = predict(Stack(checkpointed=checkpointed), activations=activations, precision="fp32")
+    real = real_peak_bytes(Stack(checkpointed=checkpointed or activations == "recompute"))
     assert found.activation_bytes == pytest.approx(real, rel=0.1)
     assert found.kept_blocks + found.recomputed_blocks == listed
 

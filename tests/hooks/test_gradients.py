@@ -27,7 +27,7 @@ def reentrant(function, *args):
 
 
 def assert_fires_once_with_plain_gradients(model, loss):
-    """The hook doubles each gradient; a repeat, a miss or an instalment would all show."""
+    """The hook doubles each gradient; a repeat, a miss or a partial sum would all show."""
     plain = copy.deepcopy(model)
     loss(plain).backward()
     expected = {name: p.grad for name, p in plain.named_parameters() if p.grad is not None}
@@ -96,7 +96,7 @@ def test_uses_in_several_places(name):
     assert_fires_once_with_plain_gradients(mlp(), LOSSES[name])
 
 
-def test_sparse_instalments():
+def test_sparse_partial_gradients():
     model = nn.Embedding(5, 4, sparse=True).to(device())
     tokens, seen = torch.arange(5, device=device()), []
     hooks.on_gradient(model, lambda p, g: seen.append(g.to_dense()))
@@ -104,7 +104,7 @@ def test_sparse_instalments():
     assert_close(seen, [torch.full_like(model.weight, 2)])
 
 
-def test_a_late_instalment_that_nothing_announced_is_an_error():
+def test_a_late_partial_gradient_that_nothing_announced_is_an_error():
     model = mlp()
     hooks.on_gradient(model, lambda p, g: None)
     with pytest.raises(Unsupported, match="_RecomputeBackward"):
@@ -167,19 +167,19 @@ def test_hooks_outlive_a_cast_and_skip_frozen_parameters_and_autograd_grad():
 
 
 def test_a_failed_backward_leaves_nothing_behind():
-    model, plain, seen, instalments = mlp(), mlp(), {}, []
+    model, plain, seen, partial_gradients = mlp(), mlp(), {}, []
 
     def fail(gradient):
         raise MemoryError
 
-    model[1].weight.register_hook(lambda g: instalments.append(weakref.ref(g)))
+    model[1].weight.register_hook(lambda g: partial_gradients.append(weakref.ref(g)))
     hooks.on_gradient(model, seen.__setitem__)
     hidden = model[0](rows())
     failure = hidden.register_hook(fail)
     loss = reentrant(model[1:], hidden).sum()
     with pytest.raises(MemoryError):
         loss.backward(retain_graph=True)
-    assert [each() for each in instalments] == [None]
+    assert [each() for each in partial_gradients] == [None]
     assert not seen and all(p.grad is None for p in model.parameters())
     failure.remove()
     loss.backward()

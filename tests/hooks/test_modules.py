@@ -22,7 +22,7 @@ MOMENTS = {
 
 
 def record(model, modules=None):
-    """Return a list that fills with words such as ``b(0``, and the handle."""
+    """Return a list that fills with entries such as ``b(0``, and the handle."""
     names, log = {module: name or "root" for name, module in model.named_modules()}, []
     callbacks = {
         moment: lambda call, sign=sign: log.append(sign + names[call.module])
@@ -32,7 +32,7 @@ def record(model, modules=None):
 
 
 def backward_of(log):
-    return " ".join(word[1:] for word in log if word[0] == "b")
+    return " ".join(entry[1:] for entry in log if entry[0] == "b")
 
 
 def pair(*between):

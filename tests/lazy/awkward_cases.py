@@ -235,8 +235,8 @@ def copies_of_everything(m):
     inner.table = torch.rand(2, 3)
     inner.row = inner.table[1]
     inner.real = torch.from_numpy(np.arange(3.0))
-    m.inner, m.twin = inner, copy.deepcopy(inner)
-    m.twin.table.add_(inner.table)
+    m.inner, m.copied = inner, copy.deepcopy(inner)
+    m.copied.table.add_(inner.table)
     inner.row.zero_()
     m.pickled = pickle.loads(pickle.dumps(m.a))
 

@@ -19,7 +19,7 @@ from overbrim.lazy import (
     materialize,
     materialize_rest,
 )
-from overbrim.lazy.contents import contents_of
+from overbrim.lazy.storage import lazy_storage_of
 from tests.lazy.comparing import assert_same, build_both
 from tests.support.lazy_cases import LAZY_CASES, WIDTH, Pair
 
@@ -35,9 +35,10 @@ def counted(loads, *shape):
 def test_a_model_far_beyond_memory_can_be_built_and_described():
     with lazy_init():
         weight = nn.Parameter(torch.zeros(2**20, 2**20, dtype=torch.bfloat16).T)
-        twin = copy.deepcopy(weight)
-    assert is_lazy(twin)
-    assert (twin.shape, twin.stride(), twin.dtype) == ((2**20,) * 2, (1, 2**20), torch.bfloat16)
+        copied = copy.deepcopy(weight)
+    assert is_lazy(copied)
+    assert (copied.shape, copied.stride()) == ((2**20,) * 2, (1, 2**20))
+    assert copied.dtype == torch.bfloat16
 
 
 def test_an_exception_leaves_torch_as_it_was():
@@ -116,10 +117,10 @@ def test_stored_view_of_a_parameter_still_trains_it():
 def test_edits_and_copies_after_the_context():
     def edit(model):
         torch.manual_seed(1)
-        twin = copy.deepcopy(model.double())
-        nn.init.normal_(twin.a.weight)
+        copied = copy.deepcopy(model.double())
+        nn.init.normal_(copied.a.weight)
         model.load_state_dict(Pair().state_dict())
-        return nn.ModuleList([model, twin])
+        return nn.ModuleList([model, copied])
 
     eager, lazy = map(edit, build_both(Pair))
     assert all(map(is_lazy, lazy[1].parameters()))
@@ -137,7 +138,7 @@ def test_printing_and_saving_give_values_and_keep_nothing():
     torch.save(lazy.state_dict(), file)
     file.seek(0)
     torch.testing.assert_close(torch.load(file), eager.state_dict(), rtol=0, atol=0)
-    assert all(contents_of(parameter).memory is None for parameter in lazy.parameters())
+    assert all(lazy_storage_of(parameter).memory is None for parameter in lazy.parameters())
 
 
 def test_overwritten_work_is_not_replayed():

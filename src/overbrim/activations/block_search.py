@@ -7,27 +7,24 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from overbrim.platform.torch_private.meta_ops import uncompiled
+
 _LISTS = (nn.ModuleList, nn.Sequential)
 Place = tuple[nn.Module, str, nn.Module]  # a parent, a name in it, and the block of that name
 
 
-def _inner(module: nn.Module) -> nn.Module:
-    """See through ``torch.compile(module)``."""
-    return dict(module.named_children()).get("_orig_mod", module)
-
-
 def _kind(module: nn.Module) -> object:
-    module = _inner(module)
+    module = uncompiled(module)
     return tuple(map(type, module)) if type(module) is nn.Sequential else type(module)
 
 
 def _is_declared(module: nn.Module) -> bool:
     """Transformers marks its layers, so one is found even if it is the only one."""
-    return any(c.__name__ == "GradientCheckpointingLayer" for c in type(_inner(module)).__mro__)
+    return any(c.__name__ == "GradientCheckpointingLayer" for c in type(uncompiled(module)).__mro__)
 
 
 def _could_be_block(module: nn.Module) -> bool:
-    module = _inner(module)
+    module = uncompiled(module)
     if type(module).forward is nn.Module.forward or next(module.parameters(), None) is None:
         return False
     # A stock layer saves little but its input, so there is nothing to gain.

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from overbrim.activations import offloaded_tensors
 from overbrim.activations.block_search import find_blocks, find_places
-from overbrim.activations.forward_wrapper import Detour, Handler, outermost_attribute
+from overbrim.activations.forward_wrapper import ForwardWrapper, Handler, outermost_attribute
 from overbrim.activations.huggingface import CHECKPOINT, checkpoints_itself, offload_checkpoint
-from overbrim.activations.recompute.call import Call
-from overbrim.activations.recompute.call_arguments import Arguments
+from overbrim.activations.recompute.call import RecomputedCall
+from overbrim.activations.recompute.call_arguments import CallArguments
 from overbrim.activations.recompute.first_pass import is_checkpointed
-from overbrim.activations.recompute.module_state import State
+from overbrim.activations.recompute.module_state import ModuleState
 from overbrim.activations.recompute.user_hooks import UserHooks, without_hooks
 from overbrim.planner.activation_profile import Mode
 from overbrim.platform.torch_private import internals, recomputation
@@ -28,8 +28,10 @@ __all__ = ["BlockCall", "Blocks", "Mode", "find_blocks"]
 
 @dataclass(frozen=True)
 class BlockCall:
-    # What was done. A block that cannot be replayed has all its saved tensors offloaded, and one
-    # that checkpoints inside itself is kept unless offloading was asked for.
+    """What one forward of a block held."""
+
+    # The mode that was applied. A block that cannot be recomputed has all its saved tensors
+    # offloaded, and one that checkpoints inside itself is kept unless offloading was asked for.
     mode: Mode
     input_bytes: int  # of the inputs that need a gradient
     saved_bytes: int | None  # without weights and inputs; None if it was kept
@@ -53,19 +55,20 @@ def _run(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[Any, Mode, int | None]:
-    arguments = Arguments(args, kwargs)
-    state = State([module, *arguments.modules, *arguments.generators], with_variables=True)
-    call = Call(type(module).__name__, arguments, state)
+    """Run a block that is not to be kept. Return its result, its mode and its saved bytes."""
+    arguments = CallArguments(args, kwargs)
+    state = ModuleState([module, *arguments.modules, *arguments.generators], with_variables=True)
+    call = RecomputedCall(type(module).__name__, arguments, state)
     # Around ``forward``, the block's own hooks are outside.
     hooked = state.modules if outermost_attribute(module) != "forward" else state.modules[1:]
     hooks, again = UserHooks(hooked, call.first), without_hooks(function, hooked)
-    own, offload = arguments.flowing(), mode is Mode.OFFLOAD
+    own, offload = arguments.owned_indices(), mode is Mode.OFFLOAD
     with hooks.probed(compiled=call.compiled):
         result = call.run(function, args, kwargs, again=again, own=own, offload=offload)
     if call.first.checkpoints_inside and not offload:
         return result, Mode.KEEP, None
     saved_bytes = call.saved_bytes()
-    if call.first.checkpoints_inside or hooks.interfered or not call.can_replay():
+    if call.first.checkpoints_inside or hooks.interfered or not call.can_recompute():
         call.move_to_host()
         return result, Mode.OFFLOAD, saved_bytes
     call.drop()
@@ -73,7 +76,7 @@ def _run(
 
 
 class _ModelHook:
-    """Does nothing in compiled code, or in a copy of the model."""
+    """A forward hook that does nothing in compiled code, or in a copy of the model."""
 
     def __init__(self, action: Callable[..., None] | None = None) -> None:
         self._action = action
@@ -87,7 +90,7 @@ class _ModelHook:
 
 
 def _fetch_when_backward_starts(args: Any, output: Any) -> None:
-    """Each block sends for the inputs of the one before it, which leaves the last block's."""
+    """Prefetch the last block's inputs. Each block prefetches for the one before it."""
     waiting = [ref for ref in offloaded_tensors.newest() if ref() is not None]
 
     def fetch(grad: Tensor) -> None:
@@ -101,10 +104,15 @@ def _fetch_when_backward_starts(args: Any, output: Any) -> None:
 
 
 class Blocks:
-    """Installs itself in the model, which keeps it alive. It refers to the model weakly.
+    """Wraps a model's repeated blocks, and applies the mode that ``choose(index)`` returns.
 
-    ``forced`` is the mode that the user named, if any. Only that may break the graph of a model
-    compiled as a whole, or offload the inputs of layers that Transformers checkpoints.
+    ``observe(index, call)`` is told what each forward held. ``forced`` is the mode that the user
+    named, if any. Only that may break the graph of a model compiled as a whole, or offload the
+    inputs of layers that Transformers checkpoints.
+
+    The model keeps this object alive, and is referred to weakly. Only the thread that runs forward
+    calls ``choose`` and ``observe``. Between forwards, a block has at most one open wrapper for its
+    forward, and one for Transformers' checkpoint function.
     """
 
     def __init__(
@@ -118,15 +126,15 @@ class Blocks:
         self._choose, self._observe, self._forced = choose, observe, forced
         self._places = [(weakref.ref(parent), name) for parent, name, _ in find_places(model)]
         # One that is dead was overwritten; one that is alive may be inside another's wrapper.
-        self._detours = weakref.WeakSet[Detour]()
-        self._in_use = weakref.WeakValueDictionary[Any, Detour]()
+        self._wrappers = weakref.WeakSet[ForwardWrapper]()
+        self._in_use = weakref.WeakValueDictionary[Any, ForwardWrapper]()
         self._hooks = []
         if self._places:
             self._hooks = [
-                model.register_forward_pre_hook(_ModelHook(lambda args: self._follow())),
+                model.register_forward_pre_hook(_ModelHook(lambda args: self._wrap_blocks())),
                 model.register_forward_hook(_ModelHook(_fetch_when_backward_starts)),
             ]
-        self._follow(compiled_too=False)
+        self._wrap_blocks(compiled_too=False)
 
     def _by_index(self) -> dict[int, nn.Module]:
         found = {}
@@ -143,31 +151,33 @@ class Blocks:
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        for detour in list(self._detours):
-            detour.remove()
+        for wrapper in list(self._wrappers):
+            wrapper.remove()
 
-    def _follow(self, *, compiled_too: bool = True) -> None:
-        """Blocks may be compiled, replaced or checkpointed at any time between two passes."""
+    def _wrap_blocks(self, *, compiled_too: bool = True) -> None:
+        """Wrap anew where needed: between forwards, blocks may be compiled or replaced."""
         for index, module in self._by_index().items():
             attribute = outermost_attribute(module)
-            # The engine must wrap compiled code first, so that a replay gets its weights too.
+            # The engine must wrap compiled code first, so that the second pass gets weights too.
             if compiled_too or attribute != recomputation.COMPILED_CALL:
-                self._divert(index, module, attribute, functools.partial(self._call, index))
+                self._wrap(index, module, attribute, functools.partial(self._call, index))
             if (
                 self._forced is Mode.OFFLOAD
                 and attribute == "forward"
                 and CHECKPOINT in vars(module)
             ):
-                self._divert((index, CHECKPOINT), module, CHECKPOINT, offload_checkpoint)
+                self._wrap((index, CHECKPOINT), module, CHECKPOINT, offload_checkpoint)
 
-    def _divert(self, key: Any, module: nn.Module, attribute: str, handler: Handler) -> None:
+    def _wrap(self, key: Any, module: nn.Module, attribute: str, handler: Handler) -> None:
         if (old := self._in_use.get(key)) is not None:
             if old.module() is module and old.attribute == attribute:
                 return
             old.close()
         breaks_graph = attribute == "forward" and self._forced in (Mode.RECOMPUTE, Mode.OFFLOAD)
-        self._in_use[key] = detour = Detour(module, attribute, handler, breaks_graph=breaks_graph)
-        self._detours.add(detour)
+        self._in_use[key] = wrapper = ForwardWrapper(
+            module, attribute, handler, breaks_graph=breaks_graph
+        )
+        self._wrappers.add(wrapper)
 
     def _call(
         self,

@@ -1,4 +1,4 @@
-"""Put a function in the way of a module's calls, and leave its class and names as they are."""
+"""Intercept a module's calls, without changing its class or its parameters' names."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Handler = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, An
 
 
 def outermost_attribute(module: nn.Module) -> str:
-    """Return where a detour stays outside compiled code, and breaks no graph."""
+    """Return the attribute at which a wrapper is outside compiled code, and breaks no graph."""
     if internals.compiled_call(module) is not None:
         return recomputation.COMPILED_CALL
     return recomputation.CALL if internals.has_compiled_forward(module) else "forward"
@@ -27,8 +27,11 @@ def _original(module: nn.Module, attribute: str, shadowed: Any) -> Callable[...,
     return MethodType(getattr(type(module), attribute), module) if shadowed is None else shadowed
 
 
-class Detour:
-    """An attribute of the module. It refers back weakly, so the module is freed as before."""
+class ForwardWrapper:
+    """Shadows a method of one module, and hands each call to ``handler``.
+
+    It is an attribute of the module and refers back weakly, so it makes no reference cycle.
+    """
 
     def __init__(
         self, module: nn.Module, attribute: str, handler: Handler, *, breaks_graph: bool
@@ -53,7 +56,7 @@ class Detour:
         return self._handler(module, function, args, kwargs)
 
     def close(self) -> None:
-        """Let all calls through. Another wrapper may hold on to this one."""
+        """Stop calling the handler, but stay installed: another wrapper may hold this one."""
         self._handler, self._breaks_graph = None, False
 
     def remove(self) -> None:

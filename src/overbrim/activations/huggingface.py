@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from overbrim.activations import offloaded_tensors
-from overbrim.activations.recompute.first_pass import Pass, is_checkpointed
+from overbrim.activations.recompute.first_pass import FirstPass, is_checkpointed
 from overbrim.activations.recompute.saved_tensors import fetch_from_host
-from overbrim.activations.recompute.side_effects import Versions
+from overbrim.activations.recompute.side_effects import VersionSnapshot
 
 CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -30,11 +30,8 @@ def offload_checkpoint(
     idle = not torch.is_grad_enabled() or is_checkpointed()
     if idle or hidden is None or not offloaded_tensors.can_offload(hidden):
         return checkpoint(*args, **kwargs)
-    first, versions, offloaded = (
-        Pass(),
-        Versions([hidden]),
-        offloaded_tensors.MultiDeviceOffload([hidden]),
-    )
+    first, versions = FirstPass(), VersionSnapshot([hidden])
+    offloaded = offloaded_tensors.MultiDeviceOffload([hidden])
     try:
         result = first.run(checkpoint, args, kwargs)
     finally:

@@ -19,18 +19,22 @@ from overbrim.platform.torch_private import internals
 # Enough rows to fill a GPU with one kernel, and few enough slices that launches stay hidden.
 _SLICE_NUMEL = 1 << 25
 WHOLE_BYTES_PER_LOGIT = 12
-# Of the room beside the state. A smaller loss stays whole, since slices cost one more pass.
+# Of the memory that the state leaves. A smaller loss stays whole, since slices are computed twice.
 _AFFORDABLE_SHARE = 1 / 3
 # A GPU sums a row in an order that follows from its alignment, which such heights preserve.
 _ROWS_TO_ALIGN = 4
 
 
-def slice_losses(model: nn.Module, activations: str, room_bytes: int | None) -> None:
-    """``activations`` is the word from ``Config``. A CPU's budget says nothing of the room."""
+def slice_losses(model: nn.Module, activations: str, spare_bytes: int | None) -> None:
+    """Install the sliced loss in the Transformers models inside ``model``, where it pays.
+
+    ``activations`` is ``Config.activations``. ``spare_bytes`` is the GPU memory that model state
+    leaves free, or None on a CPU.
+    """
     if activations in ("recompute", "offload"):
         affordable_bytes = 0
-    elif activations == "auto" and room_bytes is not None:
-        affordable_bytes = int(_AFFORDABLE_SHARE * room_bytes)
+    elif activations == "auto" and spare_bytes is not None:
+        affordable_bytes = int(_AFFORDABLE_SHARE * spare_bytes)
     else:
         return
     for module in filter(_has_stock_loss, model.modules()):

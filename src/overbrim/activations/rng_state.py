@@ -1,7 +1,8 @@
-"""The state behind ``rng``. It is process-wide, like the generators that it swaps.
+"""The state behind ``overbrim.rng``. It is process-wide, like the generators that it swaps.
 
-The current stream lives in torch's own generators and the others are parked here, so
-``torch.manual_seed`` and ``set_rng_state`` edit the current one.
+The current random stream lives in torch's own generators and the others are stored here, so
+``torch.manual_seed`` and ``set_rng_state`` edit the current one. There is no lock: the training
+thread switches streams, and autograd's thread rewinds them while the training thread waits.
 """
 
 from __future__ import annotations
@@ -18,29 +19,31 @@ from overbrim.platform.torch_private import internals, recomputation
 
 
 @dataclass(frozen=True)
-class _State:
+class _GeneratorStates:
     cpu: Tensor
     cuda: tuple[Tensor, ...]  # one for each device; none if CUDA had not started
 
 
 @dataclass
-class Streams:
-    """The stream named None is the one that runs when no other was chosen."""
+class RngStreams:
+    """The generator states of all random streams. The default stream is named None."""
 
-    states: dict[str | None, _State] = field(default_factory=dict)
+    states: dict[str | None, _GeneratorStates] = field(default_factory=dict)
     current: str | None = None
 
 
-_live = Streams()  # The entry of its current stream is out of date.
+_live = RngStreams()  # The entry of its current stream is out of date.
 
 
-def _read(*, start_cuda: bool) -> _State:
+def _read(*, start_cuda: bool) -> _GeneratorStates:
     with internals.plain_torch():
         generators = recomputation.cuda_generators(start=start_cuda)
-        return _State(torch.get_rng_state(), tuple(each.get_state() for each in generators))
+        return _GeneratorStates(
+            torch.get_rng_state(), tuple(each.get_state() for each in generators)
+        )
 
 
-def _write(state: _State) -> None:
+def _write(state: _GeneratorStates) -> None:
     with internals.plain_torch():
         torch.set_rng_state(state.cpu)
         generators = recomputation.cuda_generators(start=bool(state.cuda))
@@ -69,7 +72,7 @@ def add(name: str, seed: int, *, overwrite: bool = False) -> None:
     places = [torch.device("cpu"), *(g.device for g in recomputation.cuda_generators(start=True))]
     with internals.plain_torch():
         cpu, *cuda = (torch.Generator(at).manual_seed(int(seed)).get_state() for at in places)
-    _live.states[name] = _State(cpu, tuple(cuda))
+    _live.states[name] = _GeneratorStates(cpu, tuple(cuda))
     if name == _live.current:
         _write(_live.states[name])
 
@@ -92,12 +95,12 @@ def reset() -> None:
     _live.states, _live.current = {}, None
 
 
-def capture() -> Streams:
+def capture() -> RngStreams:
     """Return the present point of every stream, for ``rewind`` in this process."""
-    return Streams(_live.states | {_live.current: _read(start_cuda=False)}, _live.current)
+    return RngStreams(_live.states | {_live.current: _read(start_cuda=False)}, _live.current)
 
 
-def rewind(point: Streams) -> None:
+def rewind(point: RngStreams) -> None:
     _write(point.states[point.current])
     _live.states, _live.current = dict(point.states), point.current
 
@@ -120,7 +123,7 @@ def snapshot() -> dict[str, Tensor]:
 def restore(tensors: Mapping[str, Any]) -> None:
     """Replace all streams by a snapshot's, which may come from another device or machine."""
     count = len(recomputation.cuda_generators(start=bool(len(tensors) > 2)))
-    states: dict[str | None, _State] = {}
+    states: dict[str | None, _GeneratorStates] = {}
     for key, cpu in tensors.items():
         kind, _, name = key.partition("/")
         if kind != "cpu":
@@ -129,8 +132,10 @@ def restore(tensors: Mapping[str, Any]) -> None:
         if cuda is None and name and count:  # Saved without a GPU: start from the stream's seed.
             seed = torch.Generator().set_state(cpu.clone()).initial_seed()
             cuda = torch.Generator("cuda").manual_seed(seed).get_state()
-        states[name or None] = _State(cpu.clone(), () if cuda is None else (cuda.clone(),) * count)
+        states[name or None] = _GeneratorStates(
+            cpu.clone(), () if cuda is None else (cuda.clone(),) * count
+        )
     chosen = bytes(tensors["current"].tolist()).decode() if "current" in tensors else ""
     if (chosen or None) not in states:
         raise InvalidInput("These tensors are not a snapshot of random streams.")
-    rewind(Streams(states, chosen or None))
+    rewind(RngStreams(states, chosen or None))

@@ -15,7 +15,7 @@ from overbrim.compat.devices import DeviceLike, resolve
 from overbrim.compat.distributed.d_tensor import Layout
 from overbrim.compat.distributed.initialize import print_rank_0
 from overbrim.errors import InvalidInput
-from overbrim.platform.torch_private import dispatch
+from overbrim.platform.torch_private import dispatch, internals
 from overbrim.platform.torch_private.initializers import running_rejection_sampler
 
 
@@ -55,7 +55,7 @@ class _BeforeEachOp(dispatch.TorchDispatchMode):
             # A sampler counts as one op: reseeded inside, it would reject the same draw for ever.
             before, self._sampler = self._sampler, running_rejection_sampler()
             if self._sampler is None or self._sampler is not before:
-                with dispatch.plain_torch_with_subclasses():
+                with internals.plain_torch(dispatch_subclasses=True):
                     callback()
         return op(*args, **kwargs or {})
 

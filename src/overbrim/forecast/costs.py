@@ -20,7 +20,6 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 # These read no more of an input than they write.
 _PICKS = {"embedding", "gather", "index", "index_select", "nll_loss_forward", "nll_loss_backward"}
 _PICKS |= {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
-_ATTENTION = "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention"
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
@@ -41,7 +40,7 @@ def _attention_flops(name: str, args: Any) -> float:
 
 def _flops(op: meta_ops.OpOverload, args: Any, kwargs: Any, result: Any) -> float:
     name = meta_ops.traits(op).name
-    if name.startswith(_ATTENTION):
+    if name.startswith(meta_ops.FUSED_ATTENTION):
         return _attention_flops(name, args) / _ATTENTION_EFFICIENCY
     if "grouped_mm" in name:
         # Each row meets one expert.

@@ -33,18 +33,18 @@ class MetaCopy:
         return self._seen[id(value)][1]
 
     def _copy(self, value: Any) -> Any:
-        twin: Any
+        copied: Any
         if isinstance(value, Tensor):
             return self._convert(value)
         if isinstance(value, nn.Module | Optimizer):
             return self._copy_object(value)
         if isinstance(value, dict | list | set):
-            twin = copy.copy(value)
-            self._seen[id(value)] = value, twin
+            copied = copy.copy(value)
+            self._seen[id(value)] = value, copied
             if not isinstance(value, set):
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                    twin[key] = self(item)
-            return twin
+                    copied[key] = self(item)
+            return copied
         if type(value) is tuple:
             return tuple(map(self, value))
         if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -59,9 +59,9 @@ class MetaCopy:
         uncompile = self._uncompile and isinstance(value, nn.Module)
         if uncompile and isinstance(value, nn.Module) and meta_ops.uncompiled(value) is not value:
             return self(meta_ops.uncompiled(value))
-        twin: Any = object.__new__(type(value))
-        self._seen[id(value)] = value, twin
-        vars(twin).update({name: self(item) for name, item in vars(value).items()})
+        copied: Any = object.__new__(type(value))
+        self._seen[id(value)] = value, copied
+        vars(copied).update({name: self(item) for name, item in vars(value).items()})
         if uncompile:
-            meta_ops.drop_compiled_call(twin)
-        return twin
+            meta_ops.drop_compiled_call(copied)
+        return copied

@@ -1,4 +1,4 @@
-"""One forward and backward of a model's meta twin, as it would run once prepared."""
+"""One forward and backward of a meta copy of the model, as it would run once prepared."""
 
 from __future__ import annotations
 
@@ -19,42 +19,45 @@ from overbrim.activations.loss import slice_losses
 from overbrim.engine.init.inspection import ParamInfo
 from overbrim.engine.init.precision import input_cast
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
+from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 from overbrim.forecast.meta_copy import MetaCopy
-from overbrim.forecast.recorder import Recorder
-from overbrim.forecast.timeline import Call, Timeline
-from overbrim.forecast.values import Values
+from overbrim.forecast.meta_tracer import MetaTracer
+from overbrim.forecast.meta_values import MetaValues
 from overbrim.planner.rates import Rates
 from overbrim.platform.torch_private import meta_ops
 
 
-def rehearse(
+def trace_on_meta(
     model: nn.Module,
     members: Sequence[ParamInfo],
     example_inputs: Any,
     rates: Rates,
     activations: str,
-    room_bytes: int,
-) -> Timeline:
+    spare_bytes: int,
+) -> MetaTrace:
+    """Trace one micro-batch with every block kept. The model and generators do not change."""
     args, kwargs = _arguments(example_inputs)
     training = any(member.trainable for member in members)
-    values = Values()
+    meta_values = MetaValues()
     with torch.inference_mode(False), torch.set_grad_enabled(training), _generators_kept():
-        twin, args, kwargs, held_bytes = _twin(model, members, args, kwargs, values)
-        if training and not twin.training:
-            twin.train()
-        slice_losses(twin, activations, room_bytes)
-        recorder = Recorder(rates, values)
-        timeline = Timeline(recorder.lives, held_bytes)
-        for block in find_blocks(twin):
-            _watch_block(block, recorder, timeline)
-        with _explained(), _eager(), meta_ops.kernels_of_a_gpu(), recorder:
-            roots = _roots(twin(*args, **kwargs), training)
-            timeline.turn, timeline.forward_seconds = recorder.tick + 1, recorder.seconds
+        meta_model, args, kwargs, held_bytes = _copy_to_meta(
+            model, members, args, kwargs, meta_values
+        )
+        if training and not meta_model.training:
+            meta_model.train()
+        slice_losses(meta_model, activations, spare_bytes)
+        tracer = MetaTracer(rates, meta_values)
+        trace = MetaTrace(tracer.allocations, held_bytes)
+        for block in find_blocks(meta_model):
+            _trace_block(block, tracer, trace)
+        with _errors_explained(), _eager(), meta_ops.kernels_of_a_gpu(), tracer:
+            roots = _roots(meta_model(*args, **kwargs), training)
+            trace.backward_start, trace.forward_seconds = tracer.tick + 1, tracer.seconds
             if training:
                 torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
-    timeline.backward_seconds = recorder.seconds - timeline.forward_seconds
-    timeline.guessed = values.steered_by_a_guess
-    return timeline
+    trace.backward_seconds = tracer.seconds - trace.forward_seconds
+    trace.guessed = meta_values.read_a_guess
+    return trace
 
 
 def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -70,8 +73,8 @@ def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     )
 
 
-def _twin(
-    model: nn.Module, members: Sequence[ParamInfo], args: Any, kwargs: Any, values: Values
+def _copy_to_meta(
+    model: nn.Module, members: Sequence[ParamInfo], args: Any, kwargs: Any, meta_values: MetaValues
 ) -> tuple[nn.Module, Any, Any, int]:
     """Return the model and its inputs on meta, and the bytes of all that is not a parameter."""
     by_param = {id(member.param): member for member in members}
@@ -88,37 +91,37 @@ def _twin(
             return param
         others.append(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
         if not tensor.is_meta and not lazy.is_lazy(tensor):
-            values.remember(others[-1], tensor.detach())
+            meta_values.remember(others[-1], tensor.detach())
         return others[-1].requires_grad_(tensor.requires_grad)
 
-    twin, args, kwargs = MetaCopy(convert, uncompile=True)((model, args, kwargs))
-    for module in twin.modules():
+    meta_model, args, kwargs = MetaCopy(convert, uncompile=True)((model, args, kwargs))
+    for module in meta_model.modules():
         if (cast := input_cast(module, originals)) is not None:
             hook = replace(cast, only_without_autocast=False)  # Meta has no autocast to ask.
             module.register_forward_pre_hook(hook, with_kwargs=True)
-    return twin, args, kwargs, sum(tensor.nbytes for tensor in others)
+    return meta_model, args, kwargs, sum(tensor.nbytes for tensor in others)
 
 
-def _watch_block(block: nn.Module, recorder: Recorder, timeline: Timeline) -> None:
+def _trace_block(block: nn.Module, tracer: MetaTracer, trace: MetaTrace) -> None:
     entered: list[tuple[int, float]] = []
 
     def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         tick, seconds = entered.pop()
-        if recorder.tick >= timeline.turn:
+        if tracer.tick >= trace.backward_start:
             return  # The user's checkpoint is running it again.
-        inputs, outputs = recorder.lives_in((args, kwargs)), recorder.lives_in(output)
-        seconds, own = recorder.seconds - seconds, checkpoints_itself(block)
-        call = Call(id(block), tick, recorder.tick, seconds, inputs, outputs, own)
-        timeline.calls.append(call)
+        inputs, outputs = tracer.allocations_in((args, kwargs)), tracer.allocations_in(output)
+        seconds, own = tracer.seconds - seconds, checkpoints_itself(block)
+        call = TracedBlockCall(id(block), tick, tracer.tick, seconds, inputs, outputs, own)
+        trace.calls.append(call)
 
         def reached(_: Tensor) -> None:
-            call.reached = min(call.reached, recorder.tick + 1)
+            call.reached = min(call.reached, tracer.tick + 1)
 
         for tensor in meta_ops.tree_leaves(output):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(reached)
 
-    block.register_forward_pre_hook(lambda *_: entered.append((recorder.tick, recorder.seconds)))
+    block.register_forward_pre_hook(lambda *_: entered.append((tracer.tick, tracer.seconds)))
     block.register_forward_hook(leave, with_kwargs=True)
 
 
@@ -152,7 +155,7 @@ def _generators_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _errors_explained() -> Iterator[None]:
     try:
         yield
     except OverbrimError:

@@ -1,4 +1,4 @@
-"""``plan``."""
+"""``overbrim.plan``: trace the model on meta tensors, and give that to the planner."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from overbrim.engine.init.initial_plan import make_request
 from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.init.prepare import as_list
 from overbrim.errors import DoesNotFit, InvalidInput
+from overbrim.forecast.liveness import Liveness
 from overbrim.forecast.machine import PROCESS_BYTES, Machine, find_machine
 from overbrim.forecast.meta_copy import MetaCopy
-from overbrim.forecast.meta_run import rehearse
+from overbrim.forecast.meta_run import trace_on_meta
 from overbrim.forecast.result import Forecast
-from overbrim.forecast.timeline import Choices
 from overbrim.lazy.tensor import adopt
 from overbrim.optim.state_size import state_size
 from overbrim.optim.support import has_fused_kernel
@@ -54,10 +54,32 @@ def plan(
     ranks: int | None = None,
     micro_batches: int = 1,
 ) -> Forecast:
-    """Predict how ``prepare`` would train this model on GPUs, or raise ``DoesNotFit``.
+    """Predict how ``prepare`` would train this model on GPUs: placement, memory and step time.
 
-    Only shapes are read, so the model may be eager, lazy or on the meta device. Nothing changes.
-    ``example_inputs`` is one rank's micro-batch: a tensor, a tuple or a dict of keywords.
+    Only shapes are read, so it needs no GPU. The model, the optimizer and the random generators
+    stay as they are. Call it before ``prepare``.
+
+    Args:
+        model: An ordinary, lazy or meta model.
+        optimizer: Its optimizer, or several. With none, the step is one forward.
+        config: The ``Config`` that ``prepare`` would get.
+        example_inputs: One rank's micro-batch: a tensor, a tuple of arguments or a dict of
+            keywords. Without it only the state is planned, and no time is predicted.
+        ranks: GPUs in all. By default the size of ``config.mesh`` or of the process group, or 1.
+        micro_batches: How many are accumulated for each step.
+
+    Returns:
+        A ``Forecast`` for one rank.
+
+    Raises:
+        DoesNotFit: No plan fits the budgets. The message lists changes that would.
+        InvalidInput: An argument is wrong, or ``micro_batches`` or ``config.activations`` is set
+            without ``example_inputs``.
+        Unsupported: The model cannot run on meta tensors, or ``prepare`` would refuse it.
+
+    Example:
+        >>> config = overbrim.Config(device_memory="24GiB")
+        >>> print(overbrim.plan(model, optimizer, config, example_inputs=batch))
     """
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"plan takes a torch.nn.Module, not a {type(model).__name__}.")
@@ -69,7 +91,7 @@ def plan(
         raise InvalidInput("Planning activations or micro_batches takes example_inputs. Give them.")
     machine = find_machine(model, config, ranks)
 
-    model, optimizers, ignore = MetaCopy(_admissible)((model, as_list(optimizer), config.ignore))
+    model, optimizers, ignore = MetaCopy(_lazy_if_meta)((model, as_list(optimizer), config.ignore))
     members = inspect_model(model, optimizers, replace(config, ignore=ignore), machine.precision)
     sizes = {"device_bytes": machine.device_bytes, "host_bytes": machine.host_bytes}
     packs, request = make_request(
@@ -82,7 +104,7 @@ def plan(
             notes.append(_NO_INPUTS)
             step = _plan_state(request)
         else:
-            timeline = rehearse(
+            trace = trace_on_meta(
                 model,
                 members,
                 example_inputs,
@@ -90,16 +112,16 @@ def plan(
                 config.activations,
                 request.room_bytes,
             )
-            timeline.held_bytes += sum(_local_bytes(m, optimizers) for m in members if m.local)
+            trace.held_bytes += sum(_local_bytes(m, optimizers) for m in members if m.local)
             stock = _has_stock_update(members, optimizers)
-            notes += [_GUESSED] * timeline.guessed + [_STOCK] * stock
+            notes += [_GUESSED] * trace.guessed + [_STOCK] * stock
             rates = replace(machine.rates, update_passes=_STOCK_UPDATE_PASSES if stock else 1)
-            choices = Choices(timeline, config.activations)
-            profile = choices.profile(micro_batches)
+            liveness = Liveness(trace, config.activations)
+            profile = liveness.profile(micro_batches)
             notes += [_NO_BLOCKS] * (config.activations != "auto" and not profile.blocks)
             step = plan_step(request, profile, rates, config.activations)
-            # The planner adds up bounds, and the timeline knows what is alive together.
-            peak = step.plan.device_bytes + choices.peak_bytes(step.modes)
+            # The planner adds up bounds, and the trace shows what is live together.
+            peak = step.plan.device_bytes + liveness.simulate_peak_bytes(step.modes)
             step = replace(step, peak_device_bytes=peak)
     except DoesNotFit as error:
         raise DoesNotFit(" ".join([str(error), *notes])) from None
@@ -126,8 +148,8 @@ def _count_ranks(config: Config, ranks: int | None) -> tuple[int, int]:
     return ranks, ranks
 
 
-def _admissible(tensor: Tensor) -> Tensor:
-    """The survey refuses a meta parameter for its lack of values, which do not matter here."""
+def _lazy_if_meta(tensor: Tensor) -> Tensor:
+    """``inspect_model`` refuses meta parameters for their lack of values, unneeded here."""
     if not (isinstance(tensor, nn.Parameter) and tensor.is_meta) or nn.parameter.is_lazy(tensor):
         return tensor
     blank = lazy.deferred(tensor.detach, tensor.shape, tensor.dtype)

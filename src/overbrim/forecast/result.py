@@ -9,7 +9,37 @@ from overbrim.config import format_size
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """A prediction for one rank. docs/planning.md describes each field."""
+    """What ``overbrim.plan`` predicts. Bytes are one rank's; counts are the whole model's.
+
+    Attributes:
+        parameters: The number of parameters.
+        ranks: The number of GPUs planned for.
+        precision: "bf16", "fp16" or "fp32".
+        device_budget_bytes: The GPU's budget, whether given, detected or assumed.
+        host_budget_bytes: The host's.
+        disk_budget_bytes: The disk's, or 0 without one.
+        peak_device_bytes: ``device_state_bytes`` plus ``activation_bytes``.
+        peak_host_bytes: ``host_state_bytes``, offloaded inputs and the process itself.
+        device_state_bytes: Weights, gradients, optimizer state and their buffers, on the GPU.
+        host_state_bytes: The same on the host.
+        disk_state_bytes: The same on disk.
+        activation_bytes: The peak of all other GPU memory.
+        host_parameters: Trainable parameters whose optimizer state is on the host.
+        disk_parameters: Those whose optimizer state is on disk.
+        streamed_parameters: Parameters whose weights leave the GPU between uses.
+        kept_blocks: Repeated blocks that keep their activations.
+        recomputed_blocks: Those that run again in backward.
+        offloaded_blocks: Those that run again from inputs on the host.
+        step_seconds: All micro-batches and the update, or None without ``example_inputs``.
+        rates_measured: Whether speeds were measured on this machine.
+        modelled: Whether there are several ranks, for which the network's speed is assumed.
+        notes: Every assumption, in words.
+
+    Example:
+        >>> forecast = overbrim.plan(model, optimizer, example_inputs=batch)
+        >>> forecast.peak_device_bytes / 2**30, forecast.step_seconds
+        >>> print(forecast)  # A summary of a few lines.
+    """
 
     parameters: int
     ranks: int

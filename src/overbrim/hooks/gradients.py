@@ -2,7 +2,7 @@
 
 Autograd already sums the uses within one backward. Reentrant checkpointing runs further
 backwards inside it, and nothing says which of them is a parameter's last. Only then are the
-instalments withheld, summed, and sent through autograd again when the outermost backward ends.
+partial gradients withheld, summed, and sent through autograd again as the outermost backward ends.
 """
 
 from __future__ import annotations
@@ -27,8 +27,25 @@ GradientHook = Callable[[Tensor, Tensor], Tensor | None]
 def on_gradient(parameters: nn.Module | Tensor | Iterable[Tensor], hook: GradientHook) -> Handle:
     """Call ``hook(parameter, gradient)`` once for each trainable parameter in each backward.
 
-    The gradient is the sum over all uses in that backward, before it is added to ``.grad``.
-    A returned tensor replaces it.
+    The gradient is the sum over all uses in that backward, before it is added to ``.grad``. On a
+    prepared model it is this rank's own, before averaging and before any loss scale is removed.
+
+    Args:
+        parameters: A module, a parameter, or an iterable of parameters. Frozen ones are left out.
+        hook: Returns None, or a tensor that replaces the gradient. It must not edit it in place.
+
+    Returns:
+        A ``Handle`` that removes the hook.
+
+    Raises:
+        InvalidInput: ``hook`` is not callable, or ``parameters`` has something other than leaf
+            tensors. In backward, if the hook returns another shape, dtype or device.
+        Unsupported: In backward, if a custom function's nested backward adds to a gradient that the
+            hook was already given.
+
+    Example:
+        >>> with hooks.on_gradient(model, lambda parameter, gradient: gradient.clamp(-1, 1)):
+        ...     loss.backward()
     """
     if not callable(hook):
         raise InvalidInput(f"The gradient hook must be callable, not a {type(hook).__name__}.")
@@ -46,6 +63,8 @@ def on_gradient(parameters: nn.Module | Tensor | Iterable[Tensor], hook: Gradien
 
 @dataclass(eq=False)
 class _Backward:
+    """The state of one backward. ``enclosing`` is the node that started it, if it is nested."""
+
     id: int
     enclosing: Node | None
     withholds: bool
@@ -62,6 +81,12 @@ class _Backward:
 
 
 class _GradientHooks:
+    """The autograd hooks behind one ``on_gradient``.
+
+    They run on autograd's threads, one for each device, and each touches only its own parameter's
+    entries. Between backwards no gradient is held: withheld ones belong to their ``_Backward``.
+    """
+
     def __init__(self, parameters: list[Tensor], hook: GradientHook) -> None:
         self._parameters, self._hook = parameters, hook
         self._backwards = PerBackward(_begin, self._end)
@@ -130,14 +155,14 @@ class _GradientHooks:
     def _merge(self, inner: _Backward, outer: _Backward, function_name: str) -> None:
         outer.withholds = True
         while inner.withheld:
-            index, instalment = inner.withheld.popitem()
+            index, partial_gradient = inner.withheld.popitem()
             if index in outer.delivered:
                 raise Unsupported(
                     f"{function_name} ran a backward of its own, which added to a gradient "
                     "that a hook had already been given. Keep the function that it recomputes "
                     "on its ctx, as torch.utils.checkpoint does, so that hooks wait for it."
                 )
-            outer.withhold(index, *instalment)
+            outer.withhold(index, *partial_gradient)
 
     def _resend(self, withheld: dict[int, tuple[Node, Tensor]]) -> None:
         if not withheld:
@@ -145,8 +170,8 @@ class _GradientHooks:
         self._sums = {index: gradient for index, (_, gradient) in withheld.items()}
         edges = [GradientEdge(accumulator, 0) for accumulator, _ in withheld.values()]
         withheld.clear()
-        # Other hooks on the tensors have seen each instalment, and must not apply twice.
-        # So zeros make the trip, and ``_receive`` swaps the sums in.
+        # Other hooks on the tensors have seen each partial gradient, and must not apply twice.
+        # So autograd is given zeros, and ``_receive`` swaps the sums in.
         zeros = [_zeros_like(gradient) for gradient in self._sums.values()]
         create_graph = any(gradient.requires_grad for gradient in self._sums.values())
         try:

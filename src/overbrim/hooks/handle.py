@@ -7,7 +7,14 @@ from typing import Self
 
 
 class Handle:
-    """Removes hooks, by ``remove()`` or at the end of a ``with`` block."""
+    """Removes hooks, by ``remove()`` or at the end of a ``with`` block.
+
+    ``on_gradient`` and ``on_modules`` return one. Dropping it does not remove the hooks.
+
+    Example:
+        >>> handle = hooks.on_modules(model, before_forward=print)
+        >>> handle.remove()
+    """
 
     def __init__(self, remove: Callable[[], None]) -> None:
         self._remove: Callable[[], None] | None = remove

@@ -24,16 +24,24 @@ from overbrim.hooks.containers import tensors_in
 from overbrim.hooks.handle import Handle
 from overbrim.hooks.per_backward import PerBackward
 from overbrim.platform.torch_private import autograd, internals
-
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers"}
+from overbrim.platform.torch_private.module_fields import BOOKKEEPING_FIELDS
 
 
 @dataclass(eq=False)
 class ModuleCall:
-    """One call of a module. All four hooks get the same object, and can leave ``notes`` on it.
+    """One call of a module. All four hooks of ``on_modules`` get the same object.
 
-    ``args``, ``kwargs`` and ``output`` are filled only during the forward hooks, so that
-    hooking a model keeps no activation alive.
+    Attributes:
+        module: The module that was called.
+        args: Its positional arguments. Filled only during the forward hooks, like ``kwargs`` and
+            ``output``, so that hooking a model keeps no activation alive.
+        kwargs: Its keyword arguments.
+        output: Its result, in ``after_forward``. None if the forward raised.
+        notes: A dict for the hooks' own use. Detach any tensor that you put there.
+
+    Example:
+        >>> def start(call):
+        ...     call.notes["started"] = time.perf_counter()
     """
 
     module: nn.Module
@@ -54,7 +62,29 @@ def on_modules(
     before_backward: ModuleHook | None = None,
     after_backward: ModuleHook | None = None,
 ) -> Handle:
-    """Hook a model and every module in it, or exactly the modules of an iterable."""
+    """Run hooks around each call of some modules, in forward and in backward.
+
+    Each hook takes a ``ModuleCall``, and its result is not used.
+
+    Args:
+        modules: A model, which stands for every module in it, or an iterable of exactly the modules
+            to hook.
+        before_forward: Runs before the module's ``forward``.
+        after_forward: Runs after it, also if it raised.
+        before_backward: Runs before the first autograd node that the call made.
+        after_backward: Runs after the last, once the gradients that it completes are stored.
+
+    Returns:
+        A ``Handle`` that removes the hooks.
+
+    Raises:
+        InvalidInput: No hook is given, one is not callable, or ``modules`` has something other than
+            modules.
+
+    Example:
+        >>> with hooks.on_modules(model, after_backward=lambda call: print(call.module)):
+        ...     model(x).sum().backward()
+    """
     hooks = before_forward, after_forward, before_backward, after_backward
     given = [hook for hook in hooks if hook is not None]
     if not given or not all(map(callable, given)):
@@ -69,16 +99,16 @@ def on_modules(
 
 
 @dataclass(eq=False)
-class _Span:
+class _CallSpan:
     """A call's part of the graph. It holds no node, since the nodes hold it."""
 
     call: ModuleCall
-    caller: _Span | None
+    caller: _CallSpan | None
     first_number: int
     input_numbers: set[int]
     returned: bool = False
 
-    def with_callers(self) -> list[_Span]:
+    def with_callers(self) -> list[_CallSpan]:
         """Innermost first. A forward that is still running, or was interrupted, is left out."""
         return (
             [self, *self.caller.with_callers()] if self.caller and self.caller.returned else [self]
@@ -87,10 +117,12 @@ class _Span:
 
 class _Stack(threading.local):
     def __init__(self) -> None:
-        self.spans: list[_Span] = []
+        self.spans: list[_CallSpan] = []
 
 
 class _ForwardHooks:
+    """The forward hooks behind one ``on_modules``. Each thread has its own stack of calls."""
+
     def __init__(
         self,
         modules: Iterable[nn.Module],
@@ -115,7 +147,7 @@ class _ForwardHooks:
     def remove(self) -> None:
         self._removed = True  # A deep copy of the model has the hooks too, but not the handles.
         if self._backward is not None:
-            self._backward.silence()
+            self._backward.disable()
         for handle in self._handles:
             handle.remove()
 
@@ -123,11 +155,11 @@ class _ForwardHooks:
         if self._removed:
             return
         call, spans = ModuleCall(module), self._stack.spans
-        _show(self._before, call, args, kwargs, None)
+        _call_hook(self._before, call, args, kwargs, None)
         inputs = map(autograd.node_number, _nodes_of(args, kwargs)) if self._backward else ()
         caller = spans[-1] if spans else None
         input_numbers = set(inputs)
-        spans.append(_Span(call, caller, autograd.next_node_number(), input_numbers))
+        spans.append(_CallSpan(call, caller, autograd.next_node_number(), input_numbers))
 
     def _leave(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object
@@ -140,12 +172,12 @@ class _ForwardHooks:
         span.returned = True
         if self._backward is not None:
             # Results also leave through arguments edited in place, and as stored side losses.
-            kept = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+            kept = [value for name, value in vars(module).items() if name not in BOOKKEEPING_FIELDS]
             self._backward.claim(span, _nodes_of(output, args, kwargs, kept))
-        _show(self._after, span.call, args, kwargs, output)
+        _call_hook(self._after, span.call, args, kwargs, output)
 
 
-def _show(
+def _call_hook(
     hook: ModuleHook | None,
     call: ModuleCall,
     args: tuple[Any, ...],
@@ -166,20 +198,26 @@ def _nodes_of(*values: object) -> list[Node]:
 
 @dataclass(eq=False)
 class _Progress:
-    nodes_left: Counter[_Span] = field(default_factory=Counter)
-    entered: dict[_Span, None] = field(default_factory=dict)  # An ordered set.
+    nodes_left: Counter[_CallSpan] = field(default_factory=Counter)
+    entered: dict[_CallSpan, None] = field(default_factory=dict)  # An ordered set.
 
 
 class _BackwardHooks:
+    """Counts down each call's autograd nodes, to tell when its backward starts and ends.
+
+    Forward's thread calls ``claim``. Autograd's threads run the node hooks, and with them the
+    user's, under one lock. Counts belong to one backward, so none is left between backwards.
+    """
+
     def __init__(self, before: ModuleHook | None, after: ModuleHook | None) -> None:
         self._before, self._after = before, after
         self._backwards = PerBackward(self._count_nodes, self._leave_all)
         self._lock = threading.RLock()  # Each device runs its nodes in its own thread.
 
-    def silence(self) -> None:
+    def disable(self) -> None:
         self._before = self._after = None
 
-    def claim(self, span: _Span, frontier: list[Node]) -> None:
+    def claim(self, span: _CallSpan, frontier: list[Node]) -> None:
         """Hook the nodes that this call made, except those that an inner call has claimed."""
         numbers, seen = range(span.first_number, autograd.next_node_number()), set()
         while frontier:
@@ -198,7 +236,7 @@ class _BackwardHooks:
         progress = _Progress()
         # Without the graph nothing is counted, and every call ends when the backward does.
         graph = autograd.running_graph() or set()
-        last_user: dict[Node, _Span | None] = {}
+        last_user: dict[Node, _CallSpan | None] = {}
         for node in sorted(graph, key=autograd.node_number, reverse=True):
             span = autograd.node_notes(node).get(self)
             if span is not None:
@@ -214,7 +252,7 @@ class _BackwardHooks:
                 weakref.finalize(progress, accumulator.register_hook(hook).remove)
         return progress
 
-    def _before_node(self, span: _Span, gradients: object) -> None:
+    def _before_node(self, span: _CallSpan, gradients: object) -> None:
         with self._lock:
             entered = self._backwards.current().entered
             for each in reversed(span.with_callers()):
@@ -223,7 +261,7 @@ class _BackwardHooks:
                     if self._before is not None:
                         self._before(each.call)
 
-    def _after_node(self, span: _Span, *gradients: object) -> None:
+    def _after_node(self, span: _CallSpan, *gradients: object) -> None:
         with self._lock:
             progress = self._backwards.current()
             for each in span.with_callers():
@@ -231,11 +269,11 @@ class _BackwardHooks:
                 if progress.nodes_left[each] == 0:
                     self._leave(progress, each)
 
-    def _after_accumulator(self, backward_id: int, span: _Span, *gradients: object) -> None:
+    def _after_accumulator(self, backward_id: int, span: _CallSpan, *gradients: object) -> None:
         if internals.backward_id() == backward_id:  # Accumulators serve other backwards too.
             self._after_node(span)
 
-    def _leave(self, progress: _Progress, span: _Span) -> None:
+    def _leave(self, progress: _Progress, span: _CallSpan) -> None:
         del progress.entered[span]
         if self._after is not None:
             self._after(span.call)

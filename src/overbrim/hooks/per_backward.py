@@ -10,21 +10,22 @@ from weakref import WeakValueDictionary
 
 from overbrim.platform.torch_private import internals
 
-State = TypeVar("State")
+_T = TypeVar("_T")
 
 
-class PerBackward(Generic[State]):
+class PerBackward(Generic[_T]):
     """Gives each backward, nested ones included, a state of its own.
 
-    Only the backward's final callback owns the state, so a failed backward takes it along.
+    Any of autograd's threads may call ``current``, under one lock. Only the backward's final
+    callback owns the state, so it is freed with a failed backward, and none is left between them.
     """
 
-    def __init__(self, begin: Callable[[], State], end: Callable[[State], None]) -> None:
+    def __init__(self, begin: Callable[[], _T], end: Callable[[_T], None]) -> None:
         self._begin, self._end = begin, end
-        self._states: WeakValueDictionary[int, State] = WeakValueDictionary()
+        self._states: WeakValueDictionary[int, _T] = WeakValueDictionary()
         self._lock = threading.Lock()  # Each device runs its nodes in its own thread.
 
-    def current(self) -> State:
+    def current(self) -> _T:
         with self._lock:
             state = self._states.get(internals.backward_id())
             if state is None:

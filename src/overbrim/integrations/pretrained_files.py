@@ -17,7 +17,8 @@ from torch import Tensor
 from overbrim.checkpoints.tensorfile import FORMAT_CODES
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.lazy import deferred
-from overbrim.platform.torch_private.dispatch import archive_offset, plain_torch
+from overbrim.platform.torch_private.dispatch import archive_offset
+from overbrim.platform.torch_private.internals import plain_torch
 
 _DTYPES = {code: dtype for dtype, code in FORMAT_CODES.items()}
 _FETCH_AGAIN = "Download or copy the model again."
@@ -142,7 +143,7 @@ def _open_pickle(path: str) -> dict[str, Tensor]:
     # The format from before torch 1.6 has no table of contents, so it is read whole.
     device = "meta" if zipfile.is_zipfile(path) else "cpu"
     try:
-        with plain_torch():
+        with plain_torch(dispatch_subclasses=True):
             loaded = torch.load(path, map_location=device, weights_only=True)
     except Exception as error:  # Unpickling damaged bytes can raise almost anything.
         raise InvalidInput(

@@ -3,7 +3,8 @@
 from overbrim.lazy.context import lazy_init
 from overbrim.lazy.distributed import distribute
 from overbrim.lazy.models import materialize, materialize_rest
-from overbrim.lazy.tensor import LazyTensor, become, compute, deferred, is_lazy, is_uninitialized
+from overbrim.lazy.storage import is_lazy
+from overbrim.lazy.tensor import LazyTensor, become, compute, deferred, is_uninitialized
 
 __all__ = [
     "LazyTensor",

@@ -1,7 +1,6 @@
 """``lazy_init``: the modes that make new tensors lazy on this thread."""
 
 import contextlib
-import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,15 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from overbrim.lazy.contents import peek, realize
 from overbrim.lazy.operators import describe
-from overbrim.lazy.recording import handle
-from overbrim.lazy.replay import RecentValues
-from overbrim.lazy.tensor import LazyTensor, adopt, is_lazy
-from overbrim.platform.torch_private import dispatch
+from overbrim.lazy.recording import dispatch_operator
+from overbrim.lazy.replay import ReplayCache, active_cache
+from overbrim.lazy.storage import is_lazy, peek, realize
+from overbrim.lazy.tensor import LazyTensor, adopt
+from overbrim.platform.torch_private import dispatch, internals
 from overbrim.platform.torch_private.dispatch import OpOverload, TorchDispatchMode
 
-_recent: contextvars.ContextVar[RecentValues | None] = contextvars.ContextVar("_", default=None)
 _subclass_hook = dispatch.SubclassHook(LazyTensor, adopt)
 
 
@@ -27,40 +25,47 @@ def lazy_init() -> Iterator[None]:
 
     ``prepare``, ``materialize`` and ``distribute`` later give each tensor the value that it would
     have had, bit for bit. Random generators advance as they would without this context.
+
+    Returns:
+        A context manager, inside which this thread's new tensors are lazy. It nests.
+
+    Raises:
+        Unsupported: Inside it, for random values on a device other than the CPU or CUDA.
+
+    Example:
+        >>> with overbrim.lazy_init():
+        ...     model = MyModel()
+        >>> model, optimizer = overbrim.prepare(model, torch.optim.AdamW(model.parameters()))
     """
-    if _recent.get() is not None:
+    if active_cache.get() is not None:
         yield
         return
-    recent = RecentValues()
-    token = _recent.set(recent)
+    cache = ReplayCache()
+    token = active_cache.set(cache)
     try:
-        with _subclass_hook, _Undispatched(), _Recorder(recent):
+        with _subclass_hook, _PointerAccessMode(), _LazyMode(cache):
             yield
     finally:
-        _recent.reset(token)
+        active_cache.reset(token)
 
 
-def recent_values() -> RecentValues | None:
-    return _recent.get()
-
-
-class _Recorder(TorchDispatchMode):
-    def __init__(self, recent: RecentValues) -> None:
+class _LazyMode(TorchDispatchMode):
+    def __init__(self, cache: ReplayCache) -> None:
         super().__init__()
-        self._recent = recent
+        self._cache = cache
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         composite = describe(op).composite
         if composite is None:
-            return handle(op, args, kwargs or {}, self._recent)
+            return dispatch_operator(op, args, kwargs or {}, self._cache, LazyTensor)
         with self:
             return composite(*args, **kwargs or {})
 
 
-class _Undispatched(TorchFunctionMode):
-    """Catches the calls that take a lazy tensor's memory behind the dispatcher's back."""
+class _PointerAccessMode(TorchFunctionMode):
+    """Catches the calls that take a lazy tensor's memory without going through the dispatcher."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -68,7 +73,7 @@ class _Undispatched(TorchFunctionMode):
         if dispatch.is_data_setter(func) and is_lazy(args[1]):
             return _assign_data(*args)
         if func in dispatch.POINTER_WRITERS:
-            with dispatch.plain_torch_with_subclasses():
+            with internals.plain_torch(dispatch_subclasses=True):
                 return func(*dispatch.tree_map_only(LazyTensor, realize, args), **kwargs or {})
         if func in (torch.tensor_split, Tensor.tensor_split):  # It reads its indices by pointer.
             args = args[:1] + dispatch.tree_map_only(LazyTensor, peek, args[1:])
@@ -78,7 +83,9 @@ class _Undispatched(TorchFunctionMode):
 def _assign_data(tensor: Tensor, value: Tensor) -> None:
     if type(tensor) in (Tensor, nn.Parameter) and tensor.is_leaf and tensor.grad is None:
         is_parameter = isinstance(tensor, nn.Parameter)
-        dispatch.transplant(tensor, value.detach().requires_grad_(tensor.requires_grad), LazyTensor)
+        dispatch.replace_impl(
+            tensor, value.detach().requires_grad_(tensor.requires_grad), LazyTensor
+        )
         dispatch.mark_parameter(tensor, is_parameter)
     else:
         dispatch.set_data(tensor, realize(value))

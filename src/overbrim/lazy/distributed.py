@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from overbrim.errors import InvalidInput
 from overbrim.lazy.models import materialize_rest
-from overbrim.lazy.tensor import compute, is_lazy
-from overbrim.platform.torch_private import dispatch
+from overbrim.lazy.storage import is_lazy
+from overbrim.lazy.tensor import compute
+from overbrim.platform.torch_private import internals
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -23,10 +24,27 @@ if TYPE_CHECKING:
 def distribute(
     model: nn.Module, mesh: DeviceMesh, placements_by_name: Mapping[str, Sequence[Placement]]
 ) -> nn.Module:
-    """Turn the model's parameters and buffers into DTensors, in place, and return the model.
+    """Turn the model's parameters and buffers into DTensors, in place, one at a time.
 
-    Those without an entry are replicated. Call it on every rank: all get the values of the mesh's
-    first rank. Ties hold, and optimizers that were built on the model follow.
+    Call it on every rank: all get the values of the mesh's first rank. The modules get new
+    parameter objects. Ties hold, and existing optimizers are pointed at the new parameters.
+
+    Args:
+        model: A lazy or ordinary module.
+        mesh: The ``DeviceMesh`` to distribute over.
+        placements_by_name: For a parameter's or buffer's name, one ``Shard`` or ``Replicate`` for
+            each dimension of the mesh. Those without an entry are replicated.
+
+    Returns:
+        The same model.
+
+    Raises:
+        InvalidInput: A name is unknown, placements do not suit the mesh or the tensor, tied names
+            have different ones, or the model has DTensors already. The model is then unchanged.
+
+    Example:
+        >>> mesh = init_device_mesh("cuda", (2, 4))
+        >>> overbrim.distribute(model, mesh, {"fc.weight": [Replicate(), Shard(0)]})
     """
     from torch.distributed.tensor import Replicate
 
@@ -40,22 +58,22 @@ def distribute(
         ]
         for name, tensor in own:
             if tensor not in replaced:
-                replaced[tensor] = _spread(tensor, mesh, placements.get(tensor, replicated))
+                replaced[tensor] = _to_dtensor(tensor, mesh, placements.get(tensor, replicated))
             setattr(module, name, replaced[tensor])
     _update_optimizers(replaced)
     materialize_rest(model)
     return model
 
 
-def _spread(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
+def _to_dtensor(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
-    with dispatch.plain_torch_with_subclasses():
-        spread: Tensor = distribute_tensor(compute(tensor), mesh, placements)
+    with internals.plain_torch(dispatch_subclasses=True):
+        dtensor: Tensor = distribute_tensor(compute(tensor), mesh, placements)
     if isinstance(tensor, nn.Parameter):
-        spread = nn.Parameter(spread, tensor.requires_grad)
-    vars(spread).update(vars(tensor))
-    return spread
+        dtensor = nn.Parameter(dtensor, tensor.requires_grad)
+    vars(dtensor).update(vars(tensor))
+    return dtensor
 
 
 def _update_optimizers(replaced: dict[Tensor, Tensor]) -> None:
@@ -81,7 +99,7 @@ def _like(parameter: Tensor, key: str, state: object) -> object:
 
     assert isinstance(parameter, DTensor)
     if isinstance(state, Tensor) and state.shape == parameter.shape and key != "step":
-        return _spread(state, parameter.device_mesh, parameter.placements)
+        return _to_dtensor(state, parameter.device_mesh, parameter.placements)
     return compute(state) if is_lazy(state) else state
 
 

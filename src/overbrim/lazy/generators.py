@@ -22,7 +22,7 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Draw:
+class GeneratorSnapshot:
     """The state of a generator just before a random operator."""
 
     device: torch.device

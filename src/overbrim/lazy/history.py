@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from overbrim.lazy.generators import Draw
+from overbrim.lazy.generators import GeneratorSnapshot
 from overbrim.platform.torch_private.dispatch import set_sign_bits, tree_leaves
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
-    """How a tensor reads its storage."""
+class Geometry:
+    """How a tensor views its storage: shape, strides, offset, dtype and sign bits."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -28,9 +28,9 @@ class Layout:
     neg: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Layout:
-        geometry = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-        return cls(*geometry, tensor.dtype, tensor.is_conj(), tensor.is_neg())
+    def of(cls, tensor: Tensor) -> Geometry:
+        shape, stride, offset = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        return cls(shape, stride, offset, tensor.dtype, tensor.is_conj(), tensor.is_neg())
 
     def view(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -50,24 +50,24 @@ class Layout:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Operand:
-    """A lazy argument of a step."""
+    """A lazy argument of a recorded operator."""
 
-    layout: Layout
+    geometry: Geometry
     nbytes: int
     device: torch.device
-    slot: int  # Operands of one step that share a storage share a slot.
-    version: Version | None  # None if the step overwrites all of it without looking.
+    storage_index: int  # Equal for operands of one operator that share a storage.
+    version: Version | None  # None if the operator overwrites all of it without reading it.
 
 
 @dataclass(slots=True, eq=False)
-class Step:
-    """One call, with all that it takes to make it again."""
+class RecordedOp:
+    """One call of an operator, with all that it takes to run it later."""
 
     function: Callable[..., Any]
     arguments: dict[str, Any]
-    written_slots: frozenset[int] = frozenset()
+    written_storages: frozenset[int] = frozenset()
     grad_enabled: bool = False  # Some kernels, such as the CPU's LSTM, round differently then.
-    draw: Draw | None = None
+    draw: GeneratorSnapshot | None = None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     inputs: list[Version] = field(init=False)
     depth: int = field(init=False)
@@ -75,29 +75,31 @@ class Step:
     def __post_init__(self) -> None:
         operands = [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, Operand)]
         self.inputs = list(dict.fromkeys(each.version for each in operands if each.version))
-        self.depth = 1 + max((version.step.depth for version in self.inputs), default=0)
+        self.depth = 1 + max((version.recorded.depth for version in self.inputs), default=0)
 
 
 @dataclass(frozen=True, eq=False)
 class Version:
-    """The bytes of one storage just after a step, which either made it or wrote to it."""
+    """The bytes of one storage just after an operator, which made it or wrote to it."""
 
-    step: Step
+    recorded: RecordedOp
     nbytes: int
-    index: int  # Among the step's results, or the slot that it wrote.
-    layout: Layout | None = None  # Of a result, as promised when the step was recorded.
+    index: int  # Among the operator's results, or the index of the storage that it wrote.
+    geometry: Geometry | None = None  # Of a result, as the meta kernel gave it.
 
 
 @dataclass(eq=False)
-class Contents:
-    """What the tensors on one lazy storage hold now: a history, or real memory.
+class LazyStorage:
+    """What the tensors on one storage hold now: a history (``version``), or real ``memory``.
 
-    It has both only while numpy borrows the memory; then the memory is the truth.
+    It has both only while numpy arrays share the memory, which is then the one that counts. There
+    is no lock: one thread at a time may use the tensors, and an array's finalizer runs on the
+    thread that drops it.
     """
 
     nbytes: int
     device: torch.device
     version: Version | None
     memory: UntypedStorage | None = None
-    loans: int = 0
-    digest_at_loan: bytes = b""
+    array_count: int = 0  # of the numpy arrays that share ``memory``
+    digest_when_shared: bytes = b""  # to tell whether they wrote to it

@@ -10,16 +10,36 @@ import torch
 from torch import Tensor, nn
 
 from overbrim.errors import InvalidInput
-from overbrim.lazy.contents import contents_of, realize
-from overbrim.lazy.tensor import become, is_lazy
-from overbrim.platform.torch_private import dispatch
+from overbrim.lazy.storage import is_lazy, lazy_storage_of, realize
+from overbrim.lazy.tensor import become
+from overbrim.platform.torch_private import dispatch, internals
 
 # Through arbitrary objects a search would soon reach the whole program.
 _FOREIGN_DEPTH = 3
 
 
 def materialize(model: nn.Module) -> nn.Module:
-    """Give every lazy tensor of the model its value, in place, and return the model."""
+    """Give every lazy tensor of the model its value, in place.
+
+    Tensor objects, ties, views and hooks are kept. The whole model must fit in memory; ``prepare``
+    takes a lazy model as it is.
+
+    Args:
+        model: A module built under ``lazy_init`` or by ``from_pretrained``. Ordinary tensors in it
+            stay as they are.
+
+    Returns:
+        The same model.
+
+    Raises:
+        InvalidInput: ``model`` is not a module.
+        Unsupported: A recorded operator gives another shape or dtype than its meta kernel did.
+
+    Example:
+        >>> with overbrim.lazy_init():
+        ...     model = MyModel()
+        >>> overbrim.materialize(model)
+    """
     _materialize(list(lazy_tensors(model)))
     return model
 
@@ -32,20 +52,20 @@ def materialize_rest(model: nn.Module) -> None:
 
 
 def _materialize(tensors: list[Tensor]) -> None:
-    derived = [(tensor, dispatch.view_base(tensor)) for tensor in tensors if not tensor.is_leaf]
-    views = [(t, base) for t, base in derived if base is not None and _shares(t, base)]
+    derived = [(tensor, internals.view_base(tensor)) for tensor in tensors if not tensor.is_leaf]
+    views = [(t, base) for t, base in derived if base is not t and _shares(t, base)]
     for tensor in tensors:
         become(tensor, realize(tensor))
     # A stored view of a parameter has to keep sending it gradients.
     for tensor, base in views:
         if not is_lazy(base) and base.dtype == tensor.dtype:
-            with dispatch.plain_torch_with_subclasses(), torch.enable_grad():
+            with internals.plain_torch(dispatch_subclasses=True), torch.enable_grad():
                 view = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-            dispatch.transplant(tensor, view, Tensor)
+            dispatch.replace_impl(tensor, view, Tensor)
 
 
 def _shares(tensor: Tensor, base: Tensor) -> bool:
-    return is_lazy(base) and contents_of(base) is contents_of(tensor)
+    return is_lazy(base) and lazy_storage_of(base) is lazy_storage_of(tensor)
 
 
 def lazy_tensors(model: nn.Module) -> Iterator[Tensor]:

@@ -26,8 +26,8 @@ def jumped(state: Tensor, rounds: int) -> Tensor:
         words[:] = _extended(words, distance + STATE_WORDS)[distance:]
         return torch.from_numpy(raw)
     # Start from the second word: 31 bits of the first are no part of the recurrence.
-    stream = _extended(words, _DEGREE + STATE_WORDS)[1:]
-    windows = np.lib.stride_tricks.sliding_window_view(stream, STATE_WORDS)
+    sequence = _extended(words, _DEGREE + STATE_WORDS)[1:]
+    windows = np.lib.stride_tricks.sliding_window_view(sequence, STATE_WORDS)
     words[:] = 0
     for places in np.array_split(_places(distance - 1), 32):
         words ^= np.bitwise_xor.reduce(windows[places])
@@ -36,14 +36,14 @@ def jumped(state: Tensor, rounds: int) -> Tensor:
 
 def _extended(words: np.ndarray, count: int) -> np.ndarray:
     stride = STATE_WORDS - _LAG  # So many new words depend on old ones only.
-    stream = np.empty(count + stride, dtype=np.uint32)
-    stream[:STATE_WORDS] = words
+    sequence = np.empty(count + stride, dtype=np.uint32)
+    sequence[:STATE_WORDS] = words
     for start in range(0, count - STATE_WORDS, stride):
-        old = stream[start:]
+        old = sequence[start:]
         mixed = (old[:stride] & 0x80000000) | (old[1 : stride + 1] & 0x7FFFFFFF)
         twisted = (mixed >> 1) ^ ((mixed & 1) * np.uint32(_TWIST))
         old[STATE_WORDS : STATE_WORDS + stride] = old[_LAG:STATE_WORDS] ^ twisted
-    return stream[:count]
+    return sequence[:count]
 
 
 @functools.lru_cache(maxsize=64)
@@ -66,9 +66,9 @@ def _places(exponent: int) -> np.ndarray:
 @functools.cache
 def _polynomial_terms() -> list[int]:
     """The recurrence's polynomial, found by Berlekamp and Massey's method from one bit of it."""
-    stream = _extended(np.arange(1, STATE_WORDS + 1), 2 * _DEGREE + 1)[1:]
+    sequence = _extended(np.arange(1, STATE_WORDS + 1), 2 * _DEGREE + 1)[1:]
     current, previous, length, gap, seen = 1, 1, 0, 1, 0
-    for index, bit in enumerate((stream & 1).tolist()):
+    for index, bit in enumerate((sequence & 1).tolist()):
         seen = seen << 1 | bit
         if (current & seen).bit_count() & 1:
             corrected = current ^ (previous << gap)

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
-from overbrim.platform.torch_private.dispatch import OpOverload, composite_kernel, schema_of
+from overbrim.platform.torch_private.dispatch import (
+    DEVICE_STRIDED_OPS,
+    HIDDEN_VIEW_OPS,
+    OpOverload,
+    composite_kernel,
+    hidden_writes,
+    schema_of,
+)
 
 # In-place operators that never read what they replace.
 _OVERWRITE = frozenset(
@@ -17,17 +24,13 @@ _OVERWRITE = frozenset(
     }
 )
 # These take only the shape and dtype of `self`.
-_IMITATE = frozenset(
+_READ_ONLY_SHAPE = frozenset(
     {
         *("empty_like", "zeros_like", "ones_like", "full_like"),
         *("rand_like", "randn_like", "randint_like"),
         *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
     }
 )
-# The strides of their results depend on the device, which a meta kernel cannot know.
-_MEASURED = frozenset({"_linalg_svd", "linalg_eig", "_fft_r2c", "_fft_c2r", "_fft_c2c"})
-# Schemas that hide an alias.
-_HIDDEN_VIEW = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Operator:
     returned: tuple[str | None, ...]  # For each result, the written argument that it is.
     is_view: bool
     reshapes_in_place: bool
-    imitates: bool
+    reads_only_shape: bool
     only_allocates: bool
     is_random: bool
     needs_measuring: bool
@@ -70,26 +73,20 @@ def describe(op: OpOverload) -> Operator:
         name=name,
         positional=tuple(each.name for each in schema.arguments if not each.kwarg_only),
         names=names,
-        written=frozenset(writes) | (names & _hidden_writes(name)),
+        written=frozenset(writes) | (names & hidden_writes(name)),
         overwritten=frozenset(overwritten | ({"self"} if name in _OVERWRITE else set())),
         returned=tuple(
             next((key for key in writes if alias and writes[key] & set(alias.before_set)), None)
             for alias in aliases
         ),
-        is_view=name in _HIDDEN_VIEW or any(alias and not alias.is_write for alias in aliases),
+        is_view=name in HIDDEN_VIEW_OPS or any(alias and not alias.is_write for alias in aliases),
         reshapes_in_place=torch.Tag.inplace_view in op.tags,
-        imitates=name in _IMITATE and "device" in names,
+        reads_only_shape=name in _READ_ONLY_SHAPE and "device" in names,
         only_allocates=name.removeprefix("new_").startswith("empty"),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
-        needs_measuring=name in _MEASURED and not writes,
+        needs_measuring=name in DEVICE_STRIDED_OPS and not writes,
         is_foreign=op.namespace != "aten",
         returns_plain_tensors="quantize" not in name
         and all("Tensor" in str(each.type) for each in schema.returns),
         composite=composite_kernel(op) if op.namespace == "aten" else None,
     )
-
-
-def _hidden_writes(name: str) -> set[str]:
-    if "batch_norm" in name and "backward" not in name:
-        return {"running_mean", "running_var"}
-    return {"weight_arr"} if name == "_cudnn_rnn_flatten_weight" else set()

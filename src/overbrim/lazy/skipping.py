@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overbrim.lazy.generators import Draw, default_generator
-from overbrim.lazy.history import Operand, Step
+from overbrim.lazy.generators import GeneratorSnapshot, default_generator
+from overbrim.lazy.history import Operand, RecordedOp
 from overbrim.lazy.mt19937_jump import STATE_WORDS, jumped
 from overbrim.lazy.operators import describe
-from overbrim.lazy.replay import RecentValues, replay
+from overbrim.lazy.replay import ReplayCache, replay
 from overbrim.platform.torch_private.dispatch import OpOverload, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -34,50 +34,52 @@ _FILLS = {
 _cuda_offsets: dict[str, int] = {}
 
 
-def skip(
-    step: Step,
+def advance_generator(
+    recorded: RecordedOp,
     result: Tensor,
     device: torch.device,
     own: torch.Generator | None,
-    recent: RecentValues | None,
+    cache: ReplayCache | None,
 ) -> None:
-    """Note the generator's state in the step, and advance it. ``result`` is a meta tensor."""
-    assert isinstance(step.function, OpOverload)
+    """Record the generator's state, and advance it. ``result`` is a meta tensor."""
+    assert isinstance(recorded.function, OpOverload)
     generator = default_generator(device) if own is None else own
-    step.draw = Draw(device, generator.get_state())
-    unread = describe(step.function).overwritten
+    recorded.draw = GeneratorSnapshot(device, generator.get_state())
+    unread = describe(recorded.function).overwritten
 
     def blank(operand: Operand) -> Tensor:
-        layout = operand.layout
-        return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=device)
+        geometry = operand.geometry
+        return torch.empty_strided(
+            geometry.shape, geometry.stride, dtype=geometry.dtype, device=device
+        )
 
     def value(operand: Operand) -> Tensor:
         assert operand.version is not None
-        is_written = operand.slot in step.written_slots
-        return operand.layout.view(replay(operand.version, None if is_written else recent))
+        is_written = operand.storage_index in recorded.written_storages
+        return operand.geometry.view(replay(operand.version, None if is_written else cache))
 
     def run() -> None:
         arguments = {
             name: tree_map_only(Operand, blank if name in unread else value, argument)
-            for name, argument in step.arguments.items()
+            for name, argument in recorded.arguments.items()
         }
-        step.function(**arguments | ({} if own is None else {"generator": own}))
+        recorded.function(**arguments | ({} if own is None else {"generator": own}))
 
-    read = tree_leaves([each for name, each in step.arguments.items() if name not in unread])
+    read = tree_leaves([each for name, each in recorded.arguments.items() if name not in unread])
     if any(isinstance(t, Operand) or (isinstance(t, Tensor) and not t.is_meta) for t in read):
         run()  # How much it draws may depend on the values that it reads.
     elif generator.device.type != device.type:
         run()  # For torch's own error.
     elif device.type == "cuda":
-        _skip_on_cuda(step, generator, run)
+        _skip_on_cuda(recorded, generator, run)
     else:
-        _skip_on_cpu(step, result, generator, run)
+        _skip_on_cpu(recorded, result, generator, run)
 
 
-def _skip_on_cuda(step: Step, generator: torch.Generator, run: Callable[[], Any]) -> None:
-    assert step.draw is not None
-    arguments = {name: _outline(value) for name, value in step.arguments.items()}
-    kind = repr((step.function, arguments, step.default_dtype, step.draw.device))
+def _skip_on_cuda(recorded: RecordedOp, generator: torch.Generator, run: Callable[[], Any]) -> None:
+    assert recorded.draw is not None
+    arguments = {name: _signature(value) for name, value in recorded.arguments.items()}
+    kind = repr((recorded.function, arguments, recorded.default_dtype, recorded.draw.device))
     start = generator.get_offset()
     if kind in _cuda_offsets:
         generator.set_offset(start + _cuda_offsets[kind])
@@ -86,25 +88,25 @@ def _skip_on_cuda(step: Step, generator: torch.Generator, run: Callable[[], Any]
         _cuda_offsets[kind] = generator.get_offset() - start
 
 
-def _outline(value: object) -> object:
+def _signature(value: object) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, Operand):
-        return value.layout.shape, value.layout.stride, value.layout.dtype
+        return value.geometry.shape, value.geometry.stride, value.geometry.dtype
     return value
 
 
 def _skip_on_cpu(
-    step: Step, result: Tensor, generator: torch.Generator, run: Callable[[], Any]
+    recorded: RecordedOp, result: Tensor, generator: torch.Generator, run: Callable[[], Any]
 ) -> None:
-    function: Any = step.function
+    function: Any = recorded.function
     fill = _FILLS.get(function) or _FILLS.get(function.overloadpacket)
     numel = result.numel()
     if fill is None or numel < 2 * _BLOCK_NUMEL or not result.is_contiguous():
         run()
         return
     # Passing the bounds on lets torch reject bad ones now, as it would without laziness.
-    bounds = {k: v for k, v in step.arguments.items() if k in ("from", "to", "mean", "std")}
+    bounds = {k: v for k, v in recorded.arguments.items() if k in ("from", "to", "mean", "std")}
     if numel >= _JUMP_NUMEL and (words := _words_per_value(fill, result.dtype)):
         rounds = (numel - 2 * _BLOCK_NUMEL) // STATE_WORDS  # A multiple of 16 values, too.
         fill(torch.empty(1, dtype=result.dtype), **bounds, generator=torch.Generator())

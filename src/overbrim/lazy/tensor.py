@@ -5,26 +5,36 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from overbrim.lazy.contents import attach, contents_of, lend_to_numpy, peek, realize
-from overbrim.lazy.history import Contents, Layout, Step, Version
+from overbrim.lazy.history import LazyStorage
 from overbrim.lazy.operators import describe
+from overbrim.lazy.recording import dispatch_operator
+from overbrim.lazy.replay import active_cache
+from overbrim.lazy.storage import (
+    LazyTensorBase,
+    attach,
+    from_loader,
+    is_lazy,
+    lazy_storage_of,
+    peek,
+    realize,
+    share_with_numpy,
+)
 from overbrim.platform.torch_private import dispatch
-from overbrim.platform.torch_private.dispatch import OpOverload, plain_torch_with_subclasses
+from overbrim.platform.torch_private.dispatch import OpOverload
+from overbrim.platform.torch_private.internals import plain_torch
 
 
 def _on_value(name: str) -> Any:
     """For methods that read memory without dispatching, or that torch calls with dispatch off."""
 
     def method(self: LazyTensor, *args: Any, **kwargs: Any) -> Any:
-        from overbrim.lazy.context import recent_values
-
-        value = peek(self, recent_values())
-        with plain_torch_with_subclasses():
+        value = peek(self, active_cache.get())
+        with plain_torch(dispatch_subclasses=True):
             return getattr(value, name)(*args, **kwargs)
 
     return method
@@ -50,11 +60,10 @@ def _on_blank(name: str) -> Any:
     return method
 
 
-class LazyTensor(Tensor):
+class LazyTensor(LazyTensorBase):
     """Operators on it are recorded; whatever needs its values computes them."""
 
     __torch_function__ = dispatch.NO_TORCH_FUNCTION
-    eager_class: type[Tensor] | None = None
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
         # Reached by `type(parameter)(data)`, which means to make another parameter.
@@ -64,9 +73,7 @@ class LazyTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        from overbrim.lazy.recording import handle
-
-        return handle(op, args, kwargs or {}, None)
+        return dispatch_operator(op, args, kwargs or {}, None, LazyTensor)
 
     item = _on_value("item")
     tolist = _on_value("tolist")
@@ -96,7 +103,7 @@ class LazyTensor(Tensor):
             become(self, value)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return lend_to_numpy(self, force)
+        return share_with_numpy(self, force)
 
     def as_subclass(self, cls: Any) -> Any:
         if cls is Tensor:
@@ -104,17 +111,17 @@ class LazyTensor(Tensor):
         return adopt(cls, self, self.requires_grad)
 
     def is_shared(self) -> bool:
-        memory = contents_of(self).memory
+        memory = lazy_storage_of(self).memory
         return self.is_cuda or (memory is not None and memory.is_shared())
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(_eager_twin(self))
+        return repr(_eager_copy(self))
 
     def __format__(self, format_spec: str) -> str:
-        return format(_eager_twin(self), format_spec)
+        return format(_eager_copy(self), format_spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _eager_twin(self).__reduce_ex__(protocol)
+        return _eager_copy(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         # As in torch, the copy of a parameter has a storage of its own and no attributes.
@@ -124,38 +131,29 @@ class LazyTensor(Tensor):
             return self.eager_class.__deepcopy__(self, memo)
         if not self.is_leaf:
             return Tensor.__deepcopy__(self, memo)  # Raises torch's own error.
-        contents = contents_of(self)
-        sibling = memo.get(contents)
-        twin = memo[contents] = dispatch.hollow_tensor(LazyTensor, self, self.device, sibling)
+        lazy_storage = lazy_storage_of(self)
+        sibling = memo.get(lazy_storage)
+        copied = memo[lazy_storage] = dispatch.wrapper_tensor(
+            LazyTensor, self, self.device, sibling
+        )
         if sibling is None:
-            with plain_torch_with_subclasses():
-                memory = None if contents.memory is None else contents.memory.clone()
-            version = contents.version if memory is None else None
-            attach(twin, Contents(contents.nbytes, contents.device, version, memory))
-        memo[id(self)] = twin.requires_grad_(self.requires_grad)
-        twin.grad = copy.deepcopy(self.grad, memo)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
-
-
-def is_lazy(tensor: object) -> TypeGuard[LazyTensor]:
-    return isinstance(tensor, LazyTensor)
+            with plain_torch(dispatch_subclasses=True):
+                memory = None if lazy_storage.memory is None else lazy_storage.memory.clone()
+            version = lazy_storage.version if memory is None else None
+            attach(copied, LazyStorage(lazy_storage.nbytes, lazy_storage.device, version, memory))
+        memo[id(self)] = copied.requires_grad_(self.requires_grad)
+        copied.grad = copy.deepcopy(self.grad, memo)
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
 
 def is_uninitialized(tensor: object) -> bool:
     """Whether it is lazy, came from ``torch.empty`` or the like, and was never written to."""
     if not is_lazy(tensor) or tensor.numel() == 0:
         return False
-    version = contents_of(tensor).version
-    function = None if version is None else version.step.function
+    version = lazy_storage_of(tensor).version
+    function = None if version is None else version.recorded.function
     return isinstance(function, OpOverload) and describe(function).only_allocates
-
-
-def wrap(like: Tensor, contents: Contents) -> Tensor:
-    """The first lazy tensor on new contents."""
-    tensor = dispatch.hollow_tensor(LazyTensor, like, contents.device)
-    attach(tensor, contents)
-    return tensor
 
 
 def deferred(
@@ -165,20 +163,17 @@ def deferred(
     device: torch.device | None = None,
 ) -> Tensor:
     """A contiguous lazy tensor whose value is a fresh tensor that ``load`` returns each time."""
-    with plain_torch_with_subclasses():
-        like = torch.empty(shape, dtype=dtype, device="meta")
-    version = Version(Step(load, {}), like.nbytes, 0, Layout.of(like))
-    return wrap(like, Contents(like.nbytes, device or torch.device("cpu"), version))
+    return from_loader(LazyTensor, load, shape, dtype, device or torch.device("cpu"))
 
 
 def compute(tensor: Tensor) -> Tensor:
     """The value of a lazy tensor, in memory that the caller owns. The tensor stays lazy."""
     if not is_lazy(tensor):
         return tensor.detach()
-    contents, value = contents_of(tensor), peek(tensor)
-    if contents.memory is None and value.nbytes >= contents.nbytes:
+    lazy_storage, value = lazy_storage_of(tensor), peek(tensor)
+    if lazy_storage.memory is None and value.nbytes >= lazy_storage.nbytes:
         return value
-    with plain_torch_with_subclasses():
+    with plain_torch(dispatch_subclasses=True):
         return value.clone()
 
 
@@ -186,10 +181,10 @@ def become(tensor: Tensor, data: Tensor) -> None:
     """Turn this very object into an ordinary parameter or tensor on the memory of ``data``."""
     cls = _eager_class(tensor)
     grad = tensor.grad if tensor.is_leaf else None
-    with plain_torch_with_subclasses():
+    with plain_torch(dispatch_subclasses=True):
         # Through `.data`, so that it does not share the version counter of `data`.
-        donor = dispatch.make_subclass(Tensor, data.data, tensor.requires_grad)
-    dispatch.transplant(tensor, donor, cls)
+        source = dispatch.make_subclass(Tensor, data.data, tensor.requires_grad)
+    dispatch.replace_impl(tensor, source, cls)
     dispatch.mark_parameter(tensor, False)
     if grad is not None:
         tensor.grad = compute(grad).to(data.device, data.dtype)
@@ -231,9 +226,9 @@ def _eager_class(tensor: Tensor) -> type[Tensor]:
     return tensor.eager_class or (nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
 
 
-def _eager_twin(tensor: LazyTensor) -> Tensor:
-    with plain_torch_with_subclasses():
-        twin = dispatch.make_subclass(_eager_class(tensor), peek(tensor), tensor.requires_grad)
-    vars(twin).update(vars(tensor))
-    dispatch.mark_parameter(twin, False)
-    return twin
+def _eager_copy(tensor: LazyTensor) -> Tensor:
+    with plain_torch(dispatch_subclasses=True):
+        copied = dispatch.make_subclass(_eager_class(tensor), peek(tensor), tensor.requires_grad)
+    vars(copied).update(vars(tensor))
+    dispatch.mark_parameter(copied, False)
+    return copied

@@ -1,1 +1,1 @@
-"""The order in which chunks are used."""
+"""What a step does: the order in which it uses chunks, its memory and its time."""

@@ -1,4 +1,4 @@
-"""Predict the next chunks by replaying what followed the present ones last time.
+"""Predict the next chunks, for prefetching, from those that followed the present ones last time.
 
 A wrong prediction costs a transfer, never a result.
 """
@@ -13,9 +13,15 @@ _HORIZON = 64
 
 
 class UsageOrder:
+    """A history of chunk uses, and a cursor at the past use that best matches the latest one.
+
+    It has no lock: forward's thread and autograd's take turns. Between calls, ``_seen`` maps each
+    use, and each pair of consecutive uses, to its last position in the history.
+    """
+
     def __init__(self, chunks: Sequence[int]) -> None:
         guess = [(c, False) for c in chunks] + [(c, True) for c in reversed(chunks)]
-        # Room for a few steps of many micro-batches each.
+        # Enough for a few steps of many micro-batches each.
         self._longest = 256 * (len(chunks) + 1)
         self._restart([_STEP, *guess, _STEP])
 

@@ -26,6 +26,11 @@ def labelled(phase: str) -> AbstractContextManager[Any]:
 
 
 class Timeline:
+    """Passes the engine's waits and phases on to a listener, while a report is being recorded.
+
+    The training thread and autograd's call it, and the listener runs on the caller's thread.
+    """
+
     def __init__(self) -> None:
         self.listener: Listener | None = None
 

@@ -1,4 +1,4 @@
-"""``recompute``."""
+"""``overbrim.recompute``: activation checkpointing of one call, with optional offloading."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from overbrim.activations.recompute.call import Call
-from overbrim.activations.recompute.call_arguments import Arguments
-from overbrim.activations.recompute.module_state import State
+from overbrim.activations.recompute.call import RecomputedCall
+from overbrim.activations.recompute.call_arguments import CallArguments
+from overbrim.activations.recompute.module_state import ModuleState
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.platform.torch_private import internals
 
@@ -22,10 +22,27 @@ _Result = TypeVar("_Result")
 def recompute(
     fn: Callable[..., _Result], /, *args: Any, offload: bool = False, **kwargs: Any
 ) -> _Result:
-    """Return ``fn(*args, **kwargs)``, and run it again in backward rather than keep activations.
+    """Call ``fn``, and run it again in backward rather than keep its activations.
 
-    The second run has the first one's random streams, autocast settings and module state. With
-    ``offload``, the tensor arguments wait in pinned host memory.
+    The second run has the first one's random streams, autocast settings and module state. If ``fn``
+    cannot be repeated, as when it edits an input, its activations are offloaded instead.
+
+    Args:
+        fn: A function or a module.
+        *args: Its arguments, nested in any way. None of them has to need a gradient.
+        offload: Also keep the tensor arguments, other than weights, on the host until backward.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        ``fn(*args, **kwargs)``.
+
+    Raises:
+        InvalidInput: ``fn`` is not callable, or ``offload`` is not a bool.
+        Unsupported: Under ``torch.func.grad`` and its kin. In backward, if the weights were edited
+            since forward, or the second run saves tensors of other shapes.
+
+    Example:
+        >>> hidden = overbrim.recompute(layer, hidden, mask=mask, offload=True)
     """
     if not callable(fn):
         raise InvalidInput(f"recompute takes a function or module first, not {type(fn).__name__}.")
@@ -43,13 +60,13 @@ def _recompute(
 ) -> Any:
     if not internals.saved_tensor_hooks_allowed():
         raise Unsupported("recompute cannot run under a torch.func transform. Call fn directly.")
-    arguments = Arguments(args, kwargs)
+    arguments = CallArguments(args, kwargs)
     roots = [*_modules_behind(fn), *arguments.modules, *arguments.generators]
-    state = State(roots, with_variables=False)
-    own = sorted(arguments.direct) if offload else arguments.flowing()
-    call = Call(getattr(fn, "__qualname__", type(fn).__name__), arguments, state)
+    state = ModuleState(roots, with_variables=False)
+    own = sorted(arguments.direct) if offload else arguments.owned_indices()
+    call = RecomputedCall(getattr(fn, "__qualname__", type(fn).__name__), arguments, state)
     result = call.run(fn, args, kwargs, again=fn, own=own, offload=offload)
-    if call.can_replay():
+    if call.can_recompute():
         call.drop()
     else:
         call.move_to_host()

@@ -1,4 +1,4 @@
-"""One call whose activations are not to stay: its first pass, and the verdict on replaying it."""
+"""One call whose activations are to leave the device, by recomputation or by offloading."""
 
 from __future__ import annotations
 
@@ -7,11 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from overbrim.activations.recompute.call_arguments import Arguments
-from overbrim.activations.recompute.first_pass import Pass, storages
-from overbrim.activations.recompute.module_state import State
-from overbrim.activations.recompute.second_pass import Replay
-from overbrim.activations.recompute.side_effects import Reads, SideEffectDetector, Versions
+from overbrim.activations.recompute.call_arguments import CallArguments
+from overbrim.activations.recompute.first_pass import FirstPass, storages
+from overbrim.activations.recompute.module_state import ModuleState
+from overbrim.activations.recompute.second_pass import SecondPass
+from overbrim.activations.recompute.side_effects import (
+    InputReads,
+    SideEffectDetector,
+    VersionSnapshot,
+)
 from overbrim.platform.torch_private import internals
 
 
@@ -19,16 +23,22 @@ def is_compiled(module: nn.Module) -> bool:
     return internals.compiled_call(module) is not None or internals.has_compiled_forward(module)
 
 
-class Call:
-    def __init__(self, name: str, arguments: Arguments, state: State) -> None:
+class RecomputedCall:
+    """Runs the first pass, and tells whether a second would give the same tensors.
+
+    Call ``run``, then ``drop`` if ``can_recompute()``, and else ``move_to_host``. All on one
+    thread.
+    """
+
+    def __init__(self, name: str, arguments: CallArguments, state: ModuleState) -> None:
         self._name, self._arguments, self._state = name, arguments, state
-        self.first = Pass()
+        self.first = FirstPass()
         self.compiled = any(map(is_compiled, state.modules))
         self._inputs = inputs = arguments.tensors
         fixed = [*inputs, *state.shared]
-        tucked_away = [t for i, t in enumerate(inputs) if i not in arguments.direct]
-        self._versions = Versions(fixed)
-        self._reads = Reads([] if self.compiled else tucked_away)
+        nested = [t for i, t in enumerate(inputs) if i not in arguments.direct]
+        self._versions = VersionSnapshot(fixed)
+        self._reads = InputReads([] if self.compiled else nested)
         self._side_effects = SideEffectDetector(fixed, state.generators, self._reads)
 
     def run(
@@ -41,7 +51,11 @@ class Call:
         own: list[int],
         offload: bool,
     ) -> Any:
-        self._replay = Replay(
+        """Return ``function``'s result. The second pass will call ``again`` in its place.
+
+        ``own`` lists the inputs that only this call holds, which ``offload`` moves to the host.
+        """
+        self._second_pass = SecondPass(
             again,
             self._name,
             self._arguments,
@@ -54,19 +68,21 @@ class Call:
                 function, args, kwargs, None if self.compiled else self._side_effects
             )
         finally:
-            self._replay.offloaded.release_originals()
+            self._second_pass.offloaded.release_originals()
 
     def saved_bytes(self) -> int:
+        """Return the size of what was saved, without inputs, weights and buffers."""
         return self.first.saved_bytes(storages(self._inputs) | self._state.storages)
 
-    def can_replay(self) -> bool:
+    def can_recompute(self) -> bool:
         unchanged = (
-            not self._side_effects.upset() and self._versions.edited(self._reads.originals) is None
+            not self._side_effects.detected()
+            and self._versions.edited(self._reads.originals) is None
         )
         return unchanged and self._state.can_restore()
 
     def drop(self) -> None:
-        self.first.drop(self._replay, self._reads)
+        self.first.drop(self._second_pass, self._reads)
 
     def move_to_host(self) -> None:
         self.first.move_to_host(self._state.storages)

@@ -1,8 +1,8 @@
-"""A call's arguments as they were, to be built again for its replay.
+"""A snapshot of a call's arguments, from which they are rebuilt for the second pass.
 
-The replay gets copies of containers and plain objects, so it finds a key-value cache as the first
-pass did and its additions go nowhere. Holding the originals would also tie a cycle through the
-graph, which no garbage collector can see.
+The second pass gets copies of containers and plain objects, so it finds a key-value cache as the
+first did, and what it appends is discarded. Holding the originals would also make a reference cycle
+through the autograd graph, which the garbage collector cannot see.
 """
 
 from __future__ import annotations
@@ -52,25 +52,27 @@ def attributes(item: Any) -> dict[str, Any]:
 
 
 @dataclass(eq=False)
-class _Place:
+class _TensorIndex:
     index: int  # in the list of tensors
 
 
 @dataclass(eq=False)
-class _Copy:
+class _ObjectTemplate:
     kind: Any
     blank: Any  # an empty one, for containers that have settings of their own
     items: Any
     attributes: dict[str, Any]
 
 
-class Arguments:
+class CallArguments:
+    """Splits arguments into a flat list of tensors and a template of all the rest."""
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Tensor] = []  # each once; the owner takes them away
         self.direct: set[int] = set()  # those that are not inside an object, such as a cache
         self.modules: list[nn.Module] = []
         self.generators: list[torch.Generator] = []
-        self._outline = self._describe((args, kwargs), {}, direct=True)
+        self._template = self._describe((args, kwargs), {}, direct=True)
 
     def _describe(self, item: Any, seen: dict[int, Any], *, direct: bool) -> Any:
         kind: type = type(item)
@@ -78,7 +80,7 @@ class Arguments:
             return item
         if isinstance(item, Tensor):
             if id(item) not in seen:
-                seen[id(item)] = _Place(len(self.tensors))
+                seen[id(item)] = _TensorIndex(len(self.tensors))
                 self.tensors.append(item)
             if direct:
                 self.direct.add(seen[id(item)].index)
@@ -92,22 +94,23 @@ class Arguments:
         fields = attributes(item) if is_container or is_record(kind) else {}
         if not (is_container or fields):
             return item
-        seen[id(item)] = outline = _Copy(kind, _blank(item), (), {})
+        seen[id(item)] = template = _ObjectTemplate(kind, _blank(item), (), {})
         if isinstance(item, dict):
-            outline.items = [(k, self._describe(v, seen, direct=direct)) for k, v in item.items()]
+            template.items = [(k, self._describe(v, seen, direct=direct)) for k, v in item.items()]
         elif is_container:
-            outline.items = [self._describe(each, seen, direct=direct) for each in item]
+            template.items = [self._describe(each, seen, direct=direct) for each in item]
         # A dataclass is a way to pass tensors; any other object keeps them for its own ends.
         direct = direct and hasattr(kind, "__dataclass_fields__")
-        outline.attributes = {k: self._describe(v, seen, direct=direct) for k, v in fields.items()}
-        return outline
+        template.attributes = {k: self._describe(v, seen, direct=direct) for k, v in fields.items()}
+        return template
 
-    def flowing(self) -> list[int]:
-        """Return the tensors that this call is likely alone to hold, unlike masks and positions."""
+    def owned_indices(self) -> list[int]:
+        """Return the indices of tensors that likely only this call holds, unlike masks."""
         return [i for i in sorted(self.direct) if i == 0 or self.tensors[i].requires_grad]
 
     def build(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return _build(self._outline, tensors, {})
+        """Return new ``args`` and ``kwargs``, with ``tensors`` in place of the first ones."""
+        return _build(self._template, tensors, {})
 
 
 def _blank(item: Any) -> Any:
@@ -118,27 +121,27 @@ def _blank(item: Any) -> Any:
     return None
 
 
-def _build(outline: Any, tensors: list[Tensor], built: dict[_Copy, Any]) -> Any:
-    if type(outline) is _Place:
-        return tensors[outline.index]
-    if type(outline) is not _Copy:
-        return outline
-    if outline in built:
-        return built[outline]
-    kind = outline.kind
+def _build(template: Any, tensors: list[Tensor], built: dict[_ObjectTemplate, Any]) -> Any:
+    if type(template) is _TensorIndex:
+        return tensors[template.index]
+    if type(template) is not _ObjectTemplate:
+        return template
+    if template in built:
+        return built[template]
+    kind = template.kind
     if issubclass(kind, tuple):
-        items = [_build(each, tensors, built) for each in outline.items]
-        item = built[outline] = kind(*items) if hasattr(kind, "_fields") else kind(items)
-    elif outline.blank is not None:
-        item = built[outline] = copy.copy(outline.blank)
+        items = [_build(each, tensors, built) for each in template.items]
+        item = built[template] = kind(*items) if hasattr(kind, "_fields") else kind(items)
+    elif template.blank is not None:
+        item = built[template] = copy.copy(template.blank)
     else:
         maker: Any = kind if issubclass(kind, dict | list | SimpleNamespace) else object
-        item = built[outline] = maker.__new__(kind)
-    for name, value in outline.attributes.items():
+        item = built[template] = maker.__new__(kind)
+    for name, value in template.attributes.items():
         object.__setattr__(item, name, _build(value, tensors, built))
     if isinstance(item, dict):
-        for key, value in outline.items:
+        for key, value in template.items:
             item[key] = _build(value, tensors, built)
     elif isinstance(item, list | deque):
-        item.extend(_build(each, tensors, built) for each in outline.items)
+        item.extend(_build(each, tensors, built) for each in template.items)
     return item

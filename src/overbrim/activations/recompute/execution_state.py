@@ -26,8 +26,13 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 
 
 class ExecutionState:
+    """A snapshot of those settings, taken before the first pass and restored for the second.
+
+    Generators and kernel choices belong to the process, so other threads see the restored ones.
+    """
+
     def __init__(self) -> None:
-        self._values = [read() for read, _ in _SETTINGS]
+        self._settings = [read() for read, _ in _SETTINGS]
         self._default_device = torch.get_default_device()
         self._caches_casts = torch.is_autocast_cache_enabled()
         self._autocast = {
@@ -38,7 +43,7 @@ class ExecutionState:
     @contextmanager
     def restored(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for (read, write), value in zip(_SETTINGS, self._values, strict=True):
+            for (read, write), value in zip(_SETTINGS, self._settings, strict=True):
                 stack.callback(write, read())
                 write(value)
             for kind, (dtype, enabled) in self._autocast.items():

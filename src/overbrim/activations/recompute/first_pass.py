@@ -1,4 +1,4 @@
-"""A call's first pass: see what it saves, then drop that, move it to the host or keep it."""
+"""A call's first pass: record what it saves, then drop that, offload it or keep it."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overbrim.activations.recompute.saved_tensors import Stock, Ticket, send_to_host
-from overbrim.activations.recompute.second_pass import Replay
-from overbrim.activations.recompute.side_effects import Reads
+from overbrim.activations.recompute.saved_tensors import DroppedTensors, SavedTensor, send_to_host
+from overbrim.activations.recompute.second_pass import SecondPass
+from overbrim.activations.recompute.side_effects import InputReads
 from overbrim.platform.torch_private import internals, recomputation
 
 
-class _Thread(threading.local):
-    innermost: Pass | None = None
-    replaying = False
+class _ThreadState(threading.local):
+    innermost: FirstPass | None = None
+    recomputing = False
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 def is_checkpointed() -> bool:
     """Is the caller part of something that will be, or is being, recomputed?"""
     return (
         _thread.innermost is not None
-        or _thread.replaying
+        or _thread.recomputing
         or internals.backward_id() >= 0
         or recomputation.inside_torch_checkpoint()
     )
@@ -40,10 +40,15 @@ def storages(tensors: Sequence[Tensor]) -> set[int | None]:
         return {internals.storage_id_of(tensor) for tensor in tensors}
 
 
-class Pass:
+class FirstPass:
+    """Runs a function under saved-tensor hooks, and refers weakly to what it saved.
+
+    Only the thread that runs the forward touches it. First passes nest within each thread.
+    """
+
     def __init__(self) -> None:
         self.checkpoints_inside = False
-        self._tickets: list[weakref.ref[Ticket]] = []
+        self._saved_tensors: list[weakref.ref[SavedTensor]] = []
 
     def run(
         self,
@@ -57,36 +62,36 @@ class Pass:
             outer.checkpoints_inside = True
         try:
             with (
-                torch.autograd.graph.saved_tensors_hooks(self._pack, Ticket.redeem),
+                torch.autograd.graph.saved_tensors_hooks(self._pack, SavedTensor.unpack),
                 mode or contextlib.nullcontext(),
             ):
                 return function(*args, **kwargs)
         finally:
             _thread.innermost = outer
 
-    def _pack(self, tensor: Tensor) -> Ticket:
-        if recomputation.inside_torch_checkpoint(below=Pass.run.__code__):
+    def _pack(self, tensor: Tensor) -> SavedTensor:
+        if recomputation.inside_torch_checkpoint(below=FirstPass.run.__code__):
             self.checkpoints_inside = True
-        ticket = Ticket(tensor)
-        self._tickets.append(weakref.ref(ticket))
-        return ticket
+        saved = SavedTensor(tensor)
+        self._saved_tensors.append(weakref.ref(saved))
+        return saved
 
     def save_count(self) -> int:
-        return len(self._tickets)
+        return len(self._saved_tensors)
 
-    def saved(self) -> list[Ticket]:
+    def saved(self) -> list[SavedTensor]:
         return list(self._alive().values())
 
-    def _alive(self) -> dict[int, Ticket]:
-        return {at: t for at, ref in enumerate(self._tickets) if (t := ref()) is not None}
+    def _alive(self) -> dict[int, SavedTensor]:
+        return {at: t for at, ref in enumerate(self._saved_tensors) if (t := ref()) is not None}
 
-    def _activations(self, others: set[int | None]) -> list[tuple[Ticket, Tensor]]:
+    def _activations(self, others: set[int | None]) -> list[tuple[SavedTensor, Tensor]]:
         return [
-            (ticket, ticket.tensor)
-            for ticket in self._alive().values()
-            if ticket.tensor is not None
-            and not ticket.is_weight
-            and internals.storage_id_of(ticket.tensor) not in others
+            (saved, saved.tensor)
+            for saved in self._alive().values()
+            if saved.tensor is not None
+            and not saved.is_weight
+            and internals.storage_id_of(saved.tensor) not in others
         ]
 
     def saved_bytes(self, others: set[int | None]) -> int:
@@ -97,18 +102,19 @@ class Pass:
         )
 
     def move_to_host(self, staying: set[int | None]) -> None:
-        send_to_host([ticket for ticket, _ in self._activations(staying)])
+        send_to_host([saved for saved, _ in self._activations(staying)])
 
-    def drop(self, replay: Replay, reads: Reads) -> None:
+    def drop(self, second_pass: SecondPass, reads: InputReads) -> None:
+        """Free the saved tensors. ``second_pass`` will compute them again in backward."""
         # One that was edited after it was saved stays, to fail in backward as in plain PyTorch.
-        tickets = {at: t for at, t in self._alive().items() if not t.is_stale()}
-        replay.commit(storages([tensor for _, tensor in self._activations(set())]), reads)
+        saved_tensors = {at: t for at, t in self._alive().items() if not t.is_stale()}
+        second_pass.commit(storages([tensor for _, tensor in self._activations(set())]), reads)
 
-        def source(wanted: dict[int, Ticket]) -> None:
-            before, _thread.replaying = _thread.replaying, True
+        def restore(wanted: dict[int, SavedTensor]) -> None:
+            before, _thread.recomputing = _thread.recomputing, True
             try:
-                replay(wanted)
+                second_pass(wanted)
             finally:
-                _thread.replaying = before
+                _thread.recomputing = before
 
-        Stock(tickets, source)
+        DroppedTensors(saved_tensors, restore)

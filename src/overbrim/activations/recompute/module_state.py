@@ -1,7 +1,8 @@
-"""What modules hold, as it was before their forward.
+"""A snapshot of what modules hold, taken before their forward.
 
-A replay runs on that, and the present is put back after it. So statistics, counters and side
-losses change once, and a later ``eval()`` or change of adapter does not reach the replay.
+The second pass runs on the snapshot, and the present state is put back after it. So statistics,
+counters and side losses change once, and a later ``eval()`` or change of adapter has no effect on
+it.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from overbrim.activations import offloaded_tensors
 from overbrim.activations.recompute.call_arguments import ATOMS, is_record
 from overbrim.activations.recompute.captured_variables import Variable, variables_of
-from overbrim.platform.torch_private import internals, recomputation
+from overbrim.platform.torch_private import internals, module_fields
 
 _MOST_ITEMS = 4096  # A longer collection is data, and too slow to go through on every call.
 _COLLECTIONS = (dict, list, set, deque, tuple)
@@ -32,7 +33,7 @@ _GENERATORS: tuple[Any, ...] = (
 )
 
 
-def _contents(holder: Any) -> Any:
+def _read_state(holder: Any) -> Any:
     if isinstance(holder, dict):
         return dict(holder)
     if isinstance(holder, list | set | deque):
@@ -46,37 +47,43 @@ def _contents(holder: Any) -> Any:
     return holder.get_state()
 
 
-def _refill(holder: Any, contents: Any) -> None:
+def _write_state(holder: Any, state: Any) -> None:
     if isinstance(holder, dict):
-        same_values = all(map(operator.is_, holder.values(), contents.values()))
-        if same_values and list(holder) == list(contents):
+        same_values = all(map(operator.is_, holder.values(), state.values()))
+        if same_values and list(holder) == list(state):
             return
         # Never emptied, as another thread may be reading a module's attributes.
-        for key in holder.keys() - contents.keys():
+        for key in holder.keys() - state.keys():
             del holder[key]
-        for key, value in contents.items():
+        for key, value in state.items():
             if key not in holder or holder[key] is not value:
                 holder[key] = value
     elif isinstance(holder, list | set | deque):
-        if len(holder) != len(contents) or not all(map(operator.is_, holder, contents)):
+        if len(holder) != len(state) or not all(map(operator.is_, holder, state)):
             holder.clear()
-            (holder.update if isinstance(holder, set) else holder.extend)(contents)
+            (holder.update if isinstance(holder, set) else holder.extend)(state)
     elif isinstance(holder, Variable):
-        holder.set(contents)
+        holder.set(state)
     elif isinstance(holder, random.Random):
-        holder.setstate(contents)
+        holder.setstate(state)
     elif isinstance(holder, np.random.Generator):
-        holder.bit_generator.state = contents
+        holder.bit_generator.state = state
     else:
-        holder.set_state(contents)
+        holder.set_state(state)
 
 
-class State:
+class ModuleState:
+    """Attributes, containers, small buffers and generators that can be reached from ``roots``.
+
+    Forward's thread takes the snapshot. Autograd's thread enters ``restored``, which edits the
+    user's own objects: another thread that reads them meanwhile sees the old state.
+    """
+
     def __init__(self, roots: Iterable[Any], *, with_variables: bool) -> None:
         """``with_variables`` adds the globals and the like that the modules' code names."""
         self.modules: list[nn.Module] = []
         self.generators: set[int] = set()
-        self.shared: list[Tensor] = []  # must not change until the replay
+        self.shared: list[Tensor] = []  # must not change until the second pass
         self.storages: set[int | None] = set()  # of all but parameters
         self._copies: list[Tensor] = []
         self._holders: list[tuple[Any, Any]] = []
@@ -89,17 +96,17 @@ class State:
         self._seen.clear()
 
     def _note(self, item: Any) -> Any:
-        """Return what stands for ``item`` in the replay."""
+        """Return what stands for ``item`` in the second pass."""
         if type(item) in ATOMS:
             return item
         if id(item) in self._seen:
             return self._seen[id(item)]
         self._seen[id(item)] = item
         if issubclass(type(item), Tensor):
-            self._seen[id(item)] = self._stand_in(item)
+            self._seen[id(item)] = self._preserve(item)
         elif isinstance(item, nn.Module):
             self.modules.append(item)
-            skipped, fields = recomputation.MODULE_HOOK_FIELDS, vars(item)
+            skipped, fields = module_fields.HOOK_FIELDS, vars(item)
             noted = {k: self._note(v) for k, v in fields.items() if k not in skipped}
             self._holders.append((fields, fields | noted))
         elif isinstance(item, _COLLECTIONS) and len(item) > _MOST_ITEMS:
@@ -115,12 +122,12 @@ class State:
                 self._seen[id(item)] = kind(*parts) if hasattr(kind, "_fields") else kind(parts)
         elif isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
             self.generators.add(id(item))
-            self._holders.append((item, _contents(item)))
+            self._holders.append((item, _read_state(item)))
         elif is_record(type(item)) and hasattr(item, "__dict__"):  # type: ignore[arg-type]
             self._note(vars(item))
         return self._seen[id(item)]
 
-    def _stand_in(self, tensor: Tensor) -> Tensor:
+    def _preserve(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, nn.Parameter):
             self.shared.append(tensor)
             return tensor
@@ -146,18 +153,18 @@ class State:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        present = [(holder, _contents(holder)) for holder, _ in self._holders]
-        # A retained graph is replayed again, so the copies must be left as they are.
+        present = [(holder, _read_state(holder)) for holder, _ in self._holders]
+        # A retained graph is recomputed again, so the copies must be left as they are.
         spares = [offloaded_tensors.duplicate(copied) for copied in self._copies]
         try:
-            for holder, contents in self._holders:
-                _refill(holder, contents)
+            for holder, state in self._holders:
+                _write_state(holder, state)
             yield
         finally:
-            for holder, contents in present:
-                _refill(holder, contents)
+            for holder, state in present:
+                _write_state(holder, state)
             for copied, spare in zip(self._copies, spares, strict=True):
-                copied.data = spare  # Not a copy into it: backward needs what the replay left.
+                copied.data = spare  # Not in place: backward needs what the second pass left.
 
 
 def _draws_through_cudnn(module: nn.Module) -> bool:

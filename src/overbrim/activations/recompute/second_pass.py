@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from overbrim.activations import offloaded_tensors
-from overbrim.activations.recompute.call_arguments import Arguments
+from overbrim.activations.recompute.call_arguments import CallArguments
 from overbrim.activations.recompute.execution_state import ExecutionState
-from overbrim.activations.recompute.module_state import State
-from overbrim.activations.recompute.saved_tensors import Ticket, describe, detached, is_weight
-from overbrim.activations.recompute.side_effects import Reads, Versions
+from overbrim.activations.recompute.module_state import ModuleState
+from overbrim.activations.recompute.saved_tensors import SavedTensor, describe, detached, is_weight
+from overbrim.activations.recompute.side_effects import InputReads, VersionSnapshot
 from overbrim.errors import Unsupported
 from overbrim.platform.torch_private import internals
 
 _ADVICE = "Do not recompute it: call it directly, or set activations='keep'."
 
 
-class _Enough(Exception):
-    """Ends a replay: what follows the last saved tensor is of no use to backward."""
+class _StopRecomputation(Exception):
+    """Ends a second pass: backward has no use for what follows the last saved tensor."""
 
 
 def _hold(tensor: Tensor) -> Callable[[], Tensor]:
@@ -30,18 +30,23 @@ def _hold(tensor: Tensor) -> Callable[[], Tensor]:
     hooks = internals.saved_tensor_hooks()
     if hooks is not None and not isinstance(tensor, nn.Parameter):
         return functools.partial(hooks[1], hooks[0](tensor))
-    return Ticket(tensor).redeem
+    return SavedTensor(tensor).unpack
 
 
-class Replay:
-    """Made before the first pass; ``commit`` is called after it, if there is to be a replay."""
+class SecondPass:
+    """Keeps what it takes to run a call again: inputs, module state and execution state.
+
+    Forward's thread makes it before the first pass, and calls ``commit`` after it if the saved
+    tensors are dropped. Autograd's thread then calls it, once in each backward. After ``commit``,
+    each input is either offloaded or in ``_held``.
+    """
 
     def __init__(
         self,
         function: Callable[..., Any],
         name: str,
-        arguments: Arguments,
-        state: State,
+        arguments: CallArguments,
+        state: ModuleState,
         *,
         own: list[int],
         offload: bool,
@@ -53,18 +58,19 @@ class Replay:
         self._needs_grad = [tensor.requires_grad for tensor in self._tensors]
         movable = (i for i in own if offloaded_tensors.can_offload(self._tensors[i]))
         self._own = [i for i in movable if not is_weight(self._tensors[i])]
-        self._sent = self._own if offload else []
-        # They leave while the first pass computes.
+        self._offloaded_indices = self._own if offload else []
+        # The copy to the host overlaps the first pass.
         self.offloaded = offloaded_tensors.MultiDeviceOffload(
-            [self._tensors[i] for i in self._sent]
+            [self._tensors[i] for i in self._offloaded_indices]
         )
         self._held: dict[int, Callable[[], Tensor]] = {}
-        self._shared = Versions(state.shared)
+        self._shared = VersionSnapshot(state.shared)
 
-    def commit(self, saved_storages: set[int | None], reads: Reads) -> None:
+    def commit(self, saved_storages: set[int | None], reads: InputReads) -> None:
+        """Choose how to keep each input: as it is, as a copy, or as a shape alone."""
         tensors, self._tensors = self._tensors, []
         for index, tensor in enumerate(tensors):
-            if index in self._sent:
+            if index in self._offloaded_indices:
                 continue
             if (original := reads.originals.get(id(tensor))) is not None:
                 self._held[index] = functools.partial(offloaded_tensors.duplicate, original)
@@ -76,17 +82,18 @@ class Replay:
                     # Plain PyTorch allows ``x += f(x)`` if f did not save x.
                     tensor = offloaded_tensors.duplicate(tensor)
             direct = index in self._arguments.direct
-            self._held[index] = _hold(tensor) if direct else Ticket(tensor).redeem
+            self._held[index] = _hold(tensor) if direct else SavedTensor(tensor).unpack
 
     def _inputs(self) -> list[Tensor]:
-        tensors = dict(zip(self._sent, self.offloaded.fetch(), strict=True))
+        tensors = dict(zip(self._offloaded_indices, self.offloaded.fetch(), strict=True))
         tensors |= {index: fetch() for index, fetch in self._held.items()}
         return [
             t if isinstance(t := tensors[i], nn.Parameter) else t.detach().requires_grad_(needs)
             for i, needs in enumerate(self._needs_grad)
         ]
 
-    def __call__(self, wanted: dict[int, Ticket]) -> None:
+    def __call__(self, wanted: dict[int, SavedTensor]) -> None:
+        """Recompute the tensors that were saved at these positions."""
         if (edited := self._shared.edited()) is not None:
             raise Unsupported(
                 f"A weight or buffer of {self._name}, of shape {list(edited.shape)}, was modified "
@@ -95,16 +102,16 @@ class Replay:
             )
         found = self._run_until(max(wanted))
         with internals.no_subclasses():
-            for position, ticket in wanted.items():
+            for position, saved in wanted.items():
                 got = describe(found[position]) if position < len(found) else "nothing"
-                if got != ticket.description:
+                if got != saved.description:
                     raise Unsupported(
                         f"{self._name} took another course when it was recomputed: it saved {got} "
-                        f"in place of {ticket.description}. Pass what it depends on as an "
+                        f"in place of {saved.description}. Pass what it depends on as an "
                         f"argument. Or: {_ADVICE}"
                     )
-            for position, ticket in wanted.items():
-                ticket.hold(found[position])
+            for position, saved in wanted.items():
+                saved.hold(found[position])
         found.clear()
 
     def _run_until(self, last: int) -> list[Tensor]:
@@ -114,7 +121,7 @@ class Replay:
         def pack(tensor: Tensor) -> Tensor:
             found.append(tensor := detached(tensor))
             if len(found) > last:
-                raise _Enough
+                raise _StopRecomputation
             return tensor
 
         with (
@@ -124,7 +131,7 @@ class Replay:
         ):
             try:
                 self._function(*args, **kwargs)
-            except Exception:  # Not _Enough alone: TorchScript passes it on as another kind.
+            except Exception:  # TorchScript re-raises _StopRecomputation as another type.
                 if len(found) <= last:
                     raise
         return found

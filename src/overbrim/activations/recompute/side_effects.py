@@ -1,4 +1,4 @@
-"""Notice what a first pass does that no replay could undo or repeat."""
+"""Detect side effects of a first pass that a second pass could not undo or repeat."""
 
 from __future__ import annotations
 
@@ -10,27 +10,30 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from overbrim.activations import offloaded_tensors
-from overbrim.platform.torch_private import internals, recomputation
+from overbrim.platform.torch_private import internals
 
 _DATA: Any = Tensor.data
 _GET_DATA, _SET_DATA = _DATA.__get__, _DATA.__set__
-# These save their noise before they draw it, so a replay that ends there would miss it.
+# These save their noise before they draw it, so a second pass that ends there would miss it.
 _SAVE_EARLY = {torch.rrelu, torch.rrelu_, torch.nn.functional.rrelu}
 
 
-class Versions:
+class VersionSnapshot:
+    """Tensors' version counters at one moment, by which to find in-place edits."""
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         with internals.no_subclasses():
             self._versions = [(tensor, internals.version(tensor)) for tensor in tensors]
 
     def edited(self, but: Container[int] = ()) -> Tensor | None:
+        """Return a tensor edited since then, leaving out those whose ids are in ``but``."""
         with internals.no_subclasses():
             edited = (t for t, then in self._versions if internals.version(t) != then)
             return next((tensor for tensor in edited if id(tensor) not in but), None)
 
 
-class Reads:
-    """Which of the tensors inside an argument, such as a cache, does the call use?"""
+class InputReads:
+    """Records which of the tensors nested in an argument, such as a cache, the call reads."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.unread = {id(tensor): internals.version(tensor) for tensor in tensors}
@@ -49,13 +52,13 @@ class Reads:
 class SideEffectDetector(TorchFunctionMode):
     """Sees edits through ``.data``, which bump no version, and draws from unknown generators."""
 
-    def __init__(self, tensors: Sequence[Tensor], generators: set[int], reads: Reads) -> None:
+    def __init__(self, tensors: Sequence[Tensor], generators: set[int], reads: InputReads) -> None:
         super().__init__()
         self._reads = reads
         self._tensors, self._generators = {id(tensor) for tensor in tensors}, generators
         self._storages = {internals.storage_id_of(t) for t in tensors if type(t) is Tensor}
         self._aliases: list[Tensor] = []  # Each counts its own edits, from zero.
-        self._upset = False
+        self._detected = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -66,19 +69,19 @@ class SideEffectDetector(TorchFunctionMode):
             self._reads.note((*args, *(kwargs or {}).values()))
         result = func(*args, **(kwargs or {}))
         if kwargs and (generator := kwargs.get("generator")) is not None:
-            self._upset |= id(generator) not in self._generators
-        elif func == _GET_DATA and self._is_watched(args[0]):
+            self._detected |= id(generator) not in self._generators
+        elif func == _GET_DATA and self._is_tracked(args[0]):
             self._aliases.append(result)
-        elif func in _SAVE_EARLY or (func == _SET_DATA and self._is_watched(args[0])):
-            self._upset = True
+        elif func in _SAVE_EARLY or (func == _SET_DATA and self._is_tracked(args[0])):
+            self._detected = True
         return result
 
-    def _is_watched(self, tensor: Tensor) -> bool:
+    def _is_tracked(self, tensor: Tensor) -> bool:
         with internals.no_subclasses():
             return (
-                id(recomputation.view_base(tensor)) in self._tensors
+                id(internals.view_base(tensor)) in self._tensors
                 or internals.storage_id_of(tensor) in self._storages
             )
 
-    def upset(self) -> bool:
-        return self._upset or any(internals.version(alias) for alias in self._aliases)
+    def detected(self) -> bool:
+        return self._detected or any(internals.version(alias) for alias in self._aliases)

@@ -16,7 +16,7 @@ from overbrim.compat.built_modules import BuiltModules
 from overbrim.compat.devices import DeviceLike, get_current_device, means_device_tier, resolve
 from overbrim.compat.legacy_zero.strategies import BaseShardStrategy
 from overbrim.compat.legacy_zero.tensors import ShardedParamV2, ShardedTensor, data_of
-from overbrim.platform.torch_private import dispatch
+from overbrim.platform.torch_private import internals
 
 
 class ZeroInitContext:
@@ -73,7 +73,7 @@ class ZeroInitContext:
         return torch.float16 if self.convert_fp16 and tensor.is_floating_point() else tensor.dtype
 
     def _materialize(self, param: nn.Parameter) -> ShardedTensor:
-        with dispatch.plain_torch_with_subclasses():
+        with internals.plain_torch(dispatch_subclasses=True):
             whole = lazy.compute(param).to(resolve(self.target_device), self._dtype_of(param))
             data = ShardedTensor(whole, self.dp_process_group)
             data.in_device_tier = means_device_tier(self.target_device)

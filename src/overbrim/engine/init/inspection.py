@@ -19,7 +19,7 @@ from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.engine.params import registry
 from overbrim.engine.params.fetch_on_use import FetchOnUse
 from overbrim.errors import InvalidInput, Unsupported
-from overbrim.lazy.contents import contents_of
+from overbrim.lazy.storage import lazy_storage_of
 from overbrim.optim.support import check_optimizer, has_fused_kernel
 from overbrim.platform.torch_private import internals
 
@@ -181,7 +181,7 @@ def _check_no_overlap(members: Sequence[ParamInfo]) -> None:
     by_storage: defaultdict[int | None, list[ParamInfo]] = defaultdict(list)
     for member in members:
         param = member.param
-        key = id(contents_of(param)) if lazy.is_lazy(param) else internals.storage_id_of(param)
+        key = id(lazy_storage_of(param)) if lazy.is_lazy(param) else internals.storage_id_of(param)
         by_storage[key].append(member)
     for sharing in by_storage.values():
         for a, b in combinations(sharing, 2):

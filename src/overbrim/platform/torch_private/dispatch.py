@@ -1,20 +1,18 @@
-"""The private corners of torch's dispatcher that lazy construction stands on."""
+"""The private parts of torch's dispatcher that lazy construction relies on."""
 
-import contextlib
 import functools
 import importlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from overbrim.errors import Unsupported
-from overbrim.platform.torch_private.internals import plain_torch
 
 __all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -31,13 +29,18 @@ POINTER_WRITERS = (
     torch._sobol_engine_scramble_,
 )
 
-# `real.data = hollow` copies a null pointer without dispatching, and the next read would crash.
-# It also copies this otherwise unused key, which ranks below Python's: only that tensor meets it.
-_TRIPWIRE = "CustomRNGKeyId"
+# The strides of their results depend on the device, which a meta kernel cannot know.
+DEVICE_STRIDED_OPS = frozenset({"_linalg_svd", "linalg_eig", "_fft_r2c", "_fft_c2r", "_fft_c2c"})
+# Schemas that hide an alias.
+HIDDEN_VIEW_OPS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+
+# `real.data = lazy` copies a null pointer without dispatching, and the next read would crash.
+# It also copies this otherwise unused key, which ranks below Python's: only such a tensor hits it.
+_NO_MEMORY_KEY = "CustomRNGKeyId"
 
 
 @functools.cache
-def _tripwire() -> tuple[Any, torch.library.Library]:
+def _no_memory_fallback() -> tuple[Any, torch.library.Library]:
     def refuse(op: OpOverload, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unsupported(
             f"{op} got an ordinary tensor without memory, as `tensor.data = lazy_tensor` leaves "
@@ -45,14 +48,14 @@ def _tripwire() -> tuple[Any, torch.library.Library]:
         )
 
     library = torch.library.Library("_", "IMPL")
-    library.fallback(refuse, _TRIPWIRE)
-    return _C.DispatchKeySet(_C._parse_dispatch_key(_TRIPWIRE)), library
+    library.fallback(refuse, _NO_MEMORY_KEY)
+    return _C.DispatchKeySet(_C._parse_dispatch_key(_NO_MEMORY_KEY)), library
 
 
-def hollow_tensor(
+def wrapper_tensor(
     cls: type[Tensor], like: Tensor, device: torch.device, alias_of: Tensor | None = None
 ) -> Tensor:
-    """A ``cls`` without memory, laid out as ``like``, perhaps on another one's storage."""
+    """Make a ``cls`` with no memory and the geometry of ``like``, perhaps as an alias."""
     tensor = Tensor._make_wrapper_subclass(
         cls,
         like.shape,
@@ -60,7 +63,7 @@ def hollow_tensor(
         storage_offset=like.storage_offset(),
         dtype=like.dtype,
         device=device,
-        _extra_dispatch_keys=_tripwire()[0],
+        _extra_dispatch_keys=_no_memory_fallback()[0],
     )
     if alias_of is None:
         _C._set_throw_on_mutable_data_ptr(tensor)
@@ -96,12 +99,8 @@ def is_data_setter(function: Callable[..., Any]) -> bool:
     return function == _C.TensorBase.data.__set__
 
 
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
-def transplant(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
-    """Give the Python object ``tensor`` the class ``cls`` and the contents of ``donor``.
+def replace_impl(tensor: Tensor, source: Tensor, cls: type[Tensor]) -> None:
+    """Give the Python object ``tensor`` the class ``cls`` and the implementation of ``source``.
 
     Unlike ``torch.utils.swap_tensors``, this accepts a tensor that has views or weak references,
     and leaves its attributes and gradient hooks where they are.
@@ -109,9 +108,9 @@ def transplant(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
     hooks = {
         name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
     }
-    # Views and autograd nodes may keep the old contents alive, now under the donor's name.
-    tensor.__class__, donor.__class__ = cls, type(tensor)
-    _C._swap_tensor_impl(tensor, donor)
+    # Views and autograd nodes may keep the old implementation alive, now as ``source``.
+    tensor.__class__, source.__class__ = cls, type(tensor)
+    _C._swap_tensor_impl(tensor, source)
     for name, registered in hooks.items():
         if registered is not None:
             setattr(tensor, name, registered)
@@ -125,18 +124,15 @@ def mark_parameter(tensor: Tensor, marked: bool) -> None:
         vars(tensor).pop("_is_param", None)
 
 
-@contextlib.contextmanager
-def plain_torch_with_subclasses() -> Iterator[None]:
-    """``plain_torch`` for lazy tensors and DTensors, which work only through their dispatch.
-
-    So dispatch modes are taken off one by one. Autocast is off too: it would change dtypes.
-    """
-    with _disable_current_modes(), plain_torch(dispatch_subclasses=True), _C._DisableAutocast():
-        yield
-
-
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def hidden_writes(name: str) -> set[str]:
+    """Return the arguments that an operator writes to, though its schema does not say so."""
+    if "batch_norm" in name and "backward" not in name:
+        return {"running_mean", "running_var"}
+    return {"weight_arr"} if name == "_cudnn_rnn_flatten_weight" else set()
 
 
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
@@ -153,8 +149,9 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
 class SubclassHook:
     """Lets ``adopt(cls, data, requires_grad)`` make tensor subclasses from a ``kind`` of data.
 
-    Neither constructor reaches any mode, so they are replaced while some thread needs it.
-    Every other call goes through unchanged.
+    No mode sees ``nn.Parameter()`` or ``Tensor._make_subclass``, so both are replaced for the whole
+    process. Calls on other data go through unchanged. Any thread may enter, under the lock, and the
+    replacements are installed exactly while ``_users`` is positive.
     """
 
     def __init__(self, kind: type[Tensor], adopt: Callable[[Any, Any, bool], Tensor]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 __all__ = ["register_optimizer_step_pre_hook"]
@@ -28,13 +29,15 @@ tree_leaves = _pytree.tree_leaves
 def plain_torch(*, dispatch_subclasses: bool = False) -> Iterator[None]:
     """Shield our own tensor work from the caller's modes, subclasses and autograd.
 
-    ``dispatch_subclasses`` leaves ``__torch_dispatch__`` and ``torch.func`` transforms on.
+    ``dispatch_subclasses`` is for lazy tensors and DTensors, which work only through their
+    ``__torch_dispatch__``. It leaves that and ``torch.func`` transforms on, and turns autocast off.
     """
     # It runs for each chunk and gradient, and torch's Python wrappers would double its cost.
     with torch._C.DisableTorchFunction(), torch._C._InferenceMode(False):
         torch._C._set_grad_enabled(False)  # Leaving the inference guard restores it.
         if dispatch_subclasses:
-            yield
+            with _disable_current_modes(), torch._C._DisableAutocast():
+                yield
         else:
             with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
                 yield
@@ -69,6 +72,11 @@ def profiling() -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def version(tensor: Tensor) -> int:

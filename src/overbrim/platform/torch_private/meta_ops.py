@@ -1,4 +1,4 @@
-"""The private corners of torch that a run on meta tensors stands on."""
+"""The private parts of torch that a run on meta tensors relies on."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 _aten: Any = torch.ops.aten
+# How the names of the fused attention operators start, forward and backward.
+FUSED_ATTENTION = "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention"
 
 
 class Traits(NamedTuple):

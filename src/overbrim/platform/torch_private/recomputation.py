@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as _module
 
 _CHECKPOINT_FILE = torch.utils.checkpoint.__file__
-# What every module holds for torch's own use, apart from its parameters, buffers and children.
-MODULE_HOOK_FIELDS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 # Calling a module runs the second of these attributes if it is set, and else the first.
 CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 
@@ -29,10 +27,6 @@ def cuda_generators(*, start: bool) -> tuple[torch.Generator, ...]:
 def graph_is_kept() -> bool:
     """Will the saved tensors outlive the running backward? Also true outside any."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def view_base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def inside_torch_checkpoint(below: CodeType | None = None) -> bool:

@@ -1,4 +1,4 @@
-"""Runs operators on meta tensors, and notes their time and the life of their memory."""
+"""Run operators on meta tensors, and record their time and the lifetime of their memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from overbrim.errors import Unsupported
 from overbrim.forecast.costs import operator_seconds
-from overbrim.forecast.values import Values
+from overbrim.forecast.meta_values import MetaValues
 from overbrim.planner.rates import Rates
 from overbrim.platform.torch_private import meta_ops
 
@@ -22,18 +22,18 @@ _ALLOCATION_UNIT_BYTES = 512
 
 
 @dataclass(eq=False)
-class Life:
-    """A storage is held from the tick ``born`` up to, but not at, the tick ``died``."""
+class Allocation:
+    """One storage, held from the tick ``allocated_at`` up to, but not at, ``freed_at``."""
 
     nbytes: int
-    born: float
-    died: float = math.inf
+    allocated_at: float
+    freed_at: float = math.inf
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+def tensors_in(items: Iterable[Any]) -> list[Tensor]:
     """Return the tensors among an operator's arguments or results. Pytrees are too slow here."""
     found = []
-    for value in values:
+    for value in items:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, list | tuple):
@@ -49,7 +49,7 @@ def _signature(value: Any) -> Any:
     )
 
 
-class _Blank:
+class _ResultShape:
     """The geometry of a result, from which a like one is made."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -59,20 +59,28 @@ class _Blank:
         return torch.empty_strided(*self._geometry, dtype=self._dtype, device=_META)
 
 
-class Recorder(meta_ops.TorchDispatchMode):
-    def __init__(self, rates: Rates, values: Values) -> None:
+class MetaTracer(meta_ops.TorchDispatchMode):
+    """A dispatch mode that counts one tick for each operator that a GPU would run.
+
+    One thread uses it, since autograd runs meta nodes on the caller's. Between operators,
+    ``allocations`` is in order of allocation, and ``seconds`` is the predicted time so far.
+    """
+
+    def __init__(self, rates: Rates, meta_values: MetaValues) -> None:
         super().__init__()
-        self._rates, self._values = rates, values
+        self._rates, self._meta_values = rates, meta_values
         self.tick, self.seconds = 0, 0.0
-        self.lives: list[Life] = []
-        self._life_of = weakref.WeakKeyDictionary[UntypedStorage, Life]()
+        self.allocations: list[Allocation] = []
+        self._allocation_of = weakref.WeakKeyDictionary[UntypedStorage, Allocation]()
         # Most meta kernels are slow Python, and a model repeats the same few hundred calls.
         self._seen: dict[Hashable, tuple[Any, float]] = {}
 
-    def lives_in(self, tree: Any) -> set[Life]:
+    def allocations_in(self, tree: Any) -> set[Allocation]:
         tensors = (each for each in meta_ops.tree_leaves(tree) if isinstance(each, Tensor))
-        lives = (self._life_of.get(each.untyped_storage()) for each in tensors if each.is_meta)
-        return {life for life in lives if life is not None}
+        allocations = (
+            self._allocation_of.get(each.untyped_storage()) for each in tensors if each.is_meta
+        )
+        return {allocation for allocation in allocations if allocation is not None}
 
     def __torch_dispatch__(
         self, op: meta_ops.OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -93,13 +101,13 @@ class Recorder(meta_ops.TorchDispatchMode):
         if traits.only_views:
             return op(*args, **kwargs)
         if to_host or traits.returns_value:
-            return self._values.read(op, args, kwargs, inputs)[0]
+            return self._meta_values.read(op, args, kwargs, inputs)[0]
         if target is not None:
             kwargs = kwargs | {"device": _META}
         self.tick += 1
         result = self._compute(op, args, kwargs, inputs)
         if not traits.writes:
-            self._side_effects(tensors_in((result,)), inputs)
+            self._record_allocations(tensors_in((result,)), inputs)
         return result
 
     def _compute(
@@ -109,23 +117,23 @@ class Recorder(meta_ops.TorchDispatchMode):
         if traits.name == "index":
             args = args[0], [each for index in args[1] for each in self._positions(index)]
         elif traits.shaped_by_values:
-            real, guessed = self._values.read(op, args, kwargs, inputs)
+            real, guessed = self._meta_values.read(op, args, kwargs, inputs)
             self.seconds += self._rates.launch_seconds
-            return meta_ops.tree_map_only(Tensor, lambda each: self._adopt(each, guessed), real)
+            return meta_ops.tree_map_only(Tensor, lambda each: self._to_meta(each, guessed), real)
 
         key = op, _signature((args, tuple(kwargs.items())))
         if key in self._seen:
             blanks, seconds = self._seen[key]
-            result = blanks.make() if isinstance(blanks, _Blank) else _made(blanks)
+            result = blanks.make() if isinstance(blanks, _ResultShape) else _made(blanks)
             outputs = tensors_in((result,))
         else:
             result = meta_ops.run_meta(op, _on_meta(args), kwargs)
             outputs = tensors_in((result,))
             seconds = operator_seconds(op, args, kwargs, result, inputs, outputs, self._rates)
             if not traits.writes and len(self._fresh(outputs, inputs)) == len(outputs):
-                self._seen[key] = meta_ops.tree_map_only(Tensor, _Blank, result), seconds
+                self._seen[key] = meta_ops.tree_map_only(Tensor, _ResultShape, result), seconds
         self.seconds += seconds
-        self._values.follow(op, args, kwargs, inputs, outputs)
+        self._meta_values.follow(op, args, kwargs, inputs, outputs)
         return result
 
     def _positions(self, index: Tensor | None) -> Iterable[Tensor | None]:
@@ -134,9 +142,9 @@ class Recorder(meta_ops.TorchDispatchMode):
             return [index]
         return self._compute(torch.ops.aten.nonzero.default, (index,), {}, [index]).unbind(1)
 
-    def _adopt(self, real: Tensor, guessed: bool) -> Tensor:
+    def _to_meta(self, real: Tensor, guessed: bool) -> Tensor:
         meta = torch.empty_like(real, device=_META)
-        self._values.remember(meta, real, guessed=guessed)
+        self._meta_values.remember(meta, real, guessed=guessed)
         return meta
 
     @staticmethod
@@ -145,18 +153,20 @@ class Recorder(meta_ops.TorchDispatchMode):
         new = {id(s): s for s in (each.untyped_storage() for each in outputs if each.is_meta)}
         return [storage for storage in new.values() if not any(storage is each for each in old)]
 
-    def _side_effects(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+    def _record_allocations(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
         for storage in self._fresh(outputs, inputs):
             nbytes = -(-storage.nbytes() // _ALLOCATION_UNIT_BYTES) * _ALLOCATION_UNIT_BYTES
-            self.lives.append(self._life_of.setdefault(storage, Life(nbytes, self.tick)))
-            weakref.finalize(storage, self._bury, self.lives[-1]).atexit = False
+            self.allocations.append(
+                self._allocation_of.setdefault(storage, Allocation(nbytes, self.tick))
+            )
+            weakref.finalize(storage, self._record_free, self.allocations[-1]).atexit = False
 
-    def _bury(self, life: Life) -> None:
-        life.died = self.tick + 1
+    def _record_free(self, allocation: Allocation) -> None:
+        allocation.freed_at = self.tick + 1
 
 
 def _made(blanks: Any) -> Any:
-    return meta_ops.tree_map_only(_Blank, _Blank.make, blanks)
+    return meta_ops.tree_map_only(_ResultShape, _ResultShape.make, blanks)
 
 
 def _on_meta(args: Any) -> Any:

@@ -25,7 +25,7 @@ class _Known(NamedTuple):
     guessed: bool
 
 
-def _laid_over(memory: UntypedStorage, like: Tensor) -> Tensor:
+def _view_like(memory: UntypedStorage, like: Tensor) -> Tensor:
     blank = torch.empty(0, dtype=like.dtype, device=_CPU)
     return blank.set_(memory, like.storage_offset(), like.shape, like.stride())
 
@@ -38,18 +38,18 @@ def _is_discrete(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
 
 
-class Values:
-    """Kept by storage, so that views and writes need no rules of their own."""
+class MetaValues:
+    """CPU values of meta tensors. Kept by storage, so views and writes need no special rules."""
 
     def __init__(self) -> None:
         self._known = weakref.WeakKeyDictionary[UntypedStorage, _Known]()
         self._generator = torch.Generator(_CPU).manual_seed(0)
-        self.steered_by_a_guess = False
+        self.read_a_guess = False
 
     def remember(self, meta: Tensor, value: Tensor, *, guessed: bool = False) -> None:
         if _is_small(meta):
             memory = torch.zeros(meta.untyped_storage().nbytes(), dtype=torch.uint8, device=_CPU)
-            _laid_over(memory.untyped_storage(), meta).copy_(value)
+            _view_like(memory.untyped_storage(), meta).copy_(value)
             self._known[meta.untyped_storage()] = _Known(memory.untyped_storage(), guessed)
 
     def _is_exact(self, tensor: Tensor) -> bool:
@@ -62,7 +62,7 @@ class Values:
         if not tensor.is_meta:
             return tensor.cpu()
         if known := self._known.get(tensor.untyped_storage()):
-            return _laid_over(known.memory, tensor)
+            return _view_like(known.memory, tensor)
         if _is_discrete(tensor):
             return torch.ones(tensor.shape, dtype=tensor.dtype, device=_CPU)
         return torch.rand(tensor.shape, generator=self._generator, device=_CPU).to(tensor.dtype)
@@ -83,7 +83,7 @@ class Values:
                     "it. Plan a smaller batch, or leave example_inputs out to plan the state alone."
                 )
         guessed = not all(map(self._is_exact, inputs))
-        self.steered_by_a_guess |= guessed
+        self.read_a_guess |= guessed
         return self._run(op, args, kwargs), guessed
 
     def follow(
@@ -94,7 +94,7 @@ class Values:
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
     ) -> None:
-        """Repeat a meta operator on the CPU, if it is cheap and its result may steer the model."""
+        """Repeat a meta operator on the CPU, if it is cheap and the model may branch on it."""
         traits = meta_ops.traits(op)
         discrete = any(map(_is_discrete, outputs))
         exact = all(map(self._is_exact, inputs))

@@ -1,0 +1,126 @@
+"""Derive a ``Profile`` from a meta run that kept every activation, by liveness analysis."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from overbrim.forecast.meta_tracer import Allocation
+from overbrim.planner.activation_profile import Block, Mode, Profile
+
+
+@dataclass
+class TracedBlockCall:
+    """One forward of a repeated block: the ticks after ``entered``, up to and with ``left``."""
+
+    block: int
+    entered: int
+    left: int
+    seconds: float
+    inputs: set[Allocation]
+    outputs: set[Allocation]
+    checkpoints_itself: bool
+    reached: float = math.inf  # by backward
+    saved: list[Allocation] = field(default_factory=list)
+
+
+@dataclass
+class MetaTrace:
+    """What a meta run allocated, and when its blocks ran. Times are ticks, one an operator."""
+
+    allocations: list[Allocation]  # in the order that they were made
+    held_bytes: int  # throughout: buffers and inputs
+    calls: list[TracedBlockCall] = field(default_factory=list)
+    backward_start: float = math.inf  # the first tick of backward
+    forward_seconds: float = 0.0
+    backward_seconds: float = 0.0
+    guessed: bool = False
+
+
+class Liveness:
+    """Works out which allocations would be live together, were blocks recomputed or offloaded.
+
+    It lists the blocks that save something. One that the user checkpoints saves nothing, and is
+    listed only if ``activations`` is "offload", which moves its inputs.
+    """
+
+    def __init__(self, trace: MetaTrace, activations: str) -> None:
+        self._trace = trace
+        starts = [allocation.allocated_at for allocation in trace.allocations]
+        blocks: defaultdict[int, list[TracedBlockCall]] = defaultdict(list)
+        for call in trace.calls:
+            made = slice(bisect_right(starts, call.entered), bisect_right(starts, call.left))
+            lasting = (
+                allocation
+                for allocation in trace.allocations[made]
+                if call.reached < allocation.freed_at < math.inf
+            )
+            call.saved = [allocation for allocation in lasting if allocation not in call.outputs]
+            asked = activations == "offload" and call.checkpoints_itself
+            if call.saved or (asked and call.reached < math.inf):
+                blocks[call.block].append(call)
+        self._blocks = list(blocks.values())
+        # Masks and positions go to every block, and so stay on the device.
+        self._users = Counter(allocation for call in trace.calls for allocation in call.inputs)
+
+    def _own_inputs(self, call: TracedBlockCall) -> list[Allocation]:
+        return [allocation for allocation in call.inputs if self._users[allocation] == 1]
+
+    def simulate_peak_bytes(self, modes: Sequence[Mode]) -> int:
+        """Return the simulated peak, of which the planner's ``peak_bytes`` is an estimate."""
+        spans = {
+            allocation: [(allocation.allocated_at, allocation.freed_at)]
+            for allocation in self._trace.allocations
+        }
+        for calls, mode in zip(self._blocks, modes, strict=True):
+            for call in calls if mode is not Mode.KEEP else ():
+                done = max((allocation.freed_at for allocation in call.saved), default=call.reached)
+                for allocation in call.saved:
+                    spans[allocation] = [
+                        (allocation.allocated_at, allocation.allocated_at + 1),
+                        (call.reached, allocation.freed_at),
+                    ]
+                for allocation in call.inputs:
+                    spans[allocation] = [
+                        (allocation.allocated_at, max(spans[allocation][-1][1], done))
+                    ]
+                for allocation in self._own_inputs(call) if mode is Mode.OFFLOAD else ():
+                    spans[allocation] = [
+                        (allocation.allocated_at, call.left + 1),
+                        (call.reached, spans[allocation][0][1]),
+                    ]
+        changes: Counter[float] = Counter()
+        for allocation, held in spans.items():
+            for start, stop in held:
+                changes[start] += allocation.nbytes
+                changes[stop] -= allocation.nbytes
+        levels = accumulate(changes[tick] for tick in sorted(changes))
+        return self._trace.held_bytes + max(levels, default=0)
+
+    def _block(self, calls: Sequence[TracedBlockCall]) -> Block:
+        inputs = [allocation for call in calls for allocation in self._own_inputs(call)]
+        saved = sum(allocation.nbytes for call in calls for allocation in call.saved)
+        # Recomputing holds inputs that keeping would have let go.
+        dropped = sum(
+            allocation.nbytes
+            for allocation in inputs
+            if allocation.freed_at <= self._trace.backward_start
+        )
+        seconds = sum(call.seconds for call in calls if call.saved)
+        return Block(
+            max(0, saved - dropped), sum(allocation.nbytes for allocation in inputs), seconds
+        )
+
+    def profile(self, micro_batches: int) -> Profile:
+        return Profile(
+            base_bytes=self.simulate_peak_bytes([Mode.RECOMPUTE] * len(self._blocks)),
+            floor_bytes=self.simulate_peak_bytes([Mode.OFFLOAD] * len(self._blocks)),
+            blocks=tuple(map(self._block, self._blocks)),
+            forward_seconds=self._trace.forward_seconds,
+            backward_seconds=self._trace.backward_seconds,
+            micro_batches=micro_batches,
+        )

@@ -1,0 +1,9 @@
+"""The attributes that ``nn.Module`` keeps for its own use."""
+
+from torch import nn
+
+_ALL = frozenset(vars(nn.Module()))
+# The tables of hooks, and the flags that go with them.
+HOOK_FIELDS = frozenset(name for name in _ALL if "hook" in name)
+# All but the buffers, which a forward may replace with what it computed.
+BOOKKEEPING_FIELDS = _ALL - {"_buffers"}
