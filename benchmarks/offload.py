@@ -14,8 +14,8 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from overbrim.activations import offloaded_tensors
 from overbrim.activations.blocks import Blocks, Mode
+from overbrim.memory.runtime import runtimes
 
 GIB = 2**30
 
@@ -81,7 +81,9 @@ def main() -> None:
             f"{mode.value:10}{seconds[mode]:.4f} s ({min(times):.4f} to {max(times):.4f}), "
             f"peak {max(peaks) / GIB:.2f} GiB beside weights and gradients"
         )
-    print(f"pinned host memory: {offloaded_tensors.host_bytes() / GIB:.2f} GiB")
+    print(
+        f"pinned host memory: {sum(each.pinned.nbytes for each in runtimes.values()) / GIB:.2f} GiB"
+    )
     print(f"offload / recompute: {seconds[Mode.OFFLOAD] / seconds[Mode.RECOMPUTE]:.4f}")
 
 

@@ -57,7 +57,31 @@ def format_size(nbytes: float) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Budgets and choices for ``prepare``. docs/api.md describes each field."""
+    """Budgets and choices for ``prepare``. Sizes are bytes, or text such as ``"24GiB"``.
+
+    Args:
+        precision: The dtype of the working weights. ``auto`` is bf16 on a GPU that has it, and
+            otherwise fp32. Masters and moments are fp32 in any case.
+        device_memory: This rank's budget on the device, with activations on a GPU. By default,
+            what is free. Models that state the same size share it.
+        host_memory: This rank's budget in host memory, shared likewise.
+        disk_dir: A folder on a fast local disk, where state may spill.
+        disk_space: The most that this rank puts there.
+        state: Where masters and optimizer state live. ``auto`` splits them by chunk.
+        weights: Whether whole working weights stay on the device between uses.
+        moments: How Adam's moments are stored. ``int8`` is lossy.
+        activations: What becomes of the repeated blocks' activations until backward.
+        chunk_size: The size of a chunk. By default, the one with least padding.
+        ignore: Parameters, or their names, that stay whole on their rank and are still stepped.
+        mesh: The ranks that train the model: one dimension shards, two are replicate x shard.
+        timeout: How long ranks wait for each other, in seconds.
+
+    Raises:
+        InvalidInput: A value is unknown or malformed.
+
+    Example:
+        >>> config = overbrim.Config(device_memory="24GiB", disk_dir="/scratch")
+    """
 
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     device_memory: int | str | None = None

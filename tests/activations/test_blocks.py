@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import overbrim
 from overbrim.activations import offloaded_tensors
 from overbrim.activations.blocks import BlockCall, Mode
+from overbrim.memory.runtime import runtime_for
 from overbrim.platform.torch_private import internals
 from tests.activations.driving import Count, Driver, assert_identical, gradients
 from tests.support import training
@@ -70,7 +71,9 @@ def test_what_is_done_and_reported(mode):
     assert driver.asked == [0, 1, 2]
     assert driver.calls == [BlockCall(mode, 140, None if mode is Mode.KEEP else 800)] * 3
     assert products.count == (6 if mode is Mode.KEEP else 9)  # The last is not recomputed.
-    assert offloaded_tensors.host_bytes() == (3 * 140 if mode is Mode.OFFLOAD else 0)
+    assert runtime_for(torch.empty(0, device=device()).device).pinned.nbytes == (
+        3 * 140 if mode is Mode.OFFLOAD else 0
+    )
 
 
 def test_keep_sets_no_saved_tensor_hooks():

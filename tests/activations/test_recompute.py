@@ -13,7 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import overbrim
 from overbrim import rng
-from overbrim.activations import offloaded_tensors, rng_state
+from overbrim.activations import rng_state
+from overbrim.memory import pinned_pool
+from overbrim.memory.runtime import runtime_for
 from tests.support import training
 from tests.support.training_cases import Case, _regress, device
 
@@ -203,22 +205,20 @@ def chain(numel, fn=torch.sin):
 
 
 def test_host_buffers_are_exact_and_used_again(monkeypatch):
-    sizes, allocate = [], offloaded_tensors.host_zeros
-    monkeypatch.setattr(
-        offloaded_tensors, "host_zeros", lambda n, *a: sizes.append(n) or allocate(n, *a)
-    )
+    sizes, allocate = [], pinned_pool.host_zeros
+    monkeypatch.setattr(pinned_pool, "host_zeros", lambda n, *a: sizes.append(n) or allocate(n, *a))
     for numel in (1001, 1001, 500, 2002, 1001):
         chain(numel).backward()
     assert sizes == [4004] * 3 + [8008] * 3
-    assert offloaded_tensors.host_bytes() == 3 * 8008
+    assert runtime_for(torch.empty(0, device=device()).device).pinned.nbytes == 3 * 8008
 
 
 def test_inputs_are_sent_for_one_call_ahead(monkeypatch):
     events = []
     loss = chain(4, lambda x: events.append("run") or x.sin())
-    (depot,) = offloaded_tensors._depots.values()
-    run = depot.device.upload.run
-    monkeypatch.setattr(depot.device.upload, "run", lambda *a: events.append("up") or run(*a))
+    stream = runtime_for(loss.device).reload_stream
+    run = stream.run
+    monkeypatch.setattr(stream, "run", lambda *a: events.append("up") or run(*a))
     loss.backward()
     assert events[3:] == ["up", "up", "run", "up", "run", "run"]
 

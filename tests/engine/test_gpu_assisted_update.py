@@ -15,6 +15,8 @@ import overbrim
 from overbrim.engine.init.prepare import engine_of
 from overbrim.kernels import codes
 from overbrim.memory import host
+from overbrim.memory.ledger import TotalLedger
+from overbrim.memory.pinned_pool import PinnedPool
 from overbrim.optim import gpu_assisted_update, host_update
 from tests.engine.test_loop import Pair
 from tests.support.training import PLANS, STREAMED, Loop, adamw, assert_same, check, prepare, train
@@ -30,7 +32,7 @@ ODD_LAYERS = replace(
 
 
 @pytest.fixture
-def relayed(monkeypatch):
+def assisted(monkeypatch):
     """Make small slices, and a host so slow that the device gets most. Yield those it took."""
     taken, step, drain = [], gpu_assisted_update._step_in_buffer, host_update._drain
 
@@ -46,7 +48,7 @@ def relayed(monkeypatch):
     monkeypatch.setattr(
         gpu_assisted_update, "_step_in_buffer", lambda *a: (taken.append(a[-1]), step(*a))
     )
-    monkeypatch.setattr(gpu_assisted_update, "has_a_link", lambda device: True)
+    monkeypatch.setattr(gpu_assisted_update, "is_gpu", lambda device: True)
     if torch.cuda.is_available():  # Only mapped buffers can be pinned, and tiny ones are not.
         monkeypatch.setattr(host, "_LEAST_MAPPED_BYTES", 1)
     return taken
@@ -54,19 +56,19 @@ def relayed(monkeypatch):
 
 @pytest.mark.parametrize("case", [ODD_LAYERS, CASES["step_branch"]], ids=["odd", "branch"])
 @pytest.mark.parametrize("plan", ["host-resident", "host-streamed"])
-def test_training_matches_plain_pytorch(relayed, case, plan):
+def test_training_matches_plain_pytorch(assisted, case, plan):
     check(case, PLANS[plan] | {"chunk_size": 3000})
-    assert relayed
+    assert assisted
 
 
 @pytest.mark.parametrize("moments", ["fp32", "int8"])
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
-def test_no_bit_depends_on_who_takes_a_slice(relayed, monkeypatch, precision, moments):
+def test_no_bit_depends_on_who_takes_a_slice(assisted, monkeypatch, precision, moments):
     options = STREAMED | {"precision": precision, "moments": moments, "chunk_size": 3000}
-    helped, count = train(ODD_LAYERS, Loop(), options), len(relayed)
-    monkeypatch.setattr(gpu_assisted_update, "has_a_link", lambda device: False)
+    helped, count = train(ODD_LAYERS, Loop(), options), len(assisted)
+    monkeypatch.setattr(gpu_assisted_update, "is_gpu", lambda device: False)
     assert_same(helped, train(ODD_LAYERS, Loop(), options), 0)
-    assert len(relayed) == count > 0 and any(part.start for part in relayed)
+    assert len(assisted) == count > 0 and any(part.start for part in assisted)
 
 
 def layers(width):
@@ -100,7 +102,7 @@ def test_slices_of_full_size_give_the_bits_of_state_on_the_device(monkeypatch, m
     assert taken
 
 
-def test_its_buffers_keep_to_the_budget_and_its_threads_go_with_the_model(relayed):
+def test_its_buffers_keep_to_the_budget_and_its_threads_go_with_the_model(assisted):
     model, budget = layers(32), 8 * 33 * 32 * 4
     before = set(threading.enumerate())
     # On a GPU a budget would include activations.
@@ -109,9 +111,9 @@ def test_its_buffers_keep_to_the_budget_and_its_threads_go_with_the_model(relaye
     for _ in range(3):
         take_step(model, optimizer)
     model.state_dict()
-    assert relayed and overbrim.stats(model).device_bytes == 0
+    assert assisted and overbrim.stats(model).device_bytes == 0
     assert overbrim.stats(model).peak_device_bytes <= options.get("device_memory", 2 * budget)
-    ours = [t for t in set(threading.enumerate()) - before if t.name == "overbrim-relay"]
+    ours = [t for t in set(threading.enumerate()) - before if t.name == "overbrim-gpu-update"]
     del model, optimizer, _
     gc.collect()
     for thread in ours:
@@ -119,7 +121,7 @@ def test_its_buffers_keep_to_the_budget_and_its_threads_go_with_the_model(relaye
     assert ours and not any(thread.is_alive() for thread in ours)
 
 
-def test_the_host_finishes_what_is_left_when_the_room_is_wanted_back(relayed):
+def test_the_host_finishes_what_is_left_when_the_room_is_wanted_back(assisted):
     pair = Pair(STREAMED | {"chunk_size": 3000}, adamw, ODD_LAYERS.build)
     for pause in itertools.islice(itertools.cycle((0, 0.001, 0.003)), 6):
         pair.backward()
@@ -129,7 +131,7 @@ def test_the_host_finishes_what_is_left_when_the_room_is_wanted_back(relayed):
     pair.both(lambda model, _: model.state_dict())
 
 
-def test_a_failure_on_the_device_reaches_the_caller(relayed, monkeypatch):
+def test_a_failure_on_the_device_reaches_the_caller(assisted, monkeypatch):
     def fail(*_):
         raise RuntimeError("pretend")
 
@@ -141,20 +143,22 @@ def test_a_failure_on_the_device_reaches_the_caller(relayed, monkeypatch):
             take_step(model, optimizer)
 
 
-def test_memory_that_cannot_be_pinned_is_left_to_the_host(relayed, monkeypatch):
-    monkeypatch.setattr(host.OptionalPinning, "add", lambda *_: False)
+def test_memory_that_cannot_be_pinned_is_left_to_the_host(assisted, monkeypatch):
+    monkeypatch.setattr(PinnedPool, "pin_in_place", lambda *_: False)
     check(ODD_LAYERS, STREAMED | {"chunk_size": 3000})
-    assert not relayed
+    assert not assisted
 
 
 @pytest.mark.gpu
 def test_a_refusal_to_pin_leaves_the_gpu_usable():
-    pins = host.OptionalPinning(torch.zeros(1, device="cuda").device)
+    pins = PinnedPool(torch.zeros(1, device="cuda").device, TotalLedger())
     buffer = host.host_zeros(1 << 22, torch.uint8)
     torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)
-    assert not pins.add(buffer)  # CUDA refuses to register a range twice.
+    assert not pins.pin_in_place(buffer, pins)  # CUDA refuses to register a range twice.
     assert torch.ones(3, device="cuda").sum() == 3
     torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
-    assert pins.add(buffer.fill_(7)[5:9]) and buffer.is_pinned() and buffer.min() == 7
-    pins.release()
+    assert (
+        pins.pin_in_place(buffer.fill_(7)[5:9], pins) and buffer.is_pinned() and buffer.min() == 7
+    )
+    pins.unpin(pins)
     assert not buffer.is_pinned()

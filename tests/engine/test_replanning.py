@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 import overbrim
-from overbrim.engine import replanner
-from overbrim.engine.migration import migrate
+from overbrim.engine.migration import Migrator
 from overbrim.optim.adam import FusedAdamUpdater
 from overbrim.placement import Placement, Plan, Tier
 from overbrim.platform.torch_private import internals
@@ -172,7 +171,7 @@ def moves_with_uneven_ranks():
     heights = [[256, 2, 2, 256, 2, 256], [2, 2, 128, 2, 128, 2]][place()[0]]
     moved = []
     with (
-        mock.patch.object(replanner, "migrate", wraps=migrate) as spy,
+        mock.patch.object(Migrator, "migrate", autospec=True, side_effect=Migrator.migrate) as spy,
         prepared_within(0.7) as (model, optimizer, allocator),
     ):
         for height in heights:
@@ -241,7 +240,7 @@ def check_random_moves(name, precision):
         with internals.plain_torch():
             disk = {"disk_bytes": 1, "staging_bytes": 40960}
             plan = Plan(placements=(), device_bytes=0, host_bytes=0, **BUFFERS, **disk)
-            assert migrate(engine, placements, plan)
+            assert engine.migrator.migrate(placements, plan)
         return case.loss(model, *arguments)
 
     options = PLANS["host-streamed"] | {"chunk_size": 64, "precision": precision}
@@ -261,7 +260,9 @@ def test_move_between_micro_batches_revives_no_old_gradient():
     engine = pair.optimizer.optimizer_step.engine
     plan = Plan(placements=(), device_bytes=0, host_bytes=0, **BUFFERS)
     with internals.plain_torch():
-        assert migrate(engine, dict.fromkeys(engine.chunks, Placement(Tier.HOST, True)), plan)
+        assert engine.migrator.migrate(
+            dict.fromkeys(engine.chunks, Placement(Tier.HOST, True)), plan
+        )
     pair.backward()
     pair.step()
 
@@ -282,7 +283,9 @@ def test_a_plan_that_fills_the_device_is_not_made_again():
     with (
         small_gpu(capacity) as allocator,
         mock.patch("overbrim.planner.step._MARGIN_BYTES", capacity // 1000),
-        mock.patch.object(replanner, "migrate", wraps=migrate) as moves,
+        mock.patch.object(
+            Migrator, "migrate", autospec=True, side_effect=Migrator.migrate
+        ) as moves,
     ):
         config = overbrim.Config(device_memory=capacity, chunk_size=65 * 64 * 4, activations="keep")
         _, optimizer = overbrim.prepare(model, adamw(model), config)
@@ -305,7 +308,9 @@ def test_an_allocation_that_the_update_did_without_is_no_failed_batch():
     with (
         small_gpu(STATE_BYTES) as allocator,
         mock.patch.object(FusedAdamUpdater, "step", refused_once),
-        mock.patch.object(replanner, "migrate", wraps=migrate) as moves,
+        mock.patch.object(
+            Migrator, "migrate", autospec=True, side_effect=Migrator.migrate
+        ) as moves,
     ):
         _, optimizer = overbrim.prepare(model, adamw(model))
         for _ in range(3):

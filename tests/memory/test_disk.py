@@ -12,7 +12,8 @@ import overbrim
 from overbrim.memory import arrays
 from overbrim.memory.disk import Disk
 from overbrim.memory.diskfile import DiskFile
-from overbrim.memory.thread_pool import Crew
+from overbrim.memory.runtime import Runtime
+from overbrim.memory.thread_pool import ThreadPool
 from overbrim.planner.spill import PAGE_BYTES
 from overbrim.platform.devices import open_device
 from tests.support.disks import open_files
@@ -25,7 +26,7 @@ def open_disk(folder, limit_bytes=None):
     return Disk(
         DiskFile(folder, limit_bytes),
         30 * PAGE_BYTES,
-        open_device(torch.empty(0, device=device()).device),
+        Runtime(open_device(torch.empty(0, device=device()).device)),
     )
 
 
@@ -117,10 +118,14 @@ def test_a_truncated_file_is_an_error_for_good(tmp_path):
 
 
 def test_urgent_tasks_pass_those_that_wait():
-    crew, gate, order = Crew("test", 1, open_device(torch.device("cpu"))), threading.Event(), []
-    crew.start(lambda *_: gate.wait(10), 1, urgent=True)
-    patient = crew.start(lambda number, _: order.append(f"patient {number}"), 2, urgent=False)
-    crew.start(lambda number, _: order.append(f"urgent {number}"), 2, urgent=True)
+    pool, gate, order = (
+        ThreadPool("test", 1, open_device(torch.device("cpu"))),
+        threading.Event(),
+        [],
+    )
+    pool.submit(lambda *_: gate.wait(10), 1, urgent=True)
+    normal = pool.submit(lambda number, _: order.append(f"normal {number}"), 2, urgent=False)
+    pool.submit(lambda number, _: order.append(f"urgent {number}"), 2, urgent=True)
     gate.set()
-    patient.result()
-    assert order == ["urgent 0", "urgent 1", "patient 0", "patient 1"]
+    normal.result()
+    assert order == ["urgent 0", "urgent 1", "normal 0", "normal 1"]

@@ -81,7 +81,7 @@ def test_the_relay_makes_up_for_a_slow_host():
     request, slow = billions(5, 24), Rates(host_update_bytes_per_second=10e9)
     step = plan_step(request, PROFILE, slow, "recompute")
     update_bytes = 26 / 14 * step.peak_host_bytes
-    # The host has 10 GB/s, and the relay adds 35% of the link's 51.
+    # The host has 10 GB/s, and the GPU-assisted update adds 35% of the link's 51.
     assert update_bytes / 28e9 < step.step_seconds < update_bytes / 22e9
 
 

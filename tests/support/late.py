@@ -10,8 +10,11 @@ from unittest import mock
 
 import torch
 
+from overbrim.memory import runtime
 from overbrim.platform import devices
 from overbrim.platform.torch_private import internals
+
+_USUAL_RUNTIMES = runtime.runtimes
 
 
 class LateEvent(devices.Event):
@@ -66,5 +69,18 @@ class LateDevice(devices.Device):
 def late_transfers():
     """Models prepared inside get the late device, unless there is a real GPU."""
     opener = devices.open_device if torch.cuda.is_available() else LateDevice
-    with mock.patch.object(devices, "open_device", opener):
+    with own_runtimes(opener):
+        yield
+
+
+@contextmanager
+def own_runtimes(opener):
+    """Models prepared inside share nothing with others. An inner block of one kind is a no-op."""
+    if devices.open_device is opener and runtime.runtimes is not _USUAL_RUNTIMES:
+        yield
+        return
+    with (
+        mock.patch.object(devices, "open_device", opener),
+        mock.patch.object(runtime, "runtimes", {}),
+    ):
         yield

@@ -9,9 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from overbrim.platform import devices
 from overbrim.platform.meter import Reading
-from tests.support.late import LateDevice
+from tests.support.late import LateDevice, own_runtimes
 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that the CPU is a GPU")
 
@@ -80,7 +79,7 @@ def small_gpu(capacity):
             return allocator.count(super().empty(numel, dtype))
 
     with (
-        mock.patch.object(devices, "open_device", Metered),
+        own_runtimes(Metered),
         mock.patch("overbrim.planner.step._MARGIN_BYTES", capacity // 100),
     ):
         yield allocator

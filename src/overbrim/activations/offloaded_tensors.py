@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from overbrim.memory.host import host_zeros
-from overbrim.platform import devices
+from overbrim.memory.runtime import Runtime, runtime_for
 from overbrim.platform.torch_private import internals
 
 # Kernels are chosen by alignment, so a tensor must come back aligned as it left.
@@ -67,62 +65,20 @@ def duplicate(tensor: Tensor) -> Tensor:
         return _view(_bytes_of(tensor, start, stop).clone(), offset_bytes, tensor)
 
 
-class _Depot:
-    """The streams and host buffers of one device. Pinning is slow, so buffers are used again."""
-
-    def __init__(self, where: torch.device) -> None:
-        self.device = devices.open_device(where)
-        self.newest: weakref.ref[OffloadedTensors] | None = None
-        self.host_bytes = 0
-        self.returned: list[tuple[Tensor, devices.Event]] = []  # each with its last transfer
-        self._lock = threading.Lock()
-
-    def borrow(self, nbytes: int) -> tuple[Tensor, devices.Event]:
-        with self._lock:
-            # An OffloadedTensors may die at any moment, but that only appends.
-            sizes = [len(buffer) for buffer, _ in self.returned]
-            if fitting := [size for size in sizes if size >= nbytes]:
-                return self.returned.pop(sizes.index(min(fitting)))
-            # Batches have grown: without this, every length would leave its buffers behind.
-            self.trim(nbytes)
-            buffer = host_zeros(nbytes, torch.uint8, self.device.where)
-            self.host_bytes += nbytes
-            return buffer, devices.Event()
-
-    def trim(self, nbytes: int) -> None:
-        while self.returned and nbytes > 0:
-            buffer, last = self.returned.pop()
-            last.synchronize()
-            self.host_bytes -= len(buffer)
-            nbytes -= len(buffer)
-
-
-_depots: dict[torch.device, _Depot] = {}
-
-
-def host_bytes() -> int:
-    """Return the size of all host buffers, in use or idle."""
-    return sum(depot.host_bytes for depot in _depots.values())
-
-
-def release() -> None:
-    """Give up the streams and idle buffers. Buffers in use go when their graphs do."""
-    while _depots:
-        _, depot = _depots.popitem()
-        depot.trim(depot.host_bytes)
+_newest = weakref.WeakKeyDictionary[Runtime, weakref.ref["OffloadedTensors"]]()
 
 
 def newest() -> list[weakref.ref[OffloadedTensors]]:
     """Return each device's latest offload, which backward will need first."""
-    return [depot.newest for depot in _depots.values() if depot.newest is not None]
+    return list(_newest.values())
 
 
 class OffloadedTensors:
     """Tensors of one device, packed into one host buffer. The copy starts in the constructor.
 
     The thread that runs forward makes it and calls ``release_originals``. Autograd's thread calls
-    ``prefetch`` and ``fetch`` later, and any thread may finalize it. Copies run on the device's
-    download and upload streams, behind the work queued on the current stream.
+    ``prefetch`` and ``fetch`` later, and any thread may finalize it. Copies run on the runtime's
+    offload and reload streams, behind the work queued on the current stream.
 
     Between calls, ``_last`` is the event of the latest copy that uses the host buffer.
     ``_originals`` and ``_prefetched`` keep device memory alive while a copy may still use it.
@@ -133,25 +89,22 @@ class OffloadedTensors:
     _prefetched: Tensor | None = None
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        where = tensors[0].device
-        if where not in _depots:
-            _depots[where] = _Depot(where)
-        self._depot = depot = _depots[where]
+        self._runtime = runtime = runtime_for(tensors[0].device)
         self._entries: list[tuple[int, Tensor]] = []  # an offset in bytes, and a meta tensor
         self._nbytes = 0
         with internals.plain_torch():
             pieces = self._lay_out(tensors)
-            host, self._last = depot.borrow(self._nbytes)
+            host, self._last = runtime.pinned.borrow(self._nbytes)
             self._host, self._originals = host, list(pieces.values())
 
             def copy_to_host() -> None:
                 for offset, piece in pieces.items():
                     host[offset : offset + len(piece)].copy_(piece, non_blocking=True)
 
-            self._last = depot.device.download.run(
-                copy_to_host, [depot.device.record_event(), self._last]
+            self._last = runtime.offload_stream.run(
+                copy_to_host, [runtime.device.record_event(), self._last]
             )
-        self._previous, depot.newest = depot.newest, weakref.ref(self)
+        self._previous, _newest[runtime] = _newest.get(runtime), weakref.ref(self)
 
     def _lay_out(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
         """Assign offsets in the host buffer, and return the bytes to copy to each."""
@@ -181,11 +134,11 @@ class OffloadedTensors:
         if self._prefetched is not None or self._originals is not None:
             return
         assert self._host is not None
-        device = self._depot.device
+        device = self._runtime.device
         with internals.plain_torch():
             host = self._host[: self._nbytes]
             self._prefetched = buffer = device.empty(self._nbytes, torch.uint8)
-            self._last = device.upload.run(
+            self._last = self._runtime.reload_stream.run(
                 lambda: buffer.copy_(host, non_blocking=True), [device.record_event(), self._last]
             )
 
@@ -205,7 +158,7 @@ class OffloadedTensors:
             return
         if self._prefetched is not None or self._originals is not None:
             self._last.synchronize()  # Device memory that a copy still uses is about to be freed.
-        self._depot.returned.append((self._host, self._last))
+        self._runtime.pinned.give_back(self._host, self._last)
 
 
 class MultiDeviceOffload:

@@ -24,9 +24,8 @@ class NamedState:
     def __init__(self, model: nn.Module, optimizer: Optimizers, engine: Engine, call: str) -> None:
         self.model, self.engine = unwrap(model), engine
         self.optimizers = prepared_optimizers(optimizer, engine, call)
-        owners: dict[int, Slot | LocalParam] = {
-            id(owner.param): owner for owner in (*engine.all_slots(), *engine.local_params())
-        }
+        listed: list[Slot | LocalParam] = [*engine.all_slots(), *engine.local_params()]
+        owners = {id(owner.param): owner for owner in listed}
         by_id = ((id(param), name) for name, param in self.model.named_parameters())
         self.names = {key: name for key, name in by_id if key in owners}
         # Ignored parameters may lie outside the model.

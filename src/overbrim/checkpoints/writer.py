@@ -70,7 +70,7 @@ class Writer:
 
     def snapshot(self, ledger: Ledger, reserve_bytes: int) -> None:
         """Write until the rest fits the budget, and copy that. Training may then go on."""
-        self._write(leaving_bytes=max(ledger.budget_bytes - ledger.used_bytes - reserve_bytes, 0))
+        self._write(leaving_bytes=max(ledger.free_bytes - reserve_bytes, 0))
         copies, start = [], 0
         # One mapping, which goes back to the system whole where the heap would keep it.
         buffer = host_zeros(self._left_bytes, torch.uint8)

@@ -93,9 +93,9 @@ class Shard(Generic[_Slot]):
             self.optimizer_state[key] = self.tiers.uncharged_zeros(self.tier, numel, dtype)
         return self.optimizer_state[key]
 
-    def unallocated_device_bytes(self) -> int:
+    def unallocated_bytes(self, tier: Tier) -> int:
         made = sum(array.nbytes for array in self.optimizer_state.values())
-        return max(0, self._optimizer_bytes - made) if self.tier is Tier.DEVICE else 0
+        return max(0, self._optimizer_bytes - made) if self.tier is tier else 0
 
     def _charges(self) -> Counter[Tier]:
         charges = Counter({self.working_tier: self.weights.nbytes + self.grad.nbytes})

@@ -1,4 +1,4 @@
-"""The transfers and collectives that bring weights up and take gradients away."""
+"""The transfers and collectives that fetch weights and store gradients."""
 
 from __future__ import annotations
 
@@ -25,12 +25,17 @@ _POLL_SECONDS, _SLICE_SECONDS = 0.0005, 0.1
 
 
 class Transfers:
-    """With several ranks, ``gather`` and ``reduce`` run on the coordinator's thread."""
+    """Queues copies and collectives on the side streams.
+
+    With several ranks, ``gather`` and ``reduce`` run on the coordinator's thread and on the
+    collective stream, which alone uses ``_scratch``. In a single process they run on the caller's
+    thread, on the upload and download streams.
+    """
 
     def __init__(self, chunks: Sequence[Chunk], tiers: Tiers, mesh: Mesh, scratch_bytes: int):
         self._chunks, self._device, self._mesh = chunks, tiers.device, mesh
         self._tiers, self._scratch = tiers, tiers.borrow(scratch_bytes, torch.uint8)
-        # Held while a collective is queued, and by whoever moves shards outside a meeting.
+        # Held while a collective is queued, and by whoever moves shards outside a barrier.
         self.lock = threading.RLock()
         # The compute stream's last work on stored state, which every transfer must follow.
         self.fence = self._device.record_event()
@@ -70,7 +75,7 @@ class Transfers:
         adding = bool(shard.filled)
         if self._mesh.size == 1:
             assert request is not None
-            shard.reduced = self._send_down(chunk, request, adding)
+            shard.reduced = self._offload_grad(chunk, request, adding)
         else:
             shard.reduced = self._collective(lambda: self._average(chunk, request, adding), request)
         shard.filled, shard.norms_valid = set(chunk.slots), True
@@ -104,7 +109,7 @@ class Transfers:
         after = [self.fence, request.after] if request else [self.fence]
         return self._device.collective.run(work, after, now=True)
 
-    def _send_down(self, chunk: Chunk, request: CommRequest, adding: bool) -> Event:
+    def _offload_grad(self, chunk: Chunk, request: CommRequest, adding: bool) -> Event:
         shard, fresh = chunk.shard, request.buffers[0]
         total, after = fresh, [request.after, self.fence]
         if adding:  # The upward link is idle in backward, so the sum is made on the device.

@@ -52,7 +52,7 @@ class Coordinator(Communicator):
     ) -> None:
         """``needed_later``: other ranks may want this rank's shards after its program ends."""
         super().__init__(transfers)
-        self._mesh, self._device, self._needed_later = mesh, device, needed_later
+        self._mesh, self._device, self.needed_later = mesh, device, needed_later
         # The lock for the fields below. Reentrant, because a finalizer may run on any thread.
         self._changed = threading.Condition(threading.RLock())
         self._pending: list[CommRequest] = []
@@ -251,7 +251,7 @@ class Coordinator(Communicator):
         unused = time.monotonic() - max(self._ended_at, self._served_at)
         crashed = hasattr(sys, "last_value")
         if (
-            self._needed_later
+            self.needed_later
             and not crashed
             and unused < min(self._mesh.timeout_seconds, _LINGER_SECONDS)
         ):

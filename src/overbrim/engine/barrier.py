@@ -10,11 +10,15 @@ from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.communicator import Communicator
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.grads.grad_reducer import GradReducer
+from overbrim.engine.phase import Phase, Phases
 from overbrim.platform.devices import Device
 
 
 @dataclass(frozen=True)
 class Barrier:
+    """Entered by the thread that runs the model. The coordinator's thread is paused inside."""
+
+    phases: Phases
     mesh: Mesh
     communicator: Communicator
     device: Device
@@ -24,10 +28,11 @@ class Barrier:
     has_local_parameters: bool
 
     @contextmanager
-    def enter(self, call: str) -> Iterator[None]:
+    def enter(self, call: str, phase: Phase = Phase.AT_REST) -> Iterator[None]:
         """Device state is safe inside. Host state is, after ``device.synchronize()``."""
+        self.phases.check(phase, call)
         self.grad_reducer.flush()
-        with self.communicator.barrier(call):
+        with self.communicator.barrier(call), self.phases.during(phase, call):
             self.grad_reducer.retire_all()
             self.grad_reducer.gpu_assist.close()
             self.transfers.wait_for_disk()

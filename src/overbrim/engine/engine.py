@@ -21,9 +21,11 @@ from overbrim.engine.barrier import Barrier
 from overbrim.engine.grads.grad_hooks import GradHooks
 from overbrim.engine.grads.grad_reducer import GradReducer
 from overbrim.engine.grads.grad_store import GradStore
+from overbrim.engine.migration import Migrator
 from overbrim.engine.params import registry
 from overbrim.engine.params.edit_tracker import EditTracker
 from overbrim.engine.params.param_fetcher import ParamFetcher
+from overbrim.engine.phase import Phase, Phases
 from overbrim.engine.replanner import Replanner
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.memory.buffer_pool import BufferPool
@@ -32,6 +34,7 @@ from overbrim.memory.tiers import Tiers
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale
 from overbrim.placement import Plan, Tier
+from overbrim.planner.request import Request
 from overbrim.platform.devices import Event
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.timeline import Listener, Timeline
@@ -39,7 +42,15 @@ from overbrim.profiling.timeline import Listener, Timeline
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Model state on this rank. Activations and ignored parameters are not counted."""
+    """One model's state on this rank. Activations and ignored parameters are not counted.
+
+    Attributes:
+        device_bytes: What it holds on the device now, temporary buffers included.
+        peak_device_bytes: The most that ``device_bytes`` has been.
+        host_bytes: What it holds in host memory.
+        disk_bytes: What it holds under ``Config.disk_dir``.
+        host_parameters: How many trainable elements have all their state on the host.
+    """
 
     device_bytes: int
     peak_device_bytes: int
@@ -49,12 +60,17 @@ class Stats:
 
 
 class Engine:
-    """The model's hooks and its optimizers keep this alive; it does not keep them."""
+    """The parts behind one prepared model, and the few operations that other packages need.
+
+    One thread calls it at a time: the user's, or autograd's while that one waits. The model's hooks
+    and its optimizers keep it alive; it does not keep them.
+    """
 
     def __init__(
         self,
         chunks: Sequence[Chunk],
         locals_: Sequence[LocalParam],
+        request: Request,
         plan: Plan,
         tiers: Tiers,
         mesh: Mesh,
@@ -67,6 +83,7 @@ class Engine:
         self.locals = {id(local.param): local for local in locals_}
         self.replanner = replanner
         self.skipped_steps = 0
+        self.may_replan = True  # False if the caller dictated the plan
         alone = mesh.size == 1
 
         may_stream = replanner is not None or any(not chunk.resident for chunk in chunks)
@@ -80,13 +97,20 @@ class Engine:
         weakref.finalize(self, _close, chunks, communicator, tiers, hooks).atexit = False
 
         self.timeline = Timeline()
-        buffer_pool = BufferPool(tiers, self.timeline)
+        self.phases = Phases()
+        buffer_pool = BufferPool(tiers)
         self._edits = EditTracker(tiers, mesh)
         self.param_fetcher = ParamFetcher(
-            chunks, buffer_pool, transfers, communicator, self._edits, plan.window_bytes
+            chunks,
+            buffer_pool,
+            transfers,
+            communicator,
+            self._edits,
+            self.timeline,
+            plan.window_bytes,
         )
         grad_reducer = self.grad_reducer = GradReducer(
-            buffer_pool, communicator, plan.transit_bytes, alone=alone
+            buffer_pool, communicator, self.timeline, plan.transit_bytes, alone=alone
         )
         buffer_pool.reclaim_by(
             grad_reducer.retire_one,
@@ -94,15 +118,19 @@ class Engine:
             grad_reducer.gpu_assist.close,
             grad_reducer.send_one,
         )
+        self.migrator = Migrator(
+            request, plan, chunks, tiers, mesh, transfers, self.param_fetcher, grad_reducer
+        )
         local_grads = any(local.param.numel() and local.param.requires_grad for local in locals_)
         self.barrier = Barrier(
-            mesh, communicator, self.device, transfers, self.grad_reducer, local_grads
+            self.phases, mesh, communicator, self.device, transfers, self.grad_reducer, local_grads
         )
         self.grad_store = GradStore(chunks, self.grad_reducer, self.barrier)
         self.grad_hooks = GradHooks(
             self.grad_store,
             self.grad_reducer,
             self.param_fetcher,
+            self.phases,
             locals_,
             scale,
             replanner,
@@ -225,7 +253,7 @@ class Engine:
 
     def sample_memory(self) -> tuple[int, int, int]:
         """Return the bytes of model state on the device, of all else there, and on the host."""
-        state_bytes, meter = self.allocated_device_bytes(), self.device.meter
+        state_bytes, meter = self.allocated_bytes(Tier.DEVICE), self.device.meter
         other_bytes = max(0, meter.read().allocated_bytes - state_bytes) if meter else 0
         return state_bytes, other_bytes, self.host_ledger.used_bytes
 
@@ -247,15 +275,18 @@ class Engine:
     # --- Stored state ---
 
     @contextmanager
-    def at_rest(self, call: str, chunks: Sequence[Chunk] | None = None) -> Iterator[None]:
-        """Meet the other ranks, with every edit of these chunks stored and no transfer running.
+    def at_rest(
+        self, call: str, chunks: Sequence[Chunk] | None = None, *, phase: Phase = Phase.AT_REST
+    ) -> Iterator[None]:
+        """Enter a barrier, with every edit of these chunks stored and no transfer running.
 
         Whoever then changes stored weights calls ``weights_changed``.
         """
         chunks = self.chunks if chunks is None else chunks
+        self.phases.check(phase, call)
         with internals.plain_torch():
             try:
-                with self.barrier.enter(call):
+                with self.barrier.enter(call, phase):
                     self.param_fetcher.collect_edits(chunks)
                     self.param_fetcher.invalidate(self._edits.merge(chunks))
                     self.device.synchronize()
@@ -272,32 +303,16 @@ class Engine:
     def no_sync(self) -> Iterator[None]:
         """Keep gradients on this rank, as far as the budget allows, until a later backward."""
         held = self.mesh.size > 1
-        self.grad_reducer.holding += held
+        self.grad_reducer.no_sync_depth += held
         try:
             yield
         finally:
-            self.grad_reducer.holding -= held
+            self.grad_reducer.no_sync_depth -= held
 
-    def allocated_device_bytes(self) -> int:
+    def allocated_bytes(self, tier: Tier) -> int:
         """Return the ledger, less optimizer state that is charged but not yet allocated."""
-        unmade = sum(chunk.shard.unallocated_device_bytes() for chunk in self.chunks)
-        return self.tiers.on_device.used_bytes - unmade
-
-    def weight_bytes(self) -> tuple[int, int]:
-        """Return the bytes of this rank's working weights and masters: on the device, and off."""
-        on_device = elsewhere = 0
-        for chunk in self.chunks:
-            shard = chunk.shard
-            stored = shard.weights.nbytes + (
-                0 if shard.remainder is None else shard.remainder.nbytes
-            )
-            if shard.tier is Tier.DEVICE:
-                on_device += stored
-            else:
-                elsewhere += stored
-            if chunk.buffer is not None and not chunk.held_once:
-                on_device += chunk.nbytes
-        return on_device, elsewhere
+        unmade = sum(chunk.shard.unallocated_bytes(tier) for chunk in self.chunks)
+        return self.tiers.ledger(tier).used_bytes - unmade
 
     def stats(self) -> Stats:
         hosted = (s for s in self.grad_store.slots if s.chunk.shard.tier is Tier.HOST)
@@ -319,6 +334,7 @@ class Engine:
 def _close(
     chunks: Sequence[Chunk], communicator: Communicator, tiers: Tiers, hooks: list[RemovableHandle]
 ) -> None:
+    tiers.leave_budgets()
     for hook in hooks:
         hook.remove()
     for chunk in chunks:

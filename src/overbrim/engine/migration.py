@@ -2,49 +2,142 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from overbrim.chunks.chunk import Chunk
+from overbrim.chunks.transfers import Transfers
+from overbrim.distributed.mesh import Mesh
+from overbrim.engine.grads.grad_reducer import GradReducer
+from overbrim.engine.params.param_fetcher import ParamFetcher
+from overbrim.memory.tiers import Tiers
 from overbrim.placement import Placement, Plan, Tier, held_once
+from overbrim.planner.request import Request
+from overbrim.planner.spill import whole_pages
+from overbrim.platform.torch_private import internals
 
-if TYPE_CHECKING:
-    from overbrim.engine.engine import Engine
 
+class Migrator:
+    """Holds the plan in force, with the request that it answers, and moves chunks to a new one.
 
-def migrate(engine: Engine, placements: Mapping[Chunk, Placement], plan: Plan) -> bool:
-    """Move chunks and resize the buffers. Return False, changing nothing, if it is not safe now."""
-    param_fetcher = engine.param_fetcher
-    moves = {chunk: new for chunk, new in placements.items() if new != chunk.placement}
-    if any(c.resident and not new.resident and c.in_a_graph() for c, new in moves.items()):
-        return False
-    if engine.mesh.size == 1 and any(chunk.edited is not None for chunk in moves):
-        return False
-    engine.tiers.open_disk(plan)
-    engine.grad_reducer.flush()
-    engine.grad_reducer.retire_all()
-    engine.grad_reducer.gpu_assist.close()
-    param_fetcher.finish_arrivals()
-    # First without the lock: a collective of the user's may wait for a rank that needs us.
-    engine.device.synchronize()
-    with engine.transfers.lock:
-        param_fetcher.collect_edits(moves)
-        engine.device.synchronize()
-        param_fetcher.window_bytes, engine.grad_reducer.transit_bytes = (
-            plan.window_bytes,
-            plan.transit_bytes,
+    The thread that runs the model calls it. It drains every stream first, and holds
+    ``Transfers.lock`` while chunks move, which keeps the coordinator's thread out.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        plan: Plan,
+        chunks: Sequence[Chunk],
+        tiers: Tiers,
+        mesh: Mesh,
+        transfers: Transfers,
+        param_fetcher: ParamFetcher,
+        grad_reducer: GradReducer,
+    ) -> None:
+        self.request, self.plan = request, plan
+        self.chunks, self.tiers, self.mesh = chunks, tiers, mesh
+        self._transfers, self._fetcher, self._reducer = transfers, param_fetcher, grad_reducer
+        # With several ranks a frozen chunk is sharded or whole for good, so it stays as it is.
+        self._movable = [chunk for chunk in chunks if chunk.shard.trainable or mesh.size == 1]
+        self._fixed = self._share_of_plan(set(chunks) - set(self._movable))
+
+    def _share_of_plan(self, chunks: set[Chunk]) -> Plan:
+        """Return what these frozen chunks, and the buffers that they need, take of the plan."""
+        streams = any(not chunk.resident for chunk in chunks)
+        window, scratch = self.plan.window_bytes * streams, self.plan.scratch_bytes * streams
+        stored = dict.fromkeys(Tier, 0)
+        for chunk in chunks:
+            tier, nbytes = chunk.shard.tier, chunk.shard.weights.nbytes
+            stored[tier] += whole_pages(nbytes) if tier is Tier.DISK else nbytes
+        return replace(
+            self.plan,
+            window_bytes=window,
+            device_bytes=stored[Tier.DEVICE] + window + scratch,
+            host_bytes=stored[Tier.HOST],
+            disk_bytes=stored[Tier.DISK],
         )
-        while param_fetcher.evict_one():
-            pass
-        for chunk, new in sorted(moves.items(), key=lambda move: _turn(*move)):
-            _move(engine, chunk, new)
-        engine.transfers.ensure_scratch(plan.scratch_bytes)
-        engine.device.synchronize()
-        engine.transfers.fence = engine.device.record_event()
-    return True
+
+    def movable_part(self, request: Request) -> Request:
+        """Return the request for the chunks that can move, in what the others leave."""
+        fixed, staging_bytes = self._fixed, self.tiers.staging_bytes
+        return replace(
+            request,
+            chunks=[request.chunks[chunk.index] for chunk in self._movable],
+            device_bytes=request.device_bytes - fixed.device_bytes,
+            host_bytes=request.host_bytes - fixed.host_bytes - staging_bytes,
+            disk_bytes=request.disk_bytes and request.disk_bytes - fixed.disk_bytes,
+            staged=staging_bytes > 0,
+        )
+
+    def with_fixed_part(self, plan: Plan) -> Plan:
+        """Add the bytes that ``movable_part`` left out. It still places movable chunks only."""
+        fixed = self._fixed
+        return replace(
+            plan,
+            window_bytes=max(plan.window_bytes, fixed.window_bytes),
+            scratch_bytes=max(plan.scratch_bytes, self.plan.scratch_bytes),
+            device_bytes=plan.device_bytes + fixed.device_bytes,
+            host_bytes=plan.host_bytes + fixed.host_bytes + self.tiers.staging_bytes,
+            disk_bytes=plan.disk_bytes + fixed.disk_bytes,
+        )
+
+    def adopt(self, plan: Plan) -> bool:
+        """Change over to a result of ``with_fixed_part``. Return False if it is not safe now."""
+        meter = self.tiers.device.meter
+        with internals.plain_torch():
+            if meter is not None:
+                meter.release_cache()
+            if not self.migrate(dict(zip(self._movable, plan.placements, strict=True)), plan):
+                return False
+            if meter is not None:
+                meter.release_cache()
+        self.plan = plan
+        self.tiers.claim(plan)
+        return True
+
+    def migrate(self, placements: Mapping[Chunk, Placement], plan: Plan) -> bool:
+        """Move chunks and resize the buffers. Return False, changing nothing, if it is not safe."""
+        fetcher, reducer, device = self._fetcher, self._reducer, self.tiers.device
+        moves = {chunk: new for chunk, new in placements.items() if new != chunk.placement}
+        if any(c.resident and not new.resident and c.in_a_graph() for c, new in moves.items()):
+            return False
+        if self.mesh.size == 1 and any(chunk.edited is not None for chunk in moves):
+            return False
+        self.tiers.open_disk(plan)
+        reducer.flush()
+        reducer.retire_all()
+        reducer.gpu_assist.close()
+        fetcher.finish_arrivals()
+        # First without the lock: a collective of the user's may wait for a rank that needs us.
+        device.synchronize()
+        with self._transfers.lock:
+            fetcher.collect_edits(moves)
+            device.synchronize()
+            fetcher.window_bytes, reducer.transit_bytes = plan.window_bytes, plan.transit_bytes
+            while fetcher.evict_one():
+                pass
+            for chunk, new in sorted(moves.items(), key=lambda move: _order(*move)):
+                self._move(chunk, new)
+            self._transfers.ensure_scratch(plan.scratch_bytes)
+            device.synchronize()
+            self._transfers.fence = device.record_event()
+        return True
+
+    def _move(self, chunk: Chunk, new: Placement) -> None:
+        shard, fetcher = chunk.shard, self._fetcher
+        shard.move(new, spare_weights=chunk.held_once)
+        if chunk.resident and not new.resident:
+            fetcher.start_streaming(chunk)
+        elif new.resident and not chunk.resident:
+            fetcher.stop_streaming(chunk)
+        if self.mesh.size == 1 and held_once(new, shard.trainable, ranks=1):
+            fetcher.hold_once(chunk)
+        elif chunk.resident:
+            fetcher.track_edits(chunk)
 
 
-def _turn(chunk: Chunk, new: Placement) -> int:
+def _order(chunk: Chunk, new: Placement) -> int:
     """What leaves a tier goes first, to make room for what comes."""
     old = chunk.placement
     if new.tier is Tier.DISK and not old.all_on_disk:
@@ -52,16 +145,3 @@ def _turn(chunk: Chunk, new: Placement) -> int:
     if new.tier is Tier.DEVICE:
         return 2
     return 3 if old.tier is Tier.DISK else 1
-
-
-def _move(engine: Engine, chunk: Chunk, new: Placement) -> None:
-    shard, param_fetcher = chunk.shard, engine.param_fetcher
-    shard.move(new, spare_weights=chunk.held_once)
-    if chunk.resident and not new.resident:
-        param_fetcher.start_streaming(chunk)
-    elif new.resident and not chunk.resident:
-        param_fetcher.stop_streaming(chunk)
-    if engine.mesh.size == 1 and held_once(new, shard.trainable, ranks=1):
-        param_fetcher.hold_once(chunk)
-    elif chunk.resident:
-        param_fetcher.keep_watching(chunk)

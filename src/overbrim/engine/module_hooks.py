@@ -18,6 +18,7 @@ from overbrim.engine.engine import Engine
 from overbrim.engine.params import registry
 from overbrim.engine.params.fetch_on_use import FetchOnUse
 from overbrim.engine.params.saved_weights import saving_weights
+from overbrim.engine.phase import Phase
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.timeline import labelled
 
@@ -60,15 +61,17 @@ class _FetchHook:
     def _enter(self, compiled: bool, frame: FrameType | None = None) -> None:
         param_fetcher = self._engine.param_fetcher
         opened = param_fetcher.call_stack.open(self, frame)
+        if self.is_root:
+            opened.pins.enter_context(self._engine.phases.during(Phase.FORWARD, "forward"))
         param_fetcher.forget_pointers()
         if not opened.in_backward:
             self._engine.timeline.passed("forward")
         if self.is_root:
             opened.thread_state.enter_context(labelled("forward"))
-        # Compiled code passes no guard or hook, so it gets all its weights at once.
+        # Compiled code runs no hook and cannot fetch, so it gets all its weights at once.
         for chunk in self._all if compiled else self._own:
-            param_fetcher.pin(chunk, bare=compiled)
-            opened.pins.callback(param_fetcher.unpin, chunk, bare=compiled)
+            param_fetcher.pin(chunk, plain=compiled)
+            opened.pins.callback(param_fetcher.unpin, chunk, plain=compiled)
         opened.thread_state.enter_context(saving_weights(param_fetcher.has_streamed_chunks))
 
     def _leave(self) -> None:
@@ -83,48 +86,58 @@ class _FetchHook:
         ]
 
 
-class _FetchingTable(dict[str, Any]):
-    """A module's parameters. TorchScript and C++ pass no guard, so ``module.weight`` fetches."""
+class _FetchingParameters(dict[str, Any]):
+    """A module's parameters. TorchScript and C++ cannot fetch, so ``module.weight`` fetches."""
 
     def __getitem__(self, name: str) -> Any:
         param = super().__getitem__(name)
         if not torch.compiler.is_compiling() and issubclass(type(param), FetchOnUse):
             slot = registry.slot_of(param)
-            registry.fetcher_of(slot).named(slot.chunk)
+            registry.fetcher_of(slot).looked_up(slot.chunk)
         return param
 
 
 class _HookedCall:
     """Wraps what ``module.compile()`` made, since that swallows the module's own hooks."""
 
-    def __init__(self, scope: _FetchHook, call: Callable[..., Any]) -> None:
-        self._scope, self._call = scope, call
+    def __init__(self, hook: _FetchHook, call: Callable[..., Any]) -> None:
+        self._hook, self.call = hook, call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            self._scope.enter(None, args)
-            return self._call(*args, **kwargs)
+            self._hook.enter(None, args)
+            return self.call(*args, **kwargs)
         finally:
-            self._scope.leave()
+            self._hook.leave()
 
 
 class ModuleHooks:
-    """All scopes of one model. It is also the root's first pre-hook."""
+    """All fetch hooks of one model. It is also the root's first pre-hook."""
 
     def __init__(self, engine: Engine, model: nn.Module) -> None:
         self.engine = engine
         self._hooks = weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]()
         self._compiled = weakref.WeakSet[nn.Module]()
+        self.hook_modules(model)
+
+    def hook_modules(self, model: nn.Module) -> None:
+        """Hook the modules whose weights may need a fetch. Call it again if more come to."""
+        for hook_handle in (each for handles in self._hooks.values() for each in handles):
+            hook_handle.remove()
+        self._hooks.clear()
+        self._compiled.clear()
         for module in model.modules():
-            scope = _FetchHook(engine, module, compiled=False)
-            # The root's scope covers views such as ``child.weight.T`` in any parent's code.
-            scope.is_root = module is model
-            if scope.needed():
-                internals.retype_parameter_table(module, _FetchingTable)
-            if scope.needed() or scope.is_root:
-                self._hooks[module] = scope.install(module)
-        self._fetches = bool(_chunks_of(engine, model.parameters()))
-        internals.add_first_pre_hook(model, self, with_kwargs=True)
+            if isinstance(call := internals.compiled_call(module), _HookedCall):
+                internals.set_compiled_call(module, call.call)
+            hook = _FetchHook(self.engine, module, compiled=False)
+            # The root's hook covers views such as ``child.weight.T`` in any parent's code.
+            hook.is_root = module is model
+            if hook.needed():
+                internals.retype_parameter_table(module, _FetchingParameters)
+            if hook.needed() or hook.is_root:
+                self._hooks[module] = hook.install(module)
+        self._hooks[model].append(internals.add_first_pre_hook(model, self, with_kwargs=True))
+        self._fetches = bool(_chunks_of(self.engine, model.parameters()))
         self._find_compiled(model)
 
     def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -139,13 +152,14 @@ class ModuleHooks:
 
     def _begin(self, model: nn.Module, inputs: list[Tensor], caller: FrameType | None) -> None:
         engine = self.engine
+        engine.phases.check(Phase.FORWARD, "forward")
         if self._fetches:
             self._find_compiled(model)
         if internals.backward_id() < 0:
             engine.param_fetcher.call_stack.close_abandoned(caller)
             engine.grad_reducer.retire_all()  # Their memory is wanted for activations now.
             if engine.replanner is not None and torch.is_grad_enabled():
-                engine.replanner.before_forward(engine, inputs)
+                engine.replanner.before_forward(inputs)
 
     def _find_compiled(self, parent: nn.Module) -> None:
         """Move the hooks of each compiled block to its outside, where they break no graph."""
@@ -167,10 +181,14 @@ class ModuleHooks:
         return _FetchHook(self.engine, block, compiled=True)
 
 
+def module_hooks_of(model: nn.Module) -> ModuleHooks:
+    return next(h for h in internals.forward_pre_hooks(model) if isinstance(h, ModuleHooks))
+
+
 @contextmanager
 def forward_without_call(model: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
     """Treat the block as a forward of ``model``, for frameworks that bypass its ``__call__``."""
-    hooks = next(h for h in internals.forward_pre_hooks(model) if isinstance(h, ModuleHooks))
+    hooks = module_hooks_of(model)
     hooks(model, args, kwargs)
     with saving_weights(hooks.engine.param_fetcher.has_streamed_chunks):
         yield

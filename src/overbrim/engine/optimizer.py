@@ -91,7 +91,19 @@ class PreparedOptimizer(Optimizer):
         return loss
 
     def backward(self, loss: Tensor, **options: Any) -> None:
-        """``loss.backward()``, with the loss scale that fp16 needs."""
+        """Run ``loss.backward()`` with the loss scale, which ``precision="fp16"`` requires.
+
+        Args:
+            loss: A scalar that has a graph.
+            **options: Passed on to ``Tensor.backward``, such as ``retain_graph``.
+
+        Raises:
+            RankFailure: Another rank died or stalled.
+
+        Example:
+            >>> optimizer.backward(model(**batch).loss)
+            >>> optimizer.step()
+        """
         engine = self.optimizer_step.engine
         with engine.grad_hooks.scaled():
             (loss if engine.scale is None else loss.float() * engine.scale.value).backward(
@@ -173,7 +185,7 @@ def _step_for_scheduler(optimizer: Optimizer) -> Callable[..., Any]:
     return step
 
 
-def _refuse_strangers(optimizer: Optimizer, *_: Any) -> None:
+def _refuse_unprepared(optimizer: Optimizer, *_: Any) -> None:
     if isinstance(optimizer, PreparedOptimizer) or not registry.by_param:
         return
     # A parameter added to a sharded model is not averaged, so its ranks would drift apart.
@@ -195,5 +207,5 @@ def _refuse_strangers(optimizer: Optimizer, *_: Any) -> None:
 
 
 @functools.cache
-def watch_other_optimizers() -> None:
-    internals.register_optimizer_step_pre_hook(_refuse_strangers)
+def refuse_unprepared_optimizers() -> None:
+    internals.register_optimizer_step_pre_hook(_refuse_unprepared)

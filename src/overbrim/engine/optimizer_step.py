@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.engine.engine import Engine
+from overbrim.engine.phase import Phase
 from overbrim.errors import DiskError, DoesNotFit, InvalidInput, Unsupported
+from overbrim.memory.thread_pool import ThreadPool
 from overbrim.optim.adam import FusedAdamUpdater
-from overbrim.optim.host_update import Workers
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.moments import MOMENTS, scale_numel
 from overbrim.optim.state_size import state_size
@@ -26,15 +27,17 @@ from overbrim.platform.torch_private import internals
 
 
 class OptimizerStep:
+    """Used by the thread that runs the model. Updates on the host and on disk outlast ``step``."""
+
     def __init__(
         self,
         engine: Engine,
         optimizer: Optimizer,
         chunks: Sequence[Chunk],
-        workers: Workers,
+        threads: ThreadPool,
         moments: str = "fp32",
     ) -> None:
-        self.engine, self.moments, self._workers = engine, moments, workers
+        self.engine, self.moments, self._threads = engine, moments, threads
         self._chunks, self.slots = chunks, [slot for chunk in chunks for slot in chunk.slots]
         self.reset(optimizer)
 
@@ -42,13 +45,13 @@ class OptimizerStep:
         """Drop all state, and update by the rule of ``optimizer`` from now on."""
         engine, chunks, moments = self.engine, self._chunks, self.moments
         self._rule = StockRule(optimizer)
-        tuned = [chunk for chunk in chunks if has_fused_kernel(optimizer, chunk.dtype)]
+        fused = [chunk for chunk in chunks if has_fused_kernel(optimizer, chunk.dtype)]
         whole_on = None if is_elementwise(optimizer) else engine.device.where
         self._updaters: dict[Chunk, Updater] = dict.fromkeys(
             chunks, StockUpdater(self._rule, whole_on)
         )
-        adam = FusedAdamUpdater(tuned, self._workers, engine.grad_reducer.gpu_assist, moments)
-        self._updaters |= dict.fromkeys(tuned, adam)
+        adam = FusedAdamUpdater(fused, self._threads, engine.grad_reducer.gpu_assist, moments)
+        self._updaters |= dict.fromkeys(fused, adam)
         sizes = {f: state_size(optimizer, f, moments) for f in {c.format for c in chunks}}
         self.state_bytes = {c: c.shard_numel * sizes[c.format].itemsize for c in chunks}
         for chunk, nbytes in self.state_bytes.items():
@@ -67,7 +70,8 @@ class OptimizerStep:
         with internals.plain_torch():
             self._check_membership(param_groups)
             engine.grad_store.reconcile()
-        with engine.at_rest("optimizer.step"), engine.grad_store.settled("optimizer.step"):
+        with engine.at_rest("optimizer.step", phase=Phase.STEP):
+            engine.grad_store.settle_in_barrier()
             slots = [slot for slot in self.slots if id(slot.param) in groups]
             scales, broken = engine.grad_store.for_update(slots)
             engine.param_fetcher.end_step()
@@ -75,7 +79,7 @@ class OptimizerStep:
             if self._skip([slot.name for slot in broken] + self._broken_locals(locals_)):
                 return
             if engine.replanner is not None:
-                engine.replanner.before_update(engine)
+                engine.replanner.before_update()
             engine.device.synchronize()
             engine.grad_reducer.gpu_assist.allowance_bytes = engine.grad_reducer.transit_bytes
             jobs = [
@@ -163,8 +167,8 @@ class OptimizerStep:
     def check_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
         """Refuse state that this optimizer could not have made for this parameter."""
         slot = self.engine.slots.get(id(param))
-        tuned = slot is not None and isinstance(self._updaters.get(slot.chunk), FusedAdamUpdater)
-        keys = {"step", *MOMENTS} if tuned else set()
+        fused = slot is not None and isinstance(self._updaters.get(slot.chunk), FusedAdamUpdater)
+        keys = {"step", *MOMENTS} if fused else set()
         shapes = (value.shape for value in state.values() if isinstance(value, Tensor))
         fits = all(
             len(shape) in (0, param.dim())

@@ -52,11 +52,11 @@ class StateDictHooks:
     def _save_own(self, module: nn.Module, state: Any, prefix: str, keep_vars: bool) -> None:
         engine = self._engine
         stock = type(module)._save_to_state_dict is nn.Module._save_to_state_dict
-        engine.param_fetcher.listing = stock
+        engine.param_fetcher.in_state_dict = stock
         try:
             type(module)._save_to_state_dict(module, state, prefix, keep_vars)
         finally:
-            engine.param_fetcher.listing = False
+            engine.param_fetcher.in_state_dict = False
         if keep_vars:
             return
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):

@@ -1,4 +1,4 @@
-"""Passing device buffers, and the order in which others give way for them."""
+"""Temporary device buffers for whole weights and for gradients, kept within the budget."""
 
 from __future__ import annotations
 
@@ -11,12 +11,17 @@ from torch import Tensor
 
 from overbrim.config import format_size
 from overbrim.memory.tiers import Tiers
-from overbrim.profiling.timeline import Timeline
 
 
 class BufferPool:
-    def __init__(self, tiers: Tiers, timeline: Timeline) -> None:
-        self.tiers, self.timeline = tiers, timeline
+    """When the ledger is full, it waits for gradient transfers first, and then evicts weights.
+
+    The thread that runs the model uses it, on the compute stream. The memory itself comes from,
+    and goes back to, the device's caching allocator, which all models share.
+    """
+
+    def __init__(self, tiers: Tiers) -> None:
+        self.tiers = tiers
         self._reclaimers: list[weakref.WeakMethod[Callable[[], bool]]] = []
         self._warned = False
 
@@ -24,7 +29,7 @@ class BufferPool:
         """Each frees one buffer if it can, and says so. The cheapest comes first."""
         self._reclaimers = [weakref.WeakMethod(reclaimer) for reclaimer in reclaimers]
 
-    def make(self, nbytes: int, purpose: object) -> None:
+    def _make_room(self, nbytes: int, purpose: object) -> None:
         ledger = self.tiers.on_device
         while not ledger.fits(nbytes):
             reclaimers = (reference() for reference in self._reclaimers)
@@ -34,16 +39,17 @@ class BufferPool:
                 return
 
     def borrow(self, numel: int, dtype: torch.dtype, purpose: object) -> Tensor:
-        self.make(numel * dtype.itemsize, purpose)
+        self._make_room(numel * dtype.itemsize, purpose)
         return self.tiers.borrow(numel, dtype, overdraw=True)
 
     def _warn(self, nbytes: int, purpose: object) -> None:
         if not self._warned:
             self._warned = True
             ledger = self.tiers.on_device
+            budget = format_size(ledger.used_bytes + ledger.free_bytes)
             warnings.warn(
                 f"Model state needs {format_size(ledger.used_bytes + nbytes)} of the device for "
-                f"{purpose}, over its budget of {format_size(ledger.budget_bytes)}. The program "
+                f"{purpose}, over its budget of {budget}. The program "
                 "holds views of many streamed weights at once (p.data, p.detach(), or a large "
                 "compiled block). Clone or drop them, or raise device_memory.",
                 stacklevel=2,

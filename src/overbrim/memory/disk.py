@@ -16,9 +16,9 @@ from torch import Tensor
 
 from overbrim.memory.diskfile import DiskFile, Extent
 from overbrim.memory.host import host_pages
-from overbrim.memory.thread_pool import Crew, ThreadStream, await_result
+from overbrim.memory.runtime import Runtime
+from overbrim.memory.thread_pool import ThreadStream, await_result
 from overbrim.planner.spill import PAGE_BYTES, slabs, whole_pages
-from overbrim.platform.devices import Device
 from overbrim.platform.torch_private import internals
 
 # Smaller than a slab, so that several threads share a chunk that something is waiting for.
@@ -49,16 +49,21 @@ class DiskArray:
 
 
 class Disk:
-    """Calls that write the same page, or one that another call reads, must not overlap."""
+    """One model's file, and the pinned slabs through which it is read and written.
 
-    def __init__(self, file: DiskFile, staging_bytes: int, device: Device) -> None:
+    Any thread may call it, and the runtime's disk threads do the work, thread n in slab n. Calls
+    that write the same page, or one that another call reads, must not overlap.
+    """
+
+    def __init__(self, file: DiskFile, staging_bytes: int, runtime: Runtime) -> None:
+        device = runtime.device
         self.file, self._device, self._copies = file, device, device.new_stream()
         count, self._slab_bytes = slabs(staging_bytes)
         with internals.plain_torch():  # The threads could not write to inference tensors.
             self._slabs = host_pages(count * self._slab_bytes, device.where).chunk(count)
-        self._crew = Crew("overbrim-disk", count, device)
-        self.upload = ThreadStream("overbrim-disk-up", device)
-        self.download = ThreadStream("overbrim-disk-down", device)
+        self._threads = runtime.thread_pool("disk", count)
+        self.upload = ThreadStream(runtime.thread_pool("disk-upload", 1), device)
+        self.download = ThreadStream(runtime.thread_pool("disk-download", 1), device)
 
     def zeros(self, numel: int, dtype: torch.dtype) -> DiskArray:
         extents, used_bytes = self.file.take(numel * dtype.itemsize)
@@ -133,7 +138,7 @@ class Disk:
             for write in writes:
                 write(writing=True)
 
-        return self._crew.start(task, len(starts), urgent=False)
+        return self._threads.submit(task, len(starts))
 
     def drain_transfers(self) -> None:
         self.upload.drain()
@@ -155,11 +160,11 @@ class Disk:
             nbytes = min(step, whole_pages(stop) - firsts[number])
             visit(self._slabs[thread][:nbytes], firsts[number])
 
-        await_result(self._crew.start(task, len(firsts), urgent=True))
+        await_result(self._threads.submit(task, len(firsts), urgent=True))
 
     def _copy(self, into: Tensor, source: Tensor) -> None:
         def work() -> None:
-            if into.is_cpu and source.is_cpu:  # torch would start a team for each thread.
+            if into.is_cpu and source.is_cpu:  # torch would start OpenMP threads for each of ours.
                 np.copyto(into.numpy(), source.numpy())
             else:
                 into.copy_(source, non_blocking=True)

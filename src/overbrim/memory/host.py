@@ -22,12 +22,12 @@ _M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES = -3, 128 << 10
 _staggers = itertools.cycle(range(0, 7 * 21248, 21248))
 
 
-class _Mapping(mmap.mmap):
+class Mapping(mmap.mmap):
     """Lives as long as any tensor on it, and unpins itself before it is unmapped."""
 
     pinned: tuple[int, int, torch.device] | None = None
 
-    def lock(self, buffer: Tensor, device: torch.device) -> None:
+    def pin(self, buffer: Tensor, device: torch.device) -> None:
         status = torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _PORTABLE)
         if int(status) != 0:
             with contextlib.suppress(RuntimeError):  # Or the user's next kernel would report it.
@@ -38,7 +38,7 @@ class _Mapping(mmap.mmap):
             )
         self.pinned = buffer.data_ptr(), os.getpid(), device
 
-    def unlock(self) -> None:
+    def unpin(self) -> None:
         if self.pinned is not None and self.pinned[1] == os.getpid():
             address, _, device = self.pinned
             # CUDA may be gone at exit, and then the pages are free anyway.
@@ -48,10 +48,10 @@ class _Mapping(mmap.mmap):
             self.pinned = None
 
     def __del__(self) -> None:
-        self.unlock()
+        self.unpin()
 
 
-_mappings = weakref.WeakValueDictionary[int, _Mapping]()  # by the address of their buffer
+_mappings = weakref.WeakValueDictionary[int, Mapping]()  # by the address of their buffer
 
 
 def host_zeros(numel: int, dtype: torch.dtype, pin_for: torch.device | None = None) -> Tensor:
@@ -68,31 +68,9 @@ def host_pages(nbytes: int, pin_for: torch.device) -> Tensor:
     return _mapped(nbytes, torch.uint8, pin_for, 0)
 
 
-class OptionalPinning:
-    """Buffers that are page-locked after they were made, and could do without."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._locked = device, weakref.WeakSet[_Mapping]()
-
-    def add(self, part: Tensor) -> bool:
-        """Lock the whole buffer that this is part of, if possible. Nothing may be writing it."""
-        if self._device.type != "cuda":
-            return True
-        storage = part.untyped_storage()
-        if (mapping := _mappings.get(storage.data_ptr())) is None:
-            return False
-        if mapping.pinned is None:
-            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-            try:
-                mapping.lock(whole.bitwise_or_(0), self._device)  # That faults its pages in.
-            except DoesNotFit:
-                return False
-            self._locked.add(mapping)
-        return True
-
-    def release(self) -> None:
-        while self._locked:
-            self._locked.pop().unlock()
+def mapping_of(storage: torch.UntypedStorage) -> Mapping | None:
+    """Return the mapping behind a buffer of this module, unless it is too small to have one."""
+    return _mappings.get(storage.data_ptr())
 
 
 def keep_heap_small() -> None:
@@ -109,7 +87,7 @@ def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagge
     nbytes = numel * dtype.itemsize
     # The slack is address space only: it lets the buffer start near a huge page.
     slack = _HUGE_PAGE_BYTES if nbytes >= _HUGE_PAGE_BYTES else 0
-    mapping = _Mapping(-1, nbytes + 2 * slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    mapping = Mapping(-1, nbytes + 2 * slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # A forked data loader must not share these pages, or each update would copy them.
     for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
         with contextlib.suppress(AttributeError, OSError):
@@ -120,7 +98,7 @@ def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagge
     _mappings[buffer.data_ptr()] = mapping
     if pin_for is not None and pin_for.type == "cuda":
         buffer.zero_()  # Many threads fault pages in far faster than the driver does.
-        mapping.lock(buffer, pin_for)
+        mapping.pin(buffer, pin_for)
     elif slack:  # The last huge page would be resident whole, however little of it is used.
         with contextlib.suppress(AttributeError, OSError):
             mapping.madvise(

@@ -1,7 +1,7 @@
-"""Threads for work that waits on a disk.
+"""The thread pool for host updates and disk transfers, and a stream that runs on one thread.
 
-They are daemons, unlike an executor's: a rank whose program has ended may still have to serve the
-others, and an exit must not wait for the rest of an update.
+It returns ``concurrent.futures`` futures, but is no executor. An executor has no priorities, and
+refuses work once the main thread has ended, when a rank may still have to serve the others.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ _EXIT_SECONDS = 5.0
 Task = Callable[[int, int], object]
 
 
-class Tasks:
-    """Their one future ends only with the last, so that none still uses the caller's memory."""
+class TaskGroup:
+    """Tasks with one future. It ends with the last, so that none still uses the caller's memory."""
 
     def __init__(self, count: int) -> None:
         self.future: Future[None] = Future()
@@ -44,7 +44,7 @@ class Tasks:
             self.future.set_exception(self.error)
 
 
-class _Batch(Tasks):
+class _Batch(TaskGroup):
     def __init__(self, task: Task, count: int) -> None:
         super().__init__(count)
         self._task, self._begun = task, itertools.count()
@@ -58,13 +58,17 @@ class _Batch(Tasks):
         self.finish_one()
 
 
-class _Shift:
-    """What the threads share. It takes no lock, since a finalizer may end it at any moment."""
+class _TaskQueue:
+    """What a pool's threads share. It takes no lock, since a finalizer may close it at any moment.
+
+    ``tokens`` holds a True for each entry of ``urgent`` and ``normal``, and a False ends a thread.
+    """
 
     def __init__(self, name: str, count: int, device: Device) -> None:
-        self.urgent, self.patient = deque[_Batch](), deque[_Batch]()
-        self.calls = SimpleQueue[bool]()  # one for each task, and a False to end a thread
-        self.over, self.pid = False, os.getpid()
+        self.urgent, self.normal = deque[_Batch](), deque[_Batch]()
+        self.tokens = SimpleQueue[bool]()
+        self.closed, self.pid = False, os.getpid()
+        self.must_finish: Future[None] | None = None  # the latest batch that an exit waits for
         self.threads = [
             threading.Thread(target=self._serve, args=(number, device), name=name, daemon=True)
             for number in range(count)
@@ -75,50 +79,56 @@ class _Shift:
     def _serve(self, number: int, device: Device) -> None:
         device.bind_thread()
         with internals.plain_torch():
-            while self.calls.get():
+            while self.tokens.get():
                 self._run_one(number)
 
     def _run_one(self, number: int) -> None:
         try:
             batch = self.urgent.popleft()
         except IndexError:
-            batch = self.patient.popleft()
-        if self.over:
+            batch = self.normal.popleft()
+        if self.closed:
             batch.error = batch.error or _too_late()
         batch.run_next(number)
 
-    def end(self) -> None:
-        self.over = True
+    def close(self) -> None:
+        self.closed = True
         for _ in self.threads:
-            self.calls.put(False)
+            self.tokens.put(False)
 
 
 def _too_late() -> Unsupported:
     return Unsupported(
-        "State on disk cannot be used from a forked process, or once Python is shutting down. "
-        "Use the model in the process that prepared it."
+        "State on the host or on disk cannot be used from a forked process, or once Python is "
+        "shutting down. Use the model in the process that prepared it."
     )
 
 
-_shifts = weakref.WeakSet[_Shift]()
+_queues = weakref.WeakSet[_TaskQueue]()
 
 
-class Crew:
+class ThreadPool:
+    """Daemon threads that run numbered tasks. Any thread may submit. They end with this object."""
+
     def __init__(self, name: str, threads: int, device: Device) -> None:
-        self._shift = _Shift(name, threads, device)
-        _shifts.add(self._shift)
-        weakref.finalize(self, self._shift.end).atexit = False
+        self.threads, self._queue = threads, _TaskQueue(name, threads, device)
+        _queues.add(self._queue)
+        weakref.finalize(self, self._queue.close).atexit = False
 
-    def start(self, task: Task, count: int, *, urgent: bool) -> Future[None]:
+    def submit(
+        self, task: Task, count: int, *, urgent: bool = False, finish_at_exit: bool = False
+    ) -> Future[None]:
         """Queue ``count`` tasks, to be begun in order. Urgent ones pass all the others."""
-        shift, batch = self._shift, _Batch(task, count)
-        if shift.over or shift.pid != os.getpid():
+        queue, batch = self._queue, _Batch(task, count)
+        if queue.closed or queue.pid != os.getpid():
             raise _too_late()
         if not count:
             batch.future.set_result(None)
-        queuing = map((shift.urgent if urgent else shift.patient).append, [batch] * count)
-        # In one call that runs no bytecode, so that Ctrl-C cannot leave a task unannounced.
-        deque(itertools.chain(queuing, map(shift.calls.put, [True] * count)), maxlen=0)
+        queuing = map((queue.urgent if urgent else queue.normal).append, [batch] * count)
+        # In one call that runs no bytecode, so that Ctrl-C cannot leave a task without its token.
+        deque(itertools.chain(queuing, map(queue.tokens.put, [True] * count)), maxlen=0)
+        if finish_at_exit and count:
+            queue.must_finish = batch.future
         return batch.future
 
 
@@ -145,8 +155,9 @@ class _FutureEvent(Event):
 class ThreadStream(Stream):
     """A side stream with a thread of its own, whose work may therefore block."""
 
-    def __init__(self, name: str, device: Device) -> None:
-        self._crew, self._stream = Crew(name, 1, device), device.new_stream()
+    def __init__(self, thread: ThreadPool, device: Device) -> None:
+        assert thread.threads == 1, "or the work would not run in order"
+        self._thread, self._stream = thread, device.new_stream()
         self._last: _FutureEvent | None = None
 
     def run(
@@ -157,7 +168,7 @@ class ThreadStream(Stream):
         def task(*_: int) -> None:
             self._stream.run(work, events).synchronize()
 
-        self._last = _FutureEvent(self._crew.start(task, 1, urgent=False))
+        self._last = _FutureEvent(self._thread.submit(task, 1))
         return self._last
 
     def record_event(self) -> Event:
@@ -170,11 +181,12 @@ class ThreadStream(Stream):
 
 
 @atexit.register
-def _end_all() -> None:
+def _close_all() -> None:
     """A daemon that is stopped inside torch aborts the process, so each finishes its task."""
-    shifts = [shift for shift in _shifts if shift.pid == os.getpid()]
+    queues = [queue for queue in _queues if queue.pid == os.getpid()]
+    wait([queue.must_finish for queue in queues if queue.must_finish is not None])
     deadline = time.monotonic() + _EXIT_SECONDS
-    for shift in shifts:
-        shift.end()
-    for thread in (thread for shift in shifts for thread in shift.threads):
+    for queue in queues:
+        queue.close()
+    for thread in (thread for queue in queues for thread in queue.threads):
         thread.join(max(0.0, deadline - time.monotonic()))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,17 +12,28 @@ from overbrim.memory.disk import Disk
 from overbrim.memory.diskfile import DiskFile
 from overbrim.memory.host import host_zeros, keep_heap_small
 from overbrim.memory.ledger import Ledger
+from overbrim.memory.runtime import Runtime
 from overbrim.placement import Plan, Tier
-from overbrim.platform.devices import Device
+
+
+class Budget(NamedTuple):
+    nbytes: int
+    stated_bytes: int | None = None  # the size in ``Config``, or None for the machine's
 
 
 class Tiers:
+    """One model's part of a runtime: its ledgers, its file and its view of the device.
+
+    Only the thread that runs the model allocates, and on the compute stream.
+    """
+
     def __init__(
-        self, device: Device, device_bytes: int, host_bytes: int, file: DiskFile | None = None
+        self, runtime: Runtime, device: Budget, host: Budget, file: DiskFile | None = None
     ) -> None:
-        self.device, self._file = device, file
-        self.on_device = Ledger(device_bytes)
-        self.on_host = Ledger(host_bytes)
+        self.runtime, self._file = runtime, file
+        self.device = runtime.device.with_own_collective_stream()
+        self.on_device = Ledger(device.nbytes, runtime.on_device, device.stated_bytes)
+        self.on_host = Ledger(host.nbytes, runtime.on_host, host.stated_bytes)
         self.on_disk = Ledger(0 if file is None else file.limit_bytes)
         self._disk: Disk | None = None
         self.staging_bytes = 0
@@ -30,6 +43,15 @@ class Tiers:
         assert self._disk is not None, "no plan has used the disk"
         return self._disk
 
+    def claim(self, plan: Plan) -> None:
+        """Keep a plan's bytes from the models that share the budgets."""
+        self.on_device.planned_bytes = plan.device_bytes
+        self.on_host.planned_bytes = plan.host_bytes
+
+    def leave_budgets(self) -> None:
+        self.on_device.close()
+        self.on_host.close()
+
     def open_disk(self, plan: Plan) -> None:
         """Make room for what a plan puts on disk. Its threads and their memory then stay."""
         if not plan.disk_bytes:
@@ -38,7 +60,7 @@ class Tiers:
         self._file.reserve(plan.disk_bytes)
         if self._disk is None:
             keep_heap_small()
-            self._disk = Disk(self._file, plan.staging_bytes, self.device)
+            self._disk = Disk(self._file, plan.staging_bytes, self.runtime)
             self.staging_bytes = plan.staging_bytes
             self.on_host.charge(plan.staging_bytes, overdraw=True)
 
@@ -56,7 +78,7 @@ class Tiers:
         return self.on_device if tier is Tier.DEVICE else self.on_host
 
     def zeros(self, tier: Tier, numel: int, dtype: torch.dtype, *, pinned: bool = False) -> Array:
-        """Allocate lasting state. Only what ``travels`` to or from the device is pinned."""
+        """Allocate lasting state. Pin only what is copied to or from the device."""
         self.ledger(tier).charge(numel * dtype.itemsize)
         return self.uncharged_zeros(tier, numel, dtype, pinned=pinned)
 
@@ -71,13 +93,13 @@ class Tiers:
         return host_zeros(numel, dtype, self.device.where if pinned else None)
 
     def borrow(self, numel: int, dtype: torch.dtype, *, overdraw: bool = False) -> Tensor:
-        """Allocate a passing device buffer."""
+        """Allocate a temporary device buffer."""
         # Allocate first: running out of memory must leave the ledger right.
         buffer = self.device.empty(numel, dtype)
         self.on_device.charge(buffer.nbytes, overdraw=overdraw)
         return buffer
 
     def give_back(self, buffer: Tensor) -> None:
-        """The compute stream must already wait for every lane that used ``buffer``."""
+        """The compute stream must already wait for every stream that used ``buffer``."""
         self.on_device.release(buffer.nbytes)
         self.device.retire(buffer)

@@ -1,4 +1,4 @@
-"""The tuned path: Adam and AdamW in one pass over the state, wherever it lives."""
+"""The fused path: Adam and AdamW in one pass over the state, wherever it lives."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from overbrim.errors import InvalidInput, Unsupported
 from overbrim.kernels import kernels_for
 from overbrim.kernels.coefficients import AdamCoefficients, adam_coefficients
 from overbrim.memory.arrays import in_memory, shifted
+from overbrim.memory.thread_pool import ThreadPool
 from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
-from overbrim.optim.host_update import Work, Workers
+from overbrim.optim.host_update import HostUpdate, start_updates
 from overbrim.optim.moments import MOMENTS, Moments
 from overbrim.optim.updater import SlotState, UpdateJob
 from overbrim.placement import Tier
 
-# The workers begin on the first few while the rest are being made ready.
+# The threads begin on the first few while the rest are being made ready.
 _RUNS_IN_A_BATCH = 8
 
 
@@ -35,10 +36,16 @@ class _Run(NamedTuple):
 
 
 class FusedAdamUpdater:
+    """The thread that calls ``step()`` counts the steps. A shard's ``updates`` guard its arrays."""
+
     def __init__(
-        self, chunks: Sequence[Chunk], workers: Workers, gpu_assist: GpuAssistedUpdate, moments: str
+        self,
+        chunks: Sequence[Chunk],
+        threads: ThreadPool,
+        gpu_assist: GpuAssistedUpdate,
+        moments: str,
     ) -> None:
-        self._workers, self._gpu_assist = workers, gpu_assist
+        self._threads, self._gpu_assist = threads, gpu_assist
         self._moments = {chunk: Moments(chunk, moments) for chunk in chunks}
         self._steps: dict[Slot, int] = {}
 
@@ -48,7 +55,7 @@ class FusedAdamUpdater:
             raise Unsupported("amsgrad was turned on after prepare. Turn it on before prepare.")
         # The slowest tier is the critical path, so its work starts first.
         for tier in (Tier.DISK, Tier.HOST, Tier.DEVICE):
-            works: dict[Work, Shard] = {}
+            updates: dict[HostUpdate, Shard] = {}
             here = (job for job in jobs if job.slot.chunk.shard.tier is tier)
             for chunk, chunk_jobs in groupby(here, lambda job: job.slot.chunk):
                 chunk.shard.wait_for_update()
@@ -56,24 +63,24 @@ class FusedAdamUpdater:
                 if tier is Tier.DISK:
                     self._step_on_disk(chunk, runs)
                     continue
-                works |= dict.fromkeys(self._step_in_memory(chunk, runs), chunk.shard)
-                if len(works) >= _RUNS_IN_A_BATCH:
-                    self._start(works)
-            self._start(works)
+                updates |= dict.fromkeys(self._step_in_memory(chunk, runs), chunk.shard)
+                if len(updates) >= _RUNS_IN_A_BATCH:
+                    self._start(updates)
+            self._start(updates)
         for job in jobs:
             if job.slot.chunk.shard.tier is Tier.DEVICE:
                 job.slot.chunk.shard.wait_for_update()
 
-    def _start(self, works: dict[Work, Shard]) -> None:
-        tasks = self._workers.start(list(works))
-        for work, shard in works.items():
-            shard.updates.append(work.future)
-        if any(work.detour for work in works):
-            self._gpu_assist.join(tasks)
-        works.clear()
+    def _start(self, updates: dict[HostUpdate, Shard]) -> None:
+        queue = start_updates(self._threads, list(updates))
+        for update, shard in updates.items():
+            shard.updates.append(update.future)
+        if any(update.gpu_kernel for update in updates):
+            self._gpu_assist.join(queue)
+        updates.clear()
 
-    def _step_in_memory(self, chunk: Chunk, runs: list[_Run]) -> Iterator[Work]:
-        """Launch what is on a GPU, and yield what is left for the workers."""
+    def _step_in_memory(self, chunk: Chunk, runs: list[_Run]) -> Iterator[HostUpdate]:
+        """Launch what is on a GPU, and yield what is left for the host threads."""
         shard, moments = chunk.shard, self._moments[chunk]
         stored = shard.weights, shard.remainder, shard.grad, *moments.stored()
         weights = in_memory(shard.weights)
@@ -84,8 +91,10 @@ class FusedAdamUpdater:
                 kernels_for(weights).adam(*tensors, coefficients, blocks)
             else:
                 kernel = kernels_for(weights).bound_adam(*tensors, coefficients, blocks)
-                detour = self._gpu_assist.detour(tensors, coefficients, blocks)
-                yield Work(kernel, part.stop - part.start + (blocks.lead if blocks else 0), detour)
+                gpu_kernel = self._gpu_assist.gpu_kernel(tensors, coefficients, blocks)
+                yield HostUpdate(
+                    kernel, part.stop - part.start + (blocks.lead if blocks else 0), gpu_kernel
+                )
 
     def _step_on_disk(self, chunk: Chunk, runs: list[_Run]) -> None:
         shard, moments = chunk.shard, self._moments[chunk]

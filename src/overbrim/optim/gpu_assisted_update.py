@@ -7,7 +7,7 @@ kernels round alike, so it makes no difference which one takes a slice.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from queue import SimpleQueue
@@ -18,21 +18,20 @@ from torch import Tensor
 from overbrim.kernels import kernels_for
 from overbrim.kernels.codes import Blocks
 from overbrim.kernels.coefficients import AdamCoefficients
-from overbrim.memory.host import OptionalPinning
-from overbrim.memory.thread_pool import Crew
+from overbrim.memory.thread_pool import ThreadPool
 from overbrim.memory.tiers import Tiers
 from overbrim.optim import host_update
-from overbrim.optim.host_update import Detour, Work
+from overbrim.optim.host_update import GpuKernel, SliceQueue
 from overbrim.platform.devices import Device, Event, Stream
 
 # One slice goes up while another comes down. More would only hold up the weights behind them.
-_STATIONS = 2
+_STREAMS = 2
 _MOST_ITEMSIZE, _ALIGNMENT, _ARRAYS = 16, 256, 6
 # Less is done sooner on the host than it could be sent.
 _LEAST_NUMEL = 1 << 21
 
 
-def has_a_link(device: Device) -> bool:
+def is_gpu(device: Device) -> bool:
     return device.where.type == "cuda"
 
 
@@ -41,49 +40,52 @@ def _buffer_bytes() -> int:
 
 
 class GpuAssistedUpdate:
-    """Its buffers take the room of gradients in transit, of which there are none until backward."""
+    """Its buffers use the budget of gradients in transit, of which there are none until backward.
+
+    The thread that runs the model calls it. From ``join`` until ``close``, two pool threads copy
+    and update slices, each on a stream of its own, and finish each slice before they report it.
+    """
 
     def __init__(self, tiers: Tiers, *, alone: bool) -> None:
         self._tiers, self._device = tiers, tiers.device
         # With several ranks, a slice could queue behind a collective that is waiting for it.
-        self._usable = alone and has_a_link(tiers.device)
+        self._usable = alone and is_gpu(tiers.device)
         self.allowance_bytes = 0
-        self._pins = OptionalPinning(tiers.device.where)
-        self._crew: Crew | None = None
+        self._threads: ThreadPool | None = None
         self._streams: list[Stream] = []
-        self._stations: _Stations | None = None
-        self._shifts: list[Future[None]] = []
+        self._pipeline: _Pipeline | None = None
+        self._running: list[Future[None]] = []
 
-    def detour(
+    def gpu_kernel(
         self,
         tensors: Sequence[Tensor | None],
         coefficients: AdamCoefficients,
         blocks: Blocks | None,
-    ) -> Detour | None:
+    ) -> GpuKernel | None:
         """Return a way to step these host tensors on the GPU. Nothing may be using them now."""
         present = [tensor for tensor in tensors if tensor is not None]
         worthwhile = len(present[0]) >= _LEAST_NUMEL and self.allowance_bytes >= _buffer_bytes()
         if not (self._usable and worthwhile):
             return None
-        if not all(map(self._pins.add, present)):
+        if not all(self._tiers.runtime.pinned.pin_in_place(tensor, self) for tensor in present):
             self._usable = False
             return None
         return partial(_step_in_buffer, tensors, coefficients, blocks)
 
-    def join(self, tasks: Iterator[tuple[Work, int]]) -> None:
-        """Take a share of tasks that the workers have been given."""
-        if self._crew is None:
-            self._streams = [self._device.new_stream() for _ in range(_STATIONS)]
-            self._crew = Crew("overbrim-relay", _STATIONS, self._device)
-        if self._stations is None:
-            self._stations = _Stations(self._streams, self._borrow(), self._device.record_event())
-        serve = partial(self._stations.serve, tasks)
-        self._shifts.append(self._crew.start(serve, len(self._stations.buffers), urgent=False))
+    def join(self, queue: SliceQueue) -> None:
+        """Take a share of the slices that the host's threads have been given."""
+        if self._threads is None:
+            self._streams = [self._device.new_stream() for _ in range(_STREAMS)]
+            self._threads = self._tiers.runtime.thread_pool("gpu-update", _STREAMS)
+        if self._pipeline is None:
+            self._pipeline = _Pipeline(self._streams, self._borrow(), self._device.record_event())
+        serve = partial(self._pipeline.serve, queue)
+        self._running.append(self._threads.submit(serve, len(self._pipeline.buffers)))
 
     def _borrow(self) -> list[Tensor]:
         nbytes, buffers = _buffer_bytes(), []
         with contextlib.suppress(torch.OutOfMemoryError):
-            for _ in range(min(_STATIONS, self.allowance_bytes // nbytes)):
+            for _ in range(min(_STREAMS, self.allowance_bytes // nbytes)):
                 if self._tiers.on_device.fits(nbytes):
                     buffers.append(self._tiers.borrow(nbytes, torch.uint8))
         return buffers
@@ -91,40 +93,42 @@ class GpuAssistedUpdate:
     def close(self) -> bool:
         """Leave the remaining tasks to the host. Return whether that freed any memory."""
         buffers: Sequence[Tensor] = ()
-        if self._stations is not None:
-            self._stations.closing = True
-            wait(self._shifts)
-            buffers, self._stations, self._shifts = self._stations.buffers, None, []
+        if self._pipeline is not None:
+            self._pipeline.closing = True
+            wait(self._running)
+            buffers, self._pipeline, self._running = self._pipeline.buffers, None, []
         for buffer in buffers:
             self._tiers.give_back(buffer)
         if not self._usable:  # The system limits pinning, and weights cannot do without it.
-            self._pins.release()
+            self._tiers.runtime.pinned.unpin(self)
         return bool(buffers)
 
 
-class _Stations:
-    """Each is a stream and a buffer, which one thread has at a time."""
+class _Pipeline:
+    """Pairs of a stream and a buffer. One thread has a pair at a time."""
 
     def __init__(
         self, streams: Sequence[Stream], buffers: Sequence[Tensor], allocated: Event
     ) -> None:
         self.buffers, self._allocated, self.closing = buffers, allocated, False
         self._free = SimpleQueue[tuple[Stream, Tensor]]()
-        for station in zip(streams, buffers, strict=False):
-            self._free.put(station)
+        for pair in zip(streams, buffers, strict=False):
+            self._free.put(pair)
 
-    def serve(self, tasks: Iterator[tuple[Work, int]], *_: int) -> None:
-        station = self._free.get()
+    def serve(self, queue: SliceQueue, *_: int) -> None:
+        pair = self._free.get()
         try:
-            while not self.closing and (task := next(tasks, None)):
-                work, start = task
-                work.run(start, work.detour and partial(self._run, *station, work.detour))
+            while not self.closing and (task := next(queue, None)):
+                update, start = task
+                update.run(
+                    start, update.gpu_kernel and partial(self._run, *pair, update.gpu_kernel)
+                )
         finally:
-            self._free.put(station)
+            self._free.put(pair)
 
-    def _run(self, stream: Stream, buffer: Tensor, detour: Detour, part: slice) -> None:
+    def _run(self, stream: Stream, buffer: Tensor, gpu_kernel: GpuKernel, part: slice) -> None:
         try:
-            stream.run(partial(detour, buffer, part), [self._allocated])
+            stream.run(partial(gpu_kernel, buffer, part), [self._allocated])
         finally:
             stream.synchronize()
 
@@ -138,22 +142,22 @@ def _step_in_buffer(
 ) -> None:
     if blocks is not None:
         part, blocks = blocks.within(part)
-    homes = [None if tensor is None else tensor[part] for tensor in tensors]
-    homes.append(None if blocks is None else blocks.bases)
+    on_host = [None if tensor is None else tensor[part] for tensor in tensors]
+    on_host.append(None if blocks is None else blocks.bases)
     copies: list[Tensor | None] = []
     start = 0
-    for home in homes:
-        if home is None:
+    for original in on_host:
+        if original is None:
             copies.append(None)
             continue
-        place = buffer[start : start + home.nbytes].view(home.dtype).view(home.shape)
-        copies.append(place.copy_(home, non_blocking=True))
-        start += -(-home.nbytes // _ALIGNMENT) * _ALIGNMENT
+        place = buffer[start : start + original.nbytes].view(original.dtype).view(original.shape)
+        copies.append(place.copy_(original, non_blocking=True))
+        start += -(-original.nbytes // _ALIGNMENT) * _ALIGNMENT
     *arrays, bases = copies
     if blocks is not None and bases is not None:
         blocks = blocks._replace(bases=bases)
     kernels_for(buffer).adam(*arrays, coefficients, blocks)
-    del homes[2], copies[2]  # The gradient was only read.
-    for home, copy in zip(homes, copies, strict=True):
-        if home is not None and copy is not None:
-            home.copy_(copy, non_blocking=True)
+    del on_host[2], copies[2]  # The gradient was only read.
+    for original, copy in zip(on_host, copies, strict=True):
+        if original is not None and copy is not None:
+            original.copy_(copy, non_blocking=True)

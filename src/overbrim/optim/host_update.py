@@ -1,31 +1,30 @@
-"""Threads that update host state in the background, in the order it will be needed."""
+"""Update host state on a thread pool, in the order in which it will be needed."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
-from overbrim.memory.thread_pool import Tasks
+from overbrim.memory.thread_pool import TaskGroup, ThreadPool
 
 # Small enough that all threads share one chunk, so chunks finish one after another.
 TASK_NUMEL = 1 << 22
 Kernel = Callable[[slice], None]
 # Does the same as a kernel, in a buffer on the device and on the current stream.
-Detour = Callable[[Tensor, slice], None]
+GpuKernel = Callable[[Tensor, slice], None]
 
 
-class Work(Tasks):
+class HostUpdate(TaskGroup):
     """One kernel over ``numel`` elements, in slices that any thread may take.
 
     It has one future for them all, since thousands each step would keep the collector busy.
     """
 
-    def __init__(self, kernel: Kernel, numel: int, detour: Detour | None = None) -> None:
+    def __init__(self, kernel: Kernel, numel: int, gpu_kernel: GpuKernel | None = None) -> None:
         self.starts = range(0, numel, TASK_NUMEL)
         super().__init__(len(self.starts))
-        self._kernel, self.detour = kernel, detour
+        self._kernel, self.gpu_kernel = kernel, gpu_kernel
 
     def run(self, start: int, instead: Kernel | None = None) -> None:
         try:
@@ -35,20 +34,17 @@ class Work(Tasks):
         self.finish_one()
 
 
-class Workers:
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._pool = ThreadPoolExecutor(threads, "overbrim-update")
-
-    def start(self, works: Sequence[Work]) -> Iterator[tuple[Work, int]]:
-        """Return their queue, from which other threads may take tasks too."""
-        tasks = [(work, start) for work in works for start in work.starts]
-        shared = iter(tasks)
-        for _ in range(min(self._threads, len(tasks))):
-            self._pool.submit(_drain, shared)
-        return shared
+SliceQueue = Iterator[tuple[HostUpdate, int]]
 
 
-def _drain(tasks: Iterator[tuple[Work, int]]) -> None:
-    for work, start in tasks:
-        work.run(start)
+def start_updates(pool: ThreadPool, updates: Sequence[HostUpdate]) -> SliceQueue:
+    """Return the queue of their slices, from which other threads may take too."""
+    slices = [(update, start) for update in updates for start in update.starts]
+    queue = iter(slices)
+    pool.submit(lambda *_: _drain(queue), min(pool.threads, len(slices)), finish_at_exit=True)
+    return queue
+
+
+def _drain(queue: SliceQueue) -> None:
+    for update, start in queue:
+        update.run(start)

@@ -137,8 +137,8 @@ def _starts(request: Request) -> Iterator[Plan]:
     """Yield the uniform plans that the user's choices allow, fastest first."""
     state = "host" if request.state == "disk" else request.state  # It is spilled from there.
     for tier in (Tier.DEVICE, Tier.HOST):
-        for resident, word in ((True, "resident"), (False, "streamed")):
-            if state in ("auto", tier.value) and request.weights in ("auto", word):
+        for resident, setting in ((True, "resident"), (False, "streamed")):
+            if state in ("auto", tier.value) and request.weights in ("auto", setting):
                 yield least_plan(request, resident, tier)
 
 

@@ -34,7 +34,7 @@ class StepPlan:
 
 
 def plan_step(request: Request, profile: Profile, rates: Rates, activations: str) -> StepPlan:
-    """Return the fastest plan that fits. ``activations`` is the word from ``Config``.
+    """Return the fastest plan that fits. ``activations`` is the setting from ``Config``.
 
     A profile of no bytes reserves none, which suits a device whose budget counts state alone.
     """
@@ -49,8 +49,8 @@ def find_step(
     """``plan_step`` without the search for remedies, which takes ten times as long."""
 
     @functools.cache
-    def at(rung: int) -> StepPlan | None:
-        modes = _modes(profile, rung)
+    def at(level: int) -> StepPlan | None:
+        modes = _modes(profile, level)
         left = _leaving_room(request, profile, modes)
         if (plan := find_plan(left)) is None:
             return None
@@ -68,24 +68,24 @@ def find_step(
             seconds,
         )
 
-    rungs = _rungs(profile, activations)
-    top = at(rungs[-1])
+    levels = _levels(profile, activations)
+    top = at(levels[-1])
     if top and all(each.tier is Tier.DEVICE and each.resident for each in top.plan.placements):
         return top
-    return _fastest(at, rungs) if any(map(at, rungs)) else None
+    return _fastest(at, levels) if any(map(at, levels)) else None
 
 
-def _modes(profile: Profile, rung: int) -> tuple[Mode, ...]:
-    """Rung 0 recomputes every block; +n keeps the last n, and -n offloads the first n.
+def _modes(profile: Profile, level: int) -> tuple[Mode, ...]:
+    """Level 0 recomputes every block; +n keeps the last n, and -n offloads the first n.
 
     Backward frees the last blocks first, and leaves most time to fetch the first ones' inputs.
     """
-    rest = (Mode.RECOMPUTE,) * (len(profile.blocks) - abs(rung))
-    return (Mode.OFFLOAD,) * -rung + rest + (Mode.KEEP,) * rung
+    rest = (Mode.RECOMPUTE,) * (len(profile.blocks) - abs(level))
+    return (Mode.OFFLOAD,) * -level + rest + (Mode.KEEP,) * level
 
 
-def _rungs(profile: Profile, activations: str) -> list[int]:
-    """Return the uniform rungs that the word allows."""
+def _levels(profile: Profile, activations: str) -> list[int]:
+    """Return the uniform levels that the setting allows."""
     count = len(profile.blocks)
     named = {"offload": -count, "recompute": 0, "keep": count}
     return list(named.values()) if activations == "auto" else [named[activations]]
@@ -100,26 +100,26 @@ def _leaving_room(request: Request, profile: Profile, modes: tuple[Mode, ...]) -
     )
 
 
-def _fastest(at: Callable[[int], StepPlan | None], rungs: list[int]) -> StepPlan:
-    """Close in on the best rung by halving, since planning each would stall training."""
+def _fastest(at: Callable[[int], StepPlan | None], levels: list[int]) -> StepPlan:
+    """Close in on the best level by halving, since planning each would stall training."""
     found: dict[int, StepPlan] = {}
 
     def visit(*wanted: int) -> int:
-        for rung in wanted:
-            if rungs[0] <= rung <= rungs[-1] and (plan := at(rung)) is not None:
-                found[rung] = plan
-        return min(found, key=lambda rung: (found[rung].step_seconds, -rung))
+        for level in wanted:
+            if levels[0] <= level <= levels[-1] and (plan := at(level)) is not None:
+                found[level] = plan
+        return min(found, key=lambda level: (found[level].step_seconds, -level))
 
-    best, stride = visit(*rungs), (rungs[-1] - rungs[0]) // 2
+    best, stride = visit(*levels), (levels[-1] - levels[0]) // 2
     while stride > 1:
         stride = (stride + 1) // 2
         best = visit(best - stride, best + stride)
     bearable = found[best].step_seconds * _NEAR_TIE
-    return found[max(rung for rung, plan in found.items() if plan.step_seconds <= bearable)]
+    return found[max(level for level, plan in found.items() if plan.step_seconds <= bearable)]
 
 
 def _fits(request: Request, profile: Profile, activations: str) -> bool:
-    choices = (_modes(profile, rung) for rung in dict.fromkeys(_rungs(profile, activations)))
+    choices = (_modes(profile, level) for level in dict.fromkeys(_levels(profile, activations)))
     return any(find_plan(_leaving_room(request, profile, modes)) for modes in choices)
 
 
@@ -147,7 +147,7 @@ def _shortfall(request: Request, profile: Profile, activations: str) -> str:
     )
     if divisor:
         changes.append(f"make the micro-batch 1/{divisor} of its size (fewer or shorter rows)")
-    modes = _modes(profile, _rungs(profile, activations)[0])
+    modes = _modes(profile, _levels(profile, activations)[0])
     left = _leaving_room(request, profile, modes)
     plan = nearest_plan(left)
     host_bytes = plan.host_bytes + offloaded_bytes(profile, modes)

@@ -23,7 +23,8 @@ _GRADIENT_PASSES = 4
 _LAUNCHES_PER_CHUNK = 4
 # With 8-bit moments the host is bound by arithmetic, and takes this much longer for a byte.
 _CODED_SLOWDOWN = 2.4
-# The relay adds this share of the link's rate to the host's. It is fitted to steps on an H100.
+# The GPU-assisted update adds this share of the link's rate to the host's. It is fitted to steps on
+# an H100.
 _RELAY_EFFICIENCY = 0.35
 
 

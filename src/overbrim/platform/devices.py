@@ -1,10 +1,11 @@
-"""The compute device, its side streams, and the marks that order work between them.
+"""The compute device, its side streams, and the events that order work between them.
 
-The base classes are the CPU: work runs at once, so their marks are already reached.
+The base classes are the CPU: work runs at once, so their events are already reached.
 """
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Iterable
 
@@ -29,7 +30,7 @@ class Event:
         """Make the calling thread wait for this point."""
 
     def seconds_since(self, earlier: Event) -> float:
-        """Return the time between two timed marks, once both are reached."""
+        """Return the time between two timed events, once both are reached."""
         return self.seconds - earlier.seconds
 
 
@@ -54,13 +55,23 @@ class Stream:
 
 
 class Device:
-    """The one owner of all streams."""
+    """The one owner of all streams. The compute stream is whichever is current in the caller.
+
+    ``upload`` carries weights to the device, ``download`` gradients to the host, and
+    ``collective`` all transfers and collectives when there are several ranks.
+    """
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
         # Without one, the device's budget counts model state alone.
         self.meter = Meter(where) if where.type == "cuda" else None
         self.upload, self.download, self.collective = (self.new_stream() for _ in range(3))
+
+    def with_own_collective_stream(self) -> Device:
+        """Ranks order each model's collectives apart, so one stream for two could deadlock."""
+        device = copy.copy(self)
+        device.collective = self.new_stream()
+        return device
 
     def new_stream(self) -> Stream:
         return Stream()
@@ -72,14 +83,14 @@ class Device:
         return event
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """Allocate on the compute stream: a lane may use the memory only after a later mark."""
+        """Allocate on the compute stream: a side stream may use it only after a later event."""
         return torch.empty(numel, dtype=dtype, device=self.where)
 
     def retire(self, buffer: Tensor) -> None:
-        """Declare that no lane may touch ``buffer`` again. Test devices poison it here."""
+        """Declare that no stream may touch ``buffer`` again. Test devices poison it here."""
 
     def join(self) -> None:
-        """Make the compute stream wait for all that the lanes were given."""
+        """Make the compute stream wait for all that the side streams were given."""
         for stream in (self.upload, self.download, self.collective):
             stream.record_event().wait()
 

@@ -14,6 +14,7 @@ from overbrim.chunks.chunk import Slot
 from overbrim.engine.grads.grad_reducer import GradReducer
 from overbrim.engine.grads.grad_store import GradStore
 from overbrim.engine.params.param_fetcher import ParamFetcher
+from overbrim.engine.phase import Phase, Phases, PhaseToken
 from overbrim.engine.replanner import Replanner
 from overbrim.errors import OverbrimError
 from overbrim.optim.local_param import LocalParam
@@ -35,11 +36,14 @@ def _weakly(method: Callable[..., Any], *first: Any) -> Callable[..., Any]:
 
 
 class GradHooks:
+    """They run on autograd's thread and on the compute stream, while the user's thread waits."""
+
     def __init__(
         self,
         grad_store: GradStore,
         grad_reducer: GradReducer,
         param_fetcher: ParamFetcher,
+        phases: Phases,
         locals_: Sequence[LocalParam],
         scale: LossScale | None,
         replanner: Replanner | None,
@@ -52,7 +56,7 @@ class GradHooks:
             param_fetcher,
         )
         self._scale, self._replanner, self._alone = scale, replanner, alone
-        self._scaling = False
+        self._phases, self._scaling = phases, False
         self._backward_id = -1
         self._cleared: Slot | None = None
         # A parameter holds its accumulator weakly, and these hooks live on the accumulator.
@@ -63,9 +67,11 @@ class GradHooks:
                 node = get_gradient_edge(slot.param).node
                 self._accumulators.append(node)
                 self.hooks += [
-                    node.register_prehook(_weakly(self._make_way, slot)),
-                    node.register_hook(_weakly(self._put_back, slot)),
-                    slot.param.register_post_accumulate_grad_hook(_weakly(self._take, slot)),
+                    node.register_prehook(_weakly(self._before_accumulate, slot)),
+                    node.register_hook(_weakly(self._after_node, slot)),
+                    slot.param.register_post_accumulate_grad_hook(
+                        _weakly(self._after_accumulate, slot)
+                    ),
                 ]
                 internals.run_accumulate_hook_first(slot.param, self.hooks[-1].id)
         for local in locals_:
@@ -80,13 +86,14 @@ class GradHooks:
         finally:
             self._scaling = False
 
-    def _make_way(self, slot: Slot, grads: tuple[Tensor | None, ...]) -> None:
+    def _before_accumulate(self, slot: Slot, grads: tuple[Tensor | None, ...]) -> None:
         """With no ``.grad``, autograd hands over its own tensor instead of adding to ours."""
-        if self._backward_id != internals.backward_id() or self._grad_store.disturbed:
+        if self._backward_id != internals.backward_id() or self._grad_store.may_be_edited:
             self._begin()
         slot.param.grad, self._cleared = None, slot
 
     def _begin(self) -> None:
+        token = self._phases.begin(Phase.BACKWARD, "backward")
         if self._scale is not None and not self._scaling:
             raise OverbrimError(
                 "With precision='fp16' the loss must be scaled: call optimizer.backward(loss) "
@@ -96,9 +103,9 @@ class GradHooks:
         if not self._alone:
             self._grad_store.expect_all()
         self._backward_id = internals.backward_id()
-        internals.after_backward(_weakly(self._end))
+        internals.after_backward(_weakly(self._end, token))
 
-    def _take(self, slot: Slot, param: Tensor) -> None:
+    def _after_accumulate(self, slot: Slot, param: Tensor) -> None:
         self._param_fetcher.forget_pointers()
         if self._replanner is not None:
             self._replanner.gradient_arrived()
@@ -108,15 +115,16 @@ class GradHooks:
             self._grad_store.restore_sharded_grad(slot)
         self._cleared = None
 
-    def _put_back(self, slot: Slot, *_: Any) -> None:
-        """An accumulator that was given no gradient skips ``_take``."""
+    def _after_node(self, slot: Slot, *_: Any) -> None:
+        """An accumulator that was given no gradient skips ``_after_accumulate``."""
         if self._cleared is slot:
             self._grad_store.restore_sharded_grad(slot)
 
-    def _end(self) -> None:
+    def _end(self, token: PhaseToken) -> None:
+        self._phases.end(token)
         if self._replanner is not None:
             self._replanner.after_backward()
-        if not self._grad_reducer.holding:
+        if not self._grad_reducer.no_sync_depth:
             self._grad_reducer.flush()
 
     def _unscale(self, grad: Tensor) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Take gradients away during backward: gather each chunk's, then send them to their shard."""
+"""Collect each chunk's gradients in a bucket during backward, and send it to the shard."""
 
 from __future__ import annotations
 
@@ -14,76 +14,78 @@ from overbrim.memory.arrays import in_memory
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
 from overbrim.placement import Tier
+from overbrim.profiling.timeline import Timeline
 
 
 @dataclass
-class _Open:
+class _Bucket:
     buffer: Tensor
     arrived: set[Slot] = field(default_factory=set)
 
 
 class GradReducer:
-    """A gradient may come in instalments, so everything here adds, and may repeat."""
+    """A gradient may arrive several times, so everything here adds, and may repeat.
+
+    Autograd's thread fills buckets on the compute stream; the user's thread flushes them. A bucket
+    is in ``_filling`` until it is sent, and then in ``_in_flight`` until the compute stream waits
+    for its transfer. Side streams use it only in between.
+    """
 
     def __init__(
         self,
         buffer_pool: BufferPool,
         communicator: Communicator,
+        timeline: Timeline,
         transit_bytes: int,
         *,
         alone: bool,
     ) -> None:
-        self._buffer_pool, self._communicator, self.transit_bytes, self._alone = (
-            buffer_pool,
-            communicator,
-            transit_bytes,
-            alone,
-        )
-        self.gpu_assist = GpuAssistedUpdate(
-            buffer_pool.tiers, alone=alone
-        )  # It has our room until backward.
-        self._open: dict[Chunk, _Open] = {}
-        self._leaving: deque[CommRequest] = deque()
-        self.holding = 0  # how many ``no_sync`` blocks are open
+        self._buffer_pool, self._communicator, self._timeline = buffer_pool, communicator, timeline
+        self.transit_bytes, self._alone = transit_bytes, alone
+        # It uses ``transit_bytes`` from the step until the next backward.
+        self.gpu_assist = GpuAssistedUpdate(buffer_pool.tiers, alone=alone)
+        self._filling: dict[Chunk, _Bucket] = {}
+        self._in_flight: deque[CommRequest] = deque()
+        self.no_sync_depth = 0  # how many ``no_sync`` blocks are open
 
     def add(self, slot: Slot, grad: Tensor) -> None:
         chunk, shard = slot.chunk, slot.chunk.shard
-        self._buffer_pool.timeline.passed("backward")
+        self._timeline.passed("backward")
         if self._alone and shard.tier is Tier.DEVICE:
             _accumulate(slot, in_memory(shard.grad), shard.filled, grad)
             shard.norms_valid = False
             return
-        if chunk not in self._open:
-            self._open[chunk] = _Open(self._borrow(chunk).zero_())
-        waiting = self._open[chunk]
-        _accumulate(slot, waiting.buffer, waiting.arrived, grad)
-        if len(waiting.arrived) == len(chunk.slots) and not self.holding:
+        if chunk not in self._filling:
+            self._filling[chunk] = _Bucket(self._borrow(chunk).zero_())
+        bucket = self._filling[chunk]
+        _accumulate(slot, bucket.buffer, bucket.arrived, grad)
+        if len(bucket.arrived) == len(chunk.slots) and not self.no_sync_depth:
             self._send(chunk)
 
     def _borrow(self, chunk: Chunk) -> Tensor:
         self.gpu_assist.close()
-        while self._leaving and (
-            self._has_left(self._leaving[0])
-            or self._leaving_bytes() + chunk.grad_nbytes > self.transit_bytes
+        while self._in_flight and (
+            self._is_done(self._in_flight[0])
+            or self._in_flight_bytes() + chunk.grad_nbytes > self.transit_bytes
         ):
             self.retire_one()
         return self._buffer_pool.borrow(chunk.numel, chunk.grad_dtype, f"the gradients of {chunk}")
 
-    def _leaving_bytes(self) -> int:
-        return sum(buffer.nbytes for request in self._leaving for buffer in request.buffers)
+    def _in_flight_bytes(self) -> int:
+        return sum(buffer.nbytes for request in self._in_flight for buffer in request.buffers)
 
     @staticmethod
-    def _has_left(request: CommRequest) -> bool:
+    def _is_done(request: CommRequest) -> bool:
         return request.event is not None and request.event.query()
 
     def _send(self, chunk: Chunk) -> None:
-        waiting = self._open.pop(chunk)  # First, so that making room cannot send it as well.
-        buffers = [waiting.buffer]
+        bucket = self._filling.pop(chunk)  # First, so that making room cannot send it as well.
+        buffers = [bucket.buffer]
         if self._alone and chunk.shard.filled:
             try:
                 buffers.append(self._borrow(chunk))
             except BaseException:
-                self._open[chunk] = waiting
+                self._filling[chunk] = bucket
                 raise
         op, after = (
             ChunkOp(OpKind.REDUCE, chunk.index),
@@ -91,7 +93,7 @@ class GradReducer:
         )
         request = CommRequest(op, f"the gradients of {chunk}", buffers, after)
         try:
-            self._leaving.append(self._communicator.post(request))
+            self._in_flight.append(self._communicator.post(request))
         except BaseException:
             self._buffer_pool.tiers.device.join()
             for buffer in buffers:
@@ -100,26 +102,26 @@ class GradReducer:
 
     def retire_one(self) -> bool:
         """Free the oldest buffers. The compute stream waits for their transfer; the host not."""
-        if not self._leaving:
+        if not self._in_flight:
             return False
-        with self._buffer_pool.timeline.wait("reduce", self._leaving[0].call):
-            self._communicator.wait(self._leaving[0]).wait()
-        for buffer in self._leaving.popleft().buffers:
+        with self._timeline.wait("reduce", self._in_flight[0].call):
+            self._communicator.wait(self._in_flight[0]).wait()
+        for buffer in self._in_flight.popleft().buffers:
             self._buffer_pool.tiers.give_back(buffer)
         return True
 
     def send_one(self) -> bool:
-        if not self._open:
+        if not self._filling:
             return False
-        self._send(next(iter(self._open)))
+        self._send(next(iter(self._filling)))
         return True
 
     def flush(self) -> None:
-        """Send what is still open, and wait until the ranks have agreed on all of it."""
+        """Send what is still filling, and wait until the ranks have agreed on all of it."""
         while self.send_one():
             pass
-        for request in self._leaving:
-            with self._buffer_pool.timeline.wait("reduce", request.call):
+        for request in self._in_flight:
+            with self._timeline.wait("reduce", request.call):
                 self._communicator.wait(request)
 
     def retire_all(self) -> None:
@@ -127,8 +129,8 @@ class GradReducer:
             pass
 
     def discard(self) -> None:
-        while self._open:
-            self._buffer_pool.tiers.give_back(self._open.popitem()[1].buffer)
+        while self._filling:
+            self._buffer_pool.tiers.give_back(self._filling.popitem()[1].buffer)
         self._communicator.discard()
         self.retire_all()
 

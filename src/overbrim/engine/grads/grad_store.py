@@ -38,6 +38,13 @@ class _Entry:
 
 
 class GradStore:
+    """The bookkeeping behind every ``.grad`` of one model.
+
+    Autograd's thread calls it in backward, and the user's at other times. A gradient's true value
+    is the stored one times its entry's ``factors``, over ``loss_scale``; or zero if it is
+    ``zeroed``. Stored gradients are read and written only inside a barrier.
+    """
+
     def __init__(
         self, chunks: Sequence[Chunk], grad_reducer: GradReducer, barrier: Barrier
     ) -> None:
@@ -51,7 +58,7 @@ class GradStore:
         self._ready_norms: dict[Slot, Tensor] = {}
         self._last_factor: tuple[Any, int, bool, Tensor] | None = None
         self.loss_scale = 1.0  # that of the stored values
-        self.disturbed = True  # the program may have touched ``.grad`` since ``reconcile``
+        self.may_be_edited = True  # the program may have touched ``.grad`` since ``reconcile``
 
     # --- Backward ---
 
@@ -121,13 +128,13 @@ class GradStore:
         self.loss_scale = loss_scale or self.loss_scale
         for slot, grad in assigned.items():
             self.receive(slot, grad * self.loss_scale)
-        self.disturbed = loss_scale is None
+        self.may_be_edited = loss_scale is None
 
     def _rewrite(self, cleared: set[Slot], scaled: set[Slot], ratio: float) -> None:
-        # The ranks' lists must be the same, so they are part of what they meet for.
-        marks = bytes((slot in cleared) + 2 * (slot in scaled) for slot in self.slots)
+        # The ranks' lists must be the same, so they are part of the barrier's name.
+        flags = bytes((slot in cleared) + 2 * (slot in scaled) for slot in self.slots)
         call = f"backward or step after clearing {len(cleared)} and scaling {len(scaled)} gradients"
-        with self._barrier.enter(f"{call} (#{zlib.crc32(marks):x})"):
+        with self._barrier.enter(f"{call} (#{zlib.crc32(flags):x})"):
             factors = self._agreed_factors([s for s in self.slots if s in scaled])
             for chunk in self._chunks:
                 shard = chunk.shard
@@ -151,16 +158,19 @@ class GradStore:
         shard.norms_valid, self._norms = False, None
         return shard.grad
 
-    # --- Settling: every instalment has landed, and the ranks share what they know ---
+    # --- Settled: all reduces are done, and the ranks know each gradient's use and norm ---
 
     @contextmanager
     def settled(self, call: str) -> Iterator[None]:
         with self._barrier.enter(call):
-            self._barrier.communicator.claim_gradients()
-            self._share_use()
-            self._measure()
-            self.disturbed = True
+            self.settle_in_barrier()
             yield
+
+    def settle_in_barrier(self) -> None:
+        self._barrier.communicator.claim_gradients()
+        self._share_use()
+        self._measure()
+        self.may_be_edited = True
 
     def _share_use(self) -> None:
         if self._mesh.size == 1:
@@ -175,7 +185,7 @@ class GradStore:
             if entry is not None and anywhere:
                 entry.used = True
             elif entry is not None and slot.param.grad is self._entries.pop(slot).sharded_grad:
-                slot.param.grad = None  # The handle, which clipping may hold, reads as zeros.
+                slot.param.grad = None  # The ShardedGrad, which clipping may hold, reads as zeros.
 
     def _measure(self) -> None:
         if self._norms is not None and self._mesh.size == 1:
@@ -230,7 +240,7 @@ class GradStore:
         broken = broken or [slot for slot in slots if not math.isfinite(factors[slot])]
         return {slot: factors[slot] / self.loss_scale for slot in slots}, broken
 
-    # --- What handles ask for ---
+    # --- What a ShardedGrad asks for ---
 
     def settle(self) -> None:
         if self._norms is None:
@@ -258,7 +268,7 @@ class GradStore:
 
     def zero(self, slot: Slot) -> None:
         if (entry := self._entries.get(slot)) is not None:
-            entry.zeroed, entry.factors, self.disturbed = True, [], True
+            entry.zeroed, entry.factors, self.may_be_edited = True, [], True
 
     def scale_by(self, slot: Slot, factor: Any, *, invert: bool) -> None:
         if (entry := self._entries.get(slot)) is None or entry.zeroed:
@@ -272,7 +282,7 @@ class GradStore:
                 last = factor, version, invert, kept.reciprocal() if invert else kept.clone()
             self._last_factor, factor = last, last[3]
         entry.factors.append(factor)
-        self.disturbed = True
+        self.may_be_edited = True
 
     def read(self, slot: Slot) -> Tensor:
         """Return a whole copy of a gradient. Collective."""

@@ -7,7 +7,7 @@ a whole copy, which is written back if the operation changed it.
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,26 +18,33 @@ from overbrim.engine.params.fetch_on_use import FetchOnUse, accessors
 from overbrim.errors import OverbrimError, Unsupported
 from overbrim.platform.torch_private import internals
 
-if TYPE_CHECKING:
-    from overbrim.engine.grads.grad_store import GradStore
-
 _NORMS = {torch.linalg.vector_norm, torch.norm, Tensor.norm}
 _NORM_ORDERS = (2, "fro", None)
-_PRODUCTS = accessors(["mul_", "__imul__"]) | {torch._foreach_mul_}
-_QUOTIENTS = accessors(["div_", "__itruediv__", "__idiv__"]) | {torch._foreach_div_}
+_PRODUCTS = accessors(["mul_", "__imul__"]) | {internals.foreach_mul_}
+_QUOTIENTS = accessors(["div_", "__itruediv__", "__idiv__"]) | {internals.foreach_div_}
 _COPIES = accessors(["tolist", "numpy", "__array__", "__repr__", "__reduce_ex__", "__dlpack__"])
 _POINTERS = accessors(["data_ptr", "__cuda_array_interface__"])
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-class GradSource:
-    """One parameter's gradient, from its first instalment until it is cleared."""
+class StoredGrads(Protocol):
+    """What a ``ShardedGrad`` needs of the ``GradStore``."""
 
-    def __init__(self, grad_store: GradStore, slot: Slot) -> None:
+    def norm(self, slot: Slot) -> Tensor: ...
+    def zero(self, slot: Slot) -> None: ...
+    def scale_by(self, slot: Slot, factor: Any, *, invert: bool) -> None: ...
+    def read(self, slot: Slot) -> Tensor: ...
+    def write(self, slot: Slot, whole: Tensor) -> None: ...
+
+
+class GradSource:
+    """One parameter's gradient, from its first arrival until it is cleared."""
+
+    def __init__(self, grad_store: StoredGrads, slot: Slot) -> None:
         self.slot, self.live = slot, True
         self._grad_store = weakref.ref(grad_store)
 
-    def grad_store(self) -> GradStore:
+    def grad_store(self) -> StoredGrads:
         if not self.live or (grad_store := self._grad_store()) is None:
             raise OverbrimError(
                 f"This gradient of {self.slot.name} has been cleared. To keep a gradient past "
@@ -76,7 +83,7 @@ class ShardedGrad(Tensor):
                 args[0].copy_(args[1])
             return None
         if any(issubclass(kind, FetchOnUse) for kind in types):
-            return NotImplemented  # The guard calls again once its weights are present.
+            return NotImplemented  # FetchOnUse calls again once its weights are present.
         with internals.no_subclasses():
             return func(*args, **kwargs)
 
@@ -99,10 +106,10 @@ def _without_moving(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if not all(isinstance(target, ShardedGrad) and target.is_whole for target in targets):
         return NotImplemented
     sources = [target.source for target in targets]
-    if (func in _NORMS or func is torch._foreach_norm) and _is_plain_norm(args[1:], kwargs):
+    if (func in _NORMS or func is internals.foreach_norm) and _is_plain_norm(args[1:], kwargs):
         norms = [source.grad_store().norm(source.slot) for source in sources]
         return norms if many else norms[0]
-    if func in (Tensor.zero_, torch._foreach_zero_):
+    if func in (Tensor.zero_, internals.foreach_zero_):
         for source in sources:
             source.grad_store().zero(source.slot)
     elif (func in _PRODUCTS or func in _QUOTIENTS) and len(rest) == 1 and _is_number(rest[0]):
@@ -127,7 +134,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A view is another handle, so that an edit through it reaches the gradient."""
+    """A view is another ShardedGrad, so that an edit through it reaches the gradient."""
     base = args[0]
     flat = torch.empty(base.source.slot.numel, dtype=base.source.slot.chunk.dtype, device="meta")
     views = op(_viewed_as(flat, base), *args[1:], **kwargs)

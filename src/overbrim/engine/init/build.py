@@ -33,15 +33,15 @@ def build_chunks(initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> list[Chunk]:
     # Host chunks first: if the model is on the GPU, they make room there for the others.
     for index in sorted(range(len(placements)), key=lambda i: placements[i].tier is Tier.DEVICE):
         each, placement = initial.packs[index], placements[index]
-        members = [initial.members[item] for item in each.items]
-        format = members[0].format
+        infos = [initial.infos[item] for item in each.items]
+        format = infos[0].format
         trainable, dtype = format.trainable, format.compute_dtype
         once = held_once(placement, trainable, mesh.size)
         group = Group() if once else mesh.shards
         chunk = chunks[index] = Chunk(index, each.numel, format, group, resident=placement.resident)
         chunk.slots += [
             Slot(m.name, m.param, chunk, offset)
-            for m, offset in zip(members, each.offsets, strict=True)
+            for m, offset in zip(infos, each.offsets, strict=True)
         ]
         chunk.shard = Shard(format, chunk.shard_numel, chunk.slots, tiers, placement)
         absent = placeholder(dtype, tiers.device.where)
@@ -74,12 +74,12 @@ def _store(slot: Slot, mesh: Mesh, where: torch.device) -> None:
             slot.chunk.shard.write_master(slot.in_shard(slice(start, stop)), mine)
 
 
-def build_locals(members: Sequence[ParamInfo], where: torch.device) -> list[LocalParam]:
+def build_locals(infos: Sequence[ParamInfo], where: torch.device) -> list[LocalParam]:
     locals_ = []
-    for member in (member for member in members if member.local):
-        local = LocalParam(member.name, member.param, member.param.dtype)
-        value = lazy.compute(member.param)
-        _replace(member.param, value.to(where, member.dtype))
+    for info in (info for info in infos if info.local):
+        local = LocalParam(info.name, info.param, info.param.dtype)
+        value = lazy.compute(info.param)
+        _replace(info.param, value.to(where, info.dtype))
         local.write_master(value)
         locals_.append(local)
     return locals_

@@ -1,9 +1,11 @@
-"""From a survey and the machine to chunks and a plan that all ranks share."""
+"""From the inspected parameters and the machine to chunks and a plan that all ranks share."""
 
 from __future__ import annotations
 
 import functools
+import gc
 import socket
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -19,15 +21,16 @@ from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.init.inspection import ParamInfo
+from overbrim.engine.init.shared_budget import KEPT_SHARES, EarlierModels, Sizes
 from overbrim.errors import InvalidInput
+from overbrim.memory.runtime import Runtime
 from overbrim.optim.moments import scale_nbytes
 from overbrim.optim.state_size import StateSize, state_size
 from overbrim.placement import Plan
 from overbrim.planner.packing import Item, Pack, pack, search_chunk_bytes
 from overbrim.planner.request import ChunkCost, Request
-from overbrim.planner.search import make_plan, with_reserve
+from overbrim.planner.search import find_plan, make_plan, with_reserve
 from overbrim.platform import resources
-from overbrim.platform.devices import Device
 
 # Detected memory is not all ours: libraries and data loaders need some.
 HOST_SHARE = 0.95
@@ -37,18 +40,20 @@ DISK_SHARE = 0.95
 
 @dataclass(frozen=True)
 class InitialPlan:
-    members: Sequence[ParamInfo]  # those that go into chunks
+    infos: Sequence[ParamInfo]  # those that go into chunks
     packs: Sequence[Pack]
     request: Request
     plan: Plan
     threads: int
+    budgets: Sizes  # with what other models have of them
+    kept_share: float  # of their device memory, that earlier models keep
     dictated: bool = False  # the plan is the caller's, and stays
 
 
 class _Report(NamedTuple):
     """What one rank tells the others."""
 
-    contents: list[str]
+    description: list[str]
     machine: str
     gpu: str
     free_device: int
@@ -57,37 +62,71 @@ class _Report(NamedTuple):
     device_budget: int | None
     host_budget: int | None
     disk_budget: int | None
+    # By the models that the rank prepared earlier.
+    allocated: Sizes = Sizes(0, 0)
+    claimed: Sizes = Sizes(0, 0)
 
 
 def make_initial_plan(
     model: nn.Module,
-    members: Sequence[ParamInfo],
+    infos: Sequence[ParamInfo],
     optimizers: Sequence[Optimizer],
     config: Config,
-    device: Device,
+    runtime: Runtime,
     mesh: Mesh,
 ) -> InitialPlan:
-    where = device.where
-    members = [member for member in members if not member.local]
-    reports = mesh.world.exchange_objects(_report(model, members, optimizers, config, where))
-    _check_alike(reports, mesh)
-    device_bytes, host_bytes = _budgets(reports)
-    sizes = {"device_bytes": device_bytes, "host_bytes": host_bytes}
-    packs, request = make_request(
-        model, members, optimizers, config, **sizes, shards=mesh.shards.size, ranks=mesh.size
+    where = runtime.device.where
+    infos = [info for info in infos if not info.local]
+    stated = config._bytes("device_memory"), config._bytes("host_memory")
+    runtime.pinned.trim(runtime.pinned.nbytes)
+
+    def attempt(kept_share: float | None) -> InitialPlan | None:
+        """With no share, take the whole budgets or raise."""
+        earlier = EarlierModels(runtime, *stated)
+        mine = _report(model, infos, optimizers, config, where)
+        if kept_share is not None:
+            allocated = earlier.allocated()
+            mine = mine._replace(allocated=allocated, claimed=earlier.claimed(kept_share))
+        reports = mesh.world.exchange_objects(mine)
+        _check_alike(reports, mesh)
+        budgets, left = _budgets(reports)
+        sizes = {"device_bytes": max(left.device, 1), "host_bytes": max(left.host, 0)}
+        packs, request = make_request(
+            model, infos, optimizers, config, **sizes, shards=mesh.shards.size, ranks=mesh.size
+        )
+        request = replace(request, disk_bytes=_disk_budget(reports))
+        if runtime.device.meter:
+            request = with_reserve(request)
+        shared = any(any(report.claimed) for report in reports)
+        if (plan := find_plan(request) if shared else make_plan(request)) is None:
+            return None
+        threads = _update_threads(reports, mesh.rank)
+        return InitialPlan(infos, packs, request, plan, threads, budgets, kept_share or 1.0)
+
+    if (found := attempt(1.0)) is not None:
+        return found
+    gc.collect()  # A dropped model holds its memory until then.
+    if (found := next(filter(None, map(attempt, KEPT_SHARES)), None)) is not None:
+        return found
+    found = attempt(None)
+    assert found is not None
+    warnings.warn(
+        "This model and those prepared before it cannot keep to one budget together, so it takes "
+        "a whole device_memory and host_memory of its own. Raise them, or drop a model.",
+        stacklevel=4,
     )
-    request = replace(request, disk_bytes=_disk_budget(reports))
-    if device.meter:
-        request = with_reserve(request)
-    neighbours = sum(report.machine == reports[mesh.rank].machine for report in reports)
+    return found
+
+
+def _update_threads(reports: Sequence[_Report], rank: int) -> int:
+    neighbours = sum(report.machine == reports[rank].machine for report in reports)
     cores = max(1, resources.usable_cores() // neighbours)
-    threads = cores - cores // 8  # The next forward needs a core too.
-    return InitialPlan(members, packs, request, make_plan(request), threads)
+    return cores - cores // 8  # The next forward needs a core too.
 
 
 def make_request(
     model: nn.Module,
-    members: Sequence[ParamInfo],
+    infos: Sequence[ParamInfo],
     optimizers: Sequence[Optimizer],
     config: Config,
     *,
@@ -96,17 +135,17 @@ def make_request(
     shards: int,
     ranks: int,
 ) -> tuple[list[Pack], Request]:
-    """Pack the members that are not local, and describe them to the planner."""
-    members = [member for member in members if not member.local]
+    """Pack the parameters that are not local, and describe them to the planner."""
+    infos = [info for info in infos if not info.local]
     items = [
-        Item(m.param.numel(), m.format.working_bytes(1), (m.format, m.optimizer)) for m in members
+        Item(m.param.numel(), m.format.working_bytes(1), (m.format, m.optimizer)) for m in infos
     ]
     chunk_bytes = config._bytes("chunk_size") or search_chunk_bytes(items, device_bytes)
     packs = pack(items, chunk_bytes, shards)
-    costs = _costs(members, packs, optimizers, config.moments, shards)
+    costs = _costs(infos, packs, optimizers, config.moments, shards)
     return packs, Request(
         chunks=costs,
-        together_bytes=_together_bytes(model, members, packs, costs),
+        together_bytes=_together_bytes(model, infos, packs, costs),
         device_bytes=device_bytes,
         host_bytes=host_bytes,
         shards=shards,
@@ -118,34 +157,40 @@ def make_request(
 
 def _report(
     model: nn.Module,
-    members: Sequence[ParamInfo],
+    infos: Sequence[ParamInfo],
     optimizers: Sequence[Optimizer],
     config: Config,
     where: torch.device,
 ) -> _Report:
     folder = config._disk_folder()
-    contents = [
+    description = [
         f"{f}={getattr(config, f)!r}" for f in ("state", "weights", "moments", "chunk_size")
     ]
-    contents += ["a disk_dir" if folder else "no disk_dir"]
-    contents += [f"optimizer {type(optimizer).__name__}" for optimizer in optimizers]
-    contents += [
+    description += ["a disk_dir" if folder else "no disk_dir"]
+    description += [f"optimizer {type(optimizer).__name__}" for optimizer in optimizers]
+    description += [
         f"{m.name} {list(m.param.shape)} ({m.param.dtype} as {m.dtype}, "
         f"{f'optimizer {m.optimizer}' if m.trainable else 'frozen'})"
-        for m in members
+        for m in infos
     ]
-    contents += [f"buffer {name} {list(b.shape)} ({b.dtype})" for name, b in model.named_buffers()]
+    description += [
+        f"buffer {name} {list(b.shape)} ({b.dtype})" for name, b in model.named_buffers()
+    ]
 
-    params = [member.param for member in members]
+    params = [info.param for info in infos]
     host_bytes = int(resources.free_host_bytes() * HOST_SHARE) + held_bytes(params, "cpu")
     gpu, device_bytes = "", host_bytes
     if where.type == "cuda":
         gpu = str(torch.cuda.get_device_properties(where).uuid)
         device_bytes = resources.free_gpu_bytes(where) + held_bytes(params, "cuda")
-    budgets = (config._bytes(field) for field in ("device_memory", "host_memory", "disk_space"))
+    budgets = (
+        config._bytes("device_memory"),
+        config._bytes("host_memory"),
+        config._bytes("disk_space"),
+    )
     disk_bytes = int(resources.free_disk_bytes(folder) * DISK_SHARE) if folder else None
     machine = socket.gethostname()
-    return _Report(contents, machine, gpu, device_bytes, host_bytes, disk_bytes, *budgets)
+    return _Report(description, machine, gpu, device_bytes, host_bytes, disk_bytes, *budgets)
 
 
 def held_bytes(params: Iterable[nn.Parameter], device_type: str) -> int:
@@ -156,7 +201,9 @@ def held_bytes(params: Iterable[nn.Parameter], device_type: str) -> int:
 
 def _check_alike(reports: Sequence[_Report], mesh: Mesh) -> None:
     for rank, report in zip(mesh.members, reports, strict=True):
-        for first, theirs in zip_longest(reports[0].contents, report.contents, fillvalue="nothing"):
+        for first, theirs in zip_longest(
+            reports[0].description, report.description, fillvalue="nothing"
+        ):
             if first != theirs:
                 raise InvalidInput(
                     f"The ranks differ: rank {mesh.members[0]} has {first} where rank {rank} has "
@@ -165,29 +212,40 @@ def _check_alike(reports: Sequence[_Report], mesh: Mesh) -> None:
                 )
 
 
-def _budgets(reports: Sequence[_Report]) -> tuple[int, int]:
-    """Ranks that share a machine or a GPU split it, and all plan for the tightest rank."""
+def _budgets(reports: Sequence[_Report]) -> tuple[Sizes, Sizes]:
+    """Return the budgets, and what earlier models leave of them.
+
+    Ranks that share a machine or a GPU split it, and all plan for the tightest rank.
+    """
     on_machine = Counter(report.machine for report in reports)
     on_gpu = Counter((report.machine, report.gpu) for report in reports)
-    return (
-        min(r.device_budget or r.free_device // on_gpu[r.machine, r.gpu] for r in reports),
-        min(r.host_budget or r.free_host // on_machine[r.machine] for r in reports),
-    )
+    whole = [
+        Sizes(
+            r.device_budget or r.free_device // on_gpu[r.machine, r.gpu] + r.allocated.device,
+            r.host_budget or r.free_host // on_machine[r.machine] + r.allocated.host,
+        )
+        for r in reports
+    ]
+    left = [
+        Sizes(sizes.device - r.claimed.device, sizes.host - r.claimed.host)
+        for sizes, r in zip(whole, reports, strict=True)
+    ]
+    return Sizes(*map(min, *whole, whole[0])), Sizes(*map(min, *left, left[0]))
 
 
 def _disk_budget(reports: Sequence[_Report]) -> int | None:
     """``disk_space`` is a cap: unlike memory, more than is free can never be had."""
     on_machine = Counter(report.machine for report in reports)
-    rooms = [
+    sizes = [
         min(r.disk_budget, r.free_disk) if r.disk_budget else r.free_disk // on_machine[r.machine]
         for r in reports
         if r.free_disk is not None
     ]
-    return min(rooms, default=None)
+    return min(sizes, default=None)
 
 
 def _costs(
-    members: Sequence[ParamInfo],
+    infos: Sequence[ParamInfo],
     packs: Sequence[Pack],
     optimizers: Sequence[Optimizer],
     moments: str,
@@ -199,7 +257,7 @@ def _costs(
 
     costs = []
     for each in packs:
-        first, numel = members[each.items[0]], each.numel
+        first, numel = infos[each.items[0]], each.numel
         format, scale_bytes = first.format, 0
         state_bytes = format.grad_bytes(numel) + format.remainder_bytes(numel)
         arrays = format.array_count
@@ -223,11 +281,11 @@ def _costs(
 
 def _together_bytes(
     model: nn.Module,
-    members: Sequence[ParamInfo],
+    infos: Sequence[ParamInfo],
     packs: Sequence[Pack],
     costs: Sequence[ChunkCost],
 ) -> int:
-    chunk_of = {id(members[i].param): at for at, each in enumerate(packs) for i in each.items}
+    chunk_of = {id(infos[i].param): at for at, each in enumerate(packs) for i in each.items}
 
     def most(module: nn.Module, held: frozenset[int]) -> int:
         held |= {chunk_of[id(p)] for p in module.parameters(recurse=False) if id(p) in chunk_of}

@@ -69,7 +69,7 @@ def inspect_model(
     inside = {id(param) for param in named.values()}
     outside = [param for key, param in ignored.items() if key not in inside]
     named |= {f"Config.ignore[{number}]": param for number, param in enumerate(outside)}
-    members = [
+    infos = [
         ParamInfo(
             name,
             param,
@@ -82,30 +82,28 @@ def inspect_model(
         )
         for name, param in named.items()
     ]
-    if optimizers and all(member.optimizer is None for member in members):
+    if optimizers and all(info.optimizer is None for info in infos):
         raise InvalidInput(
             "Every parameter in the optimizer is frozen, so nothing would train. Unfreeze some, "
             "or call prepare(model) without an optimizer."
         )
-    _check_no_overlap([m for m in members if m.param.numel()])
+    _check_no_overlap([m for m in infos if m.param.numel()])
     if config.moments == "int8" and optimizers:
-        _check_int8(members, optimizers, precision)
-    return members
+        _check_int8(infos, optimizers, precision)
+    return infos
 
 
 def _check_int8(
-    members: Sequence[ParamInfo], optimizers: Sequence[Optimizer], precision: torch.dtype
+    infos: Sequence[ParamInfo], optimizers: Sequence[Optimizer], precision: torch.dtype
 ) -> None:
     """Other optimizers may stand beside an Adam, but no Adam may go without it."""
     adams = [optimizer for optimizer in optimizers if isinstance(optimizer, torch.optim.Adam)]
-    stepped = [(optimizers[m.optimizer], m) for m in members if m.optimizer is not None]
+    stepped = [(optimizers[m.optimizer], m) for m in infos if m.optimizer is not None]
     if not adams:
         reason = f"the optimizer is {type(optimizers[0]).__name__}"
     elif not all(has_fused_kernel(adam, precision) for adam in adams):
         reason = "precision is fp16" if precision == torch.float16 else "amsgrad is on"
-    elif not any(
-        has_fused_kernel(each, member.dtype) and not member.local for each, member in stepped
-    ):
+    elif not any(has_fused_kernel(each, info.dtype) and not info.local for each, info in stepped):
         reason = "all of its parameters are ignored, or of another dtype"
     else:
         return
@@ -176,13 +174,13 @@ def _owners(
     return owners
 
 
-def _check_no_overlap(members: Sequence[ParamInfo]) -> None:
+def _check_no_overlap(infos: Sequence[ParamInfo]) -> None:
     """Two parameters on the same memory would silently come apart."""
     by_storage: defaultdict[int | None, list[ParamInfo]] = defaultdict(list)
-    for member in members:
-        param = member.param
+    for info in infos:
+        param = info.param
         key = id(lazy_storage_of(param)) if lazy.is_lazy(param) else internals.storage_id_of(param)
-        by_storage[key].append(member)
+        by_storage[key].append(info)
     for sharing in by_storage.values():
         for a, b in combinations(sharing, 2):
             if _overlap(a.param, b.param):

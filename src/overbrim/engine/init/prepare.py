@@ -23,28 +23,27 @@ from overbrim.engine.init.build import build_chunks, build_locals, place_buffers
 from overbrim.engine.init.initial_plan import InitialPlan, make_initial_plan
 from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.init.precision import choose_precision, input_cast
+from overbrim.engine.init.shared_budget import EarlierModels, engines
 from overbrim.engine.module_hooks import ModuleHooks
-from overbrim.engine.optimizer import convert, watch_other_optimizers
+from overbrim.engine.optimizer import convert, refuse_unprepared_optimizers
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.engine.params import registry
 from overbrim.engine.replanner import Replanner
 from overbrim.engine.state_dict import StateDictHooks
 from overbrim.errors import InvalidInput, OverbrimError, RankFailure
 from overbrim.memory.diskfile import DiskFile
-from overbrim.memory.tiers import Tiers
-from overbrim.optim.host_update import Workers
+from overbrim.memory.runtime import runtime_for
+from overbrim.memory.tiers import Budget, Tiers
 from overbrim.optim.scaler import LossScale
 from overbrim.placement import Plan
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
-from overbrim.platform import devices
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.estimate import ActivationEstimator
 
 _THREADS_TO_FILL_MEMORY = 12
 _Model = TypeVar("_Model", bound=nn.Module)
 _Result = TypeVar("_Result")
-_engines = weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]]()
 
 
 def as_list(optimizer: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
@@ -60,7 +59,31 @@ def prepare(
 ) -> tuple[_Model, Any]:
     """Spread a model and its optimizers over the device, the host and the ranks, in place.
 
-    Returns the same objects. With no optimizer the model is frozen. Collective.
+    The model keeps its class, parameter objects, names and shapes, and the training loop stays as
+    it is. Models that are prepared with the same ``device_memory`` or ``host_memory`` share it.
+    Under a launcher, every rank calls this, and all start from rank 0's weights.
+
+    Args:
+        model: Any module, built as usual, under ``lazy_init()`` or by ``from_pretrained``.
+        optimizer: A ``torch.optim`` optimizer over the model's parameters, or a list of them.
+            With none, the model is frozen.
+        config: Budgets and choices. By default they are detected.
+
+    Returns:
+        ``(model, optimizer)``: the same objects.
+
+    Raises:
+        InvalidInput: An argument is wrong, the model is already prepared, or the ranks differ.
+        Unsupported: Overbrim cannot promise plain PyTorch's result for this model or optimizer.
+        DoesNotFit: No plan keeps to the budgets. The message lists changes that would.
+        DiskError: ``disk_dir`` cannot be written.
+        RankFailure: Another rank died, or did not call ``prepare`` in time.
+
+    Example:
+        >>> optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+        >>> model, optimizer = overbrim.prepare(model, optimizer, Config(device_memory="24GiB"))
+        >>> model(**batch).loss.backward()
+        >>> optimizer.step()
     """
     prepare_with(model, optimizer, config, planner=None)
     return model, optimizer
@@ -86,30 +109,33 @@ def prepare_with(
     precision = choose_precision(config.precision, where)
     join_launched_ranks(where, config._timeout_seconds())
     mesh = Mesh(config.mesh, where, config._timeout_seconds())
+    tiers = None
     try:
-        members, file = _together(mesh, lambda: _inspect(model, optimizers, config, precision))
-        device = devices.open_device(where)
-        initial = make_initial_plan(model, members, optimizers, config, device, mesh)
+        infos, file = _together(mesh, lambda: _inspect(model, optimizers, config, precision))
+        runtime = runtime_for(where)
+        initial = make_initial_plan(model, infos, optimizers, config, runtime, mesh)
         if planner is not None:
             request = replace(initial.request, reserve_bytes=0)
             initial = replace(initial, request=request, plan=planner(request), dictated=True)
-        request = initial.request
-        tiers = Tiers(
-            device, request.device_bytes - request.reserve_bytes, request.host_bytes, file
-        )
+        stated = config._bytes("device_memory"), config._bytes("host_memory")
+        EarlierModels(runtime, *stated).shrink(initial.kept_share)
+        device = Budget(initial.budgets.device - initial.request.reserve_bytes, stated[0])
+        tiers = Tiers(runtime, device, Budget(initial.budgets.host, stated[1]), file)
+        tiers.claim(initial.plan)
         if initial.plan.disk_bytes:
             _together(mesh, lambda: tiers.open_disk(initial.plan))
-        # Nothing has changed so far, so a refusal leaves the model usable.
-        _install(model, optimizers, members, initial, precision, tiers, mesh, config)
-    except CollectiveError as error:
+        # This model has not changed so far, so a refusal leaves the model usable.
+        _install(model, optimizers, infos, initial, precision, tiers, mesh, config)
+    except BaseException as error:
         mesh.close(failed=True)
+        if tiers is not None:
+            tiers.leave_budgets()
+        if not isinstance(error, CollectiveError):
+            raise
         reason = describe_break(mesh, str(error))
         raise RankFailure(
             f"Rank {mesh.members[mesh.rank]} cannot complete prepare. {reason}"
         ) from None
-    except BaseException:
-        mesh.close(failed=True)
-        raise
 
 
 def _together(mesh: Mesh, attempt: Callable[[], _Result]) -> _Result:
@@ -128,16 +154,16 @@ def _together(mesh: Mesh, attempt: Callable[[], _Result]) -> _Result:
 def _inspect(
     model: nn.Module, optimizers: list[Optimizer], config: Config, precision: torch.dtype
 ) -> tuple[list[ParamInfo], DiskFile | None]:
-    if model in _engines:
+    if model in engines:
         raise InvalidInput("This model is already prepared. Call prepare once for a model.")
-    members, folder = inspect_model(model, optimizers, config, precision), config._disk_folder()
-    return members, None if folder is None else DiskFile(folder, config._bytes("disk_space"))
+    infos, folder = inspect_model(model, optimizers, config, precision), config._disk_folder()
+    return infos, None if folder is None else DiskFile(folder, config._bytes("disk_space"))
 
 
 def _install(
     model: nn.Module,
     optimizers: list[Optimizer],
-    members: list[ParamInfo],
+    infos: list[ParamInfo],
     initial: InitialPlan,
     precision: torch.dtype,
     tiers: Tiers,
@@ -145,31 +171,32 @@ def _install(
     config: Config,
 ) -> None:
     device, where, activations = tiers.device, tiers.device.where, config.activations
-    originals = {id(member.param): member.param.dtype for member in members}
+    originals = {id(info.param): info.param.dtype for info in infos}
     replanner = None
     if device.meter is not None:
         device.meter.avoid_fragmentation()
     if device.meter is not None and optimizers and not initial.dictated:
         estimator = ActivationEstimator(model, precision.itemsize)
-        replanner = Replanner(
-            initial.request, initial.plan, _rates(initial.threads), activations, estimator
-        )
+        replanner = Replanner(_rates(initial.threads), activations, estimator)
     with torch.inference_mode(False), torch.no_grad():
         place_buffers(model, mesh, where)
-        locals_ = build_locals(members, where)
+        locals_ = build_locals(infos, where)
         chunks = build_chunks(initial, tiers, mesh)
         scale = LossScale() if precision == torch.float16 else None
-        engine = Engine(chunks, locals_, initial.plan, tiers, mesh, scale, replanner)
+        engine = Engine(
+            chunks, locals_, initial.request, initial.plan, tiers, mesh, scale, replanner
+        )
+        engine.may_replan = not initial.dictated
 
-        workers = Workers(initial.threads)
-        owners = [initial.members[each.items[0]].optimizer for each in initial.packs]
+        owners = [initial.infos[each.items[0]].optimizer for each in initial.packs]
         for position, optimizer in enumerate(optimizers):
             own = [chunk for chunk in chunks if owners[chunk.index] == position]
-            convert(optimizer, OptimizerStep(engine, optimizer, own, workers, config.moments))
+            threads = tiers.runtime.thread_pool("update", initial.threads)
+            convert(optimizer, OptimizerStep(engine, optimizer, own, threads, config.moments))
     if device.meter is not None:
         device.meter.release_cache()
     if replanner is not None:
-        replanner.start(engine)
+        replanner.start(engine.migrator, initial.budgets.device)
 
     state_hooks = StateDictHooks(engine)
     for module in model.modules():
@@ -181,10 +208,10 @@ def _install(
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
-    _engines[model] = weakref.ref(engine)
+    engines[model] = weakref.ref(engine)
     if mesh.size > 1:
         registry.sharded[model] = set(engine.locals)
-    watch_other_optimizers()
+    refuse_unprepared_optimizers()
 
 
 def _manage_blocks(model: nn.Module, replanner: Replanner | None, activations: str) -> None:
@@ -204,7 +231,7 @@ def _rates(threads: int) -> Rates:
 def engine_of(model: nn.Module, call: str) -> Engine:
     """Return the engine of a prepared model, or of a wrapper around exactly one."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    found = [engine for m in modules if m in _engines and (engine := _engines[m]()) is not None]
+    found = [engine for m in modules if m in engines and (engine := engines[m]()) is not None]
     if len(found) != 1:
         raise InvalidInput(f"{call} takes one model that went through overbrim.prepare.")
     return found[0]
@@ -219,5 +246,19 @@ def is_prepared(model: nn.Module) -> bool:
 
 
 def stats(model: nn.Module) -> Stats:
-    """Return the bytes of model state that this rank holds in each tier."""
+    """Return the bytes of a model's state that this rank holds in each tier.
+
+    Args:
+        model: A prepared model, or a wrapper around exactly one.
+
+    Returns:
+        ``device_bytes``, ``peak_device_bytes``, ``host_bytes``, ``disk_bytes`` and
+        ``host_parameters``. Activations and ignored parameters are not counted.
+
+    Raises:
+        InvalidInput: The model did not go through ``prepare``.
+
+    Example:
+        >>> print(overbrim.stats(model).host_bytes / 2**30, "GiB on the host")
+    """
     return engine_of(model, "stats").stats()

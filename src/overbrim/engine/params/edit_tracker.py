@@ -7,6 +7,7 @@ fingerprinted too.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -31,12 +32,18 @@ def _versions(chunk: Chunk) -> list[int]:
 
 
 class EditTracker:
+    """Used by whichever thread runs the ``ParamFetcher``, on the compute stream.
+
+    A present chunk is in ``_versions`` unless an edit of it is an edit of the master itself. It is
+    in ``_fingerprints`` too once the program can write to it unseen.
+    """
+
     def __init__(self, tiers: Tiers, mesh: Mesh) -> None:
         self._tiers, self._mesh = tiers, mesh
         self._versions: dict[Chunk, list[int] | None] = {}
         self._fingerprints: dict[Chunk, Tensor] = {}
 
-    def watch(self, chunk: Chunk) -> None:
+    def track(self, chunk: Chunk) -> None:
         """Start from a copy that has just arrived."""
         self.forget(chunk)
         if chunk.format.has_separate_master or not chunk.held_once:
@@ -49,7 +56,7 @@ class EditTracker:
         self._fingerprints.pop(chunk, None)
 
     def expose(self, chunk: Chunk) -> None:
-        """Note that the program can now write to the copy without passing a guard."""
+        """Note that the program can now write to the copy without an operation on a parameter."""
         if chunk in self._versions and chunk not in self._fingerprints:
             self._fingerprints[chunk] = _fingerprint(chunk.buffer)
 
@@ -61,22 +68,31 @@ class EditTracker:
         """Save the edits in these present chunks."""
         chunks = [chunk for chunk in chunks if chunk in self._versions]
         edited = {chunk for chunk in chunks if self._versions[chunk] != _versions(chunk)}
-        if printed := [c for c in chunks if c in self._fingerprints and c not in edited]:
-            before = torch.stack([self._fingerprints[chunk] for chunk in printed])
-            differs = before != torch.stack([_fingerprint(chunk.buffer) for chunk in printed])
-            edited |= {c for c, flag in zip(printed, differs.tolist(), strict=True) if flag}
+        if fingerprinted := [c for c in chunks if c in self._fingerprints and c not in edited]:
+            before = torch.stack([self._fingerprints[chunk] for chunk in fingerprinted])
+            differs = before != torch.stack([_fingerprint(chunk.buffer) for chunk in fingerprinted])
+            edited |= {c for c, flag in zip(fingerprinted, differs.tolist(), strict=True) if flag}
         for chunk in edited:
-            self._save(chunk, evicting)
+            with self._temporaries(chunk):
+                self._save(chunk, evicting)
             exposed = chunk in self._fingerprints
-            self.watch(chunk)
+            self.track(chunk)
             if exposed:
                 self.expose(chunk)
+
+    def _temporaries(self, chunk: Chunk) -> AbstractContextManager[None]:
+        """Storing an edit takes a copy of the weights, another of the shard, and a mask."""
+        runtime = self._tiers.runtime
+        ledger = runtime.on_device if chunk.shard.tier is Tier.DEVICE else runtime.on_host
+        return ledger.temporarily(chunk.nbytes + chunk.shard.weights.nbytes + chunk.shard_numel)
 
     def _save(self, chunk: Chunk, evicting: bool) -> None:
         assert chunk.buffer is not None
         shard = chunk.shard
         # An edit may be undone before the step, as in SAM, and then the master must survive it.
-        may_undo = evicting and shard.remainder is not None and self._room_for(chunk) is not None
+        may_undo = (
+            evicting and shard.remainder is not None and self._tier_for_copy(chunk) is not None
+        )
         if chunk.held_once:
             assert shard.remainder is not None
             shard.take_edits(chunk.buffer, shard.differs(read(shard.remainder).to(chunk.dtype)))
@@ -88,7 +104,7 @@ class EditTracker:
         else:
             # Not into the shard yet: a rank that has still to make this edit would make it twice.
             if chunk.edited is None:
-                if (tier := self._room_for(chunk)) is None:
+                if (tier := self._tier_for_copy(chunk)) is None:
                     raise DoesNotFit(
                         f"An in-place edit of {chunk} needs a whole copy of it on the host until "
                         "the next step, and host_memory has no room. Raise host_memory."
@@ -97,35 +113,36 @@ class EditTracker:
                 self._tiers.ledger(tier).charge(chunk.nbytes)
             copy(chunk.edited, chunk.buffer)
 
-    def _room_for(self, chunk: Chunk) -> Tier | None:
+    def _tier_for_copy(self, chunk: Chunk) -> Tier | None:
         """A plan that spills leaves the host full."""
         tiers = [Tier.HOST, Tier.DISK] if self._tiers.staging_bytes else [Tier.HOST]
         return next((tier for tier in tiers if self._tiers.ledger(tier).fits(chunk.nbytes)), None)
 
     def merge(self, chunks: Sequence[Chunk]) -> list[Chunk]:
-        """In a meeting, store all ranks' edits. Return the chunks that changed."""
+        """In a barrier, store all ranks' edits. Return the chunks that changed."""
         mine = [0 if c.edited is None else int(_fingerprint(read(c.edited))) | 1 for c in chunks]
         if not chunks or (self._mesh.size == 1 and not any(mine)):
             return []
-        prints = self._mesh.world.exchange(torch.tensor(mine, device="cpu")).T.tolist()
-        merged = [(chunk, row) for chunk, row in zip(chunks, prints, strict=True) if any(row)]
+        fingerprints = self._mesh.world.exchange(torch.tensor(mine, device="cpu")).T.tolist()
+        merged = [(chunk, row) for chunk, row in zip(chunks, fingerprints, strict=True) if any(row)]
         if merged:
             self._tiers.device.synchronize()
         for chunk, row in merged:
-            self._merge(chunk, row)
+            with self._temporaries(chunk):
+                self._merge(chunk, row)
         return [chunk for chunk, _ in merged]
 
-    def _merge(self, chunk: Chunk, prints: list[int]) -> None:
+    def _merge(self, chunk: Chunk, fingerprints: list[int]) -> None:
         """Each element takes the value of the lowest rank that changed it."""
         shard, world = chunk.shard, self._mesh.world
         shard.wait_for_update()
         result = read(shard.weights).clone()
-        for rank in sorted({prints.index(p) for p in prints if p}, reverse=True):
-            if chunk.edited is None or prints[rank] != prints[world.rank]:
+        for rank in sorted({fingerprints.index(p) for p in fingerprints if p}, reverse=True):
+            if chunk.edited is None or fingerprints[rank] != fingerprints[world.rank]:
                 theirs = torch.empty(chunk.numel, dtype=chunk.dtype, device="cpu")
             else:
                 theirs = read(chunk.edited)
-            if len(set(prints)) > 1:
+            if len(set(fingerprints)) > 1:
                 world.broadcast(theirs, rank)
             part = chunk.group.part(theirs).to(result.device)
             result = torch.where(shard.differs(part), part, result)

@@ -1,4 +1,7 @@
-"""The class that a parameter wears while touching it may need a fetch."""
+"""The parameter subclass that fetches its chunk on use.
+
+It is set only while the weight is streamed or awaits its update.
+"""
 
 from __future__ import annotations
 
@@ -97,7 +100,7 @@ def _fetch_on_use_params(values: Iterable[Any], found: dict[int, Any]) -> dict[i
 
 
 def _touch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run one operation with its weights present, as if they had never been guarded."""
+    """Run one operation with its weights present, as ordinary parameters."""
     if func is torch.autograd.grad:
         return _grad_by_edges(*args, **kwargs)
     slots = map(registry.slot_of, _fetch_on_use_params([*args, *kwargs.values()], {}).values())
@@ -106,7 +109,7 @@ def _touch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         with internals.no_subclasses():
             return func(*args, **kwargs)
     # state_dict detaches, and load_state_dict copies, each parameter; our hooks do the real work.
-    if func is Tensor.detach and uses[0][0].listing:
+    if func is Tensor.detach and uses[0][0].in_state_dict:
         return torch.empty(0, device="cpu")
     if func is Tensor.copy_ and args[0] is args[-1] and len(args) == 2:
         return args[0]

@@ -28,11 +28,20 @@ from overbrim.memory.buffer_pool import BufferPool
 from overbrim.platform.devices import Event
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.order import UsageOrder
+from overbrim.profiling.timeline import Timeline
 
 _POINTERS_IN_ONE_KERNEL = 6
 
 
 class ParamFetcher:
+    """Owns each chunk's whole copy on the device.
+
+    The user's thread calls it in forward and autograd's in backward, never both at once. Uploads
+    and all-gathers run on side streams, and the compute stream waits for a chunk's event before the
+    chunk becomes ``PRESENT``. Between calls, a parameter is a ``FetchOnUse`` exactly if
+    ``fetches_on_use`` says so, and a pinned chunk is never evicted.
+    """
+
     def __init__(
         self,
         chunks: Sequence[Chunk],
@@ -40,14 +49,11 @@ class ParamFetcher:
         transfers: Transfers,
         communicator: Communicator,
         edits: EditTracker,
+        timeline: Timeline,
         window_bytes: int,
     ) -> None:
-        self._chunks, self._buffer_pool, self._transfers, self._communicator = (
-            chunks,
-            buffer_pool,
-            transfers,
-            communicator,
-        )
+        self._chunks, self._buffer_pool, self._timeline = chunks, buffer_pool, timeline
+        self._transfers, self._communicator = transfers, communicator
         self._edits, self.window_bytes = edits, window_bytes
         self._device = buffer_pool.tiers.device
         self._pid = os.getpid()
@@ -56,23 +62,23 @@ class ParamFetcher:
         self._window: dict[Chunk, None] = {}  # streamed chunks with a buffer, oldest use first
         self._arriving: dict[Chunk, CommRequest] = {}
         self._outdated: dict[Chunk, None] = {}  # resident chunks that await their update
-        # Streamed ones that await it in a buffer, which compute has not used since the mark.
-        self._vacant: dict[Chunk, Event] = {}
+        # Streamed ones that await it in a buffer, which compute has not used since the event.
+        self._awaiting_update: dict[Chunk, Event] = {}
         self._pins: Counter[Chunk] = Counter()
-        self._bared: Counter[Chunk] = Counter()
+        self._plain_pins: Counter[Chunk] = Counter()
         # A raw pointer keeps nothing alive, and its kernel may not have been launched yet.
         self._pointed_at: deque[Chunk] = deque(maxlen=_POINTERS_IN_ONE_KERNEL)
-        # Lately looked up by name, perhaps for code that passes no guard. These go last.
-        self._named: deque[Chunk] = deque(maxlen=_POINTERS_IN_ONE_KERNEL)
+        # Lately looked up by name, perhaps for C++ code that cannot fetch. These are evicted last.
+        self._looked_up: deque[Chunk] = deque(maxlen=_POINTERS_IN_ONE_KERNEL)
         self.call_stack = CallStack()
-        self.listing = False  # state_dict is walking the parameters
+        self.in_state_dict = False  # state_dict is walking the parameters
 
         for chunk in chunks:
             for slot in chunk.slots:
                 registry.by_param[id(slot.param)] = slot
                 registry.fetchers[slot] = weakref.ref(self)
-            self._dress(chunk)
-            self.keep_watching(chunk)
+            self._set_class(chunk)
+            self.track_edits(chunk)
 
     def _reorder(self) -> None:
         self._order = UsageOrder([chunk.index for chunk in self._chunks if not chunk.resident])
@@ -87,59 +93,59 @@ class ParamFetcher:
         with internals.plain_torch():
             self._pins[chunk] += 1
             try:
-                self._bring(chunk)
+                self._make_present(chunk)
             finally:
                 self._pins[chunk] -= 1
 
-    def pin(self, chunk: Chunk, *, bare: bool = False) -> None:
-        """``bare`` also lifts the guards, for compiled code."""
+    def pin(self, chunk: Chunk, *, plain: bool = False) -> None:
+        """``plain`` also makes the parameters ordinary ones, for compiled code."""
         self.acquire(chunk)
         self._pins[chunk] += 1
-        if bare:
-            self._bared[chunk] += 1
-            self._dress(chunk)
+        if plain:
+            self._plain_pins[chunk] += 1
+            self._set_class(chunk)
             self.expose(chunk)
 
-    def unpin(self, chunk: Chunk, *, bare: bool = False) -> None:
+    def unpin(self, chunk: Chunk, *, plain: bool = False) -> None:
         self._pins[chunk] -= 1
-        if bare:
-            self._bared[chunk] -= 1
-            self._dress(chunk)
+        if plain:
+            self._plain_pins[chunk] -= 1
+            self._set_class(chunk)
 
     def expose(self, chunk: Chunk) -> None:
         with internals.plain_torch():
             self._edits.expose(chunk)
 
     def touched(self, slot: Slot, *, by_pointer: bool) -> None:
-        """After a guarded operation: did it hand out a way to the weight's memory?"""
+        """After an operation on a ``FetchOnUse``: did it hand out a way to the weight's memory?"""
         chunk = slot.chunk
         if not chunk.resident and (by_pointer or chunk.is_aliased(slot)):
             self.expose(chunk)
             if by_pointer and chunk not in self._pointed_at:
                 self._pointed_at.append(chunk)
 
-    def named(self, chunk: Chunk) -> None:
+    def looked_up(self, chunk: Chunk) -> None:
         if self._pins[chunk] <= 0 and (self.call_stack or internals.backward_id() >= 0):
             self.acquire(chunk)
-            self._named.append(chunk)
+            self._looked_up.append(chunk)
 
     def forget_pointers(self) -> None:
         self._pointed_at.clear()
-        self._named.clear()
+        self._looked_up.clear()
 
     def fetches_on_use(self, chunk: Chunk) -> bool:
-        """Streamed weights stay guarded while present, so that autograd never keeps them."""
+        """Streamed weights stay ``FetchOnUse`` while present, so that autograd never keeps them."""
         present = chunk.presence is Presence.PRESENT
-        return not (present and (chunk.resident or self._bared[chunk] > 0))
+        return not (present and (chunk.resident or self._plain_pins[chunk] > 0))
 
-    def _dress(self, chunk: Chunk) -> None:
-        dress = enable_fetch_on_use if self.fetches_on_use(chunk) else disable_fetch_on_use
+    def _set_class(self, chunk: Chunk) -> None:
+        set_class = enable_fetch_on_use if self.fetches_on_use(chunk) else disable_fetch_on_use
         for slot in chunk.slots:
-            dress(slot.param)
+            set_class(slot.param)
 
     # --- Fetching ---
 
-    def _bring(self, chunk: Chunk) -> None:
+    def _make_present(self, chunk: Chunk) -> None:
         if os.getpid() != self._pid:
             raise Unsupported(
                 "A forked process, such as a DataLoader worker, cannot use a prepared model's "
@@ -166,30 +172,30 @@ class ParamFetcher:
         self._await(chunk)
         chunk.bind()
         chunk.move_to(Presence.PRESENT)
-        self._edits.watch(chunk)
-        self._dress(chunk)
+        self._edits.track(chunk)
+        self._set_class(chunk)
 
     def _attach(self, chunk: Chunk, buffer: Tensor) -> None:
-        self._unlist(chunk)
+        self._forget_storages(chunk)
         chunk.attach(buffer)
         if chunk.presence is Presence.ABSENT:
             chunk.move_to(Presence.STALE)
         if not chunk.resident:
-            self._list(chunk)
+            self._add_to_window(chunk)
 
-    def _list(self, chunk: Chunk) -> None:
+    def _add_to_window(self, chunk: Chunk) -> None:
         self._window[chunk] = None
         for slot, storage in chunk.storages.items():
             registry.by_storage[internals.storage_id(storage)] = slot
 
-    def _unlist(self, chunk: Chunk) -> None:
+    def _forget_storages(self, chunk: Chunk) -> None:
         for storage in chunk.storages.values():
             registry.by_storage.pop(internals.storage_id(storage), None)
 
     def _fetch(self, chunk: Chunk) -> None:
         assert chunk.buffer is not None
-        # A resident buffer has lain unused since the meeting that outdated it.
-        after = self._vacant.pop(chunk, None) or (
+        # A resident buffer has lain unused since the barrier that outdated it.
+        after = self._awaiting_update.pop(chunk, None) or (
             self._transfers.fence if chunk.resident else self._device.record_event()
         )
         request = CommRequest(
@@ -198,7 +204,7 @@ class ParamFetcher:
         if chunk.edited is not None:
             request.event = self._transfers.upload(chunk.edited, chunk.buffer, [after])
         elif chunk.group.size == 1:
-            with self._buffer_pool.timeline.wait("update", chunk):
+            with self._timeline.wait("update", chunk):
                 chunk.shard.wait_for_update()
             request.event = self._transfers.upload(chunk.shard.weights, chunk.buffer, [after])
         else:
@@ -208,7 +214,7 @@ class ParamFetcher:
         chunk.move_to(Presence.ARRIVING)
 
     def _await(self, chunk: Chunk) -> None:
-        with self._buffer_pool.timeline.wait("fetch", chunk):
+        with self._timeline.wait("fetch", chunk):
             self._communicator.wait(self._arriving[chunk]).wait()
             self._arriving[chunk].buffers = []
 
@@ -230,15 +236,15 @@ class ParamFetcher:
                     return
                 # Even before its update, so that the upload need not wait for later compute.
                 self._attach(chunk, self._buffer_pool.tiers.borrow(chunk.numel, chunk.dtype))
-                self._vacant[chunk] = self._device.record_event()
-            if chunk in self._vacant and self._can_fetch_at_once(chunk):
+                self._awaiting_update[chunk] = self._device.record_event()
+            if chunk in self._awaiting_update and self._can_fetch_at_once(chunk):
                 self._fetch(chunk)
 
     def _make_room(self, chunk: Chunk, sooner: Sequence[Chunk]) -> bool:
         while not (
             self._window_has_room(chunk) and self._buffer_pool.tiers.on_device.fits(chunk.nbytes)
         ):
-            if not self.evict_one(spare={*sooner, *self._unsent(), *self._named}):
+            if not self.evict_one(spare={*sooner, *self._unsent(), *self._looked_up}):
                 return False
         return True
 
@@ -251,7 +257,7 @@ class ParamFetcher:
         """Evict the streamed chunk that is needed furthest ahead."""
         kept = {*spare, *self._pointed_at}
         soon = {index: place for place, index in enumerate(self._order.upcoming())}
-        soon |= {chunk.index: -1 for chunk in self._named}
+        soon |= {chunk.index: -1 for chunk in self._looked_up}
         for chunk in sorted(self._window, key=lambda c: -soon.get(c.index, math.inf)):
             if chunk not in kept and self._is_idle(chunk) and not chunk.in_a_graph():
                 self.collect_edits([chunk], evicting=True)
@@ -264,7 +270,7 @@ class ParamFetcher:
         return self._pins[chunk] <= 0 and not chunk.has_aliases()
 
     def _outdate(self, chunk: Chunk) -> None:
-        self._vacant.pop(chunk, None)
+        self._awaiting_update.pop(chunk, None)
         if chunk.presence is Presence.ARRIVING:
             self._await(chunk)
         if chunk.presence is Presence.PRESENT:
@@ -272,12 +278,12 @@ class ParamFetcher:
         if chunk.presence is not Presence.STALE:
             chunk.move_to(Presence.STALE)
         self._edits.forget(chunk)
-        self._dress(chunk)
+        self._set_class(chunk)
 
     def _release(self, chunk: Chunk) -> None:
         buffer = chunk.buffer
         assert buffer is not None
-        self._unlist(chunk)
+        self._forget_storages(chunk)
         chunk.detach()
         chunk.move_to(Presence.ABSENT)
         del self._window[chunk]
@@ -289,10 +295,10 @@ class ParamFetcher:
         present = [chunk for chunk in chunks if chunk.presence is Presence.PRESENT]
         for chunk in present:
             if rebound := [slot for slot in chunk.slots if not chunk.is_bound(slot)]:
-                self._take_back(chunk, rebound)
+                self._rebind(chunk, rebound)
         self._edits.collect(present, evicting=evicting)
 
-    def _take_back(self, chunk: Chunk, rebound: list[Slot]) -> None:
+    def _rebind(self, chunk: Chunk, rebound: list[Slot]) -> None:
         """Copy in the values that ``p.data = x`` gave, and point ``p`` at the chunk again."""
         buffer = chunk.buffer
         assert buffer is not None
@@ -315,10 +321,10 @@ class ParamFetcher:
         self._edits.suspect(chunk)
 
     def invalidate(self, chunks: Iterable[Chunk]) -> None:
-        """In a meeting: the stored weights of these chunks are changing."""
+        """In a barrier: the stored weights of these chunks are changing."""
         for chunk in sorted(chunks, key=lambda chunk: chunk.index):
             if chunk.held_once:
-                self._edits.watch(chunk)
+                self._edits.track(chunk)
             elif chunk.presence is not Presence.ABSENT:
                 self._outdate(chunk)
                 if chunk.resident:
@@ -327,7 +333,7 @@ class ParamFetcher:
                     self._release(chunk)
 
     def refresh(self) -> None:
-        """After a meeting. No guard covers a view that the user holds, so that cannot wait."""
+        """After a barrier. A view that the user holds cannot fetch on use, so fetch for it now."""
         stale = [*self._outdated, *(c for c in self._window if c.presence is Presence.STALE)]
         viewed = [chunk for chunk in stale if chunk.has_aliases()]
         self._refresh_updated()
@@ -346,25 +352,25 @@ class ParamFetcher:
             if chunk.presence is Presence.ARRIVING:
                 self._arrive(chunk)
 
-    def keep_watching(self, chunk: Chunk) -> None:
+    def track_edits(self, chunk: Chunk) -> None:
         if chunk.presence is Presence.PRESENT:
-            self._edits.watch(chunk)
+            self._edits.track(chunk)
 
     def start_streaming(self, chunk: Chunk) -> None:
         chunk.resident = False
         self._outdated.pop(chunk, None)
-        self._list(chunk)
+        self._add_to_window(chunk)
         self._reorder()
-        self.keep_watching(chunk)
+        self.track_edits(chunk)
         self._edits.expose(chunk)
-        self._dress(chunk)
+        self._set_class(chunk)
         self.evict_one()
 
     def stop_streaming(self, chunk: Chunk) -> None:
         chunk.resident = True
-        self._unlist(chunk)
+        self._forget_storages(chunk)
         self._window.pop(chunk, None)
-        self._vacant.pop(chunk, None)
+        self._awaiting_update.pop(chunk, None)
         self._reorder()
         if chunk.presence is Presence.ABSENT:
             self._attach(
@@ -372,7 +378,7 @@ class ParamFetcher:
             )
         if chunk.presence is Presence.STALE:
             self._outdated[chunk] = None
-        self._dress(chunk)
+        self._set_class(chunk)
 
     def hold_once(self, chunk: Chunk) -> None:
         """Let the resident copy replace the stored weights, which are on the device too."""
@@ -385,5 +391,5 @@ class ParamFetcher:
             self._outdated.pop(chunk, None)
         self._buffer_pool.tiers.give_back(stored)
         chunk.shard.weights = chunk.buffer
-        self.keep_watching(chunk)
-        self._dress(chunk)
+        self.track_edits(chunk)
+        self._set_class(chunk)

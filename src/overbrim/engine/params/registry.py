@@ -1,25 +1,38 @@
 """Find the engine behind a parameter or a storage.
 
-torch calls guards and saved-tensor hooks with nothing but tensors, so the way back needs a
-table. It holds engines weakly, and nothing is stuck on the parameters.
+torch calls ``__torch_function__`` and saved-tensor hooks with nothing but tensors, so the way back
+needs a table. It holds engines weakly, and nothing is stuck on the parameters.
 """
 
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from torch import nn
 
-from overbrim.chunks.chunk import Slot
+from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.errors import OverbrimError
 
-if TYPE_CHECKING:
-    from overbrim.engine.params.param_fetcher import ParamFetcher
+
+class Fetcher(Protocol):
+    """What hooks and parameters need of a ``ParamFetcher``."""
+
+    in_state_dict: bool
+
+    def acquire(self, chunk: Chunk) -> None: ...
+    def pin(self, chunk: Chunk) -> None: ...
+    def unpin(self, chunk: Chunk) -> None: ...
+    def expose(self, chunk: Chunk) -> None: ...
+    def touched(self, slot: Slot, *, by_pointer: bool) -> None: ...
+    def looked_up(self, chunk: Chunk) -> None: ...
+    def forget_pointers(self) -> None: ...
+    def fetches_on_use(self, chunk: Chunk) -> bool: ...
+
 
 by_param: dict[int, Slot] = {}
 by_storage: dict[int, Slot] = {}
-fetchers: dict[Slot, weakref.ref[ParamFetcher]] = {}
+fetchers: dict[Slot, weakref.ref[Fetcher]] = {}
 # Models on several ranks, with the ids of the parameters that were left rank-local on purpose.
 sharded = weakref.WeakKeyDictionary[nn.Module, set[int]]()
 
@@ -35,7 +48,7 @@ def slot_of(param: object) -> Slot:
     return slot
 
 
-def fetcher_of(slot: Slot) -> ParamFetcher:
+def fetcher_of(slot: Slot) -> Fetcher:
     if slot not in fetchers or (fetcher := fetchers[slot]()) is None:
         raise OverbrimError(_DROPPED)
     return fetcher

@@ -1,4 +1,4 @@
-"""Let autograd save a note of a streamed weight, where it would keep the weight's memory."""
+"""Let autograd save a reference to a streamed weight, where it would keep the weight's memory."""
 
 from __future__ import annotations
 

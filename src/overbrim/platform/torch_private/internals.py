@@ -23,6 +23,8 @@ SCALER_GOOD_STEPS = "_growth_tracker"  # A key of GradScaler.state_dict().
 no_subclasses = torch._C.DisableTorchFunctionSubclass
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
+foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
+foreach_mul_, foreach_div_ = torch._foreach_mul_, torch._foreach_div_
 
 
 @contextmanager
