@@ -83,7 +83,7 @@ class PreparedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._opt_called = True  # Schedulers warn without it.
+        vars(self)[internals.OPTIMIZER_HAS_STEPPED] = True
         timeline = self.optimizer_step.engine.timeline
         with timeline.wait("update", "optimizer.step"):
             self.optimizer_step.step(self.param_groups)
@@ -168,7 +168,7 @@ def convert(optimizer: Optimizer, optimizer_step: OptimizerStep) -> None:
     optimizer.__class__ = _prepared_class(kind)
     vars(optimizer)["optimizer_step"] = optimizer_step
     # Or GradScaler would leave its unscaling to a fused kernel that never runs.
-    vars(optimizer)["_step_supports_amp_scaling"] = False
+    vars(optimizer)[internals.STEP_UNSCALES] = False
     if wrapped is not None:
         vars(optimizer)["step"] = _step_for_scheduler(optimizer)
 
@@ -181,7 +181,7 @@ def _step_for_scheduler(optimizer: Optimizer) -> Callable[..., Any]:
         assert method is not None
         return method(*args, **kwargs)
 
-    vars(step)["_wrapped_by_lr_sched"] = True
+    vars(step)[internals.STEP_KNOWN_TO_SCHEDULER] = True
     return step
 
 

@@ -16,6 +16,7 @@ from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.engine.engine import Engine
 from overbrim.errors import Unsupported
+from overbrim.platform.torch_private import module_fields
 
 _HOST = torch.device("cpu")
 
@@ -40,8 +41,8 @@ class StateDictHooks:
         self._listed: dict[Slot, tuple[str, weakref.ref[Tensor]]] = {}
 
     def install(self, module: nn.Module) -> None:
-        module.__dict__["_save_to_state_dict"] = _Method(self._save_own, module)
-        module.__dict__["_apply"] = _Method(self._apply, module)
+        vars(module)[module_fields.SAVE_METHOD] = _Method(self._save_own, module)
+        vars(module)[module_fields.APPLY_METHOD] = _Method(self._apply, module)
         module.register_load_state_dict_pre_hook(self._load_own)
 
     def _own_slots(self, module: nn.Module, prefix: str) -> dict[str, Slot]:
@@ -51,10 +52,11 @@ class StateDictHooks:
 
     def _save_own(self, module: nn.Module, state: Any, prefix: str, keep_vars: bool) -> None:
         engine = self._engine
-        stock = type(module)._save_to_state_dict is nn.Module._save_to_state_dict
+        save = getattr(type(module), module_fields.SAVE_METHOD)
+        stock = save is getattr(nn.Module, module_fields.SAVE_METHOD)
         engine.param_fetcher.in_state_dict = stock
         try:
-            type(module)._save_to_state_dict(module, state, prefix, keep_vars)
+            save(module, state, prefix, keep_vars)
         finally:
             engine.param_fetcher.in_state_dict = False
         if keep_vars:
@@ -132,7 +134,7 @@ class StateDictHooks:
                         f"{moved.dtype} on {moved.device}). Set Config.precision, or take "
                         "model.state_dict() for a copy on the CPU."
                     )
-        return type(module)._apply(module, fn, *args, **kwargs)
+        return getattr(type(module), module_fields.APPLY_METHOD)(module, fn, *args, **kwargs)
 
 
 def _is_weight_itself(value: object, slot: Slot) -> bool:

@@ -92,7 +92,12 @@ class _TaskQueue:
         batch.run_next(number)
 
     def close(self) -> None:
+        """Fail the tasks that have not begun."""
         self.closed = True
+        self.end_threads()
+
+    def end_threads(self) -> None:
+        """They finish the queue first: a model may outlive the optimizer that is updating it."""
         for _ in self.threads:
             self.tokens.put(False)
 
@@ -108,12 +113,12 @@ _queues = weakref.WeakSet[_TaskQueue]()
 
 
 class ThreadPool:
-    """Daemon threads that run numbered tasks. Any thread may submit. They end with this object."""
+    """Daemon threads that run numbered tasks. Any thread may submit. They end after this object."""
 
     def __init__(self, name: str, threads: int, device: Device) -> None:
         self.threads, self._queue = threads, _TaskQueue(name, threads, device)
         _queues.add(self._queue)
-        weakref.finalize(self, self._queue.close).atexit = False
+        weakref.finalize(self, self._queue.end_threads).atexit = False
 
     def submit(
         self, task: Task, count: int, *, urgent: bool = False, finish_at_exit: bool = False

@@ -20,9 +20,9 @@ from overbrim.engine.params.saved_weights import saving_weights
 from overbrim.platform.torch_private import internals
 
 _FIELDS = (
-    "shape dtype device layout ndim itemsize nbytes requires_grad grad _grad grad_fn is_leaf "
+    "shape dtype device layout ndim itemsize nbytes requires_grad grad grad_fn is_leaf "
     "is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn is_xpu is_mps is_xla "
-    "_version _base _backward_hooks _post_accumulate_grad_hooks output_nr retains_grad grad_dtype"
+    f"{internals.TENSOR_BOOKKEEPING} output_nr retains_grad grad_dtype"
 )
 _METHODS = (
     "size dim ndimension numel nelement element_size is_floating_point is_complex get_device "

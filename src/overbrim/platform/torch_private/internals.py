@@ -20,6 +20,11 @@ __all__ = ["register_optimizer_step_pre_hook"]
 
 RunningNorm = _NormBase
 SCALER_GOOD_STEPS = "_growth_tracker"  # A key of GradScaler.state_dict().
+# Flags on an optimizer or its step. Schedulers warn without the first two.
+OPTIMIZER_HAS_STEPPED, STEP_KNOWN_TO_SCHEDULER = "_opt_called", "_wrapped_by_lr_sched"
+STEP_UNSCALES = "_step_supports_amp_scaling"
+# Attributes of a tensor that say nothing of its values.
+TENSOR_BOOKKEEPING = "_grad _version _base _backward_hooks _post_accumulate_grad_hooks"
 no_subclasses = torch._C.DisableTorchFunctionSubclass
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
