@@ -1,4 +1,4 @@
-"""The machine that a forecast is for: this one if it has a GPU, else an assumed H100."""
+"""The machine that a forecast is for: a named card, this one, or else an assumed H100."""
 
 from __future__ import annotations
 
@@ -19,11 +19,13 @@ from overbrim.memory.host import host_zeros
 from overbrim.optim.host_update import TASK_NUMEL
 from overbrim.planner.rates import Rates
 from overbrim.platform import gpu_rates, resources
+from overbrim.platform.gpu_models import H100, GpuModel
 
 # Python, torch, the CUDA libraries and the compilers, in a process that trains on a GPU.
 PROCESS_BYTES = 1792 << 20
-# Of its 79.2 GiB, the CUDA context and the engine's slack take about one.
-_H100_FREE_BYTES, _H100_HOST_BYTES = int(78.1 * 2**30), 125 << 30
+# What the CUDA context and the engine's slack take of a card.
+_CONTEXT_GIB = 1.1
+_H100_HOST_BYTES = 125 << 30
 _MOST_TASKS, _ROUNDS = 16, 4
 
 
@@ -40,13 +42,29 @@ class Machine:
     assumptions: tuple[str, ...]
 
 
-def find_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
-    if torch.cuda.is_available():
+def find_machine(
+    model: nn.Module, config: Config, ranks: int, gpu: GpuModel | None = None
+) -> Machine:
+    if gpu is None and torch.cuda.is_available():
         return _this_machine(model, config, ranks)
-    device_bytes, host_bytes = _budgets(config, _H100_FREE_BYTES, _H100_HOST_BYTES - PROCESS_BYTES)
-    notes = ["There is no GPU here, so speeds are those of an H100 with 16 host cores a rank."]
-    if config.device_memory is None:
-        notes.append("No device memory was given, so each rank is assumed to have an 80 GB GPU.")
+    card = gpu or H100
+    free_bytes = int(round(card.memory_gib - _CONTEXT_GIB, 1) * 2**30)
+    device_bytes, host_bytes = _budgets(config, free_bytes, _H100_HOST_BYTES - PROCESS_BYTES)
+    if gpu is None:
+        notes = ["There is no GPU here, so speeds are those of an H100 with 16 host cores a rank."]
+        if config.device_memory is None:
+            notes.append(
+                "No device memory was given, so each rank is assumed to have an 80 GB GPU."
+            )
+    else:
+        notes = [
+            f"Times are estimates from the published figures of the {gpu.name}, with 16 host "
+            "cores a rank."
+        ]
+        if device_bytes > free_bytes:
+            notes.append(
+                f"The device memory given is more than its {format_size(free_bytes)} free."
+            )
     if config.host_memory is None:
         size = format_size(_H100_HOST_BYTES)
         notes.append(f"No host memory was given, so each rank is assumed to have {size}.")
@@ -56,9 +74,26 @@ def find_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
         host_bytes=host_bytes,
         disk_bytes=_disk_budget(config, 1),
         precision=choose_precision(precision, torch.device("cpu")),
-        rates=Rates(),
+        rates=_published_rates(card),
         measured=False,
         assumptions=tuple(notes),
+    )
+
+
+def _published_rates(card: GpuModel) -> Rates:
+    """Assume that the card reaches the share of each published figure that an H100 does."""
+    h100 = Rates()
+    link = 2.0 ** (card.pcie_generation - H100.pcie_generation)
+    half = card.half_teraflops / H100.half_teraflops
+    single = card.single_teraflops / H100.single_teraflops
+    memory = card.memory_gigabytes_per_second / H100.memory_gigabytes_per_second
+    return replace(
+        h100,
+        half_flops_per_second=h100.half_flops_per_second * half,
+        single_flops_per_second=h100.single_flops_per_second * single,
+        device_bytes_per_second=h100.device_bytes_per_second * memory,
+        link_bytes_per_second=h100.link_bytes_per_second * link,
+        duplex_bytes_per_second=h100.duplex_bytes_per_second * link,
     )
 
 

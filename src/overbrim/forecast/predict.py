@@ -32,6 +32,7 @@ from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.planner.search import make_plan, with_reserve
 from overbrim.planner.step import StepPlan, plan_step
+from overbrim.platform.gpu_models import GpuModel
 
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 # torch's own update rules pass over the state once for each operator, and Overbrim's Adam once.
@@ -81,6 +82,21 @@ def plan(
         >>> config = overbrim.Config(device_memory="24GiB")
         >>> print(overbrim.plan(model, optimizer, config, example_inputs=batch))
     """
+    options = {"example_inputs": example_inputs, "ranks": ranks, "micro_batches": micro_batches}
+    return plan_for_gpu(None, model, optimizer, config, **options)
+
+
+def plan_for_gpu(
+    gpu: GpuModel | None,
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] | None,
+    config: Config | None,
+    *,
+    example_inputs: Any,
+    ranks: int | None,
+    micro_batches: int,
+) -> Forecast:
+    """``plan``, for a named card or else for this machine."""
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"plan takes a torch.nn.Module, not a {type(model).__name__}.")
     config = Config() if config is None else config
@@ -89,7 +105,7 @@ def plan(
     _check_count("micro_batches", micro_batches)
     if example_inputs is None and (micro_batches > 1 or config.activations != "auto"):
         raise InvalidInput("Planning activations or micro_batches takes example_inputs. Give them.")
-    machine = find_machine(model, config, ranks)
+    machine = find_machine(model, config, ranks, gpu)
 
     model, optimizers, ignore = MetaCopy(_lazy_if_meta)((model, as_list(optimizer), config.ignore))
     members = inspect_model(model, optimizers, replace(config, ignore=ignore), machine.precision)

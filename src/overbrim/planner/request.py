@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from overbrim.placement import Placement, Tier, held_once
 
@@ -34,6 +34,8 @@ class Request:
     ranks: int = 1
     state: str = "auto"
     weights: str = "auto"
+    # For ``DoesNotFit``: a change of settings in words, and the fields that it would change.
+    alternatives: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
 
     @property
     def room_bytes(self) -> int:

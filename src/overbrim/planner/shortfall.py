@@ -73,7 +73,8 @@ def remedies(request: Request, fits: Callable[[Request], bool]) -> list[str]:
     alone = [f"leave {name}='auto'" for name, each in freed.items() if fits(each)]
     if not alone and fits(replace(request, state="auto", weights="auto")):
         alone = ["leave state='auto' and weights='auto'"]
-    return changes + alone
+    others = request.alternatives.items()
+    return changes + alone + [words for words, new in others if fits(replace(request, **new))]
 
 
 def _both(request: Request, fits: Callable[[Request], bool], device: str) -> list[str]:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from overbrim import lazy
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
 from overbrim.distributed.mesh import Mesh
+from overbrim.engine.init.alternatives import other_settings
 from overbrim.engine.init.inspection import ParamInfo
 from overbrim.engine.init.shared_budget import KEPT_SHARES, EarlierModels, Sizes
 from overbrim.errors import InvalidInput
@@ -137,21 +138,28 @@ def make_request(
 ) -> tuple[list[Pack], Request]:
     """Pack the parameters that are not local, and describe them to the planner."""
     infos = [info for info in infos if not info.local]
-    items = [
-        Item(m.param.numel(), m.format.working_bytes(1), (m.format, m.optimizer)) for m in infos
-    ]
-    chunk_bytes = config._bytes("chunk_size") or search_chunk_bytes(items, device_bytes)
-    packs = pack(items, chunk_bytes, shards)
-    costs = _costs(infos, packs, optimizers, config.moments, shards)
+
+    def packed(infos: Sequence[ParamInfo], config: Config) -> tuple[list[Pack], dict[str, Any]]:
+        items = [
+            Item(m.param.numel(), m.format.working_bytes(1), (m.format, m.optimizer)) for m in infos
+        ]
+        chunk_bytes = config._bytes("chunk_size") or search_chunk_bytes(items, device_bytes)
+        packs = pack(items, chunk_bytes, shards)
+        costs = _costs(infos, packs, optimizers, config.moments, shards)
+        together_bytes = _together_bytes(model, infos, packs, costs)
+        return packs, {"chunks": costs, "together_bytes": together_bytes}
+
+    packs, sizes = packed(infos, config)
+    others = other_settings(infos, optimizers, config)
     return packs, Request(
-        chunks=costs,
-        together_bytes=_together_bytes(model, infos, packs, costs),
+        **sizes,
         device_bytes=device_bytes,
         host_bytes=host_bytes,
         shards=shards,
         ranks=ranks,
         state=config.state,
         weights=config.weights,
+        alternatives={words: packed(*changed)[1] for words, changed in others.items()},
     )
 
 
