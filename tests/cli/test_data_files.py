@@ -15,7 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from overbrim import InvalidInput
-from overbrim.cli.finetune.corpus import Corpus, Cutting
+from overbrim.cli.finetune.corpus import Corpus, Sequencing
 from overbrim.cli.finetune.data import decoding, tokenizing
 from overbrim.cli.finetune.data.reading import Reading
 from overbrim.cli.finetune.data.records import Document
@@ -53,7 +53,7 @@ def read(name, content=None, split=None, **options):
 def tokens(name):
     reading = Reading()
     making = tokenizing.Tokenizing(
-        byte_tokenizer(), reading.notes, templated=False, most_tokens=99, too_long="refuse"
+        byte_tokenizer(), reading.notes, template_name=None, most_tokens=99, too_long="refuse"
     )
     parts = making.parts(Data(name, None, reading).records())
     return bytes(token & tokenizing.TOKEN for part in parts for token in part.tokens.tolist())
@@ -120,7 +120,7 @@ def test_layouts(name):
 MISTAKES = {
     "russian.txt": (b"one\n" + "Привет".encode("cp1251"), "line 2: the byte 0xcf.*--encoding"),
     "mixed.txt": ("é\n".encode() + "é\n".encode("cp1252"), "line 2: the byte 0xe9"),
-    "halved.txt": (TEXT.encode("utf-16")[:-1], "line 4: .* not utf-16-le text"),
+    "halved.txt": (TEXT.encode("utf-16")[:-1], "the file is cut short"),
     "zeros.txt": (bytes(100), "line 1: there is a NUL"),
     "book.xlsx": (b"PK\x03\x04", "Office document"),
     "short.txt.gz": (gzip.compress(TEXT.encode())[:-9], "is whole and readable"),
@@ -217,10 +217,12 @@ def test_memory_does_not_grow_with_the_data(name, monkeypatch):
     Path(name).write_text(json.dumps(texts) if name == "a.json" else "\n".join(["text", *texts]))
     reading = Reading(record_characters=1000)
     making = tokenizing.Tokenizing(
-        byte_tokenizer(), reading.notes, templated=False, most_tokens=512, too_long="refuse"
+        byte_tokenizer(), reading.notes, template_name=None, most_tokens=512, too_long="refuse"
     )
-    cutting = Cutting(seq_len=512, packing=True, held_out=1, max_records=None, too_long="refuse")
-    corpus = Corpus(making, cutting, reading.notes, 0)
+    sequencing = Sequencing(
+        seq_len=512, packing=True, held_out=1, max_records=None, too_long="refuse"
+    )
+    corpus = Corpus(making, sequencing, reading.notes, 0)
     with ExitStack() as cleanup:
         tracemalloc.start()
         cleanup.callback(tracemalloc.stop)

@@ -132,7 +132,7 @@ def test_sigterm_to_one_rank_stops_all_at_one_step(ranks, tmp_path):
 
     assert run("--output", "straight") == [0, 0]
     assert run(sigterm_at=2) == [143, 143]
-    assert os.listdir(tmp_path / "overbrim-output") == ["checkpoint"]
+    assert sorted(os.listdir(tmp_path / "overbrim-output")) == ["checkpoint", "finetune.yaml"]
     assert run("--resume") == [0, 0]
     assert_close(
         weights(tmp_path / "overbrim-output"), weights(tmp_path / "straight"), atol=0, rtol=0

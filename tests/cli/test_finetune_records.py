@@ -13,8 +13,10 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
+from overbrim import InvalidInput
 from overbrim.cli import main
 from overbrim.cli.finetune import progress
+from overbrim.cli.finetune.data.messages import Turn
 from overbrim.cli.finetune.data.reading import Notes
 from overbrim.cli.finetune.data.records import Conversation, Document, Pair
 from overbrim.cli.finetune.data.store import Store
@@ -164,14 +166,22 @@ def spelled(tokenizer, tokens):
 def tokenize(tokenizer, record, most_tokens=99, too_long="refuse"):
     notes, templated = Notes(), bool(tokenizer.chat_template)
     making = Tokenizing(
-        tokenizer, notes, templated=templated, most_tokens=most_tokens, too_long=too_long
+        tokenizer,
+        notes,
+        template_name="T" * templated or None,
+        most_tokens=most_tokens,
+        too_long=too_long,
     )
     return [spelled(tokenizer, part.tokens) for part in making.parts([record])], notes.summary()
 
 
 ROLES = ("system", "user", "assistant", "user", "assistant")
 CHAT = Conversation(
-    "here", [{"role": r, "content": t} for r, t in zip(ROLES, "SABCD", strict=True)]
+    "here",
+    [
+        Turn({"role": r, "content": t}, r == "assistant")
+        for r, t in zip(ROLES, "SABCD", strict=True)
+    ],
 )
 
 
@@ -183,7 +193,8 @@ def test_only_replies_are_learned():
     found, notes = tokenize(tokenizer, CHAT)
     assert found == ["<s>S;<u>A;<a>{B;!}", "<s>S;<u>A;<a>B;<u>C;<a>{D;!}"] and "alone" in notes
     tokenizer.chat_template = TEMPLATE.replace("messages", "messages if m.role != 'system'")
-    assert "drops or rewrites a message of 'system'" in tokenize(tokenizer, CHAT)[1]
+    with pytest.raises(InvalidInput, match=r"here: T drops message 1 \(system\)"):
+        tokenize(tokenizer, CHAT)
 
 
 @pytest.mark.hub
@@ -191,7 +202,9 @@ def test_a_real_chat_template():
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     (found,), _ = tokenize(tokenizer, CHAT)
     assert re.findall("{([^}]*)}", found) == ["B<|im_end|>\n", "D<|im_end|>\n"]
-    assert re.sub("[{}]", "", found) == tokenizer.apply_chat_template(CHAT.messages, tokenize=False)
+    assert re.sub("[{}]", "", found) == tokenizer.apply_chat_template(
+        [t.message for t in CHAT.turns], tokenize=False
+    )
 
 
 def test_a_record_beyond_the_sequence_is_cut_or_skipped_aloud():
@@ -206,7 +219,7 @@ def test_documents_run_on_and_every_sequence_starts_as_the_model_expects(tmp_pat
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"bos_token": "<b>", "eos_token": "<e>"})
     tokenizer.add_bos_token = True
-    making = Tokenizing(tokenizer, Notes(), templated=False, most_tokens=6, too_long="refuse")
+    making = Tokenizing(tokenizer, Notes(), template_name=None, most_tokens=6, too_long="refuse")
     store = Store(tmp_path, making.leading)
     for part in making.parts(
         [Document("", ["abcdefg"]), Document("", ["hi"]), Pair("", "j", " k")]

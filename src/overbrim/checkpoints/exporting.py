@@ -6,14 +6,15 @@ import functools
 import json
 import re
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from overbrim import lazy
 from overbrim.checkpoints import background, huggingface
 from overbrim.checkpoints.arguments import PathLike, as_folder, unwrap
 from overbrim.checkpoints.collective_errors import DeferredError
@@ -56,6 +57,13 @@ def export(path: PathLike, model: nn.Module, dtype: torch.dtype | None = None) -
 
         overbrim.export("out", model, torch.bfloat16)
     """
+    export_with(path, model, dtype, {})
+
+
+def export_with(
+    path: PathLike, model: nn.Module, dtype: torch.dtype | None, extra: Mapping[str, Tensor]
+) -> None:
+    """``export``, with more tensors for a Transformers model's files. They may be lazy."""
     engine = engine_of(model, "export")
     deferred, exchange = DeferredError(f"export to {path}"), engine.exchange_objects
     gatherer, folder, staging = Gatherer(engine), Path(), None
@@ -69,7 +77,7 @@ def export(path: PathLike, model: nn.Module, dtype: torch.dtype | None = None) -
             if engine.rank == 0:
                 staging = Staging(folder)
                 cleanup.callback(staging.close)
-                operation.plan(staging)
+                operation.plan(staging, extra)
         with engine.at_rest("export"):
             deferred.require_same(exchange, path=str(folder), dtype=dtype)
             if staging is None:
@@ -88,6 +96,49 @@ def export(path: PathLike, model: nn.Module, dtype: torch.dtype | None = None) -
         deferred.gather_or_raise(exchange)
 
 
+def export_lazy(
+    folder: Path, model: nn.Module, extra: Mapping[str, Tensor], tick: Callable[[], None]
+) -> None:
+    """Write a lazy Transformers model a tensor at a time, calling ``tick`` before each."""
+    state = model.state_dict(keep_vars=True)
+    with closing(Staging(folder)) as staging:
+        entries = _lazy_entries(state, tick)
+        _write_shards(staging.new, _begin_pretrained(staging.new, model, entries, state, extra))
+        _publish(staging)
+
+
+def _lazy_entries(
+    tensors: Mapping[str, Tensor], tick: Callable[[], None] = lambda: None
+) -> list[TensorEntry]:
+    @functools.lru_cache(maxsize=1)
+    def flat(key: str) -> Tensor:
+        tick()
+        tensor = tensors[key]
+        return (lazy.compute(tensor) if lazy.is_lazy(tensor) else tensor.detach()).reshape(-1)
+
+    def read(key: str, part: slice) -> Tensor:
+        return flat(key)[part]
+
+    return [
+        TensorEntry(key, tensor.dtype, tuple(tensor.shape), functools.partial(read, key))
+        for key, tensor in tensors.items()
+    ]
+
+
+def _begin_pretrained(
+    folder: Path,
+    model: nn.Module,
+    entries: Sequence[TensorEntry],
+    state: Mapping[str, Any],
+    extra: Mapping[str, Tensor],
+) -> list[TensorEntry]:
+    """Write the configs, and return the entries that the weight files are to hold."""
+    entries = huggingface.as_on_disk(model, entries, state)
+    huggingface.write_configs(model, entries, folder)
+    written = {entry.key for entry in entries} | state.keys()
+    return entries + _lazy_entries({k: v for k, v in extra.items() if k not in written})
+
+
 class _ExportOperation:
     """Made on every rank, since PEFT calls ``state_dict``. Its methods run on rank 0."""
 
@@ -100,7 +151,7 @@ class _ExportOperation:
             warnings.warn(
                 f"export leaves out {', '.join(others)}: safetensors holds tensors only. "
                 "overbrim.save keeps such state.",
-                stacklevel=3,
+                stacklevel=4,
             )
         self._entries = [self._entry(k, v) for k, v in state.items() if isinstance(v, Tensor)]
         self.adapter_state: dict[str, Tensor] | None = None
@@ -108,7 +159,7 @@ class _ExportOperation:
             self.adapter_state = meta_tensors(self._entries)
             self._entries = huggingface.adapter_entries(model, self._entries)
 
-    def plan(self, staging: Staging) -> None:
+    def plan(self, staging: Staging, extra: Mapping[str, Tensor]) -> None:
         if self.adapter_state is not None or not huggingface.is_pretrained(self.model):
             return
         if (staging.target / _ADAPTER).exists():
@@ -116,8 +167,9 @@ class _ExportOperation:
                 f"{staging.target} holds a PEFT adapter, which Transformers would apply to the "
                 "exported model. Export to another folder."
             )
-        self._entries = huggingface.as_on_disk(self.model, self._entries, self._state)
-        huggingface.write_configs(self.model, self._entries, staging.new)
+        self._entries = _begin_pretrained(
+            staging.new, self.model, self._entries, self._state, extra
+        )
 
     def _entry(self, key: str, tensor: Tensor) -> TensorEntry:
         owner = self._engine.owner_of(tensor)
@@ -139,18 +191,22 @@ class _ExportOperation:
         if self.adapter_state is not None:
             self.adapter_state |= {entry.key: entry.whole() for entry in self._entries}
             return
-        shards = _split(self._entries)
-        for name, entries in shards.items():
-            with open(folder / name, "wb") as file:
-                file.write(header(entries, {}).numpy().data)
-                for entry in entries:
-                    file.writelines(block.numpy().data for block in entry.blocks())
-        if _SINGLE not in shards:
-            index: dict[str, Any] = {
-                "metadata": {"total_size": sum(entry.nbytes for entry in self._entries)},
-                "weight_map": {entry.key: name for name in shards for entry in shards[name]},
-            }
-            (folder / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        _write_shards(folder, self._entries)
+
+
+def _write_shards(folder: Path, entries: Sequence[TensorEntry]) -> None:
+    shards = _split(entries)
+    for name, shard in shards.items():
+        with open(folder / name, "wb") as file:
+            file.write(header(shard, {}).numpy().data)
+            for entry in shard:
+                file.writelines(block.numpy().data for block in entry.blocks())
+    if _SINGLE not in shards:
+        index: dict[str, Any] = {
+            "metadata": {"total_size": sum(entry.nbytes for entry in entries)},
+            "weight_map": {entry.key: name for name in shards for entry in shards[name]},
+        }
+        (folder / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def _publish(staging: Staging) -> None:

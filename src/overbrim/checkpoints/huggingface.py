@@ -70,7 +70,14 @@ def write_configs(model: Any, entries: Sequence[TensorEntry], folder: Path) -> N
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+        write_generation_config(model.generation_config, folder)
+
+
+def write_generation_config(config: Any, folder: Path) -> None:
+    """Unlike ``save_pretrained``, accept all that loads, such as a temperature without sampling."""
+    config = copy.copy(config)
+    config.compile_config = None  # It holds this process's choices, and cannot be loaded.
+    config.to_json_file(folder / "generation_config.json")
 
 
 def _set_dtype(config: Any, dtype: torch.dtype) -> None:

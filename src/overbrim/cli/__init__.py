@@ -10,6 +10,7 @@ import typer
 from overbrim import __version__
 from overbrim.cli import compat, terminal
 from overbrim.cli.bench.command import bench
+from overbrim.cli.data import data
 from overbrim.cli.doctor import doctor
 from overbrim.cli.finetune.command import finetune
 from overbrim.cli.plan import plan
@@ -22,6 +23,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
 )
 _app.command()(finetune)
+_app.command()(data)
 _app.command()(plan)
 _app.command()(bench)
 _app.command()(doctor)

@@ -1,4 +1,4 @@
-"""The arguments that ``finetune`` and ``plan`` have in common."""
+"""The arguments that ``finetune``, ``data`` and ``plan`` have in common."""
 
 from __future__ import annotations
 
@@ -16,6 +16,48 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
 
 def option(metavar: str, text: str, **limits: Any) -> Any:
     return Option(metavar=metavar, help=text, **limits)
+
+
+def count_option(text: str) -> Any:
+    return option("N", text, min=1)
+
+
+def check_choice(flag: str, value: str | None, *choices: str) -> None:
+    if value is not None and value not in choices:
+        raise InvalidInput(f"{flag} {value} is unknown. Choose one of: {', '.join(choices)}.")
+
+
+def split_names(flag: str, text: str | None) -> tuple[str, ...] | None:
+    if text is None:
+        return None
+    names = tuple(name.strip() for name in text.split(","))
+    if not all(names) or len(set(names)) < len(names):
+        raise InvalidInput(f"{flag} {text!r} must be different names, with commas between them.")
+    return names
+
+
+def is_causal(config: Any) -> bool:
+    """Does the model predict each token from those before it?
+
+    ``AutoModelForCausalLM`` alone is no proof: it also builds encoders, which see the token to
+    predict, and the decoders of translation models, whose loss does not shift the labels.
+    """
+    import transformers
+
+    text = config.get_text_config()
+    if config.is_encoder_decoder or hasattr(text, "decoder_layers"):
+        return False
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        return False
+    if config.model_type in ("xlnet", "xlm", "cpmant") or not getattr(text, "is_causal", True):
+        return False
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if (masked or config.model_type == "bert-generation") and not getattr(
+        text, "is_decoder", False
+    ):
+        return False
+    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    return own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def check_model_name(name: str) -> None:

@@ -10,18 +10,26 @@ import torch
 import typer
 from typer import Argument, Option
 
-from overbrim import forecast
 from overbrim.cli import terminal
-from overbrim.cli.arguments import check_model_name, first_paragraph, option, unreadable_config
+from overbrim.cli.arguments import (
+    check_model_name,
+    first_paragraph,
+    is_causal,
+    option,
+    unreadable_config,
+)
 from overbrim.cli.extras import require_transformers
 from overbrim.config import Config
 from overbrim.errors import DoesNotFit, InvalidInput
+from overbrim.forecast.predict import plan_for_gpu
+from overbrim.platform.gpu_models import find_gpu_model
 
 
 def plan(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hub name, a folder or a config.json.")],
     batch_size: Annotated[int, option("N", "Sequences in one rank's micro-batch.", min=1)],
     seq_len: Annotated[int, option("N", "Tokens a sequence.", min=1)],
+    gpu: Annotated[str | None, option("NAME", "A card that is not here, such as 4090.")] = None,
     device_memory: Annotated[str | None, option("SIZE", "Each rank's, such as 24GiB.")] = None,
     host_memory: Annotated[str | None, option("SIZE", "Each rank's, such as 64GiB.")] = None,
     disk_dir: Annotated[str | None, option("DIR", "Where state may spill.")] = None,
@@ -44,11 +52,13 @@ def plan(
         "disk_space": disk_space,
     }
     config = Config(device_memory=device_memory, host_memory=host_memory, **choices)
+    card = None if gpu is None else find_gpu_model(gpu)
     require_transformers("plan")
     network = _build(model)
     tokens = torch.ones((), dtype=torch.long).expand(batch_size, seq_len)
     try:
-        found = forecast.plan(
+        found = plan_for_gpu(
+            card,
             network,
             torch.optim.AdamW(network.parameters()),
             config,
@@ -84,7 +94,7 @@ def _build(name: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(str(path), trust_remote_code=False)
     except Exception as error:  # The Hub's, JSON's and the config's own checks share no base.
         raise unreadable_config(name, error) from error
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not is_causal(config):
         raise InvalidInput(
             f"{name} is a {config.model_type} model, and this command plans causal language "
             "models only. Plan others from Python, with overbrim.plan."

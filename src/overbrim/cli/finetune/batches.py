@@ -1,4 +1,4 @@
-"""Deals rank 0's sequences to the ranks, and turns them into a model's arguments."""
+"""Scatters rank 0's sequences to the ranks, and turns them into a model's arguments."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _IGNORED = -100
 
 
 @dataclass(frozen=True)
-class Hand:
+class RankBatches:
     """One rank's micro-batches, and the counts of all ranks together."""
 
     batches: list[list[np.ndarray]]
@@ -25,14 +25,16 @@ class Hand:
     targets: int
 
 
-def deal(ranks: Ranks, fetch: Callable[[], list[np.ndarray]], batch_size: int) -> Hand:
-    def hands() -> list[Hand]:
+def scatter_batches(
+    ranks: Ranks, fetch: Callable[[], list[np.ndarray]], batch_size: int
+) -> RankBatches:
+    def split() -> list[RankBatches]:
         rows = fetch()
         batches = [rows[at : at + batch_size] for at in range(0, len(rows), batch_size)]
         counts = sum(map(len, rows)), count_targets(rows)
-        return [Hand(batches[rank :: ranks.count], *counts) for rank in range(ranks.count)]
+        return [RankBatches(batches[rank :: ranks.count], *counts) for rank in range(ranks.count)]
 
-    return ranks.deal(hands)
+    return ranks.scatter(split)
 
 
 def count_targets(rows: Sequence[np.ndarray]) -> int:

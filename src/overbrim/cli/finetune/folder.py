@@ -5,15 +5,21 @@ from __future__ import annotations
 import itertools
 import re
 import tempfile
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from overbrim.checkpoints import restoring
+from overbrim.checkpoints.reader import Reader
 from overbrim.errors import InvalidInput
 
 CHECKPOINT = "checkpoint"
 _DEFAULT = "overbrim-output"
 
 
-def claim_output(wanted: Path | None, *, resume: bool) -> Path:
+def choose_output(wanted: Path | None, *, resume: bool) -> Path:
     try:
         folder = _resumed(wanted) if resume else _fresh(wanted)
         # Now, rather than when the training is done.
@@ -23,6 +29,15 @@ def claim_output(wanted: Path | None, *, resume: bool) -> Path:
             f"Cannot write to {wanted or _DEFAULT}: {error.strerror}. Choose another --output."
         ) from error
     return folder
+
+
+def saved_extra(folder: Path) -> dict[str, Any]:
+    """Return what the run put in its checkpoint, before there is a model to load that into."""
+    with closing(Reader(folder / CHECKPOINT)) as reader:
+        reader.open()
+        reader.index()
+        extra = restoring.read_to(reader, torch.device("cpu"), reader.metadata(0)["extra"])
+    return extra if isinstance(extra, dict) else {}
 
 
 def _fresh(wanted: Path | None) -> Path:

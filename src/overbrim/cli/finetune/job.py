@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,17 +16,21 @@ from rich.console import Console
 import overbrim
 from overbrim.cli import terminal
 from overbrim.cli.extras import require, require_transformers
-from overbrim.cli.finetune.corpus import Corpus, Cutting, Outline
-from overbrim.cli.finetune.data.reading import Reading
+from overbrim.cli.finetune.corpus import Corpus, Outline
 from overbrim.cli.finetune.data.sources import Data
-from overbrim.cli.finetune.data.tokenizing import Tokenizing
-from overbrim.cli.finetune.folder import claim_output
+from overbrim.cli.finetune.folder import choose_output, saved_extra
+from overbrim.cli.finetune.inputs import Inputs
 from overbrim.cli.finetune.lora import Lora
+from overbrim.cli.finetune.model_card import write_model_card
+from overbrim.cli.finetune.output import ADAPTER, Output, add_stop_tokens, writing
+from overbrim.cli.finetune.preview import print_record
 from overbrim.cli.finetune.progress import reading_ticker
 from overbrim.cli.finetune.ranks import Ranks
 from overbrim.cli.finetune.recipe import Recipe
+from overbrim.cli.finetune.sampling import Sampler
+from overbrim.cli.finetune.settings import write_settings
 from overbrim.cli.finetune.training import Training
-from overbrim.errors import InvalidInput, OverbrimError
+from overbrim.errors import InvalidInput
 from overbrim.reporting.collector import check_report_path
 
 if TYPE_CHECKING:
@@ -34,22 +39,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    model: str
-    trust_remote_code: bool
-    chat_template: str | None
+    inputs: Inputs
     lora: Lora | None
-    data: str | None
-    split: str | None
-    eval_data: str | None
-    eval_split: str | None
-    reading: Reading
-    cutting: Cutting
+    merge: bool
     recipe: Recipe
     config: overbrim.Config
     output: Path | None
     resume: bool
     tensorboard: bool
     report: Path | None
+    samples: Sequence[str]
+    # Every option by name, for the output folder to record.
+    options: Mapping[str, Any]
 
     def run(self) -> None:
         require_transformers("finetune")
@@ -59,11 +60,11 @@ class Job:
             require("tensorboard", "--tensorboard", "finetune")
         ranks = Ranks(self.config._timeout_seconds())
         data: list[Data] = []
-        ranks.ask_first(lambda: data.extend(self._find_data()))
+        ranks.on_first_rank(lambda: data.extend(self.inputs.find_data()))
         existed = self.output is not None and self.output.exists()
-        folder = ranks.ask_first(lambda: claim_output(self.output, resume=self.resume))
+        folder = ranks.on_first_rank(lambda: choose_output(self.output, resume=self.resume))
         try:
-            ranks.ask_first(self._check_report)
+            ranks.on_first_rank(self._check_report)
             with ExitStack() as cleanup:
                 self._run(data, folder, ranks, cleanup)
         except torch.OutOfMemoryError as error:
@@ -82,68 +83,62 @@ class Job:
                 raise InvalidInput(f"--report {self.report} must name an .html file.")
             check_report_path(self.report)
 
-    def _find_data(self) -> list[Data]:
-        if self.data is None and (self.split or (self.eval_split and not self.eval_data)):
-            raise InvalidInput("--split and --eval-split describe DATA, and none was given.")
-        found = [Data(self.data, self.split, self.reading)]
-        if self.eval_data is not None or self.eval_split is not None:
-            name = self.data if self.eval_data is None else self.eval_data
-            found.append(Data(name, self.eval_split, self.reading))
-            if shared := sorted(found[0].files() & found[1].files()):
-                raise InvalidInput(
-                    f"{shared[0]} is both training and evaluation data. Move it, or choose the "
-                    "training files with --split."
-                )
-        for option, subject in {
-            "format": "data files",
-            "encoding": "text, JSON or CSV files",
-            "columns": "records with columns",
-            "subset": "a data set with subsets",
-        }.items():
-            if getattr(self.reading, option) and not any(option in each.heeds() for each in found):
-                raise InvalidInput(
-                    f"--{option} is for {subject}, and none was given. Leave it out."
-                )
-        return found
-
     def _run(self, data: list[Data], folder: Path, ranks: Ranks, cleanup: ExitStack) -> None:
-        from overbrim.cli.finetune.source import Source  # Imports transformers, which is slow.
-
-        console = terminal.console(quiet=ranks.index > 0)
-        source = Source(self.model, trust_remote_code=self.trust_remote_code)
+        console, inputs = terminal.console(quiet=ranks.index > 0), self.inputs
+        source = inputs.open_source()
         if self.lora is not None and source.from_scratch:
-            raise InvalidInput(f"--lora adapts weights, and {self.model} has none. Leave it out.")
-        usual_seq_len, most_tokens = source.sequence_lengths(self.cutting.seq_len)
-        tokenizing = Tokenizing(
-            source.tokenizer,
-            self.reading.notes,
-            templated=source.choose_template(self.chat_template),
-            most_tokens=most_tokens,
-            too_long=self.cutting.too_long,
-        )
-        corpus = Corpus(tokenizing, self.cutting, self.reading.notes, self.recipe.seed)
+            raise InvalidInput(f"--lora adapts weights, and {inputs.model} has none. Leave it out.")
+        lengths = source.sequence_lengths(inputs.sequencing.seq_len)
+        tokenizing = inputs.tokenizing(source)
+        corpus = Corpus(tokenizing, inputs.sequencing, inputs.reading.notes, self.recipe.seed)
 
         def read() -> Outline:
             for each in data:
-                corpus.read(each, folder, cleanup, reading_ticker(console, each.name, ranks))
-            outline = corpus.pack(usual_seq_len, most_tokens)
+                tick = reading_ticker(console, each.name, ranks.keep_waiting)
+                corpus.read(each, folder, cleanup, tick)
+            outline = corpus.pack(*lengths)
             self._describe_data(corpus, outline, ranks, console)
+            print_record(console, "Record 1", source.tokenizer, next(corpus.stores[0].records()))
             return replace(outline, fingerprint=f"{outline.fingerprint}-{self.lora}")
 
-        outline = ranks.ask_first(read)
+        outline = ranks.on_first_rank(read)
         source.check_vocabulary(outline.largest_token)
-        model = self._build(source, ranks, console)
+        sampler = Sampler(self.samples, tokenizing, outline.kinds, source.positions(lengths[1]))
+        model, output = self._build(source, outline, folder, ranks, console)
+        steps = self.recipe.total_steps(outline.training, ranks.count)
+
+        def record_settings() -> None:
+            resolved = {"seq_len": outline.seq_len, "steps": None if self.recipe.epochs else steps}
+            with writing(folder):
+                write_settings(folder, {**self.options, **resolved})
+
         training = Training(model, self.config, corpus, outline, self.recipe, ranks, console)
+        training.extra["text_only"] = source.text_only
+        training.after_save = lambda: ranks.on_first_rank(record_settings)
         with training.deferring_sigterm():
             if self.resume:
                 training.resume(folder)
             else:
                 training.begin()
+            sampler.print(training.model, ranks.device, console, "before")
             if not training.run(folder, folder / "logs" if self.tensorboard else None, self.report):
                 raise typer.Exit(128 + signal.SIGTERM)
-            overbrim.export(folder, training.model)
-            ranks.ask_first(lambda: _write_tokenizer(source.tokenizer, folder))
-        console.print(f"Wrote the {'adapter' if self.lora else 'model'} to {folder}")
+            output.write(training.model, ranks)
+
+            def write_notes() -> None:
+                record_settings()
+                facts = {"Data": corpus.describe(), **training.summary()}
+                with writing(folder):
+                    write_model_card(
+                        folder, inputs.model, bool(self.lora and not self.merge), facts
+                    )
+
+            ranks.on_first_rank(write_notes)
+        sampler.print(training.model, ranks.device, console, "after")
+        if self.merge:
+            console.print(f"Wrote the adapter to {folder / ADAPTER}")
+        what = "merged model" if self.merge else "adapter" if self.lora else "model"
+        console.print(f"Wrote the {what} to {folder}")
 
     def _describe_data(
         self, corpus: Corpus, outline: Outline, ranks: Ranks, console: Console
@@ -151,32 +146,36 @@ class Job:
         steps = self.recipe.total_steps(outline.training, ranks.count)
         size = self.recipe.step_sequences(ranks.count)
         console.print(
-            f"Data: {corpus.describe()}\nSequences of up to {outline.seq_len} tokens: "
-            f"{outline.training:,} to train on and {outline.held_out:,} held out; {steps:,} steps "
-            f"of {size} make {steps * size / outline.training:.3g} epochs"
+            f"Data: {corpus.describe()}\n{outline.describe()}; {steps:,} steps of {size} make "
+            f"{steps * size / outline.training:.3g} epochs"
         )
-        for line in self.reading.notes.lines():
+        for line in self.inputs.reading.notes.lines():
             console.print(f"Note: {line}")
 
-    def _build(self, source: Source, ranks: Ranks, console: Console) -> Any:
+    def _build(
+        self, source: Source, outline: Outline, folder: Path, ranks: Ranks, console: Console
+    ) -> tuple[Any, Output]:
+        # Release 0.1 took the language model out of a multimodal one, and its runs go on so.
+        text_only = self.resume and ranks.on_first_rank(
+            lambda: saved_extra(folder).get("text_only", True)
+        )
         torch.manual_seed(self.recipe.seed)
-        model = source.build(ranks.device)
+        model = source.build(ranks.device, text_only=text_only)
         console.print(
-            f"Model: {self.model}, {model.num_parameters():,} parameters, "
+            f"Model: {self.inputs.model}, {model.num_parameters():,} parameters, "
             f"{'from scratch' if source.from_scratch else 'pretrained'}, on {ranks.count} x "
             f"{ranks.device.type}"
         )
-        if source.reads_bytes:
-            console.print("The model comes with no tokenizer, so each byte of text is a token.")
+        for remark in source.remarks(model):
+            console.print(remark)
+        if added := add_stop_tokens(model, outline.stop_tokens):
+            names = " and ".join(source.tokenizer.convert_ids_to_tokens(added))
+            console.print(f"The tuned model will also stop at {names}, as the data does.")
+        output = Output(folder, source, model, lora=self.lora is not None, merge=self.merge)
         if self.lora is not None:
             model = self.lora.apply(model, ranks.device)
             trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
             console.print(f"LoRA of rank {self.lora.rank} trains {trained:,} parameters.")
-        return model
-
-
-def _write_tokenizer(tokenizer: Any, folder: Path) -> None:
-    try:
-        tokenizer.save_pretrained(folder)
-    except Exception as error:  # The tokenizers library reports a full disk as a bare Exception.
-        raise OverbrimError(f"Cannot write the tokenizer to {folder}: {error}") from error
+        checkpoints = self.recipe.save_every is not None
+        ranks.on_first_rank(lambda: output.check(model, self.config, checkpoints=checkpoints))
+        return model, output

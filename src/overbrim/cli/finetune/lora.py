@@ -35,7 +35,15 @@ class Lora:
                     f"--lora-targets names {target!r}, which the model does not have. Its linear "
                     f"layers are: {', '.join(sorted(known))}."
                 )
+        # Frozen parts, such as a vision tower, see no text. Adapters there would never train.
+        frozen = [
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, torch.nn.Linear | torch.nn.Conv2d | torch.nn.Conv3d)
+            and not module.weight.requires_grad
+        ]
         config = peft.LoraConfig(
+            exclude_modules=frozen or None,
             task_type="CAUSAL_LM",
             r=self.rank,
             lora_alpha=self.alpha,

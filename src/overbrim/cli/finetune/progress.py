@@ -5,19 +5,22 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from torch import nn
 
 import overbrim
-from overbrim.cli.finetune.ranks import Ranks
+from overbrim.cli.finetune.utilization import Utilization
 from overbrim.config import format_size
 
 _LOG_SECONDS = 10
 
 
-def reading_ticker(console: Console, name: str, ranks: Ranks) -> Callable[[int], None]:
+def reading_ticker(
+    console: Console, name: str, keep_waiting: Callable[[], None]
+) -> Callable[[int], None]:
     """Return a function to call often with the number of tokens read."""
     next_log = time.monotonic() + _LOG_SECONDS
 
@@ -25,7 +28,7 @@ def reading_ticker(console: Console, name: str, ranks: Ranks) -> Callable[[int],
         nonlocal next_log
         if time.monotonic() >= next_log:
             console.print(f"Reading {name}: {tokens:,} tokens so far")
-            ranks.keep_waiting()
+            keep_waiting()
             next_log = time.monotonic() + _LOG_SECONDS
 
     return tick
@@ -33,13 +36,12 @@ def reading_ticker(console: Console, name: str, ranks: Ranks) -> Callable[[int],
 
 @contextmanager
 def show_progress(
-    console: Console, model: nn.Module, first_step: int, steps: int
+    console: Console, model: nn.Module, first_step: int, steps: int, utilization: Utilization
 ) -> Iterator[Callable[[float, int], float]]:
     """Yield a function that takes each step's loss and tokens, and returns the tokens a second."""
     bar = Progress(
         BarColumn(bar_width=None),
         MofNCompleteColumn(),
-        TimeRemainingColumn(compact=True),
         TextColumn("{task.description}", markup=False),
         console=console,
         disable=console.quiet or not console.is_interactive,
@@ -52,7 +54,11 @@ def show_progress(
         nonlocal next_log, step, all_tokens
         now, step, all_tokens = time.monotonic(), step + 1, all_tokens + tokens
         speed = all_tokens / (now - started)
-        figures = f"loss {loss:.3f}, {speed:,.0f} tokens/s, {_memory(model)}"
+        left = timedelta(seconds=round((now - started) / (step - first_step) * (steps - step)))
+        figures = (
+            f"loss {loss:.3f}, {speed:,.0f} tokens/s, {_memory(model)}, "
+            f"{utilization.describe(speed)}, {left} left"
+        )
         bar.update(task, completed=step, description=figures)
         if bar.disable and (now >= next_log or step == steps):
             console.print(f"step {step}/{steps}: {figures}")

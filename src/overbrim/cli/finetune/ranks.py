@@ -32,7 +32,7 @@ class Ranks:
             dist.all_reduce(totals)
         return totals.tolist()
 
-    def ask_first(self, function: Callable[[], Result]) -> Result:
+    def on_first_rank(self, function: Callable[[], Result]) -> Result:
         """Run ``function`` on rank 0, and give every rank its result or its refusal."""
         answer: list[Any] = [None]
         if self.index == 0:
@@ -48,10 +48,10 @@ class Ranks:
         return answer[0]
 
     def keep_waiting(self) -> None:
-        """Called by rank 0 inside ``ask_first``, so that long work does not time the others out."""
+        """Called inside ``on_first_rank``, so that long work does not time the other ranks out."""
         self._broadcast([_StillWorking()])
 
-    def deal(self, function: Callable[[], list[Result]]) -> Result:
+    def scatter(self, function: Callable[[], list[Result]]) -> Result:
         """Run ``function`` on rank 0, and give each rank its own item of the result."""
         if self.count == 1:
             return function()[0]

@@ -15,14 +15,21 @@ from huggingface_hub.utils import enable_progress_bars
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import overbrim
-from overbrim.cli.arguments import check_model_name, first_paragraph, unreadable_config
+from overbrim.cli.arguments import check_model_name, first_paragraph, is_causal, unreadable_config
 from overbrim.cli.finetune.data.decoding import text_blocks
 from overbrim.cli.finetune.data.reading import Reading
 from overbrim.errors import InvalidInput
+from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
 
 # Wider than what can be loaded: weights in another format are an error, not a fresh start.
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|index\.json)$")
 _TOKENIZER = re.compile(r"^(tokenizer|vocab)|\.(model|tiktoken)$")
+# Files that servers and processors read, and that saving a model and its tokenizer leaves out.
+_COMPANIONS = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
+    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"),
+)
 _DEFAULT_SEQ_LEN, _LONGEST_UNASKED = 128, 2048
 
 
@@ -45,6 +52,8 @@ class Source:
         self.from_scratch = files is not None and (
             path.is_file() or not any(map(_WEIGHTS.search, files))
         )
+        self._folder = self._name if files is None else str(folder)
+        self.text_only = False
         self._config = self._read_config()
         has_tokenizer = files is None or any(map(_TOKENIZER.search, files))
         own = self._read_tokenizer(str(folder)) if has_tokenizer else None
@@ -57,8 +66,7 @@ class Source:
         except Exception as error:  # The Hub's, JSON's and the config's own checks share no base.
             self._refuse_untrusted(error)
             raise unreadable_config(self._name, error) from error
-        own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
-        if not own_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if not is_causal(config):
             raise InvalidInput(
                 f"{self._name} is a {config.model_type} model, and finetune trains causal language "
                 "models only. Train others from Python, with overbrim.prepare."
@@ -83,21 +91,24 @@ class Source:
         # Where it finds no vocabulary, transformers makes a tokenizer of special tokens alone.
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
+    def positions(self, otherwise: int) -> int:
+        limit = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        return limit if isinstance(limit, int) and limit >= 2 else otherwise
+
     def sequence_lengths(self, wanted: int | None) -> tuple[int, int]:
         """Return the usual length, and the most that a long reply may raise it to."""
-        limit = getattr(self._config.get_text_config(), "max_position_embeddings", None)
-        if not isinstance(limit, int) or limit < 2:
-            limit = wanted or _LONGEST_UNASKED
+        limit = self.positions(wanted or _LONGEST_UNASKED)
         if wanted is not None and wanted > limit:
             raise InvalidInput(
                 f"--seq-len {wanted} is more than the {limit} positions of {self._name}. Lower it."
             )
         return wanted or min(_DEFAULT_SEQ_LEN, limit), wanted or min(_LONGEST_UNASKED, limit)
 
-    def choose_template(self, wanted: str | None) -> bool:
-        """Return whether a chat template is in use. A new one is saved with the tokenizer."""
+    def choose_template(self, wanted: str | None) -> str | None:
+        """Name the chat template in use, if any. A new one is saved with the tokenizer."""
         if wanted is None or wanted == "none":
-            return wanted is None and bool(self.tokenizer.chat_template)
+            own = wanted is None and self.tokenizer.chat_template
+            return f"the chat template of {self._name}" if own else None
         template = "".join(text_blocks(Path(wanted).expanduser(), Reading()))
         if "messages" not in template:
             raise InvalidInput(
@@ -105,7 +116,7 @@ class Source:
                 "model's chat_template.jinja."
             )
         self.tokenizer.chat_template = template
-        return True
+        return f"the chat template {wanted}"
 
     def check_vocabulary(self, largest_token: int) -> None:
         size = self._config.get_text_config().vocab_size
@@ -116,13 +127,77 @@ class Source:
                 f"{largest_token}. Raise vocab_size, or put the model's own tokenizer beside it."
             )
 
-    def build(self, device: torch.device) -> Any:
-        """Return the model, lazy: ``prepare`` gives it its values."""
-        causal = transformers.AutoModelForCausalLM
-        if not self.from_scratch:
-            return overbrim.from_pretrained(self._name, model_class=causal, **self._trust)
-        with overbrim.lazy_init(), device:
-            return causal.from_config(self._config, dtype=torch.float32, **self._trust)
+    def build(self, device: torch.device, *, text_only: bool) -> Any:
+        """Return the model, lazy: ``prepare`` gives it its values.
+
+        A multimodal model keeps its class, and all but its language model is frozen. With
+        ``text_only`` it is whatever ``AutoModelForCausalLM`` makes of it.
+        """
+        self.text_only = text_only
+        multimodal = self._is_multimodal() and not text_only
+        auto = transformers.AutoModelForCausalLM
+        if multimodal:
+            auto = transformers.AutoModelForImageTextToText
+        if self.from_scratch:
+            with overbrim.lazy_init(), device:
+                model = auto.from_config(self._config, dtype=torch.float32, **self._trust)
+        else:
+            model = overbrim.from_pretrained(self._name, model_class=auto, **self._trust)
+        if multimodal:
+            model.requires_grad_(False)
+            model.get_decoder().requires_grad_(True)
+            model.get_output_embeddings().requires_grad_(True)
+        return model
+
+    def _is_multimodal(self) -> bool:
+        mapping = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        return type(self._config) in mapping and self._config.get_text_config() is not self._config
+
+    def remarks(self, model: Any) -> list[str]:
+        """Return what a user should know of the model that was built."""
+        found = ["The model comes with no tokenizer, so each byte of text is a token."] * (
+            self.reads_bytes
+        )
+        if frozen := sum(p.numel() for p in model.parameters() if not p.requires_grad):
+            found.append(f"{frozen:,} parameters that text does not train are kept as they are.")
+        if type(model.config) is not type(self._config):
+            found.append(
+                f"The output is a text-only {type(model).__name__}: any vision or audio weights "
+                "of the source are left out."
+            )
+        return found
+
+    def unloaded_tensors(self, model: Any) -> dict[str, torch.Tensor]:
+        """Return, lazy, the weights that this class skips and a server may need.
+
+        Heads for multi-token prediction are the usual case.
+        """
+        if self.from_scratch or type(model.config) is not type(self._config):
+            return {}
+        patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        if not patterns:
+            return {}
+        tensors = lazy_state_dict(self._name, file_names(None, None), self._fetch)
+        return {k: v for k, v in tensors.items() if any(re.search(p, k) for p in patterns)}
+
+    def companion_files(self) -> list[Path]:
+        names = list(_COMPANIONS)
+        if self._trust["trust_remote_code"] and (config := self._fetch("config.json")):
+            names += [path.name for path in Path(config).parent.glob("*.py")]
+        return [Path(path) for name in names if (path := self._fetch(name))]
+
+    def _fetch(self, name: str) -> str | None:
+        try:
+            return transformers.utils.cached_file(
+                self._folder,
+                name,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            )
+        except OSError as error:
+            raise InvalidInput(
+                f"Cannot fetch {name} of {self._name}. Cause: {first_paragraph(error)}"
+            ) from error
 
 
 def byte_tokenizer() -> Any:

@@ -10,7 +10,7 @@ Log = Callable[[int, Mapping[str, float]], None]
 
 
 @contextmanager
-def open_board(folder: Path | None, first_step: int) -> Iterator[Log]:
+def open_tensorboard(folder: Path | None, first_step: int) -> Iterator[Log]:
     """Yield a function to call with a step and its figures. With no folder, it keeps nothing."""
     if folder is None:
         yield lambda step, figures: None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -17,13 +17,19 @@ from rich.console import Console
 from torch import Tensor
 
 import overbrim
-from overbrim.cli.finetune.batches import count_targets, deal, keeps_records_apart, model_inputs
+from overbrim.cli.finetune.batches import (
+    count_targets,
+    keeps_records_apart,
+    model_inputs,
+    scatter_batches,
+)
 from overbrim.cli.finetune.corpus import Corpus, Outline
 from overbrim.cli.finetune.folder import CHECKPOINT
 from overbrim.cli.finetune.progress import show_progress
 from overbrim.cli.finetune.ranks import Ranks
 from overbrim.cli.finetune.recipe import Recipe
-from overbrim.cli.finetune.tensorboard import Log, open_board
+from overbrim.cli.finetune.tensorboard import Log, open_tensorboard
+from overbrim.cli.finetune.utilization import Utilization
 from overbrim.errors import InvalidInput, OverbrimError
 from overbrim.reporting.collector import Report
 
@@ -49,6 +55,11 @@ class Training:
         self._corpus, self._outline, self._recipe = corpus, outline, recipe
         self._ranks, self._console = ranks, console
         self._scales_loss = config.precision == "fp16"
+        self._utilization = Utilization.measure(model, config.precision, ranks.device, ranks.count)
+        # The caller's own entries of a checkpoint, and what it writes beside one.
+        self.extra: dict[str, Any] = {}
+        self.after_save: Callable[[], None] = lambda: None
+        self._last_held_out_loss = math.nan
         self.model, optimizer = overbrim.prepare(model, _adamw(model, recipe), config=config)
         self._optimizer: Any = optimizer
         torch.manual_seed(recipe.seed + ranks.index)  # Each rank draws its own dropout.
@@ -97,28 +108,30 @@ class Training:
             )
         self._optimizer.param_groups[0]["weight_decay"] = self._recipe.weight_decay
         self._console.print(f"Resuming after step {self._at.step}.")
-        for name, value in self._pace().items():
+        for name, value in self._hyperparameters().items():
             if extra["pace"][name] != value:
                 self._console.print(f"The {name} changes from {extra['pace'][name]} to {value}.")
 
     def run(self, folder: Path, logs: Path | None, report: Path | None) -> bool:
         """Return whether the last step was reached; if not, a checkpoint holds the rest."""
-        with open_board(logs if self._ranks.index == 0 else None, self._at.step) as log:
+        with open_tensorboard(logs if self._ranks.index == 0 else None, self._at.step) as log:
             if self._at.step == 0:
                 log(0, {"held_out/loss": self._at.first_held_out_loss})
-            with overbrim.report(self.model, report) if report else nullcontext() as picture:
-                finished = self._train(folder, log, picture)
+            with overbrim.report(self.model, report) if report else nullcontext() as collector:
+                finished = self._train(folder, log, collector)
             if finished:
                 self._conclude(log)
         return finished
 
-    def _train(self, folder: Path, log: Log, picture: Report | None) -> bool:
+    def _train(self, folder: Path, log: Log, collector: Report | None) -> bool:
         recipe, at, stop = self._recipe, self._at, False
 
         def due(every: int | None) -> bool:
             return every is not None and at.step % every == 0
 
-        with show_progress(self._console, self.model, at.step, self._steps) as show:
+        with show_progress(
+            self._console, self.model, at.step, self._steps, self._utilization
+        ) as show:
             while at.step < self._steps and not stop:
                 share, tokens, figures = self._step()
                 # The signal reaches ranks at different times, or only one: they stop together.
@@ -130,8 +143,8 @@ class Training:
                     figures["held_out/loss"] = held_out = self._held_out_loss()
                     self._console.print(f"Held-out loss at step {at.step}: {held_out:.4f}")
                 log(at.step, figures)
-                if picture is not None:
-                    picture.log(loss)
+                if collector is not None:
+                    collector.log(loss)
                 if stop or due(recipe.save_every) or (last and recipe.save_every):
                     self._save(folder)
         if stop:
@@ -144,10 +157,19 @@ class Training:
     def _conclude(self, log: Log) -> None:
         before, after = self._at.first_held_out_loss, self._held_out_loss()
         self._check_finite(after, "The held-out loss")
+        self._last_held_out_loss = after
         log(self._at.step, {"held_out/loss": after})
         self._console.print(f"Held-out loss after: {after:.4f} (before: {before:.4f})")
         if after >= before:
             self._console.print("It did not fall. Try a lower --lr, or more data.")
+
+    def summary(self) -> dict[str, str]:
+        before, after = self._at.first_held_out_loss, self._last_held_out_loss
+        return {
+            "Steps": f"{self._at.step:,} of {self._step_sequences} sequences, at a learning rate "
+            f"of up to {self._recipe.lr:g}",
+            "Held-out loss": f"{before:.4f} before, {after:.4f} after",
+        }
 
     def _step(self) -> tuple[float, int, dict[str, float]]:
         """Return this rank's share of the loss, the tokens of all ranks, and figures to log."""
@@ -156,12 +178,12 @@ class Training:
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         fetch = partial(self._corpus.training, at.sequences, self._step_sequences)
-        hand = deal(self._ranks, fetch, recipe.batch_size)
+        local = scatter_batches(self._ranks, fetch, recipe.batch_size)
         self.model.train()
         shares = []
-        for rows in hand.batches:
+        for rows in local.batches:
             # Every learned token of the step weighs the same, whichever batch or rank it is in.
-            share = self._loss(rows) * (count_targets(rows) / hand.targets)
+            share = self._loss(rows) * (count_targets(rows) / local.targets)
             if self._scales_loss:
                 self._optimizer.backward(share * self._ranks.count)
             else:
@@ -173,7 +195,7 @@ class Training:
         at.step += 1
         at.sequences += self._step_sequences
         figures = {"train/learning_rate": rate, "train/gradient_norm": norm.item()}
-        return torch.stack(shares).sum().item(), hand.tokens, figures
+        return torch.stack(shares).sum().item(), local.tokens, figures
 
     def _loss(self, rows: Sequence[np.ndarray]) -> Tensor:
         return self.model(**model_inputs(rows, self._ranks.device), use_cache=False).loss
@@ -185,20 +207,21 @@ class Training:
         mine, targets = 0.0, 0
         for start in range(0, self._outline.held_out, size):
             fetch = partial(self._corpus.held_out, start, size)
-            hand = deal(self._ranks, fetch, self._recipe.batch_size)
-            mine += sum(self._loss(rows).item() * count_targets(rows) for rows in hand.batches)
-            targets += hand.targets
+            local = scatter_batches(self._ranks, fetch, self._recipe.batch_size)
+            mine += sum(self._loss(rows).item() * count_targets(rows) for rows in local.batches)
+            targets += local.targets
         return self._ranks.sum(mine)[0] / targets
 
     def _save(self, folder: Path) -> None:
         extra = {
             "position": asdict(self._at),
             "corpus": self._outline.fingerprint,
-            "pace": self._pace(),
+            "pace": self._hyperparameters(),
         }
-        overbrim.save(folder / CHECKPOINT, self.model, self._optimizer, extra=extra)
+        overbrim.save(folder / CHECKPOINT, self.model, self._optimizer, extra=extra | self.extra)
+        self.after_save()
 
-    def _pace(self) -> dict[str, object]:
+    def _hyperparameters(self) -> dict[str, object]:
         recipe = self._recipe
         decay = "" if recipe.schedule == "constant" else f" over {self._steps} steps"
         return {

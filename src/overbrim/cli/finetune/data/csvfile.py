@@ -1,7 +1,8 @@
 """Reads a table as spreadsheets save it: any separator, and anything above the header.
 
 Python's parser does the work rather than Arrow's, which takes the rest of a file for one cell
-after a quote that is never closed, and counts rows where people count lines.
+after a quote that is never closed, and counts rows where people count lines. Dialect sniffers
+expect a table to start on the first line, so the header's names choose the separator.
 """
 
 from __future__ import annotations
@@ -12,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from overbrim.cli.finetune.data.decoding import text_lines
-from overbrim.cli.finetune.data.reading import Reading, excerpt
-from overbrim.cli.finetune.data.records import column_key, find_shape, wanted_columns
+from overbrim.cli.finetune.data.reading import Reading, column_key, excerpt
+from overbrim.cli.finetune.data.records import find_shape, wanted_columns
 from overbrim.errors import InvalidInput
 
 _SEPARATORS = ",;\t|"
@@ -23,7 +24,11 @@ _QUOTING = "Put a cell that holds a separator or a quote in quotes, and double t
 
 def csv_rows(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, str]]]:
     lines = text_lines(path, reading)
-    top = list(itertools.islice(lines, _HEADER_LINES))
+    top: list[str] = []
+    for line in lines:
+        top.append(line)
+        if len(top) == _HEADER_LINES or sum(map(len, top)) > reading.record_characters:
+            break
     if not any(map(str.strip, top)):
         return
     above, separator, names = _find_header(path, top, reading)
@@ -61,16 +66,23 @@ def csv_rows(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, str]
 def _parse(
     path: Path, lines: Iterator[str], first_line: int, separator: str, reading: Reading
 ) -> Iterator[tuple[str, list[str]]]:
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    where, characters = "", 0
+
+    def within_limit() -> Iterator[str]:
+        nonlocal characters
+        for line in lines:
+            if (characters := characters + len(line)) > reading.record_characters:
+                raise reading.too_large(where)
+            yield line
+
+    rows = csv.reader(within_limit(), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
-        where = f"{path}, line {first_line + rows.line_num}"
+        where, characters = f"{path}, line {first_line + rows.line_num}", 0
         # The limit is the whole process's, so it is ours only while a row is read.
         usual = csv.field_size_limit(reading.record_characters)
         try:
             cells = next(rows, None)
         except csv.Error as error:
-            if "field limit" in str(error):
-                raise reading.too_large(where) from None
             unclosed = "end of data" in str(error)
             cause = "a quote is never closed" if unclosed else "a cell goes on after its quotes"
             raise InvalidInput(f"{where}: {cause}. {_QUOTING}") from None

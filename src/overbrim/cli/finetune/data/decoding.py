@@ -5,6 +5,7 @@ from __future__ import annotations
 import bz2
 import codecs
 import gzip
+import itertools
 import lzma
 import re
 import zlib
@@ -12,20 +13,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from overbrim.cli.extras import require
 from overbrim.cli.finetune.data.reading import Reading
 from overbrim.errors import InvalidInput
 
 BLOCK_BYTES = 1 << 20
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "a ZIP archive or an Office document. Unpack it, or save it as CSV or text",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or text",
@@ -35,39 +29,48 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
-# Western text has neither the commonest UTF-8 sequences nor whole words beyond ASCII.
+# Nearly any bytes are valid Windows-1252, but Western text has neither the commonest UTF-8
+# sequences nor whole words beyond ASCII.
 _NOT_WESTERN = re.compile(
     rb"[\xc2\xc3\xd0\xd1][\x80-\xbf]|[\xe2-\xe8\xef][\x80-\xbf]{2}|[\x80-\xff]{4}"
-    rb"|[\x81\x8d\x8f\x90\x9d]"
 )
-_LINE_END = re.compile(r"\r+\n|\r")
-
-
-def check_encoding(name: str) -> None:
-    try:
-        "".encode(name)
-    except (LookupError, UnicodeError) as error:
-        raise InvalidInput(
-            f"--encoding {name} is not a text encoding. Try utf-8, utf-16 or cp1252."
-        ) from error
+_LINE_END = re.compile(r"\r{1,8}\n|\r")
 
 
 def text_blocks(path: Path, reading: Reading) -> Iterator[str]:
     """Yield the file's text, with ``\\n`` for every kind of line end."""
-    try:
-        with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
-            raw = file.read(BLOCK_BYTES)
-            decoder = _Decoder(path, raw, reading)
-            while raw:
-                following = file.read(BLOCK_BYTES)
-                if text := decoder.decode(raw, final=not following):
-                    yield text
-                raw = following
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InvalidInput(
-            f"Cannot read the data file {path}: {cause}. Check that it is whole and readable."
-        ) from error
+    encoding, decoder = None, codecs.getincrementaldecoder("ascii")()
+    line, held = 1, ""
+    for raw, following in itertools.pairwise(itertools.chain(_byte_blocks(path), [b""])):
+        # ASCII says nothing, so the first block with anything else settles the encoding.
+        if encoding is None and (reading.encoding or b"\0" in raw or not raw.isascii()):
+            encoding = _encoding(path, raw + following, reading)
+            decoder = codecs.getincrementaldecoder(encoding)()
+        try:
+            if encoding == "cp1252" and not reading.encoding and (odd := _NOT_WESTERN.search(raw)):
+                raw.decode()  # The first byte that is not UTF-8 is the one to show, if any.
+                raise UnicodeDecodeError(encoding, raw, *odd.span(), "")
+            text = held + decoder.decode(raw, not following)
+        except UnicodeError as error:
+            at = getattr(error, "start", 0)
+            line += raw.count(b"\n", 0, at)
+            raise InvalidInput(
+                f"{path}, line {line}: the byte 0x{raw[at : at + 1].hex()} is not "
+                f"{reading.encoding or 'UTF-8'} text, or the file is cut short. Save all of it as "
+                "UTF-8, or name its encoding, as in --encoding cp1251."
+            ) from error
+        # The other half of a line end may be in the next block; DOS ends a file with Ctrl-Z.
+        whole = text[:-8] + text[-8:].rstrip("\r") if following else text.removesuffix("\x1a")
+        # Joining files leaves a byte-order mark at the start of each.
+        held, text = text[len(whole) :], _LINE_END.sub("\n", whole).replace("\ufeff", "")
+        line += text.partition("\0")[0].count("\n")
+        if "\0" in text:
+            raise InvalidInput(
+                f"{path}, line {line}: there is a NUL character, so this is not plain text. Remove "
+                "it, or name the file's encoding with --encoding."
+            )
+        if text:
+            yield text
 
 
 def text_lines(path: Path, reading: Reading) -> Iterator[str]:
@@ -82,85 +85,42 @@ def text_lines(path: Path, reading: Reading) -> Iterator[str]:
         yield rest
 
 
-class _Decoder:
-    def __init__(self, path: Path, start: bytes, reading: Reading) -> None:
-        for magic, what in _NOT_TEXT.items():
-            if start.startswith(magic):
-                raise InvalidInput(f"{path} is {what}.")
-        self._path, self._notes = path, reading.notes
-        named = reading.encoding and codecs.lookup(reading.encoding).name
-        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-        if (
-            marked
-            and named
-            and not named.startswith(marked.removesuffix("-le").removesuffix("-be"))
-        ):
-            self._notes.add(str(path), f"read as {marked}, as its first bytes say, not as {named}")
-        known = marked or named or _unmarked_utf16(start)
-        self._use(known or "utf-8")
-        # ASCII says nothing, so the first other character settles it.
-        self._undecided, self._guessed = known is None, False
-        self._line, self._held = 1, ""
+def _byte_blocks(path: Path) -> Iterator[bytes]:
+    try:
+        with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
+            for magic, what in _NOT_TEXT.items():
+                if file.peek(len(magic)).startswith(magic):
+                    raise InvalidInput(f"{path} is {what}.")
+            yield from iter(lambda: file.read(BLOCK_BYTES), b"")
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InvalidInput(
+            f"Cannot read the data file {path}: {cause}. Check that it is whole and readable."
+        ) from error
 
-    def _use(self, encoding: str) -> None:
-        self._encoding, self._codec = encoding, codecs.getincrementaldecoder(encoding)()
 
-    def decode(self, raw: bytes, *, final: bool) -> str:
-        text = self._held + self._characters(raw, final)
-        # The other half of a line end may be in the next block; DOS ends a file with Ctrl-Z.
-        whole = text.removesuffix("\x1a") if final else text.rstrip("\r")
-        self._held = text[len(whole) :]
-        # Joining files leaves a byte-order mark at the start of each.
-        text = (_LINE_END.sub("\n", whole) if "\r" in whole else whole).replace("\ufeff", "")
-        if "\0" in text:
-            line = self._line + text.count("\n", 0, text.index("\0"))
-            raise InvalidInput(
-                f"{self._path}, line {line}: there is a NUL character, so this is not plain text. "
-                "Remove it, or name the file's encoding with --encoding."
-            )
-        self._line += text.count("\n")
-        return text
+def _encoding(path: Path, sample: bytes, reading: Reading) -> str:
+    require("charset_normalizer", "Text beyond ASCII", "finetune")
+    from charset_normalizer import from_bytes
 
-    def _characters(self, raw: bytes, final: bool) -> str:
-        if self._guessed and (sign := _NOT_WESTERN.search(raw)):
-            raise self._refusal(raw, sign.start())
-        try:
-            text = self._codec.decode(raw, final)
-        except UnicodeDecodeError as error:
-            raw = bytes(error.object)
-            if not self._undecided or b"\0" in raw or _NOT_WESTERN.search(raw):
-                raise self._refusal(raw, error.start) from error
-            self._use("cp1252")
-            self._guessed = True
-            text = self._codec.decode(raw, final)
-            sample = text[max(0, error.start - 10) : error.start + 10]
-            self._notes.add(
-                f"{self._path}, line {self._line_at(raw, error.start)} ({sample!r})",
-                "not UTF-8, so read as Windows-1252; if that looks wrong, give --encoding",
-            )
-        except UnicodeError as error:
-            raise InvalidInput(
-                f"{self._path}, line {self._line}: this is not {self._encoding} text ({error}). "
-                "Name another --encoding, such as utf-16-le."
-            ) from error
-        self._undecided &= text.isascii()
-        return text
-
-    def _line_at(self, raw: bytes, offset: int) -> int:
-        before = self._held + raw[:offset].decode(self._encoding, "replace")
-        return self._line + _LINE_END.sub("\n", before).count("\n")
-
-    def _refusal(self, raw: bytes, offset: int) -> InvalidInput:
-        return InvalidInput(
-            f"{self._path}, line {self._line_at(raw, offset)}: the byte {raw[offset]:#04x} is not "
-            f"{self._encoding} text. Save the whole file as UTF-8, or name its encoding, as in "
-            "--encoding cp1251."
+    if len(sample) == 2 * BLOCK_BYTES:  # It must not end inside a character.
+        ends = (
+            end for end in range(len(sample) // 4 * 4, 0, -4) if sample[end - 2 : end].isascii()
         )
-
-
-def _unmarked_utf16(start: bytes) -> str | None:
-    """It shows in the zero half of each space, digit and Latin letter."""
-    even, odd = start[:4096:2].count(0), start[1:4096:2].count(0)
-    if max(even, odd) > max(1, 10 * min(even, odd), len(start[:4096]) / 40):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+        sample = sample[: next(ends, 0)]
+    # Without a zero byte to show for it, short Western text passes for Chinese in UTF-16.
+    wide = ["utf_16_le", "utf_16_be"] * (sample.count(0) > max(1, len(sample) // 100))
+    allowed = ["utf_16", "utf_32", *(wide or ["utf_8", "cp1252"])]
+    # Data may be code or noise, so no text is too odd, and valid UTF-8 is UTF-8.
+    matches = from_bytes(sample, cp_isolation=allowed, threshold=1e9, preemptive_behaviour=False)
+    best = min(matches, key=lambda each: "utf_8" not in each.could_be_from_charset, default=None)
+    if best is None or (reading.encoding and not best.bom):
+        return reading.encoding or "utf_8"
+    if reading.encoding or not (best.bom or best.encoding == "utf_8"):
+        near = re.search(r".{0,10}[^\0-\x7f].{0,10}|$", str(best))
+        reading.notes.add(
+            f"{path} ({near[0]!r})" if near and near[0] else str(path),
+            f"read as {best.encoding.replace('cp', 'Windows-').replace('_', '-')}"
+            + (", as its first bytes say" if best.bom else "; if that is wrong, give --encoding"),
+        )
+    return best.encoding

@@ -1,7 +1,7 @@
 """Reads JSON Lines, or a JSON array of any length, one value at a time.
 
-Python's parser does the work rather than Arrow's, which turns text that looks like a date into a
-timestamp, and does not say on which line of the file a mistake is.
+Python's parser does the work. Arrow's turns text that looks like a date into a timestamp, and the
+streaming parsers read a string of any length before they yield it and do not count lines.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ _VISIBLE = re.compile(r"\S")
 
 class Spelled(float):
     """A number that remembers its spelling: an answer of 1.50 must not become 1.5."""
+
+    __slots__ = ("spelling",)  # A record may hold a million of them.
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
@@ -115,8 +117,9 @@ class _Cursor:
         wanted, size = self._reading.record_characters + 16, len(self._text) - self._at
         if self._ended or size > wanted:
             return
+        # No more than a block beyond that, since parsed values take many times their text's size.
         parts = [self._text[self._at :]]
-        while size <= 2 * wanted and not self._ended:
+        while size <= wanted and not self._ended:
             parts.append(next(self._blocks, ""))
             size, self._ended = size + len(parts[-1]), not parts[-1]
         self._text, self._at = "".join(parts), 0

@@ -13,6 +13,7 @@ from overbrim.errors import InvalidInput
 
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 1 << 20
+_CHARACTER_BYTES = 4  # At most, in UTF-8.
 
 
 def parquet_rows(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
@@ -23,15 +24,51 @@ def parquet_rows(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
     try:
         # Buffered, or a row group would be read whole, and it may be the whole file.
         with pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
-            for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-                for row in batch.to_pylist():
-                    number += 1
-                    yield f"{path}, row {number}", row
+            for group in range(file.num_row_groups):
+                size = _batch_rows(file.metadata.row_group(group), path, number, reading)
+                for batch in file.iter_batches(size, [group], use_threads=False):
+                    for part in _small_parts(batch, path, number, reading):
+                        for row in part.to_pylist():
+                            number += 1
+                            yield f"{path}, row {number}", _without_inner_nulls(row)
+    except MemoryError:
+        raise reading.too_large(f"{path}, row {number + 1} or one soon after") from None
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise InvalidInput(
             f"{path}, row {number + 1}: this cannot be read as Parquet ({error}). Export or copy "
             "the file again."
         ) from error
+
+
+def _batch_rows(group: Any, path: Path, rows_before: int, reading: Reading) -> int:
+    """Return how many rows to decode at once. The metadata shows a huge row before it is read."""
+    values = sum(group.column(index).num_values for index in range(group.num_columns))
+    mean_characters = max(values, group.total_byte_size // _CHARACTER_BYTES) // (
+        group.num_rows or 1
+    )
+    if mean_characters > reading.record_characters:
+        more = f" or one of the next {group.num_rows - 1:,}" * (group.num_rows > 1)
+        raise reading.too_large(f"{path}, row {rows_before + 1}{more}")
+    return min(_BATCH_ROWS, reading.record_characters // (mean_characters or 1))
+
+
+def _small_parts(batch: Any, path: Path, rows_before: int, reading: Reading) -> Iterator[Any]:
+    """As Python objects, rows take many times the memory that they take in Arrow."""
+    if batch.nbytes <= reading.record_characters:
+        yield batch
+        return
+    for index in range(len(batch)):
+        if (row := batch.slice(index, 1)).nbytes > _CHARACTER_BYTES * reading.record_characters:
+            raise reading.too_large(f"{path}, row {rows_before + index + 1}")
+        yield row
+
+
+def _without_inner_nulls(value: Any, inner: bool = False) -> Any:
+    """Arrow gives every object the keys of all, so a call would get other tools' arguments."""
+    if isinstance(value, dict):
+        kept = (pair for pair in value.items() if pair[1] is not None or not inner)
+        return {key: _without_inner_nulls(each, True) for key, each in kept}
+    return [_without_inner_nulls(each, True) for each in value] if type(value) is list else value
 
 
 def is_saved_data_set(folder: Path) -> bool:
@@ -52,7 +89,7 @@ def data_set_rows(name: str, split: str | None, reading: Reading) -> Iterator[tu
     rows, number = _open_split(name, split, reading), 0
     try:
         for number, row in enumerate(rows, 1):
-            yield f"{name} ({split or 'train'}), row {number}", row
+            yield f"{name} ({split or 'train'}), row {number}", _without_inner_nulls(row)
     except Exception as error:  # The network's and each format's errors share no base.
         raise InvalidInput(
             f"{name}, row {number + 1}: the data set cannot be read from here on. Check its files "

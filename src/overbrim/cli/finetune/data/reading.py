@@ -34,6 +34,10 @@ class Notes:
             for what, count in self._counts.items()
         ]
 
+    def count(self, *starts: str) -> int:
+        """Return the number of events whose description starts so."""
+        return sum(count for what, count in self._counts.items() if what.startswith(starts))
+
     def summary(self) -> str:
         return " ".join(self.lines()[:_MOST_NOTES])
 
@@ -43,15 +47,28 @@ class Reading:
     format: str | None = None
     encoding: str | None = None
     columns: tuple[str, ...] = ()
+    ignore_columns: frozenset[str] = frozenset()
     subset: str | None = None
     record_characters: int = RECORD_CHARACTERS
     notes: Notes = field(default_factory=Notes)
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, UnicodeError) as error:
+            raise InvalidInput(
+                f"--encoding {self.encoding} is not a text encoding. Try utf-8, utf-16 or cp1252."
+            ) from error
 
     def too_large(self, where: str) -> InvalidInput:
         return InvalidInput(
             f"{where}: the record has more than {self.record_characters:,} characters. Look for a "
             "quote that is never closed, split the record, or raise --max-record-chars."
         )
+
+
+def column_key(name: str) -> str:
+    return name.strip().casefold()
 
 
 def excerpt(value: object) -> str:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import re
-import unicodedata
 from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from overbrim.cli.finetune.data.reading import UNSEEN_SPACES, Reading, excerpt
+from overbrim.cli.finetune.data.fields import Fields, is_filled, truth
+from overbrim.cli.finetune.data.messages import MEDIA_KEYS, Turn, read_tools, read_turns
+from overbrim.cli.finetune.data.reading import Reading, column_key, excerpt
 from overbrim.errors import InvalidInput
 
-# A row takes the first of these that it has.
+_CHATS = ("messages", "conversations")
+# A row takes the first of these that it has. Beside a chosen reply, any other may be the bad one.
 _SHAPES = (
-    ("messages",),
-    ("conversations",),
+    *((key, "chosen") for key in (*_CHATS, "prompt", "instruction", "question", "input")),
+    ("chosen", "rejected"),
+    *((key,) for key in _CHATS),
     ("prompt", "completion"),
     ("prompt", "response"),
     ("instruction", "output"),
@@ -23,11 +25,10 @@ _SHAPES = (
     ("question", "answer"),
     ("text",),
 )
-_ROLES = {"system", "developer", "user", "assistant", "tool"}
-_OTHER_NAMES = {"human": "user", "gpt": "assistant", "model": "assistant"}
-_UNWRITABLE = re.compile("[\0\ud800-\udfff]")
-
-Message = dict[str, Any]
+_MASKS = {"completion_mask", "assistant_masks"}
+# A reply depends on these, and they have no place in what the model would see.
+_UNSEEN_BY_MODEL = {"choices", "options", *MEDIA_KEYS}
+_JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
 
 
 @dataclass(frozen=True)
@@ -42,30 +43,37 @@ class Pair:
     prompt: str
     completion: str
     system: str = ""
+    # Earlier prompts with their completions.
+    history: tuple[tuple[str, str], ...] = ()
+    # Variables of the chat template, such as tools.
+    variables: dict[str, Any] = field(default_factory=dict)
+
+    def turns(self) -> list[Turn]:
+        system = [_turn("system", self.system)] * bool(self.system)
+        return system + _exchanges([*self.history, (self.prompt, self.completion)])
 
 
 @dataclass(frozen=True)
 class Conversation:
     where: str
-    messages: list[Message]
-    tools: Any = None
-    # Replies before this message belong to the prompt.
-    first_trained: int = 0
+    turns: list[Turn]
+    variables: dict[str, Any] = field(default_factory=dict)
 
 
 Record = Document | Pair | Conversation
 
 
-def column_key(name: str) -> str:
-    return name.strip().casefold()
+def _turn(role: str, content: str) -> Turn:
+    return Turn({"role": role, "content": content}, role == "assistant")
 
 
-def _shapes(reading: Reading) -> tuple[tuple[str, ...], ...]:
-    return (tuple(map(column_key, reading.columns)),) if reading.columns else _SHAPES
+def _exchanges(pairs: Iterable[tuple[str, str]]) -> list[Turn]:
+    return [turn for pair in pairs for turn in map(_turn, ("user", "assistant"), pair)]
 
 
 def find_shape(keys: Container[str], reading: Reading) -> tuple[str, ...] | None:
-    return next((shape for shape in _shapes(reading) if all(key in keys for key in shape)), None)
+    shapes = (tuple(map(column_key, reading.columns)),) if reading.columns else _SHAPES
+    return next((shape for shape in shapes if all(key in keys for key in shape)), None)
 
 
 def wanted_columns(reading: Reading) -> str:
@@ -78,28 +86,73 @@ def wanted_columns(reading: Reading) -> str:
 
 
 def interpret(where: str, row: Any, reading: Reading) -> Iterator[Record]:
-    """Yield the row's record: none if it is empty, and several if it only wraps a list of rows."""
+    """Yield the row's record: none if it is skipped, and several if it wraps a list of rows."""
     if isinstance(row, str) and not reading.columns:
         row = {"text": row}
     if not isinstance(row, Mapping):
         raise InvalidInput(
             f"{where}: the record is {excerpt(row)}, not an object. {wanted_columns(reading)}"
         )
-    fields = _Fields(where, row, reading)
+    fields = Fields(where, row, reading)
+    preferred = _pop_preference(fields.unused)
     # Where rows of several shapes share a table, each has nulls in the others' columns.
     filled = {key for key, value in fields.unused.items() if value not in (None, "")}
+    # With its chosen reply missing, a row must not fall back on another.
+    filled |= fields.unused.keys() & {"chosen"} if "rejected" in filled else set()
     shape = find_shape(filled, reading) or find_shape(fields.unused, reading)
     if shape is None:
         for number, inner in enumerate(_wrapped_rows(where, row, reading), 1):
             yield from interpret(f"{where}, record {number}", inner, reading)
         return
-    record = _record(shape, fields)
-    for key in sorted(fields.unused.keys() & filled):
-        reading.notes.add(where, f"the column {excerpt(key)} is not trained on")
+    if shape[-1] == "rejected" and reading.columns:
+        raise fields.refusal("--columns asks to learn the rejected reply. Name the chosen one")
+    shape = ("chosen",) if shape[-1] == "rejected" else shape
+    values = [fields.unused.pop(key) for key in shape]
+    if fields.pop_marks(fields.unused, "the record") is False:
+        fields.note("skipped a record that is marked not to be learned")
+        return
+    record = _record(shape, values, fields)
     if record is None:
-        reading.notes.add(where, f"skipped a record with an empty {' or '.join(shape)}")
+        fields.note(f"skipped a record with an empty {' or '.join(shape)}")
+    elif not preferred or _is_labelled_bad(record, fields):
+        fields.note("skipped a record that is labelled bad")
     else:
+        _check_unused(record, fields)
         yield record
+
+
+def _pop_preference(unused: dict[str, Any]) -> bool:
+    """Return False where ``chosen`` or ``rejected`` is no reply but a flag against the record."""
+    flags = {
+        key: truth(unused.pop(key))
+        for key in ("chosen", "rejected")
+        if isinstance(value := unused.get(key), bool | str)
+        and column_key(str(value)) in ("true", "false")
+        and (isinstance(value, bool) or not {"chosen", "rejected"} <= unused.keys())
+    }
+    return bool(flags.get("chosen", True)) and not flags.get("rejected")
+
+
+def _is_labelled_bad(record: Record, fields: Fields) -> bool:
+    if not isinstance(record, Document):
+        return fields.pop_label(fields.unused, "the record") is False
+    # Beside a plain text, a label is usually its class.
+    if column_key(str(label := fields.unused.get("label"))) in ("false", "bad", "rejected"):
+        problem = f"the text has label {excerpt(label)}, which may be a class or may call it bad"
+        raise fields.unsupported("label", problem)
+    return False
+
+
+def _check_unused(record: Record, fields: Fields) -> None:
+    refused = _MASKS if isinstance(record, Document) else _MASKS | _UNSEEN_BY_MODEL
+    for key in sorted(key for key, value in fields.unused.items() if is_filled(value)):
+        if key in refused or (isinstance(record, Conversation) and key == "context"):
+            problem = f"the column {excerpt(key)} changes the record's meaning, and cannot be used"
+            raise fields.unsupported(key, problem)
+        if key == "rejected":
+            fields.note("preference data: the chosen reply is learned, and the rejected one is not")
+        else:
+            fields.note(f"the column {excerpt(key)} is not trained on")
 
 
 def _wrapped_rows(where: str, row: Mapping[str, Any], reading: Reading) -> list[Any]:
@@ -111,84 +164,15 @@ def _wrapped_rows(where: str, row: Mapping[str, Any], reading: Reading) -> list[
     raise InvalidInput(f"{where}: the record has {found}. {wanted_columns(reading)}")
 
 
-class _Fields:
-    """One row's values, cleaned and counted as they are taken."""
-
-    def __init__(self, where: str, row: Mapping[str, Any], reading: Reading) -> None:
-        self.where, self._reading, self._characters = where, reading, 0
-        self.unused = {column_key(name): value for name, value in row.items()}
-        if len(self.unused) < len(row):
-            raise self.refusal("two column names differ only in case or spaces. Rename one")
-
-    def refusal(self, text: str) -> InvalidInput:
-        return InvalidInput(f"{self.where}: {text}.")
-
-    def take(self, key: str) -> Any:
-        return self.unused.pop(key, None)
-
-    def text(self, value: Any, name: str) -> str:
-        if value is None:
-            return ""
-        value = str(value) if type(value) is int else getattr(value, "spelling", value)
-        if not isinstance(value, str):
-            raise self.refusal(f"{name} is {excerpt(value)}, which is not text. Make it a string")
-        self._characters += len(value)
-        if self._characters > self._reading.record_characters:
-            raise self._reading.too_large(self.where)
-        if bad := _UNWRITABLE.search(value):
-            kind = "a NUL character" if bad[0] == "\0" else "half of a character that was cut"
-            raise self.refusal(f"{name} holds {bad[0]!a}, {kind}. Remove it")
-        text = unicodedata.normalize("NFC", value.replace("\r\n", "\n").removeprefix("\ufeff"))
-        for pattern, what in UNSEEN_SPACES.items():
-            if pattern.search(text):
-                self._reading.notes.add(self.where, what)
-        if text.strip(" ") not in (text, ""):
-            self._reading.notes.add(self.where, "spaces around a text are kept as they are")
-        return text
-
-    def parsed(self, value: Any, name: str) -> Any:
-        """A table can hold a list only as JSON in a cell."""
-        if not isinstance(value, str):
-            return value
-        try:
-            return json.loads(value) if value.strip() else None
-        except (ValueError, RecursionError) as error:
-            raise self.refusal(f"{name} is not JSON ({error}). Write it as a JSON list") from None
-
-    def messages(self, value: Any, name: str) -> list[Message]:
-        value = self.parsed(value, name) or []
-        if not isinstance(value, list) or not all(isinstance(each, Mapping) for each in value):
-            raise self.refusal(
-                f"{name} is {excerpt(value)}. Make it a list of objects with a role and a content"
-            )
-        return [self._message(each, f"message {n}") for n, each in enumerate(value, 1)]
-
-    def _message(self, raw: Mapping[str, Any], name: str) -> Message:
-        rest = {column_key(key): value for key, value in raw.items() if value is not None}
-        role = rest.pop("role" if "role" in rest else "from", None)
-        content = rest.pop("content" if "content" in rest else "value", None)
-        if not isinstance(role, str) or (content is None and "tool_calls" not in rest):
-            raise self.refusal(f"{name} is {excerpt(dict(raw))}. Give it a role and a content")
-        if isinstance(content, list):
-            if not all(isinstance(part, Mapping) and part.get("text") for part in content):
-                raise self.refusal(f"{name} has a part that is not text. Remove it")
-            content = "".join(self.text(part["text"], name) for part in content)
-        else:
-            content = self.text(content, name)
-        role = unicodedata.normalize("NFKC", column_key(role))
-        role, notes = _OTHER_NAMES.get(role, role), self._reading.notes
-        if role not in _ROLES:
-            notes.add(self.where, f"the role {excerpt(role)} is unknown, so it is not a reply")
-        if not (content.strip() or rest):
-            notes.add(self.where, "a message is empty")
-        for key in sorted(rest.keys() - {"tool_calls", "tool_call_id", "name"}):
-            notes.add(self.where, f"a message's {excerpt(key)} is left to the chat template")
-        return {"role": role, "content": content, **rest}
+def _holds_messages(key: str, value: Any) -> bool:
+    in_a_cell = key in ("chosen", "rejected", "prompt") and _JSON_MESSAGES.match(str(value)[:99])
+    return key in _CHATS or isinstance(value, list | Mapping) or bool(in_a_cell)
 
 
-def _record(shape: tuple[str, ...], fields: _Fields) -> Record | None:
-    values = [fields.take(key) for key in shape]
-    if shape in _SHAPES[:2] or isinstance(values[0], list):
+def _record(shape: tuple[str, ...], values: list[Any], fields: Fields) -> Record | None:
+    as_text_pair = fields.reading.columns and len(shape) == 2 and isinstance(values[1], str)
+    in_chat = [_holds_messages(*each) for each in zip(shape, values, strict=True)]
+    if in_chat[0] or (in_chat[-1] and not as_text_pair):
         return _conversation(shape, values, fields)
     texts = [fields.text(value, key) for value, key in zip(values, shape, strict=True)]
     if not all(map(str.strip, texts)):
@@ -196,19 +180,75 @@ def _record(shape: tuple[str, ...], fields: _Fields) -> Record | None:
     if len(texts) == 1:
         return Document(fields.where, texts)
     prompt, completion = texts
-    for key in ("input", "context") if shape[0] in ("instruction", "question") else ():
-        if more := fields.text(fields.take(key), key):
+    instruction = shape[0] in ("instruction", "question")
+    for key in ("input", "context") if instruction or not fields.reading.columns else ():
+        # A column named prompt is often made from the others.
+        if (more := fields.text(fields.take(key), key)) and (instruction or more not in prompt):
             prompt += f"\n\n{more}"
-    return Pair(fields.where, prompt, completion, fields.text(fields.take("system"), "system"))
+    system, history = _system(fields), _history(fields)
+    return Pair(fields.where, prompt, completion, system, history, _variables(fields))
 
 
-def _conversation(shape: tuple[str, ...], values: list[Any], fields: _Fields) -> Record | None:
-    parts = [fields.messages(value, key) for value, key in zip(values, shape, strict=True)]
-    if not all(parts):
+def _system(fields: Fields) -> str:
+    return fields.text(fields.take("system", "system_prompt", "system_message"), "system")
+
+
+def _history(fields: Fields) -> tuple[tuple[str, str], ...]:
+    pairs = fields.parsed(fields.take("history"), "history") or []
+    if not isinstance(pairs, list) or not all(type(p) is list and len(p) == 2 for p in pairs):
+        problem = f"history is {excerpt(pairs)}, and not a list of [prompt, reply] pairs"
+        raise fields.unsupported("history", problem)
+    return tuple((fields.text(a, "history"), fields.text(b, "history")) for a, b in pairs)
+
+
+def _variables(fields: Fields) -> dict[str, Any]:
+    given = fields.structure(fields.take("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(given, Mapping):
+        raise fields.refusal(f"chat_template_kwargs is {excerpt(given)}. Make it an object")
+    columns = {
+        "tools": read_tools(fields),
+        "documents": fields.structure(fields.take("documents"), "documents") or None,
+        "enable_thinking": truth(fields.take("enable_thinking")),
+    }
+    return {**given, **{key: value for key, value in columns.items() if value is not None}}
+
+
+def _part(key: str, value: Any, role: str, fields: Fields) -> list[Turn]:
+    if _holds_messages(key, value):
+        return read_turns(value, key, fields)
+    return [_turn(role, text)] if (text := fields.text(value, key)).strip() else []
+
+
+def _conversation(shape: tuple[str, ...], values: list[Any], fields: Fields) -> Record | None:
+    turns = _part(shape[-1], values[-1], "assistant", fields)
+    prompt = _part(shape[0], values[0], "user", fields) if len(shape) > 1 else []
+    if not turns or (len(shape) > 1 and not prompt):
         return None
-    messages = [message for part in parts for message in part]
-    if messages[0]["role"] != "system" and (text := fields.text(fields.take("system"), "system")):
-        messages.insert(0, {"role": "system", "content": text})
-    first_trained = len(messages) - len(parts[-1])
-    tools = fields.parsed(fields.take("tools"), "tools") or None
-    return Conversation(fields.where, messages, tools, first_trained)
+    if shape[-1] == "chosen":
+        prompt, turns = _split_preference(prompt, turns, fields)
+    turns = [replace(turn, learned=False) for turn in prompt] + turns
+    has_system = turns[0].message["role"] == "system"
+    turns[has_system:has_system] = _exchanges(_history(fields))
+    if (system := _system(fields)) and not has_system:
+        turns.insert(0, _turn("system", system))
+    elif system.strip() not in turns[0].message["content"]:
+        problem = "the system column differs from the conversation's own system message"
+        raise fields.unsupported("system", problem)
+    return Conversation(fields.where, turns, _variables(fields))
+
+
+def _split_preference(
+    prompt: list[Turn], chosen: list[Turn], fields: Fields
+) -> tuple[list[Turn], list[Turn]]:
+    """Return the turns that both replies follow, and those that were preferred."""
+    if chosen[0].message["role"] == "assistant":
+        if prompt and prompt[-1].message["role"] == "assistant":
+            raise fields.refusal(
+                "the conversation already ends with a reply, and chosen is another. Remove one"
+            )
+        return prompt, chosen
+    # Chosen is the whole conversation, so any prompt column only repeats its start.
+    rejected = _part("rejected", fields.unused.get("rejected"), "assistant", fields)
+    pairs = enumerate(zip(chosen[:-1], rejected, strict=False))
+    shared = next((at for at, (a, b) in pairs if a.message != b.message), len(chosen) - 1)
+    return chosen[:shared], chosen[shared:]

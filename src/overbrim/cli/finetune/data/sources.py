@@ -58,14 +58,15 @@ class Data:
     def files(self) -> set[Path]:
         return {path.resolve() for path in self._files}
 
-    def heeds(self) -> set[str]:
+    def applicable_options(self) -> set[str]:
         """Return the options of ``Reading`` that make a difference to this data."""
         if self._data_set is not None:
-            return {"columns", "subset"}
+            return {"columns", "ignore_columns", "subset"}
         uses = {
             "format": self._formats,
             "encoding": self._formats - {"parquet"},
             "columns": self._formats - {"text"},
+            "ignore_columns": self._formats - {"text"},
         }
         return {option for option, formats in uses.items() if formats}
 

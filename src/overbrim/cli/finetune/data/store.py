@@ -24,7 +24,8 @@ class Store:
         self._leading = np.array(leading, np.int32)
         self._starts, self._ends = array("q"), array("q")
         self.digest = hashlib.sha256()
-        self.record_count = self.token_count = self.largest_token = self.longest_whole = 0
+        self.record_count = self.token_count = self.learned_count = 0
+        self.largest_token = self.longest_whole = 0
 
     def close(self) -> None:
         for file in (self._tokens, self._records):
@@ -40,6 +41,7 @@ class Store:
         self._tokens.write(part.tokens.data)
         self.digest.update(part.tokens.data)
         self.token_count += len(part.tokens)
+        self.learned_count += int(np.count_nonzero(part.tokens & UNLEARNED == 0))
         self.largest_token = max(self.largest_token, int((part.tokens & TOKEN).max()))
         if not part.divisible:
             self.longest_whole = max(self.longest_whole, len(part.tokens))
@@ -51,7 +53,7 @@ class Store:
     def pack(self, seq_len: int, *, together: bool) -> None:
         """Fill sequences in the records' order. Only a document runs on into the next."""
         room = 0
-        for start, end, divisible in self._spans():
+        for start, end, divisible in self.spans():
             # One token alone would teach nothing.
             needed = min(end - start, 2) if divisible else end - start
             if not together or room < needed:
@@ -76,7 +78,13 @@ class Store:
         if len(self) and (self[-1] & UNLEARNED).all():
             del self._starts[-1], self._ends[-1]
 
-    def _spans(self) -> Iterator[tuple[int, int, bool]]:
+    def records(self) -> Iterator[np.ndarray]:
+        """Yield each record's tokens. They are mapped, since a text may be larger than memory."""
+        tokens = np.memmap(self._tokens, np.int32, "r")
+        return (tokens[start:end] for start, end, _ in self.spans())
+
+    def spans(self) -> Iterator[tuple[int, int, bool]]:
+        """Yield each record's first token, its end, and whether it may be divided."""
         self._records.seek(0)
         previous = None
         while block := self._records.read(1 << 14):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from overbrim.cli.finetune.data import replies
 from overbrim.cli.finetune.data.reading import Notes
-from overbrim.cli.finetune.data.records import Conversation, Document, Pair, Record
+from overbrim.cli.finetune.data.records import Document, Pair, Record
+from overbrim.cli.finetune.data.rendering import ChatRenderer, render_plainly
 from overbrim.errors import InvalidInput
 
 STARTS, UNLEARNED = 1 << 30, 1 << 29
@@ -40,16 +40,31 @@ class _Pending:
 
 
 class Tokenizing:
+    """``template_name`` names the tokenizer's chat template, or is None to use none."""
+
     def __init__(
-        self, tokenizer: Any, notes: Notes, *, templated: bool, most_tokens: int, too_long: str
+        self,
+        tokenizer: Any,
+        notes: Notes,
+        *,
+        template_name: str | None,
+        most_tokens: int,
+        too_long: str,
     ) -> None:
-        self._tokenizer, self._notes, self._templated = tokenizer, notes, templated
+        self.tokenizer, self._notes = tokenizer, notes
+        self._chats = ChatRenderer(tokenizer, template_name, notes) if template_name else None
         self._most_tokens, self._too_long = most_tokens, too_long
         # What the model expects at the start of every sequence, if anything.
         first = tokenizer("a")["input_ids"][:1]
         self.leading: list[int] = first if first == [tokenizer.bos_token_id] else []
         self._trailing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._start_text, self._end_text = tokenizer.bos_token or "", tokenizer.eos_token or ""
         self.kinds: set[str] = set()
+
+    def stop_tokens(self) -> list[int]:
+        """Return the tokens that end the records and replies read so far."""
+        ends = sorted(self._chats.stop_tokens) if self._chats else []
+        return list(dict.fromkeys(self._trailing + self.tokenizer.convert_tokens_to_ids(ends)))
 
     def parts(self, records: Iterable[Record]) -> Iterator[Part]:
         # Many at a time, since the tokenizer spreads a batch over the cores.
@@ -68,24 +83,33 @@ class Tokenizing:
         if isinstance(record, Document):
             self.kinds.add("text")
             for index, (piece, last) in enumerate(_pieces(record.blocks)):
+                piece = self._trim_start(piece) if index == 0 else piece
                 yield _Pending(record.where, unicodedata.normalize("NFC", piece), index == 0, last)
-        elif isinstance(record, Pair) and not self._templated:
+        elif self._chats is not None:
+            is_pair = isinstance(record, Pair)
+            self.kinds.add("prompts in the chat template" if is_pair else "conversations")
+            for each in self._chats.render(record):
+                yield _Pending(record.where, each.text, True, True, each.learned, True)
+        elif isinstance(record, Pair):
             self.kinds.add("prompts")
-            written = replies.write_plainly(record)
-            yield _Pending(record.where, written.text, True, True, written.replies)
-        elif not self._templated:
+            completion, end = record.completion, self._end_text
+            if end and completion.rstrip().endswith(end):
+                completion = completion.rstrip()
+            record = replace(record, prompt=self._trim_start(record.prompt), completion=completion)
+            rendered = render_plainly(record, end)
+            yield _Pending(record.where, rendered.text, True, True, rendered.learned)
+        else:
             raise InvalidInput(
                 f"{record.where}: a conversation needs a chat template, and there is none. Use the "
                 "model's instruction-tuned version, or give --chat-template FILE."
             )
-        else:
-            chat = record if isinstance(record, Conversation) else replies.as_conversation(record)
-            self.kinds.add("conversations" if chat is record else "prompts in the chat template")
-            for written in replies.write_with_template(chat, self._tokenizer, self._notes):
-                yield _Pending(record.where, written.text, True, True, written.replies, True)
+
+    def _trim_start(self, text: str) -> str:
+        start = self._start_text
+        return text.lstrip() if start and text.lstrip().startswith(start) else text
 
     def _encode(self, batch: list[_Pending]) -> Iterator[Part]:
-        with_offsets = self._tokenizer.is_fast and any(each.replies for each in batch)
+        with_offsets = self.tokenizer.is_fast and any(each.replies for each in batch)
         found = self._call([each.text for each in batch], return_offsets_mapping=with_offsets)
         for index, pending in enumerate(batch):
             tokens = np.array(found["input_ids"][index], np.int32)
@@ -95,6 +119,9 @@ class Tokenizing:
             # A template writes its own special tokens.
             before = self.leading if pending.opens and not pending.templated else []
             after = self._trailing if pending.closes and not pending.templated else []
+            # So may the text, if a template or its author has been at it.
+            before = [] if (tokens[:1] & TOKEN).tolist() == before else before
+            after = [] if (tokens[-1:] & TOKEN).tolist() == after else after
             tokens = np.concatenate([np.array(before, np.int32), tokens, np.array(after, np.int32)])
             if pending.opens:
                 tokens[:1] |= STARTS | UNLEARNED
@@ -104,19 +131,19 @@ class Tokenizing:
                 yield Part(fitted, divisible=False)
 
     def _call(self, texts: list[str], **options: bool) -> Any:
-        return self._tokenizer(
+        return self.tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options
         )
 
     def _in_replies(self, pending: _Pending, count: int, offsets: Any) -> np.ndarray:
         inside = np.zeros(count, bool)
+        starts, ends = np.array(offsets or [], np.int64).reshape(-1, 2).T
         for start, end in pending.replies or ():
             if offsets is None:
                 first, last = self._call([pending.text[:start], pending.text[:end]])["input_ids"]
                 inside[len(first) : len(last)] = True
             else:
-                starts, ends = np.array(offsets).reshape(-1, 2).T
-                inside |= (ends > start) & (starts < end)
+                inside |= (ends > start) & (starts < end) & (start < end)
         return inside
 
     def _fit(self, where: str, tokens: np.ndarray) -> np.ndarray | None:

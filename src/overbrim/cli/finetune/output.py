@@ -1,0 +1,135 @@
+"""Writes the output folder, so that whatever loads the source model loads it too."""
+
+from __future__ import annotations
+
+import copy
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import overbrim
+from overbrim.checkpoints import huggingface
+from overbrim.checkpoints.exporting import export_lazy, export_with
+from overbrim.cli.arguments import first_paragraph
+from overbrim.cli.finetune.folder import CHECKPOINT
+from overbrim.cli.finetune.ranks import Ranks
+from overbrim.config import format_size
+from overbrim.errors import InvalidInput, OverbrimError
+
+if TYPE_CHECKING:
+    from overbrim.cli.finetune.source import Source
+
+ADAPTER = "adapter"
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+# The weights' headers, and the metadata of a checkpoint.
+_SLACK_BYTES = 1 << 20
+
+
+def add_stop_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
+    """Make generation stop at these tokens too, and return those that are new."""
+    given = model.generation_config.eos_token_id
+    stops = [given] if isinstance(given, int) else list(given or ())
+    if added := [token for token in tokens if token not in stops]:
+        model.generation_config.eos_token_id = stops + added
+    return added
+
+
+class Output:
+    """Made from the lazy model, before it gets adapters."""
+
+    def __init__(
+        self, folder: Path, source: Source, model: Any, *, lora: bool, merge: bool
+    ) -> None:
+        self._folder, self._source, self._lora, self._merge = folder, source, lora, merge
+        self._base = model
+        self._base_bytes = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+        self._generation = copy.deepcopy(model.generation_config)
+        self._companions = source.companion_files()
+
+    def check(self, model: Any, config: overbrim.Config, *, checkpoints: bool) -> None:
+        """Rehearse the small files, and measure the room for the large ones."""
+        if self._lora and not self._merge and any(self._folder.glob("model*.safetensors")):
+            raise InvalidInput(
+                f"{self._folder} holds a merged model, to which Transformers would apply the "
+                "adapter a second time. Add --merge."
+            )
+        with writing(self._folder), tempfile.TemporaryDirectory(dir=self._folder) as name:
+            huggingface.write_configs(self._base, [], Path(name))
+            self._write_small_files(Path(name))
+            needed = _SLACK_BYTES + _folder_bytes(Path(name))
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        needed += 4 * trained * self._lora
+        if self._merge or not self._lora:
+            unloaded = self._source.unloaded_tensors(self._base).values()
+            needed += self._base_bytes + sum(tensor.nbytes for tensor in unloaded)
+        if checkpoints:
+            frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+            half = config.precision in ("bf16", "fp16") or (
+                config.precision == "auto" and torch.cuda.is_available()
+            )
+            one = trained * (6 if config.moments == "int8" else 12) + frozen * (2 if half else 4)
+            # A checkpoint is complete before the one that it replaces is removed.
+            needed = max(needed, one) + one - _folder_bytes(self._folder / CHECKPOINT)
+        if needed > (free := shutil.disk_usage(self._folder).free):
+            raise InvalidInput(
+                f"The output{' with its checkpoints' * checkpoints} needs {format_size(needed)}, "
+                f"and {self._folder} has {format_size(free)} free. Make room, or choose another "
+                f"--output{', or leave --save-every out' * checkpoints}."
+            )
+
+    def write(self, model: Any, ranks: Ranks) -> None:
+        """Call it on every rank, with the prepared model."""
+        if self._lora:
+            overbrim.export(self._folder / ADAPTER if self._merge else self._folder, model)
+        else:
+            export_with(self._folder, model, None, self._source.unloaded_tensors(self._base))
+
+        def finish() -> None:
+            with writing(self._folder):
+                if self._merge:
+                    self._write_merged(ranks)
+                self._write_small_files(self._folder)
+
+        ranks.on_first_rank(finish)
+
+    def _write_merged(self, ranks: Ranks) -> None:
+        """Merge into the source's own weights, which training may have held less exactly."""
+        import peft
+
+        base = self._source.build(torch.device("cpu"), text_only=self._source.text_only)
+        with overbrim.lazy_init():
+            adapted = peft.PeftModel.from_pretrained(
+                base, str(self._folder / ADAPTER), torch_device="cpu"
+            )
+            merged = adapted.merge_and_unload()
+        for name in _ADAPTER_FILES:  # Of an earlier end of this run.
+            (self._folder / name).unlink(missing_ok=True)
+        export_lazy(self._folder, merged, self._source.unloaded_tensors(merged), ranks.keep_waiting)
+
+    def _write_small_files(self, folder: Path) -> None:
+        # First, so that the tokenizer's own files replace any that it has too.
+        for path in self._companions:
+            shutil.copyfile(path, folder / path.name)
+        self._source.tokenizer.save_pretrained(folder)
+        huggingface.write_generation_config(self._generation, folder)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OverbrimError:
+        raise
+    except Exception as error:  # The tokenizers library reports a full disk as a bare Exception.
+        raise OverbrimError(
+            f"Cannot write the output to {folder}: {first_paragraph(error)}"
+        ) from error
+
+
+def _folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
