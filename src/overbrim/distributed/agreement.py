@@ -32,7 +32,7 @@ class ChunkOp(NamedTuple):
 
 
 class Status(enum.IntFlag):
-    IDLE = 1  # posted no request in the last few milliseconds
+    IDLE = 1  # posted no request in the last 30 ms
     LONG_IDLE = 2  # posted none in the last few seconds
     NO_GRADS = 4  # has added nothing to the gradients, so a discard need not wait for it
     TIMED_OUT = 8  # waited longer than the time-out
