@@ -16,6 +16,7 @@ from overbrim.config import format_size
 from overbrim.engine.init import initial_plan
 from overbrim.engine.init.precision import choose_precision
 from overbrim.forecast.machine import host_update_bytes_per_second, measure_rates
+from overbrim.kernels import triton_problem
 from overbrim.platform import gpu_rates, resources
 
 _PACKAGES = (
@@ -84,12 +85,18 @@ def _gpu(where: torch.device) -> Rows:
     with torch.cuda.device(where):
         yield "device_memory", f"{format_size(resources.free_gpu_bytes(where))} by default"
         yield "precision", str(choose_precision("auto", where)).removeprefix("torch.")
+        yield "kernels", _kernels(where)
         found = measure_rates(where)
     yield "16-bit products", _flops(found.half_flops_per_second)
     yield "fp32 products", _flops(found.single_flops_per_second)
     yield "memory traffic", _rate(found.device_bytes_per_second)
     yield "link, one way", _rate(found.link_bytes_per_second)
     yield "link, both ways", f"{_rate(found.duplex_bytes_per_second)} each way"
+
+
+def _kernels(where: torch.device) -> str:
+    problem = triton_problem(where)
+    return "Triton" if problem is None else f"torch's own operators, which are slower. {problem}"
 
 
 def _rate(bytes_per_second: float) -> str:

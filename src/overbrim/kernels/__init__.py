@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import shutil
+import threading
+import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from overbrim.errors import Unsupported
+from overbrim.kernels import fallback
+
+# Update threads may be the first to ask, several at once.
+_choosing = threading.Lock()
 
 
 def kernels_for(tensor: Tensor) -> Any:
@@ -16,8 +25,44 @@ def kernels_for(tensor: Tensor) -> Any:
         from overbrim.kernels import host
 
         return host
+    with _choosing:
+        return _gpu_kernels(tensor.device)
+
+
+@functools.cache
+def _gpu_kernels(where: torch.device) -> Any:
+    if (problem := triton_problem(where)) is None:
+        from overbrim.kernels import gpu
+
+        return gpu
+    warnings.warn(
+        f"Updates on {where} use torch's own operators, which are slower than Overbrim's Triton "
+        f"kernels. {problem}",
+        stacklevel=1,
+    )
+    return fallback
+
+
+def triton_problem(where: torch.device) -> str | None:
+    """Return why Triton cannot run kernels on this GPU, and the fix. None if it can."""
     try:
         from overbrim.kernels import gpu
     except ImportError as error:
-        raise Unsupported("Training on a GPU needs Triton: pip install triton") from error
-    return gpu
+        return f"Triton cannot be imported ({error}): pip install triton"
+    # A trial would not show this if Triton's cache has that kernel, though it may lack the next.
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return (
+            f"Triton needs a C compiler, and there is no {' or '.join(map(repr, compilers))}. "
+            "Install one, or name it in CC."
+        )
+    try:
+        gpu.fingerprint(torch.zeros(16, dtype=torch.int32, device=where))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # The compiler's, the driver's and Triton's own share no base.
+        return (
+            "Triton cannot run a kernel here. It needs a working C compiler, Python's headers, "
+            f"libcuda and a writable TRITON_CACHE_DIR. Cause: {type(error).__name__}: {error}"
+        )
+    return None
