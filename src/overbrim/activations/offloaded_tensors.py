@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from overbrim.memory.runtime import Runtime, runtime_for
+from overbrim.platform.forks import never_free_in_children
 from overbrim.platform.torch_private import internals
 
 # Kernels are chosen by alignment, so a tensor must come back aligned as it left.
@@ -92,6 +93,7 @@ class OffloadedTensors:
         self._runtime = runtime = runtime_for(tensors[0].device)
         self._entries: list[tuple[int, Tensor]] = []  # an offset in bytes, and a meta tensor
         self._nbytes = 0
+        never_free_in_children(self)
         with internals.plain_torch():
             pieces = self._lay_out(tensors)
             host, self._last = runtime.pinned.borrow(self._nbytes)

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from overbrim.distributed.group import CollectiveError, Group
 from overbrim.errors import InvalidInput, RankFailure
+from overbrim.platform.forks import never_free_in_children
 from overbrim.platform.torch_private import internals
 
 _LIVENESS_SECONDS = 2.0
@@ -58,6 +59,7 @@ class Mesh:
             self.world: "everyone",
             self.control: "control",
         }
+        never_free_in_children(self)  # gloo's destructor joins its threads.
         if self.size > 1:
             self._connect(where)
 

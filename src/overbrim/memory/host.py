@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import itertools
 import mmap
-import os
 import weakref
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from overbrim.config import format_size
 from overbrim.errors import DoesNotFit
+from overbrim.platform.forks import never_free_in_children
 
 _HUGE_PAGE_BYTES = _LEAST_MAPPED_BYTES = 2 << 20
 _PORTABLE = 1
@@ -25,7 +25,7 @@ _staggers = itertools.cycle(range(0, 7 * 21248, 21248))
 class Mapping(mmap.mmap):
     """Lives as long as any tensor on it, and unpins itself before it is unmapped."""
 
-    pinned: tuple[int, int, torch.device] | None = None
+    pinned: tuple[int, torch.device] | None = None
 
     def pin(self, buffer: Tensor, device: torch.device) -> None:
         status = torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _PORTABLE)
@@ -36,11 +36,11 @@ class Mapping(mmap.mmap):
                 f"The system refused to pin {format_size(buffer.nbytes)} of host memory "
                 f"({status}). Free some memory, raise `ulimit -l`, or lower host_memory."
             )
-        self.pinned = buffer.data_ptr(), os.getpid(), device
+        self.pinned = buffer.data_ptr(), device
 
     def unpin(self) -> None:
-        if self.pinned is not None and self.pinned[1] == os.getpid():
-            address, _, device = self.pinned
+        if self.pinned is not None:
+            address, device = self.pinned
             # CUDA may be gone at exit, and then the pages are free anyway.
             with contextlib.suppress(Exception):
                 torch.cuda.synchronize(device)
@@ -88,6 +88,7 @@ def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagge
     # The slack is address space only: it lets the buffer start near a huge page.
     slack = _HUGE_PAGE_BYTES if nbytes >= _HUGE_PAGE_BYTES else 0
     mapping = Mapping(-1, nbytes + 2 * slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    never_free_in_children(mapping)
     # A forked data loader must not share these pages, or each update would copy them.
     for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
         with contextlib.suppress(AttributeError, OSError):

@@ -11,6 +11,7 @@ from overbrim.memory.ledger import TotalLedger
 from overbrim.memory.pinned_pool import PinnedPool
 from overbrim.memory.thread_pool import ThreadPool
 from overbrim.platform import devices
+from overbrim.platform.forks import never_free_in_children
 
 
 class Runtime:
@@ -28,6 +29,7 @@ class Runtime:
         # update.
         self.offload_stream, self.reload_stream = device.new_stream(), device.new_stream()
         self._thread_pools = weakref.WeakValueDictionary[tuple[str, int], ThreadPool]()
+        never_free_in_children(self)
 
     def thread_pool(self, purpose: str, threads: int) -> ThreadPool:
         if (pool := self._thread_pools.get((purpose, threads))) is None:
