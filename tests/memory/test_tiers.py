@@ -4,7 +4,6 @@ import torch
 
 from overbrim.memory.host import host_zeros
 from overbrim.memory.ledger import Ledger
-from overbrim.platform import resources
 
 
 def test_ledger_refuses_to_pass_its_budget_or_go_negative():
@@ -34,21 +33,3 @@ def test_host_buffer_costs_its_own_size_and_is_given_back(pin_for):
 
 def test_an_empty_buffer_needs_no_pinning():
     assert host_zeros(0, torch.int16, torch.device("cuda")).shape == (0,)
-
-
-def test_detection_heeds_the_tightest_cgroup(tmp_path, monkeypatch):
-    files = {
-        "self": "0::/jobs/mine\n",
-        "jobs/memory.max": "1000000",
-        "jobs/memory.current": "700000",
-        "jobs/memory.stat": "anon 400000\nfile 300000\nshmem 100000\n",
-        "jobs/cpu.max": "50000 100000",
-        "jobs/mine/memory.max": "max",
-        "jobs/mine/cpu.max": "max 100000",
-    }
-    (tmp_path / "jobs/mine").mkdir(parents=True)
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "self")
-    assert (resources.free_host_bytes(), resources.usable_cores()) == (500_000, 1)

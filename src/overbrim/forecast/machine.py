@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -10,6 +12,7 @@ import torch
 from torch import nn
 
 from overbrim.config import Config, format_size
+from overbrim.distributed.launch import count_ranks
 from overbrim.engine.init import initial_plan
 from overbrim.engine.init.precision import choose_precision
 from overbrim.errors import DoesNotFit
@@ -123,7 +126,7 @@ def _this_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
     try:
         found, measured = measure_rates(where), True
         note = f"Speeds were measured on this machine ({torch.cuda.get_device_name(where)})."
-        share = found.host_update_bytes_per_second / neighbours
+        share = found.host_update_bytes_per_second * _share_of_usable_cores(neighbours)
         found = replace(found, host_update_bytes_per_second=share)
     except (torch.OutOfMemoryError, DoesNotFit):
         found, measured = Rates(), False
@@ -137,6 +140,15 @@ def _this_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
         measured=measured,
         assumptions=(note,),
     )
+
+
+def _share_of_usable_cores(neighbours: int) -> float:
+    """A launcher may have bound this rank to its share already. The ranks split what it has."""
+    mine = to_split = resources.usable_cores()
+    if count_ranks() > 1:
+        with contextlib.suppress(OSError):
+            to_split = max(mine, resources.usable_cores(os.getppid()))
+    return min(1.0, to_split / neighbours / mine)
 
 
 @functools.cache

@@ -63,6 +63,7 @@ class _Report(NamedTuple):
     device_budget: int | None
     host_budget: int | None
     disk_budget: int | None
+    cpu_limits: resources.CpuLimits
     # By the models that the rank prepared earlier.
     allocated: Sizes = Sizes(0, 0)
     claimed: Sizes = Sizes(0, 0)
@@ -120,8 +121,9 @@ def make_initial_plan(
 
 
 def _update_threads(reports: Sequence[_Report], rank: int) -> int:
-    neighbours = sum(report.machine == reports[rank].machine for report in reports)
-    cores = max(1, resources.usable_cores() // neighbours)
+    mine = reports[rank]
+    neighbours = [report.cpu_limits for report in reports if report.machine == mine.machine]
+    cores = resources.share_of_cores(mine.cpu_limits, neighbours)
     return cores - cores // 8  # The next forward needs a core too.
 
 
@@ -197,8 +199,8 @@ def _report(
         config._bytes("disk_space"),
     )
     disk_bytes = int(resources.free_disk_bytes(folder) * DISK_SHARE) if folder else None
-    machine = socket.gethostname()
-    return _Report(description, machine, gpu, device_bytes, host_bytes, disk_bytes, *budgets)
+    machine, cpus = socket.gethostname(), resources.cpu_limits()
+    return _Report(description, machine, gpu, device_bytes, host_bytes, disk_bytes, *budgets, cpus)
 
 
 def held_bytes(params: Iterable[nn.Parameter], device_type: str) -> int:
