@@ -171,6 +171,49 @@ def test_an_endless_record_is_refused_before_the_rest_is_read(name, start, monke
         read(name, content, record_characters=500)
 
 
+LARGE = {
+    "numbers.jsonl": '{"text": "a", "e": [' + "0.1," * 100_000 + "0]}",
+    "lists.jsonl": '{"text": "a", "e": [' + "[]," * 100_000 + "0]}",
+    "cells.csv": "prompt,completion\n" + ('"' + "a" * 400 + '\n",') * 2000,
+    "lines.csv": "prompt,completion\n" + '"a\n",' * 100_000,
+    "list.parquet": [{"text": "a", "e": [0] * 100_000}],
+    "among.parquet": [{"text": "a"}] * 999 + [{"text": "a" * 100_000}],
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_record_is_refused_before_it_fills_memory(name, monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 1000)
+    if name.endswith(".parquet"):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(LARGE[name]), name)
+    else:
+        Path(name).write_text(LARGE[name])
+    with ExitStack() as cleanup, pytest.raises(InvalidInput, match=f"{name}.*more than 1,000"):
+        tracemalloc.start()
+        cleanup.callback(tracemalloc.stop)
+        try:
+            sum(1 for _ in Data(name, None, Reading(record_characters=1000)).records())
+        finally:
+            assert tracemalloc.get_traced_memory()[1] < 100_000
+
+
+def test_parquet_does_not_give_a_call_the_arguments_of_other_calls():
+    calls = [{"name": "f", "arguments": {"a": 1}}, {"name": "g", "arguments": {"b": 2}}]
+    rows = [{"messages": [{"role": "assistant", "tool_calls": calls}]}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    (record,) = Data("a.parquet", None, Reading()).records()
+    assert [call["function"] for call in record.turns[0].message["tool_calls"]] == calls
+
+
+@pytest.mark.parametrize(
+    "text", ["Café", "¿Qué? ¡Sí! ñandú", "{}<>|||@@@### é ~~~^^^", "x" * 99 + "é"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_short_odd_and_late_text_beyond_ascii(text, encoding, monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 32)
+    assert read("a.txt", text.encode(encoding))[0] == [text]
+
+
 def test_a_folder_is_read_in_order_without_its_evaluation_files():
     Path("set/train").mkdir(parents=True)
     Path("set/train/1.csv").write_bytes(table(rows=PAIRS[:1]).encode())

@@ -105,6 +105,17 @@ def test_two_ranks_weigh_every_token_alike_and_one_rank_resumes(ranks, command, 
     assert_close(weights("out"), model.cpu().state_dict(), atol=1e-5, rtol=0)
 
 
+def test_two_ranks_sample_and_merge(ranks, tmp_path):
+    options = "--lora", "--merge", "--sample", "2*2=", "--steps", 2, "--weights", "streamed"
+    assert ranks(2).run(run_on_rank, tmp_path, *options) == [0, 0]
+    merged = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"),
+        tmp_path / "out/adapter",
+        torch_device="cpu",
+    ).merge_and_unload()
+    assert_close(weights(tmp_path / "out"), merged.state_dict(), atol=0, rtol=0)
+
+
 def test_lora_equals_peft_across_a_resume(command):
     options = "--lora", "--lora-rank", 2, "--warmup", 0, "--save-every", 2
     finetune(command, *options, "--steps", 2)

@@ -5,6 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from overbrim import Config
+from overbrim.forecast import machine
+from overbrim.platform.gpu_models import GPU_MODELS
+
 BATCH = ("--batch-size", 2, "--seq-len", 512)
 GIB = 1 << 30
 
@@ -91,3 +95,44 @@ def test_bad_input_is_refused(command, monkeypatch):
     command("plan", "model", *BATCH, "--activations", "drop").assert_refused("recompute")
     monkeypatch.setitem(sys.modules, "transformers", None)
     command("plan", "model", *BATCH).assert_refused("pip install")
+
+
+def test_a_named_card_has_its_own_memory_and_speed(command, monkeypatch):
+    model = write_model()
+    assumed = figures(command, model, *BATCH)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # The name wins over a GPU here.
+    monkeypatch.setattr(machine, "_this_machine", None)
+    cards = [machine.find_machine(None, Config(), 1, each) for each in GPU_MODELS]
+    assert [round(each.device_bytes / GIB) for each in cards] == [
+        22,
+        22,
+        30,
+        21,
+        43,
+        38,
+        78,
+        78,
+        139,
+    ]
+    assert [each.rates.link_bytes_per_second for each in cards[1:3]] == [20.5e9, 41e9]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    names = "h200", "NVIDIA H100 80GB HBM3", "A100-SXM4-80GB", "GeForce RTX 4090", "3090"
+    found = [figures(command, model, *BATCH, "--gpu", name) for name in names]
+    seconds = [each["step_seconds"] for each in found]
+    assert seconds == sorted(set(seconds)) and seconds[1] == assumed["step_seconds"]
+    assert all("estimates" in each["notes"][0] for each in found)
+    command("plan", model, *BATCH, "--gpu", "T4").assert_refused("T4 is unknown", "L40S")
+
+
+@pytest.mark.parametrize(
+    ("given", "host", "change", "flags"),
+    [
+        ((), "2GiB", "set moments='int8'", ("--moments", "int8")),
+        (("--precision", "fp16"), "4GiB", "set precision='bf16'", ("--precision", "bf16")),
+    ],
+)
+def test_a_refusal_names_the_settings_that_would_fit(command, given, host, change, flags):
+    arguments = write_model(), *BATCH, "--device-memory", "3GiB", *given, "--host-memory"
+    command("plan", *arguments, host).assert_refused(change)
+    assert figures(command, *arguments, host, *flags)["fits"]
+    assert change not in command("plan", *arguments, "1MiB").err

@@ -171,6 +171,11 @@ class Job:
         if added := add_stop_tokens(model, outline.stop_tokens):
             names = " and ".join(source.tokenizer.convert_ids_to_tokens(added))
             console.print(f"The tuned model will also stop at {names}, as the data does.")
+            if self.lora is not None and not self.merge:
+                console.print(
+                    "Note: with an adapter, Transformers uses the base's generation config. Give "
+                    "generate the one in the output folder, or add --merge."
+                )
         output = Output(folder, source, model, lora=self.lora is not None, merge=self.merge)
         if self.lora is not None:
             model = self.lora.apply(model, ranks.device)

@@ -74,7 +74,9 @@ class Output:
             )
             one = trained * (6 if config.moments == "int8" else 12) + frozen * (2 if half else 4)
             # A checkpoint is complete before the one that it replaces is removed.
-            needed = max(needed, one) + one - _folder_bytes(self._folder / CHECKPOINT)
+            needed = (
+                max(needed, one) + one + _SLACK_BYTES - _folder_bytes(self._folder / CHECKPOINT)
+            )
         if needed > (free := shutil.disk_usage(self._folder).free):
             raise InvalidInput(
                 f"The output{' with its checkpoints' * checkpoints} needs {format_size(needed)}, "

@@ -16,7 +16,7 @@ from overbrim.cli.finetune.data.tokenizing import TOKEN, UNLEARNED
 _OPEN, _CLOSE = "[[", "]]"
 # A longer run shows its two ends.
 _RUN_CHARACTERS, _MOST_RUNS = 600, 24
-_DECODED_TOKENS = 1 << 16
+_SHOWN_TOKENS, _DECODED_TOKENS = 1 << 14, 1 << 16
 # Tokens decoded before a run, so that one that starts with a space keeps it.
 _CONTEXT_TOKENS = 8
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
@@ -44,10 +44,12 @@ def decoded_runs(tokenizer: Any, tokens: np.ndarray) -> Iterator[tuple[str, bool
 
 
 def print_record(console: Console, title: str, tokenizer: Any, tokens: np.ndarray) -> None:
+    size = f"{len(tokens):,} tokens"
+    if len(tokens) > _SHOWN_TOKENS:  # One text may be all of the data.
+        tokens, size = tokens[:_SHOWN_TOKENS], f"the first {_SHOWN_TOKENS:,} of {size}"
     learned_count = np.count_nonzero(tokens & UNLEARNED == 0)
     console.print(
-        f"{title}: {len(tokens):,} tokens, of which the {learned_count:,} in {_OPEN} {_CLOSE} "
-        "are learned"
+        f"{title}: {size}, of which the {learned_count:,} in {_OPEN} {_CLOSE} are learned"
     )
     shown = Text()
     runs = itertools.groupby(decoded_runs(tokenizer, tokens), key=lambda run: run[1])

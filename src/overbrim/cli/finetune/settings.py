@@ -58,8 +58,8 @@ ConfigFile = Annotated[
 
 
 def _checked(context: typer.Context, parameter: Any, value: Any, where: str) -> Any:
-    """Return the value as it would be typed, so that 1.5 is no more a count than it is there."""
-    if value is None:
+    """Check the value as if it were typed, so that neither 1.5 nor true passes for a count."""
+    if value in (None, []):
         return None
     items = value if isinstance(value, list) else [value]
     several = parameter.multiple or parameter.name in _NAME_LISTS
@@ -67,8 +67,7 @@ def _checked(context: typer.Context, parameter: Any, value: Any, where: str) -> 
         raise InvalidInput(f"{where}: {parameter.name} takes a single value. Remove the nesting.")
     texts = [str(item) for item in items]
     try:
-        typed = texts if parameter.multiple else ",".join(texts)
-        return parameter.type_cast_value(context, typed) if texts else None
+        return parameter.process_value(context, texts if parameter.multiple else ",".join(texts))
     except typer.BadParameter as error:
         raise InvalidInput(f"{where}: {parameter.name} is wrong: {error.message}") from None
 

@@ -182,6 +182,8 @@ class Source:
 
     def companion_files(self) -> list[Path]:
         names = list(_COMPANIONS)
+        if not self.tokenizer.chat_template:  # Older processors keep theirs apart.
+            names.append("chat_template.json")
         if self._trust["trust_remote_code"] and (config := self._fetch("config.json")):
             names += [path.name for path in Path(config).parent.glob("*.py")]
         return [Path(path) for name in names if (path := self._fetch(name))]

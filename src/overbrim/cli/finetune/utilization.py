@@ -34,7 +34,9 @@ class Utilization:
 
 @functools.cache
 def _matmul_speed(device: torch.device, dtype: torch.dtype) -> float:
-    return gpu_rates.matmul_flops_per_second(device, dtype, _MATRIX_SIZES[device.type])
+    tries = range(3 if device.type == "cpu" else 1)  # Other processes interrupt a CPU.
+    size = _MATRIX_SIZES[device.type]
+    return max(gpu_rates.matmul_flops_per_second(device, dtype, size) for _ in tries)
 
 
 def _flops_per_token(model: Any) -> float:

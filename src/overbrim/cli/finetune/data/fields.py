@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -28,7 +29,8 @@ def truth(value: object) -> bool | None:
 
 
 def is_filled(value: object) -> bool:
-    return value not in (None, "", [], {})
+    """pandas writes a missing value as NaN."""
+    return value not in (None, "", [], {}) and not (type(value) is float and math.isnan(value))
 
 
 class Fields:

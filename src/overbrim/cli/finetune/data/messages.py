@@ -124,7 +124,7 @@ def _call(raw: Any, name: str, fields: Fields) -> dict[str, Any]:
     """Return a call in OpenAI's layout, but with its arguments as an object."""
     nested = isinstance(raw, Mapping) and raw.get("function")
     function = fields.parsed(nested, f"the tool call of {name}") if nested else raw
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+    if not isinstance(function, Mapping) or not fields.text(function.get("name"), "a name").strip():
         raise fields.refusal(f"{name} has the call {excerpt(raw)}. Give it a name and arguments")
     spellings = (function.get(key) for key in ("arguments", "parameters", "args", "input"))
     arguments = next(filter(is_filled, spellings), None)

@@ -28,7 +28,7 @@ _SHAPES = (
 _MASKS = {"completion_mask", "assistant_masks"}
 # A reply depends on these, and they have no place in what the model would see.
 _UNSEEN_BY_MODEL = {"choices", "options", *MEDIA_KEYS}
-_JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
+_JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:|\s*\[?\s*\{\s*"from".*"value"\s*:')
 
 
 @dataclass(frozen=True)
@@ -165,14 +165,17 @@ def _wrapped_rows(where: str, row: Mapping[str, Any], reading: Reading) -> list[
 
 
 def _holds_messages(key: str, value: Any) -> bool:
-    in_a_cell = key in ("chosen", "rejected", "prompt") and _JSON_MESSAGES.match(str(value)[:99])
+    in_a_cell = isinstance(value, str) and _JSON_MESSAGES.match(value[:99])
     return key in _CHATS or isinstance(value, list | Mapping) or bool(in_a_cell)
 
 
 def _record(shape: tuple[str, ...], values: list[Any], fields: Fields) -> Record | None:
-    as_text_pair = fields.reading.columns and len(shape) == 2 and isinstance(values[1], str)
-    in_chat = [_holds_messages(*each) for each in zip(shape, values, strict=True)]
-    if in_chat[0] or (in_chat[-1] and not as_text_pair):
+    # A text or a completion that merely looks like messages is what its author wants learned.
+    if any(
+        _holds_messages(key, value)
+        for key, value in zip(shape, values, strict=True)
+        if key in (*_CHATS, "prompt", "chosen") or not isinstance(value, str)
+    ):
         return _conversation(shape, values, fields)
     texts = [fields.text(value, key) for value, key in zip(values, shape, strict=True)]
     if not all(map(str.strip, texts)):
@@ -205,6 +208,8 @@ def _variables(fields: Fields) -> dict[str, Any]:
     given = fields.structure(fields.take("chat_template_kwargs"), "chat_template_kwargs") or {}
     if not isinstance(given, Mapping):
         raise fields.refusal(f"chat_template_kwargs is {excerpt(given)}. Make it an object")
+    given = dict(given)
+    fields.unused |= {"tools": given.pop("tools")} if "tools" in given else {}
     columns = {
         "tools": read_tools(fields),
         "documents": fields.structure(fields.take("documents"), "documents") or None,
