@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,32 +30,24 @@ class Spelled(float):
 
 
 def json_rows(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
-    cursor = _Cursor(path, reading)
-    while sign := cursor.peek():
-        if sign == "[":
-            yield from _items(cursor)
+    cursor, in_array = _Cursor(path, reading), False
+    while cursor.peek():
+        if cursor.take("]" if in_array else "["):
+            in_array = not in_array
         else:
             yield cursor.value()
         cursor.take(",")
-
-
-def _items(cursor: _Cursor) -> Iterator[tuple[str, Any]]:
-    cursor.take("[")
-    while not cursor.take("]"):
-        if not cursor.peek():
-            raise InvalidInput(
-                f"{cursor.where()}: the file ends inside its array, so it was cut short. Export or "
-                "copy it again."
-            )
-        yield cursor.value()
-        cursor.take(",")
+    if in_array:
+        raise InvalidInput(
+            f"{cursor.where()}: the file ends inside its array, so it was cut short. Export or "
+            "copy it again."
+        )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        keys = [key for key, _ in pairs]
-        repeated = next(key for key in found if keys.count(key) > 1)
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {excerpt(repeated)} appears twice")
     return found
 
@@ -114,12 +107,8 @@ class _Cursor:
 
     def _fill(self) -> None:
         # The margin keeps an escape or a word that the window cuts beyond the limit.
-        wanted, size = self._reading.record_characters + 16, len(self._text) - self._at
-        if self._ended or size > wanted:
-            return
+        wanted = self._reading.record_characters + 16
         # No more than a block beyond that, since parsed values take many times their text's size.
-        parts = [self._text[self._at :]]
-        while size <= wanted and not self._ended:
-            parts.append(next(self._blocks, ""))
-            size, self._ended = size + len(parts[-1]), not parts[-1]
-        self._text, self._at = "".join(parts), 0
+        while len(self._text) - self._at <= wanted and not self._ended:
+            block = next(self._blocks, "")
+            self._text, self._at, self._ended = self._text[self._at :] + block, 0, not block

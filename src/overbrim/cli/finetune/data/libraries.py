@@ -27,10 +27,12 @@ def parquet_rows(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
             for group in range(file.num_row_groups):
                 size = _batch_rows(file.metadata.row_group(group), path, number, reading)
                 for batch in file.iter_batches(size, [group], use_threads=False):
-                    for part in _small_parts(batch, path, number, reading):
-                        for row in part.to_pylist():
-                            number += 1
-                            yield f"{path}, row {number}", _without_inner_nulls(row)
+                    # One at a time: as objects, rows take many times their size in Arrow.
+                    for row in (batch.slice(index, 1) for index in range(len(batch))):
+                        where = f"{path}, row {(number := number + 1)}"
+                        if row.nbytes > _CHARACTER_BYTES * reading.record_characters:
+                            raise reading.too_large(where)
+                        yield where, _without_inner_nulls(row.to_pylist()[0])
     except MemoryError:
         raise reading.too_large(f"{path}, row {number + 1} or one soon after") from None
     except (OSError, ValueError, pyarrow.ArrowException) as error:
@@ -50,17 +52,6 @@ def _batch_rows(group: Any, path: Path, rows_before: int, reading: Reading) -> i
         more = f" or one of the next {group.num_rows - 1:,}" * (group.num_rows > 1)
         raise reading.too_large(f"{path}, row {rows_before + 1}{more}")
     return min(_BATCH_ROWS, reading.record_characters // (mean_characters or 1))
-
-
-def _small_parts(batch: Any, path: Path, rows_before: int, reading: Reading) -> Iterator[Any]:
-    """As Python objects, rows take many times the memory that they take in Arrow."""
-    if batch.nbytes <= reading.record_characters:
-        yield batch
-        return
-    for index in range(len(batch)):
-        if (row := batch.slice(index, 1)).nbytes > _CHARACTER_BYTES * reading.record_characters:
-            raise reading.too_large(f"{path}, row {rows_before + index + 1}")
-        yield row
 
 
 def _without_inner_nulls(value: Any, inner: bool = False) -> Any:
