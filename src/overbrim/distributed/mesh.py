@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from overbrim.distributed.fresh_store import RanksAbsent, fresh_store
 from overbrim.distributed.group import CollectiveError, Group
 from overbrim.errors import InvalidInput, RankFailure
 from overbrim.platform.forks import never_free_in_children
@@ -64,17 +65,15 @@ class Mesh:
             self._connect(where)
 
     def _connect(self, where: torch.device) -> None:
-        prefix = f"overbrim/{zlib.crc32(repr(self.members).encode())}"
-        store = internals.default_store()
-        serial = store.add(f"{prefix}/count/{self.rank}", 1)
-        self._store = dist.PrefixStore(f"{prefix}/{serial}", store)
-        *_, absent = self._poll_absent("prepare", self.timeout_seconds)
-        if absent:
+        me, prefix = self.members[self.rank], f"overbrim/{zlib.crc32(repr(self.members).encode())}"
+        store = dist.PrefixStore(prefix, internals.default_store())
+        try:
+            self._store = fresh_store(store, me, self.members, self.timeout_seconds)
+        except RanksAbsent as absent:
             raise RankFailure(
-                f"Rank {self.members[self.rank]} timed out after {self.timeout_seconds:g} s in "
-                f"prepare, waiting for {name_ranks(absent)}. Call prepare on every rank, or "
-                "raise Config.timeout."
-            )
+                f"Rank {me} timed out after {self.timeout_seconds:g} s in prepare, waiting for "
+                f"{name_ranks(absent.ranks)}. Call prepare on every rank, or raise Config.timeout."
+            ) from None
         nccl = where.type == "cuda" and "nccl" in dist.get_backend_config()
         for group, name in self.groups.items():
             gpu = where if nccl and group is not self.control else None

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import socket
 
 import torch
 import torch.distributed as dist
 
-from overbrim.distributed.launch import destroy_group
+from overbrim.distributed.launch import destroy_group_at_exit, meet
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -19,9 +18,7 @@ def join_at(
 ) -> None:
     """Choose this rank's GPU and join the others. Without a GPU, ``nccl`` becomes ``gloo``."""
     address = f"[{host}]" if ":" in host else host
-    store, _, _ = next(dist.rendezvous(f"tcp://{address}:{port}", rank, world_size))
-    # torchrun's store outlives its workers, so each attempt has keys of its own.
-    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store, _, _ = meet(f"tcp://{address}:{port}", rank, world_size)
     machines = _exchange(store, "machine", socket.gethostname(), rank, world_size)
     one_machine = len(set(machines)) == 1
     if one_machine and host in _LOOPBACK and (interface := _loopback_interface()):
@@ -37,7 +34,7 @@ def join_at(
     if backend == "nccl":
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
-    atexit.register(destroy_group)
+    destroy_group_at_exit()
 
 
 def _exchange(store: dist.Store, key: str, mine: str, rank: int, world_size: int) -> list[str]:
