@@ -1,5 +1,6 @@
 import json
 import shutil
+import zipfile
 
 import pytest
 import torch
@@ -299,3 +300,65 @@ def test_language_model_out_of_a_multimodal_checkpoint(tmp_path):
     transformers.Llama4ForConditionalGeneration(config).save_pretrained(tmp_path)
     auto = transformers.AutoModelForCausalLM
     assert_as_stock(tmp_path, auto, auto)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_pickled_weights_that_were_packed_again(compression, tmp_path):
+    state = save(tmp_path).state_dict()
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(state, tmp_path / "first.bin")
+    with (
+        zipfile.ZipFile(tmp_path / "first.bin") as first,
+        zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w", compression) as second,
+    ):
+        for name in first.namelist():
+            second.writestr(name, first.read(name))
+    torch.testing.assert_close(materialize(from_pretrained(tmp_path)).state_dict(), state)
+
+
+def test_pickled_weights_are_not_read_early(tmp_path):
+    path = tmp_path / "pytorch_model.bin"
+    torch.save(save(tmp_path).state_dict(), path)
+    model = from_pretrained(tmp_path, use_safetensors=False)
+    path.write_bytes(b"")
+    with pytest.raises(InvalidInput, match="changed after"):
+        materialize(model)
+
+
+def test_weights_that_the_config_puts_in_a_subfolder(tmp_path):
+    cls = type(save(tmp_path))
+    save(tmp_path / "tuned")
+    edit_config(tmp_path, transformers_weights="tuned/model.safetensors")
+    assert_as_stock(tmp_path, cls)
+    edit_config(tmp_path / "tuned", transformers_weights="../model.safetensors")
+    with pytest.raises(InvalidInput, match="outside the model's folder"):
+        from_pretrained(tmp_path / "tuned")
+
+
+def test_weights_in_the_extra_files_of_a_config_class(tmp_path, monkeypatch):
+    model = save(tmp_path)
+    monkeypatch.setattr(type(model.config), "extra_files", ["norm.safetensors"], raising=False)
+    state, key = load_file(tmp_path / "model.safetensors"), "model.norm.weight"
+    save_file({key: state.pop(key)}, tmp_path / "norm.safetensors")
+    save_file(state, tmp_path / "model.safetensors")
+    assert torch.equal(
+        materialize(from_pretrained(tmp_path)).state_dict()[key], model.state_dict()[key]
+    )
+
+
+def test_an_adapter_beside_the_weights_is_not_passed_over(tmp_path):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(save(tmp_path), settings).save_pretrained(tmp_path)
+    with pytest.raises(Unsupported, match="holds a PEFT adapter"):
+        from_pretrained(tmp_path)
+
+
+def test_a_models_own_generate_is_used_only_if_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "c"))
+    save(tmp_path)
+    (tmp_path / "custom_generate").mkdir()
+    (tmp_path / "custom_generate/generate.py").write_text("def generate(model): return model\n")
+    model = from_pretrained(tmp_path, trust_remote_code=True)
+    assert model.generate() is model
+    assert "generate" not in vars(from_pretrained(tmp_path))

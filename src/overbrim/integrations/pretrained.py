@@ -4,7 +4,9 @@ The stock loader does the work, on a state dict of lazy tensors. So its renaming
 and tying are recorded like any constructor's operators, and no rule of its is repeated here.
 """
 
+import contextlib
 import copy
+import functools
 import importlib.util
 import inspect
 import os
@@ -14,7 +16,12 @@ import torch
 from torch import nn
 
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
-from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
+from overbrim.integrations.pretrained_files import (
+    file_names,
+    inside_folder,
+    lazy_state_dict,
+    open_weights,
+)
 from overbrim.lazy import is_uninitialized, lazy_init
 
 _HUB_OPTIONS = (
@@ -22,6 +29,7 @@ _HUB_OPTIONS = (
     *("proxies", "revision", "subfolder", "token"),
 )
 _LOADER_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping")
+_CUSTOM_GENERATE = "custom_generate/generate.py"
 _REFUSED = {
     "device_map": "prepare decides where the weights live",
     "quantization_config": "it loads unquantized weights only",
@@ -54,7 +62,8 @@ def from_pretrained(
     Raises:
         InvalidInput: The config or the weights are missing or damaged, or do not fit the class;
             or an option is unknown.
-        Unsupported: Transformers is not installed, the checkpoint is quantized, or
+        Unsupported: Transformers is not installed, the checkpoint is quantized or has an adapter,
+        or
             ``device_map``, ``quantization_config`` or ``torch_dtype`` is given.
 
     Example::
@@ -78,6 +87,7 @@ def from_pretrained(
     allow_mismatch = options.pop("ignore_mismatched_sizes", False)
     generation_config = options.pop("generation_config", None)
 
+    _refuse_adapter(source, hub)
     config, arguments = _config(source, model_class, hub, options, bool(trust_remote_code))
     cls = _remote_class(source, config, model_class, hub) if trust_remote_code else None
     cls = cls or _model_class(source, config, model_class)
@@ -89,8 +99,11 @@ def from_pretrained(
             f"an argument of {cls.__name__}. Check its spelling."
         )
     if named := getattr(config, "transformers_weights", None):
-        names = [os.path.basename(named)]
+        names = [inside_folder(named, f"The config of {source}")]
     weights = lazy_state_dict(source, names, lambda name: _fetch(source, name, hub))
+    for name in getattr(type(config), "extra_files", ()):
+        if (path := _fetch(source, name, hub)) is not None:
+            weights |= open_weights(path)
 
     # Given another default device, the stock loader would reserve room for the whole model on it.
     device = torch.get_default_device()
@@ -114,7 +127,11 @@ def from_pretrained(
         model.to(device)
     model.name_or_path = model.config.name_or_path = source
     if model.can_generate():
-        model.generation_config = generation_config or _generation_config(source, hub, options)
+        given = copy.deepcopy(generation_config)
+        model.generation_config = given or _generation_config(source, hub, options)
+        if trust_remote_code and not given and _fetch(source, _CUSTOM_GENERATE, hub):
+            generate = model.load_custom_generate(source, trust_remote_code=True, **hub)
+            model.generate = functools.partial(generate, model=model)
     return model
 
 
@@ -137,6 +154,19 @@ def _fetch(source: str, name: str, hub: dict[str, Any]) -> str | None:
         return cached_file(source, name, **hub, _raise_exceptions_for_missing_entries=False)
     except OSError as error:
         raise InvalidInput(f"Cannot fetch {name} of {source}: {error}") from error
+
+
+def _refuse_adapter(source: str, hub: dict[str, Any]) -> None:
+    """With PEFT installed, the stock loader would apply it to the weights beside it."""
+    from transformers.utils import is_peft_available
+
+    with contextlib.suppress(InvalidInput):  # Reading the config explains a bad name better.
+        if is_peft_available() and _fetch(source, "adapter_config.json", hub) is not None:
+            raise Unsupported(
+                f"{source} holds a PEFT adapter, which from_pretrained does not apply. Load the "
+                "base model from a folder without adapter_config.json, then call "
+                "peft.PeftModel.from_pretrained on it."
+            )
 
 
 def _config(

@@ -5,6 +5,8 @@ import functools
 import json
 import math
 import os
+import struct
+import sys
 import weakref
 import zipfile
 from collections.abc import Callable
@@ -21,6 +23,8 @@ from overbrim.platform.torch_private.dispatch import archive_offset
 from overbrim.platform.torch_private.internals import plain_torch
 
 _DTYPES = {code: dtype for dtype, code in FORMAT_CODES.items()}
+_BYTE_ORDER = sys.byteorder.encode()
+_ZIP_HEADER = struct.Struct("<26xHH")  # It ends in the lengths of the two fields that follow it.
 _FETCH_AGAIN = "Download or copy the model again."
 
 
@@ -46,7 +50,7 @@ def lazy_state_dict(
             "save_pretrained or overbrim.export wrote, or the name of a model on the Hub."
         )
     if not path.endswith(".json"):
-        return _open(path)
+        return open_weights(path)
 
     shard_of = _read_index(path)
     tensors: dict[str, Tensor] = {}
@@ -54,7 +58,7 @@ def lazy_state_dict(
         found = fetch(shard)
         if found is None:
             raise InvalidInput(f"{path} lists {shard}, which is missing. {_FETCH_AGAIN}")
-        tensors |= _open(found)
+        tensors |= open_weights(found)
     for key in sorted(shard_of.keys() - tensors.keys()):
         raise InvalidInput(f"{path} puts {key} in {shard_of[key]}, which lacks it. {_FETCH_AGAIN}")
     return tensors
@@ -67,15 +71,21 @@ def _read_index(path: str) -> dict[str, str]:
     except (ValueError, KeyError, TypeError) as error:
         raise InvalidInput(f"{path} is not an index of shards: {error!r}. {_FETCH_AGAIN}") from None
     for shard in shards:
-        if shard.is_absolute() or ".." in shard.parts:
-            raise InvalidInput(f"{path} lists {shard}, which is outside the model's folder.")
+        inside_folder(shard, path)
     return shard_of
 
 
-def _open(path: str) -> dict[str, Tensor]:
+def inside_folder(name: str | Path, lister: str) -> str:
+    """Return a file's name as a model's own files give it, unless it leads out of their folder."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise InvalidInput(f"{lister} lists {name}, which is outside the model's folder.")
+    return str(name)
+
+
+def open_weights(path: str) -> dict[str, Tensor]:
     try:
         return _open_safetensors(path) if path.endswith(".safetensors") else _open_pickle(path)
-    except OSError as error:
+    except (OSError, zipfile.BadZipFile, struct.error) as error:
         raise InvalidInput(f"Cannot read {path}: {error}. {_FETCH_AGAIN}") from error
 
 
@@ -139,9 +149,21 @@ def _open_safetensors(path: str) -> dict[str, Tensor]:
     return tensors
 
 
-def _open_pickle(path: str) -> dict[str, Tensor]:
-    # The format from before torch 1.6 has no table of contents, so it is read whole.
-    device = "meta" if zipfile.is_zipfile(path) else "cpu"
+def _stored_offsets(path: str) -> set[int]:
+    """Return where those records of a zip file begin that can be read as they lie."""
+    offsets = set()
+    with zipfile.ZipFile(path) as archive, open(path, "rb") as stream:
+        for record in archive.infolist():
+            if record.filename.endswith("/byteorder") and archive.read(record) != _BYTE_ORDER:
+                return set()
+            if record.compress_type == zipfile.ZIP_STORED:
+                stream.seek(record.header_offset)
+                name_bytes, extra_bytes = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+                offsets.add(stream.tell() + name_bytes + extra_bytes)
+    return offsets
+
+
+def _unpickle(path: str, device: str) -> dict[str, Tensor]:
     try:
         with plain_torch(dispatch_subclasses=True):
             loaded = torch.load(path, map_location=device, weights_only=True)
@@ -152,14 +174,26 @@ def _open_pickle(path: str) -> dict[str, Tensor]:
         ) from error
     if not isinstance(loaded, dict) or not all(isinstance(t, Tensor) for t in loaded.values()):
         raise InvalidInput(f"{path} is not a state dict. Save model.state_dict() there, alone.")
-    if device == "cpu":
-        return {key: deferred(t.detach().clone, t.shape, t.dtype) for key, t in loaded.items()}
+    return loaded
 
+
+def _open_pickle(path: str) -> dict[str, Tensor]:
+    # The format from before torch 1.6 has no table of contents, so it is read whole.
+    if zipfile.is_zipfile(path) and (offsets := _stored_offsets(path)):
+        loaded = _unpickle(path, "meta")
+        # So is an archive that was packed again: torch works offsets out from its own layout.
+        if all(archive_offset(like) in offsets for like in loaded.values() if like.numel()):
+            return _read_in_place(path, loaded)
+    loaded = _unpickle(path, "cpu")
+    return {key: deferred(t.detach().clone, t.shape, t.dtype) for key, t in loaded.items()}
+
+
+def _read_in_place(path: str, loaded: dict[str, Tensor]) -> dict[str, Tensor]:
     file, tensors = _WeightFile(path), {}
     for key, like in loaded.items():
         # Many tensors may lie in one storage, so take only the stretch that this one spans.
         steps = zip(like.shape, like.stride(), strict=True)
         span = like.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
-        offset = archive_offset(like) + like.storage_offset() * like.element_size()
+        offset = archive_offset(like) + int(like.storage_offset()) * like.element_size()
         tensors[key] = file.defer(offset, span, like.dtype).as_strided(like.shape, like.stride())
     return tensors
