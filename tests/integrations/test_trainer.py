@@ -1,6 +1,7 @@
 """Overbrim's Trainer against the stock one."""
 
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -384,3 +385,53 @@ def _unaware_of_the_ranks(folder):
 
 def test_ranks_that_the_trainer_does_not_see_are_refused(ranks, tmp_path):
     ranks(2).run(_unaware_of_the_ranks, tmp_path)
+
+
+@pytest.mark.parametrize(("ours", "only_model"), [(True, True), (True, False), (False, False)])
+def test_a_checkpoint_written_over_an_earlier_runs_is_the_new_one(tmp_path, ours, only_model):
+    earlier = trainer_for(only_model or not ours, seeded(), tmp_path, max_steps=1, warmup_steps=0)
+    earlier.train()
+    options = {"max_steps": 1, "warmup_steps": 0, "learning_rate": 0.1}
+    later = trainer_for(ours, seeded(), tmp_path, save_only_model=only_model, **options)
+    later.train()
+    folder = tmp_path / "checkpoint-1"
+    assert (folder / "optimizer.pt").exists() == (not ours)
+    assert (folder / "scheduler.pt").exists() == (not only_model)
+    resumed = trainer_for(True, seeded(), tmp_path, **options)
+    resumed._load_from_checkpoint(str(folder))
+    assert_same(weights(resumed), weights(later))
+
+
+def test_weights_that_a_checkpoint_leaves_out_keep_their_values(tmp_path):
+    def trainer(ours):
+        model = seeded()
+        model.model.embed_tokens.requires_grad_(False)
+        model._keys_to_ignore_on_save = {"model.embed_tokens.weight"}
+        return trainer_for(ours, model, tmp_path / str(ours), max_steps=4, save_only_model=True)
+
+    ends = {}
+    for ours in (False, True):
+        trainer(ours).train()
+        (resumed := trainer(ours)).train(str(tmp_path / f"{ours}/checkpoint-3"))
+        ends[ours] = weights(resumed)
+    assert_same(ends[True], ends[False])
+
+
+def test_a_just_in_time_checkpoint_resumes_as_the_stock_one(tmp_path, request):
+    before = signal.getsignal(signal.SIGTERM)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
+
+    class Preempt(hf.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            [jit] = [each for each in first.callback_handler.callbacks if "JIT" in str(type(each))]
+            jit.jit_manager.is_checkpoint_requested = state.global_step == 2
+
+    ends = {}
+    for ours in (False, True):
+        home, options = tmp_path / str(ours), {"max_steps": 4, "save_steps": 100}
+        first = trainer_for(ours, seeded(), home, enable_jit_checkpoint=True, **options)
+        first.add_callback(Preempt)
+        first.train()
+        (resumed := trainer_for(ours, seeded(), home, **options)).train(str(home / "checkpoint-2"))
+        ends[ours] = weights(first), weights(resumed)
+    assert_same(ends[True], ends[False])

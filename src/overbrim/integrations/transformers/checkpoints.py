@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,29 @@ from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
 from overbrim.platform.torch_private import internals
 
 _STATE, _OPTIMIZER, _SCALER = "overbrim", "optimizer.pt", "scaler.pt"
+SCHEDULER = "scheduler.pt"
 _ADAPTER_PREFIX = "base_model.model."
+
+
+def remove_stale_state(folder: Path, model: nn.Module, only_model: bool) -> None:
+    """Remove what an earlier run left in this folder, and this one's checkpoint will not replace.
+
+    It would be loaded in place of the new weights, or beside them.
+    """
+    adapters = huggingface.has_adapters(model)
+    if (only_model or adapters) and (folder / _STATE).is_dir():
+        shutil.rmtree(folder / _STATE)
+    if only_model or not adapters:
+        for name in (_OPTIMIZER, _SCALER):
+            (folder / name).unlink(missing_ok=True)
+    if only_model:
+        (folder / SCHEDULER).unlink(missing_ok=True)
+
+
+def _has_own_state(folder: Path) -> bool:
+    """The stock Trainer may have written over this one's checkpoint, or the other way round."""
+    own, stock = folder / _STATE, folder / _OPTIMIZER
+    return own.is_dir() and not (stock.is_file() and stock.stat().st_mtime > own.stat().st_mtime)
 
 
 def save_training_state(
@@ -41,7 +64,7 @@ def save_training_state(
 
 def restore(folder: Path, model: nn.Module, optimizer: PreparedOptimizer | None) -> None:
     """Load a checkpoint of this Trainer or of the stock one. Collective."""
-    if (folder / _STATE).is_dir():
+    if _has_own_state(folder):
         load_state(folder / _STATE, model, [] if optimizer is None else [optimizer])
         return
     load_weights = _load_adapters if huggingface.has_adapters(model) else _load_model
@@ -63,9 +86,12 @@ def read(path: Path) -> Any:
 
 def _load_model(folder: Path, model: Any) -> None:
     saved: Mapping[str, Tensor]
+    left_out: set[str] = set()
     if huggingface.is_pretrained(model):
         # Names and shapes on disk may differ from the model's, and the loader knows how.
         saved = from_pretrained(folder, model_class=type(model), dtype=torch.float32).state_dict()
+        # The loader has initialized these anew, and the model must keep its own.
+        left_out = set(model._keys_to_ignore_on_save or ())
     else:
         saved = lazy_state_dict(
             str(folder),
@@ -85,7 +111,8 @@ def _load_model(folder: Path, model: Any) -> None:
             "saved."
         )
     for name, value in saved.items():
-        model.load_state_dict({name: lazy.compute(value)}, strict=False)
+        if name not in left_out:
+            model.load_state_dict({name: lazy.compute(value)}, strict=False)
 
 
 def _load_adapters(folder: Path, model: Any) -> None:

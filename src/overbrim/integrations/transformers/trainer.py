@@ -19,7 +19,7 @@ from overbrim.integrations.frameworks import check_device_and_ranks, check_preci
 from overbrim.integrations.transformers import checkpoints, refusals
 from overbrim.integrations.transformers.accelerator import Accelerator, unwrapped
 
-_SCHEDULER, _ARGUMENTS = "scheduler.pt", "training_args.bin"
+_ARGUMENTS = "training_args.bin"
 
 
 class TrainerMixin(transformers.Trainer):
@@ -120,6 +120,8 @@ class TrainerMixin(transformers.Trainer):
         exact = self._overbrim_saving_checkpoint and huggingface.has_adapters(self.model)
         export(folder, self.model, torch.float32 if exact else None)
         if args.should_save:
+            if self._overbrim_saving_checkpoint:
+                checkpoints.remove_stale_state(Path(folder), self.model, args.save_only_model)
             processor = self.processing_class
             if processor is None:
                 processor = getattr(self.data_collator, "tokenizer", None)
@@ -140,7 +142,7 @@ class TrainerMixin(transformers.Trainer):
         folder, writes = Path(output_dir), self.args.should_save
         checkpoints.save_training_state(folder, self.model, unwrapped(self.optimizer), writes)
         if writes:
-            torch.save(self.lr_scheduler.state_dict(), folder / _SCHEDULER)
+            torch.save(self.lr_scheduler.state_dict(), folder / checkpoints.SCHEDULER)
 
     # --- Loading ---
 
@@ -158,8 +160,8 @@ class TrainerMixin(transformers.Trainer):
             return
         folder = Path(checkpoint)
         checkpoints.restore(folder, self.model, unwrapped(self.optimizer))
-        if (folder / _SCHEDULER).is_file():
-            self.lr_scheduler.load_state_dict(checkpoints.read(folder / _SCHEDULER))
+        if (folder / checkpoints.SCHEDULER).is_file():
+            self.lr_scheduler.load_state_dict(checkpoints.read(folder / checkpoints.SCHEDULER))
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
