@@ -2,6 +2,7 @@ import psutil
 import pytest
 import torch
 
+from overbrim.errors import DoesNotFit
 from overbrim.memory.host import host_zeros
 from overbrim.memory.ledger import Ledger
 
@@ -33,3 +34,8 @@ def test_host_buffer_costs_its_own_size_and_is_given_back(pin_for):
 
 def test_an_empty_buffer_needs_no_pinning():
     assert host_zeros(0, torch.int16, torch.device("cuda")).shape == (0,)
+
+
+def test_memory_that_the_system_refuses_is_explained():
+    with pytest.raises(DoesNotFit, match="ulimit -v"):
+        host_zeros(1 << 60, torch.uint8)

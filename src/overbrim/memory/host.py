@@ -87,7 +87,13 @@ def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagge
     nbytes = numel * dtype.itemsize
     # The slack is address space only: it lets the buffer start near a huge page.
     slack = _HUGE_PAGE_BYTES if nbytes >= _HUGE_PAGE_BYTES else 0
-    mapping = Mapping(-1, nbytes + 2 * slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        mapping = Mapping(-1, nbytes + 2 * slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise DoesNotFit(
+            f"The system refused {format_size(nbytes)} of host memory ({error.strerror}). Free "
+            "some memory, raise `ulimit -v`, or lower host_memory."
+        ) from error
     never_free_in_children(mapping)
     # A forked data loader must not share these pages, or each update would copy them.
     for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
