@@ -26,6 +26,7 @@ _CHOICES = {
     "state": ("auto", "device", "host", "disk"),
     "weights": ("auto", "resident", "streamed"),
     "moments": ("fp32", "int8"),
+    "gradients": ("auto", "fp32", "working"),
     "activations": ("auto", "keep", "recompute", "offload"),
 }
 
@@ -70,6 +71,8 @@ class Config:
         state: Where masters and optimizer state live. ``auto`` splits them by chunk.
         weights: Whether whole working weights stay on the device between uses.
         moments: How Adam's moments are stored. ``int8`` is lossy.
+        gradients: The precision in which micro-batches' gradients are summed. ``auto`` uses the
+            working one for 16 at a time, and adds those sums in fp32.
         activations: What becomes of the repeated blocks' activations until backward.
         chunk_size: The size of a chunk. By default, the one with least padding.
         ignore: Parameters, or their names, that stay whole on their rank and are still stepped.
@@ -91,6 +94,7 @@ class Config:
     state: Literal["auto", "device", "host", "disk"] = "auto"
     weights: Literal["auto", "resident", "streamed"] = "auto"
     moments: Literal["fp32", "int8"] = "fp32"
+    gradients: Literal["auto", "fp32", "working"] = "auto"
     activations: Literal["auto", "keep", "recompute", "offload"] = "auto"
     chunk_size: int | str | None = None
     ignore: Iterable[Tensor | str] = ()

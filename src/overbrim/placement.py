@@ -5,6 +5,9 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+# A bf16 sum of this many gradients is within 1% of the fp32 one, even if they are all alike.
+TERMS_IN_A_SUM = 16
+
 
 class Tier(enum.Enum):
     DEVICE = "device"

@@ -424,13 +424,6 @@ def test_model_keeps_its_identity():
     assert repr(model.head.weight).startswith("Parameter containing")
 
 
-def test_gradient_set_to_a_view_of_a_buffer_is_refused():
-    pair = Pair(STREAMED)
-    pair.ours[2].bias.grad = torch.zeros(2 * WIDTH, device=device())[:WIDTH]
-    with pytest.raises(overbrim.Unsupported, match="view of another tensor"):
-        pair.backward()
-
-
 def test_training_goes_on_after_ctrl_c_in_a_checkpointed_forward():
     def interrupt(*_):
         raise KeyboardInterrupt

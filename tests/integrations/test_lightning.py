@@ -1,6 +1,8 @@
 """OverbrimStrategy against Lightning's own strategies."""
 
 import logging
+import os
+import signal
 from unittest import mock
 
 import lightning as L
@@ -11,6 +13,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.trainer.connectors import signal_connector
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -257,3 +260,44 @@ def test_bad_input_is_explained(tmp_path):
     model.configure_optimizers = lambda: torch.optim.SGD(model.parameters())
     with pytest.raises(overbrim.Unsupported, match="prepared for AdamW"):
         fit(trainer_for(True, tmp_path), model)
+
+
+class Requeued(Regression):
+    """The signal reaches each rank at another point of its second batch."""
+
+    def training_step(self, batch):
+        if self.global_step == 1 and self.global_rank == 0:
+            signal.raise_signal(signal.SIGUSR1)
+        return super().training_step(batch)
+
+    def on_after_backward(self):
+        if self.global_step == 1 and self.global_rank == 1:
+            signal.raise_signal(signal.SIGUSR1)
+
+
+def check_requeue(folder):
+    rank, count = place()
+    job = {"SLURM_NTASKS": count, "SLURM_JOB_NAME": "job", "SLURM_JOB_ID": 7, "SLURM_NODEID": 0}
+    job |= {"SLURM_LOCALID": rank, "SLURM_PROCID": rank, "SLURM_NTASKS_PER_NODE": count}
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    with (
+        mock.patch.dict(os.environ, {name: str(value) for name, value in job.items()}),
+        mock.patch.object(signal_connector, "call", return_value=0) as scontrol,
+    ):
+        strategy = OverbrimStrategy(CONFIG)
+        L.Trainer(
+            strategy=strategy,
+            accelerator="cpu",
+            devices=count,
+            max_steps=3,
+            default_root_dir=folder,
+            **quiet,
+        ).fit(Requeued(), loader())
+    assert scontrol.call_count == (rank == 0)
+    assert strategy.load_checkpoint(folder / "hpc_ckpt_1.ckpt")["global_step"] == 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the Trainer is on the CPU")
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_slurm_requeue_saves_between_batches(ranks, count, tmp_path):
+    on_ranks(ranks, count, check_requeue, tmp_path)

@@ -4,11 +4,13 @@ A missing wait, which a real GPU would only sometimes show, gives NaN here every
 """
 
 import threading
+import time
 from collections import deque
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 from overbrim.memory import runtime
 from overbrim.platform import devices
@@ -52,7 +54,41 @@ class LateStream(devices.Stream):
         return LateEvent(self)
 
 
+# The program's collectives that are queued on the compute stream.
+_queued_collectives = []
+
+
+def all_reduce(tensor):
+    """As with NCCL: it returns at once, and all later work on the compute stream is behind it."""
+    if tensor.is_cuda:
+        return dist.all_reduce(tensor)
+    _queued_collectives.append(dist.all_reduce(tensor, async_op=True))
+
+
+def synchronize():
+    """Stands for ``tensor.item()`` on a GPU."""
+    ComputeEvent().synchronize()
+
+
+class ComputeEvent(devices.Event):
+    def __init__(self):
+        _queued_collectives[:] = [work for work in _queued_collectives if not work.is_completed()]
+        self.before, self.seconds = list(_queued_collectives), time.perf_counter()
+
+    def query(self):
+        return all(work.is_completed() for work in self.before)
+
+    def wait(self):
+        for work in self.before:
+            work.wait()
+
+    synchronize = wait
+
+
 class LateDevice(devices.Device):
+    def record_event(self, *, timed=False):
+        return ComputeEvent()
+
     def new_stream(self):
         return LateStream(threading.RLock())
 

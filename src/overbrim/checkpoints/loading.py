@@ -21,6 +21,7 @@ from overbrim.chunks.chunk import Slot
 from overbrim.engine.init.prepare import engine_of
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.optim.local_param import LocalParam
+from overbrim.platform import signals
 
 
 def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
@@ -76,6 +77,8 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
             deferred.gather_or_raise(exchange)
 
         operation.warn_of_lost_values()
+        cleanup.enter_context(signals.deferred)
+        engine.partly_loaded = True
         deferred = DeferredError(f"finish loading {path}, so the model is only partly restored")
         with deferred.catch():
             restoring.restore_module_state(named, reader, operation.own["state"])
@@ -84,6 +87,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
             with deferred.catch():
                 operation.restore()
             deferred.gather_or_raise(exchange)
+        engine.partly_loaded = False
     return operation.extra
 
 

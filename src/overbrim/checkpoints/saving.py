@@ -79,6 +79,11 @@ def save(
     folder, count = Path(), 0
     with deferred.catch():
         background.wait_for_saves()
+        if engine.partly_loaded:
+            raise CheckpointError(
+                "An earlier load stopped part of the way, so this model is a mixture of two "
+                "states. Load a checkpoint before saving one."
+            )
         folder, named = as_folder(path, "save"), NamedState(model, optimizer, engine, "save")
         metadata, count = RankMetadata(named, extra), len(named.optimizers)
     with engine.at_rest("save"), ExitStack() as on_failure:

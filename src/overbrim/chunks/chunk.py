@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import weakref
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -11,9 +12,10 @@ from overbrim.chunks.param_range import ParamRange
 from overbrim.chunks.shard import Shard
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.distributed.group import Group
+from overbrim.errors import Unsupported
 from overbrim.memory.arrays import Array
 from overbrim.placement import Placement, Tier
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import autograd, internals
 
 
 class Presence(enum.Enum):
@@ -38,6 +40,20 @@ class Slot(ParamRange):
         super().__init__(offset, param.shape, chunk.group, chunk.shard_numel)
         self.name, self.param, self.chunk = name, param, chunk
         self.original_dtype = param.dtype
+        # ``torch.utils.swap_tensors`` would go unseen, and it refuses a tensor that has one.
+        self._weak_reference: object = None
+
+    def check_unchanged(self) -> None:
+        param, where = self.param, self.chunk.shard.tiers.device.where
+        if (param.shape, param.dtype, param.device) != (self.shape, self.chunk.dtype, where):
+            raise Unsupported(
+                f"{self.name} was given data of another shape, dtype or device after prepare: "
+                f"{list(param.shape)}, {param.dtype} on {param.device}. Do that before prepare, or "
+                "put its earlier data back."
+            )
+
+    def refuse_swaps(self) -> None:
+        self._weak_reference = weakref.ref(self.param)
 
 
 class Chunk:
@@ -67,6 +83,9 @@ class Chunk:
         self.storages: dict[Slot, UntypedStorage] = {}
         # This rank's edited weights, off the device, until the next barrier merges them.
         self.edited: Array | None = None
+        # Tensors given as ``p.data = x``, while the program has another way to them. They are the
+        # parameters' memory, and the buffer is kept equal to them.
+        self.adopted: dict[Slot, Tensor] = {}
 
     def __str__(self) -> str:
         names = [slot.name for slot in self.slots]
@@ -100,7 +119,10 @@ class Chunk:
         """Point the parameters at the buffer. They are so only while its values are right."""
         assert self.buffer is not None
         for slot, storage in self.storages.items():
-            slot.param.data = self.buffer.new_empty(0).set_(storage).view(slot.shape)
+            values = self.buffer.new_empty(0).set_(storage).view(slot.shape)
+            if slot in self.adopted:
+                values = self.adopted[slot].copy_(values)
+            slot.param.data = values
 
     def unbind(self, placeholder: Tensor) -> None:
         for slot in self.slots:
@@ -112,11 +134,21 @@ class Chunk:
     def free(self) -> None:
         """Let go of all memory now: slots and chunks form cycles, which may linger."""
         self.slots, self.buffer, self.storages, self.edited = [], None, {}, None
+        self.adopted = {}
         vars(self.shard).clear()
 
     def is_bound(self, slot: Slot) -> bool:
         """False once the user has given the parameter other memory, as ``p.data = x`` does."""
         param = slot.param
+        if slot in self.adopted:
+            return param.dtype == self.dtype and param.is_set_to(self.adopted[slot])
+        assert self.buffer is not None
+        address = self.buffer.data_ptr() + self.format.working_bytes(slot.offset)
+        if self.storages[slot].data_ptr() != address:
+            raise Unsupported(
+                f"The memory of {slot.name} was moved, as share_memory_ does, and a prepared model "
+                "cannot follow it. Share a clone instead, and build the model again."
+            )
         same_storage = internals.storage_id_of(param) == internals.storage_id(self.storages[slot])
         same_layout = param.shape == slot.shape and param.is_contiguous()
         return same_storage and same_layout and param.dtype == self.dtype
@@ -128,11 +160,10 @@ class Chunk:
 
     def in_a_graph(self) -> bool:
         """Where no saved-tensor hook runs, autograd keeps the parameter itself."""
-        usual = 1 + self.shard.trainable  # Python, and the gradient accumulator
-        return any(internals.tensor_users(slot.param) > usual for slot in self.slots)
+        return any(autograd.is_saved(slot.param) for slot in self.slots)
 
     def has_aliases(self) -> bool:
-        return any(map(self.is_aliased, self.storages))
+        return bool(self.adopted) or any(map(self.is_aliased, self.storages))
 
 
 def placeholder(dtype: torch.dtype, where: torch.device) -> Tensor:

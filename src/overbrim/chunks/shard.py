@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from overbrim.chunks.carry import Carry
 from overbrim.chunks.param_range import ParamRange
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.memory import arrays
@@ -61,6 +62,8 @@ class Shard(Generic[_Slot]):
         # The slots whose piece of ``grad`` counts. Forgetting a gradient writes nothing.
         self.filled: set[_Slot] = set()
         self.reduced = Event()
+        self._before_edits: tuple[Array, Tier] | None = None
+        self.carry = Carry(tiers, numel, enabled=format.carries)
         self.updates: list[Future[None]] = []
 
         self._slots = slots
@@ -183,8 +186,37 @@ class Shard(Generic[_Slot]):
         unequal = weights.view(bits) != self.format.to_working(read(self.weights)).view(bits)
         return unequal.view(len(weights), -1).any(1)
 
+    def keep_for_undo(self) -> bool:
+        """Copy the masters until the next step. Return False if no budget has room."""
+        if self.remainder is None or self._before_edits is not None:
+            return True
+        numel, tiers = len(self.weights), self.tiers
+        if (tier := tiers.off_device_tier_for(self.format.master_bytes(numel))) is None:
+            return False
+        masters = tiers.zeros(tier, numel, self.format.master_dtype)
+        for part in blocks(slice(0, numel)):
+            write(masters, part, self.read_master(part).cpu())
+        self._before_edits = masters, tier
+        return True
+
+    def forget_undo(self) -> None:
+        if self._before_edits is not None:
+            (masters, tier), self._before_edits = self._before_edits, None
+            self.tiers.ledger(tier).release(masters.nbytes)
+
     def take_edits(self, weights: Tensor, changed: Tensor) -> None:
-        """Adopt the changed elements; the others keep their whole master."""
+        """Adopt the changed elements. The others, and those changed back, keep their master."""
+        self._take_edits(weights, changed)
+        if self._before_edits is None or self.remainder is None:
+            return
+        for part in blocks(slice(0, len(weights))):
+            stored, earlier = self.format.from_master(read(self._before_edits[0], part))
+            assert earlier is not None
+            undone = stored.to(weights.device) == weights[part]
+            with editing(self.remainder, part) as remainder:
+                torch.where(undone, earlier.to(weights.device), remainder, out=remainder)
+
+    def _take_edits(self, weights: Tensor, changed: Tensor) -> None:
         with editing(self.weights) as stored:
             torch.where(changed, weights, stored, out=stored)
         if self.remainder is None:
@@ -202,6 +234,25 @@ class Shard(Generic[_Slot]):
             if slot not in self.filled:
                 arrays.zero(self.grad, slot.piece)
         self.filled, self.norms_valid = set(self._slots), False
+
+    def forget_grad(self) -> None:
+        self.filled = set()
+        self.carry.clear()
+
+    def before_adding(self, key: Hashable) -> None:
+        """Call this before each term is added to ``grad``, for one slot or for all."""
+        if self.carry.is_due(key):
+            self.reduced.synchronize()
+            self.fill_grad()
+            self.carry.take(self.grad, key)
+            self.filled = set()
+
+    def complete_grad(self) -> None:
+        """At a barrier: make ``grad`` the whole sum."""
+        if self.carry.in_use:
+            self.reduced.synchronize()
+            self.fill_grad()
+            self.carry.join(self.grad)
 
     def record_norms(self, grad: Tensor) -> None:
         """Record the norm of each slot's piece of ``grad``, without a host sync."""

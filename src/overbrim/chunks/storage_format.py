@@ -24,13 +24,16 @@ class StorageFormat:
     compute_dtype: torch.dtype  # of the working weights, which forward and backward see
     grad_dtype: torch.dtype | None  # in which gradients are reduced and kept; None if frozen
     remainder_dtype: torch.dtype | None  # of what completes the master; None if nothing has to
+    carries: bool = False  # long sums of gradients go on in a second, fp32 array
 
     @staticmethod
-    def dense(dtype: torch.dtype, *, trainable: bool) -> StorageFormat:
-        """Return the format that stores working weights as they are."""
+    def dense(dtype: torch.dtype, *, trainable: bool, gradients: str = "working") -> StorageFormat:
+        """Return the format that stores working weights as they are. ``gradients`` is Config's."""
         if not trainable:
             return StorageFormat(dtype, dtype, None, None)
-        return StorageFormat(dtype, dtype, dtype, _REMAINDER_DTYPES.get(dtype))
+        grad_dtype = master_dtype(dtype) if gradients == "fp32" else dtype
+        carries = gradients == "auto" and dtype in _REMAINDER_DTYPES
+        return StorageFormat(dtype, dtype, grad_dtype, _REMAINDER_DTYPES.get(dtype), carries)
 
     @property
     def trainable(self) -> bool:
@@ -65,6 +68,9 @@ class StorageFormat:
 
     def grad_bytes(self, numel: int) -> int:
         return 0 if self.grad_dtype is None else numel * self.grad_dtype.itemsize
+
+    def carry_bytes(self, numel: int) -> int:
+        return self.master_bytes(numel) * self.carries
 
     def remainder_bytes(self, numel: int) -> int:
         return 0 if self.remainder_dtype is None else numel * self.remainder_dtype.itemsize

@@ -72,18 +72,18 @@ class Transfers:
         chunk = self._chunks[index]
         shard = chunk.shard
         self._await_update(chunk)  # The last update may still be reading the stored gradient.
-        adding = bool(shard.filled)
         if self._mesh.size == 1:
             assert request is not None
-            shard.reduced = self._offload_grad(chunk, request, adding)
+            shard.before_adding(None)
+            shard.reduced = self._offload_grad(chunk, request, bool(shard.filled))
         else:
-            shard.reduced = self._collective(lambda: self._average(chunk, request, adding), request)
+            shard.reduced = self._collective(lambda: self._average(chunk, request), request)
         shard.filled, shard.norms_valid = set(chunk.slots), True
         return shard.reduced
 
     def discard(self) -> None:
         for chunk in self._chunks:
-            chunk.shard.filled = set()
+            chunk.shard.forget_grad()
 
     def _await_update(self, chunk: Chunk) -> None:
         """One on disk may take minutes, which must not keep an interrupted rank alive."""
@@ -131,8 +131,10 @@ class Transfers:
 
         return (self._device.download if disk is None else disk.download).run(work, after)
 
-    def _average(self, chunk: Chunk, request: CommRequest | None, adding: bool) -> None:
+    def _average(self, chunk: Chunk, request: CommRequest | None) -> None:
         shard, mesh = chunk.shard, self._mesh
+        shard.before_adding(None)
+        adding = bool(shard.filled)
         if request is None:
             whole = self._scratch[: chunk.grad_nbytes].view(chunk.grad_dtype).zero_()
         else:

@@ -39,13 +39,14 @@ def plan(
     precision: Annotated[str, option("KIND", "auto, bf16, fp16 or fp32.")] = "auto",
     activations: Annotated[str, option("HOW", "auto, keep, recompute or offload.")] = "auto",
     state: Annotated[str, option("WHERE", "auto, device, host or disk.")] = "auto",
+    gradients: Annotated[str, option("KIND", "Their sum: auto, fp32 or working.")] = "auto",
     moments: Annotated[str, option("KIND", "AdamW's: fp32, or the lossy int8.")] = "fp32",
     weights: Annotated[str, option("HOW", "auto, resident or streamed.")] = "auto",
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Predict the memory and speed of training a causal language model with AdamW."""
     choices: dict[str, Any] = {"precision": precision, "activations": activations}
-    choices |= {"state": state, "weights": weights, "moments": moments}
+    choices |= {"state": state, "weights": weights, "moments": moments, "gradients": gradients}
     # To size a disk, its folder does not matter.
     choices |= {
         "disk_dir": "." if disk_dir is None and disk_space else disk_dir,

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.compat.loss_scale import DynamicScale
-from overbrim.engine.init.precision import CastInputs
+from overbrim.engine.init.input_casts import CastInputs
 from overbrim.errors import InvalidInput
 
 
 def cast_floats(values: Any, dtype: torch.dtype) -> Any:
-    return CastInputs(dtype, only_without_autocast=False)(nn.Identity(), values, None)[0]
+    return CastInputs(dtype)(None, values, None)[0]
 
 
 class ModelWrapper(nn.Module):

@@ -22,10 +22,12 @@ from overbrim.distributed.failure_messages import describe_break, describe_deadl
 from overbrim.distributed.group import CollectiveError
 from overbrim.distributed.mesh import Mesh, name_ranks
 from overbrim.errors import DiskError, RankFailure
+from overbrim.platform import signals
 from overbrim.platform.devices import Device, Event
 
 _IDLE_SECONDS, _LONG_IDLE_SECONDS = 0.03, 3.0
 _MIN_PAUSE_SECONDS, _PENDING_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.0005, 0.004, 0.05
+_STREAM_POLL_SECONDS = 0.0002
 _EXIT_SECONDS, _LINGER_SECONDS = 2.0, 60.0
 
 
@@ -42,6 +44,10 @@ class Coordinator(Communicator):
     paused, and the caller may use them. ``_changed`` protects the shared fields, and is not held
     during a collective.
 
+    A collective never waits for a rank's compute stream, which may be behind a collective of the
+    program's own that waits for the others. So a request is announced only once the stream has
+    reached its ``after``. Until then this rank serves the others as an idle one does.
+
     Between rounds, all ranks have queued the same collectives in the same order. ``_pending``
     holds the gathers and reduces that have no event yet, oldest first. Once ``_failure`` is set,
     no round follows, and every wait for an incomplete request raises it.
@@ -57,12 +63,15 @@ class Coordinator(Communicator):
         self._changed = threading.Condition(threading.RLock())
         self._pending: list[CommRequest] = []
         self._awaited: CommRequest | None = None
+        self._behind = False  # the compute stream has yet to reach some request
         self._has_update = self._closing = self._paused = False
         # After a step, the first rank to clear the gradients does so for all.
         self._no_grads, self._grads_stepped, self._discarded_early = True, False, False
         self._added_since_step = self._retrying = False
         self._requested_at = self._served_at = time.monotonic()
         self._ended_at = math.inf
+        self._announced: set[CommRequest] = set()
+        self._wanted_since = math.inf  # since this rank last got on, when another was first blocked
         self._failure: tuple[str, BaseException | None] | None = None
         self._barrier_error: str | None = None
         self._on_closed: Callable[[], None] | None = None
@@ -85,12 +94,13 @@ class Coordinator(Communicator):
         with self._changed:
             if request.event is None:
                 assert not self._in_barrier, "the coordinator is paused inside a barrier"
-                self._awaited = request
+                self._awaited, started = request, time.monotonic()
                 self._notify()
                 try:
                     while request.event is None:
                         self._raise_failure(request.call)
                         self._changed.wait(0.1)
+                        signals.deliver_if_stuck(started)
                 finally:
                     self._awaited = None
             return request.event
@@ -134,7 +144,8 @@ class Coordinator(Communicator):
             yield
             return
         try:
-            self.wait(CommRequest(ChunkOp(OpKind.BARRIER), call))
+            after = self._device.record_event()
+            self.wait(CommRequest(ChunkOp(OpKind.BARRIER), call, after=after))
             self._in_barrier = True
             yield
         except CollectiveError as error:
@@ -157,7 +168,7 @@ class Coordinator(Communicator):
             then()
 
     def _notify(self) -> None:
-        self._has_update, self._requested_at = True, time.monotonic()
+        self._has_update, self._requested_at, self._wanted_since = True, time.monotonic(), math.inf
         self._changed.notify_all()
 
     def _raise_failure(self, call: str) -> None:
@@ -208,6 +219,9 @@ class Coordinator(Communicator):
                 continue
             if (reason := self._reason_to_stop(messages)) is not None:
                 return reason
+            if any(message.blocked_on for message in messages):
+                with self._changed:
+                    self._wanted_since = min(self._wanted_since, time.monotonic())
             any_pending = any(m.ops or m.blocked_on for m in messages)
             pause = min(2 * pause, _PENDING_PAUSE_SECONDS if any_pending else _MAX_PAUSE_SECONDS)
 
@@ -224,22 +238,46 @@ class Coordinator(Communicator):
     def _blocked(self) -> CommRequest | None:
         return self._awaited if self._awaited and self._awaited.event is None else None
 
+    def _announce(self) -> bool:
+        """Note the requests that the compute stream has reached. Return whether any is new."""
+        waiting = [*self._pending, *filter(None, [self._blocked()])]
+        reached = {r for r in waiting if r in self._announced or r.after.query()}
+        news, self._announced = bool(reached - self._announced), reached
+        self._behind = len(reached) < len(set(waiting))
+        if news:
+            self._requested_at, self._wanted_since = time.monotonic(), math.inf
+        return news
+
+    def _wait_for_news(self, pause: float) -> None:
+        """A blocked rank waits inside the round, so the idle ranks set the pace."""
+        deadline = time.monotonic() + pause
+        while not (self._announce() or self._has_update or self._blocked() in self._announced):
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            self._changed.wait(min(left, _STREAM_POLL_SECONDS) if self._behind else left)
+        self._has_update = False
+
     def _next_message(self, pause: float) -> Message:
         with self._changed:
-            # A blocked rank waits inside the round, so the idle ranks set the pace.
-            self._changed.wait_for(lambda: self._has_update or self._blocked(), pause)
-            self._has_update = False
-            blocked, idle = self._blocked(), time.monotonic() - self._requested_at
-            timeout = self._mesh.timeout_seconds
+            self._wait_for_news(pause)
+            now, timeout = time.monotonic(), self._mesh.timeout_seconds
+            blocked, idle = self._blocked(), now - self._requested_at
+            timed_out = blocked is not None and idle > timeout
+            call = blocked.call if blocked else ""
+            if blocked is not None and blocked not in self._announced:
+                timed_out &= now - self._served_at > timeout
+                blocked = None
+            if self._behind:  # Its kernels may be about to end, however long ago it last asked.
+                idle = min(idle, now - self._wanted_since)
             # A rank that is merely late must make each discard itself, or it would lose count.
             may_skip_discard = self._no_grads and (self._grads_stepped or self._retrying)
             status = self._exit_status() | Status.NO_GRADS * may_skip_discard
             status |= Status.IDLE * (idle > _IDLE_SECONDS)
             status |= Status.LONG_IDLE * (idle > min(_LONG_IDLE_SECONDS, timeout / 4))
-            status |= Status.TIMED_OUT * (blocked is not None and idle > timeout)
-            ops = [request.op for request in self._pending]
+            status |= Status.TIMED_OUT * timed_out
+            ops = [request.op for request in self._pending if request in self._announced]
             if blocked is None:
-                return Message(Status(status), tuple(ops))
+                return Message(Status(status), tuple(ops), call=call)
             if blocked.op.kind is OpKind.DISCARD:  # These are about to be dropped.
                 ops = [op for op in ops if op.kind is not OpKind.REDUCE]
             return Message(Status(status), tuple(ops), blocked.op, blocked.call)
@@ -291,7 +329,8 @@ class Coordinator(Communicator):
     def _transfer(self, op: ChunkOp, *, requested: bool) -> None:
         # A request posted since the message waits its turn: the others decided without it.
         with self._changed:
-            request = next((r for r in self._pending if requested and r.op == op), None)
+            mine = (r for r in self._pending if r.op == op and r in self._announced)
+            request = next(mine, None) if requested else None
         event = self._run_collective(op, request)
         if request is not None:
             with self._changed:
@@ -300,6 +339,8 @@ class Coordinator(Communicator):
 
     def _complete(self, request: CommRequest, event: Event) -> None:
         request.event = event
+        self._announced.discard(request)
+        self._wanted_since = math.inf
         if request in self._pending:
             self._pending.remove(request)
         if request is self._awaited:

@@ -14,6 +14,9 @@ def describe_deadlock(mesh: Mesh, messages: Sequence[Message]) -> str:
     for rank, message in zip(mesh.members, messages, strict=True):
         if message.blocked_on:
             doing[f"waited for {message.call}"].append(rank)
+        elif message.call:
+            stuck = "its GPU, which may be in a collective of the program's own"
+            doing[f"waited before {message.call} for {stuck}"].append(rank)
         elif Status.CLOSING in message.status:
             doing["had ended or dropped the model"].append(rank)
         else:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import pickle
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
 
 _POLL_INTERVAL = timedelta(seconds=0.1)
@@ -114,12 +116,13 @@ class Group:
 
     def _finish(self, work: dist.Work) -> str | None:
         """Poll, since Ctrl-C cannot interrupt gloo. Return the error's text, if any."""
-        self._unfinished = True
+        self._unfinished, started = True, time.monotonic()
         while not work.is_completed():
             if self.give_up():
                 return "this rank is exiting"
             with contextlib.suppress(RuntimeError):
                 work.wait(_POLL_INTERVAL)
+            signals.deliver_if_stuck(started)
         self._unfinished = False
         try:
             work.wait()

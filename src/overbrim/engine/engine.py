@@ -25,9 +25,10 @@ from overbrim.engine.migration import Migrator
 from overbrim.engine.params import registry
 from overbrim.engine.params.edit_tracker import EditTracker
 from overbrim.engine.params.param_fetcher import ParamFetcher
+from overbrim.engine.params.state_dict_edits import StateDictEdits
 from overbrim.engine.phase import Phase, Phases
 from overbrim.engine.replanner import Replanner
-from overbrim.errors import InvalidInput, Unsupported
+from overbrim.errors import DiskError, DoesNotFit, InvalidInput, OverbrimError, Unsupported
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.memory.ledger import Ledger
 from overbrim.memory.tiers import Tiers
@@ -36,6 +37,7 @@ from overbrim.optim.scaler import LossScale
 from overbrim.placement import Plan, Tier
 from overbrim.planner.request import Request
 from overbrim.platform.devices import Event
+from overbrim.platform.forks import never_free_in_children
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.timeline import Listener, Timeline
 
@@ -82,7 +84,8 @@ class Engine:
         self.slots = {id(slot.param): slot for chunk in chunks for slot in chunk.slots}
         self.locals = {id(local.param): local for local in locals_}
         self.replanner = replanner
-        self.skipped_steps = 0
+        self.state_dict_edits = StateDictEdits()
+        self.skipped_steps, self.partly_loaded = 0, False
         self.may_replan = True  # False if the caller dictated the plan
         alone = mesh.size == 1
 
@@ -95,6 +98,7 @@ class Engine:
         )
         hooks: list[RemovableHandle] = []
         weakref.finalize(self, _close, chunks, communicator, tiers, hooks).atexit = False
+        never_free_in_children(self)
 
         self.timeline = Timeline()
         self.phases = Phases()
@@ -251,6 +255,16 @@ class Engine:
         """Return the size of one unsharded copy of all chunks' weights."""
         return sum(chunk.nbytes for chunk in self.chunks)
 
+    def weight_bytes(self) -> tuple[int, int]:
+        """Return the bytes of this rank's working weights and masters: on the device, and off."""
+        sizes = {True: 0, False: 0}
+        for chunk in self.chunks:
+            shard = chunk.shard
+            remainder_bytes = 0 if shard.remainder is None else shard.remainder.nbytes
+            sizes[shard.tier is Tier.DEVICE] += shard.weights.nbytes + remainder_bytes
+            sizes[True] += chunk.nbytes * (chunk.buffer is not None and not chunk.held_once)
+        return sizes[True], sizes[False]
+
     def sample_memory(self) -> tuple[int, int, int]:
         """Return the bytes of model state on the device, of all else there, and on the host."""
         state_bytes, meter = self.allocated_bytes(Tier.DEVICE), self.device.meter
@@ -276,28 +290,47 @@ class Engine:
 
     @contextmanager
     def at_rest(
-        self, call: str, chunks: Sequence[Chunk] | None = None, *, phase: Phase = Phase.AT_REST
+        self, call: str, slots: Sequence[Slot] | None = None, *, phase: Phase = Phase.AT_REST
     ) -> Iterator[None]:
-        """Enter a barrier, with every edit of these chunks stored and no transfer running.
+        """Enter a barrier, with every edit of these parameters stored and no transfer running.
 
         Whoever then changes stored weights calls ``weights_changed``.
         """
-        chunks = self.chunks if chunks is None else chunks
+        chunks = self.chunks if slots is None else list(dict.fromkeys(s.chunk for s in slots))
         self.phases.check(phase, call)
         with internals.plain_torch():
             try:
                 with self.barrier.enter(call, phase):
-                    self.param_fetcher.collect_edits(chunks)
-                    self.param_fetcher.invalidate(self._edits.merge(chunks))
+                    undoable = phase is not Phase.STEP
+                    if slots is None:
+                        self.param_fetcher.collect_edits(chunks, undoable=undoable)
+                    else:
+                        self.param_fetcher.collect_edits_of(slots)
+                    self.param_fetcher.invalidate(self._edits.merge(chunks, undoable=undoable))
                     self.device.synchronize()
                     yield
             finally:
-                self.param_fetcher.refresh()
+                self.param_fetcher.refresh(prefetch=slots is None)
+
+    @contextmanager
+    def all_or_nothing(self, what: str) -> Iterator[None]:
+        """If the block fails, stored state is a mixture, so refuse every later use of it."""
+        try:
+            yield
+        except BaseException as error:
+            kind = type(error) if isinstance(error, DiskError | DoesNotFit) else OverbrimError
+            reason = f"{what} was left half done, so resume from the last checkpoint."
+            for chunk in self.chunks:
+                chunk.shard.fail_with(kind(f"{reason} {str(error) or repr(error)}"))
+            raise
 
     def weights_changed(self, slots: Sequence[Slot]) -> None:
         # The version bump lets autograd refuse a graph that was built on the old values.
         torch.autograd.graph.increment_version([slot.param for slot in slots])
-        self.param_fetcher.invalidate(dict.fromkeys(slot.chunk for slot in slots))
+        chunks = dict.fromkeys(slot.chunk for slot in slots)
+        for chunk in chunks:
+            chunk.shard.forget_undo()
+        self.param_fetcher.invalidate(chunks)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from overbrim.engine.params import registry
 from overbrim.engine.params.fetch_on_use import FetchOnUse
 from overbrim.engine.params.saved_weights import saving_weights
 from overbrim.engine.phase import Phase
+from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.timeline import labelled
 
@@ -47,7 +48,8 @@ class _FetchHook:
             if self._all:
                 torch.compiler.disable(self._enter)(True)
         else:
-            self._enter(self._compiled, sys._getframe(1))
+            with signals.deferred:
+                self._enter(self._compiled, sys._getframe(1))
             if self._engine.replanner is not None:
                 self._engine.replanner.tracer.count_work(self._matrix_numel, args)
 
@@ -56,7 +58,8 @@ class _FetchHook:
             if self._all:
                 torch.compiler.disable(self._leave)()
         else:
-            self._leave()
+            with signals.deferred:
+                self._leave()
 
     def _enter(self, compiled: bool, frame: FrameType | None = None) -> None:
         param_fetcher = self._engine.param_fetcher
@@ -153,13 +156,15 @@ class ModuleHooks:
     def _begin(self, model: nn.Module, inputs: list[Tensor], caller: FrameType | None) -> None:
         engine = self.engine
         engine.phases.check(Phase.FORWARD, "forward")
+        engine.state_dict_edits.check()
         if self._fetches:
             self._find_compiled(model)
         if internals.backward_id() < 0:
             engine.param_fetcher.call_stack.close_abandoned(caller)
-            engine.grad_reducer.retire_all()  # Their memory is wanted for activations now.
-            if engine.replanner is not None and torch.is_grad_enabled():
-                engine.replanner.before_forward(inputs)
+            with signals.deferred:
+                engine.grad_reducer.retire_all()  # Their memory is wanted for activations now.
+                if engine.replanner is not None and torch.is_grad_enabled():
+                    engine.replanner.before_forward(inputs)
 
     def _find_compiled(self, parent: nn.Module) -> None:
         """Move the hooks of each compiled block to its outside, where they break no graph."""

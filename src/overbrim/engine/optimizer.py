@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,39 +14,12 @@ from torch.optim import Optimizer
 
 from overbrim import lazy
 from overbrim.engine.engine import Engine
+from overbrim.engine.optimizer_state import OptimizerState
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.engine.params import registry
 from overbrim.errors import InvalidInput, Unsupported
+from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
-
-
-class _ShardedState(dict[Tensor, Any]):
-    """``optimizer.state``. It lists nothing, since the state is in shards, but can reset it."""
-
-    def __init__(self, optimizer_step: OptimizerStep, params: list[Tensor]) -> None:
-        self._optimizer_step, self._params = optimizer_step, params
-
-    def __missing__(self, param: Tensor) -> NoReturn:
-        raise Unsupported(
-            "A prepared optimizer's state is sharded. Read it with optimizer.state_dict(), and "
-            "change it with load_state_dict()."
-        )
-
-    def __setitem__(self, param: Tensor, state: Any) -> None:
-        with internals.plain_torch():
-            self._optimizer_step.check_state(param, state)
-            self._optimizer_step.load_whole_state(param, state)
-
-    def __delitem__(self, param: Tensor) -> None:
-        self[param] = {}
-
-    def pop(self, param: Tensor, default: Any = None) -> Any:
-        del self[param]
-        return default
-
-    def clear(self) -> None:
-        for param in self._params:
-            del self[param]
 
 
 class PreparedOptimizer(Optimizer):
@@ -63,11 +36,11 @@ class PreparedOptimizer(Optimizer):
     def state(self) -> Any:
         if self._whole_state is not None:
             return self._whole_state
-        return _ShardedState(self.optimizer_step, self._params())
+        return OptimizerState(self.optimizer_step, self.param_groups)
 
     @state.setter
     def state(self, states: Mapping[Tensor, Any]) -> None:
-        if not isinstance(states, _ShardedState):
+        if getattr(states, "optimizer_step", None) is not self.optimizer_step:
             sharded = self.state
             for param in self._params():
                 sharded[param] = states.get(param, {})
@@ -85,8 +58,9 @@ class PreparedOptimizer(Optimizer):
             loss = None if closure is None else closure()
         vars(self)[internals.OPTIMIZER_HAS_STEPPED] = True
         timeline = self.optimizer_step.engine.timeline
-        with timeline.wait("update", "optimizer.step"):
+        with signals.deferred, timeline.wait("update", "optimizer.step"):
             self.optimizer_step.step(self.param_groups)
+            self.state.follow_step()
         timeline.stepped()
         return loss
 

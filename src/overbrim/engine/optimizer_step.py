@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.engine.engine import Engine
 from overbrim.engine.phase import Phase
-from overbrim.errors import DiskError, DoesNotFit, InvalidInput, Unsupported
+from overbrim.errors import InvalidInput, Unsupported
 from overbrim.memory.thread_pool import ThreadPool
 from overbrim.optim.adam import FusedAdamUpdater
 from overbrim.optim.local_param import LocalParam
@@ -24,6 +25,9 @@ from overbrim.optim.stock import StockRule, StockUpdater
 from overbrim.optim.support import has_fused_kernel, is_elementwise
 from overbrim.optim.updater import SlotState, UpdateJob, Updater, elementwise_keys, placed
 from overbrim.platform.torch_private import internals
+
+_WORTH_TRIMMING_BYTES = 32 << 20
+_HOST = torch.device("cpu")
 
 
 class OptimizerStep:
@@ -58,6 +62,8 @@ class OptimizerStep:
             scales = scale_numel(moments, chunk.shard_numel, len(chunk.slots))
             chunk.shard.reset_optimizer_state(nbytes, scales * sizes[chunk.format].fused)
         self._local_states: dict[LocalParam, dict[str, Any]] = {}
+        # Whole state that ``optimizer.state`` gave out or was given. It overrides the shards'.
+        self.lent: dict[Tensor, dict[str, Any]] = {}
 
     def step(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
         engine = self.engine
@@ -69,12 +75,17 @@ class OptimizerStep:
         ]
         with internals.plain_torch():
             self._check_membership(param_groups)
+            for param in self.lent:
+                self.store_lent(param)
             engine.grad_store.reconcile()
-        with engine.at_rest("optimizer.step", phase=Phase.STEP):
+        with engine.at_rest("optimizer.step", phase=Phase.STEP), ExitStack() as at_end:
+            at_end.callback(engine.grad_store.return_borrowed, changed=False)
             engine.grad_store.settle_in_barrier()
             slots = [slot for slot in self.slots if id(slot.param) in groups]
             scales, broken = engine.grad_store.for_update(slots)
             engine.param_fetcher.end_step()
+            if engine.whole_weights_bytes() > _WORTH_TRIMMING_BYTES:
+                engine.device.trim()
             engine.barrier.communicator.release_gradients()
             if self._skip([slot.name for slot in broken] + self._broken_locals(locals_)):
                 return
@@ -82,21 +93,20 @@ class OptimizerStep:
                 engine.replanner.before_update()
             engine.device.synchronize()
             engine.grad_reducer.gpu_assist.allowance_bytes = engine.grad_reducer.transit_bytes
-            jobs = [
-                UpdateJob(slot, groups[id(slot.param)], scale) for slot, scale in scales.items()
-            ]
-            try:
-                for updater in dict.fromkeys(self._updaters.values()):
-                    updater.step([job for job in jobs if self._updaters[job.slot.chunk] is updater])
-            except (DiskError, DoesNotFit) as error:
-                reason = "An earlier step was left half done, so resume from the last checkpoint."
-                for chunk in self._updaters:
-                    chunk.shard.fail_with(type(error)(f"{reason} {error}"))
-                raise
-            finally:
-                engine.weights_changed(list(scales))
-            for local in locals_:
-                self._step_local(local, groups[id(local.param)])
+            jobs: dict[Updater, list[UpdateJob]] = {each: [] for each in self._updaters.values()}
+            for slot, scale in scales.items():
+                job = UpdateJob(slot, groups[id(slot.param)], scale)
+                jobs[self._updaters[slot.chunk]].append(job)
+            for updater, own in jobs.items():
+                updater.check(own)
+            with engine.all_or_nothing("An earlier step"):
+                try:
+                    for updater, own in jobs.items():
+                        updater.step(own)
+                finally:
+                    engine.weights_changed(list(scales))
+                for local in locals_:
+                    self._step_local(local, groups[id(local.param)])
             if engine.replanner is not None:
                 engine.replanner.after_update()
 
@@ -150,19 +160,35 @@ class OptimizerStep:
     def has_state_for(self, slot: Slot) -> bool:
         return slot.chunk in self._updaters
 
+    def is_empty(self, param: Tensor) -> bool:
+        if param in self.lent:
+            return not self.lent[param]
+        if (slot := self.engine.slots.get(id(param))) is None:
+            return not self._local_states.get(self.engine.locals[id(param)])
+        return slot.chunk not in self._updaters or self._updaters[slot.chunk].is_empty(slot)
+
+    def store_lent(self, param: Tensor) -> None:
+        """Copy lent state, with any edits, into this rank's shard. This needs no barrier."""
+        if (state := self.lent.get(param)) is not None:
+            with internals.plain_torch():
+                self.check_state(param, state)
+                self._store(param, state)
+
     def slot_state(self, slot: Slot) -> SlotState:
+        self.store_lent(slot.param)
         return self._updaters[slot.chunk].state(slot)
 
     def load_slot_state(self, slot: Slot, state: SlotState) -> None:
+        self.lent.pop(slot.param, None)
         self._updaters[slot.chunk].load(slot, state)
 
-    def whole_state(self, param: Tensor) -> dict[str, Any]:
-        """Return a parameter's state as a plain optimizer would hold it, on the CPU."""
-        host, slot = torch.device("cpu"), self.engine.slots.get(id(param))
-        if slot is None:
+    def whole_state(self, param: Tensor, where: torch.device = _HOST) -> dict[str, Any]:
+        """Return a copy of a parameter's state, as a plain optimizer would hold it."""
+        self.store_lent(param)
+        if (slot := self.engine.slots.get(id(param))) is None:
             state = self._local_states.get(self.engine.locals[id(param)], {})
-            return {key: placed(value, host) for key, value in state.items()}
-        return self.slot_state(slot).assemble(slot, host) if slot.chunk in self._updaters else {}
+            return {key: placed(value, where) for key, value in state.items()}
+        return self.slot_state(slot).assemble(slot, where) if slot.chunk in self._updaters else {}
 
     def check_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
         """Refuse state that this optimizer could not have made for this parameter."""
@@ -178,11 +204,15 @@ class OptimizerStep:
         if not fits or (state and not keys <= set(state)):
             owner = slot or self.engine.locals[id(param)]
             raise InvalidInput(
-                f"The saved state for {owner.name} ({', '.join(sorted(state))}) does not suit its "
+                f"The state for {owner.name} ({', '.join(sorted(state))}) does not suit its "
                 "shape or this optimizer. Load it into the model and optimizer that saved it."
             )
 
     def load_whole_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
+        self.lent.pop(param, None)
+        self._store(param, state)
+
+    def _store(self, param: Tensor, state: Mapping[str, Any]) -> None:
         slot = self.engine.slots.get(id(param))
         if slot is None:
             whole = elementwise_keys(param.shape, state)
@@ -193,4 +223,4 @@ class OptimizerStep:
                 for key, value in state.items()
             }
         elif slot.chunk in self._updaters:
-            self.load_slot_state(slot, SlotState.cut(slot, state))
+            self._updaters[slot.chunk].load(slot, SlotState.cut(slot, state))

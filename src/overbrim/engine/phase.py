@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from overbrim.errors import Unsupported
+from overbrim.platform import signals
 
 
 class Phase(enum.Enum):
@@ -60,6 +61,11 @@ class Phases:
     def check(self, phase: Phase, call: str) -> None:
         """Raise unless ``phase`` may begin now."""
         live = self._live()
+        if signals.deferred.interrupting:
+            raise Unsupported(
+                f"{call} was called from a signal handler while Overbrim was changing the model's "
+                "state. Set a flag in the handler, and call it from the training loop."
+            )
         if live and phase not in _MAY_BEGIN[live[-1].phase]:
             raise Unsupported(
                 f"{call} cannot run inside {live[-1].call}, which is using the model's stored "

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.engine.engine import Engine
 from overbrim.errors import Unsupported
@@ -76,7 +76,9 @@ class StateDictHooks:
             return
         for key in slots:
             state[key] = None  # A view left here would make its chunk look in use.
-        with engine.at_rest(f"state_dict (at {next(iter(slots.values())).name})", _chunks(slots)):
+        with engine.at_rest(
+            f"state_dict (at {next(iter(slots.values())).name})", list(slots.values())
+        ):
             for key, slot in slots.items():
                 state[key] = self._shared_master(slot, key, state)
 
@@ -87,6 +89,7 @@ class StateDictHooks:
                 return listed
         tensor = whole_master(slot)
         self._listed[slot] = key, weakref.ref(tensor)
+        self._engine.state_dict_edits.given(slot.name, tensor)
         return tensor
 
     def _load_own(self, module: nn.Module, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
@@ -105,11 +108,12 @@ class StateDictHooks:
         if slots := {k: s for k, s in self._own_slots(module, prefix).items() if k in given}:
             values = {slot: state[key].detach() for key, slot in slots.items()}
             call = f"load_state_dict (at {next(iter(values)).name})"
-            with self._engine.at_rest(call, _chunks(slots)):
+            with self._engine.at_rest(call, list(values)):
                 write_masters(
                     self._engine, {s: s.cut(self._agreed(s, v)) for s, v in values.items()}
                 )
             for key, slot in slots.items():
+                self._engine.state_dict_edits.loaded(slot.name)
                 state[key] = slot.param  # torch then copies it onto itself, which is free.
 
     def _agreed(self, slot: Slot, value: Tensor) -> Tensor:
@@ -128,6 +132,11 @@ class StateDictHooks:
         for name, param in module.named_parameters():
             if id(param) in self._engine.slots:
                 moved = fn(param.new_empty([1] * param.dim()))
+                if moved.is_cpu and moved.is_shared():
+                    raise Unsupported(
+                        "A prepared model's weights cannot be shared with other processes. Share "
+                        "model.state_dict() instead."
+                    )
                 if (moved.dtype, moved.device) != (param.dtype, param.device):
                     raise Unsupported(
                         f"A prepared model cannot be moved or cast ({name} would become "
@@ -140,10 +149,6 @@ class StateDictHooks:
 def _is_weight_itself(value: object, slot: Slot) -> bool:
     """A module that saves itself its own way may have put something else under that name."""
     return isinstance(value, Tensor) and value.is_set_to(slot.param)
-
-
-def _chunks(slots: Mapping[str, Slot]) -> list[Chunk]:
-    return list(dict.fromkeys(slot.chunk for slot in slots.values()))
 
 
 class _Method:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,9 @@ from overbrim import lazy
 from overbrim.activations.blocks import find_blocks
 from overbrim.activations.huggingface import checkpoints_itself
 from overbrim.activations.loss import slice_losses
+from overbrim.engine.init.input_casts import install_input_casts
 from overbrim.engine.init.inspection import ParamInfo
-from overbrim.engine.init.precision import input_cast
+from overbrim.engine.params.call_stack import CallStack
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
 from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 from overbrim.forecast.meta_copy import MetaCopy
@@ -95,10 +95,7 @@ def _copy_to_meta(
         return others[-1].requires_grad_(tensor.requires_grad)
 
     meta_model, args, kwargs = MetaCopy(convert, uncompile=True)((model, args, kwargs))
-    for module in meta_model.modules():
-        if (cast := input_cast(module, originals)) is not None:
-            hook = replace(cast, only_without_autocast=False)  # Meta has no autocast to ask.
-            module.register_forward_pre_hook(hook, with_kwargs=True)
+    install_input_casts(meta_model, originals, CallStack())
     return meta_model, args, kwargs, sum(tensor.nbytes for tensor in others)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from numba.extending import overload
 from torch import Tensor
 
 from overbrim.kernels.codes import (
@@ -54,6 +55,17 @@ def _adam_whole(weights: Any, grads: Any, first: Any, second: Any, scalars: Any)
         )
 
 
+def _widened(grad: Any) -> Any:
+    """Return a gradient as fp32. One of bf16 comes as its bits."""
+
+
+@overload(_widened, inline="always")
+def _widened_for(grad):  # type: ignore[no-untyped-def]  # Numba compares the signatures.
+    if grad == numba.float32:
+        return lambda grad: grad
+    return lambda grad: np.int32(np.int32(grad) << 16).view(np.float32)
+
+
 @_kernel
 def _adam_split(high: Any, low: Any, grads: Any, first: Any, second: Any, scalars: Any) -> None:
     for i in range(high.size):
@@ -61,7 +73,7 @@ def _adam_split(high: Any, low: Any, grads: Any, first: Any, second: Any, scalar
         size = top & 0x7FFF
         stale = (size == 0) | ((size == 0x7F80) & (rest > 0))
         value = np.int32((top << 16) + (0 if stale else rest)).view(np.float32)
-        grad = np.int32(np.int32(grads[i]) << 16).view(np.float32)
+        grad = _widened(grads[i])
         value, first[i], second[i] = _update(value, grad, first[i], second[i], scalars)
         bits = np.float32(value).view(np.int32) if value == value else np.int32(QUIET_NAN)
         high[i] = np.int16(np.int32(bits + 0x8000) >> 16)
@@ -158,10 +170,8 @@ def bound_adam(
     """
     kernel, tensors = _adam_whole, [weights, grads]
     if remainder is not None:
-        kernel, tensors = (
-            _adam_split,
-            [weights.view(torch.int16), remainder, grads.view(torch.int16)],
-        )
+        bits = grads if grads.dtype == torch.float32 else grads.view(torch.int16)
+        kernel, tensors = _adam_split, [weights.view(torch.int16), remainder, bits]
     arrays = [tensor.numpy() for tensor in (*tensors, first, second)]
     scalars = tuple(map(np.float32, coefficients))
     if blocks is None:

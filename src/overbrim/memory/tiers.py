@@ -77,6 +77,11 @@ class Tiers:
             return self.on_disk
         return self.on_device if tier is Tier.DEVICE else self.on_host
 
+    def off_device_tier_for(self, nbytes: int) -> Tier | None:
+        """Return where something unplanned fits. A plan that spills leaves the host full."""
+        tiers = [Tier.HOST, Tier.DISK] if self.staging_bytes else [Tier.HOST]
+        return next((tier for tier in tiers if self.ledger(tier).fits(nbytes)), None)
+
     def zeros(self, tier: Tier, numel: int, dtype: torch.dtype, *, pinned: bool = False) -> Array:
         """Allocate lasting state. Pin only what is copied to or from the device."""
         self.ledger(tier).charge(numel * dtype.itemsize)

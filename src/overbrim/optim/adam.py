@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from overbrim.memory.thread_pool import ThreadPool
 from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
 from overbrim.optim.host_update import HostUpdate, start_updates
 from overbrim.optim.moments import MOMENTS, Moments
-from overbrim.optim.updater import SlotState, UpdateJob
+from overbrim.optim.updater import SlotState, UpdateJob, placed
 from overbrim.placement import Tier
 
 # The threads begin on the first few while the rest are being made ready.
@@ -48,11 +48,16 @@ class FusedAdamUpdater:
         self._threads, self._gpu_assist = threads, gpu_assist
         self._moments = {chunk: Moments(chunk, moments) for chunk in chunks}
         self._steps: dict[Slot, int] = {}
+        self._other_values: dict[Slot, dict[str, Any]] = {}  # what the program keeps in the state
+
+    def check(self, jobs: Sequence[UpdateJob]) -> None:
+        for group in {id(job.group): job.group for job in jobs}.values():
+            if group["amsgrad"]:
+                raise Unsupported("amsgrad was turned on after prepare. Turn it on before prepare.")
+            adam_coefficients(group, 1, 1.0)
 
     def step(self, jobs: Sequence[UpdateJob]) -> None:
         """Start the updates. Those on the host and on disk are still running when this returns."""
-        if any(job.group["amsgrad"] for job in jobs):
-            raise Unsupported("amsgrad was turned on after prepare. Turn it on before prepare.")
         # The slowest tier is the critical path, so its work starts first.
         for tier in (Tier.DISK, Tier.HOST, Tier.DEVICE):
             updates: dict[HostUpdate, Shard] = {}
@@ -126,12 +131,16 @@ class FusedAdamUpdater:
                 part = slice(slots[0].piece.start, slots[-1].piece.stop)
                 yield _Run(part, coefficients, slots[0], self._steps[slots[0]])
 
+    def is_empty(self, slot: Slot) -> bool:
+        return slot not in self._steps
+
     def state(self, slot: Slot) -> SlotState:
         if slot not in self._steps:
             return SlotState()
         slot.chunk.shard.wait_for_update()
         pieces = {key: self._moments[slot.chunk].piece(slot, key) for key in MOMENTS}
-        return SlotState(pieces, {"step": torch.tensor(float(self._steps[slot]), device="cpu")})
+        step = torch.tensor(float(self._steps[slot]), device="cpu")
+        return SlotState(pieces, {"step": step, **self._other_values.get(slot, {})})
 
     def load(self, slot: Slot, state: SlotState) -> None:
         keys = {*state.pieces, *state.shared}
@@ -146,5 +155,10 @@ class FusedAdamUpdater:
         for key in MOMENTS:
             self._moments[slot.chunk].write(slot, key, state.pieces.get(key))
         self._steps.pop(slot, None)
+        self._other_values[slot] = {
+            key: placed(value, torch.device("cpu"))
+            for key, value in state.shared.items()
+            if key != "step"
+        }
         if keys:
             self._steps[slot] = int(state.shared["step"])

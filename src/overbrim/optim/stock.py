@@ -71,6 +71,10 @@ class StockUpdater:
         self._shared: dict[Slot, dict[str, Any]] = {}
         self._piece_keys: dict[Slot, list[str]] = {}
 
+    def check(self, jobs: Sequence[UpdateJob]) -> None:
+        for group in {id(job.group): job.group for job in jobs}.values():
+            self._rule.state_count(group)
+
     def step(self, jobs: Sequence[UpdateJob]) -> None:
         for job in jobs:
             if self._whole_on is None:
@@ -107,6 +111,9 @@ class StockUpdater:
         self._rule(master, grad, job.group, whole)
         self.load(slot, SlotState.cut(slot, whole))
         slot.chunk.shard.write_master(slot.piece, slot.cut(master))
+
+    def is_empty(self, slot: Slot) -> bool:
+        return not (self._piece_keys.get(slot) or self._shared.get(slot))
 
     def state(self, slot: Slot) -> SlotState:
         stored = slot.chunk.shard.optimizer_state

@@ -74,7 +74,12 @@ def placed(value: Any, where: torch.device) -> Any:
 
 
 class Updater(Protocol):
+    def check(self, jobs: Sequence[UpdateJob]) -> None:
+        """Raise for settings that ``step`` would fail on, while nothing has changed."""
+
     def step(self, jobs: Sequence[UpdateJob]) -> None: ...
+
+    def is_empty(self, slot: Slot) -> bool: ...
 
     def state(self, slot: Slot) -> SlotState:
         """Return the state, valid until it changes; empty before the parameter's first step."""

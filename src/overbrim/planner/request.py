@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from overbrim.placement import Placement, Tier, held_once
+from overbrim.placement import TERMS_IN_A_SUM, Placement, Tier, held_once
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class ChunkCost:
     state_bytes: int  # all but the weights, so with the gradient; 0 if frozen
     scale_bytes: int = 0  # of the state: the scales of 8-bit moments, which never go to disk
     arrays: int = 5  # that it is stored as; on disk, each is padded to whole pages
+    carry_bytes: int = 0  # on the host, once a step has more than ``TERMS_IN_A_SUM`` micro-batches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,11 @@ class Request:
         """What the device would have left with all the state on it. It may be negative."""
         stored = sum(chunk.weight_bytes + chunk.state_bytes for chunk in self.chunks)
         return self.device_bytes - stored // self.shards
+
+    def carry_bytes(self, micro_batches: int) -> int:
+        """Return the host memory that a step of this many micro-batches needs for its sums."""
+        needed = micro_batches > TERMS_IN_A_SUM
+        return needed * sum(chunk.carry_bytes for chunk in self.chunks) // self.shards
 
 
 class Bytes(NamedTuple):

@@ -64,7 +64,7 @@ def find_step(
             modes,
             left.reserve_bytes,
             plan.device_bytes + peak_bytes(profile, modes),
-            plan.host_bytes + offloaded_bytes(profile, modes),
+            plan.host_bytes + _other_host_bytes(request, profile, modes),
             seconds,
         )
 
@@ -91,12 +91,16 @@ def _levels(profile: Profile, activations: str) -> list[int]:
     return list(named.values()) if activations == "auto" else [named[activations]]
 
 
+def _other_host_bytes(request: Request, profile: Profile, modes: tuple[Mode, ...]) -> int:
+    return offloaded_bytes(profile, modes) + request.carry_bytes(profile.micro_batches)
+
+
 def _leaving_room(request: Request, profile: Profile, modes: tuple[Mode, ...]) -> Request:
     peak = peak_bytes(profile, modes)
     return replace(
         request,
         reserve_bytes=peak and int(peak * (1 + _MARGIN_SHARE)) + _MARGIN_BYTES,
-        host_bytes=request.host_bytes - offloaded_bytes(profile, modes),
+        host_bytes=request.host_bytes - _other_host_bytes(request, profile, modes),
     )
 
 
@@ -142,6 +146,10 @@ def _shortfall(request: Request, profile: Profile, activations: str) -> str:
     changes = remedies(request, lambda changed: _fits(changed, profile, activations))
     if activations != "auto" and _fits(request, profile, "auto"):
         changes.append("leave activations='auto'")
+    if request.carry_bytes(profile.micro_batches) and _fits(
+        request, replace(profile, micro_batches=1), activations
+    ):
+        changes.append("set gradients='working' (lossy)")
     divisor = least(
         lambda n: _fits(request, _divided(request, profile, n), activations), 1, _MOST_BATCH_DIVISOR
     )
@@ -150,6 +158,6 @@ def _shortfall(request: Request, profile: Profile, activations: str) -> str:
     modes = _modes(profile, _levels(profile, activations)[0])
     left = _leaving_room(request, profile, modes)
     plan = nearest_plan(left)
-    host_bytes = plan.host_bytes + offloaded_bytes(profile, modes)
+    host_bytes = plan.host_bytes + _other_host_bytes(request, profile, modes)
     shown = replace(request, reserve_bytes=left.reserve_bytes)
     return describe(shown, replace(plan, host_bytes=host_bytes), changes)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from overbrim.platform.heap import ReusedBuffers, trim_heap
 from overbrim.platform.meter import Meter
 
 
@@ -62,7 +63,7 @@ class Device:
     """
 
     def __init__(self, where: torch.device) -> None:
-        self.where = where
+        self.where, self._reused = where, ReusedBuffers()
         # Without one, the device's budget counts model state alone.
         self.meter = Meter(where) if where.type == "cuda" else None
         self.upload, self.download, self.collective = (self.new_stream() for _ in range(3))
@@ -84,6 +85,8 @@ class Device:
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Allocate on the compute stream: a side stream may use it only after a later event."""
+        if self.where.type == "cpu":
+            return self._reused.empty(numel, dtype)
         return torch.empty(numel, dtype=dtype, device=self.where)
 
     def retire(self, buffer: Tensor) -> None:
@@ -98,6 +101,11 @@ class Device:
         """Wait until host memory is safe to touch."""
         self.join()
         self.record_event().synchronize()
+
+    def trim(self) -> None:
+        """On a CPU, give back the heap's pages that gradients and activations have left."""
+        if self.where.type == "cpu":
+            trim_heap()
 
     def bind_thread(self) -> None:
         """Make this the calling thread's current device."""

@@ -77,6 +77,7 @@ def finetune(
     disk_dir: Annotated[str | None, option("DIR", "Where state may spill.")] = None,
     disk_space: Annotated[str | None, option("SIZE", "Budget there, such as 1TB.")] = None,
     state: Annotated[str, option("WHERE", "Optimizer state: auto, device, host or disk.")] = "auto",
+    gradients: Annotated[str, option("KIND", "Their sum: auto, fp32 or working.")] = "auto",
     moments: Annotated[str, option("KIND", "AdamW's: fp32, or the lossy int8.")] = "fp32",
     weights: Annotated[str, option("HOW", "auto, resident or streamed.")] = "auto",
     activations: Annotated[str, option("HOW", "auto, keep, recompute or offload.")] = "auto",

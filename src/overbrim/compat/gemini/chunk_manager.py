@@ -132,7 +132,7 @@ class ChunkManager:
     @property
     def total_mem(self) -> dict[str, int]:
         """Return the bytes of this rank's working weights and masters, by tier."""
-        device, host = (0, 0) if self._engine is None else self._engine.whole_weights_bytes()
+        device, host = (0, 0) if self._engine is None else self._engine.weight_bytes()
         return {"cpu": host, "cuda": device}
 
 

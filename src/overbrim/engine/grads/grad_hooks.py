@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import unserializable_hook
 
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.grads.grad_reducer import GradReducer
@@ -19,7 +19,7 @@ from overbrim.engine.replanner import Replanner
 from overbrim.errors import OverbrimError
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import autograd, internals
 
 
 def _weakly(method: Callable[..., Any], *first: Any) -> Callable[..., Any]:
@@ -59,16 +59,12 @@ class GradHooks:
         self._phases, self._scaling = phases, False
         self._backward_id = -1
         self._cleared: Slot | None = None
-        # A parameter holds its accumulator weakly, and these hooks live on the accumulator.
-        self._accumulators = []
         self.hooks = []
         with internals.no_subclasses():
             for slot in grad_store.slots:
-                node = get_gradient_edge(slot.param).node
-                self._accumulators.append(node)
+                find_accumulator = unserializable_hook(_weakly(self._hook_accumulator, slot))
                 self.hooks += [
-                    node.register_prehook(_weakly(self._before_accumulate, slot)),
-                    node.register_hook(_weakly(self._after_node, slot)),
+                    slot.param.register_hook(find_accumulator),
                     slot.param.register_post_accumulate_grad_hook(
                         _weakly(self._after_accumulate, slot)
                     ),
@@ -86,8 +82,17 @@ class GradHooks:
         finally:
             self._scaling = False
 
+    def _hook_accumulator(self, slot: Slot, grad: Tensor | None) -> None:
+        """``set_`` and ``.data =`` replace a parameter's accumulator, so find it just in time."""
+        node = autograd.running_node()
+        if autograd.is_accumulator(node) and id(slot) not in (notes := autograd.node_notes(node)):
+            notes[id(slot)] = None
+            node.register_prehook(_weakly(self._before_accumulate, slot))
+            node.register_hook(_weakly(self._after_node, slot))
+
     def _before_accumulate(self, slot: Slot, grads: tuple[Tensor | None, ...]) -> None:
         """With no ``.grad``, autograd hands over its own tensor instead of adding to ours."""
+        slot.check_unchanged()
         if self._backward_id != internals.backward_id() or self._grad_store.may_be_edited:
             self._begin()
         slot.param.grad, self._cleared = None, slot
@@ -126,6 +131,7 @@ class GradHooks:
             self._replanner.after_backward()
         if not self._grad_reducer.no_sync_depth:
             self._grad_reducer.flush()
+        self._grad_store.return_borrowed()
 
     def _unscale(self, grad: Tensor) -> Tensor | None:
         return grad / self._scale.value if self._scale and self._scaling else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -16,11 +16,15 @@ from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
 from overbrim.placement import Tier
 from overbrim.profiling.timeline import Timeline
 
+# Under ``no_sync``. The shard then adds up such sums, and the errors of both must stay small.
+_TERMS_IN_A_BUCKET = 8
+
 
 @dataclass
 class _Bucket:
     buffer: Tensor
     arrived: set[Slot] = field(default_factory=set)
+    terms: Counter[Slot] = field(default_factory=Counter)
 
 
 class GradReducer:
@@ -52,12 +56,17 @@ class GradReducer:
         chunk, shard = slot.chunk, slot.chunk.shard
         self._timeline.passed("backward")
         if self._alone and shard.tier is Tier.DEVICE:
+            shard.before_adding(slot)
             _accumulate(slot, in_memory(shard.grad), shard.filled, grad)
             shard.norms_valid = False
             return
+        held = self._filling.get(chunk)
+        if held and chunk.format.carries and held.terms[slot] >= _TERMS_IN_A_BUCKET:
+            self._send(chunk)
         if chunk not in self._filling:
             self._filling[chunk] = _Bucket(self._borrow(chunk).zero_())
         bucket = self._filling[chunk]
+        bucket.terms[slot] += 1
         _accumulate(slot, bucket.buffer, bucket.arrived, grad)
         if len(bucket.arrived) == len(chunk.slots) and not self.no_sync_depth:
             self._send(chunk)

@@ -7,7 +7,9 @@ by the next backward or step. Scaling is noted, and applied inside the update.
 from __future__ import annotations
 
 import math
+import weakref
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +21,8 @@ from torch import Tensor
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.engine.barrier import Barrier
 from overbrim.engine.grads.grad_reducer import GradReducer
-from overbrim.engine.grads.sharded_grad import GradSource, ShardedGrad
+from overbrim.engine.grads.sharded_grad import GradSource, ShardedGrad, values_of
+from overbrim.engine.grads.weak_tensor import WeakTensor
 from overbrim.errors import RankFailure, Unsupported
 from overbrim.memory import arrays
 from overbrim.placement import Tier
@@ -35,6 +38,10 @@ class _Entry:
     zeroed: bool = False
     has_graph: bool = False
     factors: list[Any] = field(default_factory=list)
+
+
+def _has_left_shards(grad: Tensor) -> bool:
+    return isinstance(grad, ShardedGrad) and grad.source.values is not None
 
 
 class GradStore:
@@ -56,7 +63,11 @@ class GradStore:
         self._entries: dict[Slot, _Entry] = {}
         self._norms: Tensor | None = None  # of the stored values, while they are settled
         self._ready_norms: dict[Slot, Tensor] = {}
-        self._last_factor: tuple[Any, int, bool, Tensor] | None = None
+        # Tensors that the program assigned and still has, with their versions. They are taken into
+        # the shards for one backward or step.
+        self._borrowed: dict[Slot, tuple[Tensor, int]] = {}
+        self._last_assigned: Slot | None = None
+        self._use_is_shared = False
         self.loss_scale = 1.0  # that of the stored values
         self.may_be_edited = True  # the program may have touched ``.grad`` since ``reconcile``
 
@@ -64,7 +75,7 @@ class GradStore:
 
     def receive(self, slot: Slot, grad: Tensor) -> None:
         entry = self._entries.get(slot) or self._open(slot)
-        entry.used, self._norms = True, None
+        entry.used, self._norms, self._use_is_shared = True, None, False
         entry.has_graph |= grad.requires_grad
         slot.param.grad = entry.sharded_grad  # First: after an error, zero_grad must find it.
         self._grad_reducer.add(slot, grad.to_dense() if grad.layout != torch.strided else grad)
@@ -75,40 +86,99 @@ class GradStore:
 
     def expect_all(self) -> None:
         """Another rank may use what this one does not, and clipping must count that too."""
-        self._norms = None
+        self._norms, self._use_is_shared = None, False
         for slot in self.slots:
             if slot not in self._entries and slot.param.requires_grad:
                 slot.param.grad = self._open(slot).sharded_grad
 
     def _open(self, slot: Slot) -> _Entry:
-        like = torch.empty(slot.shape, dtype=slot.chunk.dtype, device="meta")
-        self._entries[slot] = _Entry(ShardedGrad(GradSource(self, slot), like, self._device.where))
+        self._entries[slot] = _Entry(self._new_sharded_grad(slot))
         return self._entries[slot]
+
+    def _new_sharded_grad(self, slot: Slot) -> ShardedGrad:
+        like = torch.empty(slot.shape, dtype=slot.chunk.dtype, device="meta")
+        return ShardedGrad(GradSource(self, slot), like, self._device.where)
 
     # --- Catching up with the program ---
 
     def reconcile(self, loss_scale: float | None = None) -> None:
         """Apply clearing and assignment. Before a backward, which names its scale, all else too."""
+        assigned = self._take_in(loss_scale)
+        if not assigned:
+            return
+        for slot, weak in assigned.items():
+            if (tensor := weak()) is not None and tensor.layout == torch.strided:
+                self._borrowed[slot] = tensor, internals.version(tensor)
+        places = Counter(
+            id(t) if isinstance(t, ShardedGrad) else t.data_ptr()
+            for t, _ in self._borrowed.values()
+        )
+        for slot, (tensor, _) in self._borrowed.items() if loss_scale is not None else ():
+            in_shards = isinstance(tensor, ShardedGrad) and tensor.source.values is None
+            if in_shards or (not isinstance(tensor, ShardedGrad) and places[tensor.data_ptr()] > 1):
+                self.return_borrowed(changed=False)
+                raise Unsupported(
+                    f"{slot.name}.grad is also another parameter's gradient, and backward cannot "
+                    "add both into one tensor. Assign a clone."
+                )
+
+    def return_borrowed(self, *, changed: bool = True) -> None:
+        """Make the program's own tensors ``.grad`` again, with what backward has added."""
+        while self._borrowed:
+            slot = next(iter(self._borrowed))
+            tensor, entry = self._borrowed[slot][0], self._entries.get(slot)
+            if entry is not None and slot.param.grad is entry.sharded_grad:
+                if changed:
+                    values_of(tensor).copy_(self.read(slot))
+                    entry.sharded_grad.source.values = values_of(tensor)
+                self._renew(slot, tensor)
+            del self._borrowed[slot]
+
+    def assign(self, slot: Slot, grad: Tensor) -> None:
+        """``grad`` has left its shards. The one that did so before returns, if it is unused."""
+        with internals.plain_torch():
+            if self._last_assigned is not None and self._last_assigned is not slot:
+                self._return_to_shards(self._last_assigned)
+            self._renew(slot, grad)
+            self._last_assigned = slot
+
+    def _renew(self, slot: Slot, grad: Tensor) -> None:
+        slot.param.grad, self.may_be_edited = grad, True
+        if slot in self._entries:  # The old one may refer to the program's tensor.
+            self._entries[slot].sharded_grad = self._new_sharded_grad(slot)
+
+    def _return_to_shards(self, slot: Slot) -> None:
+        grad: Any = slot.param.grad
+        if slot not in self._entries or not _has_left_shards(grad):
+            return
+        itself, weak = weakref.ref(grad), WeakTensor(values_of(grad))
+        values = values_of(grad).clone(memory_format=torch.contiguous_format)
+        slot.param.grad = grad = None
+        slot.param.grad = weak() if itself() is None else itself()
+        if slot.param.grad is None:
+            slot.param.grad = self._entries[slot].sharded_grad
+            self.write(slot, values)
+
+    def _take_in(self, loss_scale: float | None) -> dict[Slot, WeakTensor]:
+        """Return the tensors that were assigned, which are all in the shards afterwards."""
+        for slot, (tensor, version) in list(self._borrowed.items()):  # A backward has failed.
+            entry = self._entries.get(slot)
+            if entry is None or slot.param.grad is not entry.sharded_grad:
+                del self._borrowed[slot]
+            elif internals.version(tensor) != version:
+                slot.param.grad = self._borrowed.pop(slot)[0]
         found = {slot: slot.param.grad for slot in self.slots}
-        dropped = [s for s, e in self._entries.items() if found[s] is not e.sharded_grad]
-        assigned = {
+        for slot, entry in self._entries.items():
+            grad, source = found[slot], entry.sharded_grad.source
+            if isinstance(grad, ShardedGrad) and grad.is_whole and grad.source is source:
+                entry.sharded_grad = grad
+        dropped = {s for s, e in self._entries.items() if found[s] is not e.sharded_grad}
+        given = {
             slot: grad
             for slot, grad in found.items()
             if grad is not None and (slot in dropped or slot not in self._entries)
         }
-        for slot, grad in assigned.items():
-            if (
-                loss_scale is not None
-                and not isinstance(grad, ShardedGrad)
-                and internals.is_view(grad)
-            ):
-                raise Unsupported(
-                    f"{slot.name}.grad was set to a view of another tensor, which backward cannot "
-                    "add into: gradients live in their shards. Leave .grad to Overbrim."
-                )
-            if isinstance(grad, ShardedGrad):
-                whole = grad.source.grad_store().read(grad.source.slot)
-                assigned[slot] = whole.as_strided(grad.shape, grad.stride(), grad.storage_offset())
+        assigned = {slot: values_of(grad) for slot, grad in given.items()}
         cleared = {*dropped, *(s for s, e in self._entries.items() if e.zeroed)}
         ratio = 1.0 if loss_scale is None else loss_scale / self.loss_scale
         scaled = {
@@ -124,11 +194,15 @@ class GradStore:
         for slot in cleared | scaled:
             self._entries[slot].zeroed, self._norms = False, None
         for slot in dropped:
-            self._entries.pop(slot).sharded_grad.source.live = False
+            self._entries.pop(slot).sharded_grad.source.live = self._use_is_shared = False
         self.loss_scale = loss_scale or self.loss_scale
         for slot, grad in assigned.items():
             self.receive(slot, grad * self.loss_scale)
         self.may_be_edited = loss_scale is None
+        return {
+            slot: WeakTensor(assigned[slot] if _has_left_shards(grad) else grad)
+            for slot, grad in given.items()
+        }
 
     def _rewrite(self, cleared: set[Slot], scaled: set[Slot], ratio: float) -> None:
         # The ranks' lists must be the same, so they are part of the barrier's name.
@@ -139,7 +213,9 @@ class GradStore:
             for chunk in self._chunks:
                 shard = chunk.shard
                 if not any(s in self._entries and s not in cleared for s in chunk.slots):
-                    shard.filled = set()
+                    shard.forget_grad()
+                if (cleared | scaled).intersection(chunk.slots):
+                    shard.complete_grad()
                 for slot in shard.filled & (cleared | scaled):
                     stored = self._writable(slot)
                     if slot in cleared:
@@ -155,6 +231,7 @@ class GradStore:
         if shard.tier is not Tier.DEVICE:
             shard.reduced.synchronize()
             shard.wait_for_update()
+        shard.carry.drop_residue()
         shard.norms_valid, self._norms = False, None
         return shard.grad
 
@@ -167,14 +244,21 @@ class GradStore:
             yield
 
     def settle_in_barrier(self) -> None:
+        self._claim()
+        self._measure()
+
+    def _claim(self) -> None:
         self._barrier.communicator.claim_gradients()
         self._share_use()
-        self._measure()
         self.may_be_edited = True
 
     def _share_use(self) -> None:
         if self._mesh.size == 1:
             return
+        # One flag first, or a loop over the gradients would send the whole list for each.
+        if self._mesh.world.exchange(torch.tensor([self._use_is_shared], device="cpu")).all():
+            return
+        self._use_is_shared = True
         mine = [slot in self._entries and self._entries[slot].used for slot in self.slots]
         used = self._mesh.world.exchange(torch.tensor(mine, device="cpu")).any(0).tolist()
         for slot, anywhere in zip(self.slots, used, strict=True):
@@ -193,6 +277,7 @@ class GradStore:
         for chunk in self._chunks:
             shard = chunk.shard
             wanted = [slot for slot in chunk.slots if slot in self._entries]
+            shard.complete_grad()
             if not shard.filled.issuperset(wanted):
                 shard.reduced.synchronize()
                 shard.fill_grad()
@@ -209,15 +294,27 @@ class GradStore:
         ready = norms.float().div_(self.loss_scale).unbind()
         self._ready_norms = dict(zip(self.slots, ready, strict=True))
 
+    def _measure_widely(self) -> None:
+        """The squares of a finite gradient can overflow fp32. Take such norms again, in fp64."""
+        assert self._norms is not None
+        for number in self._norms.isinf().nonzero().flatten().tolist():
+            slot, square = self.slots[number], self._norms.new_zeros(1)
+            slot.chunk.shard.reduced.synchronize()
+            for part in arrays.blocks(slot.piece):
+                values = arrays.read(slot.chunk.shard.grad, part).abs().double()
+                square += values.square_().sum().item()
+            self._mesh.shards.all_reduce(square)
+            self._norms[number] = square.sqrt()[0]
+            if not square.isfinite():
+                return  # The step will be skipped.
+
     def _agreed_factors(self, slots: Sequence[Slot]) -> dict[Slot, float]:
         """Return the pending scale of each gradient. Collective; waits for the device."""
-        tensors = {
-            id(factor): factor
-            for slot in slots
-            for factor in self._entries[slot].factors
-            if isinstance(factor, Tensor)
-        }
-        values = {key: tensor.item() for key, tensor in tensors.items()}
+        tensors = [f for s in slots for f in self._entries[s].factors if isinstance(f, Tensor)]
+        values: dict[int, float] = {}
+        for where in {tensor.device for tensor in tensors}:
+            there = [tensor for tensor in tensors if tensor.device == where]
+            values |= zip(map(id, there), torch.stack(there).tolist(), strict=True)
         mine = [math.prod(values.get(id(f), f) for f in self._entries[s].factors) for s in slots]
         rows = self._mesh.world.exchange(torch.tensor(mine, dtype=torch.float64, device="cpu"))
         least = rows.amin(0)
@@ -235,6 +332,9 @@ class GradStore:
         assert self._norms is not None
         slots = [slot for slot in slots if slot in self._entries]
         norms = self._norms.tolist()
+        if math.inf in norms:
+            self._measure_widely()
+            norms = self._norms.tolist()
         factors = self._agreed_factors(slots)
         broken = [slot for slot in slots if not math.isfinite(norms[self._numbers[slot]])]
         broken = broken or [slot for slot in slots if not math.isfinite(factors[slot])]
@@ -255,8 +355,11 @@ class GradStore:
         if as_stored and dtype == torch.float32 and slot in self._ready_norms:
             return self._ready_norms.pop(slot)
         with internals.plain_torch():
-            norm = self._norms[self._numbers[slot]].to(dtype.to_real(), copy=True)
-            return self._true_values(slot, norm, magnitude=True)
+            if entry is not None and entry.factors and self._norms[self._numbers[slot]].isinf():
+                with self._barrier.enter(_READ):
+                    self._measure_widely()
+            norm = self._norms[self._numbers[slot]].clone()
+            return self._true_values(slot, norm, magnitude=True).to(dtype.to_real())
 
     def _true_values(self, slot: Slot, stored: Tensor, *, magnitude: bool = False) -> Tensor:
         entry = self._entries.get(slot)
@@ -273,14 +376,10 @@ class GradStore:
     def scale_by(self, slot: Slot, factor: Any, *, invert: bool) -> None:
         if (entry := self._entries.get(slot)) is None or entry.zeroed:
             return
-        if invert or isinstance(factor, Tensor):
-            # One private copy for all the gradients that clipping multiplies by it.
-            version = internals.version(factor) if isinstance(factor, Tensor) else 0
-            last = self._last_factor
-            if last is None or last[0] is not factor or last[1:3] != (version, invert):
-                kept = torch.as_tensor(factor, dtype=torch.float64).detach()
-                last = factor, version, invert, kept.reciprocal() if invert else kept.clone()
-            self._last_factor, factor = last, last[3]
+        if isinstance(factor, Tensor):  # A copy: its owner may edit it before the step.
+            factor = factor.detach().to(torch.float64, copy=True)
+        if invert:
+            factor = torch.as_tensor(factor, dtype=torch.float64).reciprocal()
         entry.factors.append(factor)
         self.may_be_edited = True
 
@@ -291,15 +390,24 @@ class GradStore:
                 f"The gradient of {slot.name} came from backward(create_graph=True), and its "
                 "graph is not kept. To differentiate gradients, use torch.autograd.grad."
             )
-        with internals.plain_torch(), self.settled(f"a use of {slot.name}.grad"):
+        with internals.plain_torch(), self._barrier.enter(f"a use of {slot.name}.grad"):
+            self._claim()
             shard = slot.chunk.shard
+            shard.complete_grad()
             shard.reduced.synchronize()
+            if slot not in shard.filled:
+                shard.fill_grad()
             whole = slot.assemble(arrays.read(shard.grad, slot.piece), self._device.where)
-            return self._true_values(slot, whole)
+            return self._true_values(slot, whole).to(slot.chunk.dtype)
 
     def write(self, slot: Slot, whole: Tensor) -> None:
         with internals.plain_torch(), self._barrier.enter(f"an edit of {slot.name}.grad"):
             if (entry := self._entries.get(slot)) is not None:
                 entry.zeroed, entry.factors = False, []
                 self._mesh.world.broadcast(whole)  # Replicas must not drift apart.
-                arrays.write(self._writable(slot), slot.piece, slot.cut(whole) * self.loss_scale)
+                shard = slot.chunk.shard
+                shard.complete_grad()
+                stored, piece = self._writable(slot), slot.cut(whole).to(slot.chunk.grad_dtype)
+                if slot not in shard.filled:
+                    shard.fill_grad()
+                arrays.write(stored, slot.piece, piece * self.loss_scale)

@@ -1,20 +1,21 @@
 """What ``.grad`` holds: a tensor of the true shape whose values live in the shards.
 
 Clipping takes a norm and multiplies, and neither moves a gradient. Any other operation runs on
-a whole copy, which is written back if the operation changed it.
+a whole copy, which is written back if the operation changed it. If the operation hands out a way to
+that copy's memory, the copy becomes ``.grad``, as if the program had assigned it.
 """
 
 from __future__ import annotations
 
+import copy
 import weakref
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.params.fetch_on_use import FetchOnUse, accessors
+from overbrim.engine.params.fetch_on_use import SET_DATA, FetchOnUse, accessors
 from overbrim.errors import OverbrimError, Unsupported
 from overbrim.platform.torch_private import internals
 
@@ -22,9 +23,9 @@ _NORMS = {torch.linalg.vector_norm, torch.norm, Tensor.norm}
 _NORM_ORDERS = (2, "fro", None)
 _PRODUCTS = accessors(["mul_", "__imul__"]) | {internals.foreach_mul_}
 _QUOTIENTS = accessors(["div_", "__itruediv__", "__idiv__"]) | {internals.foreach_div_}
-_COPIES = accessors(["tolist", "numpy", "__array__", "__repr__", "__reduce_ex__", "__dlpack__"])
+_COPIES = accessors(["tolist", "__repr__", "__reduce_ex__"])
+_EXPORTS = accessors(["numpy", "__array__", "__dlpack__"])
 _POINTERS = accessors(["data_ptr", "__cuda_array_interface__"])
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class StoredGrads(Protocol):
@@ -35,6 +36,7 @@ class StoredGrads(Protocol):
     def scale_by(self, slot: Slot, factor: Any, *, invert: bool) -> None: ...
     def read(self, slot: Slot) -> Tensor: ...
     def write(self, slot: Slot, whole: Tensor) -> None: ...
+    def assign(self, slot: Slot, grad: Tensor) -> None: ...
 
 
 class GradSource:
@@ -43,6 +45,14 @@ class GradSource:
     def __init__(self, grad_store: StoredGrads, slot: Slot) -> None:
         self.slot, self.live = slot, True
         self._grad_store = weakref.ref(grad_store)
+        self.values: Tensor | None = None  # Once set, these are the gradient, and no shard is.
+        self.tensors = weakref.WeakValueDictionary[int, Tensor]()
+
+    def leave_shards(self, whole: Tensor | None = None) -> None:
+        if self.values is None:
+            self.values = self.grad_store().read(self.slot) if whole is None else whole
+            if isinstance(grad := self.slot.param.grad, ShardedGrad) and grad.source is self:
+                self.grad_store().assign(self.slot, grad)
 
     def grad_store(self) -> StoredGrads:
         if not self.live or (grad_store := self._grad_store()) is None:
@@ -61,7 +71,10 @@ class ShardedGrad(Tensor):
     def __new__(cls, source: GradSource, like: Tensor, where: torch.device) -> ShardedGrad:
         sharded_grad = internals.shell(cls, like, where)
         sharded_grad.source = source
-        sharded_grad.is_whole = like.shape == source.slot.shape and like.is_contiguous()
+        source.tensors[id(sharded_grad)] = sharded_grad
+        sharded_grad.is_whole = (
+            like.shape == source.slot.shape and like.is_contiguous() and not like.storage_offset()
+        )
         return sharded_grad
 
     @classmethod
@@ -72,16 +85,13 @@ class ShardedGrad(Tensor):
         if args and (result := _without_moving(func, args, kwargs)) is not NotImplemented:
             return result
         if func in _COPIES:
-            copied = func(args[0].clone(), *args[1:], **kwargs)
-            if isinstance(copied, np.ndarray):
-                copied.flags.writeable = False  # An edit would not reach the gradient.
-            return copied
+            return func(args[0].clone(), *args[1:], **kwargs)
+        if func in _EXPORTS:
+            return func(outside_shards(args[0]), *args[1:], **kwargs)
         if func in _POINTERS:
             raise Unsupported("A sharded gradient has no address. Use p.grad.clone().")
-        if func == _SET_DATA and isinstance(args[0], ShardedGrad):
-            if args[0] is not args[1]:
-                args[0].copy_(args[1])
-            return None
+        if func == SET_DATA:
+            return _set_data(*args)
         if any(issubclass(kind, FetchOnUse) for kind in types):
             return NotImplemented  # FetchOnUse calls again once its weights are present.
         with internals.no_subclasses():
@@ -91,7 +101,7 @@ class ShardedGrad(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if op.is_view:
+        if op.is_view and args[0].source.values is None:
             return _view(op, args, kwargs or {})
         return _on_whole_copies(op, args, kwargs or {})
 
@@ -103,7 +113,10 @@ def _without_moving(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """Serve norms, scaling and zeroing of whole gradients from the bookkeeping alone."""
     many = isinstance(args[0], list | tuple)
     targets, rest = args[0] if many else [args[0]], [*args[1:], *kwargs.values()]
-    if not all(isinstance(target, ShardedGrad) and target.is_whole for target in targets):
+    if not all(
+        isinstance(target, ShardedGrad) and target.is_whole and target.source.values is None
+        for target in targets
+    ):
         return NotImplemented
     sources = [target.source for target in targets]
     if (func in _NORMS or func is internals.foreach_norm) and _is_plain_norm(args[1:], kwargs):
@@ -136,42 +149,115 @@ def _is_number(value: Any) -> bool:
 def _view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A view is another ShardedGrad, so that an edit through it reaches the gradient."""
     base = args[0]
-    flat = torch.empty(base.source.slot.numel, dtype=base.source.slot.chunk.dtype, device="meta")
-    views = op(_viewed_as(flat, base), *args[1:], **kwargs)
-    if any(v.dtype != base.dtype or v.is_conj() for v in internals.tree_leaves(views)):
+    whole = torch.empty(base.source.slot.shape, dtype=base.source.slot.chunk.dtype, device="meta")
+    views = op(_viewed_as(whole, base), *args[1:], **kwargs)
+    if any(
+        v.dtype != base.dtype or v.is_conj() or v.is_neg() for v in internals.tree_leaves(views)
+    ):
         return _on_whole_copies(op, args, kwargs)
     return internals.tree_map_only(
         Tensor, lambda v: ShardedGrad(base.source, v, base.device), views
     )
 
 
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
 def _viewed_as(whole: Tensor, sharded_grad: ShardedGrad) -> Tensor:
-    return whole.as_strided(
-        sharded_grad.shape, sharded_grad.stride(), sharded_grad.storage_offset()
+    return whole.detach() if sharded_grad.is_whole else whole.as_strided(*_geometry(sharded_grad))
+
+
+def values_of(grad: Tensor) -> Tensor:
+    """Return an ordinary tensor: a copy, if the values are in the shards. Collective."""
+    if not isinstance(grad, ShardedGrad):
+        return grad
+    source = grad.source
+    whole = source.grad_store().read(source.slot) if source.values is None else source.values
+    return _viewed_as(whole, grad)
+
+
+def outside_shards(grad: Tensor) -> Tensor:
+    """Return an ordinary tensor that shares memory with the gradient from now on. Collective."""
+    if isinstance(grad, ShardedGrad):
+        grad.source.leave_shards()
+    return values_of(grad)
+
+
+def _set_data(target: Tensor, data: Tensor) -> None:
+    if not isinstance(target, ShardedGrad):
+        target.data = outside_shards(data)
+        return
+    old = target.source
+    if (
+        isinstance(data, ShardedGrad)
+        and data.source is old
+        and _geometry(data) == _geometry(target)
+    ):
+        return
+    if not target.is_whole or (data.shape, data.dtype, data.device) != (
+        target.shape,
+        target.dtype,
+        target.device,
+    ):
+        raise _changed_layout(old.slot)
+    is_the_grad = old.slot.param.grad is target
+    values = outside_shards(data).detach()
+    if old.values is None and len(old.tensors) > 1:  # Its other views keep the old values.
+        old.values = old.grad_store().read(old.slot)
+    del old.tensors[id(target)]
+    target.source = copy.copy(old)
+    target.source.values, target.source.tensors = values, weakref.WeakValueDictionary()
+    target.source.tensors[id(target)] = target
+    if is_the_grad:
+        old.grad_store().assign(old.slot, target)
+
+
+def _changed_layout(slot: Slot) -> Unsupported:
+    return Unsupported(
+        f"The gradient of {slot.name} lives in its shards, so its shape, strides, dtype and memory "
+        "cannot change in place. Assign a new tensor to .grad instead."
     )
 
 
 def _on_whole_copies(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     copies: dict[GradSource, Tensor] = {}
-    stand_ins: dict[int, ShardedGrad] = {}
+    stand_ins: dict[int, tuple[ShardedGrad, Tensor, Any]] = {}
 
     def real(sharded_grad: ShardedGrad) -> Tensor:
         source = sharded_grad.source
-        if source not in copies:
+        if source.values is None and source not in copies:
             copies[source] = source.grad_store().read(source.slot)
-        view = _viewed_as(copies[source], sharded_grad)
-        stand_ins[id(view)] = sharded_grad
+        view = (
+            _viewed_as(copies[source], sharded_grad)
+            if source in copies
+            else values_of(sharded_grad)
+        )
+        stand_ins[id(view)] = sharded_grad, view, (internals.storage_id_of(view), *_geometry(view))
         return view
 
     real_args, real_kwargs = internals.tree_map_only(ShardedGrad, real, (args, kwargs))
     result = op(*real_args, **real_kwargs)
+    for sharded_grad, view, before in stand_ins.values():
+        if (internals.storage_id_of(view), *_geometry(view)) != before:
+            raise _changed_layout(sharded_grad.source.slot)
     written = internals.tree_leaves(internals.written_arguments(op, args, kwargs))
+    results = internals.tree_leaves(result)
     if op.namespace == "c10d":  # Collectives are asynchronous, and declare no writes.
-        boxed = (x for x in internals.tree_leaves(result) if isinstance(x, torch.ScriptObject))
+        boxed = (x for x in results if isinstance(x, torch.ScriptObject))
         # NCCL gives no work for a blocking call, which it has put on the current stream.
         for work in filter(None, map(torch.distributed.Work.unbox, boxed)):
             work.wait()
-        written = list(stand_ins.values())
-    for source in dict.fromkeys(x.source for x in written if isinstance(x, ShardedGrad)):
-        source.grad_store().write(source.slot, copies[source])
-    return internals.tree_map_only(Tensor, lambda x: stand_ins.get(id(x), x), result)
+        written = [sharded_grad for sharded_grad, *_ in stand_ins.values()]
+    edited = {x.source for x in written if isinstance(x, ShardedGrad)}
+    handed_out = {
+        internals.storage_id_of(x)
+        for x in results
+        if isinstance(x, Tensor) and id(x) not in stand_ins
+    }
+    for source, whole in copies.items():
+        if internals.storage_id_of(whole) in handed_out:
+            source.leave_shards(whole)
+        elif source in edited:
+            source.grad_store().write(source.slot, whole)
+    return internals.tree_map_only(Tensor, lambda x: stand_ins.get(id(x), [x])[0], result)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +12,18 @@ from torch import Tensor, nn
 from overbrim import lazy
 from overbrim.chunks.chunk import Chunk, Presence, Slot, placeholder
 from overbrim.chunks.shard import Shard
-from overbrim.distributed.group import Group
+from overbrim.distributed.group import CollectiveError, Group
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.init.initial_plan import InitialPlan
 from overbrim.engine.init.inspection import ParamInfo
+from overbrim.engine.params import registry
+from overbrim.engine.params.fetch_on_use import enable_fetch_on_use
+from overbrim.errors import OverbrimError
 from overbrim.memory.arrays import blocks, in_memory
 from overbrim.memory.tiers import Tiers
 from overbrim.optim.local_param import LocalParam
 from overbrim.placement import Tier, held_once
+from overbrim.platform.torch_private import internals
 
 
 def _replace(param: Tensor, data: Tensor) -> None:
@@ -25,6 +31,39 @@ def _replace(param: Tensor, data: Tensor) -> None:
         lazy.become(param, data)
     else:
         param.grad, param.data = None, data
+
+
+@contextmanager
+def reporting_loss(infos: Sequence[ParamInfo]) -> Iterator[None]:
+    """Weights are let go as they are stored, so after a failure say so, and make them unusable."""
+    before = [
+        None if lazy.is_lazy(info.param) else weakref.ref(info.param.untyped_storage())
+        for info in infos
+    ]
+    try:
+        yield
+    except BaseException as error:
+        with internals.no_subclasses():
+            lost = [
+                info.param
+                for info, storage in zip(infos, before, strict=True)
+                if not (info.local or lazy.is_lazy(info.param))
+                and (storage is None or info.param.untyped_storage() is not storage())
+            ]
+        if not lost:
+            raise
+        for param in lost:
+            registry.by_param.pop(id(param), None)
+            enable_fetch_on_use(param)  # With no engine behind it, any use raises.
+        message = (
+            f"prepare failed part of the way, and the values of {len(lost)} parameters are lost. "
+            "Build or load the model again."
+        )
+        if isinstance(error, CollectiveError) or not isinstance(error, Exception):
+            error.add_note(message)
+            raise
+        kind = type(error) if isinstance(error, OverbrimError) else OverbrimError
+        raise kind(f"{message} The cause: {str(error) or repr(error)}") from error
 
 
 def build_chunks(initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> list[Chunk]:

@@ -58,7 +58,7 @@ class _Report(NamedTuple):
     machine: str
     gpu: str
     free_device: int
-    free_host: int
+    free_host: resources.Limits
     free_disk: int | None
     device_budget: int | None
     host_budget: int | None
@@ -174,7 +174,8 @@ def _report(
 ) -> _Report:
     folder = config._disk_folder()
     description = [
-        f"{f}={getattr(config, f)!r}" for f in ("state", "weights", "moments", "chunk_size")
+        f"{f}={getattr(config, f)!r}"
+        for f in ("state", "weights", "moments", "gradients", "chunk_size")
     ]
     description += ["a disk_dir" if folder else "no disk_dir"]
     description += [f"optimizer {type(optimizer).__name__}" for optimizer in optimizers]
@@ -188,8 +189,9 @@ def _report(
     ]
 
     params = [info.param for info in infos]
-    host_bytes = int(resources.free_host_bytes() * HOST_SHARE) + held_bytes(params, "cpu")
-    gpu, device_bytes = "", host_bytes
+    held = held_bytes(params, "cpu")
+    host = {name: free * HOST_SHARE + held for name, free in resources.memory_limits().items()}
+    gpu, device_bytes = "", int(min(host.values()))
     if where.type == "cuda":
         gpu = str(torch.cuda.get_device_properties(where).uuid)
         device_bytes = resources.free_gpu_bytes(where) + held_bytes(params, "cuda")
@@ -200,7 +202,7 @@ def _report(
     )
     disk_bytes = int(resources.free_disk_bytes(folder) * DISK_SHARE) if folder else None
     machine, cpus = socket.gethostname(), resources.cpu_limits()
-    return _Report(description, machine, gpu, device_bytes, host_bytes, disk_bytes, *budgets, cpus)
+    return _Report(description, machine, gpu, device_bytes, host, disk_bytes, *budgets, cpus)
 
 
 def held_bytes(params: Iterable[nn.Parameter], device_type: str) -> int:
@@ -227,12 +229,16 @@ def _budgets(reports: Sequence[_Report]) -> tuple[Sizes, Sizes]:
 
     Ranks that share a machine or a GPU split it, and all plan for the tightest rank.
     """
-    on_machine = Counter(report.machine for report in reports)
+
+    def host_share(mine: _Report) -> int:
+        neighbours = [report.free_host for report in reports if report.machine == mine.machine]
+        return int(resources.fair_share(mine.free_host, neighbours))
+
     on_gpu = Counter((report.machine, report.gpu) for report in reports)
     whole = [
         Sizes(
             r.device_budget or r.free_device // on_gpu[r.machine, r.gpu] + r.allocated.device,
-            r.host_budget or r.free_host // on_machine[r.machine] + r.allocated.host,
+            r.host_budget or host_share(r) + r.allocated.host,
         )
         for r in reports
     ]
@@ -284,6 +290,7 @@ def _costs(
                 state_bytes=state_bytes + scale_bytes,
                 scale_bytes=scale_bytes,
                 arrays=arrays,
+                carry_bytes=format.carry_bytes(numel),
             )
         )
     return costs

@@ -76,6 +76,7 @@ def inspect_model(
             StorageFormat.dense(
                 dtypes.get(id(param), param.dtype),
                 trainable=param.requires_grad and bool(optimizers),
+                gradients=config.gradients,
             ),
             optimizer=owners.get(id(param)) if param.requires_grad else None,
             local=id(param) in ignored or param.numel() == 0,
@@ -114,7 +115,12 @@ def _check_int8(
 
 
 def _check_parameter(name: str, param: nn.Parameter) -> None:
-    if id(param) in registry.by_param or isinstance(param, FetchOnUse):
+    if id(param) not in registry.by_param and isinstance(param, FetchOnUse):
+        raise InvalidInput(
+            f"The values of {name} were lost in an earlier prepare that failed, or whose model "
+            "was dropped. Build or load the model again."
+        )
+    if id(param) in registry.by_param:
         raise InvalidInput(
             f"{name} is already prepared. Call prepare once for a model, with all its optimizers "
             "in a list; models that share parameters go in one nn.ModuleList."

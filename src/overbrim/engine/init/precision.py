@@ -1,12 +1,12 @@
-"""Which dtype each parameter works in, and the casts of what enters its module."""
+"""Which dtype each parameter works in."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from overbrim.errors import Unsupported
 from overbrim.platform.torch_private import internals
@@ -27,6 +27,9 @@ def working_dtypes(model: nn.Module, precision: torch.dtype) -> dict[int, torch.
         id(param): precision if param.dtype in _PRECISIONS.values() else param.dtype
         for param in model.parameters()
     }
+    if precision != torch.float32:
+        kept = (*_declared_fp32(model, precision), *_left_in_fp32(model))
+        dtypes |= {id(param): torch.float32 for param in kept if dtypes[id(param)] == precision}
     for module in model.modules():
         # These kernels take half-precision inputs, but need weights like their statistics.
         if isinstance(module, internals.RunningNorm):
@@ -34,52 +37,35 @@ def working_dtypes(model: nn.Module, precision: torch.dtype) -> dict[int, torch.
     return dtypes
 
 
-def direct_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """Return a module's own parameters, with those in holders that have no forward."""
-    found = list(module.parameters(recurse=False))
-    for name, child in module.named_children():
-        if isinstance(child, nn.ParameterList | nn.ParameterDict) or name == "parametrizations":
-            found += child.parameters()
-    return found
+def _declared_fp32(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Parameter]:
+    """Yield what Transformers or diffusers would load in fp32, if asked for this precision."""
+    adapters = _adapter_ids(model)
+    for module in model.modules():
+        patterns = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+        if precision == torch.float16 or not hasattr(module, "_keep_in_fp32_modules_strict"):
+            patterns += getattr(module, "_keep_in_fp32_modules", None) or ()
+        if patterns:
+            declared = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
+            for name, param in module.named_parameters():
+                if declared.search(name.replace(".base_layer", "")) and id(param) not in adapters:
+                    yield param
 
 
-@dataclass(frozen=True)
-class CastInputs:
-    """A forward pre-hook. It holds no state, so compiled code can trace it."""
-
-    dtype: torch.dtype
-    only_without_autocast: bool
-
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return self._cast(args), self._cast(kwargs)
-
-    def _cast(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            if value.dtype == self.dtype or not value.is_floating_point():
-                return value
-            if self.only_without_autocast and torch.is_autocast_enabled(value.device.type):
-                return value
-            return value.to(self.dtype)
-        if isinstance(value, list | tuple) or type(value) is dict:
-            items = list(value.values() if isinstance(value, dict) else value)
-            cast = [self._cast(item) for item in items]
-            # An untouched container stays the same object: the module may append to it.
-            if all(new is old for new, old in zip(cast, items, strict=True)):
-                return value
-            if isinstance(value, dict):
-                return dict(zip(value, cast, strict=True))
-            return type(value)(*cast) if hasattr(value, "_fields") else type(value)(cast)
-        return value
+def _left_in_fp32(model: nn.Module) -> list[nn.Parameter]:
+    """In a model that is mostly in half precision already, fp32 is a choice."""
+    adapters = _adapter_ids(model)
+    params = [p for p in model.parameters() if p.dtype in _PRECISIONS.values()]
+    wide = [p for p in params if p.dtype == torch.float32 and id(p) not in adapters]
+    half_numel = sum(p.numel() for p in params if p.dtype != torch.float32)
+    return wide if half_numel > sum(p.numel() for p in wide) else []
 
 
-def input_cast(module: nn.Module, originals: dict[int, torch.dtype]) -> CastInputs | None:
-    """Return the hook for a module whose parameters already have their working dtypes."""
-    params = [p for p in direct_parameters(module) if p.is_floating_point()]
-    if isinstance(module, internals.RunningNorm):
-        return None
-    if changed := [p for p in params if p.dtype != originals[id(p)] or p.dtype.itemsize == 2]:
-        return CastInputs(changed[0].dtype, only_without_autocast=False)
-    # Elsewhere the module's own code may mix dtypes on purpose, and works as it did before.
-    if params and type(module).__module__.startswith("torch.nn."):
-        return CastInputs(params[0].dtype, only_without_autocast=True)
-    return None
+def _adapter_ids(model: nn.Module) -> set[int]:
+    """peft widens adapters so that small updates survive, which the masters see to here."""
+    return {
+        id(param)
+        for module in model.modules()
+        for name in getattr(type(module), "adapter_layer_names", ())
+        if isinstance(holder := getattr(module, name, None), nn.Module)
+        for param in holder.parameters()
+    }

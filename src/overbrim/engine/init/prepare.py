@@ -19,10 +19,12 @@ from overbrim.distributed.group import CollectiveError
 from overbrim.distributed.launch import choose_device, join_launched_ranks
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.engine import Engine, Stats
-from overbrim.engine.init.build import build_chunks, build_locals, place_buffers
+from overbrim.engine.init.averaging import serve_averaged_models
+from overbrim.engine.init.build import build_chunks, build_locals, place_buffers, reporting_loss
 from overbrim.engine.init.initial_plan import InitialPlan, make_initial_plan
+from overbrim.engine.init.input_casts import install_input_casts
 from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
-from overbrim.engine.init.precision import choose_precision, input_cast
+from overbrim.engine.init.precision import choose_precision
 from overbrim.engine.init.shared_budget import EarlierModels, engines
 from overbrim.engine.module_hooks import ModuleHooks
 from overbrim.engine.optimizer import convert, refuse_unprepared_optimizers
@@ -38,7 +40,7 @@ from overbrim.optim.scaler import LossScale
 from overbrim.placement import Plan
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
-from overbrim.platform.torch_private import internals
+from overbrim.platform.heap import trim_heap
 from overbrim.profiling.estimate import ActivationEstimator
 
 _THREADS_TO_FILL_MEMORY = 12
@@ -124,17 +126,18 @@ def prepare_with(
         tiers.claim(initial.plan)
         if initial.plan.disk_bytes:
             _together(mesh, lambda: tiers.open_disk(initial.plan))
-        # This model has not changed so far, so a refusal leaves the model usable.
-        _install(model, optimizers, infos, initial, precision, tiers, mesh, config)
+        # This model has not changed so far, so a refusal leaves it usable.
+        with reporting_loss(infos):
+            _install(model, optimizers, infos, initial, precision, tiers, mesh, config)
     except BaseException as error:
         mesh.close(failed=True)
         if tiers is not None:
             tiers.leave_budgets()
         if not isinstance(error, CollectiveError):
             raise
-        reason = describe_break(mesh, str(error))
+        reason, notes = describe_break(mesh, str(error)), getattr(error, "__notes__", [])
         raise RankFailure(
-            f"Rank {mesh.members[mesh.rank]} cannot complete prepare. {reason}"
+            " ".join([f"Rank {mesh.members[mesh.rank]} cannot complete prepare.", reason, *notes])
         ) from None
 
 
@@ -193,6 +196,7 @@ def _install(
             own = [chunk for chunk in chunks if owners[chunk.index] == position]
             threads = tiers.runtime.thread_pool("update", initial.threads)
             convert(optimizer, OptimizerStep(engine, optimizer, own, threads, config.moments))
+    trim_heap()
     if device.meter is not None:
         device.meter.release_cache()
     if replanner is not None:
@@ -201,8 +205,9 @@ def _install(
     state_hooks = StateDictHooks(engine)
     for module in model.modules():
         state_hooks.install(module)
-        if (cast := input_cast(module, originals)) is not None:
-            internals.add_shared_pre_hook(module, cast)
+    install_input_casts(model, originals, engine.param_fetcher.call_stack)
+    if any(info.dtype != originals[id(info.param)] for info in infos):
+        serve_averaged_models(model)
     ModuleHooks(engine, model)
     _manage_blocks(model, replanner, activations)
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)

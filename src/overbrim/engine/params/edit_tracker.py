@@ -6,13 +6,14 @@ fingerprinted too.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
-from overbrim.chunks.chunk import Chunk
+from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.distributed.mesh import Mesh
 from overbrim.errors import DoesNotFit
 from overbrim.kernels import kernels_for
@@ -31,6 +32,12 @@ def _versions(chunk: Chunk) -> list[int]:
     return [internals.version(slot.param) for slot in chunk.slots]
 
 
+def _slot_mark(slot: Slot) -> tuple[int, Tensor]:
+    assert slot.chunk.buffer is not None
+    start, stop = slot.offset // 4 * 4, -(-(slot.offset + slot.numel) // 4) * 4  # whole words
+    return internals.version(slot.param), _fingerprint(slot.chunk.buffer[start:stop])
+
+
 class EditTracker:
     """Used by whichever thread runs the ``ParamFetcher``, on the compute stream.
 
@@ -42,6 +49,8 @@ class EditTracker:
         self._tiers, self._mesh = tiers, mesh
         self._versions: dict[Chunk, list[int] | None] = {}
         self._fingerprints: dict[Chunk, Tensor] = {}
+        # Made on demand, so that asking after each parameter in turn costs one pass in all.
+        self._by_slot: dict[Chunk, dict[Slot, tuple[int, Tensor]]] = {}
 
     def track(self, chunk: Chunk) -> None:
         """Start from a copy that has just arrived."""
@@ -54,6 +63,7 @@ class EditTracker:
     def forget(self, chunk: Chunk) -> None:
         self._versions.pop(chunk, None)
         self._fingerprints.pop(chunk, None)
+        self._by_slot.pop(chunk, None)
 
     def expose(self, chunk: Chunk) -> None:
         """Note that the program can now write to the copy without an operation on a parameter."""
@@ -64,7 +74,20 @@ class EditTracker:
         if chunk in self._versions:
             self._versions[chunk] = None
 
-    def collect(self, chunks: Sequence[Chunk], *, evicting: bool = False) -> None:
+    def is_unedited(self, slot: Slot) -> bool:
+        """False also if that is unknown: collect the chunk then, and call ``track_slots``."""
+        if slot.chunk not in self._versions:
+            return True
+        if self._versions[slot.chunk] is None or slot.chunk not in self._by_slot:
+            return False
+        (version, before), now = self._by_slot[slot.chunk][slot], _slot_mark(slot)
+        return version == now[0] and torch.equal(before, now[1])
+
+    def track_slots(self, chunk: Chunk) -> None:
+        if chunk in self._versions:
+            self._by_slot[chunk] = {slot: _slot_mark(slot) for slot in chunk.slots}
+
+    def collect(self, chunks: Sequence[Chunk], *, evicting: bool, undoable: bool) -> None:
         """Save the edits in these present chunks."""
         chunks = [chunk for chunk in chunks if chunk in self._versions]
         edited = {chunk for chunk in chunks if self._versions[chunk] != _versions(chunk)}
@@ -74,7 +97,7 @@ class EditTracker:
             edited |= {c for c, flag in zip(fingerprinted, differs.tolist(), strict=True) if flag}
         for chunk in edited:
             with self._temporaries(chunk):
-                self._save(chunk, evicting)
+                self._save(chunk, evicting, undoable)
             exposed = chunk in self._fingerprints
             self.track(chunk)
             if exposed:
@@ -86,39 +109,50 @@ class EditTracker:
         ledger = runtime.on_device if chunk.shard.tier is Tier.DEVICE else runtime.on_host
         return ledger.temporarily(chunk.nbytes + chunk.shard.weights.nbytes + chunk.shard_numel)
 
-    def _save(self, chunk: Chunk, evicting: bool) -> None:
+    def _save(self, chunk: Chunk, evicting: bool, undoable: bool) -> None:
         assert chunk.buffer is not None
         shard = chunk.shard
         # An edit may be undone before the step, as in SAM, and then the master must survive it.
         may_undo = (
-            evicting and shard.remainder is not None and self._tier_for_copy(chunk) is not None
+            evicting
+            and shard.remainder is not None
+            and self._tiers.off_device_tier_for(chunk.nbytes) is not None
         )
         if chunk.held_once:
             assert shard.remainder is not None
+            if undoable:
+                self._keep_for_undo(chunk)
             shard.take_edits(chunk.buffer, shard.differs(read(shard.remainder).to(chunk.dtype)))
         elif self._mesh.size == 1 and not may_undo and chunk.edited is None:
             weights = chunk.buffer.to(shard.where)
+            if undoable:
+                self._keep_for_undo(chunk)
             shard.take_edits(weights, shard.differs(weights))
             # The next fetch reads it from another stream.
             self._tiers.device.record_event().synchronize()
         else:
             # Not into the shard yet: a rank that has still to make this edit would make it twice.
-            if chunk.edited is None:
-                if (tier := self._tier_for_copy(chunk)) is None:
+            if (edited := chunk.edited) is None:
+                if (tier := self._tiers.off_device_tier_for(chunk.nbytes)) is None:
                     raise DoesNotFit(
                         f"An in-place edit of {chunk} needs a whole copy of it on the host until "
                         "the next step, and host_memory has no room. Raise host_memory."
                     )
-                chunk.edited = self._tiers.uncharged_zeros(tier, chunk.numel, chunk.dtype)
+                edited = self._tiers.uncharged_zeros(tier, chunk.numel, chunk.dtype)
                 self._tiers.ledger(tier).charge(chunk.nbytes)
-            copy(chunk.edited, chunk.buffer)
+            copy(edited, chunk.buffer)
+            chunk.edited = edited
 
-    def _tier_for_copy(self, chunk: Chunk) -> Tier | None:
-        """A plan that spills leaves the host full."""
-        tiers = [Tier.HOST, Tier.DISK] if self._tiers.staging_bytes else [Tier.HOST]
-        return next((tier for tier in tiers if self._tiers.ledger(tier).fits(chunk.nbytes)), None)
+    def _keep_for_undo(self, chunk: Chunk) -> None:
+        """An EMA is swapped in, saved, and swapped out. The masters must survive that."""
+        if not chunk.shard.keep_for_undo():
+            warnings.warn(
+                "Weights were edited in place, and host_memory has no room for a copy of their "
+                "masters. If the edit is undone, they keep only their half-precision values.",
+                stacklevel=2,
+            )
 
-    def merge(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+    def merge(self, chunks: Sequence[Chunk], *, undoable: bool) -> list[Chunk]:
         """In a barrier, store all ranks' edits. Return the chunks that changed."""
         mine = [0 if c.edited is None else int(_fingerprint(read(c.edited))) | 1 for c in chunks]
         if not chunks or (self._mesh.size == 1 and not any(mine)):
@@ -129,6 +163,8 @@ class EditTracker:
             self._tiers.device.synchronize()
         for chunk, row in merged:
             with self._temporaries(chunk):
+                if undoable:
+                    self._keep_for_undo(chunk)
                 self._merge(chunk, row)
         return [chunk for chunk, _ in merged]
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from overbrim.engine.params import registry
-from overbrim.engine.params.saved_weights import saving_weights
+from overbrim.engine.params.saved_weights import keep_saved_views, saving_weights
 from overbrim.platform.torch_private import internals
 
 _FIELDS = (
@@ -42,6 +42,8 @@ def accessors(names: Iterable[str]) -> set[Any]:
 NEEDS_NO_VALUES = accessors(f"{_FIELDS} {_METHODS}".split())
 NEEDS_NO_VALUES |= {torch.numel, torch.is_floating_point, torch.is_complex}
 _KEEPS_STATISTICS = {F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm}
+SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_REBINDS = {SET_DATA, *accessors(["set_"])}
 _TAKES_POINTER = accessors(["data_ptr", "__cuda_array_interface__"])
 
 
@@ -70,6 +72,15 @@ class FetchOnUse(nn.Parameter):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(copy.copy(self))
+
+
+def _fetching(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _touch(method, args, kwargs)
+
+
+# torch calls no ``__torch_function__`` for these.
+for _name in ("set_", "as_subclass", *(n for n in dir(Tensor) if n.startswith("to_sparse"))):
+    setattr(FetchOnUse, _name, _fetching(getattr(Tensor, _name)))
 
 
 @functools.cache
@@ -122,6 +133,8 @@ def _touch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
             param_fetcher.pin(slot.chunk)
             pinned.append((param_fetcher, slot))
             disable_fetch_on_use(slot.param)
+            if func in _REBINDS and slot.param is args[0]:
+                keep_saved_views(slot)
             if writes_unseen:
                 param_fetcher.expose(slot.chunk)
         with saving_weights(any(not slot.chunk.resident for _, slot in uses)):

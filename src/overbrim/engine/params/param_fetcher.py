@@ -18,7 +18,7 @@ from overbrim.chunks.chunk import Chunk, Presence, Slot, placeholder
 from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.agreement import ChunkOp, OpKind
 from overbrim.distributed.communicator import CommRequest, Communicator
-from overbrim.engine.params import registry
+from overbrim.engine.params import adoption, registry
 from overbrim.engine.params.call_stack import CallStack
 from overbrim.engine.params.edit_tracker import EditTracker
 from overbrim.engine.params.fetch_on_use import disable_fetch_on_use, enable_fetch_on_use
@@ -64,6 +64,7 @@ class ParamFetcher:
         self._outdated: dict[Chunk, None] = {}  # resident chunks that await their update
         # Streamed ones that await it in a buffer, which compute has not used since the event.
         self._awaiting_update: dict[Chunk, Event] = {}
+        self._viewed: dict[Chunk, None] = {}  # outdated ones that the program has a view of
         self._pins: Counter[Chunk] = Counter()
         self._plain_pins: Counter[Chunk] = Counter()
         # A raw pointer keeps nothing alive, and its kernel may not have been launched yet.
@@ -77,6 +78,7 @@ class ParamFetcher:
             for slot in chunk.slots:
                 registry.by_param[id(slot.param)] = slot
                 registry.fetchers[slot] = weakref.ref(self)
+                slot.refuse_swaps()
             self._set_class(chunk)
             self.track_edits(chunk)
 
@@ -259,8 +261,12 @@ class ParamFetcher:
         soon = {index: place for place, index in enumerate(self._order.upcoming())}
         soon |= {chunk.index: -1 for chunk in self._looked_up}
         for chunk in sorted(self._window, key=lambda c: -soon.get(c.index, math.inf)):
+            if chunk.adopted and self._pins[chunk] <= 0:
+                self.collect_edits([chunk], evicting=True)
             if chunk not in kept and self._is_idle(chunk) and not chunk.in_a_graph():
                 self.collect_edits([chunk], evicting=True)
+                if not self._is_idle(chunk):  # It has just adopted a tensor.
+                    continue
                 self._outdate(chunk)
                 self._release(chunk)
                 return True
@@ -273,12 +279,13 @@ class ParamFetcher:
         self._awaiting_update.pop(chunk, None)
         if chunk.presence is Presence.ARRIVING:
             self._await(chunk)
-        if chunk.presence is Presence.PRESENT:
-            chunk.unbind(self._placeholders[chunk.dtype])
+        bound = chunk.presence is Presence.PRESENT
         if chunk.presence is not Presence.STALE:
             chunk.move_to(Presence.STALE)
         self._edits.forget(chunk)
         self._set_class(chunk)
+        if bound:  # Last, so that wherever this stops, no placeholder is taken for an edit.
+            chunk.unbind(self._placeholders[chunk.dtype])
 
     def _release(self, chunk: Chunk) -> None:
         buffer = chunk.buffer
@@ -291,55 +298,72 @@ class ParamFetcher:
 
     # --- Changes of the weights ---
 
-    def collect_edits(self, chunks: Iterable[Chunk], *, evicting: bool = False) -> None:
+    def collect_edits(
+        self, chunks: Iterable[Chunk], *, evicting: bool = False, undoable: bool = True
+    ) -> None:
+        """``undoable``: no step follows at once, so the program may yet put old values back."""
         present = [chunk for chunk in chunks if chunk.presence is Presence.PRESENT]
         for chunk in present:
             if rebound := [slot for slot in chunk.slots if not chunk.is_bound(slot)]:
                 self._rebind(chunk, rebound)
-        self._edits.collect(present, evicting=evicting)
+            if chunk.adopted:
+                adoption.store(chunk)
+                self._edits.suspect(chunk)
+        self._edits.collect(present, evicting=evicting, undoable=undoable)
+
+    def collect_edits_of(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            chunk = slot.chunk
+            if chunk.presence is not Presence.PRESENT:
+                continue
+            if slot in chunk.adopted or not (
+                chunk.is_bound(slot) and self._edits.is_unedited(slot)
+            ):
+                self.collect_edits([chunk])
+                self._edits.track_slots(chunk)
 
     def _rebind(self, chunk: Chunk, rebound: list[Slot]) -> None:
-        """Copy in the values that ``p.data = x`` gave, and point ``p`` at the chunk again."""
-        buffer = chunk.buffer
-        assert buffer is not None
         for slot in rebound:
-            now = slot.param.shape, slot.param.dtype, slot.param.device
-            if now != (slot.shape, chunk.dtype, buffer.device):
-                raise Unsupported(
-                    f"{slot.name} was given data of another shape, dtype or device after prepare: "
-                    f"{now}. Do that before prepare, or put its earlier data back."
-                )
-        values = [slot.param.clone() for slot in rebound]
+            slot.check_unchanged()
+        adoption.adopt(chunk, rebound)
         if any(map(chunk.is_aliased, rebound)):  # The old values are someone's backup.
-            held_once, buffer = chunk.held_once, buffer.clone()
+            assert chunk.buffer is not None
+            held_once, buffer = chunk.held_once, chunk.buffer.clone()
+            for slot in (slot for slot in chunk.slots if slot not in rebound):
+                if slot not in chunk.adopted and chunk.is_aliased(slot):
+                    chunk.adopted[slot] = slot.param.data  # Its views must go on following it.
+            for slot, values in chunk.adopted.items():
+                slot.within(buffer).copy_(values)
             if held_once:
                 chunk.shard.weights = buffer
             self._attach(chunk, buffer)
-        for slot, value in zip(rebound, values, strict=True):
-            slot.within(buffer).copy_(value)
-        chunk.bind()
-        self._edits.suspect(chunk)
+            chunk.bind()
 
     def invalidate(self, chunks: Iterable[Chunk]) -> None:
         """In a barrier: the stored weights of these chunks are changing."""
         for chunk in sorted(chunks, key=lambda chunk: chunk.index):
             if chunk.held_once:
+                if chunk.adopted:
+                    chunk.bind()
                 self._edits.track(chunk)
-            elif chunk.presence is not Presence.ABSENT:
+            elif chunk.presence is not Presence.ABSENT and chunk not in self._outdated:
                 self._outdate(chunk)
+                if chunk.has_aliases():
+                    self._viewed[chunk] = None
                 if chunk.resident:
                     self._outdated[chunk] = None
                 elif self._is_idle(chunk):
                     self._release(chunk)
 
-    def refresh(self) -> None:
+    def refresh(self, *, prefetch: bool) -> None:
         """After a barrier. A view that the user holds cannot fetch on use, so fetch for it now."""
-        stale = [*self._outdated, *(c for c in self._window if c.presence is Presence.STALE)]
-        viewed = [chunk for chunk in stale if chunk.has_aliases()]
-        self._refresh_updated()
-        for chunk in viewed:
+        if prefetch:
+            self._refresh_updated()
+        while self._viewed:
+            chunk = next(iter(self._viewed))
             self.acquire(chunk)
             self._edits.expose(chunk)
+            del self._viewed[chunk]
 
     def end_step(self) -> None:
         self._order.step()

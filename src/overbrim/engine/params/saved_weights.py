@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,27 +14,44 @@ from overbrim.chunks.chunk import Presence, Slot
 from overbrim.engine.params import registry
 from overbrim.platform.torch_private import internals
 
+_saved_views = weakref.WeakSet["_SavedWeight"]()
+
+
+def keep_saved_views(slot: Slot) -> None:
+    """The weight is about to get other memory. As in plain PyTorch, saved views keep the old."""
+    for saved in [saved for saved in _saved_views if saved.slot is slot]:
+        saved.keep()
+
 
 class _SavedWeight:
     def __init__(self, slot: Slot, view: Tensor) -> None:
-        self._slot, self._param_fetcher = slot, registry.fetcher_of(slot)
+        self.slot, self._param_fetcher = slot, registry.fetcher_of(slot)
         self._version = internals.version(slot.param)
-        self._dtype = view.dtype
-        absent = slot.chunk.presence is not Presence.PRESENT
-        self._geometry = (
-            (0, slot.shape) if absent else (view.storage_offset(), view.shape, view.stride())
-        )
+        self._dtype, self._is_itself = view.dtype, view is slot.param
+        self._kept: Tensor | None = None
+        if not self._is_itself:
+            _saved_views.add(self)
+            self._geometry = view.storage_offset(), view.shape, view.stride()
+
+    def keep(self) -> None:
+        with internals.plain_torch():
+            self._kept = self._view()
+        _saved_views.discard(self)
 
     def restore(self) -> Tensor:
-        chunk = self._slot.chunk
         with internals.plain_torch():
-            internals.check_version(self._slot.name, self._slot.param, self._version)
+            internals.check_version(self.slot.name, self.slot.param, self._version)
             self._param_fetcher.forget_pointers()
-            self._param_fetcher.acquire(chunk)
-            storage = chunk.storages[self._slot]
-            return torch.empty(0, dtype=self._dtype, device=storage.device).set_(
-                storage, *self._geometry
-            )
+            return self._view() if self._kept is None else self._kept
+
+    def _view(self) -> Tensor:
+        slot = self.slot
+        self._param_fetcher.acquire(slot.chunk)
+        if self._is_itself:  # It may have been given other memory since.
+            return slot.param.detach()
+        storage = slot.chunk.storages[slot]
+        empty = torch.empty(0, dtype=self._dtype, device=storage.device)
+        return empty.set_(storage, *self._geometry)
 
 
 def _streamed_slot(tensor: Tensor) -> Slot | None:

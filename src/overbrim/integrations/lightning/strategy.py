@@ -29,6 +29,7 @@ from overbrim.integrations.frameworks import (
 from overbrim.integrations.lightning import checkpoints
 from overbrim.integrations.lightning.parallel_strategy import RankStrategy
 from overbrim.integrations.lightning.precision import EnginePrecision
+from overbrim.integrations.lightning.requeue import DeferredRequeue
 from overbrim.lazy import lazy_init
 
 _REFUSED_CALLBACKS = {
@@ -156,6 +157,21 @@ class OverbrimStrategy(RankStrategy):
         model = self.lightning_module
         with forward_without_call(model, args, kwargs):
             return super().training_step(*args, **kwargs)
+
+    def on_train_start(self) -> None:
+        self._requeue = DeferredRequeue(self)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._requeue.run_if_received(self)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        # Validation may outlast SLURM's warning. Several ranks may have unequal numbers of batches.
+        if self.world_size == 1 and hasattr(self, "_requeue"):
+            self._requeue.run_if_received(self)
+        return super().validation_step(*args, **kwargs)
+
+    def on_train_end(self) -> None:
+        self._requeue.close(self)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:
         return engine_of(self.lightning_module, "").no_sync()

@@ -43,6 +43,17 @@ def is_accumulator(node: Node) -> bool:
     return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
+def is_saved(leaf: Tensor) -> bool:
+    """Does anything in C++ refer to this tensor, beside its own gradient accumulator?"""
+    users = leaf._use_count  # type: ignore[attr-defined]
+    with torch._C.DisableTorchFunction():
+        if users() == 1 or not leaf.requires_grad:
+            return users() > 1
+        with torch.inference_mode(False):
+            accumulator = get_gradient_edge(leaf)  # Made if there is none, so that it counts once.
+        return accumulator is not None and users() > 2
+
+
 def is_custom_function(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 

@@ -16,6 +16,8 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
+from overbrim.platform import signals
+
 __all__ = ["register_optimizer_step_pre_hook"]
 
 RunningNorm = _NormBase
@@ -34,13 +36,13 @@ foreach_mul_, foreach_div_ = torch._foreach_mul_, torch._foreach_div_
 
 @contextmanager
 def plain_torch(*, dispatch_subclasses: bool = False) -> Iterator[None]:
-    """Shield our own tensor work from the caller's modes, subclasses and autograd.
+    """Shield our own tensor work from the caller's modes, subclasses, autograd and signals.
 
     ``dispatch_subclasses`` is for lazy tensors and DTensors, which work only through their
     ``__torch_dispatch__``. It leaves that and ``torch.func`` transforms on, and turns autocast off.
     """
     # It runs for each chunk and gradient, and torch's Python wrappers would double its cost.
-    with torch._C.DisableTorchFunction(), torch._C._InferenceMode(False):
+    with signals.deferred, torch._C.DisableTorchFunction(), torch._C._InferenceMode(False):
         torch._C._set_grad_enabled(False)  # Leaving the inference guard restores it.
         if dispatch_subclasses:
             with _disable_current_modes(), torch._C._DisableAutocast():
@@ -65,8 +67,16 @@ def storage_users(storage: UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def tensor_users(tensor: Tensor) -> int:
-    return tensor._use_count()  # type: ignore[attr-defined]
+def has_views(tensor: Tensor) -> bool:
+    """Does anything but this tensor's Python object use its memory?"""
+    return tensor._use_count() > 1 or storage_users(tensor.untyped_storage()) > 1  # type: ignore[attr-defined]
+
+
+def version_probe(tensor: Tensor) -> Tensor:
+    """Return an empty tensor that shares this one's version counter, and none of its memory."""
+    probe = tensor.detach()
+    probe.data = tensor.new_empty(0)
+    return probe
 
 
 def set_allocator_option(option: str) -> None:
@@ -139,6 +149,12 @@ def add_shared_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     module._forward_pre_hooks_with_kwargs[-1] = True
 
 
+def add_shared_last_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """The forward hook that goes with ``add_shared_pre_hook``. It runs after an error too."""
+    module._forward_hooks[-1] = hook
+    module._forward_hooks_always_called[-1] = True
+
+
 def add_first_pre_hook(
     module: nn.Module, hook: Callable[..., Any], *, with_kwargs: bool = False
 ) -> RemovableHandle:
@@ -195,6 +211,8 @@ def default_store() -> dist.Store:
 def nccl_backend(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
+    # Streams of one priority share hardware queues, and ours must not queue behind the program's.
+    options.is_high_priority_stream = True
     return dist.ProcessGroupNCCL(store, rank, size, options)
 
 

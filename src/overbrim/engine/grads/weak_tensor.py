@@ -1,0 +1,28 @@
+"""Find out whether the program still has a way to a tensor's memory."""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from overbrim.platform.torch_private import internals
+
+
+class WeakTensor:
+    """Unlike a weak reference, it lasts as long as any view of the tensor does."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._dtype, self._storage = weakref.ref(tensor), tensor.dtype, None
+        if internals.storage_id_of(tensor) is not None:
+            self._storage = weakref.ref(tensor.untyped_storage())
+            self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def __call__(self) -> Tensor | None:
+        if (tensor := self._tensor()) is not None or self._storage is None:
+            return tensor
+        if (storage := self._storage()) is None:
+            return None
+        empty = torch.empty(0, dtype=self._dtype, device=storage.device)
+        return empty.set_(storage, *self._geometry)

@@ -1,0 +1,177 @@
+"""What writes to or aliases a weight, a gradient or optimizer state is carried out, or raises."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import overbrim
+from tests.engine.programs import VIEWS, WRITERS, check_program
+from tests.engine.test_loop import WIDTH, Pair
+from tests.support.training import PLANS, STREAMED, adamw, on_ranks, prepare
+from tests.support.training_cases import device
+
+pytestmark = pytest.mark.any_device
+TWO_PLANS = [PLANS["device-resident"], STREAMED]
+
+
+def check_programs(seeds):
+    outcomes = Counter(map(check_program, seeds))
+    assert outcomes["matched"] > 2 * outcomes["refused"]
+
+
+@pytest.mark.parametrize(("count", "seeds"), [(1, range(280)), (2, range(280, 301))])
+def test_random_programs_match_plain_pytorch_or_raise(ranks, count, seeds):
+    assert {"set_", "t_", "__imul__"} <= dict(WRITERS).keys() and "view" in dict(VIEWS)
+    on_ranks(ranks, count, check_programs, seeds)
+
+
+def check_gradient_buffer(options):
+    pair, flats = Pair(options), {}
+
+    def assign(model, optimizer):
+        sizes = [param.numel() for param in model.parameters()]
+        flats[model] = torch.zeros(sum(sizes), device=device())
+        for param, part in zip(model.parameters(), flats[model].split(sizes), strict=True):
+            param.grad = part.view_as(param)
+
+    pair.both(assign)
+    for _ in range(3):
+        pair.backward()
+        pair.backward()
+        pair.both(lambda model, optimizer: flats[model].mul_(0.5))
+        pair.both(lambda model, optimizer: (optimizer.step(), flats[model].zero_()))
+    pair.both(lambda model, optimizer: model.state_dict())
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_a_flat_buffer_as_the_gradients_is_added_to_and_read(ranks, count, options):
+    on_ranks(ranks, count, check_gradient_buffer, options)
+
+
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_assignment_to_a_parametrized_weight(options):
+    def build():
+        inner = nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH), inner)
+
+    pair = Pair(options, build=build)
+    for _ in range(2):
+        pair.both(lambda model, _: setattr(model[1], "weight", torch.eye(WIDTH, device=device())))
+        pair.backward()
+        pair.backward()
+        pair.step()
+
+
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_a_graph_keeps_the_weights_that_data_replaced(options):
+    def perturbed_backward(model, optimizer):
+        clean = [param.data.clone() for param in model.parameters()]
+        for param in model.parameters():
+            param.data.add_(0.1)
+        loss = model(pair.batch(0)).square().mean()
+        for param, values in zip(model.parameters(), clean, strict=True):
+            param.data = values
+        loss.backward()
+
+    pair = Pair(options)
+    pair.both(perturbed_backward)
+    pair.step()
+
+
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_a_resized_weight_is_refused(options):
+    weight = (pair := Pair(options)).ours[2].weight
+    weight.data = weight.new_ones(WIDTH + 1, WIDTH)
+    for use in (lambda: weight.sum().backward(), pair.optimizer.step):
+        with pytest.raises(overbrim.Unsupported, match="another shape"):
+            use()
+
+
+def test_an_edit_of_the_state_dict_warns():
+    pair = Pair(STREAMED)
+    next(iter(pair.ours.state_dict().values())).mul_(2)
+    with pytest.warns(UserWarning, match="it is a copy"):
+        pair.backward()
+
+
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_a_huge_finite_gradient_is_stepped(options):
+    pair = Pair(options)
+    pair.both(lambda model, _: (model(pair.batch(0)).square().mean() * 1e25).backward())
+    pair.both(lambda model, _: [p.grad.mul_(1e-25).norm() for p in model.parameters()])
+    pair.step()
+
+
+def check_ema_swap(options):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4)))
+    _, optimizer = prepare(model, adamw(model), chunk_size=600, **options)
+    optimizer.backward(model(torch.ones(2, 16)).float().square().mean() / 1024)
+    optimizer.step()
+    before, stored = model.state_dict(), [param.detach().clone() for param in model.parameters()]
+    for param, values in zip(model.parameters(), stored, strict=True):
+        param.data.copy_(values * 0.5)
+    assert torch.equal(model.state_dict()["0.weight"], stored[0].float().cpu() * 0.5)
+    for param, values in zip(model.parameters(), stored, strict=True):
+        param.data.copy_(values)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("plan", ["host-resident", "host-streamed", "device-streamed"])
+def test_masters_survive_an_ema_that_is_swapped_in_and_saved(ranks, count, precision, plan):
+    on_ranks(ranks, count, check_ema_swap, PLANS[plan] | {"precision": precision})
+
+
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_an_averaged_model_follows_bf16_weights(options):
+    model = nn.Linear(8, 8)
+    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.75))
+    _, optimizer = prepare(model, adamw(model), precision="bf16", **options)
+    weights = []
+    for _ in range(2):
+        model(torch.ones(4, 8)).float().sum().backward()
+        optimizer.step()
+        ema.update_parameters(model)
+        weights.append(model.weight.detach().float().cpu())
+    torch.testing.assert_close(ema.module.weight, 0.75 * weights[0] + 0.25 * weights[1])
+
+
+def check_state_mapping(options, folder):
+    def halve(model, optimizer):
+        for state in optimizer.state.values():
+            state["exp_avg"].mul_(0.5)
+
+    def move(model, optimizer):
+        optimizer.state = {p: dict(state) for p, state in optimizer.state.items()}
+
+    pair, kept = Pair(options, adamw), {}
+    for act in (
+        lambda model, optimizer: (len(optimizer.state), bool(optimizer.state)),
+        lambda model, optimizer: kept.setdefault(model, optimizer.state[model[2].weight]),
+        lambda model, optimizer: get_optimizer_state_dict(model, optimizer)["state"],
+        halve,
+        lambda model, optimizer: kept[model],
+        lambda model, optimizer: optimizer.state.pop(model[2].bias),
+        move,
+    ):
+        pair.both(act)
+        pair.backward()
+        pair.step()
+    pair.both(halve)
+    overbrim.save(folder, pair.ours, pair.optimizer)
+    pair.optimizer.state.clear()
+    overbrim.load(folder, pair.ours, pair.optimizer)
+    pair.both(lambda model, optimizer: optimizer.state_dict()["state"])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_optimizer_state_is_a_true_mapping(ranks, count, options, tmp_path):
+    on_ranks(ranks, count, check_state_mapping, options, tmp_path)
