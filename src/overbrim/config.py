@@ -74,6 +74,7 @@ class Config:
         gradients: The precision in which micro-batches' gradients are summed. ``auto`` uses the
             working one for 16 at a time, and adds those sums in fp32.
         activations: What becomes of the repeated blocks' activations until backward.
+        quantize: How the frozen matrices in the repeated blocks are stored and moved. It is lossy.
         chunk_size: The size of a chunk. By default, the one with least padding.
         ignore: Parameters, or their names, that stay whole on their rank and are still stepped.
         mesh: The ranks that train the model: one dimension shards, two are replicate x shard.
@@ -96,6 +97,7 @@ class Config:
     moments: Literal["fp32", "int8"] = "fp32"
     gradients: Literal["auto", "fp32", "working"] = "auto"
     activations: Literal["auto", "keep", "recompute", "offload"] = "auto"
+    quantize: Literal["nf4", "int8", "fp8"] | None = None
     chunk_size: int | str | None = None
     ignore: Iterable[Tensor | str] = ()
     mesh: DeviceMesh | None = None
@@ -108,6 +110,10 @@ class Config:
                     f"{field}={getattr(self, field)!r} is unknown. "
                     f"Choose one of: {', '.join(choices)}."
                 )
+        if self.quantize not in (None, "nf4", "int8", "fp8"):
+            raise InvalidInput(
+                f"quantize={self.quantize!r} is unknown. Choose one of: nf4, int8, fp8."
+            )
         for field in ("device_memory", "host_memory", "disk_space", "chunk_size"):
             self._bytes(field)
         if not 0 < self._timeout_seconds() < math.inf:

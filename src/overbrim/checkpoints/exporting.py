@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
-from overbrim.checkpoints import background, huggingface
+from overbrim.checkpoints import background, huggingface, merging
 from overbrim.checkpoints.arguments import PathLike, as_folder, unwrap
 from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.conversion import meta_tensors
@@ -34,7 +34,9 @@ _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def export(path: PathLike, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+def export(
+    path: PathLike, model: nn.Module, dtype: torch.dtype | None = None, *, merge: bool = False
+) -> None:
     """Write the master weights as safetensors that load without Overbrim. Call it on every rank.
 
     A Transformers model gets its configs too, and a PEFT model gives only its adapters. Rank 0
@@ -45,10 +47,12 @@ def export(path: PathLike, model: nn.Module, dtype: torch.dtype | None = None) -
         model: A prepared model.
         dtype: float32, bfloat16, float16 or float64, for the floating-point tensors. By default
             each has the dtype that it had before ``prepare``.
+        merge: For a PEFT model, write the whole Transformers model with its active adapters
+            merged in, a tensor at a time. Quantized weights count with their working values.
 
     Raises:
         InvalidInput: The model is not prepared, ``path`` is not a folder, ``dtype`` is none of
-            those, or the ranks' arguments differ.
+            those, there is nothing to merge, or the ranks' arguments differ.
         Unsupported: A tensor has a dtype or a layout that safetensors lacks.
         CheckpointError: Rank 0 cannot write, or an earlier background save failed unnoticed.
         RankFailure: Another rank died, or did not make the call.
@@ -57,11 +61,16 @@ def export(path: PathLike, model: nn.Module, dtype: torch.dtype | None = None) -
 
         overbrim.export("out", model, torch.bfloat16)
     """
-    export_with(path, model, dtype, {})
+    export_with(path, model, dtype, {}, merge=merge)
 
 
 def export_with(
-    path: PathLike, model: nn.Module, dtype: torch.dtype | None, extra: Mapping[str, Tensor]
+    path: PathLike,
+    model: nn.Module,
+    dtype: torch.dtype | None,
+    extra: Mapping[str, Tensor],
+    *,
+    merge: bool = False,
 ) -> None:
     """``export``, with more tensors for a Transformers model's files. They may be lazy."""
     engine = engine_of(model, "export")
@@ -72,14 +81,14 @@ def export_with(
             folder = as_folder(path, "export")
             if dtype is not None and dtype not in _DTYPES:
                 raise InvalidInput(f"dtype is {dtype!r}. Give None or one of {_DTYPES}.")
-            operation = _ExportOperation(unwrap(model), engine, gatherer, dtype)
+            operation = _ExportOperation(unwrap(model), engine, gatherer, dtype, merge)
             background.wait_for_saves()
             if engine.rank == 0:
                 staging = Staging(folder)
                 cleanup.callback(staging.close)
                 operation.plan(staging, extra)
         with engine.at_rest("export"):
-            deferred.require_same(exchange, path=str(folder), dtype=dtype)
+            deferred.require_same(exchange, path=str(folder), dtype=dtype, merge=merge)
             if staging is None:
                 gatherer.serve()
             else:
@@ -143,7 +152,12 @@ class _ExportOperation:
     """Made on every rank, since PEFT calls ``state_dict``. Its methods run on rank 0."""
 
     def __init__(
-        self, model: nn.Module, engine: Engine, gatherer: Gatherer, dtype: torch.dtype | None
+        self,
+        model: nn.Module,
+        engine: Engine,
+        gatherer: Gatherer,
+        dtype: torch.dtype | None,
+        merge: bool,
     ) -> None:
         self.model, self._engine, self._gatherer, self._dtype = model, engine, gatherer, dtype
         state = self._state = model.state_dict(keep_vars=True)
@@ -155,7 +169,12 @@ class _ExportOperation:
             )
         self._entries = [self._entry(k, v) for k, v in state.items() if isinstance(v, Tensor)]
         self.adapter_state: dict[str, Tensor] | None = None
-        if huggingface.has_adapters(model):
+        if merge:
+            merging.check_mergeable(model)
+            self.model = merging.merged(model, {entry.key: entry for entry in self._entries})
+            self._state = self.model.state_dict(keep_vars=True)
+            self._entries = _lazy_entries(self._state)
+        elif huggingface.has_adapters(model):
             self.adapter_state = meta_tensors(self._entries)
             self._entries = huggingface.adapter_entries(model, self._entries)
 

@@ -111,6 +111,7 @@ class _LoadOperation:
             if name in masters and isinstance(owner, Slot):
                 masters[name] = self._first["parameters"][name]
         self._masters = masters
+        self._matcher.check_quantized(self._first.get("quantized", {}), masters)
         self._matcher.check_model(masters, self.own["state"])
         if named.optimizers:
             self._matcher.check_optimizers(self.own["optimizers"])
@@ -175,7 +176,7 @@ class _LoadOperation:
     def restore(self) -> None:
         engine, reader = self._engine, self._reader
         try:
-            for name, owner in self._named.parameters.items():
+            for name, owner in self._named.saved.items():
                 stored = StoredTensor.decode(self._masters[name])
                 assert stored is not None
                 restoring.restore_master(owner, reader, stored)

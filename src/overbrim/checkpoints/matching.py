@@ -17,6 +17,8 @@ from overbrim.platform.torch_private import internals
 _NAMES_SHOWN = 3
 _FIXES = {
     "model": "Build the model as it was when it was saved.",
+    "base": "It holds no quantized weights, so load it over the ones that it was trained on.",
+    "format": "Set Config.quantize as it was when it was saved.",
     "optimizer": "Build the optimizer as it was when it was saved, or leave it out to load the "
     "model alone.",
 }
@@ -31,11 +33,20 @@ class Matcher:
             f"The checkpoint {self._folder} was made for another {what}: {problem}. {_FIXES[what]}"
         )
 
+    def check_quantized(self, saved: Mapping[str, Any], dense: Collection[str]) -> None:
+        for name in (name for name in self._named.parameters if name in saved or name in dense):
+            then, now = saved.get(name, {}), self._named.quantized.get(name, {})
+            before, after = (each.get("kind", "unquantized") for each in (then, now))
+            if before != after:
+                self._refuse("format", f"{name} was {before}, but is {after}")
+            if then != now:
+                self._refuse("base", f"{name} had other values")
+
     def check_model(self, parameters: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         named = self._named
-        self._same_names("model", "the model", named.parameters, parameters)
+        self._same_names("model", "the model", named.saved, parameters)
         self._same_names("model", "the model", named.state, state)
-        for name, owner in named.parameters.items():
+        for name, owner in named.saved.items():
             self._same_tensor(name, owner.param, parameters[name])
         for name, buffer in named.model.named_buffers(remove_duplicate=False):
             module = named.model.get_submodule(name.rpartition(".")[0])

@@ -31,6 +31,13 @@ class NamedState:
         # Ignored parameters may lie outside the model.
         self.names |= {key: owner.name for key, owner in owners.items() if key not in self.names}
         self.parameters = {name: owners[key] for key, name in self.names.items()}
+        # These never change, so a checkpoint holds only what tells them from others.
+        self.quantized = {
+            name: {"kind": owner.chunk.format.codec.kind, "digest": owner.digest}
+            for name, owner in self.parameters.items()
+            if isinstance(owner, Slot) and owner.chunk.format.codec is not None
+        }
+        self.saved = {k: owner for k, owner in self.parameters.items() if k not in self.quantized}
         # Buffers and extra state. It stays the dict that torch made, with its module versions.
         self.state = self.model.state_dict(keep_vars=True)
         for key in [key for key, value in self.state.items() if id(value) in owners]:

@@ -55,8 +55,10 @@ class RankMetadata:
         """The engine is at rest, and stays so until the tensors are written or copied."""
         parameters = self._named.parameters
         self.fields["parameters"] = {
-            name: self._master(owner, f"model.{name}") for name, owner in parameters.items()
+            name: self._master(owner, f"model.{name}") for name, owner in self._named.saved.items()
         }
+        if self._named.quantized:
+            self.fields["quantized"] = self._named.quantized
         self.fields["ignored"] = [
             name
             for name, owner in parameters.items()

@@ -49,7 +49,8 @@ def save(
     """Write all that resuming needs to a folder, atomically. Call it on every rank.
 
     That is the master weights, buffers, optimizer state and settings, the loss scale and the
-    random generators. Gradients are not saved, so call it between steps.
+    random generators. Gradients are not saved, so call it between steps. Of quantized weights it
+    keeps only a digest.
 
     Args:
         path: A folder that all ranks see. A checkpoint already there is replaced only once the

@@ -40,6 +40,7 @@ class Slot(ParamRange):
         super().__init__(offset, param.shape, chunk.group, chunk.shard_numel)
         self.name, self.param, self.chunk = name, param, chunk
         self.original_dtype = param.dtype
+        self.digest = 0  # of its records on all ranks, if it is quantized
         # ``torch.utils.swap_tensors`` would go unseen, and it refuses a tensor that has one.
         self._weak_reference: object = None
 
@@ -52,6 +53,12 @@ class Slot(ParamRange):
                 "put its earlier data back."
             )
 
+    def record_range(self) -> ParamRange:
+        """Return where a quantized parameter's records lie, in words of the stored array."""
+        chunk, words = self.chunk, self.chunk.format.stored_numel
+        shape = torch.Size([words(self.numel)])
+        return ParamRange(words(self.offset), shape, chunk.group, words(chunk.shard_numel))
+
     def refuse_swaps(self) -> None:
         self._weak_reference = weakref.ref(self.param)
 
@@ -62,6 +69,7 @@ class Chunk:
     ``shard`` is this rank's stored part, and ``buffer`` the whole working weights on the device.
     Only the thread that runs the model changes a chunk; the coordinator reads its sizes and its
     shard. Between calls, the parameters point into ``buffer`` if and only if it is ``PRESENT``.
+    A quantized chunk is never ``resident``, even if its records stay on the device.
     """
 
     shard: Shard[Slot]
@@ -70,9 +78,11 @@ class Chunk:
         self, index: int, numel: int, format: StorageFormat, group: Group, *, resident: bool
     ) -> None:
         self.index, self.numel, self.format, self.group = index, numel, format, group
-        self.resident = resident
+        self.quantized = format.codec is not None
+        self.resident = resident and not self.quantized
         # Of the whole working weights.
-        self.dtype, self.nbytes = format.compute_dtype, format.working_bytes(numel)
+        self.dtype, self.nbytes = format.compute_dtype, format.buffer_bytes(numel)
+        self.buffer_numel = self.nbytes // self.dtype.itemsize
         self.grad_nbytes = format.grad_bytes(numel)
         self.shard_numel = numel // group.size
         self.slots: list[Slot] = []
@@ -103,7 +113,22 @@ class Chunk:
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.shard.tier, self.resident, self.shard.working_tier is Tier.DISK)
+        whole = self.quantized and self.shard.tier is Tier.DEVICE and self.group.size == 1
+        on_disk = self.shard.working_tier is Tier.DISK
+        return Placement(self.shard.tier, self.resident or whole, on_disk)
+
+    def stored_part(self) -> Tensor:
+        """Return the part of the buffer that the shards are copied to."""
+        assert self.buffer is not None
+        if not self.quantized:
+            return self.buffer
+        behind = self.buffer[self.numel :].view(self.format.stored_dtype)
+        return behind[: self.format.stored_numel(self.numel)]
+
+    def dequantize(self) -> None:
+        """Make the working weights, once ``stored_part`` has arrived."""
+        if self.format.codec is not None and self.buffer is not None:
+            self.format.codec.dequantize(self.stored_part(), self.buffer[: self.numel])
 
     def move_to(self, presence: Presence) -> None:
         assert presence in _MOVES[self.presence], f"{self}: {self.presence} -> {presence}"

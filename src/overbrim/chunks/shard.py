@@ -12,6 +12,7 @@ from torch import Tensor
 
 from overbrim.chunks.carry import Carry
 from overbrim.chunks.param_range import ParamRange
+from overbrim.chunks.quantized import read_values
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.memory import arrays
 from overbrim.memory.arrays import Array, blocks, editing, in_memory, read, shifted, write
@@ -49,7 +50,8 @@ class Shard(Generic[_Slot]):
         self.format, self.tiers, self.trainable = format, tiers, format.trainable
         # Of the optimizer's state, and of the weights and gradient. They differ only for a disk.
         self.tier, self.working_tier = placement.tier, placement.working_tier
-        self.weights = tiers.zeros(self.working_tier, numel, format.stored_dtype, pinned=True)
+        length = format.stored_numel(numel)
+        self.weights = tiers.zeros(self.working_tier, length, format.stored_dtype, pinned=True)
         self.remainder: Array | None = None
         if format.remainder_dtype is not None:
             self.remainder = tiers.zeros(self.tier, numel, format.remainder_dtype)
@@ -159,6 +161,8 @@ class Shard(Generic[_Slot]):
     def read_master(self, part: slice) -> Tensor:
         """Return master values. They may be the stored memory itself."""
         self.wait_for_update()
+        if self.format.codec is not None:
+            return read_values(self.format.codec, self.weights, part, self.format.compute_dtype)
         if self.remainder is None:
             return self.format.to_working(read(self.weights, part))
         if self.format.has_separate_master:
@@ -171,6 +175,7 @@ class Shard(Generic[_Slot]):
         return master
 
     def write_master(self, part: slice, values: Tensor) -> None:
+        assert self.format.codec is None, "quantized weights are never written"
         self.wait_for_update()
         for block in blocks(slice(0, len(values))):
             at = shifted(block, part.start)

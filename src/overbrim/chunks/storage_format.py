@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from overbrim.kernels.quantized import Codec
 from overbrim.kernels.split import join, split
 
 # A bf16 weight is the top half of its fp32 master, so an int16 completes it. An fp16 one is not.
@@ -25,6 +26,11 @@ class StorageFormat:
     grad_dtype: torch.dtype | None  # in which gradients are reduced and kept; None if frozen
     remainder_dtype: torch.dtype | None  # of what completes the master; None if nothing has to
     carries: bool = False  # long sums of gradients go on in a second, fp32 array
+    codec: Codec | None = None  # the shards hold its records, and not the weights
+
+    @staticmethod
+    def quantized(dtype: torch.dtype, codec: Codec) -> StorageFormat:
+        return StorageFormat(torch.int32, dtype, None, None, codec=codec)
 
     @staticmethod
     def dense(dtype: torch.dtype, *, trainable: bool, gradients: str = "working") -> StorageFormat:
@@ -60,8 +66,16 @@ class StorageFormat:
     def array_count(self) -> int:
         return 1 + self.trainable + (self.remainder_dtype is not None)
 
+    def stored_numel(self, numel: int) -> int:
+        return numel if self.codec is None else self.codec.words(numel)
+
     def stored_bytes(self, numel: int) -> int:
-        return numel * self.stored_dtype.itemsize
+        return self.stored_numel(numel) * self.stored_dtype.itemsize
+
+    def buffer_bytes(self, numel: int) -> int:
+        """Return the size of a chunk on the device. Records arrive behind its working weights."""
+        arriving = 0 if self.codec is None else -(-self.stored_bytes(numel) // 64) * 64
+        return self.working_bytes(numel) + arriving
 
     def working_bytes(self, numel: int) -> int:
         return numel * self.compute_dtype.itemsize

@@ -59,7 +59,8 @@ class Transfers:
     def gather(self, index: int, request: CommRequest | None) -> Event:
         chunk = self._chunks[index]
         self._await_update(chunk)
-        whole = request.buffers[0] if request else self._scratch[: chunk.nbytes].view(chunk.dtype)
+        nbytes, dtype = chunk.format.stored_bytes(chunk.numel), chunk.format.stored_dtype
+        whole = request.buffers[0] if request else self._scratch[:nbytes].view(dtype)
 
         def work() -> None:
             self._copy(chunk.group.part(whole), chunk.shard.weights)

@@ -252,8 +252,8 @@ class Engine:
         return self.tiers.on_host
 
     def whole_weights_bytes(self) -> int:
-        """Return the size of one unsharded copy of all chunks' weights."""
-        return sum(chunk.nbytes for chunk in self.chunks)
+        """Return the size of one unsharded copy of all the weights that can be edited."""
+        return sum(chunk.nbytes for chunk in self.chunks if not chunk.quantized)
 
     def weight_bytes(self) -> tuple[int, int]:
         """Return the bytes of this rank's working weights and masters: on the device, and off."""

@@ -127,6 +127,8 @@ class Migrator:
     def _move(self, chunk: Chunk, new: Placement) -> None:
         shard, fetcher = chunk.shard, self._fetcher
         shard.move(new, spare_weights=chunk.held_once)
+        if chunk.quantized:  # Only its records move.
+            return
         if chunk.resident and not new.resident:
             fetcher.start_streaming(chunk)
         elif new.resident and not chunk.resident:

@@ -12,10 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from overbrim import lazy
 from overbrim.chunks.chunk import Slot
+from overbrim.chunks.quantized import edit_refused
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.engine.engine import Engine
 from overbrim.errors import Unsupported
+from overbrim.memory.arrays import ALL, read
 from overbrim.platform.torch_private import module_fields
 
 _HOST = torch.device("cpu")
@@ -27,11 +30,34 @@ def whole_master(slot: Slot, where: torch.device = _HOST) -> Tensor:
     return master.to(master_dtype(master.dtype))
 
 
+def _lazy_values(slot: Slot) -> Tensor:
+    """Return a quantized parameter as a lazy fp32 tensor. Collective; the engine is at rest.
+
+    peft lists the whole base model to save an adapter, and that would take seven times its size.
+    """
+    format, place, shape = slot.chunk.format, slot.record_range(), slot.shape
+    records, part = slot.chunk.shard.weights, place.piece  # They never change, so need no copy.
+    if slot.chunk.group.size > 1:
+        records, part = place.assemble(read(records, part), _HOST), ALL
+
+    def load() -> Tensor:
+        assert format.codec is not None
+        flat = format.codec.values(read(records, part), format.compute_dtype)
+        return flat[: shape.numel()].view(shape).to(_HOST, torch.float32)
+
+    return lazy.deferred(load, shape, torch.float32)
+
+
 def write_masters(engine: Engine, pieces: Mapping[Slot, Tensor]) -> None:
     """Replace this rank's pieces of some masters. The engine is at rest."""
-    for slot, piece in pieces.items():
+    dense = {slot: piece for slot, piece in pieces.items() if not slot.chunk.quantized}
+    for slot in (slot for slot in pieces if slot not in dense):
+        stored = slot.chunk.shard.read_master(slot.piece)
+        if not all(engine.exchange_objects(torch.equal(stored, pieces[slot].to(stored)))):
+            raise edit_refused(slot.name)
+    for slot, piece in dense.items():
         slot.chunk.shard.write_master(slot.piece, piece)
-    engine.weights_changed(list(pieces))
+    engine.weights_changed(list(dense))
 
 
 class StateDictHooks:
@@ -87,7 +113,7 @@ class StateDictHooks:
             earlier_key, earlier = self._listed[slot]
             if (listed := earlier()) is not None and state.get(earlier_key) is listed:
                 return listed
-        tensor = whole_master(slot)
+        tensor = _lazy_values(slot) if slot.chunk.quantized else whole_master(slot)
         self._listed[slot] = key, weakref.ref(tensor)
         self._engine.state_dict_edits.given(slot.name, tensor)
         return tensor
@@ -106,7 +132,7 @@ class StateDictHooks:
                 self._engine.locals[id(param)].write_master(state[key].detach())
                 state[key] = param
         if slots := {k: s for k, s in self._own_slots(module, prefix).items() if k in given}:
-            values = {slot: state[key].detach() for key, slot in slots.items()}
+            values = {slot: lazy.compute(state[key]) for key, slot in slots.items()}
             call = f"load_state_dict (at {next(iter(values)).name})"
             with self._engine.at_rest(call, list(values)):
                 write_masters(

@@ -22,6 +22,11 @@ from overbrim.integrations.pretrained_files import (
     lazy_state_dict,
     open_weights,
 )
+from overbrim.integrations.pretrained_quantized import (
+    as_dense,
+    refuse_transposed,
+    take_quantization,
+)
 from overbrim.lazy import is_uninitialized, lazy_init
 
 _HUB_OPTIONS = (
@@ -32,7 +37,7 @@ _LOADER_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping
 _CUSTOM_GENERATE = "custom_generate/generate.py"
 _REFUSED = {
     "device_map": "prepare decides where the weights live",
-    "quantization_config": "it loads unquantized weights only",
+    "quantization_config": "give prepare a Config(quantize='nf4') in its place",
     "torch_dtype": "the option is called dtype",
 }
 
@@ -62,8 +67,8 @@ def from_pretrained(
     Raises:
         InvalidInput: The config or the weights are missing or damaged, or do not fit the class;
             or an option is unknown.
-        Unsupported: Transformers is not installed, the checkpoint is quantized or has an adapter,
-        or
+        Unsupported: Transformers is not installed; the checkpoint has an adapter, or is quantized
+            otherwise than in bitsandbytes' 4 or 8 bits or block-wise fp8; or
             ``device_map``, ``quantization_config`` or ``torch_dtype`` is given.
 
     Example::
@@ -89,6 +94,7 @@ def from_pretrained(
 
     _refuse_adapter(source, hub)
     config, arguments = _config(source, model_class, hub, options, bool(trust_remote_code))
+    quantization = take_quantization(source, config)
     cls = _remote_class(source, config, model_class, hub) if trust_remote_code else None
     cls = cls or _model_class(source, config, model_class)
     if cls.config_class is not None and cls.config_class is config.sub_configs.get("text_config"):
@@ -104,6 +110,7 @@ def from_pretrained(
     for name in getattr(type(config), "extra_files", ()):
         if (path := _fetch(source, name, hub)) is not None:
             weights |= open_weights(path)
+    weights = as_dense(source, weights, quantization)
 
     # Given another default device, the stock loader would reserve room for the whole model on it.
     device = torch.get_default_device()
@@ -123,6 +130,7 @@ def from_pretrained(
             raise
         except (RuntimeError, ValueError) as error:
             raise InvalidInput(f"Cannot load {source} as a {cls.__name__}: {error}") from error
+        refuse_transposed(source, model, quantization)
         _check_loading_info(source, model, loading_info, allow_mismatch)
         model.to(device)
     model.name_or_path = model.config.name_or_path = source
@@ -177,7 +185,7 @@ def _config(
 
     config = options.pop("config", source)
     if isinstance(config, PreTrainedConfig):
-        arguments = dict(options)
+        config, arguments = copy.deepcopy(config), dict(options)
     else:
         if os.path.isdir(config) and _fetch(config, "config.json", hub) is None:
             raise InvalidInput(
@@ -195,8 +203,6 @@ def _config(
                 f"Cannot read the config of {source}. Check the name or folder; for a model with "
                 f"code of its own that you trust, pass trust_remote_code=True. Cause: {error}"
             ) from error
-    if getattr(config, "quantization_config", None):
-        raise Unsupported(f"{source} is quantized. Use the unquantized checkpoint of this model.")
     return config, {name: value for name, value in arguments.items() if name in options}
 
 

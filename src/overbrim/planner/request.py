@@ -19,6 +19,12 @@ class ChunkCost:
     scale_bytes: int = 0  # of the state: the scales of 8-bit moments, which never go to disk
     arrays: int = 5  # that it is stored as; on disk, each is padded to whole pages
     carry_bytes: int = 0  # on the host, once a step has more than ``TERMS_IN_A_SUM`` micro-batches
+    # If it is quantized, the buffer that each use needs, even where ``weight_bytes`` are resident.
+    dequantized_bytes: int = 0
+
+    @property
+    def window_bytes(self) -> int:
+        return self.dequantized_bytes or self.weight_bytes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,8 @@ def least_plan(request: Request, resident: bool, tier: Tier) -> Plan:
     trainable, frozen = _placement(tier is _DEVICE, resident), _placement(resident, resident)
     placements = tuple(trainable if chunk.state_bytes else frozen for chunk in request.chunks)
     largest = max((c.grad_bytes for c in request.chunks), default=0)
-    window = 0 if resident else request.together_bytes
+    quantized = any(chunk.dequantized_bytes for chunk in request.chunks)
+    window = 0 if resident and not quantized else request.together_bytes
     if request.ranks == 1:
         transit, scratch = _GRADIENTS_IN_TRANSIT * largest * (tier is Tier.HOST), 0
     else:
@@ -57,7 +58,7 @@ def with_overlap(request: Request, plan: Plan, limit: int) -> Plan:
     """Widen the buffers, so that transfers can run beside compute."""
     if not request.chunks:
         return plan
-    wanted = _CHUNKS_IN_FLIGHT * median_high(chunk.weight_bytes for chunk in request.chunks)
+    wanted = _CHUNKS_IN_FLIGHT * median_high(chunk.window_bytes for chunk in request.chunks)
     buffers = bool(plan.window_bytes) + bool(plan.transit_bytes)
     extra = min(wanted, (limit - plan.device_bytes) // max(buffers, 1))
     return replace(

@@ -120,6 +120,7 @@ def step_seconds(
     inputs = offloaded_bytes(profile, modes)
 
     launches = len(loads) * _LAUNCHES_PER_CHUNK * rates.launch_seconds
+    launches += sum(c.dequantized_bytes for c in request.chunks) / rates.device_bytes_per_second
     forward = profile.forward_seconds + launches
     backward = profile.backward_seconds + launches
     backward += _GRADIENT_PASSES * gradients / rates.device_bytes_per_second

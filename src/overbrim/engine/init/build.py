@@ -16,6 +16,7 @@ from overbrim.distributed.group import CollectiveError, Group
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.init.initial_plan import InitialPlan
 from overbrim.engine.init.inspection import ParamInfo
+from overbrim.engine.init.quantizing import store_quantized
 from overbrim.engine.params import registry
 from overbrim.engine.params.fetch_on_use import enable_fetch_on_use
 from overbrim.errors import OverbrimError
@@ -85,10 +86,10 @@ def build_chunks(initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> list[Chunk]:
         chunk.shard = Shard(format, chunk.shard_numel, chunk.slots, tiers, placement)
         absent = placeholder(dtype, tiers.device.where)
         for slot in chunk.slots:
-            _store(slot, mesh, tiers.device.where)
+            (store_quantized if chunk.quantized else _store)(slot, mesh, tiers.device.where)
             _replace(slot.param, absent.expand(slot.shape))
             slot.param.requires_grad_(trainable)
-        if placement.resident:
+        if chunk.resident:
             whole = in_memory(chunk.shard.weights) if once else tiers.borrow(chunk.numel, dtype)
             chunk.attach(whole)
             chunk.move_to(Presence.STALE)

@@ -24,6 +24,7 @@ from overbrim.engine.init.alternatives import other_settings
 from overbrim.engine.init.inspection import ParamInfo
 from overbrim.engine.init.shared_budget import KEPT_SHARES, EarlierModels, Sizes
 from overbrim.errors import InvalidInput
+from overbrim.kernels.quantized import BLOCK_NUMEL
 from overbrim.memory.runtime import Runtime
 from overbrim.optim.moments import scale_nbytes
 from overbrim.optim.state_size import StateSize, state_size
@@ -143,16 +144,20 @@ def make_request(
 
     def packed(infos: Sequence[ParamInfo], config: Config) -> tuple[list[Pack], dict[str, Any]]:
         items = [
-            Item(m.param.numel(), m.format.working_bytes(1), (m.format, m.optimizer)) for m in infos
+            Item(_padded(m.param.numel(), m), m.format.working_bytes(1), (m.format, m.optimizer))
+            for m in infos
         ]
         chunk_bytes = config._bytes("chunk_size") or search_chunk_bytes(items, device_bytes)
-        packs = pack(items, chunk_bytes, shards)
+        packs = [
+            replace(each, numel=_padded(each.numel, infos[each.items[0]], shards))
+            for each in pack(items, chunk_bytes, shards)
+        ]
         costs = _costs(infos, packs, optimizers, config.moments, shards)
         together_bytes = _together_bytes(model, infos, packs, costs)
         return packs, {"chunks": costs, "together_bytes": together_bytes}
 
     packs, sizes = packed(infos, config)
-    others = other_settings(infos, optimizers, config)
+    others = other_settings(model, infos, optimizers, config)
     return packs, Request(
         **sizes,
         device_bytes=device_bytes,
@@ -165,6 +170,11 @@ def make_request(
     )
 
 
+def _padded(numel: int, info: ParamInfo, shards: int = 1) -> int:
+    """No block of quantized weights spans two parameters or two shards."""
+    return numel if info.format.codec is None else numel + -numel % (BLOCK_NUMEL * shards)
+
+
 def _report(
     model: nn.Module,
     infos: Sequence[ParamInfo],
@@ -175,13 +185,13 @@ def _report(
     folder = config._disk_folder()
     description = [
         f"{f}={getattr(config, f)!r}"
-        for f in ("state", "weights", "moments", "gradients", "chunk_size")
+        for f in ("state", "weights", "moments", "gradients", "chunk_size", "quantize")
     ]
     description += ["a disk_dir" if folder else "no disk_dir"]
     description += [f"optimizer {type(optimizer).__name__}" for optimizer in optimizers]
     description += [
         f"{m.name} {list(m.param.shape)} ({m.param.dtype} as {m.dtype}, "
-        f"{f'optimizer {m.optimizer}' if m.trainable else 'frozen'})"
+        f"{f'optimizer {m.optimizer}' if m.trainable else m.format.codec or 'frozen'})"
         for m in infos
     ]
     description += [
@@ -291,6 +301,7 @@ def _costs(
                 scale_bytes=scale_bytes,
                 arrays=arrays,
                 carry_bytes=format.carry_bytes(numel),
+                dequantized_bytes=format.buffer_bytes(numel) if format.codec else 0,
             )
         )
     return costs
@@ -307,6 +318,6 @@ def _together_bytes(
     def most(module: nn.Module, held: frozenset[int]) -> int:
         held |= {chunk_of[id(p)] for p in module.parameters(recurse=False) if id(p) in chunk_of}
         below = (most(child, held) for child in module.children())
-        return max([sum(costs[at].weight_bytes for at in held), *below])
+        return max([sum(costs[at].window_bytes for at in held), *below])
 
     return most(model, frozenset())

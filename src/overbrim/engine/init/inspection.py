@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import torch
@@ -15,6 +15,8 @@ from overbrim import lazy
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
 from overbrim.engine.init.precision import working_dtypes
+from overbrim.engine.init.prequantized import find_records
+from overbrim.engine.init.quantizing import choose_codecs, refuse_quantized_modules
 from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.engine.params import registry
 from overbrim.engine.params.fetch_on_use import FetchOnUse
@@ -54,6 +56,7 @@ def check_config(config: object) -> None:
 def inspect_model(
     model: nn.Module, optimizers: Sequence[Optimizer], config: Config, precision: torch.dtype
 ) -> list[ParamInfo]:
+    refuse_quantized_modules(model)
     named = dict(model.named_parameters())
     for name, param in named.items():
         _check_parameter(name, param)
@@ -91,7 +94,36 @@ def inspect_model(
     _check_no_overlap([m for m in infos if m.param.numel()])
     if config.moments == "int8" and optimizers:
         _check_int8(infos, optimizers, precision)
+    for info in infos:
+        if info.trainable and (found := find_records(info.param)) is not None:
+            raise Unsupported(
+                f"{info.name} is {found.codec.kind} in its checkpoint, so it cannot be trained. "
+                "Freeze it and train adapters (--lora), or use the unquantized checkpoint."
+            )
+    infos = with_codecs(model, infos, config.quantize)
+    if config.quantize and not any(info.format.codec for info in infos):
+        raise InvalidInput(
+            f"quantize={config.quantize!r} applies to frozen matrices in a model's repeated "
+            "blocks, and this one has none. Freeze them and train adapters (--lora), or leave "
+            "quantize unset."
+        )
     return infos
+
+
+def with_codecs(model: nn.Module, infos: Sequence[ParamInfo], kind: str | None) -> list[ParamInfo]:
+    """Return the parameters as ``Config.quantize`` and their checkpoint would store them."""
+    numels = Counter[torch.dtype]()
+    for info in (m for m in infos if m.dtype in (torch.float32, torch.bfloat16, torch.float16)):
+        numels[info.dtype] += info.param.numel()
+    usual = dict(numels.most_common(1))  # Any other dtype was chosen for its module.
+    frozen = {m.name: m.param for m in infos if m.dtype in usual and not (m.trainable or m.local)}
+    codecs = choose_codecs(model, frozen, kind)
+    return [
+        replace(m, format=StorageFormat.quantized(m.dtype, codecs[id(m.param)]))
+        if id(m.param) in codecs
+        else m
+        for m in infos
+    ]
 
 
 def _check_int8(

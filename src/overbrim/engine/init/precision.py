@@ -28,7 +28,7 @@ def working_dtypes(model: nn.Module, precision: torch.dtype) -> dict[int, torch.
         for param in model.parameters()
     }
     if precision != torch.float32:
-        kept = (*_declared_fp32(model, precision), *_left_in_fp32(model))
+        kept = (*declared_fp32(model, precision), *_left_in_fp32(model))
         dtypes |= {id(param): torch.float32 for param in kept if dtypes[id(param)] == precision}
     for module in model.modules():
         # These kernels take half-precision inputs, but need weights like their statistics.
@@ -37,9 +37,9 @@ def working_dtypes(model: nn.Module, precision: torch.dtype) -> dict[int, torch.
     return dtypes
 
 
-def _declared_fp32(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Parameter]:
+def declared_fp32(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Parameter]:
     """Yield what Transformers or diffusers would load in fp32, if asked for this precision."""
-    adapters = _adapter_ids(model)
+    adapters = adapter_ids(model)
     for module in model.modules():
         patterns = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
         if precision == torch.float16 or not hasattr(module, "_keep_in_fp32_modules_strict"):
@@ -53,14 +53,14 @@ def _declared_fp32(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Para
 
 def _left_in_fp32(model: nn.Module) -> list[nn.Parameter]:
     """In a model that is mostly in half precision already, fp32 is a choice."""
-    adapters = _adapter_ids(model)
+    adapters = adapter_ids(model)
     params = [p for p in model.parameters() if p.dtype in _PRECISIONS.values()]
     wide = [p for p in params if p.dtype == torch.float32 and id(p) not in adapters]
     half_numel = sum(p.numel() for p in params if p.dtype != torch.float32)
     return wide if half_numel > sum(p.numel() for p in wide) else []
 
 
-def _adapter_ids(model: nn.Module) -> set[int]:
+def adapter_ids(model: nn.Module) -> set[int]:
     """peft widens adapters so that small updates survive, which the masters see to here."""
     return {
         id(param)

@@ -9,11 +9,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.chunks.quantized import edit_refused
 from overbrim.distributed.mesh import Mesh
 from overbrim.errors import DoesNotFit
 from overbrim.kernels import kernels_for
@@ -74,6 +76,17 @@ class EditTracker:
         if chunk in self._versions:
             self._versions[chunk] = None
 
+    def has_new_version(self, chunk: Chunk) -> bool:
+        return chunk in self._versions and self._versions[chunk] != _versions(chunk)
+
+    def refuse(self, chunk: Chunk, what: object) -> NoReturn:
+        """Undo the edits of a quantized chunk, whose records are still in its buffer."""
+        chunk.dequantize()
+        chunk.bind()
+        self.track(chunk)
+        self.expose(chunk)
+        raise edit_refused(what)
+
     def is_unedited(self, slot: Slot) -> bool:
         """False also if that is unknown: collect the chunk then, and call ``track_slots``."""
         if slot.chunk not in self._versions:
@@ -96,6 +109,8 @@ class EditTracker:
             differs = before != torch.stack([_fingerprint(chunk.buffer) for chunk in fingerprinted])
             edited |= {c for c, flag in zip(fingerprinted, differs.tolist(), strict=True) if flag}
         for chunk in edited:
+            if chunk.quantized:
+                self.refuse(chunk, chunk)
             with self._temporaries(chunk):
                 self._save(chunk, evicting, undoable)
             exposed = chunk in self._fingerprints

@@ -17,6 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from overbrim.engine.params import registry
 from overbrim.engine.params.saved_weights import keep_saved_views, saving_weights
+from overbrim.errors import Unsupported
 from overbrim.platform.torch_private import internals
 
 _FIELDS = (
@@ -44,6 +45,7 @@ NEEDS_NO_VALUES |= {torch.numel, torch.is_floating_point, torch.is_complex}
 _KEEPS_STATISTICS = {F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm}
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _REBINDS = {SET_DATA, *accessors(["set_"])}
+_UNFREEZES = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _TAKES_POINTER = accessors(["data_ptr", "__cuda_array_interface__"])
 
 
@@ -56,6 +58,8 @@ class FetchOnUse(nn.Parameter):
     ) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(_touch)(func, args, kwargs or {})
+        if func in _UNFREEZES:
+            _refuse_training(*args, **(kwargs or {}))
         if func in NEEDS_NO_VALUES:
             with internals.no_subclasses():
                 return func(*args, **(kwargs or {}))
@@ -72,6 +76,14 @@ class FetchOnUse(nn.Parameter):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(copy.copy(self))
+
+
+def _refuse_training(param: Tensor, requires_grad: bool = True) -> None:
+    if requires_grad and (slot := registry.by_param.get(id(param))) and slot.chunk.quantized:
+        raise Unsupported(
+            f"{slot.name} is quantized, so it cannot be trained. Train adapters, or leave it "
+            "trainable for prepare."
+        )
 
 
 def _fetching(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -140,7 +152,7 @@ def _touch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         with saving_weights(any(not slot.chunk.resident for _, slot in uses)):
             result = func(*args, **kwargs)
         for param_fetcher, slot in uses:
-            param_fetcher.touched(slot, by_pointer=func in _TAKES_POINTER)
+            param_fetcher.touched(slot, by_pointer=func in _TAKES_POINTER, rebinds=func in _REBINDS)
         return result
     finally:
         for param_fetcher, slot in pinned:

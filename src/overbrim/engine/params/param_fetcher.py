@@ -106,7 +106,8 @@ class ParamFetcher:
         if plain:
             self._plain_pins[chunk] += 1
             self._set_class(chunk)
-            self.expose(chunk)
+            if not chunk.quantized:  # A fingerprint would make its eviction wait for the GPU.
+                self.expose(chunk)
 
     def unpin(self, chunk: Chunk, *, plain: bool = False) -> None:
         self._pins[chunk] -= 1
@@ -118,9 +119,12 @@ class ParamFetcher:
         with internals.plain_torch():
             self._edits.expose(chunk)
 
-    def touched(self, slot: Slot, *, by_pointer: bool) -> None:
+    def touched(self, slot: Slot, *, by_pointer: bool, rebinds: bool) -> None:
         """After an operation on a ``FetchOnUse``: did it hand out a way to the weight's memory?"""
         chunk = slot.chunk
+        if chunk.quantized and (rebinds or self._edits.has_new_version(chunk)):
+            with internals.plain_torch():
+                self.collect_edits([chunk])  # It refuses them.
         if not chunk.resident and (by_pointer or chunk.is_aliased(slot)):
             self.expose(chunk)
             if by_pointer and chunk not in self._pointed_at:
@@ -159,7 +163,7 @@ class ParamFetcher:
         if chunk.presence is Presence.ABSENT:
             while not self._window_has_room(chunk) and self.evict_one():
                 pass
-            self._attach(chunk, self._buffer_pool.borrow(chunk.numel, chunk.dtype, chunk))
+            self._attach(chunk, self._buffer_pool.borrow(chunk.buffer_numel, chunk.dtype, chunk))
         if chunk.presence is Presence.STALE:
             self._fetch(chunk)
         if not chunk.resident:
@@ -172,6 +176,7 @@ class ParamFetcher:
 
     def _arrive(self, chunk: Chunk) -> None:
         self._await(chunk)
+        chunk.dequantize()
         chunk.bind()
         chunk.move_to(Presence.PRESENT)
         self._edits.track(chunk)
@@ -200,15 +205,16 @@ class ParamFetcher:
         after = self._awaiting_update.pop(chunk, None) or (
             self._transfers.fence if chunk.resident else self._device.record_event()
         )
+        into = chunk.stored_part()
         request = CommRequest(
-            ChunkOp(OpKind.GATHER, chunk.index), f"the weights of {chunk}", [chunk.buffer], after
+            ChunkOp(OpKind.GATHER, chunk.index), f"the weights of {chunk}", [into], after
         )
         if chunk.edited is not None:
             request.event = self._transfers.upload(chunk.edited, chunk.buffer, [after])
         elif chunk.group.size == 1:
             with self._timeline.wait("update", chunk):
                 chunk.shard.wait_for_update()
-            request.event = self._transfers.upload(chunk.shard.weights, chunk.buffer, [after])
+            request.event = self._transfers.upload(chunk.shard.weights, into, [after])
         else:
             self._communicator.post(request)
         self._arriving[chunk] = request
@@ -237,7 +243,7 @@ class ParamFetcher:
                 if not self._make_room(chunk, upcoming[:position]):
                     return
                 # Even before its update, so that the upload need not wait for later compute.
-                self._attach(chunk, self._buffer_pool.tiers.borrow(chunk.numel, chunk.dtype))
+                self._attach(chunk, self._buffer_pool.tiers.borrow(chunk.buffer_numel, chunk.dtype))
                 self._awaiting_update[chunk] = self._device.record_event()
             if chunk in self._awaiting_update and self._can_fetch_at_once(chunk):
                 self._fetch(chunk)
@@ -323,6 +329,8 @@ class ParamFetcher:
                 self._edits.track_slots(chunk)
 
     def _rebind(self, chunk: Chunk, rebound: list[Slot]) -> None:
+        if chunk.quantized:
+            self._edits.refuse(chunk, rebound[0].name)
         for slot in rebound:
             slot.check_unchanged()
         adoption.adopt(chunk, rebound)

@@ -63,7 +63,11 @@ def check_model(model: Any) -> None:
             f"it would be loaded whole. Pass overbrim.from_pretrained({model!r})",
         )
     if getattr(model, "hf_quantizer", None) is not None:
-        _refuse("a quantized model", "load it without quantization_config")
+        _refuse(
+            "a quantized model",
+            "load it with overbrim.from_pretrained(name), without quantization_config, and set "
+            "Config(quantize='nf4')",
+        )
     if len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1:
         _refuse("a model spread by device_map", "load it with overbrim.from_pretrained")
 

@@ -1,0 +1,72 @@
+"""Find, in a lazy parameter's history, the records of a checkpoint that is already quantized."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from overbrim import lazy
+from overbrim.chunks.quantized import QuantizedLoader
+from overbrim.kernels.quantized import BLOCK_NUMEL, Codec
+from overbrim.lazy.history import Geometry, Version
+from overbrim.lazy.storage import lazy_storage_of
+
+_Read = Callable[[], Tensor]
+# A cast or a move leaves the codes as they are, and experts are joined from several matrices.
+_COPIES = {"aten._to_copy.default", "aten.clone.default"}
+_JOINS = {"aten.cat.default", "aten.stack.default"}
+
+
+class Records(NamedTuple):
+    codec: Codec
+    read: _Read | None  # None if the values were rearranged or edited after they were read
+
+
+def find_records(param: Tensor) -> Records | None:
+    """Return None unless some of the parameter's values come from quantized ones."""
+    if not lazy.is_lazy(param) or (version := lazy_storage_of(param).version) is None:
+        return None
+    codecs, seen, waiting = [], {version}, [version]
+    while waiting:
+        recorded = waiting.pop().recorded
+        if isinstance(recorded.function, QuantizedLoader):
+            codecs.append(recorded.function.codec)
+        waiting += [each for each in recorded.inputs if each not in seen]
+        seen.update(recorded.inputs)
+    if not codecs:
+        return None
+    whole = len(set(codecs)) == 1 and lazy_storage_of(param).memory is None
+    return Records(codecs[0], _reader(version, Geometry.of(param)) if whole else None)
+
+
+def _reader(version: Version | None, view: Geometry) -> _Read | None:
+    """Return what reads the flat records of this view."""
+    if version is None or version.geometry is None or version.geometry.dtype != view.dtype:
+        return None
+    if not (_is_whole(view, version.nbytes) and _is_whole(version.geometry, version.nbytes)):
+        return None
+    function, arguments = version.recorded.function, version.recorded.arguments
+    if isinstance(function, QuantizedLoader):
+        return function.read_records
+    if str(function) in _COPIES:
+        return _reader(arguments["self"].version, arguments["self"].geometry)
+    if str(function) not in _JOINS:
+        return None
+    rows, parts = math.prod(version.geometry.shape[: arguments.get("dim", 0)]), []
+    for each in arguments["tensors"]:
+        read = _reader(each.version, each.geometry)
+        if read is None or math.prod(each.geometry.shape) % (rows * BLOCK_NUMEL):
+            return None
+        parts.append(read)
+    return lambda: torch.cat([read().view(rows, -1) for read in parts], 1).view(-1)
+
+
+def _is_whole(view: Geometry, nbytes: int) -> bool:
+    """Is it all of its storage, in order?"""
+    strides = [stride for stride, size in zip(view.stride, view.shape, strict=True) if size > 1]
+    in_order = strides == sorted(strides, reverse=True) and view.covers(nbytes)
+    return in_order and view.dtype.is_floating_point and not view.neg
