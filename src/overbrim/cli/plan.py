@@ -18,10 +18,12 @@ from overbrim.cli.arguments import (
     option,
     unreadable_config,
 )
-from overbrim.cli.extras import require_transformers
+from overbrim.cli.extras import require, require_transformers
+from overbrim.cli.finetune.lora import Lora, LoraRank, LoraTargets, Quantize, UseLora
 from overbrim.config import Config
 from overbrim.errors import DoesNotFit, InvalidInput
 from overbrim.forecast.predict import plan_for_gpu
+from overbrim.integrations.pretrained_quantized import declared_kind, take_quantization
 from overbrim.platform.gpu_models import find_gpu_model
 
 
@@ -36,6 +38,10 @@ def plan(
     disk_space: Annotated[str | None, option("SIZE", "Each rank's, such as 1TB.")] = None,
     ranks: Annotated[int, option("N", "GPUs in all.", min=1)] = 1,
     micro_batches: Annotated[int, option("N", "Accumulated for each step.", min=1)] = 1,
+    lora: UseLora = False,
+    lora_rank: LoraRank = None,
+    lora_targets: LoraTargets = None,
+    quantize: Quantize = None,
     precision: Annotated[str, option("KIND", "auto, bf16, fp16 or fp32.")] = "auto",
     activations: Annotated[str, option("HOW", "auto, keep, recompute or offload.")] = "auto",
     state: Annotated[str, option("WHERE", "auto, device, host or disk.")] = "auto",
@@ -52,10 +58,23 @@ def plan(
         "disk_dir": "." if disk_dir is None and disk_space else disk_dir,
         "disk_space": disk_space,
     }
+    adapting = {"lora": lora, "lora_rank": lora_rank, "lora_targets": lora_targets}
+    choices["quantize"] = quantize
+    adapters = Lora.from_options(adapting | choices)
     config = Config(device_memory=device_memory, host_memory=host_memory, **choices)
     card = None if gpu is None else find_gpu_model(gpu)
     require_transformers("plan")
-    network = _build(model)
+    network, stored_kind = _build(model)
+    if stored_kind is not None:
+        if adapters is None or quantize not in (None, stored_kind):
+            raise InvalidInput(
+                f"{model} is quantized already, so only adapters can be trained on it, as it is. "
+                "Give --lora, and leave --quantize out."
+            )
+        config = replace(config, quantize=stored_kind)
+    if adapters is not None:
+        require("peft", "--lora", "finetune")
+        network = adapters.apply(network, torch.device("meta"))
     tokens = torch.ones((), dtype=torch.long).expand(batch_size, seq_len)
     try:
         found = plan_for_gpu(
@@ -85,8 +104,8 @@ def plan(
     terminal.console().print(f"{heading}, {speed:,.0f} tokens/s in all\n{found}")
 
 
-def _build(name: str) -> Any:
-    """Return the model on the meta device. Only its config is read."""
+def _build(name: str) -> tuple[Any, Any]:
+    """Return the model on the meta device, and its files' quantization. Only the config is read."""
     import transformers  # Slow, and the other commands may not need it.
 
     path = Path(os.path.expanduser(name))
@@ -100,13 +119,15 @@ def _build(name: str) -> Any:
             f"{name} is a {config.model_type} model, and this command plans causal language "
             "models only. Plan others from Python, with overbrim.plan."
         )
+    declared = take_quantization(name, config)
     config.get_text_config().use_cache = False
     try:
         with torch.device("meta"):
             causal = transformers.AutoModelForCausalLM
-            return causal.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            network = causal.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:  # A constructor may raise anything at sizes that do not agree.
         raise InvalidInput(
             f"Cannot build a model from the config of {name}. Check its sizes. "
             f"Cause: {first_paragraph(error)}"
         ) from error
+    return network, None if declared is None else declared_kind(declared)

@@ -59,6 +59,13 @@ def take_quantization(source: str, config: Any) -> Mapping[str, Any] | None:
     return whole
 
 
+def declared_kind(declared: Mapping[str, Any]) -> str:
+    """Return the value of ``Config.quantize`` that takes as many bytes as this quantization."""
+    if _method(declared) == "fp8":
+        return "fp8"
+    return "nf4" if declared.get("load_in_4bit") else "int8"
+
+
 def as_dense(
     source: str, weights: Mapping[str, Tensor], declared: Mapping[str, Any] | None
 ) -> dict[str, Tensor]:

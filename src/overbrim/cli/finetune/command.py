@@ -7,15 +7,12 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 import overbrim
-from overbrim.cli.arguments import check_choice, count_option, option, split_names
+from overbrim.cli.arguments import check_choice, count_option, option
 from overbrim.cli.finetune import inputs, settings
 from overbrim.cli.finetune.data.reading import RECORD_CHARACTERS
 from overbrim.cli.finetune.job import Job
-from overbrim.cli.finetune.lora import Lora
+from overbrim.cli.finetune.lora import Lora, LoraRank, LoraTargets, Quantize, UseLora
 from overbrim.cli.finetune.recipe import Recipe
-from overbrim.errors import InvalidInput
-
-_LORA_RANK = 16
 
 
 def finetune(
@@ -43,10 +40,11 @@ def finetune(
     weight_decay: Annotated[float, option("X", "Of matrices, not of biases and norms.")] = 0.0,
     clip: Annotated[float, option("X", "The largest gradient norm; 0 for none.")] = 1.0,
     seed: Annotated[int, option("N", "For weights, order and dropout.", min=0, max=2**32)] = 0,
-    lora: Annotated[bool, Option(help="Train low-rank adapters only.")] = False,
-    lora_rank: Annotated[int | None, count_option("Default: 16.")] = None,
+    lora: UseLora = False,
+    lora_rank: LoraRank = None,
     lora_alpha: Annotated[int | None, count_option("Default: twice the rank.")] = None,
-    lora_targets: Annotated[str | None, option("A,B", "Default: every linear layer.")] = None,
+    lora_targets: LoraTargets = None,
+    quantize: Quantize = None,
     merge: Annotated[bool, Option(help="With --lora, write the merged model.")] = False,
     eval_data: inputs.EvalData = None,
     eval_split: inputs.EvalSplit = None,
@@ -88,7 +86,7 @@ def finetune(
     options = settings.resolve_conflicts(context)
     check_choice("--schedule", schedule, "constant", "linear", "cosine")
     given = inputs.Inputs.from_options(options)
-    adapters = _lora(options)
+    adapters = Lora.from_options(options)
     if adapters is not None:
         options |= {"lora_rank": adapters.rank, "lora_alpha": adapters.alpha}
     Job(
@@ -109,17 +107,3 @@ def finetune(
 def _fields_of(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
     """An option goes to the field of its name."""
     return {each.name: options[each.name] for each in fields(kind) if each.name in options}
-
-
-def _lora(options: dict[str, Any]) -> Lora | None:
-    rank, alpha, targets = (options[f"lora_{name}"] for name in ("rank", "alpha", "targets"))
-    if options["lora"]:
-        rank = rank or _LORA_RANK
-        return Lora(
-            rank=rank, alpha=alpha or 2 * rank, targets=split_names("--lora-targets", targets)
-        )
-    if options["merge"] or (rank, alpha, targets) != (None, None, None):
-        raise InvalidInput(
-            "--lora-rank, --lora-alpha, --lora-targets and --merge need --lora. Add it."
-        )
-    return None

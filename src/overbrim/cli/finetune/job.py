@@ -123,7 +123,7 @@ class Job:
             sampler.print(training.model, ranks.device, console, "before")
             if not training.run(folder, folder / "logs" if self.tensorboard else None, self.report):
                 raise typer.Exit(128 + signal.SIGTERM)
-            output.write(training.model, ranks)
+            output.write(training.model, ranks, quantized=self.config.quantize is not None)
 
             def write_notes() -> None:
                 record_settings()

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from typer import Option
 
 import overbrim
+from overbrim.cli.arguments import count_option, option, split_names
 from overbrim.errors import InvalidInput
+
+_RANK = 16
+NEED_LORA = ("lora_rank", "lora_alpha", "lora_targets", "merge", "quantize")
+
+UseLora = Annotated[bool, Option(help="Train low-rank adapters only.")]
+LoraRank = Annotated[int | None, count_option(f"Default: {_RANK}.")]
+LoraTargets = Annotated[str | None, option("A,B", "Default: every linear layer.")]
+Quantize = Annotated[str | None, option("KIND", "With --lora, the lossy nf4, int8 or fp8.")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +28,17 @@ class Lora:
     alpha: int
     # None for every linear layer but the output.
     targets: tuple[str, ...] | None
+
+    @staticmethod
+    def from_options(options: Mapping[str, Any]) -> Lora | None:
+        if not options["lora"]:
+            for name in (name for name in NEED_LORA if options.get(name) not in (None, False)):
+                flag = name.replace("_", "-")
+                raise InvalidInput(f"Options such as --{flag} need --lora. Add it.")
+            return None
+        rank = options["lora_rank"] or _RANK
+        targets = split_names("--lora-targets", options["lora_targets"])
+        return Lora(rank=rank, alpha=options.get("lora_alpha") or 2 * rank, targets=targets)
 
     def apply(self, model: Any, device: torch.device) -> Any:
         import peft

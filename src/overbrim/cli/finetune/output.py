@@ -19,6 +19,8 @@ from overbrim.cli.arguments import first_paragraph
 from overbrim.cli.finetune.folder import CHECKPOINT
 from overbrim.cli.finetune.ranks import Ranks
 from overbrim.config import format_size
+from overbrim.engine.init.prequantized import find_records
+from overbrim.engine.init.quantizing import quantizable_ids
 from overbrim.errors import InvalidInput, OverbrimError
 
 if TYPE_CHECKING:
@@ -68,7 +70,9 @@ class Output:
             unloaded = self._source.unloaded_tensors(self._base).values()
             needed += self._base_bytes + sum(tensor.nbytes for tensor in unloaded)
         if checkpoints:
-            frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+            unsaved = quantizable_ids(model) if config.quantize else set()
+            dense = (p for p in model.parameters() if id(p) not in unsaved and not find_records(p))
+            frozen = sum(p.numel() for p in dense if not p.requires_grad)
             half = config.precision in ("bf16", "fp16") or (
                 config.precision == "auto" and torch.cuda.is_available()
             )
@@ -84,20 +88,29 @@ class Output:
                 f"--output{', or leave --save-every out' * checkpoints}."
             )
 
-    def write(self, model: Any, ranks: Ranks) -> None:
+    def write(self, model: Any, ranks: Ranks, *, quantized: bool) -> None:
         """Call it on every rank, with the prepared model."""
         if self._lora:
             overbrim.export(self._folder / ADAPTER if self._merge else self._folder, model)
-        else:
-            export_with(self._folder, model, None, self._source.unloaded_tensors(self._base))
+        if self._merge:
+            ranks.on_first_rank(self._remove_earlier_adapter)
+        # Adapters that were trained on rounded weights are merged into those.
+        if not self._lora or (self._merge and quantized):
+            unloaded = self._source.unloaded_tensors(self._base)
+            export_with(self._folder, model, None, unloaded, merge=self._merge)
 
         def finish() -> None:
             with writing(self._folder):
-                if self._merge:
+                if self._merge and not quantized:
                     self._write_merged(ranks)
                 self._write_small_files(self._folder)
 
         ranks.on_first_rank(finish)
+
+    def _remove_earlier_adapter(self) -> None:
+        with writing(self._folder):
+            for name in _ADAPTER_FILES:
+                (self._folder / name).unlink(missing_ok=True)
 
     def _write_merged(self, ranks: Ranks) -> None:
         """Merge into the source's own weights, which training may have held less exactly."""
@@ -109,8 +122,6 @@ class Output:
                 base, str(self._folder / ADAPTER), torch_device="cpu"
             )
             merged = adapted.merge_and_unload()
-        for name in _ADAPTER_FILES:  # Of an earlier end of this run.
-            (self._folder / name).unlink(missing_ok=True)
         export_lazy(self._folder, merged, self._source.unloaded_tensors(merged), ranks.keep_waiting)
 
     def _write_small_files(self, folder: Path) -> None:

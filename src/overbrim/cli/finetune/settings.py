@@ -13,6 +13,7 @@ from overbrim.cli.arguments import first_paragraph, option
 from overbrim.cli.extras import require
 from overbrim.cli.finetune.data.decoding import text_blocks
 from overbrim.cli.finetune.data.reading import Reading, excerpt
+from overbrim.cli.finetune.lora import NEED_LORA
 from overbrim.errors import InvalidInput
 
 SETTINGS = "finetune.yaml"
@@ -116,7 +117,7 @@ def resolve_conflicts(context: typer.Context) -> dict[str, Any]:
 
     overruled = {"steps": ["epochs"], "epochs": ["steps"]}
     if not options["lora"]:
-        overruled["lora"] = ["lora_rank", "lora_alpha", "lora_targets", "merge"]
+        overruled["lora"] = list(NEED_LORA)
     for flag, others in overruled.items():
         if source(flag) == "COMMANDLINE":
             options |= {name: None for name in others if source(name) == "DEFAULT_MAP"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import re
@@ -20,6 +21,7 @@ from overbrim.cli.finetune.data.decoding import text_blocks
 from overbrim.cli.finetune.data.reading import Reading
 from overbrim.errors import InvalidInput
 from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
+from overbrim.integrations.pretrained_quantized import as_dense, take_quantization
 
 # Wider than what can be loaded: weights in another format are an error, not a fresh start.
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|index\.json)$")
@@ -178,6 +180,8 @@ class Source:
         if not patterns:
             return {}
         tensors = lazy_state_dict(self._name, file_names(None, None), self._fetch)
+        declared = take_quantization(self._name, copy.deepcopy(self._config))
+        tensors = as_dense(self._name, tensors, declared)  # The output declares no quantization.
         return {k: v for k, v in tensors.items() if any(re.search(p, k) for p in patterns)}
 
     def companion_files(self) -> list[Path]:
