@@ -13,7 +13,7 @@ import torch
 from transformers import TrainerCallback, TrainingArguments
 
 import overbrim
-from overbrim.cli.bench.contenders import _llama, config_for
+from overbrim.cli.bench.contenders import config_for, stock_llama
 from overbrim.cli.bench.laps import Stopwatch
 from overbrim.cli.bench.workloads import find_workload
 from overbrim.integrations.transformers import Trainer
@@ -44,7 +44,7 @@ def main() -> None:
     workload, steps = find_workload(options.workload, has_gpu=on_gpu), options.warmup + options.laps
     torch.manual_seed(0)
     with overbrim.lazy_init(), device:
-        model = _llama(workload, torch.float32)
+        model = stock_llama(workload, torch.float32)
     # As in the bench, the same few rows come again and again, so the loss must fall.
     size = workload.batch_size * workload.micro_batches, workload.seq_len
     rows = torch.randint(workload.shape.vocabulary, size)

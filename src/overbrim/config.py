@@ -75,6 +75,9 @@ class Config:
             working one for 16 at a time, and adds those sums in fp32.
         activations: What becomes of the repeated blocks' activations until backward.
         quantize: How the frozen matrices in the repeated blocks are stored and moved. It is lossy.
+        compile: Whether the repeated blocks run through ``torch.compile``. ``auto`` does so on a
+            GPU, for large calls of blocks that have fused attention.
+        fp8: Lossy: the blocks' large linear layers multiply in fp8. Masters and moments stay exact.
         chunk_size: The size of a chunk. By default, the one with least padding.
         ignore: Parameters, or their names, that stay whole on their rank and are still stepped.
         mesh: The ranks that train the model: one dimension shards, two are replicate x shard.
@@ -98,6 +101,8 @@ class Config:
     gradients: Literal["auto", "fp32", "working"] = "auto"
     activations: Literal["auto", "keep", "recompute", "offload"] = "auto"
     quantize: Literal["nf4", "int8", "fp8"] | None = None
+    compile: Literal["auto"] | bool = "auto"
+    fp8: bool = False
     chunk_size: int | str | None = None
     ignore: Iterable[Tensor | str] = ()
     mesh: DeviceMesh | None = None
@@ -114,6 +119,12 @@ class Config:
             raise InvalidInput(
                 f"quantize={self.quantize!r} is unknown. Choose one of: nf4, int8, fp8."
             )
+        if not (isinstance(self.compile, bool) or self.compile == "auto"):
+            raise InvalidInput(
+                f"compile={self.compile!r} is unknown. Choose 'auto', True or False."
+            )
+        if not isinstance(self.fp8, bool):
+            raise InvalidInput(f"fp8={self.fp8!r} is unknown. Choose True or False.")
         for field in ("device_memory", "host_memory", "disk_space", "chunk_size"):
             self._bytes(field)
         if not 0 < self._timeout_seconds() < math.inf:

@@ -37,6 +37,8 @@ class Plan:
     host_bytes: int
     disk_bytes: int = 0
     staging_bytes: int = 0  # of the host's, for what passes to and from the disk
+    # Micro-batches' gradients are summed on the device, and sent to their shards in the last one.
+    sums_on_device: bool = False
 
 
 def held_once(placement: Placement, trainable: bool, ranks: int) -> bool:

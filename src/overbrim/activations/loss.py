@@ -35,10 +35,12 @@ def slice_losses(model: nn.Module, activations: str, spare_bytes: int | None) ->
         affordable_bytes = 0
     elif activations == "auto" and spare_bytes is not None:
         affordable_bytes = int(_AFFORDABLE_SHARE * spare_bytes)
+    elif activations == "auto":
+        affordable_bytes = sys.maxsize  # On a CPU it is installed only for the sake of fusing.
     else:
         return
     for module in filter(_has_stock_loss, model.modules()):
-        vars(module)["_loss_function"] = _SlicedLoss(module, affordable_bytes)
+        vars(module)["_loss_function"] = SlicedLoss(module, affordable_bytes)
 
 
 def _has_stock_loss(module: nn.Module) -> bool:
@@ -50,17 +52,22 @@ def _has_stock_loss(module: nn.Module) -> bool:
     )
 
 
-class _SlicedLoss:
+class SlicedLoss:
     def __init__(self, model: nn.Module, affordable_bytes: int) -> None:
         from transformers.loss import loss_utils
 
         self._model, self._affordable_bytes = weakref.ref(model), affordable_bytes
+        # Takes the stock loss's arguments, and returns None unless it can do without the logits.
+        self.fused: Callable[..., Tensor | None] | None = None
         self._by_type, self._causal = loss_utils.LOSS_MAPPING, loss_utils.ForCausalLMLoss
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Looked up at each call, as the model itself does.
         kind = getattr(self._model(), "loss_type", None)
         stock = self._by_type.get(kind, self._by_type["ForCausalLM"])
+        may_fuse = stock is self._causal and not torch.compiler.is_compiling()
+        if may_fuse and self.fused and (loss := self.fused(*args, **kwargs)) is not None:
+            return loss
         if stock is self._causal and self._is_worthwhile(args[0] if args else kwargs.get("logits")):
             return _in_slices(stock, *args, **kwargs)
         return stock(*args, **kwargs)
@@ -68,7 +75,7 @@ class _SlicedLoss:
     def _is_worthwhile(self, logits: object) -> bool:
         if torch.compiler.is_compiling() or internals.inside_a_transform():
             return False
-        if type(logits) is not Tensor:
+        if not isinstance(logits, Tensor) or (type(logits) is not Tensor and not self.fused):
             return False
         if logits.numel() * WHOLE_BYTES_PER_LOGIT <= self._affordable_bytes:
             return False

@@ -41,9 +41,9 @@ class Carry:
         """The stored gradient is being edited."""
         self._has_residue = False
 
-    def is_due(self, key: Hashable) -> bool:
-        """Count one more term for a slot, or for the whole shard. Must ``take`` come before it?"""
-        self._terms[key] += 1
+    def is_due(self, key: Hashable, terms: int) -> bool:
+        """Count more terms for a slot, or for the whole shard. Must ``take`` come first?"""
+        self._terms[key] += terms
         long = self._terms[key] > TERMS_IN_A_SUM or (self._joined and not self.in_use)
         return self._enabled and long and self._allocate()
 
@@ -64,15 +64,15 @@ class Carry:
         )
         return False
 
-    def take(self, grad: Array, key: Hashable) -> None:
-        """Add the stored gradient, which the caller then forgets. ``key`` gets the next term."""
+    def take(self, grad: Array, key: Hashable, terms: int) -> None:
+        """Add the stored gradient, which the caller then forgets. ``key`` gets the next terms."""
         assert self._values is not None
         for part in arrays.blocks(slice(0, self._numel), _BLOCK_NUMEL):
             total = arrays.read(grad, part).float()
             if self.in_use or self._has_residue:
                 total += arrays.read(self._values, part).to(total.device, non_blocking=True)
             self._write(part, total)
-        self.in_use, self._terms = True, Counter([key])
+        self.in_use, self._terms = True, Counter({key: terms})
 
     def join(self, grad: Array) -> None:
         """Make the stored gradient the whole sum, rounded once."""

@@ -244,12 +244,12 @@ class Shard(Generic[_Slot]):
         self.filled = set()
         self.carry.clear()
 
-    def before_adding(self, key: Hashable) -> None:
+    def before_adding(self, key: Hashable, terms: int = 1) -> None:
         """Call this before each term is added to ``grad``, for one slot or for all."""
-        if self.carry.is_due(key):
+        if self.carry.is_due(key, terms):
             self.reduced.synchronize()
             self.fill_grad()
-            self.carry.take(self.grad, key)
+            self.carry.take(self.grad, key, terms)
             self.filled = set()
 
     def complete_grad(self) -> None:

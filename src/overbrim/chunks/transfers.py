@@ -75,7 +75,7 @@ class Transfers:
         self._await_update(chunk)  # The last update may still be reading the stored gradient.
         if self._mesh.size == 1:
             assert request is not None
-            shard.before_adding(None)
+            shard.before_adding(None, request.terms)
             shard.reduced = self._offload_grad(chunk, request, bool(shard.filled))
         else:
             shard.reduced = self._collective(lambda: self._average(chunk, request), request)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -81,3 +81,7 @@ def unreadable_config(name: str, error: Exception) -> InvalidInput:
 
 def first_paragraph(error: Exception) -> str:
     return str(error).strip().split("\n\n")[0] or type(error).__name__
+
+
+Compile = Annotated[bool | None, Option(help="Compile the blocks. Default: where it pays.")]
+Fp8 = Annotated[bool, Option(help="Lossy: the blocks' large products run in fp8.")]

@@ -12,6 +12,8 @@ from typer import Argument, Option
 
 from overbrim.cli import terminal
 from overbrim.cli.arguments import (
+    Compile,
+    Fp8,
     check_model_name,
     first_paragraph,
     is_causal,
@@ -48,11 +50,14 @@ def plan(
     gradients: Annotated[str, option("KIND", "Their sum: auto, fp32 or working.")] = "auto",
     moments: Annotated[str, option("KIND", "AdamW's: fp32, or the lossy int8.")] = "fp32",
     weights: Annotated[str, option("HOW", "auto, resident or streamed.")] = "auto",
+    compile: Compile = None,
+    fp8: Fp8 = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Predict the memory and speed of training a causal language model with AdamW."""
     choices: dict[str, Any] = {"precision": precision, "activations": activations}
     choices |= {"state": state, "weights": weights, "moments": moments, "gradients": gradients}
+    choices |= {"compile": "auto" if compile is None else compile, "fp8": fp8}
     # To size a disk, its folder does not matter.
     choices |= {
         "disk_dir": "." if disk_dir is None and disk_space else disk_dir,

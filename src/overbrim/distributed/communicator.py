@@ -27,6 +27,7 @@ class CommRequest:
     buffers: list[Tensor] = field(default_factory=list)
     after: Event = field(default_factory=Event)
     event: Event | None = None  # set once the work is queued
+    terms: int = 1  # how many micro-batches a gradient is the sum of
 
 
 class ChunkTransfers(Protocol):

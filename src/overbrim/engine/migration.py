@@ -92,7 +92,7 @@ class Migrator:
                 return False
             if meter is not None:
                 meter.release_cache()
-        self.plan = plan
+        self.plan, self._reducer.sums_on_device = plan, plan.sums_on_device
         self.tiers.claim(plan)
         return True
 

@@ -84,6 +84,7 @@ class OptimizerStep:
             slots = [slot for slot in self.slots if id(slot.param) in groups]
             scales, broken = engine.grad_store.for_update(slots)
             engine.param_fetcher.end_step()
+            engine.grad_reducer.end_step()
             if engine.whole_weights_bytes() > _WORTH_TRIMMING_BYTES:
                 engine.device.trim()
             engine.barrier.communicator.release_gradients()

@@ -56,7 +56,7 @@ class Replanner:
         self._indices: list[int] = []
         self._modes: dict[int, Mode] = {}
         self._guessed = self._graph_pending = self._traced = False
-        self._largest = self._backwards = self._failures = 0
+        self._largest = self._last_count = self._backwards = self._failures = 0
 
     def start(self, migrator: Migrator, budget_bytes: int) -> None:
         """``budget_bytes`` includes activations, and what other models have of it."""
@@ -183,13 +183,19 @@ class Replanner:
         spare_bytes = self._request.device_bytes - self.tracer.total_peak_bytes()
         short = spare_bytes < (_TIGHT - 1) * self.tracer.peak_bytes
         micro_batches, self._backwards = self._backwards, 0
-        reason = self._profile is None or self._guessed or short
+        # Twice in a row, since an epoch's last step is often a short one.
+        steady, self._last_count = (
+            micro_batches == self._last_count > 0,
+            micro_batches or self._last_count,
+        )
+        recounted = bool(steady and self._profile and self._profile.micro_batches != micro_batches)
+        reason = self._profile is None or self._guessed or short or recounted
         if not any(self._migrator.mesh.world.exchange_objects(reason)):
             return
         size, profile, indices = self._heaviest_trace(micro_batches)
         unchanged = (
             self._profile is not None
-            and not short
+            and not (short or recounted)
             and indices == self._indices
             and profile.base_bytes > _TOO_LOOSE * self._profile.base_bytes
             and self._fits(profile)
@@ -210,7 +216,7 @@ class Replanner:
         old, new = self._heaviest, _Trace(self._largest, *self.tracer.profile(micro_batches))
         if old is None or new.size >= old.size or new.profile.base_bytes > old.profile.base_bytes:
             old = self._heaviest = new
-        return old
+        return old._replace(profile=replace(old.profile, micro_batches=new.profile.micro_batches))
 
     def after_update(self) -> None:
         # The step survived these: cuDNN and the GPU-assisted update both try for memory, and do

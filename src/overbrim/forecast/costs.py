@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -42,11 +43,25 @@ def _flops(op: meta_ops.OpOverload, args: Any, kwargs: Any, result: Any) -> floa
     name = meta_ops.traits(op).name
     if name.startswith(meta_ops.FUSED_ATTENTION):
         return _attention_flops(name, args) / _ATTENTION_EFFICIENCY
+    if name == "addmm_":
+        return 2 * args[1].numel() * args[2].size(1)
     if "grouped_mm" in name:
         # Each row meets one expert.
         left, right = args[:2]
         return 2 * left.numel() * right.size(-1) * (2 if name.endswith("_backward") else 1)
     return meta_ops.counted_flops(op, args, kwargs, result)
+
+
+class OperatorKind(enum.Enum):
+    PRODUCT = "product"
+    ATTENTION = "attention"
+    OTHER = "other"
+
+
+def operator_kind(op: meta_ops.OpOverload, args: Any, kwargs: Any, result: Any) -> OperatorKind:
+    if meta_ops.traits(op).name.startswith(meta_ops.FUSED_ATTENTION):
+        return OperatorKind.ATTENTION
+    return OperatorKind.PRODUCT if _flops(op, args, kwargs, result) else OperatorKind.OTHER
 
 
 def operator_seconds(

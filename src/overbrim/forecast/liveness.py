@@ -24,6 +24,7 @@ class TracedBlockCall:
     inputs: set[Allocation]
     outputs: set[Allocation]
     checkpoints_itself: bool
+    compiled: bool = False
     reached: float = math.inf  # by backward
     saved: list[Allocation] = field(default_factory=list)
 

@@ -15,14 +15,20 @@ from overbrim import lazy
 from overbrim.activations.blocks import find_blocks
 from overbrim.activations.huggingface import checkpoints_itself
 from overbrim.activations.loss import slice_losses
+from overbrim.config import Config
+from overbrim.engine.init.fusing import fuse_losses, is_selective
 from overbrim.engine.init.input_casts import install_input_casts
 from overbrim.engine.init.inspection import ParamInfo
 from overbrim.engine.params.call_stack import CallStack
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
+from overbrim.forecast.compiled import FP8_PRODUCT_TIME_SHARE, FUSED_TIME_SHARE, fuse_allocations
+from overbrim.forecast.costs import OperatorKind
 from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_tracer import MetaTracer
 from overbrim.forecast.meta_values import MetaValues
+from overbrim.fusion.compiled_blocks import pays
+from overbrim.fusion.varlen import attention_setting
 from overbrim.planner.rates import Rates
 from overbrim.platform.torch_private import meta_ops
 
@@ -32,7 +38,7 @@ def trace_on_meta(
     members: Sequence[ParamInfo],
     example_inputs: Any,
     rates: Rates,
-    activations: str,
+    config: Config,
     spare_bytes: int,
 ) -> MetaTrace:
     """Trace one micro-batch with every block kept. The model and generators do not change."""
@@ -45,17 +51,21 @@ def trace_on_meta(
         )
         if training and not meta_model.training:
             meta_model.train()
-        slice_losses(meta_model, activations, spare_bytes)
+        slice_losses(meta_model, config.activations, spare_bytes)
+        fuse_losses(meta_model)
         tracer = MetaTracer(rates, meta_values)
         trace = MetaTrace(tracer.allocations, held_bytes)
         for block in find_blocks(meta_model):
-            _trace_block(block, tracer, trace)
+            _trace_block(block, tracer, trace, config)
         with _errors_explained(), _eager(), meta_ops.kernels_of_a_gpu(), tracer:
             roots = _roots(meta_model(*args, **kwargs), training)
             trace.backward_start, trace.forward_seconds = tracer.tick + 1, tracer.seconds
             if training:
                 torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
     trace.backward_seconds = tracer.seconds - trace.forward_seconds
+    selective = is_selective(config, overflows=spare_bytes < 0)
+    for call in (call for call in trace.calls if call.compiled):
+        fuse_allocations(trace, call, selective=selective)
     trace.guessed = meta_values.read_a_guess
     return trace
 
@@ -99,8 +109,16 @@ def _copy_to_meta(
     return meta_model, args, kwargs, sum(tensor.nbytes for tensor in others)
 
 
-def _trace_block(block: nn.Module, tracer: MetaTracer, trace: MetaTrace) -> None:
+def _trace_block(block: nn.Module, tracer: MetaTracer, trace: MetaTrace, config: Config) -> None:
     entered: list[tuple[int, float]] = []
+
+    def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+        entered.append((tracer.tick, tracer.seconds))
+        # It stays for the rest of the trace, since little but products runs outside the blocks.
+        if _is_compiled(block, config, (args, kwargs)):
+            tracer.time_shares[OperatorKind.OTHER] = FUSED_TIME_SHARE
+        if config.fp8:
+            tracer.time_shares[OperatorKind.PRODUCT] = FP8_PRODUCT_TIME_SHARE
 
     def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         tick, seconds = entered.pop()
@@ -109,6 +127,7 @@ def _trace_block(block: nn.Module, tracer: MetaTracer, trace: MetaTrace) -> None
         inputs, outputs = tracer.allocations_in((args, kwargs)), tracer.allocations_in(output)
         seconds, own = tracer.seconds - seconds, checkpoints_itself(block)
         call = TracedBlockCall(id(block), tick, tracer.tick, seconds, inputs, outputs, own)
+        call.compiled = _is_compiled(block, config, (args, kwargs))
         trace.calls.append(call)
 
         def reached(_: Tensor) -> None:
@@ -118,8 +137,19 @@ def _trace_block(block: nn.Module, tracer: MetaTracer, trace: MetaTrace) -> None
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(reached)
 
-    block.register_forward_pre_hook(lambda *_: entered.append((tracer.tick, tracer.seconds)))
+    block.register_forward_pre_hook(enter, with_kwargs=True)
     block.register_forward_hook(leave, with_kwargs=True)
+
+
+def _is_compiled(block: nn.Module, config: Config, inputs: Any) -> bool:
+    """Under ``auto``, only Transformers' dense layers are taken to compile."""
+    hidden = next((x for x in meta_ops.tree_leaves(inputs) if isinstance(x, Tensor)), None)
+    if hidden is None or not (config.compile and torch.is_grad_enabled()):
+        return False
+    settings = {attention_setting(getattr(m, "config", None)) for m in block.modules()}
+    dense = all(param.dim() < 3 for param in block.parameters())
+    fused = dense and bool(settings & {"sdpa", "varlen"})
+    return config.compile is True or (fused and pays(block, hidden))
 
 
 def _roots(output: Any, training: bool) -> list[Tensor]:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from overbrim.errors import Unsupported
-from overbrim.forecast.costs import operator_seconds
+from overbrim.forecast.costs import OperatorKind, operator_kind, operator_seconds
 from overbrim.forecast.meta_values import MetaValues
+from overbrim.fusion.lazy_logits import LazyLogits
 from overbrim.planner.rates import Rates
 from overbrim.platform.torch_private import meta_ops
 
@@ -28,6 +29,8 @@ class Allocation:
     nbytes: int
     allocated_at: float
     freed_at: float = math.inf
+    from_product: bool = False  # a matrix product or attention made it
+    into_product: bool = False  # a matrix product reads it
 
 
 def tensors_in(items: Iterable[Any]) -> list[Tensor]:
@@ -70,10 +73,12 @@ class MetaTracer(meta_ops.TorchDispatchMode):
         super().__init__()
         self._rates, self._meta_values = rates, meta_values
         self.tick, self.seconds = 0, 0.0
+        # The share of its time that each kind of operator is charged.
+        self.time_shares = dict.fromkeys(OperatorKind, 1.0)
         self.allocations: list[Allocation] = []
         self._allocation_of = weakref.WeakKeyDictionary[UntypedStorage, Allocation]()
         # Most meta kernels are slow Python, and a model repeats the same few hundred calls.
-        self._seen: dict[Hashable, tuple[Any, float]] = {}
+        self._seen: dict[Hashable, tuple[Any, float, OperatorKind]] = {}
 
     def allocations_in(self, tree: Any) -> set[Allocation]:
         tensors = (each for each in meta_ops.tree_leaves(tree) if isinstance(each, Tensor))
@@ -85,6 +90,8 @@ class MetaTracer(meta_ops.TorchDispatchMode):
     def __torch_dispatch__(
         self, op: meta_ops.OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if LazyLogits in types:
+            return NotImplemented
         kwargs, traits = kwargs or {}, meta_ops.traits(op)
         inputs = tensors_in((*args, *kwargs.values()))
         for tensor in inputs:
@@ -105,9 +112,15 @@ class MetaTracer(meta_ops.TorchDispatchMode):
         if target is not None:
             kwargs = kwargs | {"device": _META}
         self.tick += 1
+        self._kind = OperatorKind.OTHER
         result = self._compute(op, args, kwargs, inputs)
         if not traits.writes:
             self._record_allocations(tensors_in((result,)), inputs)
+        if self._kind is not OperatorKind.OTHER:
+            for allocation in self.allocations_in(result):
+                allocation.from_product = True
+        for allocation in self.allocations_in(inputs) if self._kind is OperatorKind.PRODUCT else ():
+            allocation.into_product = True
         return result
 
     def _compute(
@@ -123,16 +136,18 @@ class MetaTracer(meta_ops.TorchDispatchMode):
 
         key = op, _signature((args, tuple(kwargs.items())))
         if key in self._seen:
-            blanks, seconds = self._seen[key]
+            blanks, seconds, self._kind = self._seen[key]
             result = blanks.make() if isinstance(blanks, _ResultShape) else _made(blanks)
             outputs = tensors_in((result,))
         else:
             result = meta_ops.run_meta(op, _on_meta(args), kwargs)
             outputs = tensors_in((result,))
             seconds = operator_seconds(op, args, kwargs, result, inputs, outputs, self._rates)
+            self._kind = operator_kind(op, args, kwargs, result)
             if not traits.writes and len(self._fresh(outputs, inputs)) == len(outputs):
-                self._seen[key] = meta_ops.tree_map_only(Tensor, _ResultShape, result), seconds
-        self.seconds += seconds
+                blanks = meta_ops.tree_map_only(Tensor, _ResultShape, result)
+                self._seen[key] = blanks, seconds, self._kind
+        self.seconds += seconds * self.time_shares[self._kind]
         self._meta_values.follow(op, args, kwargs, inputs, outputs)
         return result
 

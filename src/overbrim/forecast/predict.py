@@ -125,7 +125,7 @@ def plan_for_gpu(
                 members,
                 example_inputs,
                 machine.rates,
-                config.activations,
+                config,
                 request.room_bytes,
             )
             trace.held_bytes += sum(_local_bytes(m, optimizers) for m in members if m.local)

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
+from overbrim.fusion import varlen
 from overbrim.integrations.pretrained_files import (
     file_names,
     inside_folder,
@@ -87,6 +88,7 @@ def from_pretrained(
         if options.pop(name, None):
             raise Unsupported(f"from_pretrained does not take {name}: {reason}.")
     _check_dtype(dtype)
+    varlen.register()
     hub, loader = _take(options, _HUB_OPTIONS), _take(options, _LOADER_OPTIONS)
     names = file_names(options.pop("variant", None), options.pop("use_safetensors", None))
     allow_mismatch = options.pop("ignore_mismatched_sizes", False)

@@ -41,6 +41,7 @@ class Request:
     ranks: int = 1
     state: str = "auto"
     weights: str = "auto"
+    sums_on_device: bool = False  # see ``Plan``
     # For ``DoesNotFit``: a change of settings in words, and the fields that it would change.
     alternatives: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
 
@@ -71,6 +72,7 @@ def stored_bytes(request: Request, chunk: ChunkCost, placement: Placement) -> By
     whole = chunk.weight_bytes * placement.resident
     if placement.tier is Tier.DEVICE:
         return Bytes(whole + stored, 0, 0)
+    whole += chunk.grad_bytes * request.sums_on_device
     if placement.tier is Tier.HOST:
         return Bytes(whole, stored, 0)
     working = 0 if placement.all_on_disk else chunk.weight_bytes + chunk.grad_bytes

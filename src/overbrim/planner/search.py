@@ -51,6 +51,7 @@ def least_plan(request: Request, resident: bool, tier: Tier) -> Plan:
         scratch_bytes=scratch,
         device_bytes=sum(size[0] for size in sizes) + window + transit + scratch,
         host_bytes=sum(size[1] for size in sizes),
+        sums_on_device=request.sums_on_device,
     )
 
 

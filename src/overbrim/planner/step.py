@@ -52,13 +52,12 @@ def find_step(
     def at(level: int) -> StepPlan | None:
         modes = _modes(profile, level)
         left = _leaving_room(request, profile, modes)
-        if (plan := find_plan(left)) is None:
+        if (found := _fastest_plan(left, profile, modes, rates)) is None:
             return None
-        seconds = step_seconds(request, plan, profile, modes, rates)
-        if plan.host_bytes and (streaming := find_streaming_plan(left)) is not None:
-            other_seconds = step_seconds(request, streaming, profile, modes, rates)
-            if other_seconds * _WORTH_STREAMING < seconds:
-                plan, seconds = streaming, other_seconds
+        if found[0].host_bytes and profile.micro_batches > 1 and request.ranks == 1:
+            summing = _fastest_plan(replace(left, sums_on_device=True), profile, modes, rates)
+            found = summing if summing and summing[1] < found[1] else found
+        plan, seconds = found
         return StepPlan(
             plan,
             modes,
@@ -73,6 +72,19 @@ def find_step(
     if top and all(each.tier is Tier.DEVICE and each.resident for each in top.plan.placements):
         return top
     return _fastest(at, levels) if any(map(at, levels)) else None
+
+
+def _fastest_plan(
+    request: Request, profile: Profile, modes: tuple[Mode, ...], rates: Rates
+) -> tuple[Plan, float] | None:
+    if (plan := find_plan(request)) is None:
+        return None
+    seconds = step_seconds(request, plan, profile, modes, rates)
+    if plan.host_bytes and (streaming := find_streaming_plan(request)) is not None:
+        other_seconds = step_seconds(request, streaming, profile, modes, rates)
+        if other_seconds * _WORTH_STREAMING < seconds:
+            return streaming, other_seconds
+    return plan, seconds
 
 
 def _modes(profile: Profile, level: int) -> tuple[Mode, ...]:

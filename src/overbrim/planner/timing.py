@@ -25,7 +25,7 @@ _LAUNCHES_PER_CHUNK = 4
 _CODED_SLOWDOWN = 2.4
 # The GPU-assisted update adds this share of the link's rate to the host's. It is fitted to steps on
 # an H100.
-_RELAY_EFFICIENCY = 0.35
+_ASSIST_EFFICIENCY = 0.35
 
 
 class _Load(NamedTuple):
@@ -65,15 +65,15 @@ def _loads(request: Request, plan: Plan, rates: Rates) -> list[_Load]:
 
 def _share_left_to_host(request: Request, loads: Sequence[_Load], rates: Rates) -> float:
     """The GPU takes slices of the host's update, until the link is as busy as the host."""
-    relayed = [load for load in loads if load.on_host and not load.disk_update]
-    host = sum(load.host_seconds for load in relayed)
+    assisted = [load for load in loads if load.on_host and not load.disk_update]
+    host = sum(load.host_seconds for load in assisted)
     uploads = (
         sum(x.upload for x in loads if x.streamed or x.trainable) / rates.link_bytes_per_second
     )
     if request.ranks > 1 or rates.update_passes > 1 or host <= uploads:
         return 1.0
-    relay_bytes_per_second = _RELAY_EFFICIENCY * 2 * rates.duplex_bytes_per_second
-    link = sum(load.update for load in relayed) / relay_bytes_per_second
+    assist_bytes_per_second = _ASSIST_EFFICIENCY * 2 * rates.duplex_bytes_per_second
+    link = sum(load.update for load in assisted) / assist_bytes_per_second
     return (link + uploads) / (link + host)
 
 
@@ -138,4 +138,6 @@ def step_seconds(
     # Accumulating brings each host gradient up, to be added to.
     later = _pass(backward, fetched + inputs + leaving, leaving, between, rates)
     later = max(reading + 2 * writing, later)
+    if plan.sums_on_device:
+        later = max(reading, _pass(backward, fetched + inputs, 0, between, rates))
     return first + (profile.micro_batches - 1) * (later_forward + later)

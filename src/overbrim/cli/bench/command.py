@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from datetime import UTC, datetime
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,6 +28,9 @@ _PREDICTION_SECONDS = 60
 
 class Peer(StrEnum):
     FSDP2 = "fsdp2"
+    FSDP2_LIGER = "fsdp2-liger"
+    FUSED_CEILING = "fused-ceiling"
+    OVERBRIM_FP8 = "overbrim-fp8"
 
 
 def bench(
@@ -36,13 +40,15 @@ def bench(
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Write every figure here.")
     ] = None,
-    peer: Annotated[Peer | None, typer.Option(help="Also run FSDP2 with CPU offload.")] = None,
+    peer: Annotated[list[Peer] | None, typer.Option(help="Also run this one. Repeatable.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps, after two of warm-up.")] = 5,
     timeout: Annotated[int, typer.Option(min=1, help="Seconds that a contender may take.")] = 900,
 ) -> None:
     """Time Overbrim beside its baseline on fixed workloads."""
     chosen = {name: find_workload(name, has_gpu=torch.cuda.is_available()) for name in workloads}
     require_transformers("bench")
+    if Peer.FSDP2_LIGER in (peer or ()) and find_spec("liger_kernel") is None:
+        raise Unsupported("--peer fsdp2-liger needs Liger's kernels: pip install liger-kernel")
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise Unsupported("`overbrim bench` measures one device. Run it without torchrun.")
     console = terminal.console()
@@ -60,7 +66,7 @@ def bench(
         entry = {"settings": asdict(workload), "predicted": predicted, "results": results}
         figures["workloads"][name] = entry
         ours = [*([workload.baseline] if workload.baseline else []), "overbrim"]
-        contenders = [*ours, *([peer.value] if peer else [])]
+        contenders = [*ours, *dict.fromkeys(each.value for each in peer or ())]
         console.print(f"{name}: starting {', '.join(contenders)}")
         # The planner models GPUs. It goes first, in a process that then gives all its memory back.
         runners = [PREDICTION] * torch.cuda.is_available() + contenders

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 import overbrim
 from overbrim.activations.loss import slice_losses
 from overbrim.cli.bench.workloads import Workload
+from overbrim.engine.init.fusing import fuse_losses
+from overbrim.fusion import varlen
 
 _STATE_BYTES_PER_PARAMETER = 14
 
@@ -24,6 +27,7 @@ class Contender:
     model: nn.Module
     optimizer: torch.optim.Optimizer | None  # The ceiling has none.
     autocast: bool = False
+    packs_records: bool = True
 
 
 def cap_bytes(workload: Workload, device: torch.device) -> int | None:
@@ -40,7 +44,7 @@ def _working_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
-def _llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
+def stock_llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
     shape = workload.shape
     config = LlamaConfig(
         hidden_size=shape.hidden,
@@ -54,11 +58,16 @@ def _llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
         use_cache=False,
     )
     model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
+    return model.train()
+
+
+def _llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
+    model = stock_llama(workload, dtype)
     if workload.recompute:
         # transformers renamed this method, and newer releases warn about the old name.
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    return model.train()
+    return model
 
 
 def _ceiling(workload: Workload, device: torch.device) -> Contender:
@@ -71,6 +80,16 @@ def _ceiling(workload: Workload, device: torch.device) -> Contender:
     return Contender(model, None)
 
 
+def _fused_ceiling(workload: Workload, device: torch.device) -> Contender:
+    with device:
+        model = stock_llama(workload, _working_dtype(device))
+    for block in model.model.layers:
+        block.compile()
+    slice_losses(model, "auto", None)
+    fuse_losses(model)
+    return Contender(model, None)
+
+
 def _pytorch(workload: Workload, device: torch.device) -> Contender:
     with device:
         model = _llama(workload, torch.float32)
@@ -80,12 +99,18 @@ def _pytorch(workload: Workload, device: torch.device) -> Contender:
 
 def _overbrim(workload: Workload, device: torch.device, **choices: Any) -> Contender:
     with overbrim.lazy_init(), device:
-        model = _llama(workload, torch.float32)
+        model = stock_llama(workload, torch.float32)
+    if workload.record_len:
+        varlen.use_where_possible(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=workload.lr)
     return Contender(*overbrim.prepare(model, optimizer, config_for(workload, device, **choices)))
 
 
-def _fsdp2(workload: Workload, device: torch.device) -> Contender:
+def _one_sequence(workload: Workload, device: torch.device) -> Contender:
+    return replace(_overbrim(workload, device), packs_records=False)
+
+
+def _fsdp2(workload: Workload, device: torch.device, *, liger: bool = False) -> Contender:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
@@ -101,6 +126,10 @@ def _fsdp2(workload: Workload, device: torch.device) -> Contender:
     }
     with device:
         model = _llama(workload, torch.float32)
+    if liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model)
     for module in (*model.model.layers, model):
         fully_shard(module, **settings)
     return Contender(model, torch.optim.AdamW(model.parameters(), lr=workload.lr, fused=True))
@@ -110,5 +139,9 @@ BUILDERS: dict[str, Callable[[Workload, torch.device], Contender]] = {
     "ceiling": _ceiling,
     "pytorch": _pytorch,
     "overbrim": _overbrim,
+    "one-sequence": _one_sequence,
+    "fused-ceiling": _fused_ceiling,
+    "overbrim-fp8": partial(_overbrim, fp8=True),
     "fsdp2": _fsdp2,
+    "fsdp2-liger": partial(_fsdp2, liger=True),
 }

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 
 import overbrim
-from overbrim.cli.bench.contenders import BUILDERS, config_for
+from overbrim.cli.bench.contenders import config_for, stock_llama
 from overbrim.cli.bench.workloads import Workload
 from overbrim.forecast.machine import measure_rates
 
 
 def predict(workload: Workload) -> dict[str, Any]:
-    model = BUILDERS["ceiling"](workload, torch.device("meta")).model
-    tokens = torch.zeros(workload.batch_size, workload.seq_len, dtype=torch.long)
+    with torch.device("meta"):
+        model = stock_llama(workload, torch.float32)
+    length = workload.record_len or workload.seq_len  # Packed records cost what rows of them do.
+    tokens = torch.zeros(workload.batch_size * workload.seq_len // length, length, dtype=torch.long)
     found = overbrim.plan(
         model,
         torch.optim.AdamW(model.parameters()),

@@ -33,7 +33,7 @@ def conclude(name: str, workload: Workload, results: dict[str, Result]) -> None:
         result["host_allowance_bytes"] = itemsize * result["stats"]["host_parameters"] + (4 << 30)
     losses = result["losses"]
     result["losses"] = [loss if math.isfinite(loss) else None for loss in losses]  # Strict JSON.
-    if None in result["losses"] or (name != "ceiling" and losses[-1] >= losses[0]):
+    if None in result["losses"] or (not name.endswith("ceiling") and losses[-1] >= losses[0]):
         shown = ", ".join(f"{loss:.4f}" for loss in losses)
         result.update(status="loss did not fall", error=f"The losses were {shown}.")
 

@@ -21,12 +21,13 @@ class Shape:
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     shape: Shape
-    baseline: Literal["ceiling", "pytorch"] | None = "ceiling"
+    baseline: Literal["ceiling", "pytorch", "one-sequence"] | None = "ceiling"
     moments: Literal["fp32", "int8"] = "fp32"
     batch_size: int = 4
     seq_len: int = 2048
     micro_batches: int = 1
-    recompute: bool = True
+    record_len: int | None = None  # Each row is packed with records of this length.
+    recompute: bool = True  # in contenders that cannot choose for themselves
     lr: float = 1e-5
     gpu_cap_bytes: int | None = None
     # Only a workload with a budget for the CPU's device tier can run without a GPU.
@@ -49,6 +50,10 @@ _LARGE = {
 WORKLOADS = {
     **_LARGE,
     **{f"{name}-32k": replace(each, micro_batches=4) for name, each in _LARGE.items()},
+    **{f"{name}-128k": replace(each, micro_batches=16) for name, each in _LARGE.items()},
+    "packed": replace(
+        _LARGE["fits"], baseline="one-sequence", batch_size=1, seq_len=16384, record_len=512
+    ),
     # Its bf16 weights and gradients alone overflow an H100, so it has no ceiling.
     "capacity-int8": Workload(
         shape=Shape(6144, 16384, 44, 48, 48, 32000), baseline=None, moments="int8"

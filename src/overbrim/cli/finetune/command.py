@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 import overbrim
-from overbrim.cli.arguments import check_choice, count_option, option
+from overbrim.cli.arguments import Compile, Fp8, check_choice, count_option, option
 from overbrim.cli.finetune import inputs, settings
 from overbrim.cli.finetune.data.reading import RECORD_CHARACTERS
 from overbrim.cli.finetune.job import Job
@@ -79,6 +79,8 @@ def finetune(
     moments: Annotated[str, option("KIND", "AdamW's: fp32, or the lossy int8.")] = "fp32",
     weights: Annotated[str, option("HOW", "auto, resident or streamed.")] = "auto",
     activations: Annotated[str, option("HOW", "auto, keep, recompute or offload.")] = "auto",
+    compile: Compile = None,
+    fp8: Fp8 = False,
     chunk_size: Annotated[str | None, option("SIZE", "Default: searched.")] = None,
     timeout: Annotated[float, option("SECONDS", "How long ranks wait for each other.")] = 600,
 ) -> None:
@@ -89,12 +91,13 @@ def finetune(
     adapters = Lora.from_options(options)
     if adapters is not None:
         options |= {"lora_rank": adapters.rank, "lora_alpha": adapters.alpha}
+    compiling = {"compile": "auto" if options["compile"] is None else options["compile"]}
     Job(
         inputs=given,
         lora=adapters,
         merge=bool(options["merge"]),
         recipe=Recipe(**_fields_of(Recipe, options)),
-        config=overbrim.Config(**_fields_of(overbrim.Config, options)),
+        config=overbrim.Config(**_fields_of(overbrim.Config, options) | compiling),
         output=output,
         resume=resume,
         tensorboard=tensorboard,

@@ -20,6 +20,7 @@ from overbrim.cli.arguments import check_model_name, first_paragraph, is_causal,
 from overbrim.cli.finetune.data.decoding import text_blocks
 from overbrim.cli.finetune.data.reading import Reading
 from overbrim.errors import InvalidInput
+from overbrim.fusion import varlen
 from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
 from overbrim.integrations.pretrained_quantized import as_dense, take_quantization
 
@@ -145,6 +146,7 @@ class Source:
                 model = auto.from_config(self._config, dtype=torch.float32, **self._trust)
         else:
             model = overbrim.from_pretrained(self._name, model_class=auto, **self._trust)
+        varlen.use_where_possible(model)
         if multimodal:
             model.requires_grad_(False)
             model.get_decoder().requires_grad_(True)

@@ -129,8 +129,7 @@ class GradHooks:
         self._phases.end(token)
         if self._replanner is not None:
             self._replanner.after_backward()
-        if not self._grad_reducer.no_sync_depth:
-            self._grad_reducer.flush()
+        self._grad_reducer.end_backward(outermost=autograd.running_node() is None)
         self._grad_store.return_borrowed()
 
     def _unscale(self, grad: Tensor) -> Tensor | None:

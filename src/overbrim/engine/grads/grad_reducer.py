@@ -13,10 +13,11 @@ from overbrim.distributed.communicator import CommRequest, Communicator
 from overbrim.memory.arrays import in_memory
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
-from overbrim.placement import Tier
+from overbrim.placement import TERMS_IN_A_SUM, Tier
 from overbrim.profiling.timeline import Timeline
 
-# Under ``no_sync``. The shard then adds up such sums, and the errors of both must stay small.
+# With several ranks, under ``no_sync``. The shard then adds up such sums, and the errors of both
+# must stay small.
 _TERMS_IN_A_BUCKET = 8
 
 
@@ -25,6 +26,9 @@ class _Bucket:
     buffer: Tensor
     arrived: set[Slot] = field(default_factory=set)
     terms: Counter[Slot] = field(default_factory=Counter)
+    # The slots that the latest backward has reached. It is full when they are all of them.
+    backward: int = -1
+    fresh: set[Slot] = field(default_factory=set)
 
 
 class GradReducer:
@@ -51,6 +55,24 @@ class GradReducer:
         self._filling: dict[Chunk, _Bucket] = {}
         self._in_flight: deque[CommRequest] = deque()
         self.no_sync_depth = 0  # how many ``no_sync`` blocks are open
+        self.sums_on_device = False
+        # Backwards in this step, and in the one before. A wrong guess costs time, never a result.
+        self._backwards = self._expected_backwards = 0
+
+    @property
+    def keeps_buckets(self) -> bool:
+        """Is another backward expected to add to them?"""
+        more = self._backwards + 1 < self._expected_backwards
+        return self.no_sync_depth > 0 or (self.sums_on_device and more)
+
+    def end_backward(self, *, outermost: bool) -> None:
+        if not self.keeps_buckets and (outermost or not self.sums_on_device):
+            self.flush()
+        self._backwards += outermost
+
+    def end_step(self) -> None:
+        if self._backwards:  # A second optimizer's step has none.
+            self._expected_backwards, self._backwards = self._backwards, 0
 
     def add(self, slot: Slot, grad: Tensor) -> None:
         chunk, shard = slot.chunk, slot.chunk.shard
@@ -61,14 +83,18 @@ class GradReducer:
             shard.norms_valid = False
             return
         held = self._filling.get(chunk)
-        if held and chunk.format.carries and held.terms[slot] >= _TERMS_IN_A_BUCKET:
+        most_terms = TERMS_IN_A_SUM if self._alone else _TERMS_IN_A_BUCKET
+        if held and chunk.format.carries and held.terms[slot] >= most_terms:
             self._send(chunk)
         if chunk not in self._filling:
             self._filling[chunk] = _Bucket(self._borrow(chunk).zero_())
         bucket = self._filling[chunk]
         bucket.terms[slot] += 1
         _accumulate(slot, bucket.buffer, bucket.arrived, grad)
-        if len(bucket.arrived) == len(chunk.slots) and not self.no_sync_depth:
+        if bucket.backward != self._backwards:
+            bucket.backward, bucket.fresh = self._backwards, set()
+        bucket.fresh.add(slot)
+        if len(bucket.fresh) == len(chunk.slots) and not self.keeps_buckets:
             self._send(chunk)
 
     def _borrow(self, chunk: Chunk) -> Tensor:
@@ -100,7 +126,8 @@ class GradReducer:
             ChunkOp(OpKind.REDUCE, chunk.index),
             self._buffer_pool.tiers.device.record_event(),
         )
-        request = CommRequest(op, f"the gradients of {chunk}", buffers, after)
+        terms = max(bucket.terms.values())
+        request = CommRequest(op, f"the gradients of {chunk}", buffers, after, terms=terms)
         try:
             self._in_flight.append(self._communicator.post(request))
         except BaseException:

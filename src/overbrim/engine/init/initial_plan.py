@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from overbrim import lazy
+from overbrim.activations.block_search import find_blocks
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
 from overbrim.distributed.mesh import Mesh
@@ -24,6 +25,7 @@ from overbrim.engine.init.alternatives import other_settings
 from overbrim.engine.init.inspection import ParamInfo
 from overbrim.engine.init.shared_budget import KEPT_SHARES, EarlierModels, Sizes
 from overbrim.errors import InvalidInput
+from overbrim.fusion.compiled_blocks import LEAST_NUMEL
 from overbrim.kernels.quantized import BLOCK_NUMEL
 from overbrim.memory.runtime import Runtime
 from overbrim.optim.moments import scale_nbytes
@@ -95,7 +97,14 @@ def make_initial_plan(
         budgets, left = _budgets(reports)
         sizes = {"device_bytes": max(left.device, 1), "host_bytes": max(left.host, 0)}
         packs, request = make_request(
-            model, infos, optimizers, config, **sizes, shards=mesh.shards.size, ranks=mesh.size
+            model,
+            infos,
+            optimizers,
+            config,
+            **sizes,
+            shards=mesh.shards.size,
+            ranks=mesh.size,
+            on_gpu=where.type == "cuda",
         )
         request = replace(request, disk_bytes=_disk_budget(reports))
         if runtime.device.meter:
@@ -138,6 +147,7 @@ def make_request(
     host_bytes: int,
     shards: int,
     ranks: int,
+    on_gpu: bool = True,
 ) -> tuple[list[Pack], Request]:
     """Pack the parameters that are not local, and describe them to the planner."""
     infos = [info for info in infos if not info.local]
@@ -153,9 +163,16 @@ def make_request(
             for each in pack(items, chunk_bytes, shards)
         ]
         costs = _costs(infos, packs, optimizers, config.moments, shards)
-        together_bytes = _together_bytes(model, infos, packs, costs)
+        together_bytes = _together_bytes(model, infos, packs, costs, compiled)
         return packs, {"chunks": costs, "together_bytes": together_bytes}
 
+    # Only a block that is large enough to be compiled needs all its weights at once.
+    compiled = [
+        block
+        for block in find_blocks(model)
+        if config.compile is True
+        or (config.compile and on_gpu and sum(p.numel() for p in block.parameters()) >= LEAST_NUMEL)
+    ]
     packs, sizes = packed(infos, config)
     others = other_settings(model, infos, optimizers, config)
     return packs, Request(
@@ -312,11 +329,13 @@ def _together_bytes(
     infos: Sequence[ParamInfo],
     packs: Sequence[Pack],
     costs: Sequence[ChunkCost],
+    compiled: Sequence[nn.Module],
 ) -> int:
+    whole = set(compiled)
     chunk_of = {id(infos[i].param): at for at, each in enumerate(packs) for i in each.items}
 
     def most(module: nn.Module, held: frozenset[int]) -> int:
-        held |= {chunk_of[id(p)] for p in module.parameters(recurse=False) if id(p) in chunk_of}
+        held |= {chunk_of[id(p)] for p in module.parameters(module in whole) if id(p) in chunk_of}
         below = (most(child, held) for child in module.children())
         return max([sum(costs[at].window_bytes for at in held), *below])
 

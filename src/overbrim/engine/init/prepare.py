@@ -21,6 +21,7 @@ from overbrim.distributed.mesh import Mesh
 from overbrim.engine.engine import Engine, Stats
 from overbrim.engine.init.averaging import serve_averaged_models
 from overbrim.engine.init.build import build_chunks, build_locals, place_buffers, reporting_loss
+from overbrim.engine.init.fusing import check_fusion, fuse_blocks, fuse_losses
 from overbrim.engine.init.initial_plan import InitialPlan, make_initial_plan
 from overbrim.engine.init.input_casts import install_input_casts
 from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
@@ -37,7 +38,7 @@ from overbrim.memory.diskfile import DiskFile
 from overbrim.memory.runtime import runtime_for
 from overbrim.memory.tiers import Budget, Tiers
 from overbrim.optim.scaler import LossScale
-from overbrim.placement import Plan
+from overbrim.placement import Plan, Tier
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.platform.heap import trim_heap
@@ -109,6 +110,7 @@ def prepare_with(
         )
     optimizers, where = as_list(optimizer), choose_device(model)
     precision = choose_precision(config.precision, where)
+    check_fusion(model, config, where, precision)
     join_launched_ranks(where, config._timeout_seconds())
     mesh = Mesh(config.mesh, where, config._timeout_seconds())
     tiers = None
@@ -209,8 +211,11 @@ def _install(
     if any(info.dtype != originals[id(info.param)] for info in infos):
         serve_averaged_models(model)
     ModuleHooks(engine, model)
+    overflows = any(not p.resident or p.tier is not Tier.DEVICE for p in initial.plan.placements)
+    fuse_blocks(model, engine, config, overflows=overflows)
     _manage_blocks(model, replanner, activations)
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)
+    fuse_losses(model)
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
     engines[model] = weakref.ref(engine)

@@ -99,14 +99,15 @@ class ParamFetcher:
             finally:
                 self._pins[chunk] -= 1
 
-    def pin(self, chunk: Chunk, *, plain: bool = False) -> None:
+    def pin(self, chunk: Chunk, *, plain: bool = False, may_edit_unseen: bool = True) -> None:
         """``plain`` also makes the parameters ordinary ones, for compiled code."""
         self.acquire(chunk)
         self._pins[chunk] += 1
         if plain:
             self._plain_pins[chunk] += 1
             self._set_class(chunk)
-            if not chunk.quantized:  # A fingerprint would make its eviction wait for the GPU.
+            # A quantized chunk's fingerprint would make its eviction wait for the GPU.
+            if may_edit_unseen and not chunk.quantized:
                 self.expose(chunk)
 
     def unpin(self, chunk: Chunk, *, plain: bool = False) -> None:

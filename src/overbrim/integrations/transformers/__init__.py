@@ -9,6 +9,9 @@ if find_spec("transformers") is None or find_spec("accelerate") is None:
         "The Trainer needs Transformers and Accelerate: pip install 'overbrim[transformers]'"
     )
 
+from overbrim.fusion import varlen
 from overbrim.integrations.transformers.trainer import Trainer, TrainerMixin
+
+varlen.register()
 
 __all__ = ["Trainer", "TrainerMixin"]

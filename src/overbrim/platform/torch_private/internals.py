@@ -28,6 +28,8 @@ STEP_UNSCALES = "_step_supports_amp_scaling"
 # Attributes of a tensor that say nothing of its values.
 TENSOR_BOOKKEEPING = "_grad _version _base _backward_hooks _post_accumulate_grad_hooks"
 no_subclasses = torch._C.DisableTorchFunctionSubclass
+no_autocast = torch._C._DisableAutocast
+aten_cast = torch.ops.aten._to_copy.default
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
 foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_

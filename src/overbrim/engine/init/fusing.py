@@ -1,0 +1,103 @@
+"""Install compiled blocks, fp8 products and the fused loss in a prepared model."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from overbrim.activations.block_search import find_blocks
+from overbrim.activations.forward_wrapper import ForwardWrapper
+from overbrim.activations.loss import SlicedLoss
+from overbrim.config import Config
+from overbrim.engine.engine import Engine
+from overbrim.engine.init.input_casts import CastInputs
+from overbrim.engine.params.saved_weights import saving_weights
+from overbrim.errors import InvalidInput
+from overbrim.fusion import fp8, fused_loss
+from overbrim.fusion.compiled_blocks import CompiledBlocks
+from overbrim.platform import signals
+from overbrim.platform.torch_private import internals
+
+# A compiled block's time, as a share of the eager one's.
+COMPILED_TIME_SHARE, FP8_TIME_SHARE = 0.9, 0.66
+
+
+def check_fusion(model: nn.Module, config: Config, where: torch.device, dtype: torch.dtype) -> None:
+    blocks = find_blocks(model)
+    if config.compile is True and not blocks:
+        raise InvalidInput(
+            "compile=True applies to a model's repeated blocks, and this one has none. Leave it at "
+            "'auto', and call torch.compile where you want it."
+        )
+    if not config.fp8:
+        return
+    fp8.check_device(where)
+    if dtype.itemsize != 2 or not any(fp8.is_large(m) for block in blocks for m in block.modules()):
+        raise InvalidInput(
+            "fp8=True applies to nn.Linear layers in repeated blocks, in bf16 or fp16, with both "
+            "sides at least 1,024 and a multiple of 16. This model has none, so leave fp8 at False."
+        )
+
+
+def is_selective(config: Config, *, overflows: bool) -> bool:
+    """``overflows``: memory that activations give up would keep more state on the device."""
+    # Otherwise fp8 would keep a rounded copy of every weight until backward.
+    return config.fp8 or (overflows and config.activations != "keep")
+
+
+def fuse_blocks(model: nn.Module, engine: Engine, config: Config, *, overflows: bool) -> None:
+    if not (
+        config.fp8 or config.compile is True or (config.compile and engine.where.type == "cuda")
+    ):
+        return
+    reference, share = weakref.ref(engine), FP8_TIME_SHARE if config.fp8 else COMPILED_TIME_SHARE
+
+    def hold(block: nn.Module, inputs: tuple[Any, ...]) -> Any:
+        return _holding(reference(), block, inputs, share)
+
+    selective = is_selective(config, overflows=overflows)
+    handler = CompiledBlocks(
+        config.compile, hold, CastInputs, selective=selective, in_fp8=config.fp8
+    )
+    for block in find_blocks(model):
+        ForwardWrapper(block, "forward", handler, breaks_graph=False)
+
+
+@contextmanager
+def _holding(
+    engine: Any, block: nn.Module, inputs: tuple[Any, ...], share: float
+) -> Iterator[None]:
+    """Compiled code runs no hook and cannot fetch, so it gets all its weights at once."""
+    fetcher, params = engine.param_fetcher, list(block.parameters())
+    slots = filter(None, map(engine.slot_of, params))
+    with ExitStack() as held:
+        with signals.deferred, internals.no_subclasses():
+            fetcher.forget_pointers()
+            for chunk in dict.fromkeys(slot.chunk for slot in slots):
+                fetcher.pin(chunk, plain=True, may_edit_unseen=False)
+                held.callback(fetcher.unpin, chunk, plain=True)
+            matrix_numel = sum(param.numel() for param in params if param.dim() > 1)
+        with saving_weights(fetcher.has_streamed_chunks):
+            yield
+        if engine.replanner is not None:
+            engine.replanner.tracer.count_work(int(matrix_numel * share), inputs)
+
+
+def fuse_losses(model: nn.Module) -> None:
+    """Fuse the output layer into each loss that ``slice_losses`` has installed."""
+    for module in model.modules():
+        if isinstance(loss := vars(module).get("_loss_function"), SlicedLoss):
+            find_layer: Callable[[], Any] = module.get_output_embeddings  # type: ignore[assignment]
+            if type(layer := find_layer()) is nn.Linear:
+                ForwardWrapper(layer, "forward", fused_loss.OutputLayer(module), breaks_graph=False)
+                loss.fused = _fused_if_possible
+
+
+def _fused_if_possible(*args: Any, **kwargs: Any) -> Any:
+    possible = fused_loss.can_fuse(args[0] if args else kwargs.get("logits"))
+    return fused_loss.causal_loss(*args, **kwargs) if possible else None

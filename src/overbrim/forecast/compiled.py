@@ -1,0 +1,31 @@
+"""What compiling a block does to its trace: operators between the products fuse into them."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+
+from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
+
+# The share of their eager time that fused operators still take, and that products take in fp8.
+FUSED_TIME_SHARE, FP8_PRODUCT_TIME_SHARE = 0.25, 0.62
+
+
+def fuse_allocations(trace: MetaTrace, call: TracedBlockCall, *, selective: bool) -> None:
+    """Only what a product gives or takes is ever stored. ``selective`` saves just the former."""
+    starts = [allocation.allocated_at for allocation in trace.allocations]
+
+    def made(after: float, until: float) -> slice:
+        return slice(bisect_right(starts, after), bisect_right(starts, until))
+
+    forward = [a for a in trace.allocations[made(call.entered, call.left)] if a not in call.outputs]
+    ends = [a.freed_at for a in forward if call.reached < a.freed_at < float("inf")]
+    for allocation in forward:
+        if ends and (allocation.from_product or (allocation.into_product and not selective)):
+            # The last product's result is not saved, and stands for the block's input, which is.
+            allocation.freed_at = max(allocation.freed_at, (call.reached + max(ends)) / 2)
+        elif allocation.into_product:
+            allocation.freed_at = min(allocation.freed_at, call.left)
+        elif not allocation.from_product:
+            allocation.nbytes = 0
+    for allocation in trace.allocations[made(call.reached, max(ends, default=0))]:
+        allocation.nbytes *= allocation.from_product or allocation.into_product

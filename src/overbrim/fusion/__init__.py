@@ -1,0 +1,1 @@
+"""Compiled blocks, the fused loss, fp8 products and attention over packed records."""

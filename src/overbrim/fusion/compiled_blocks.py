@@ -1,0 +1,223 @@
+"""Run a model's repeated blocks through ``torch.compile``, with one graph for all that are alike.
+
+Each call decides for itself. Whatever a graph could not do just as eager code does, such as run a
+hook, makes that call eager.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim.fusion import fp8
+from overbrim.fusion.cache_stand_in import CacheStandIn, empty_layer, is_cache
+from overbrim.platform.torch_private import compiler, internals
+
+# Below this many tokens times parameters, a block takes under a millisecond on a large GPU.
+_LEAST_WORK, LEAST_NUMEL = 1 << 36, 1 << 23
+_CHECKPOINT = "_gradient_checkpointing_func"
+# Makes all of a block's weights ordinary parameters on the device. It is given the block's inputs.
+Holder = Callable[[nn.Module, tuple[Any, ...]], AbstractContextManager[None]]
+
+
+def _forward(block: nn.Module, args: Any, kwargs: Any, cache_at: Any) -> Any:
+    cache = CacheStandIn()
+    if isinstance(cache_at, str):
+        kwargs = {**kwargs, cache_at: cache}
+    elif cache_at is not None:
+        args = (*args[:cache_at], cache, *args[cache_at + 1 :])
+    return type(block).forward(block, *args, **kwargs), cache.updates
+
+
+class _NotWorthwhile(Exception):
+    pass
+
+
+class _Graphs:
+    """The code for one class of block: static for the first shapes, dynamic where others differ.
+
+    Given shapes always get the same function, so a recomputation meets the graph of its forward.
+    """
+
+    def __init__(self, *, only_attention: bool) -> None:
+        self._only_attention, self.failed, self.declined = only_attention, False, False
+        self._varying: frozenset[tuple[int, int]] = frozenset()  # arguments and their dimensions
+        self._varying_for: dict[tuple[torch.Size, ...], frozenset[tuple[int, int]]] = {}
+        self._functions: dict[frozenset[tuple[int, int]], Callable[..., Any]] = {}
+
+    def _compile(self, dynamic: bool | None) -> Callable[..., Any]:
+        # The compiler keeps its graphs, and counts them against a limit, for each code object.
+        own = types.FunctionType(_forward.__code__.replace(), globals())
+        reference = weakref.ref(self)
+
+        def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            graphs: Any = reference()
+            graphs._check(graph)
+            return compiler.inductor(graph, inputs)
+
+        return torch.compile(own, backend=backend, fullgraph=True, dynamic=dynamic)
+
+    def _check(self, graph: torch.fx.GraphModule) -> None:
+        parts = (each for each in graph.modules() if isinstance(each, torch.fx.GraphModule))
+        code = "\n".join(str(node.target) for each in parts for node in each.graph.nodes)
+        if "get_data_attr" in code or "set_data" in code:
+            raise RuntimeError("its code uses .data, through which an edit would go unseen")
+        # Compiled code has no second derivative, which only fused attention has given up already.
+        if self._only_attention and not any(name in code for name in ("dot_product", "varlen")):
+            self.declined = True
+            raise _NotWorthwhile
+
+    def function_for(self, tensors: list[Tensor]) -> Callable[..., Any]:
+        shapes = tuple(tensor.shape for tensor in tensors)
+        if shapes not in self._varying_for:
+            first = next(iter(self._varying_for), shapes)
+            self._varying_for[shapes] = self._varying = self._varying | {
+                (number, dim)
+                for number, (then, now) in enumerate(zip(first, shapes, strict=False))
+                for dim in range(min(len(then), len(now)))
+                if then[dim] != now[dim]
+            }
+        varying = self._varying_for[shapes]
+        for number, dim in varying:
+            if number < len(tensors) and dim < tensors[number].dim():
+                compiler.mark_dynamic(tensors[number], dim)
+        if varying not in self._functions:
+            self._functions[varying] = self._compile(None if varying else False)
+        return self._functions[varying]
+
+
+class CompiledBlocks:
+    """The handler of each block's ``ForwardWrapper``. The thread that runs the block calls it.
+
+    ``setting`` is ``Config.compile``. ``cast_hook`` is the one type of hook that graphs include.
+    """
+
+    def __init__(
+        self, setting: str | bool, hold: Holder, cast_hook: type, *, selective: bool, in_fp8: bool
+    ) -> None:
+        self._setting, self._hold, self._cast_hook = setting, hold, cast_hook
+        self._selective, self._in_fp8, self._noted = selective, in_fp8, False
+        self._graphs: dict[type, _Graphs] = {}
+        # As of each block's last forward, which a recomputation must repeat.
+        self._unwatched = weakref.WeakKeyDictionary[nn.Module, bool]()
+        self._succeeded: set[tuple[Any, ...]] = set()
+
+    def __call__(
+        self, block: nn.Module, eager: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        stock = getattr(eager, "__func__", None) is type(block).forward
+        if not _checkpoints_in_forward(block):
+            return self._run(block, eager, args, kwargs, stock=stock)
+        # Transformers' checkpoint stays outside the graph, and runs the compiled code both times.
+        checkpoint = vars(block)[_CHECKPOINT]
+
+        def checkpointed(part: Any, *args: Any) -> Any:
+            def run(*args: Any) -> Any:
+                with _with_attribute(block, "gradient_checkpointing", False):
+                    bare = functools.partial(part.func, *part.args)
+                    return self._run(block, bare, args, part.keywords, stock=stock)
+
+            return checkpoint(run, *args)
+
+        with _with_attribute(block, _CHECKPOINT, checkpointed):
+            return eager(*args, **kwargs)
+
+    def _run(
+        self, block: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any, *, stock: bool
+    ) -> Any:
+        modules = list(block.modules())
+        if internals.backward_id() < 0:
+            unwatched = compiler.is_unwatched(modules) and not compiler.has_dispatch_mode()
+            self._unwatched[block] = unwatched
+        wanted = self._setting and stock and torch.is_grad_enabled() and self._unwatched.get(block)
+        with fp8.products(modules) if self._in_fp8 else nullcontext():
+            done = self._try(modules, args, kwargs) if wanted else None
+            return done[0] if done else eager(*args, **kwargs)
+
+    def _try(self, modules: list[nn.Module], args: Any, kwargs: Any) -> tuple[Any] | None:
+        block, cache, cache_at, layer = modules[0], None, None, None
+        for at, value in (*enumerate(args), *kwargs.items()):
+            if is_cache(value):
+                if cache is not None or (layer := empty_layer(value, modules)) is None:
+                    return None
+                cache, cache_at = value, at
+        if isinstance(cache_at, str):
+            kwargs = kwargs | {cache_at: None}
+        elif cache_at is not None:
+            args = (*args[:cache_at], None, *args[cache_at + 1 :])
+        tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if not tensors or any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
+            return None
+        if self._setting == "auto" and not (tensors[0].is_cuda and pays(block, tensors[0])):
+            return None
+        if type(block) not in self._graphs:
+            self._graphs[type(block)] = _Graphs(only_attention=self._setting == "auto")
+        graphs = self._graphs[type(block)]
+        # After a failure, graphs that exist stay in use: a recomputation may need them.
+        kind = id(block), *((x.shape, x.requires_grad) for x in tensors)
+        if graphs.failed and kind not in self._succeeded:
+            return None
+        function = graphs.function_for(tensors)
+        for tensor in tensors:  # A recomputation keeps the inputs that it has seen in use.
+            tensor.dim()
+        try:
+            with (
+                compiler.without_function_modes(),
+                self._hold(block, (tensors[0],)),
+                compiler.plain_modules(modules, self._cast_hook),
+                compiler.partitioning(selective=self._selective),
+            ):
+                result, updates = function(block, args, kwargs, cache_at)
+        except compiler.compile_errors() as error:
+            graphs.failed = True
+            self._succeeded.discard(kind)
+            if not graphs.declined:
+                self._note(block, error)
+            return None
+        self._succeeded.add(kind)
+        for keys, values in updates:
+            assert cache is not None
+            cache.update(keys, values, layer)
+        return (result,)
+
+    def _note(self, block: nn.Module, error: Exception) -> None:
+        if not self._noted:
+            self._noted = True
+            reason = " ".join(str(error).strip().splitlines()[:2])[:300]
+            warnings.warn(
+                f"{type(block).__name__} cannot be compiled, so it runs eagerly, with the same "
+                f"result. Set compile=False to skip the attempt. The compiler said: {reason}",
+                stacklevel=2,
+            )
+
+
+def _checkpoints_in_forward(block: nn.Module) -> bool:
+    code = getattr(type(block).forward, "__code__", None)
+    return _CHECKPOINT in vars(block) and code is not None and _CHECKPOINT in code.co_names
+
+
+@contextmanager
+def _with_attribute(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    before = getattr(module, name)
+    vars(module)[name] = value
+    try:
+        yield
+    finally:
+        vars(module)[name] = before
+
+
+def pays(block: nn.Module, hidden: Tensor) -> bool:
+    """On a GPU, would compiling this call gain more than it costs?"""
+    if not (hidden.dim() > 1 and hidden.numel()):
+        return False
+    with internals.no_subclasses():
+        numel = sum(param.numel() for param in block.parameters())
+    return numel >= LEAST_NUMEL and hidden.numel() // hidden.size(-1) * numel >= _LEAST_WORK

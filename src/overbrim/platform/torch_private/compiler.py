@@ -1,0 +1,106 @@
+"""The private torch names that compiling a block relies on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _module
+
+from overbrim.platform.torch_private import internals
+
+_INDUCTOR_OPTIONS = {
+    "fallback_random": True,  # Draw the numbers that eager code draws.
+    # Both would time trial kernels on tensors of their own, on a GPU that is nearly full.
+    "shape_padding": False,
+    "triton.autotune_pointwise": False,
+}
+_SHARED_HOOK_KEY = -1
+scaled_mm, assert_async = torch._scaled_mm, torch._assert_async
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches=_INDUCTOR_OPTIONS)  # type: ignore[return-value]
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """These come before any of the code has run."""
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+def partitioning(*, selective: bool) -> Any:
+    """``selective`` saves only the results of products and attention, and recomputes the rest."""
+    from torch._functorch import config
+
+    options = {
+        "aggressive_recomputation": selective,
+        "donated_buffer": False,  # Or retain_graph would raise.
+        "force_non_lazy_backward_lowering": True,  # In backward it is too late to fall back.
+    }
+    return config.patch({name: on for name, on in options.items() if hasattr(config, name)})
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+@contextmanager
+def without_function_modes() -> Iterator[None]:
+    modes = [torch.overrides._pop_mode() for _ in function_modes()]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
+
+
+def hooks_of(modules: Sequence[nn.Module]) -> Iterator[Callable[..., Any]]:
+    """Yield every hook that would run for a call of these modules."""
+    for kind in ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"):
+        yield from getattr(_module, f"_global_{kind}").values()
+        for module in modules:
+            yield from getattr(module, f"_{kind}").values()
+
+
+def is_unwatched(modules: Sequence[nn.Module]) -> bool:
+    """Would none of the user's hooks, modes or graphs see inside the first module's ``forward``?"""
+    homes = (getattr(hook, "__module__", None) or "" for hook in hooks_of(modules[1:]))
+    return (
+        all(home.startswith("overbrim.engine.") for home in homes)
+        and all(type(m).__module__.startswith("overbrim.activations.") for m in function_modes())
+        and not internals.inside_a_transform()
+        and not any(
+            internals.compiled_call(m) or internals.has_compiled_forward(m) for m in modules
+        )
+    )
+
+
+@contextmanager
+def plain_modules(modules: Sequence[nn.Module], kept_hook: type) -> Iterator[None]:
+    """Inside, the modules have plain tables of parameters, and no hooks but one of this type."""
+    fields = "_parameters", "_forward_pre_hooks", "_forward_hooks"
+    before = [{name: vars(module)[name] for name in fields} for module in modules]
+    try:
+        for module in modules:
+            hook = module._forward_pre_hooks.get(_SHARED_HOOK_KEY)
+            kept = {_SHARED_HOOK_KEY: hook} if isinstance(hook, kept_hook) else {}
+            vars(module).update(zip(fields, (dict(module._parameters), kept, {}), strict=True))
+        yield
+    finally:
+        for module, tables in zip(modules, before, strict=True):
+            vars(module).update(tables)
