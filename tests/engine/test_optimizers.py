@@ -89,12 +89,7 @@ def test_optimizer_that_has_stepped_goes_on(kind):
     torch.testing.assert_close(train(2), train(None), check_device=False)
 
 
-class Homemade(optim.SGD):
-    def step(self):
-        raise NotImplementedError
-
-
-@pytest.mark.parametrize("kind", [optim.LBFGS, optim.SparseAdam, Homemade])
+@pytest.mark.parametrize("kind", [optim.LBFGS, optim.SparseAdam])
 def test_unsupported_optimizer_is_refused_by_name(kind):
     model = nn.Linear(2, 2)
     with pytest.raises(overbrim.Unsupported, match=kind.__name__):
@@ -108,18 +103,6 @@ def test_optimizer_that_prepare_never_saw_raises(frozen):
     prepare(model, None if frozen else optim.SGD(model.parameters()))
     with pytest.raises(overbrim.Unsupported, match="not given to prepare"):
         stranger.step()
-
-
-def test_unfreezing_without_state_raises():
-    model = nn.Linear(2, 2)
-    model.bias.requires_grad_(False)
-    _, optimizer = prepare(model, optim.SGD(model.parameters()))
-    model.bias.requires_grad_(True)
-    model(torch.ones(2, device=device())).sum().backward()
-    with pytest.raises(overbrim.Unsupported, match="bias has a gradient"):
-        optimizer.step()
-    with pytest.raises(overbrim.Unsupported, match="add_param_group"):
-        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
 
 
 def test_failed_host_update_reaches_the_caller(monkeypatch):

@@ -13,12 +13,14 @@ from torch import nn
 from overbrim.checkpoints import background, generators, restoring
 from overbrim.checkpoints.arguments import Optimizers, PathLike, as_folder
 from overbrim.checkpoints.collective_errors import DeferredError
+from overbrim.checkpoints.generic_state import GenericLoad
 from overbrim.checkpoints.matching import Matcher
 from overbrim.checkpoints.named_state import NamedState
 from overbrim.checkpoints.reader import Reader
 from overbrim.checkpoints.serialization import StoredTensor, decode
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.optimizer import give_state_to
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.optim.local_param import LocalParam
 from overbrim.platform import signals
@@ -77,6 +79,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
             deferred.gather_or_raise(exchange)
 
         operation.warn_of_lost_values()
+        operation.unfreeze()
         cleanup.enter_context(signals.deferred)
         engine.partly_loaded = True
         deferred = DeferredError(f"finish loading {path}, so the model is only partly restored")
@@ -115,9 +118,24 @@ class _LoadOperation:
         self._matcher.check_model(masters, self.own["state"])
         if named.optimizers:
             self._matcher.check_optimizers(self.own["optimizers"])
+        self._generic = {
+            i: GenericLoad(optimizer, named, reader, self.own["optimizers"][i]["generic"])
+            for i, optimizer in enumerate(named.optimizers)
+            if optimizer.optimizer_step.generic is not None
+        }
+
+    def unfreeze(self) -> None:
+        """Make room for the state of parameters that trained before the save, and are frozen."""
+        for optimizer, saved in zip(
+            self._named.optimizers, self._first["optimizers"], strict=False
+        ):
+            names = saved["generic"]["trained"] if "generic" in saved else saved["state"]
+            give_state_to(optimizer, [self._named.parameters[name].param for name in names])
 
     def _states(self) -> Iterator[tuple[OptimizerStep, Slot | LocalParam, dict[str, Any]]]:
         for i, optimizer in enumerate(self._named.optimizers):
+            if i in self._generic:
+                continue
             for name in (n for g in optimizer.param_groups for n in self._named.names_in(g)):
                 owner = self._named.parameters[name]
                 metadata = self._first if isinstance(owner, Slot) else self.own
@@ -136,12 +154,15 @@ class _LoadOperation:
             tensors += state.values()
         for stored in filter(None, map(StoredTensor.decode, tensors)):
             reader.require(stored)
+        for generic in self._generic.values():
+            generic.read_small_values()
         self._settings = [
             (group, restoring.read_to(reader, where, saved["settings"]))
             for optimizer, theirs in zip(
                 self._named.optimizers, self.own["optimizers"], strict=False
             )
             for group, saved in zip(optimizer.param_groups, theirs["groups"], strict=True)
+            if "generic" not in theirs
         ]
         for group, settings in self._settings:
             self._matcher.check_settings(group, settings)
@@ -188,6 +209,8 @@ class _LoadOperation:
                 optimizer_step.load_whole_state(owner.param, whole)
             elif optimizer_step.has_state_for(owner):
                 restoring.restore_slot_state(optimizer_step, owner, reader, state)
+        for generic in self._generic.values():
+            generic.restore()
         for group, settings in self._settings:
             group.update(settings)
         if self._resuming:

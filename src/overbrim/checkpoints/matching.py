@@ -83,6 +83,8 @@ class Matcher:
             kind, groups = type(optimizer).__name__, optimizer.param_groups
             if theirs["class"] != kind:
                 self._refuse("optimizer", f"it holds the state of {theirs['class']}, not of {kind}")
+            if ("generic" in theirs) != (optimizer.optimizer_step.generic is not None):
+                self._refuse("optimizer", f"it holds the state of a {kind} with another step")
             if len(theirs["groups"]) != len(groups):
                 counts = f"{len(theirs['groups'])} parameter groups, but has {len(groups)}"
                 self._refuse("optimizer", f"{kind} was saved with {counts}")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from overbrim.checkpoints import generators
 from overbrim.checkpoints.gathering import read_master
+from overbrim.checkpoints.generic_state import GenericSave
 from overbrim.checkpoints.named_state import NamedState, settings_of
 from overbrim.checkpoints.serialization import Encoder
 from overbrim.checkpoints.tensorfile import TensorEntry
@@ -30,6 +31,11 @@ class RankMetadata:
         self._engine = engine
         self.encoder = Encoder(f"rank{engine.rank}." if engine.rank else "")
         encode = self.encoder.encode
+        self._generic = {
+            i: GenericSave(optimizer, named, self.encoder, f"optimizer.{i}")
+            for i, optimizer in enumerate(named.optimizers)
+            if optimizer.optimizer_step.generic is not None
+        }
         self.fields: dict[str, Any] = {
             "state": {key: encode(value, f"model.{key}") for key, value in named.state.items()},
             "optimizers": [
@@ -38,7 +44,10 @@ class RankMetadata:
                     "groups": [
                         {
                             "parameters": named.names_in(group),
-                            "settings": encode(settings_of(group), f"param_groups.{i}.{j}"),
+                            "settings": encode(
+                                {} if i in self._generic else settings_of(group),
+                                f"param_groups.{i}.{j}",
+                            ),
                         }
                         for j, group in enumerate(optimizer.param_groups)
                     ],
@@ -66,6 +75,9 @@ class RankMetadata:
         ]
         for i, optimizer in enumerate(self._named.optimizers):
             saved = self.fields["optimizers"][i]
+            if i in self._generic:
+                saved |= {"state": {}, "generic": self._generic[i].fields()}
+                continue
             states = {
                 name: self._state(
                     optimizer.optimizer_step, parameters[name], f"optimizer.{i}.{name}"

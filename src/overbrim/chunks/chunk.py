@@ -13,7 +13,7 @@ from overbrim.chunks.shard import Shard
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.distributed.group import Group
 from overbrim.errors import Unsupported
-from overbrim.memory.arrays import Array
+from overbrim.memory.arrays import Array, read
 from overbrim.placement import Placement, Tier
 from overbrim.platform.torch_private import autograd, internals
 
@@ -129,6 +129,22 @@ class Chunk:
         """Make the working weights, once ``stored_part`` has arrived."""
         if self.format.codec is not None and self.buffer is not None:
             self.format.codec.dequantize(self.stored_part(), self.buffer[: self.numel])
+
+    def unfreeze(self, format: StorageFormat, group: Group, placement: Placement) -> None:
+        """Replace a frozen shard with a trainable one. A buffer stays, as the working weights."""
+        old, tiers = self.shard, self.shard.tiers
+        weights = read(old.weights)
+        weights = weights if group.size == self.group.size else group.part(weights)
+        if not self.held_once:
+            tiers.ledger(old.working_tier).release(old.weights.nbytes)
+        self.format, self.group, self.grad_nbytes = format, group, format.grad_bytes(self.numel)
+        self.shard_numel = len(weights)
+        for slot in self.slots:
+            slot.shard_over(group, self.shard_numel)
+        # The plan has room for it, but others may not have left yet.
+        with tiers.overdrawing():
+            self.shard = Shard(format, self.shard_numel, self.slots, tiers, placement)
+        self.shard.write_master(slice(0, self.shard_numel), weights)
 
     def move_to(self, presence: Presence) -> None:
         assert presence in _MOVES[self.presence], f"{self}: {self.presence} -> {presence}"

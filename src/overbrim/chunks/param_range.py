@@ -12,14 +12,18 @@ from overbrim.memory.arrays import shifted
 
 
 class ParamRange:
-    """A parameter's elements in a chunk that ``group`` cuts into equal shards. Immutable."""
+    """A parameter's elements in a chunk that ``group`` cuts into equal shards."""
 
     def __init__(self, offset: int, shape: torch.Size, group: Group, shard_numel: int) -> None:
         self.offset, self.shape, self.numel = offset, shape, math.prod(shape)
+        self.shard_over(group, shard_numel)
+
+    def shard_over(self, group: Group, shard_numel: int) -> None:
+        """This changes only when a chunk that every rank held whole is unfrozen."""
         self._group, self._shard_numel = group, shard_numel
         # The elements that this rank keeps: ``span`` in the flat parameter, ``piece`` in the shard.
         self.span = self.span_of(group.rank)
-        start = max(0, offset - group.rank * shard_numel)
+        start = max(0, self.offset - group.rank * shard_numel)
         self.piece_numel = self.span.stop - self.span.start
         self.piece = slice(start, start + self.piece_numel)
 

@@ -78,16 +78,18 @@ class Shard(Generic[_Slot]):
         """The device that values are read to, and updated on."""
         return self.tiers.device.where if self.tier is Tier.DEVICE else torch.device("cpu")
 
-    def reset_optimizer_state(self, nbytes: int, scale_numel: int) -> None:
-        """Drop the optimizer's arrays, and charge the ledger for those that will replace them."""
+    def drop_optimizer_state(self) -> None:
         self.wait_for_update()
         self.optimizer_state = {}
-        ledger = self.tiers.ledger(self.tier)
-        ledger.release(self._optimizer_bytes)
-        ledger.charge(nbytes, overdraw=nbytes <= self._optimizer_bytes)
-        self._optimizer_bytes = nbytes
         self.tiers.ledger(_scale_tier(self.tier)).release(self.scales.nbytes)
-        self.scales = self._new_scales(scale_numel)
+        self.scales = self._new_scales(0)
+
+    def reserve_optimizer_state(self, more_bytes: int, scale_numel: int = 0) -> None:
+        """Charge the ledger for arrays that the plan has room for, or release them if negative."""
+        self.tiers.ledger(self.tier).charge(more_bytes, overdraw=True)
+        self._optimizer_bytes += more_bytes
+        if scale_numel and not len(self.scales):
+            self.scales = self._new_scales(scale_numel)
 
     def _new_scales(self, numel: int) -> Tensor:
         """The scales of 8-bit moments are too few to be worth a trip to the disk."""

@@ -14,7 +14,7 @@ from overbrim.engine.phase import Phase, Phases
 from overbrim.platform.devices import Device
 
 
-@dataclass(frozen=True)
+@dataclass
 class Barrier:
     """Entered by the thread that runs the model. The coordinator's thread is paused inside."""
 

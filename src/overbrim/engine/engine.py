@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, NoReturn
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.chunks.storage_format import StorageFormat
 from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.communicator import Communicator
 from overbrim.distributed.coordinator import Coordinator
@@ -86,6 +87,8 @@ class Engine:
         self.replanner = replanner
         self.state_dict_edits = StateDictEdits()
         self.skipped_steps, self.partly_loaded = 0, False
+        # Each is told of a forward, since parameters may have been unfrozen.
+        self.before_forward: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.may_replan = True  # False if the caller dictated the plan
         alone = mesh.size == 1
 
@@ -141,6 +144,7 @@ class Engine:
             alone=alone,
         )
         hooks += self.grad_hooks.hooks
+        self.grad_hooks.hooks = hooks  # Those that it adds later are removed too.
         for chunk in chunks:
             if chunk.resident:
                 self.param_fetcher.acquire(chunk)
@@ -216,6 +220,26 @@ class Engine:
 
     def fetches_on_use(self, chunk: Chunk) -> bool:
         return self.param_fetcher.fetches_on_use(chunk)
+
+    def add_local(self, local: LocalParam) -> None:
+        self.locals[id(local.param)] = local
+        self.barrier.has_local_parameters = True
+        self.grad_hooks.hook_local(local)
+
+    def unfreeze(
+        self, request: Request, plan: Plan, formats: Mapping[Chunk, StorageFormat]
+    ) -> None:
+        """At rest, after ``Migrator.widened``: adopt a plan in which these chunks train."""
+        self.barrier.communicator.needed_later |= not all(at.resident for at in plan.placements)
+        ledger = self.tiers.on_device
+        own_bytes = request.device_bytes - request.reserve_bytes
+        ledger.budget_bytes = own_bytes + ledger.claimed_by_others()
+        adopted = self.migrator.adopt(plan)
+        assert adopted, "may_adopt was asked first"
+        self.grad_store.keep_for(self.chunks)
+        self.grad_hooks.hook_slots([slot for chunk in formats for slot in chunk.slots])
+        if self.replanner is not None:
+            self.replanner.restart()
 
     # --- Gradients ---
 

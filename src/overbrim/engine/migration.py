@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from overbrim.chunks.chunk import Chunk
+from overbrim.chunks.storage_format import StorageFormat
 from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.grads.grad_reducer import GradReducer
 from overbrim.engine.params.param_fetcher import ParamFetcher
 from overbrim.memory.tiers import Tiers
 from overbrim.placement import Placement, Plan, Tier, held_once
-from overbrim.planner.request import Request
+from overbrim.planner.request import ChunkCost, Request
 from overbrim.planner.spill import whole_pages
 from overbrim.platform.torch_private import internals
 
@@ -36,11 +38,69 @@ class Migrator:
         grad_reducer: GradReducer,
     ) -> None:
         self.request, self.plan = request, plan
+        self._budget_bytes = tiers.on_device.budget_bytes + request.reserve_bytes
         self.chunks, self.tiers, self.mesh = chunks, tiers, mesh
         self._transfers, self._fetcher, self._reducer = transfers, param_fetcher, grad_reducer
-        # With several ranks a frozen chunk is sharded or whole for good, so it stays as it is.
-        self._movable = [chunk for chunk in chunks if chunk.shard.trainable or mesh.size == 1]
-        self._fixed = self._share_of_plan(set(chunks) - set(self._movable))
+        self._unfreezing: dict[Chunk, StorageFormat] = {}  # until the next plan is adopted
+        self._find_movable()
+
+    def _find_movable(self) -> None:
+        # With several ranks a frozen chunk is sharded or whole, and stays as it is.
+        trained = {chunk for chunk in self.chunks if chunk.shard.trainable} | set(self._unfreezing)
+        self._movable = [chunk for chunk in self.chunks if chunk in trained or self.mesh.size == 1]
+        self._fixed = self._share_of_plan(set(self.chunks) - set(self._movable))
+
+    @contextmanager
+    def widened(
+        self, costs: Sequence[ChunkCost], formats: Mapping[Chunk, StorageFormat]
+    ) -> Iterator[None]:
+        """Plan for these costs from now on, unless the block fails.
+
+        The next plan that is adopted gives the frozen chunks in ``formats`` those formats.
+        """
+        before = self.request, self._unfreezing, self._movable, self._fixed
+        self.request, self._unfreezing = replace(self.request, chunks=costs), dict(formats)
+        try:
+            self._find_movable()
+            yield
+        except BaseException:
+            self.request, self._unfreezing, self._movable, self._fixed = before
+            raise
+
+    def resize_state(self, chunk: Chunk, more_bytes: int, moving_bytes: int = 0) -> bool:
+        """Correct a shard's optimizer state, unless its tier has no room for more.
+
+        ``moving_bytes`` of the growth are on that tier's ledger already.
+        """
+        tier, field = chunk.shard.tier, f"{chunk.shard.tier.value}_bytes"
+        ledger, planned_bytes = self.tiers.ledger(tier), getattr(self.plan, field) + more_bytes
+        room_bytes = ledger.budget_bytes - ledger.claimed_by_others()
+        if more_bytes > 0 and (
+            planned_bytes > room_bytes or not ledger.fits(more_bytes - moving_bytes)
+        ):
+            return False
+        chunk.shard.reserve_optimizer_state(more_bytes)
+        costs = list(self.request.chunks)
+        state_bytes = costs[chunk.index].state_bytes + more_bytes * chunk.group.size
+        costs[chunk.index] = replace(costs[chunk.index], state_bytes=state_bytes)
+        self.request = replace(self.request, chunks=costs)
+        self.plan = replace(self.plan, **{field: planned_bytes})
+        self.tiers.claim(self.plan)
+        return True
+
+    def device_room_bytes(self) -> int:
+        """Return this model's part of the device, with its activations."""
+        ledger = self.tiers.on_device
+        left_bytes = self._budget_bytes - ledger.claimed_by_others()
+        return max(left_bytes, self.plan.device_bytes)
+
+    def update_room_bytes(self) -> int:
+        """Return what an update may take of the device, while there are no activations."""
+        ledger = self.tiers.on_device
+        # Half of their room: operators have temporaries of their own.
+        spare_bytes = max(0, self._budget_bytes - ledger.budget_bytes) // 2
+        least_bytes = max((cost.update_bytes for cost in self.request.chunks), default=0)
+        return max(least_bytes, ledger.free_bytes + spare_bytes)
 
     def _share_of_plan(self, chunks: set[Chunk]) -> Plan:
         """Return what these frozen chunks, and the buffers that they need, take of the plan."""
@@ -63,7 +123,7 @@ class Migrator:
         fixed, staging_bytes = self._fixed, self.tiers.staging_bytes
         return replace(
             request,
-            chunks=[request.chunks[chunk.index] for chunk in self._movable],
+            chunks=[self.request.chunks[chunk.index] for chunk in self._movable],
             device_bytes=request.device_bytes - fixed.device_bytes,
             host_bytes=request.host_bytes - fixed.host_bytes - staging_bytes,
             disk_bytes=request.disk_bytes and request.disk_bytes - fixed.disk_bytes,
@@ -82,6 +142,19 @@ class Migrator:
             disk_bytes=plan.disk_bytes + fixed.disk_bytes,
         )
 
+    def may_adopt(self, plan: Plan) -> bool:
+        return self._is_safe(self._moves(dict(zip(self._movable, plan.placements, strict=True))))
+
+    def _moves(self, placements: Mapping[Chunk, Placement]) -> dict[Chunk, Placement]:
+        return {
+            c: new for c, new in placements.items() if new != c.placement or c in self._unfreezing
+        }
+
+    def _is_safe(self, moves: Mapping[Chunk, Placement]) -> bool:
+        if any(c.resident and not new.resident and c.in_a_graph() for c, new in moves.items()):
+            return False
+        return self.mesh.size > 1 or all(chunk.edited is None for chunk in moves)
+
     def adopt(self, plan: Plan) -> bool:
         """Change over to a result of ``with_fixed_part``. Return False if it is not safe now."""
         meter = self.tiers.device.meter
@@ -99,10 +172,7 @@ class Migrator:
     def migrate(self, placements: Mapping[Chunk, Placement], plan: Plan) -> bool:
         """Move chunks and resize the buffers. Return False, changing nothing, if it is not safe."""
         fetcher, reducer, device = self._fetcher, self._reducer, self.tiers.device
-        moves = {chunk: new for chunk, new in placements.items() if new != chunk.placement}
-        if any(c.resident and not new.resident and c.in_a_graph() for c, new in moves.items()):
-            return False
-        if self.mesh.size == 1 and any(chunk.edited is not None for chunk in moves):
+        if not self._is_safe(moves := self._moves(placements)):
             return False
         self.tiers.open_disk(plan)
         reducer.flush()
@@ -125,8 +195,11 @@ class Migrator:
         return True
 
     def _move(self, chunk: Chunk, new: Placement) -> None:
+        if chunk in self._unfreezing:
+            chunk.unfreeze(self._unfreezing.pop(chunk), self.mesh.shards, new)
+        else:
+            chunk.shard.move(new, spare_weights=chunk.held_once)
         shard, fetcher = chunk.shard, self._fetcher
-        shard.move(new, spare_weights=chunk.held_once)
         if chunk.quantized:  # Only its records move.
             return
         if chunk.resident and not new.resident:

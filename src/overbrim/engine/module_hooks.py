@@ -157,6 +157,8 @@ class ModuleHooks:
         engine = self.engine
         engine.phases.check(Phase.FORWARD, "forward")
         engine.state_dict_edits.check()
+        for listener in filter(None, [reference() for reference in engine.before_forward]):
+            listener()
         if self._fetches:
             self._find_compiled(model)
         if internals.backward_id() < 0:

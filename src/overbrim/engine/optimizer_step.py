@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,18 +13,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overbrim.chunks.chunk import Chunk, Slot
-from overbrim.chunks.storage_format import master_dtype
+from overbrim.chunks.storage_format import StorageFormat, master_dtype
 from overbrim.engine.engine import Engine
+from overbrim.engine.generic_update import GenericUpdate
 from overbrim.engine.phase import Phase
-from overbrim.errors import InvalidInput, Unsupported
+from overbrim.errors import InvalidInput
 from overbrim.memory.thread_pool import ThreadPool
 from overbrim.optim.adam import FusedAdamUpdater
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.moments import MOMENTS, scale_numel
-from overbrim.optim.state_size import state_size
+from overbrim.optim.state_size import StateSize, state_size
 from overbrim.optim.stock import StockRule, StockUpdater
-from overbrim.optim.support import has_fused_kernel, is_elementwise
+from overbrim.optim.support import UpdatePath, update_path
 from overbrim.optim.updater import SlotState, UpdateJob, Updater, elementwise_keys, placed
+from overbrim.optim.whole import WholeUpdater
 from overbrim.platform.torch_private import internals
 
 _WORTH_TRIMMING_BYTES = 32 << 20
@@ -40,33 +43,80 @@ class OptimizerStep:
         chunks: Sequence[Chunk],
         threads: ThreadPool,
         moments: str = "fp32",
+        gradients: str = "auto",
     ) -> None:
-        self.engine, self.moments, self._threads = engine, moments, threads
-        self._chunks, self.slots = chunks, [slot for chunk in chunks for slot in chunk.slots]
+        self.engine, self._threads = engine, threads
+        self.moments, self.gradients = moments, gradients
+        self.state_bytes = dict.fromkeys(chunks, 0)  # reserved in each shard
+        self.generic: GenericUpdate | None = None
+        self.needs_hooks = False  # the plan has changed since the modules were hooked
         self.reset(optimizer)
 
     def reset(self, optimizer: Optimizer) -> None:
         """Drop all state, and update by the rule of ``optimizer`` from now on."""
-        engine, chunks, moments = self.engine, self._chunks, self.moments
-        self._rule = StockRule(optimizer)
-        fused = [chunk for chunk in chunks if has_fused_kernel(optimizer, chunk.dtype)]
-        whole_on = None if is_elementwise(optimizer) else engine.device.where
-        self._updaters: dict[Chunk, Updater] = dict.fromkeys(
-            chunks, StockUpdater(self._rule, whole_on)
-        )
-        adam = FusedAdamUpdater(fused, self._threads, engine.grad_reducer.gpu_assist, moments)
-        self._updaters |= dict.fromkeys(fused, adam)
-        sizes = {f: state_size(optimizer, f, moments) for f in {c.format for c in chunks}}
-        self.state_bytes = {c: c.shard_numel * sizes[c.format].itemsize for c in chunks}
+        engine, chunks, path = self.engine, list(self.state_bytes), update_path(optimizer)
+        if self.generic is not None:
+            self.generic.store.free_all()
         for chunk, nbytes in self.state_bytes.items():
-            scales = scale_numel(moments, chunk.shard_numel, len(chunk.slots))
-            chunk.shard.reset_optimizer_state(nbytes, scales * sizes[chunk.format].fused)
+            chunk.shard.drop_optimizer_state()
+            chunk.shard.reserve_optimizer_state(-nbytes)
+        self.state_bytes, self.slots, self.generic = {}, list[Slot](), None
+        self._updaters: dict[Chunk, Updater] = {}
+        # Settings such as momentum decide the size of the state, and groups may yet be added.
+        self._optimizer = weakref.ref(optimizer)
+        self._kind = type(optimizer)
+        if path is UpdatePath.GENERIC:
+            params = (param for group in optimizer.param_groups for param in group["params"])
+            local = not any(map(engine.slot_of, params))
+            self.generic = GenericUpdate(engine, self.state_bytes, local=local)
+        else:
+            self._rule = StockRule(optimizer)
+            room_bytes = engine.migrator.update_room_bytes
+            whole = path is UpdatePath.WHOLE
+            self._stock = (
+                WholeUpdater(self._rule, engine.tiers, room_bytes)
+                if whole
+                else StockUpdater(self._rule)
+            )
+        self.add_chunks(chunks)
         self._local_states: dict[LocalParam, dict[str, Any]] = {}
         # Whole state that ``optimizer.state`` gave out or was given. It overrides the shards'.
         self.lent: dict[Tensor, dict[str, Any]] = {}
 
-    def step(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
-        engine = self.engine
+    def serves(self, optimizer: Optimizer) -> bool:
+        """False once another optimizer has taken its place."""
+        return self._optimizer() is optimizer
+
+    def state_size(self, format: StorageFormat) -> StateSize:
+        """Return the size of the state that the optimizer keeps, with its groups as they are."""
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        if self.generic is None:  # It is known by the class that it had before prepare.
+            attributes, optimizer = vars(optimizer), object.__new__(self._kind)
+            vars(optimizer).update(attributes)
+        return state_size(optimizer, format, self.moments)
+
+    def add_chunks(self, chunks: Sequence[Chunk]) -> None:
+        """Keep state for these chunks too. The plan has room for it."""
+        sizes = {format: self.state_size(format) for format in {chunk.format for chunk in chunks}}
+        for chunk in chunks:
+            size = sizes[chunk.format]
+            scales = scale_numel(self.moments, chunk.shard_numel, len(chunk.slots)) * size.fused
+            self.state_bytes[chunk] = chunk.shard_numel * size.itemsize
+            chunk.shard.reserve_optimizer_state(self.state_bytes[chunk], scales)
+        ordered = sorted(self.state_bytes, key=lambda chunk: chunk.index)
+        self.slots = [slot for chunk in ordered for slot in chunk.slots]
+        if self.generic is None:
+            fused = [chunk for chunk in chunks if sizes[chunk.format].fused]
+            assist = self.engine.grad_reducer.gpu_assist
+            adam = FusedAdamUpdater(fused, self._threads, assist, self.moments)
+            self._updaters |= dict.fromkeys(chunks, self._stock) | dict.fromkeys(fused, adam)
+
+    def step(
+        self, param_groups: Sequence[Mapping[str, Any]], own_step: Callable[[], Any] | None = None
+    ) -> Any:
+        """``own_step`` runs a generic optimizer's code. Return its result, unless it is skipped."""
+        engine, result = self.engine, None
         groups = {id(param): group for group in param_groups for param in group["params"]}
         locals_ = [
             local
@@ -74,7 +124,6 @@ class OptimizerStep:
             if key in groups and local.param.grad is not None
         ]
         with internals.plain_torch():
-            self._check_membership(param_groups)
             for param in self.lent:
                 self.store_lent(param)
             engine.grad_store.reconcile()
@@ -89,42 +138,42 @@ class OptimizerStep:
                 engine.device.trim()
             engine.barrier.communicator.release_gradients()
             if self._skip([slot.name for slot in broken] + self._broken_locals(locals_)):
-                return
+                return None
             if engine.replanner is not None:
                 engine.replanner.before_update()
             engine.device.synchronize()
             engine.grad_reducer.gpu_assist.allowance_bytes = engine.grad_reducer.transit_bytes
-            jobs: dict[Updater, list[UpdateJob]] = {each: [] for each in self._updaters.values()}
-            for slot, scale in scales.items():
-                job = UpdateJob(slot, groups[id(slot.param)], scale)
-                jobs[self._updaters[slot.chunk]].append(job)
-            for updater, own in jobs.items():
-                updater.check(own)
-            with engine.all_or_nothing("An earlier step"):
-                try:
-                    for updater, own in jobs.items():
-                        updater.step(own)
-                finally:
-                    engine.weights_changed(list(scales))
-                for local in locals_:
-                    self._step_local(local, groups[id(local.param)])
+            if self.generic is not None:
+                assert own_step is not None
+                result = self.generic.step(own_step)
+            else:
+                self._update(scales, locals_, groups)
             if engine.replanner is not None:
                 engine.replanner.after_update()
+        return result
 
-    def _check_membership(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
-        for param in (param for group in param_groups for param in group["params"]):
-            slot = self.engine.slots.get(id(param))
-            if slot is None and id(param) not in self.engine.locals:
-                raise Unsupported(
-                    f"A parameter of shape {list(param.shape)} joined the optimizer after prepare. "
-                    "Give the optimizer all its parameters before prepare."
-                )
-            if slot and slot.chunk not in self._updaters and param.grad is not None:
-                raise Unsupported(
-                    f"{slot.name} has a gradient, but had no optimizer state made for it: it was "
-                    "frozen, or not in this optimizer, at prepare. Leave it trainable for prepare, "
-                    "and freeze it afterwards for as long as you need."
-                )
+    def _update(
+        self,
+        scales: Mapping[Slot, float],
+        locals_: Sequence[LocalParam],
+        groups: Mapping[int, Mapping[str, Any]],
+    ) -> None:
+        engine = self.engine
+        jobs: dict[Updater, list[UpdateJob]] = {each: [] for each in self._updaters.values()}
+        for slot, scale in scales.items():
+            jobs[self._updaters[slot.chunk]].append(UpdateJob(slot, groups[id(slot.param)], scale))
+        for updater, own in jobs.items():
+            updater.check(own)
+        if any(isinstance(updater, WholeUpdater) for updater in jobs):
+            engine.evict_idle()  # It counts on the window's memory.
+        with engine.all_or_nothing("An earlier step"):
+            try:
+                for updater, own in jobs.items():
+                    updater.step(own)
+            finally:
+                engine.weights_changed(list(scales))
+            for local in locals_:
+                self._step_local(local, groups[id(local.param)])
 
     def _broken_locals(self, locals_: Sequence[LocalParam]) -> list[str]:
         if not self.engine.barrier.has_local_parameters:
@@ -159,7 +208,7 @@ class OptimizerStep:
     # --- State. The engine is at rest. ---
 
     def has_state_for(self, slot: Slot) -> bool:
-        return slot.chunk in self._updaters
+        return slot.chunk in self.state_bytes
 
     def is_empty(self, param: Tensor) -> bool:
         if param in self.lent:

@@ -71,6 +71,13 @@ class Replanner:
         flops = self._rates.half_flops_per_second if half else self._rates.single_flops_per_second
         self.tracer = MemoryTracer(self._meter, self._model_bytes, flops)
 
+    def restart(self) -> None:
+        """Be as cautious as in the first step: other parameters train now."""
+        self._profile = self._heaviest = None
+        self._modes, self._models, self._size, self._estimated_bytes = {}, [], 0, 0
+        self._count_unmade()
+        self._trace_afresh()
+
     def _count_unmade(self) -> None:
         self._unmade_bytes = sum(
             chunk.shard.unallocated_bytes(Tier.DEVICE) for chunk in self._chunks

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -81,6 +84,18 @@ class Tiers:
         """Return where something unplanned fits. A plan that spills leaves the host full."""
         tiers = [Tier.HOST, Tier.DISK] if self.staging_bytes else [Tier.HOST]
         return next((tier for tier in tiers if self.ledger(tier).fits(nbytes)), None)
+
+    @contextmanager
+    def overdrawing(self) -> Iterator[None]:
+        """Let allocations in the block pass the budgets, while state changes places."""
+        budgets = {tier: self.ledger(tier).budget_bytes for tier in Tier}
+        try:
+            for tier in Tier:
+                self.ledger(tier).budget_bytes = sys.maxsize
+            yield
+        finally:
+            for tier, nbytes in budgets.items():
+                self.ledger(tier).budget_bytes = nbytes
 
     def zeros(self, tier: Tier, numel: int, dtype: torch.dtype, *, pinned: bool = False) -> Array:
         """Allocate lasting state. Pin only what is copied to or from the device."""

@@ -1,9 +1,10 @@
-"""Any other torch optimizer: its own ``step`` runs on one parameter's master at a time."""
+"""Known element-wise optimizers: their own ``step`` runs on one piece of a master at a time."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -29,7 +30,9 @@ class StockRule:
     def __init__(self, optimizer: Optimizer) -> None:
         self._kind = type(optimizer)
         self._defaults = dict(optimizer.defaults)
-        self._flags = {key: on for key, on in vars(optimizer).items() if isinstance(on, bool)}
+        plain = (bool, int, float, FunctionType)
+        self._flags = {key: on for key, on in vars(optimizer).items() if isinstance(on, plain)}
+        self._flags.pop("step", None)  # A scheduler's wrapper.
         self._step = bare_step(self._kind)
 
     def __call__(
@@ -65,9 +68,8 @@ def _number(setting: Any) -> Any:
 
 
 class StockUpdater:
-    def __init__(self, rule: StockRule, whole_on: torch.device | None) -> None:
-        """A rule that needs true shapes gets whole parameters, on the device ``whole_on``."""
-        self._rule, self._whole_on = rule, whole_on
+    def __init__(self, rule: StockRule) -> None:
+        self._rule = rule
         self._shared: dict[Slot, dict[str, Any]] = {}
         self._piece_keys: dict[Slot, list[str]] = {}
 
@@ -77,10 +79,7 @@ class StockUpdater:
 
     def step(self, jobs: Sequence[UpdateJob]) -> None:
         for job in jobs:
-            if self._whole_on is None:
-                self._step_piece(job)
-            else:
-                self._step_whole(job, self._whole_on)
+            self._step_piece(job)
 
     def _step_piece(self, job: UpdateJob) -> None:
         slot, shard = job.slot, job.slot.chunk.shard
@@ -103,14 +102,6 @@ class StockUpdater:
                 else:
                     stored[slot, key] = flat[key]
         self._keep(slot, made, {key: value for key, value in flat.items() if key not in made})
-
-    def _step_whole(self, job: UpdateJob, where: torch.device) -> None:
-        slot = job.slot
-        master, grad = (slot.assemble(piece, where) for piece in _operands(job, slot.piece))
-        whole = self.state(slot).assemble(slot, where)
-        self._rule(master, grad, job.group, whole)
-        self.load(slot, SlotState.cut(slot, whole))
-        slot.chunk.shard.write_master(slot.piece, slot.cut(master))
 
     def is_empty(self, slot: Slot) -> bool:
         return not (self._piece_keys.get(slot) or self._shared.get(slot))

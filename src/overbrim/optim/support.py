@@ -1,26 +1,41 @@
-"""Which optimizers run, and by which path."""
+"""Which optimizers run, and by which path. Only a class that is known gets a faster one."""
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from overbrim.errors import InvalidInput, Unsupported
+from overbrim.platform.torch_private import internals
+
+
+class UpdatePath(enum.Enum):
+    ELEMENTWISE = enum.auto()  # each rank steps its own pieces, where they are stored
+    WHOLE = enum.auto()  # one whole parameter at a time, on the device
+    GENERIC = enum.auto()  # the optimizer's own code runs on all parameters, which are paged
+
 
 _ELEMENTWISE = {
     *("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax"),
     *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
 }
+_WHOLE = {"Adafactor", "Muon"}
 _REFUSED = {"LBFGS": "it needs a closure", "SparseAdam": "it takes sparse gradients"}
+_LION = "lion_pytorch.lion_pytorch"
 
 
 def _stock_class(optimizer: Optimizer) -> type | None:
-    """Return the torch.optim class whose ``step`` this optimizer runs, if there is one."""
-    for kind in type(optimizer).__mro__:
+    """Return the torch.optim class whose update this optimizer runs unchanged, if there is one."""
+    own = type(optimizer)
+    for kind in own.__mro__:
         if getattr(torch.optim, kind.__name__, None) is kind and kind is not Optimizer:
-            return kind if bare_step(type(optimizer)) is bare_step(kind) else None
+            gathers = (getattr(each, internals.GATHERS_GROUP, None) for each in (own, kind))
+            return kind if bare_step(own) is bare_step(kind) and len(set(gathers)) == 1 else None
     return None
 
 
@@ -43,32 +58,68 @@ def check_optimizer(optimizer: object) -> None:
             f"prepare takes a torch.optim.Optimizer or a list of them, not a "
             f"{type(optimizer).__name__}. Pass a Config as config=."
         )
-    name, stock = type(optimizer).__name__, _stock_class(optimizer)
-    if stock is None:
-        reason = "its step is not torch.optim's, and may need all parameters at once"
-    elif (patch := vars(optimizer).get("step")) and not _is_schedulers(patch, optimizer):
-        reason = "its step was replaced on the object, and the replacement would be lost"
-    elif stock.__name__ in _REFUSED:
-        reason = _REFUSED[stock.__name__]
+    refused = [name for name in _REFUSED if isinstance(optimizer, getattr(torch.optim, name))]
+    if (patch := vars(optimizer).get("step")) and not _is_schedulers(patch, optimizer):
+        reason = "its step was replaced on the object, and not in a subclass"
+    elif refused:
+        reason = _REFUSED[refused[0]]
     elif any(group.get("differentiable") for group in optimizer.param_groups):
         reason = "differentiable=True needs the update in the autograd graph"
     else:
         return
     raise Unsupported(
-        f"The optimizer {name} is not supported: {reason}. Use a torch.optim class that takes "
-        "dense gradients and needs no closure, such as AdamW."
+        f"The optimizer {type(optimizer).__name__} is not supported: {reason}. Use a class that "
+        "takes dense gradients and needs no closure, such as AdamW."
     )
 
 
-def is_elementwise(optimizer: Optimizer) -> bool:
-    """A class that is new to us gets whole parameters, which suits any rule."""
-    stock = _stock_class(optimizer)
-    return stock is not None and stock.__name__ in _ELEMENTWISE
+def update_path(optimizer: Optimizer) -> UpdatePath:
+    name = getattr(_stock_class(optimizer), "__name__", None)
+    if name in _ELEMENTWISE or _is_plain_lion(optimizer):
+        return UpdatePath.ELEMENTWISE
+    return UpdatePath.WHOLE if name in _WHOLE else UpdatePath.GENERIC
+
+
+def _is_plain_lion(optimizer: Optimizer) -> bool:
+    """Its other update is a Triton kernel, which cannot run on the host."""
+    update = vars(optimizer).get("update_fn")
+    return type(optimizer).__module__ == _LION == getattr(update, "__module__", None)
 
 
 def has_fused_kernel(optimizer: Optimizer, dtype: torch.dtype) -> bool:
     return (
         isinstance(optimizer, torch.optim.Adam)
+        and _stock_class(optimizer) is not None
         and dtype in (torch.bfloat16, torch.float32)
         and not any(group["amsgrad"] for group in optimizer.param_groups)
     )
+
+
+def check_one_kind(optimizer: Optimizer, ignored: Container[int], *, local: bool | None) -> None:
+    """On several ranks, a generic optimizer has only ignored parameters, if ``local``, or none."""
+    params = [p for group in optimizer.param_groups for p in group["params"] if p.numel()]
+    if len({id(param) in ignored for param in params} | ({local} - {None})) > 1:
+        raise Unsupported(
+            f"{type(optimizer).__name__} holds both sharded parameters and those of Config.ignore, "
+            "which differ by rank. Its step may mix them, and every rank must compute the same. "
+            "Give the ignored ones an optimizer of their own."
+        )
+
+
+@contextmanager
+def one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
+    """Turn ``foreach`` off where it is known to choose only a kernel.
+
+    It would pass over the whole model for each operator, and keep a temporary as large.
+    """
+    owners = {kind.__module__ for kind in type(optimizer).__mro__} - {Optimizer.__module__}
+    known = any(name.startswith(("torch.optim.", "schedulefree.")) for name in owners)
+    groups = [g for g in optimizer.param_groups if known and g.get("foreach", False) is not False]
+    settings = [group["foreach"] for group in groups]
+    try:
+        for group in groups:
+            group["foreach"] = False
+        yield
+    finally:
+        for group, setting in zip(groups, settings, strict=True):
+            group["foreach"] = setting

@@ -17,6 +17,7 @@ class ChunkCost:
     grad_bytes: int
     state_bytes: int  # all but the weights, so with the gradient; 0 if frozen
     scale_bytes: int = 0  # of the state: the scales of 8-bit moments, which never go to disk
+    update_bytes: int = 0  # on the device in the step, if the optimizer needs whole tensors there
     arrays: int = 5  # that it is stored as; on disk, each is padded to whole pages
     carry_bytes: int = 0  # on the host, once a step has more than ``TERMS_IN_A_SUM`` micro-batches
     # If it is quantized, the buffer that each use needs, even where ``weight_bytes`` are resident.

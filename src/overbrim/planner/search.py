@@ -44,12 +44,15 @@ def least_plan(request: Request, resident: bool, tier: Tier) -> Plan:
         served = max([largest, *gathered])
         transit, scratch = largest, served + largest // request.shards * (tier is Tier.HOST)
     sizes = [stored_bytes(request, *pair) for pair in zip(request.chunks, placements, strict=True)]
+    # In the step, the window and the activations' room are free for the update.
+    update = max((c.update_bytes for c in request.chunks), default=0)
+    update = max(0, update - window - request.reserve_bytes)
     return Plan(
         placements=placements,
         window_bytes=window,
         transit_bytes=transit,
         scratch_bytes=scratch,
-        device_bytes=sum(size[0] for size in sizes) + window + transit + scratch,
+        device_bytes=sum(size[0] for size in sizes) + window + transit + scratch + update,
         host_bytes=sum(size[1] for size in sizes),
         sums_on_device=request.sums_on_device,
     )

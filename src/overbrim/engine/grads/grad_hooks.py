@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.utils.hooks import unserializable_hook
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.grads.grad_reducer import GradReducer
@@ -59,20 +59,29 @@ class GradHooks:
         self._phases, self._scaling = phases, False
         self._backward_id = -1
         self._cleared: Slot | None = None
-        self.hooks = []
+        self.hooks: list[RemovableHandle] = []
+        self.hook_slots(grad_store.slots)
+        for local in locals_:
+            self.hook_local(local)
+
+    def hook_slots(self, slots: Sequence[Slot]) -> None:
         with internals.no_subclasses():
-            for slot in grad_store.slots:
+            for slot in slots:
+                param, trains = slot.param, slot.param.requires_grad
+                param.requires_grad_(True)  # torch hooks no frozen tensor.
                 find_accumulator = unserializable_hook(_weakly(self._hook_accumulator, slot))
                 self.hooks += [
-                    slot.param.register_hook(find_accumulator),
-                    slot.param.register_post_accumulate_grad_hook(
-                        _weakly(self._after_accumulate, slot)
-                    ),
+                    param.register_hook(find_accumulator),
+                    param.register_post_accumulate_grad_hook(_weakly(self._after_accumulate, slot)),
                 ]
-                internals.run_accumulate_hook_first(slot.param, self.hooks[-1].id)
-        for local in locals_:
-            if scale is not None and local.param.requires_grad:
-                self.hooks.append(local.param.register_hook(_weakly(self._unscale)))
+                internals.run_accumulate_hook_first(param, self.hooks[-1].id)
+                param.requires_grad_(trains)
+
+    def hook_local(self, local: LocalParam) -> None:
+        param, trains = local.param, local.param.requires_grad
+        if self._scale is not None and (trains or param.is_floating_point()):
+            self.hooks.append(param.requires_grad_(True).register_hook(_weakly(self._unscale)))
+            param.requires_grad_(trains)
 
     @contextmanager
     def scaled(self) -> Iterator[None]:

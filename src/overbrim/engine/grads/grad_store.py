@@ -55,13 +55,11 @@ class GradStore:
     def __init__(
         self, chunks: Sequence[Chunk], grad_reducer: GradReducer, barrier: Barrier
     ) -> None:
-        self._chunks = [chunk for chunk in chunks if chunk.shard.trainable]
-        self.slots = [slot for chunk in self._chunks for slot in chunk.slots]
-        self._numbers = {slot: number for number, slot in enumerate(self.slots)}
+        self._norms: Tensor | None = None  # of the stored values, while they are settled
+        self.keep_for(chunks)
         self._grad_reducer, self._barrier = grad_reducer, barrier
         self._mesh, self._device = barrier.mesh, barrier.device
         self._entries: dict[Slot, _Entry] = {}
-        self._norms: Tensor | None = None  # of the stored values, while they are settled
         self._ready_norms: dict[Slot, Tensor] = {}
         # Tensors that the program assigned and still has, with their versions. They are taken into
         # the shards for one backward or step.
@@ -70,6 +68,13 @@ class GradStore:
         self._use_is_shared = False
         self.loss_scale = 1.0  # that of the stored values
         self.may_be_edited = True  # the program may have touched ``.grad`` since ``reconcile``
+
+    def keep_for(self, chunks: Sequence[Chunk]) -> None:
+        """Keep the gradients of those chunks that are trainable. More may become so."""
+        self._chunks = [chunk for chunk in chunks if chunk.shard.trainable]
+        self.slots = [slot for chunk in self._chunks for slot in chunk.slots]
+        self._numbers = {slot: number for number, slot in enumerate(self.slots)}
+        self._norms, self._use_is_shared, self.may_be_edited = None, False, True
 
     # --- Backward ---
 
@@ -339,6 +344,12 @@ class GradStore:
         broken = [slot for slot in slots if not math.isfinite(norms[self._numbers[slot]])]
         broken = broken or [slot for slot in slots if not math.isfinite(factors[slot])]
         return {slot: factors[slot] / self.loss_scale for slot in slots}, broken
+
+    def overwrite(self, slot: Slot, piece: Tensor) -> float:
+        """Within a step's barrier: store this rank's piece of a gradient, and return its scale."""
+        self._entries[slot].factors = []
+        arrays.write(self._writable(slot), slot.piece, piece * self.loss_scale)
+        return 1 / self.loss_scale
 
     # --- What a ShardedGrad asks for ---
 

@@ -244,10 +244,7 @@ def _on_whole_copies(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     written = internals.tree_leaves(internals.written_arguments(op, args, kwargs))
     results = internals.tree_leaves(result)
     if op.namespace == "c10d":  # Collectives are asynchronous, and declare no writes.
-        boxed = (x for x in results if isinstance(x, torch.ScriptObject))
-        # NCCL gives no work for a blocking call, which it has put on the current stream.
-        for work in filter(None, map(torch.distributed.Work.unbox, boxed)):
-            work.wait()
+        internals.wait_for_collective(result)
         written = [sharded_grad for sharded_grad, *_ in stand_ins.values()]
     edited = {x.source for x in written if isinstance(x, ShardedGrad)}
     handed_out = {

@@ -303,11 +303,12 @@ def _costs(
         first, numel = infos[each.items[0]], each.numel
         format, scale_bytes = first.format, 0
         state_bytes = format.grad_bytes(numel) + format.remainder_bytes(numel)
-        arrays = format.array_count
+        arrays, update_bytes = format.array_count, 0
         if first.optimizer is not None:
             size = size_of(first.optimizer, format)
             state_bytes += numel * size.itemsize
             arrays += size.arrays * (1 if size.fused else len(each.items))
+            update_bytes = size.update_itemsize * max(infos[i].param.numel() for i in each.items)
             if size.fused:
                 scale_bytes = shards * scale_nbytes(moments, numel // shards, len(each.items))
         costs.append(
@@ -316,6 +317,7 @@ def _costs(
                 grad_bytes=format.grad_bytes(numel),
                 state_bytes=state_bytes + scale_bytes,
                 scale_bytes=scale_bytes,
+                update_bytes=update_bytes,
                 arrays=arrays,
                 carry_bytes=format.carry_bytes(numel),
                 dequantized_bytes=format.buffer_bytes(numel) if format.codec else 0,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from overbrim import lazy
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
+from overbrim.distributed.launch import count_ranks
 from overbrim.engine.init.precision import working_dtypes
 from overbrim.engine.init.prequantized import find_records
 from overbrim.engine.init.quantizing import choose_codecs, refuse_quantized_modules
@@ -22,7 +23,14 @@ from overbrim.engine.params import registry
 from overbrim.engine.params.fetch_on_use import FetchOnUse
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.lazy.storage import lazy_storage_of
-from overbrim.optim.support import check_optimizer, has_fused_kernel
+from overbrim.optim.paging.attributes import Snapshot
+from overbrim.optim.support import (
+    UpdatePath,
+    check_one_kind,
+    check_optimizer,
+    has_fused_kernel,
+    update_path,
+)
 from overbrim.platform.torch_private import internals
 
 
@@ -68,6 +76,8 @@ def inspect_model(
             )
     ignored = _ignored(model, config)
     owners = _owners(optimizers, {id(p): name for name, p in named.items()}, ignored)
+    for optimizer in (each for each in optimizers if update_path(each) is UpdatePath.GENERIC):
+        _check_generic(optimizer, named, ignored, config)
     dtypes = working_dtypes(model, precision)
     inside = {id(param) for param in named.values()}
     outside = [param for key, param in ignored.items() if key not in inside]
@@ -126,14 +136,34 @@ def with_codecs(model: nn.Module, infos: Sequence[ParamInfo], kind: str | None) 
     ]
 
 
+def _check_generic(
+    optimizer: Optimizer, named: dict[str, nn.Parameter], ignored: Container[int], config: Config
+) -> None:
+    if (count_ranks() if config.mesh is None else config.mesh.size()) > 1:
+        check_one_kind(optimizer, ignored, local=None)
+    names = {_memory_of(param): name for name, param in named.items() if param.numel()}
+    for tensor, _ in Snapshot(optimizer, {id(p): name for name, p in named.items()}).tensors:
+        if (memory := _memory_of(tensor)) is not None and memory in names:
+            raise Unsupported(
+                f"{type(optimizer).__name__} keeps a view of {names[memory]}, such as its .data, "
+                "which would not follow the parameter into its chunk. Keep the parameter itself, "
+                "or a clone."
+            )
+
+
+def _memory_of(tensor: Tensor) -> int | None:
+    return id(lazy_storage_of(tensor)) if lazy.is_lazy(tensor) else internals.storage_id_of(tensor)
+
+
 def _check_int8(
     infos: Sequence[ParamInfo], optimizers: Sequence[Optimizer], precision: torch.dtype
 ) -> None:
     """Other optimizers may stand beside an Adam, but no Adam may go without it."""
-    adams = [optimizer for optimizer in optimizers if isinstance(optimizer, torch.optim.Adam)]
+    known = [each for each in optimizers if update_path(each) is not UpdatePath.GENERIC]
+    adams = [optimizer for optimizer in known if isinstance(optimizer, torch.optim.Adam)]
     stepped = [(optimizers[m.optimizer], m) for m in infos if m.optimizer is not None]
     if not adams:
-        reason = f"the optimizer is {type(optimizers[0]).__name__}"
+        reason = f"the optimizer is {type(optimizers[0]).__name__}, with a step of its own"
     elif not all(has_fused_kernel(adam, precision) for adam in adams):
         reason = "precision is fp16" if precision == torch.float16 else "amsgrad is on"
     elif not any(has_fused_kernel(each, info.dtype) and not info.local for each, info in stepped):
@@ -216,9 +246,7 @@ def _check_no_overlap(infos: Sequence[ParamInfo]) -> None:
     """Two parameters on the same memory would silently come apart."""
     by_storage: defaultdict[int | None, list[ParamInfo]] = defaultdict(list)
     for info in infos:
-        param = info.param
-        key = id(lazy_storage_of(param)) if lazy.is_lazy(param) else internals.storage_id_of(param)
-        by_storage[key].append(info)
+        by_storage[_memory_of(info.param)].append(info)
     for sharing in by_storage.values():
         for a, b in combinations(sharing, 2):
             if _overlap(a.param, b.param):

@@ -197,7 +197,8 @@ def _install(
         for position, optimizer in enumerate(optimizers):
             own = [chunk for chunk in chunks if owners[chunk.index] == position]
             threads = tiers.runtime.thread_pool("update", initial.threads)
-            convert(optimizer, OptimizerStep(engine, optimizer, own, threads, config.moments))
+            choices = config.moments, config.gradients
+            convert(optimizer, OptimizerStep(engine, optimizer, own, threads, *choices))
     trim_heap()
     if device.meter is not None:
         device.meter.release_cache()

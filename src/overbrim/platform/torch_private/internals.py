@@ -25,6 +25,7 @@ SCALER_GOOD_STEPS = "_growth_tracker"  # A key of GradScaler.state_dict().
 # Flags on an optimizer or its step. Schedulers warn without the first two.
 OPTIMIZER_HAS_STEPPED, STEP_KNOWN_TO_SCHEDULER = "_opt_called", "_wrapped_by_lr_sched"
 STEP_UNSCALES = "_step_supports_amp_scaling"
+GATHERS_GROUP = "_init_group"  # The method by which torch's steps read gradients and make state.
 # Attributes of a tensor that say nothing of its values.
 TENSOR_BOOKKEEPING = "_grad _version _base _backward_hooks _post_accumulate_grad_hooks"
 no_subclasses = torch._C.DisableTorchFunctionSubclass
@@ -52,6 +53,28 @@ def plain_torch(*, dispatch_subclasses: bool = False) -> Iterator[None]:
         else:
             with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
                 yield
+
+
+@contextmanager
+def programs_torch() -> Iterator[None]:
+    """Inside ``plain_torch``, run the program's own code: modes and subclasses work again."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    enabled = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+    with enabled(), exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):
+        yield
+
+
+def is_torchs_own(name: str) -> bool:
+    """Is this attribute of an optimizer one of its tables of hooks, or one of the flags above?"""
+    is_table = name.startswith("_optimizer_") and name.endswith("_hooks")
+    return is_table or name in (OPTIMIZER_HAS_STEPPED, STEP_UNSCALES, "_zero_grad_profile_name")
+
+
+def wait_for_collective(result: Any) -> None:
+    """Wait for what a c10d operator returned. NCCL gives no work for a blocking call."""
+    boxed = (x for x in tree_leaves(result) if isinstance(x, torch.ScriptObject))
+    for work in filter(None, map(dist.Work.unbox, boxed)):
+        work.wait()
 
 
 def storage_id(storage: UntypedStorage) -> int:

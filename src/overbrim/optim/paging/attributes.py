@@ -1,0 +1,259 @@
+"""All that an optimizer keeps, in ``state`` or elsewhere, as a tree of plain values.
+
+A node is a list that starts with its kind. Parameters appear by name and pages by number, so a
+checkpoint can hold the tree without pickling anything.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import sys
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from overbrim.optim.paging.page import Page
+from overbrim.optim.paging.pager import PageRef
+from overbrim.optim.paging.tensor import PagedTensor, on_page
+from overbrim.platform.torch_private import internals
+
+Node = list[Any]
+_LEAVES = (type(None), bool, int, float, complex, str, bytes, range, np.ndarray)
+_TORCH_LEAVES = (torch.dtype, torch.device, torch.Size)
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
+_FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
+_ABSENT = object()
+
+
+def _packages(optimizer: Optimizer) -> set[str]:
+    kinds = (kind for kind in type(optimizer).__mro__ if issubclass(kind, Optimizer))
+    return {kind.__module__.partition(".")[0] for kind in kinds} - {"torch", "overbrim"}
+
+
+def _bookkeeping(optimizer: Optimizer) -> set[str]:
+    """Return the attributes that hold hooks, or that schedulers and ``prepare`` have added."""
+    return {"step", "optimizer_step", *filter(internals.is_torchs_own, vars(optimizer))}
+
+
+class Snapshot:
+    """Walks containers, inner optimizers, and helper objects from the optimizer's own package.
+
+    Attributes:
+        tree: The root node. It refers to ordinary tensors, and copies none.
+        pages: The pages that it names, by number.
+        tensors: Every tensor that is no parameter, with the parameter whose state it is, if any.
+        classes: The module and name of each class that restoring must find.
+    """
+
+    def __init__(self, optimizer: Optimizer, names: Mapping[int, str]) -> None:
+        self._names, self._packages = names, _packages(optimizer)
+        self._seen: dict[int, int] = {}
+        self._alive: list[Any] = []  # Or their ids could be used again.
+        self.pages: dict[Page, int] = {}
+        self.tensors: list[tuple[Tensor, Tensor | None]] = []
+        self.classes: set[tuple[str, str]] = set()
+        self.tree = self._node(optimizer, None)
+
+    def _node(self, value: Any, param: Tensor | None) -> Node:
+        if isinstance(value, Tensor) and id(value) in self._names:
+            return ["param", self._names[id(value)]]
+        if type(value) is int and value in self._names:
+            return ["id", self._names[value]]
+        if type(value) in (*_LEAVES, *_TORCH_LEAVES) or isinstance(value, np.generic):
+            return ["value", value]
+        if id(value) in self._seen:
+            return ["same", self._seen[id(value)]]
+        if type(value) in (tuple, frozenset):
+            return [type(value).__name__, None, [self._node(item, param) for item in value], None]
+        number = self._seen[id(value)] = len(self._seen)
+        self._alive.append(value)
+        kind, *content = self._content(value, param)
+        return [kind, number, *content]
+
+    def _content(self, value: Any, param: Tensor | None) -> Node:
+        if isinstance(value, Tensor):
+            self.tensors.append((value, param))
+        if isinstance(value, PagedTensor):
+            page = value.ref.page
+            if page.is_master and page.owner is not None:
+                place: int | str = self._names[id(page.owner.param)]
+            else:
+                place = self.pages.setdefault(page, len(self.pages))
+            return [
+                "paged",
+                place,
+                value.dtype,
+                value.shape,
+                value.stride(),
+                value.storage_offset(),
+            ]
+        if isinstance(value, Tensor):
+            return ["tensor", value]
+        if isinstance(value, torch.Generator):
+            return ["generator", value.device.type, value.get_state()]
+        if type(value) in _SEQUENCES.values():
+            items = [self._node(item, param) for item in value]
+            return [type(value).__name__, items, getattr(value, "maxlen", None)]
+        if isinstance(value, dict):
+            factory = getattr(getattr(value, "default_factory", None), "__name__", None)
+            return ["dict", self._pairs(value, param), factory, isinstance(value, OrderedDict)]
+        if isinstance(value, Optimizer):
+            self._packages |= _packages(value)
+            own = {k: v for k, v in vars(value).items() if k not in _bookkeeping(value)}
+            return ["optimizer", self._pairs(own, None)]
+        if isinstance(value, enum.Enum) and self._is_own(type(value)):
+            return ["enum", self._name_of(type(value)), value.name]
+        if isinstance(value, tuple) and self._is_own(type(value)):
+            return ["record", self._name_of(type(value)), [self._node(x, param) for x in value]]
+        if self._is_helper(value, param):
+            return ["object", self._name_of(type(value)), self._pairs(vars(value), param)]
+        return ["unsaved", type(value).__name__]
+
+    def _pairs(self, mapping: Mapping[Any, Any], param: Tensor | None) -> list[Node]:
+        def owner(key: Any) -> Tensor | None:
+            return key if isinstance(key, Tensor) and id(key) in self._names else param
+
+        return [[self._node(k, param), self._node(v, owner(k))] for k, v in mapping.items()]
+
+    def _is_own(self, kind: type) -> bool:
+        own = kind.__module__.partition(".")[0] in self._packages
+        return kind is types.SimpleNamespace or (own and "<locals>" not in kind.__qualname__)
+
+    def _is_helper(self, value: Any, param: Tensor | None) -> bool:
+        """A trainer or a program's settings, which an optimizer refers to, are not its own."""
+        if not (self._is_own(type(value)) and hasattr(value, "__dict__")):
+            return False
+        held = list(vars(value).values())
+        if any(isinstance(each, nn.Module | Optimizer) for each in (value, *held)):
+            return False
+        return param is not None or any(isinstance(x, Tensor) for x in internals.tree_leaves(held))
+
+    def _name_of(self, kind: type) -> tuple[str, str]:
+        self.classes.add(name := (kind.__module__, kind.__qualname__))
+        return name
+
+
+def find_class(optimizer: Optimizer, module: str, name: str) -> Any:
+    """Return None unless it is imported already, and of the optimizer's own package."""
+    if (module, name) == ("types", "SimpleNamespace"):
+        return types.SimpleNamespace
+    inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
+    if module.partition(".")[0] not in set().union(*map(_packages, [optimizer, *inner])):
+        return None
+    found = functools.reduce(
+        lambda outer, part: getattr(outer, part, None), name.split("."), sys.modules.get(module)
+    )
+    return found if isinstance(found, type) and found.__module__ == module else None
+
+
+class Restorer:
+    """Puts a tree back. Containers are refilled in place, since schedulers refer to the groups."""
+
+    def __init__(
+        self,
+        classes: Mapping[tuple[str, str], Any],
+        params: Mapping[str, Tensor],
+        page_of: Callable[[int | str], PageRef],
+    ) -> None:
+        self._classes, self._params, self._page_of = classes, params, page_of
+        self._param_ids = set(map(id, params.values()))
+        self._made: dict[int, Any] = {}
+        self._refilled: set[int] = set()
+        self.lost: list[str] = []  # the types of values that were not saved, and are not here
+
+    def restore(self, node: Node, current: Any = _ABSENT) -> Any:
+        kind, first, *content = node
+        if kind in ("param", "id"):
+            return self._params[first] if kind == "param" else id(self._params[first])
+        if kind in ("value", "same"):
+            return first if kind == "value" else self._made[first]
+        if id(current) in self._refilled:  # Two values were one object here, and not when saved.
+            current = _ABSENT
+        if kind in _SEQUENCES:
+            return self._sequence(_SEQUENCES[kind], first, current, *content)
+        self._made[first] = getattr(self, f"_{kind}_node")(first, current, *content)
+        return self._made[first]
+
+    def _sequence(self, kind: Any, number: Any, current: Any, nodes: Any, maxlen: Any) -> Any:
+        olds = list(current) if type(current) is kind else []
+        olds += [_ABSENT] * len(nodes)
+        items = (self.restore(node, old) for node, old in zip(nodes, olds, strict=False))
+        items = (None if item is _ABSENT else item for item in items)
+        if number is None:
+            return kind(items)
+        if type(current) is not kind or getattr(current, "maxlen", None) != maxlen:
+            current = deque(maxlen=maxlen) if kind is deque else kind()
+        self._claim(number, current).clear()
+        (current.update if kind is set else current.extend)(items)
+        return current
+
+    def _claim(self, number: int, container: Any) -> Any:
+        self._made[number] = container
+        self._refilled.add(id(container))
+        return container
+
+    def _refill(
+        self, mapping: MutableMapping[Any, Any], pairs: list[Node], kept: Collection[str] = ()
+    ) -> None:
+        olds = {key: mapping.pop(key) for key in list(mapping) if key not in kept}
+        for key_node, node in pairs:
+            key = self.restore(key_node)
+            if key is not _ABSENT:
+                value = self.restore(node, olds.pop(key, _ABSENT))
+                if value is not _ABSENT:
+                    mapping[key] = value
+
+    def _dict_node(self, number: int, current: Any, pairs: Any, factory: Any, ordered: bool) -> Any:
+        if not isinstance(current, dict):
+            plain = OrderedDict() if ordered else {}
+            current = defaultdict(_FACTORIES[factory]) if factory in _FACTORIES else plain
+        self._refill(self._claim(number, current), pairs)
+        return current
+
+    def _optimizer_node(self, number: int, current: Any, pairs: Any) -> Any:
+        if not isinstance(current, Optimizer):
+            return self._unsaved_node(number, _ABSENT, "Optimizer")
+        self._refill(vars(self._claim(number, current)), pairs, _bookkeeping(current))
+        return current
+
+    def _object_node(self, number: int, current: Any, name: Any, pairs: Any) -> Any:
+        kind = self._classes[name]
+        current = current if type(current) is kind else kind.__new__(kind)
+        self._refill(vars(self._claim(number, current)), pairs)
+        return current
+
+    def _enum_node(self, number: int, current: Any, name: Any, member: str) -> Any:
+        return self._classes[name][member]
+
+    def _record_node(self, number: int, current: Any, name: Any, nodes: Any) -> Any:
+        return tuple.__new__(self._classes[name], map(self.restore, nodes))
+
+    def _paged_node(self, number: int, current: Any, place: Any, dtype: Any, *layout: Any) -> Any:
+        ref = self._page_of(place)
+        flat = torch.empty(ref.page.nbytes // dtype.itemsize, dtype=dtype, device="meta")
+        return on_page(ref, flat.as_strided(*layout))
+
+    def _tensor_node(self, number: int, current: Any, saved: Tensor) -> Any:
+        alike = type(current) in (Tensor, nn.Parameter) and current.shape == saved.shape
+        if not (alike and current.dtype == saved.dtype and current.is_contiguous()):
+            return saved
+        if id(current) in self._param_ids:
+            return saved
+        self._claim(number, current).detach().copy_(saved)  # Its views and its holders follow.
+        return current
+
+    def _generator_node(self, number: int, current: Any, device: str, state: Tensor) -> Any:
+        current = current if isinstance(current, torch.Generator) else torch.Generator(device)
+        return current.set_state(state)
+
+    def _unsaved_node(self, number: int, current: Any, name: str) -> Any:
+        if current is _ABSENT or current is None:
+            self.lost.append(name)
+        return current

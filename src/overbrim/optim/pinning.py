@@ -1,0 +1,25 @@
+"""Pin host state that an update copies to the GPU on every step."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from overbrim.memory.arrays import Array
+from overbrim.memory.host import mapping_of
+from overbrim.memory.runtime import Runtime
+
+
+class StatePinner:
+    """Pinning only makes copies faster, so it gives up for good once the system refuses."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._refused = runtime, False
+
+    def pin(self, array: Array | None) -> None:
+        """Nothing may be writing ``array``, unless it is pinned already."""
+        if self._refused or not isinstance(array, Tensor) or not array.is_cpu:
+            return
+        pool = self._runtime.pinned
+        if mapping_of(array.untyped_storage()) and not pool.pin_in_place(array, self):
+            self._refused = True
+            pool.unpin(self)  # Weights and gradients cannot do without pinned memory.
