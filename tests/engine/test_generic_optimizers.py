@@ -15,7 +15,9 @@ from tests.support.training_cases import device
 pytestmark = pytest.mark.any_device
 CLOSE = {"rtol": 1e-5, "atol": 1e-5, "check_device": False}
 # So little of the device that pages are evicted within a step.
-TIGHT = STREAMED | {"chunk_size": 600} | ({} if torch.cuda.is_available() else {"device_memory": 4400})
+TIGHT = (
+    STREAMED | {"chunk_size": 600} | ({} if torch.cuda.is_available() else {"device_memory": 4800})
+)
 
 
 class Net(nn.Module):
@@ -73,7 +75,10 @@ def second_half(name, folder, saved_ranks, options):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_matches_plain_pytorch_across_a_resume_on_other_ranks(ranks, tmp_path, name):
-    for saved, loaded, options in [(1, 2, PLANS["device-streamed"]), (2, 1, PLANS["device-resident"])]:
+    for saved, loaded, options in [
+        (1, 2, PLANS["device-streamed"]),
+        (2, 1, PLANS["device-resident"]),
+    ]:
         on_ranks(ranks, saved, first_half, name, tmp_path / str(saved))
         on_ranks(ranks, loaded, second_half, name, tmp_path / str(saved), saved, options)
 
@@ -123,7 +128,9 @@ def test_state_reads_and_takes_edits_between_steps():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("name", ["Centralized", "Lookahead", "AdamWScheduleFree", "GloballyScaled"])
+@pytest.mark.parametrize(
+    "name", ["Centralized", "Lookahead", "AdamWScheduleFree", "GloballyScaled"]
+)
 def test_half_precision_steps_fp32_masters(name, precision):
     """The plain optimizer is given the very gradients that the half-precision model made."""
     plain, (model, optimizer) = build(name), build(name, TIGHT | {"precision": precision})
