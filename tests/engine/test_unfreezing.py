@@ -57,6 +57,7 @@ def check_resume(kind, folder):
         model, optimizer = build(kind, options)
         model.first.requires_grad_(True)
         train(model, optimizer, range(2), players)
+        model.zero_grad()
         if options:
             overbrim.save(folder, model, optimizer)
             model, optimizer = build(kind, PLANS["device-resident"])
