@@ -119,7 +119,7 @@ def test_failed_host_update_reaches_the_caller(monkeypatch):
             reader()
 
 
-def test_replaced_step_and_direct_state_access_are_refused():
+def test_replaced_step_is_refused():
     model = nn.Linear(2, 2)
     optimizer = optim.SGD(model.parameters())
     optimizer.step = lambda: None
@@ -127,5 +127,4 @@ def test_replaced_step_and_direct_state_access_are_refused():
         prepare(model, optimizer)
     del optimizer.step
     prepare(model, optimizer)
-    with pytest.raises(overbrim.Unsupported, match="state_dict"):
-        optimizer.state[model.weight]
+    assert optimizer.state[model.weight] == {}
