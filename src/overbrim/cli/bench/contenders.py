@@ -28,6 +28,7 @@ class Contender:
     optimizer: torch.optim.Optimizer | None  # The ceiling has none.
     autocast: bool = False
     packs_records: bool = True
+    muon: torch.optim.Optimizer | None = None
 
 
 def cap_bytes(workload: Workload, device: torch.device) -> int | None:
@@ -38,6 +39,15 @@ def config_for(workload: Workload, device: torch.device, **choices: Any) -> over
     return overbrim.Config(
         device_memory=cap_bytes(workload, device), moments=workload.moments, **choices
     )
+
+
+def optimizers_for(workload: Workload, model: LlamaForCausalLM) -> list[torch.optim.Optimizer]:
+    if not workload.muon:
+        return [torch.optim.AdamW(model.parameters(), lr=workload.lr)]
+    matrices = dict.fromkeys(p for p in model.model.layers.parameters() if p.dim() == 2)
+    others = [param for param in model.parameters() if param not in matrices]
+    muon = torch.optim.Muon(list(matrices), lr=workload.lr, adjust_lr_fn="match_rms_adamw")
+    return [torch.optim.AdamW(others, lr=workload.lr), muon]
 
 
 def _working_dtype(device: torch.device) -> torch.dtype:
@@ -102,8 +112,9 @@ def _overbrim(workload: Workload, device: torch.device, **choices: Any) -> Conte
         model = stock_llama(workload, torch.float32)
     if workload.record_len:
         varlen.use_where_possible(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=workload.lr)
-    return Contender(*overbrim.prepare(model, optimizer, config_for(workload, device, **choices)))
+    optimizers = optimizers_for(workload, model)
+    overbrim.prepare(model, optimizers, config_for(workload, device, **choices))
+    return Contender(model, optimizers[0], muon=optimizers[1] if workload.muon else None)
 
 
 def _one_sequence(workload: Workload, device: torch.device) -> Contender:

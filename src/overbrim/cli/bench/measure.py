@@ -88,6 +88,9 @@ def _train(contender: Contender, batches: list[Batch], warmup: int, laps: int, t
     for step in range(1, warmup + laps + 1):
         if step > 1 and optimizer is not None:
             optimizer.step()
+            if contender.muon is not None:  # Second, so that it overlaps AdamW on the host.
+                contender.muon.step()
+                contender.muon.zero_grad()
         (optimizer or model).zero_grad()
         # With no update there is no plan to settle, so a short step warms everything up.
         taken = batches[:2] if optimizer is None and step <= warmup else batches

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import overbrim
-from overbrim.cli.bench.contenders import config_for, stock_llama
+from overbrim.cli.bench.contenders import config_for, optimizers_for, stock_llama
 from overbrim.cli.bench.workloads import Workload
 from overbrim.forecast.machine import measure_rates
 
@@ -20,7 +20,7 @@ def predict(workload: Workload) -> dict[str, Any]:
     tokens = torch.zeros(workload.batch_size * workload.seq_len // length, length, dtype=torch.long)
     found = overbrim.plan(
         model,
-        torch.optim.AdamW(model.parameters()),
+        optimizers_for(workload, model),
         config_for(workload, torch.device("cuda")),
         example_inputs={"input_ids": tokens, "labels": tokens},
         ranks=1,

@@ -23,6 +23,7 @@ class Workload:
     shape: Shape
     baseline: Literal["ceiling", "pytorch", "one-sequence"] | None = "ceiling"
     moments: Literal["fp32", "int8"] = "fp32"
+    muon: bool = False  # Overbrim steps the blocks' matrices with Muon, and the rest with AdamW.
     batch_size: int = 4
     seq_len: int = 2048
     micro_batches: int = 1
@@ -51,6 +52,7 @@ WORKLOADS = {
     **_LARGE,
     **{f"{name}-32k": replace(each, micro_batches=4) for name, each in _LARGE.items()},
     **{f"{name}-128k": replace(each, micro_batches=16) for name, each in _LARGE.items()},
+    "overflow-32k-muon": replace(_LARGE["overflow"], micro_batches=4, muon=True),
     "packed": replace(
         _LARGE["fits"], baseline="one-sequence", batch_size=1, seq_len=16384, record_len=512
     ),
