@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -36,7 +37,6 @@ _REFUSED_CALLBACKS = {
     "StochasticWeightAveraging": "it keeps a whole copy of the model",
     "WeightAveraging": "it keeps a whole copy of the model",
     "ModelPruning": "it replaces parameters during training",
-    "BaseFinetuning": "it adds parameter groups during training",
 }
 
 
@@ -114,6 +114,10 @@ class OverbrimStrategy(RankStrategy):
             self._prepare(self._optimizers_for_later(trainer))
         self.setup_precision_plugin()
         self._set_up = True
+        for callback in trainer.callbacks:
+            # It restores the groups that it had added, which the optimizer's state needs first.
+            if isinstance(callback, BaseFinetuning) and trainer.state.fn == TrainerFn.FITTING:
+                BaseFinetuning.on_fit_start(callback, trainer, self.lightning_module)
         if self._pending_load is not None:
             pending, self._pending_load = self._pending_load, None
             self.load_model_state_dict(*pending)
