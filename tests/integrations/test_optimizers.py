@@ -8,7 +8,6 @@ from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
 
 from tests.integrations import test_lightning as lightning
 from tests.integrations.test_trainer import CONFIG, assert_same, seeded, trainer_for, weights
-from tests.support.training import on_ranks
 
 pytestmark = pytest.mark.any_device
 

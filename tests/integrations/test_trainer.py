@@ -336,8 +336,7 @@ def test_an_fp16_overflow_holds_the_schedule_and_the_scale_is_resumed(tmp_path):
         ("auto_find_batch_size", True),
         ("save_on_each_node", True),
         ("ddp_bucket_cap_mb", 50),
-        ("optim", "adafactor"),
-        ("optim", "paged_adamw_8bit"),
+        ("optim", "lomo"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_named(tmp_path, name, value):

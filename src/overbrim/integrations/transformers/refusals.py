@@ -6,7 +6,6 @@ from typing import Any
 
 from overbrim.errors import Unsupported
 
-_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adagrad", "rmsprop", "sgd")
 _SHARDS = "Overbrim does the sharding. Remove it, and put budgets in overbrim_config"
 _NO_DDP = "there is no DDP wrapper. Remove it"
 _NO_CAST = "a prepared model cannot be cast. Use bf16=True or fp16=True"
@@ -70,12 +69,3 @@ def check_model(model: Any) -> None:
         )
     if len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1:
         _refuse("a model spread by device_map", "load it with overbrim.from_pretrained")
-
-
-def check_optimizer_name(args: Any) -> None:
-    if (name := getattr(args.optim, "value", args.optim)) not in _OPTIMIZERS:
-        _refuse(
-            f"optim={name!r}",
-            f"choose one of {', '.join(_OPTIMIZERS)}, or give any torch.optim class as "
-            "optimizer_cls_and_kwargs",
-        )

@@ -16,7 +16,7 @@ from overbrim.engine.init.inspection import check_config
 from overbrim.engine.init.prepare import is_prepared
 from overbrim.errors import CheckpointError
 from overbrim.integrations.frameworks import check_device_and_ranks, check_precision, prepare_once
-from overbrim.integrations.transformers import checkpoints, refusals
+from overbrim.integrations.transformers import checkpoints, optim_names, refusals
 from overbrim.integrations.transformers.accelerator import Accelerator, unwrapped
 
 _ARGUMENTS = "training_args.bin"
@@ -73,8 +73,11 @@ class TrainerMixin(transformers.Trainer):
 
     def _validate_args(self) -> None:
         super()._validate_args()
-        if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
-            refusals.check_optimizer_name(self.args)
+        optim_names.check_name(self)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        with optim_names.substituted(self):
+            return super().create_optimizer(*args, **kwargs)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         refusals.check_model(model)  # It may come from model_init. ``prepare`` places it.
@@ -90,7 +93,8 @@ class TrainerMixin(transformers.Trainer):
         # After model_init, the handler is the last to hold the previous model's memory.
         for name in ("model", "optimizer", "lr_scheduler"):
             setattr(self.callback_handler, name, getattr(self, name))
-        prepare_once(self.model, optimizers, self.overbrim_config, self._overbrim_precision())
+        config = optim_names.config_for(self)
+        prepare_once(self.model, optimizers, config, self._overbrim_precision())
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._overbrim_prepare(training=True)
