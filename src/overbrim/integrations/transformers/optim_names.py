@@ -41,9 +41,9 @@ def substituted(trainer: Any) -> Iterator[None]:
     args, given = trainer.args, trainer.args.optim
     name = _name(trainer) if trainer.optimizer is None else ""
     if name in _EIGHT_BIT or name == _PAGED:
-        args.optim = OptimizerNames.ADAMW_TORCH
         kind = "8-bit moments (moments='int8')" if _wants_int8(trainer) else "fp32 moments"
         note = f"Overbrim's own AdamW with {kind}, which keeps on the host what the GPU cannot hold"
+        args.optim = OptimizerNames.ADAMW_TORCH
     elif name.endswith(_LAYERWISE):
         # The stock run has cleared every gradient by the time it clips.
         args.optim, args.max_grad_norm = OptimizerNames(name.removesuffix(_LAYERWISE)), 0.0
