@@ -1,5 +1,6 @@
 """Optimizers from other packages, and our own, each of which breaks one shortcut."""
 
+import abc
 import enum
 from collections import deque
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from transformers.optimization import Adafactor
 
 
-class Base(Optimizer):
+class Base(abc.ABC, Optimizer):
     def __init__(self, params, lr=0.05):
         super().__init__(params, {"lr": lr})
 

@@ -282,7 +282,14 @@ def _prepared_class(kind: type[Optimizer], generic: bool) -> type[PreparedOptimi
     if hasattr(kind.step, "hooked"):
         members["step"] = Optimizer.profile_hook_step(base.step)
         members["step"].hooked = True
-    return type(kind.__name__, (base, kind), members)
+    ours = base.__mro__[: base.__mro__.index(Optimizer)]
+
+    # Python changes an object's class only if the first bases agree in layout, which ours and an
+    # ABC do not. So ``kind`` is the only base, and ours are put before it in the order of methods.
+    def mro(cls: type) -> list[type]:
+        return [cls, *ours, *kind.__mro__] if cls.__bases__ == (kind,) else type.mro(cls)
+
+    return type("Prepared", (type(kind),), {"mro": mro})(kind.__name__, (kind,), members)
 
 
 def convert(optimizer: Optimizer, optimizer_step: OptimizerStep) -> None:
