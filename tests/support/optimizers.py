@@ -34,7 +34,7 @@ class Preconditioned(Base):
     def update(self, p, state, lr):
         grad = p.grad.reshape(len(p) if p.dim() else 1, -1)
         if not state:
-            state["left"] = [torch.eye(len(grad), device=p.device)]
+            state["left"] = [torch.eye(len(grad), out=grad.new(len(grad), len(grad)))]
         state["left"][0] += grad @ grad.T
         p -= lr * torch.linalg.solve(state["left"][0], grad).view_as(p)
 

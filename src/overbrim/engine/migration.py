@@ -100,7 +100,11 @@ class Migrator:
         # Half of their room: operators have temporaries of their own.
         spare_bytes = max(0, self._budget_bytes - ledger.budget_bytes) // 2
         least_bytes = max((cost.update_bytes for cost in self.request.chunks), default=0)
-        return max(least_bytes, ledger.free_bytes + spare_bytes)
+        room_bytes = ledger.free_bytes + spare_bytes
+        if (meter := self.tiers.device.meter) is not None:  # The budget may be more than there is.
+            unmade_bytes = sum(chunk.shard.unallocated_bytes(Tier.DEVICE) for chunk in self.chunks)
+            room_bytes = min(room_bytes, (meter.free_bytes() - unmade_bytes) // 2)
+        return max(least_bytes, room_bytes)
 
     def _share_of_plan(self, chunks: set[Chunk]) -> Plan:
         """Return what these frozen chunks, and the buffers that they need, take of the plan."""

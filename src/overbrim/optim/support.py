@@ -80,6 +80,10 @@ def update_path(optimizer: Optimizer) -> UpdatePath:
     return UpdatePath.WHOLE if name in _WHOLE else UpdatePath.GENERIC
 
 
+def is_elementwise(optimizer: Optimizer) -> bool:
+    return update_path(optimizer) is UpdatePath.ELEMENTWISE
+
+
 def _is_plain_lion(optimizer: Optimizer) -> bool:
     """Its other update is a Triton kernel, which cannot run on the host."""
     update = vars(optimizer).get("update_fn")

@@ -40,6 +40,10 @@ class PagedTensor(Tensor):
             return plain_copy(args[0], torch.device("cpu") if COPY_TO_HOST in args[1] else None)
         if func in _ARRAYS or func in _POINTERS:
             return _hand_out(func, args, kwargs)
+        if func is Tensor.new:  # It reads the device from the dispatch keys, which name none here.
+            return func(
+                torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs
+            )
         if dispatch.is_data_setter(func):
             return set_data(args[0].ref.pager, *args)
         if any(kind not in (cls, Tensor) for kind in types):
