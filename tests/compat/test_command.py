@@ -2,8 +2,10 @@ import subprocess
 import sys
 
 import pytest
+from torch.distributed.run import parse_args
 
 from overbrim.cli import main
+from overbrim.compat.launcher import torchrun_arguments
 
 
 def test_arguments_status_and_another_sitecustomize_get_through(compat, tmp_path):
@@ -26,3 +28,26 @@ def test_a_missing_program_is_named(tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         main(["compat", str(tmp_path / "absent")])
     assert "Cannot run" in capsys.readouterr().err
+
+
+def test_colossalai_run_is_torchrun(tmp_path):
+    (hosts := tmp_path / "hosts").write_bytes(b"\xef\xbb\xbflocalhost\r\n\r\n")
+    flags = f"--nproc_per_node 4 --hostfile {hosts} --extra_launch_args max_restarts=2,tee=3"
+    given = parse_args(torchrun_arguments(f"run {flags} train.py -m 7b --master_port 1".split()))
+    assert (given.nproc_per_node, given.master_port, given.max_restarts) == ("4", 29500, 2)
+    assert (given.training_script, given.module) == ("train.py", False)
+    assert given.training_script_args == ["-m", "7b", "--master_port", "1"]
+
+
+@pytest.mark.parametrize("flags", ["--host first,second", "--num_nodes 2", "--hostfile hosts"])
+def test_colossalai_run_refuses_other_hosts(flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hosts").write_text("localhost\nsecond\n")
+    with pytest.raises(SystemExit, match="2"):
+        torchrun_arguments(f"run --nproc_per_node 1 {flags} train.py".split())
+    assert "on this machine only" in capsys.readouterr().err
+
+
+def test_colossalai_needs_no_installed_command(compat):
+    status, output = compat("colossalai", "run", "train.py")
+    assert status == 2 and "required: --nproc_per_node" in output

@@ -7,10 +7,24 @@ from pathlib import Path
 
 import pytest
 
+from overbrim.compat.distributed.initialize import free_port
+
 pytestmark = pytest.mark.any_device
 
 PROGRAMS = Path(__file__).parent / "programs"
-BY_RANKS = {2: ["basics", "gemini", "legacy_zero", "booster"], 4: ["mesh"]}
+BY_RANKS = {
+    1: ["applications", "booster_names", "booster_files", "booster_alone"],
+    2: [
+        "basics",
+        "gemini",
+        "legacy_zero",
+        "booster",
+        "applications",
+        "booster_names",
+        "booster_files",
+    ],
+    4: ["mesh"],
+}
 
 
 def functions(module, prefix):
@@ -62,10 +76,9 @@ def test_under_pytest(under_pytest, name):
     assert lines and all(line.startswith("PASSED") for line in lines), output
 
 
-def test_booster_resumes_in_new_processes_under_torchrun(spawned, compat):
+def test_booster_resumes_in_new_processes_from_a_launch_script(spawned, compat):
     spawned(2)  # It leaves the checkpoint, and the weights that training on must reach.
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    address = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    address += ["--local-addr", "127.0.0.1"]
-    status, output = compat(*torchrun, *address, "-m", "tests.compat.programs.booster")
+    launch = f"colossalai run --nproc_per_node 2 --master_port {free_port()}"
+    status, output = compat("sh", "-c", f"{launch} -m tests.compat.programs.booster --n 'a b'")
     assert status == 0 and output.count("resumed exactly") == 2, output
+    assert output.count("['--n', 'a b']") == 2

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -21,10 +21,11 @@ class Gatherer:
     """Rank 0 calls ``read`` inside ``requesting``, while every other rank is in ``serve``.
 
     Each block is requested by itself, so rank 0 may fail at any point and still release the others.
+    ``read_own`` gives other values than masters. It also gets what ``read`` is given as ``which``.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, read_own: Callable[..., Tensor] = read_master) -> None:
+        self._engine, self._read_own = engine, read_own
         self._slots = {slot.name: slot for slot in engine.all_slots()}
 
     @contextmanager
@@ -38,7 +39,7 @@ class Gatherer:
         while (request := self._engine.exchange_objects(None)[0]) is not None:
             self._send(*request)
 
-    def read(self, slot: Slot, dtype: torch.dtype, part: slice) -> Tensor:
+    def read(self, slot: Slot, dtype: torch.dtype, part: slice, *which: str) -> Tensor:
         pieces = []
         # The first replica has the mesh's lowest ranks, so a shard's index is also its rank.
         for owner in range(slot.chunk.group.size):
@@ -47,16 +48,16 @@ class Gatherer:
             if overlap.start >= overlap.stop:
                 continue
             if owner == 0:
-                pieces.append(read_master(slot, overlap).to(dtype).cpu())
+                pieces.append(self._read_own(slot, overlap, *which).to(dtype).cpu())
             else:
-                request = slot.name, dtype, overlap, owner
+                request = slot.name, dtype, overlap, owner, *which
                 self._engine.exchange_objects(request)
                 pieces.append(self._send(*request))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    def _send(self, name: str, dtype: torch.dtype, part: slice, owner: int) -> Tensor:
+    def _send(self, name: str, dtype: torch.dtype, part: slice, owner: int, *which: str) -> Tensor:
         if self._engine.rank == owner:
-            block = read_master(self._slots[name], part).to(dtype).cpu()
+            block = self._read_own(self._slots[name], part, *which).to(dtype).cpu()
         else:
             block = torch.empty(part.stop - part.start, dtype=dtype, device="cpu")
         self._engine.broadcast(block, owner)

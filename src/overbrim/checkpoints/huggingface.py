@@ -100,10 +100,12 @@ def adapter_entries(model: Any, entries: Sequence[TensorEntry]) -> list[TensorEn
     return [entry for entry in entries if entry.key in needed]
 
 
-def write_adapters(model: Any, state: dict[str, Tensor], folder: Path | None) -> None:
+def write_adapters(
+    model: Any, state: dict[str, Tensor], folder: Path | None, **options: Any
+) -> None:
     """Collective. A rank with no folder writes nothing, but joins PEFT's ``state_dict`` calls."""
     if folder is not None:
-        model.save_pretrained(str(folder), state_dict=state)
+        model.save_pretrained(str(folder), state_dict=state, **options)
         (folder / "README.md").unlink(missing_ok=True)  # A blank card must not replace a real one.
     elif is_pretrained(model):
         model.get_adapter_state_dict(state_dict=state)

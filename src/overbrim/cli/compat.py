@@ -23,6 +23,11 @@ def compat(
     _put_first(environment, "PYTHONPATH", os.path.dirname(startup.__file__))
     # So that `python` is the one that has Overbrim, also when its environment is not active.
     _put_first(environment, "PATH", os.path.dirname(sys.executable))
+    # Launch scripts call `colossalai run`.
+    _put_first(environment, "PATH", os.path.join(os.path.dirname(startup.__file__), "bin"))
+    environment["OVERBRIM_PYTHON"] = sys.executable
+    if command[0] == "colossalai":
+        command = [sys.executable, "-m", "overbrim.compat.launcher", *command[1:]]
     try:
         # In place of this process, so that signals and the exit status are the program's own.
         os.execvpe(command[0], command, environment)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -67,3 +68,20 @@ class FusedAdam(torch.optim.Adam):
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+
+def merged_group(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a saved parameter group, with this optimizer's settings where it has none.
+
+    ColossalAI's Adams keep ``adamw_mode`` outside their groups. torch would fill that gap with
+    coupled weight decay.
+    """
+    corrects = {"bias_correction": saved.get("bias_correction", True)}
+    refuse_unless_neutral("The saved optimizer", corrects, _NEUTRAL)
+    return {**own, **saved}
+
+
+def with_tensor_step(state: Mapping[str, Any]) -> dict[str, Any]:
+    """ColossalAI's Adams count steps in an int, and torch's in a tensor."""
+    step = state.get("step")
+    return {**state, "step": torch.tensor(float(step))} if type(step) is int else dict(state)

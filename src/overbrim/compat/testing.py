@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch.multiprocessing
 
+from overbrim.compat.accelerator import get_accelerator
 from overbrim.compat.distributed.initialize import free_port
 from overbrim.errors import InvalidInput
 
@@ -90,3 +92,46 @@ def spawn(fn: _Function, nprocs: int = 1, **kwargs: Any) -> None:
     """
     bound = functools.partial(fn, world_size=nprocs, port=free_port(), **kwargs)
     torch.multiprocessing.spawn(bound, nprocs=nprocs)
+
+
+def clear_cache_before_run() -> Callable[[_Function], _Function]:
+    """Return a decorator that first frees unused memory, and resets the peak readings."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            gc.collect()
+            get_accelerator().empty_cache()
+            get_accelerator().reset_peak_memory_stats()
+            return function(*args, **kwargs)
+
+        return run
+
+    return decorate
+
+
+def check_state_dict_equal(
+    d1: Any, d2: Any, ignore_device: bool = True, ignore_dtype: bool = False
+) -> None:
+    """Raise ``AssertionError`` unless two state dicts agree, their tensors within 1e-3.
+
+    check_state_dict_equal(model.state_dict(), loaded.state_dict())
+    """
+
+    def check(a: Any, b: Any, at: str) -> None:
+        if isinstance(a, torch.Tensor):
+            options = {"check_device": not ignore_device, "check_dtype": not ignore_dtype}
+            torch.testing.assert_close(
+                a, b, rtol=1e-3, atol=1e-3, msg=lambda text: f"At {at}: {text}", **options
+            )
+        elif isinstance(a, Mapping) and isinstance(b, Mapping):
+            if apart := a.keys() ^ b.keys():
+                raise AssertionError(f"At {at}, only one has {sorted(map(str, apart))}.")
+            for key in a:
+                check(a[key], b[key], f"{at}[{key!r}]")
+        elif isinstance(a, list | tuple) and isinstance(b, list | tuple):
+            check(dict(enumerate(a)), dict(enumerate(b)), at)
+        elif a != b:
+            raise AssertionError(f"At {at}: {a!r} is not {b!r}.")
+
+    check(d1, d2, "state_dict")

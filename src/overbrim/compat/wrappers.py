@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from overbrim.compat.adam import merged_group, with_tensor_step
 from overbrim.compat.loss_scale import DynamicScale
 from overbrim.engine.init.input_casts import CastInputs
 from overbrim.errors import InvalidInput
@@ -19,7 +20,12 @@ def cast_floats(values: Any, dtype: torch.dtype) -> Any:
 
 
 class ModelWrapper(nn.Module):
-    """Names carry no ``module.`` prefix."""
+    """What ``Booster.boost`` makes of a model. Names carry no ``module.`` prefix.
+
+    ``module`` is the model itself; anything but a plain module raises ``InvalidInput``.
+
+        config = model.unwrap().config
+    """
 
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module) or isinstance(module, ModelWrapper):
@@ -30,8 +36,12 @@ class ModelWrapper(nn.Module):
         super().__init__()
         self.module, self.training = module, module.training
 
-    def unwrap(self) -> nn.Module:
+    def unwrap(self, unwrap_peft: bool = True) -> nn.Module:
+        """Return the module. A ``PeftModel`` stays one, since it has its base's attributes too."""
         return self.module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
 
     def children(self) -> Iterator[nn.Module]:
         """``train``, ``to`` and ``apply`` go this way, and must reach the module itself."""
@@ -51,14 +61,23 @@ class ModelWrapper(nn.Module):
 
 
 class OptimizerWrapper(Optimizer):
-    """An ``Optimizer``, so that schedulers take it. Its groups are those of the one inside."""
+    """What ``Booster.boost`` makes of an optimizer. Its groups are those of ``optim``.
 
-    def __init__(self, optim: Optimizer, scale: DynamicScale | None) -> None:
+    It is an ``Optimizer``, so that schedulers take it. Anything but a plain optimizer as ``optim``
+    raises ``InvalidInput``.
+
+        optimizer.backward(loss)
+        optimizer.step()
+        print(optimizer.get_grad_norm())
+    """
+
+    def __init__(self, optim: Optimizer, scale: DynamicScale | None = None) -> None:
         if not isinstance(optim, Optimizer) or isinstance(optim, OptimizerWrapper):
             raise InvalidInput(
                 f"{type(self).__name__} wraps a plain torch.optim.Optimizer, not {optim!r}."
             )
         self.optim, self._scale = optim, scale
+        self._grad_norm: Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
         if "optim" not in vars(self):
@@ -72,8 +91,28 @@ class OptimizerWrapper(Optimizer):
     def unwrap(self) -> Optimizer:
         return self.optim
 
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
     def backward(self, loss: Tensor) -> None:
-        raise NotImplementedError
+        loss.backward()
+
+    def step(self, closure: Any = None) -> Any:
+        return self.optim.step(closure)
+
+    def clip_grad_by_norm(self, max_norm: float, norm_type: float = 2.0, **options: Any) -> Tensor:
+        """Call ``clip_grad_norm_`` on all groups, and return the norm from before."""
+        self._grad_norm = nn.utils.clip_grad_norm_(self.parameters, max_norm, norm_type, **options)
+        return self._grad_norm
+
+    def clip_grad_by_value(self, clip_value: float) -> None:
+        """Call ``clip_grad_value_`` on all groups."""
+        nn.utils.clip_grad_value_(self.parameters, clip_value)
+
+    def get_grad_norm(self) -> float | None:
+        """Return the latest norm that was taken, before clipping and without the loss scale."""
+        return None if self._grad_norm is None else float(self._grad_norm)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optim.zero_grad(set_to_none)
@@ -81,11 +120,21 @@ class OptimizerWrapper(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optim.add_param_group(param_group)
 
-    def state_dict(self) -> dict[str, Any]:
-        scale = {} if self._scale is None else {"loss_scale": self._scale.state()}
-        return self.optim.state_dict() | scale
+    def scale_state(self) -> dict[str, Any]:
+        """Return what the loss scale adds to a state dict."""
+        return {} if self._scale is None else {"loss_scale": self._scale.state()}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.optim.load_state_dict(state_dict)
+    def load_scale_state(self, state_dict: Mapping[str, Any]) -> None:
         if self._scale is not None and "loss_scale" in state_dict:
             self._scale.load(state_dict["loss_scale"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optim.state_dict() | self.scale_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups = state_dict["param_groups"]
+        if len(groups) == len(self.param_groups):  # Or the optimizer says what is wrong.
+            groups = list(map(merged_group, self.param_groups, groups))
+        states = {key: with_tensor_step(state) for key, state in state_dict["state"].items()}
+        self.optim.load_state_dict(state_dict | {"param_groups": groups, "state": states})
+        self.load_scale_state(state_dict)

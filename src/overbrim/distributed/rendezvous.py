@@ -15,8 +15,11 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 def join_at(
     host: str, port: int, rank: int, world_size: int, backend: str, local_rank: int | None
-) -> None:
-    """Choose this rank's GPU and join the others. Without a GPU, ``nccl`` becomes ``gloo``."""
+) -> int:
+    """Choose this rank's GPU, join the others, and return the local rank.
+
+    Without a GPU, ``nccl`` becomes ``gloo``.
+    """
     address = f"[{host}]" if ":" in host else host
     store, _, _ = meet(f"tcp://{address}:{port}", rank, world_size)
     machines = _exchange(store, "machine", socket.gethostname(), rank, world_size)
@@ -24,9 +27,9 @@ def join_at(
     if one_machine and host in _LOOPBACK and (interface := _loopback_interface()):
         # The machine's own name need not resolve.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if local_rank is None:
+        local_rank = machines[:rank].count(machines[rank])
     if torch.cuda.is_available():
-        if local_rank is None:
-            local_rank = machines[:rank].count(machines[rank])
         torch.cuda.set_device(index := local_rank % torch.cuda.device_count())
         gpu = f"{machines[rank]}/{torch.cuda.get_device_properties(index).uuid}"
         if len(set(_exchange(store, "gpu", gpu, rank, world_size))) < world_size:
@@ -35,6 +38,7 @@ def join_at(
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     destroy_group_at_exit()
+    return local_rank
 
 
 def _exchange(store: dist.Store, key: str, mine: str, rank: int, world_size: int) -> list[str]:

@@ -1,5 +1,7 @@
 """GPT-2 with Booster. As a script, it resumes from what the checks saved."""
 
+import sys
+
 import colossalai
 import pytest
 import torch
@@ -86,4 +88,4 @@ if __name__ == "__main__":
         train(range(2, 5))
         expected = torch.load(f"{precision}/expected")
         assert_close(model.state_dict(only_rank_0=False), expected, rtol=0, atol=0)
-    print("resumed exactly")
+    print("resumed exactly", sys.argv[1:])

@@ -11,7 +11,8 @@ from colossalai.testing import rerun_if_address_is_in_use, spawn
 def run(rank, world_size, port, modules):
     colossalai.launch({}, rank=rank, world_size=world_size, host="localhost", port=port)
     for module in modules:
-        for name, check in vars(importlib.import_module(f"tests.compat.programs.{module}")).items():
+        names = vars(importlib.import_module(f"tests.compat.programs.{module}"))
+        for name, check in list(names.items()):  # A warning adds to them.
             if name.startswith("check_"):
                 check()
                 sys.stdout.write(f"passed {module}.{name}\n")

@@ -37,10 +37,20 @@ def test_every_name_imports_and_is_documented():
 
 
 @pytest.mark.parametrize(
-    "statement", ["import colossalai.shardformer", "from colossalai.nn import CheckpointModule"]
+    ("statement", "advice"),
+    [
+        ("import colossalai.inference.engine", "save_model"),
+        ("from colossalai.nn import Linear", "torch.nn"),
+        ("from colossalai.nn.lr_scheduler import OneCycleLR", "torch.optim.lr_scheduler"),
+        ("from colossalai.nn.optimizer import Lamb", "torch.optim"),
+        ("from colossalai.booster.plugin import MoeHybridParallelPlugin", "GeminiPlugin"),
+        ("from colossalai.booster import GeminiPlugin", "from colossalai.booster.plugin"),
+        ("from colossalai.cluster import DistCordinator", "Did you mean DistCoordinator"),
+        ("from colossalai import initialize_engine", "booster.boost"),
+    ],
 )
-def test_other_names_say_that_they_are_unsupported(statement):
-    with pytest.raises(ImportError, match="outside the ColossalAI interface"):
+def test_other_names_say_what_to_use_instead(statement, advice):
+    with pytest.raises(ImportError, match=f"outside the ColossalAI interface.*{advice}"):
         exec(statement)
 
 

@@ -1,87 +1,140 @@
-"""``GeminiPlugin``: settings for a ``GeminiDDP`` and its optimizer."""
+"""``Plugin`` and ``DPPluginBase``: what all plugins share."""
 
 from __future__ import annotations
 
+import warnings
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset
 
-from overbrim.compat.devices import DeviceLike
-from overbrim.compat.gemini import gemini_ddp
-from overbrim.compat.gemini.chunk_search import ChunkConfig
-from overbrim.compat.gemini.gemini_ddp import GeminiDDP
-from overbrim.compat.gemini.optimizer import GeminiOptimizer
-from overbrim.compat.options import refuse_unless_neutral
-from overbrim.distributed.user_group import UserGroup
-from overbrim.errors import InvalidInput
+from overbrim.compat.booster.boosted import BoostedModel, BoostedOptimizer
+from overbrim.compat.booster.hints import check_other_options
+from overbrim.compat.devices import get_current_device
+from overbrim.compat.distributed.coordinator import launched_group
+from overbrim.compat.distributed.dataloader import rank_sampler, seeded_loader
+from overbrim.compat.loss_scale import DynamicScale
+from overbrim.compat.memory import device_budget
+from overbrim.compat.scaled_optimizer import check_max_norm
+from overbrim.compat.wrappers import ModelWrapper, OptimizerWrapper
+from overbrim.config import Config
+from overbrim.engine.init.prepare import prepare
+from overbrim.errors import InvalidInput, Unsupported
 
-_PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_FOR_MODEL = (
-    *("shard_param_frac", "offload_optim_frac", "offload_param_frac"),
-    *("pin_memory", "force_outputs_fp32", "device"),
-    *gemini_ddp.SEARCH_OPTIONS,
-    *gemini_ddp.ALWAYS_ON,
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+SCALE_RULES = (
+    *("min_scale", "growth_factor", "backoff_factor"),
+    *("growth_interval", "hysteresis", "max_scale"),
 )
-_FOR_OPTIMIZER = (
-    *("gpu_margin_mem_ratio", "initial_scale", "min_scale", "growth_factor", "backoff_factor"),
-    *("growth_interval", "hysteresis", "max_scale", "max_norm", "norm_type"),
-)
-_NEUTRAL = gemini_ddp.NEUTRAL | {
-    "tp_size": 1,
-    "extra_dp_size": 1,
-    "enable_all_optimization": False,
-    "enable_fused_normalization": False,
-    "enable_flash_attention": False,
-    "enable_sequence_parallelism": False,
-    "enable_sequence_overlap": False,
-    "enable_jit_fused": False,
-}
 
 
-class GeminiPlugin:
-    """Takes the arguments of ``GeminiDDP`` and ``GeminiOptimizer``, for ``Booster.boost``.
+def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Remove those of the names that were given, and return them."""
+    return {name: options.pop(name) for name in names if name in options}
 
-    ``precision`` is "fp16" or "bf16", and ``initial_scale`` defaults to 2**16. An option that
-    cannot be honoured, such as ``tp_size=2``, raises ``Unsupported``.
 
-        booster = Booster(plugin=GeminiPlugin(placement_policy="auto", precision="bf16"))
+class Plugin:
+    """A way to train a model: a few fields of ``Config``, and the rules of a step.
+
+    The plain one keeps the model in this process, and serves a ``Booster`` with no plugin. Each
+    subclass sets the attributes below.
+
+        isinstance(booster.plugin, Plugin)
     """
 
-    def __init__(
-        self,
-        chunk_config_dict: ChunkConfig | None = None,
-        chunk_init_device: DeviceLike | None = None,
-        placement_policy: str = "static",
-        *,
-        precision: str = "fp16",
-        **options: Any,
-    ) -> None:
-        if precision not in _PRECISIONS:
-            raise InvalidInput(f"GeminiPlugin's precision is 'fp16' or 'bf16', not {precision!r}.")
+    def __init__(self) -> None:
+        self.precision: str | None = None  # None leaves it to the Booster, or else to the model.
+        self.max_norm, self.norm_type = 0.0, 2.0
+        self.cast_inputs = self.broadcast_buffers = self.uses_up_grads = False
+        self._scale = DynamicScale(2**16, growth_interval=2000)  # As torch's GradScaler.
+        self._settings: dict[str, Any] = {}
 
-        def take(names: tuple[str, ...]) -> dict[str, Any]:
-            return {name: options.pop(name) for name in names if name in options}
+    def support_no_sync(self) -> bool:
+        return True
 
-        self._for_model: dict[str, Any] = take(_FOR_MODEL) | {
-            "chunk_config_dict": chunk_config_dict,
-            "chunk_init_device": chunk_init_device,
-            "placement_policy": placement_policy,
-            "mixed_precision": _PRECISIONS[precision],
-        }
-        self._for_optimizer = {"initial_scale": 2**16} | take(_FOR_OPTIMIZER)
-        refuse_unless_neutral("GeminiPlugin", options, _NEUTRAL)
+    def support_lora(self) -> bool:
+        return True
+
+    def control_precision(self) -> bool:
+        return self.precision is not None
 
     def wrap(
-        self, model: nn.Module, optimizer: Optimizer | None
-    ) -> tuple[GeminiDDP, GeminiOptimizer | None]:
-        if not isinstance(model, GeminiDDP):
-            model = GeminiDDP(model, **self._for_model)
-        if optimizer is None or isinstance(optimizer, GeminiOptimizer):
-            return model, optimizer
-        return model, GeminiOptimizer(optimizer, model, **self._for_optimizer)
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        mixed_precision: str | None = None,
+        **settings: Any,
+    ) -> tuple[ModelWrapper, OptimizerWrapper | None]:
+        """Prepare both, with these further fields of ``Config``. Collective."""
+        if isinstance(model, ModelWrapper):
+            if optimizer is None or isinstance(optimizer, OptimizerWrapper):
+                return model, optimizer
+            raise Unsupported(
+                "This model is boosted already, so it cannot take a new optimizer. Give the model "
+                "and its optimizer to one call of boost."
+            )
+        precision = self.precision or mixed_precision or _own_precision(model)
+        model = self._convert(model)
+        settings = {"precision": precision, "device_memory": device_budget(), **settings}
+        prepare(model, optimizer, Config(**self._settings | settings, mesh=self._mesh()))
+        cast_to = DTYPES[precision] if self.cast_inputs and precision != "fp32" else None
+        boosted = BoostedModel(model, cast_to, DTYPES[mixed_precision] if mixed_precision else None)
+        if optimizer is None:
+            return boosted, None
+        return boosted, BoostedOptimizer(
+            optimizer,
+            boosted,
+            replace(self._scale),
+            self.max_norm,
+            self.norm_type,
+            uses_up_grads=self.uses_up_grads,
+            broadcast_buffers=self.broadcast_buffers and launched_group().size > 1,
+        )
+
+    def _convert(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def _mesh(self) -> DeviceMesh | None:
+        if (world := launched_group()).size == 1:
+            return None
+        alone = dist.new_group([world.rank], use_local_synchronization=True)
+        return DeviceMesh.from_group(alone, get_current_device().type)
+
+
+class DPPluginBase(Plugin):
+    """The base of the plugins that train one model on all ranks, each with its own data.
+
+    ``extra_dp_size`` is the number of replicas of each shard. If it does not divide the number of
+    ranks, ``boost`` raises ``InvalidInput``. ``use_fp8`` is ``Config.fp8``.
+
+        loader = plugin.prepare_dataloader(dataset, batch_size=8, shuffle=True)
+    """
+
+    def __init__(self, extra_dp_size: int = 1, use_fp8: bool = False, **options: Any) -> None:
+        super().__init__()
+        check_other_options(type(self).__name__, options)
+        self.extra_dp_size = extra_dp_size
+        self._replicated = False  # as under DistributedDataParallel
+        if use_fp8:
+            self._settings["fp8"] = True
+
+    @property
+    def rank(self) -> int:
+        return launched_group().rank
+
+    @property
+    def world_size(self) -> int:
+        return launched_group().size
+
+    @property
+    def dp_size(self) -> int:
+        return self.world_size
 
     def prepare_dataloader(
         self,
@@ -90,9 +143,72 @@ class GeminiPlugin:
         shuffle: bool = False,
         seed: int = 1024,
         drop_last: bool = False,
+        pin_memory: bool = False,
+        num_workers: int = 0,
+        distributed_sampler_cls: type | None = None,
         **options: Any,
     ) -> DataLoader[Any]:
-        """Return a loader of this rank's share of the data."""
-        world = UserGroup(None)
-        sampler = DistributedSampler[Any](dataset, world.size, world.rank, shuffle, seed)
-        return DataLoader(dataset, batch_size, sampler=sampler, drop_last=drop_last, **options)
+        """Return a loader of this rank's part of the data.
+
+        ``seed`` seeds the workers, and ``loader.sampler.set_epoch`` changes the order. The sampler
+        is a ``DistributedSampler`` by default. The other arguments are ``DataLoader``'s.
+        """
+        options |= {"drop_last": drop_last, "pin_memory": pin_memory, "num_workers": num_workers}
+        sampler = rank_sampler(dataset, shuffle, distributed_sampler_cls)
+        return seeded_loader(dataset, seed, batch_size=batch_size, sampler=sampler, **options)
+
+    def _set_precision(self, precision: str, choices: tuple[str, ...] = tuple(DTYPES)) -> None:
+        if precision not in choices:
+            raise InvalidInput(
+                f"{type(self).__name__}'s precision is {' or '.join(map(repr, choices))}, not "
+                f"{precision!r}."
+            )
+        self.precision = precision
+
+    def _set_reduce_dtype(self, dtype: torch.dtype | None) -> None:
+        if dtype == torch.float32:
+            self._settings["gradients"] = "fp32"
+        elif dtype is not None and dtype != DTYPES.get(self.precision or "fp32"):
+            raise Unsupported(
+                f"{type(self).__name__} reduces gradients in the working precision or in fp32, "
+                f"not in {dtype}. Leave that dtype out."
+            )
+
+    def _set_zero(self, initial_scale: float, max_norm: float, rules: dict[str, Any]) -> None:
+        self._scale = DynamicScale(initial_scale, **{"hysteresis": 2} | rules)
+        self.max_norm = check_max_norm(max_norm)
+        self._settings["weights"] = "resident"
+
+    def _mesh(self) -> DeviceMesh | None:
+        ranks = self.world_size
+        if self.extra_dp_size < 1 or ranks % self.extra_dp_size:
+            raise InvalidInput(
+                f"extra_dp_size={self.extra_dp_size} must divide the number of ranks, {ranks}."
+            )
+        if (replicas := ranks if self._replicated else self.extra_dp_size) == 1:
+            return None
+        return DeviceMesh(get_current_device().type, torch.arange(ranks).view(replicas, -1))
+
+    def _convert(self, model: nn.Module) -> nn.Module:
+        """Under ``DistributedDataParallel``, ColossalAI takes batch statistics over all ranks."""
+        if not self._replicated or self.world_size == 1:
+            return model
+        if torch.cuda.is_available():
+            return nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        if any(
+            isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) for m in model.modules()
+        ):
+            warnings.warn(
+                "torch has SyncBatchNorm on GPUs only, so here each rank normalizes by its own "
+                "batch.",
+                stacklevel=4,
+            )
+        return model
+
+
+def _own_precision(model: nn.Module) -> str:
+    """Return the dtype that most of the weights have: fp32, unless the program cast them."""
+    numels = Counter({"fp32": 0})
+    for name, dtype in DTYPES.items():
+        numels[name] += sum(param.numel() for param in model.parameters() if param.dtype == dtype)
+    return numels.most_common(1)[0][0]

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from overbrim.compat.distributed import seeds
+from overbrim.compat.distributed.coordinator import DistCoordinator
 from overbrim.distributed.rendezvous import join_at
 from overbrim.errors import InvalidInput, Unsupported
 
@@ -81,10 +82,9 @@ def _launch(
 ) -> None:
     if not 0 <= rank < world_size:
         raise InvalidInput(f"rank={rank} is not one of {world_size} ranks. Count from 0.")
-    join_at(host, int(port), rank, world_size, backend, local_rank)
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    local_rank = join_at(host, int(port), rank, world_size, backend, local_rank)
+    DistCoordinator.launched_local_rank = local_rank
+    set_seed(seed)
     seeds.reset_seeds()
     seeds.add_seed(seeds.ParallelMode.DATA, seed)
     seeds.set_mode(seeds.ParallelMode.DATA)
@@ -97,10 +97,17 @@ def _launch_from_torch(backend: str = "nccl", seed: int = 1024, verbose: bool = 
     if missing := [name for name in names if name not in os.environ]:
         raise InvalidInput(
             f"launch_from_torch found no {missing[0]} in the environment. Start the program "
-            "with `overbrim compat torchrun ...`."
+            "with `overbrim compat colossalai run ...` or `overbrim compat torchrun ...`."
         )
     rank, size, host, port, local_rank = (os.environ[name] for name in names)
     _launch(int(rank), int(size), host, int(port), backend, int(local_rank), seed, verbose)
+
+
+def set_seed(seed: int) -> None:
+    """Seed Python's, NumPy's and torch's generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def free_port() -> int:

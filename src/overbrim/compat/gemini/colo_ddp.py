@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,9 +61,6 @@ class ColoDDP(ModelWrapper):
         """Call it before wrapping. These keep their own values and ``.grad`` on each rank."""
         for param in params:
             vars(param)["_ddp_to_ignore"] = True
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor) -> None:
         """Leave in each ``.grad`` the mean over the ranks. Collective."""

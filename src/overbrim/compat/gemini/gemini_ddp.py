@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -58,6 +59,7 @@ class GeminiDDP(ZeroDDP):
         force_outputs_fp32: bool = False,
         mixed_precision: torch.dtype = torch.float16,
         device: DeviceLike | None = None,
+        settings: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         search = {name: options.pop(name) for name in SEARCH_OPTIONS if name in options}
@@ -78,5 +80,10 @@ class GeminiDDP(ZeroDDP):
             offload_param_frac=offload_param_frac,
         )
         super().__init__(
-            module, manager, pin_memory, force_outputs_fp32, mixed_precision=mixed_precision
+            module,
+            manager,
+            pin_memory,
+            force_outputs_fp32,
+            mixed_precision=mixed_precision,
+            settings=settings,
         )

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from overbrim.compat.gemini.zero_ddp import ZeroDDP
 from overbrim.compat.loss_scale import DynamicScale
 from overbrim.compat.options import refuse_unless_neutral
-from overbrim.compat.wrappers import OptimizerWrapper
+from overbrim.compat.scaled_optimizer import ScaledOptimizer
 from overbrim.errors import InvalidInput
 
 _NEUTRAL = {"verbose": False, "tp_group": None, "params_info": None}
 
 
-class ZeroOptimizer(OptimizerWrapper):
+class ZeroOptimizer(ScaledOptimizer):
     """Make ``optim`` the one optimizer of ``module``; a second raises ``InvalidInput``.
 
     The arguments from ``initial_scale`` to ``max_scale`` set fp16's dynamic loss scale.
@@ -54,13 +51,10 @@ class ZeroOptimizer(OptimizerWrapper):
             raise InvalidInput(f"{type(self).__name__} takes an optimizer, then a ZeroDDP.")
         if not 0 <= gpu_margin_mem_ratio <= 1:
             raise InvalidInput(f"gpu_margin_mem_ratio={gpu_margin_mem_ratio} must be from 0 to 1.")
-        self.module, self.max_norm, self.norm_type = module, clipping_norm or max_norm, norm_type
-        if self.max_norm < 0:
-            raise InvalidInput(f"The clipping norm {self.max_norm} must not be negative.")
+        self.module = module
         rules = min_scale, growth_factor, backoff_factor, growth_interval, hysteresis, max_scale
         scale = DynamicScale(initial_scale, *rules)
-        self._engine = module.engine
-        super().__init__(optim, None if self._engine.loss_scale_state() is None else scale)
+        super().__init__(optim, module.engine, scale, clipping_norm or max_norm, norm_type)
         module.attach(optim)
 
     def backward(self, loss: Tensor, **options: Any) -> None:
@@ -70,29 +64,17 @@ class ZeroOptimizer(OptimizerWrapper):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.module.zero_grad(set_to_none)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def _update(self) -> None:
         """It uses the gradients up, so old loops that never call ``zero_grad`` are right."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
         self.module.end_reading()
-        if self.max_norm:
-            params = [param for group in self.param_groups for param in group["params"]]
-            torch.nn.utils.clip_grad_norm_(params, self.max_norm, self.norm_type)
-        skipped = self._engine.skipped_steps
-        with warnings.catch_warnings():
-            if self._scale is not None:  # The first scale is meant to overflow.
-                warnings.filterwarnings("ignore", "The gradient of .* is not finite")
-            self.optim.step()
-        if self._scale is not None:
-            self._scale.update(overflowed=self._engine.skipped_steps > skipped)
+        super()._update()
         self.zero_grad()
-        return loss
 
     def state_dict(self, only_rank_0: bool = False) -> dict[str, Any]:
         """Return the whole state, on the CPU. Collective."""
         with self.module.as_grads.suspended():
             state = super().state_dict()
-        return state | {"state": {}} if only_rank_0 and self._engine.rank else state
+        return state | {"state": {}} if only_rank_0 and self.engine.rank else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what ``state_dict`` returned, with the loss scale. Collective."""

@@ -23,6 +23,13 @@ class Fractions:
             if not 0 <= value <= 1:
                 raise InvalidInput(f"{name}={value!r} must be from 0 to 1.")
 
+    def shares(self, ranks: int) -> tuple[float, float]:
+        """Return the share of the state that is on the host, and of the weights that stream."""
+        # A chunk's stored weights live with its optimizer state, so both move together.
+        hosted = max(self.offload_optim_frac, self.offload_param_frac)
+        # A single rank's shard is the whole, which leaves the device only if offloaded.
+        return hosted, self.shard_param_frac if ranks > 1 else self.offload_param_frac
+
 
 class GeminiManager:
     """Where the chunks of ``chunk_manager`` live: cuda, cpu, auto, const or static.
@@ -67,11 +74,7 @@ class GeminiManager:
             return None
         hosted, sharded = float(self.policy_name != "cuda"), 1.0
         if self.policy_name == "static":
-            shares = self._fractions
-            # A chunk's stored weights live with its optimizer state, so both move together.
-            hosted = max(shares.offload_optim_frac, shares.offload_param_frac)
-            # A single rank's shard is the whole, which leaves the device only if offloaded.
-            sharded = shares.shard_param_frac if ranks > 1 else shares.offload_param_frac
+            hosted, sharded = self._fractions.shares(ranks)
         elif self.policy_name == "cuda" and ranks == 1:
             sharded = 0.0
         return FixedPlanner(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +14,9 @@ from torch.optim import Optimizer
 from overbrim.compat.gemini.colo_ddp import ColoDDP, is_ignored
 from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
 from overbrim.compat.gemini.policies import GeminiManager
+from overbrim.compat.memory import device_budget
 from overbrim.compat.options import refuse_unless_neutral
+from overbrim.compat.scaled_optimizer import scaled_backward
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
 from overbrim.config import Config
 from overbrim.distributed.user_group import UserGroup
@@ -29,8 +33,9 @@ class ZeroDDP(ColoDDP):
     """Prepare ``module`` in ``mixed_precision``, placed as ``gemini_manager`` says. Collective.
 
     Floating-point inputs are cast to that precision, and with ``force_outputs_fp32`` outputs are
-    cast to fp32. ``pin_memory`` changes nothing, since transfers always use pinned memory. A
-    placement that is too large raises ``DoesNotFit``. Only the training thread calls it.
+    cast to fp32. ``pin_memory`` changes nothing, since transfers always use pinned memory.
+    ``settings`` are fields of ``Config``, which replace those chosen here. A placement that is too
+    large raises ``DoesNotFit``. Only the training thread calls it.
 
         model = ZeroDDP(module, GeminiManager("cpu", init_chunk_manager(module)))
     """
@@ -43,6 +48,7 @@ class ZeroDDP(ColoDDP):
         force_outputs_fp32: bool = False,
         *,
         mixed_precision: torch.dtype = torch.float16,
+        settings: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         ModelWrapper.__init__(self, module)  # The engine does the averaging.
@@ -51,7 +57,7 @@ class ZeroDDP(ColoDDP):
             raise InvalidInput(f"mixed_precision is float16 or bfloat16, not {mixed_precision}.")
         self.gemini_manager, self.chunk_manager = gemini_manager, gemini_manager.chunk_manager
         self.mixed_precision, self.force_outputs_fp32 = mixed_precision, force_outputs_fp32
-        self._planning_optimizer = self._prepare()
+        self._planning_optimizer = self._prepare(settings or {})
         self.engine = engine_of(module, type(self).__name__)
         self.as_grads = ParamsAsGrads(self.engine)
         self.chunk_manager.attach(self.engine, self.as_grads, keeps_idle=gemini_manager.keeps_idle)
@@ -59,7 +65,7 @@ class ZeroDDP(ColoDDP):
         internals.add_first_pre_hook(module, self.as_grads.suspend)
         module.register_forward_hook(self.as_grads.resume, always_call=True)
 
-    def _prepare(self) -> Optimizer | None:
+    def _prepare(self, settings: Mapping[str, Any]) -> Optimizer | None:
         """Plan for AdamW, since the program's optimizer does not exist yet."""
         ranks, params = UserGroup(None).size, list(self.module.parameters())
         numel, keep_gathered = self.chunk_manager.settings(ranks)
@@ -69,6 +75,11 @@ class ZeroDDP(ColoDDP):
             activations="keep",
             chunk_size=max(numel, 1) * self.mixed_precision.itemsize,
             ignore=[param for param in params if is_ignored(param)],
+            device_memory=device_budget(),
+        )
+        # Chunks that are kept gathered stay so under any policy.
+        config = replace(
+            config, **{**settings, **({"weights": "resident"} if keep_gathered else {})}
         )
         optimizer = torch.optim.AdamW(params) if any(p.requires_grad for p in params) else None
         prepare_with(
@@ -104,9 +115,7 @@ class ZeroDDP(ColoDDP):
     def scaled_backward(self, loss: Tensor, scale: float, **options: Any) -> None:
         """Run backward from ``loss * scale``. ``options`` are ``Tensor.backward``'s."""
         self.end_reading()
-        self.engine.set_loss_scale(scale)
-        with self.engine.scaled_backward():
-            (loss if scale == 1 else loss.float() * scale).backward(**options)
+        scaled_backward(self.engine, loss, scale, **options)
         self.chunk_manager.evict_idle()
         self.as_grads.open()
 

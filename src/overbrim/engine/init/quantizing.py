@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from overbrim import lazy
 from overbrim.activations.block_search import find_blocks
 from overbrim.chunks.chunk import Slot
+from overbrim.distributed.group import Group
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.init.precision import adapter_ids, declared_fp32
 from overbrim.engine.init.prequantized import find_records
@@ -97,14 +98,27 @@ def choose_codecs(
 
 def store_quantized(slot: Slot, mesh: Mesh, where: torch.device) -> None:
     """Keep this rank's records of rank 0's values, and note a digest of all of them."""
+    codec = slot.chunk.format.codec
+    assert codec is not None
+    _store(slot, _records(slot, codec, where) if mesh.rank == 0 else None, mesh.world, where)
+
+
+def replace_quantized(slot: Slot, values: Tensor, where: torch.device) -> None:
+    """Store other values, which every rank has and rounds itself. The engine is at rest."""
+    codec, flat = slot.chunk.format.codec, values.reshape(-1)
+    assert codec is not None
+    records = (codec.quantize(flat[part].to(where)) for part in blocks(slice(0, slot.numel)))
+    _store(slot, records, Group(), where)
+
+
+def _store(slot: Slot, mine: Iterator[Tensor] | None, group: Group, where: torch.device) -> None:
     chunk, codec = slot.chunk, slot.chunk.format.codec
     assert codec is not None
-    mine = _records(slot, codec, where) if mesh.rank == 0 else None
     place, digest = slot.record_range(), torch.zeros((), dtype=torch.int64, device=where)
     for block in blocks(slice(0, slot.numel)):
         first, last = codec.words(block.start), codec.words(block.stop)
         records = digest.new_empty(last - first, dtype=torch.int32) if mine is None else next(mine)
-        mesh.world.broadcast(records)
+        group.broadcast(records)
         digest += _digest(records, first)
         part = slice(max(first, place.span.start), min(last, place.span.stop))
         if part.start < part.stop:

@@ -1,0 +1,120 @@
+"""A saved model or optimizer, read a few tensors at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from overbrim.compat.adam import with_tensor_step
+from overbrim.compat.booster import flat_state, layout
+from overbrim.compat.booster.tensor_files import map_file, nbytes_of
+from overbrim.errors import CheckpointError
+from overbrim.platform.torch_private import internals
+
+# Each batch parses the file's table again.
+_BATCHES_IN_A_FILE = 16
+_MAX_BATCH_BYTES = 128 << 20
+
+
+class Reader:
+    """Opens a file, an index, or a folder that holds one of them, and checks that it is all there.
+
+    ``outline`` has every key's value with meta tensors: a model's keys are names, and an
+    optimizer's the numbers of parameters. ``settings`` has the rest of an optimizer's state dict.
+    """
+
+    def __init__(self, path: Path, *, optimizer: bool) -> None:
+        self.path = layout.find_checkpoint(path, optimizer=optimizer) if path.is_dir() else path
+        self._optimizer = optimizer
+        self.outline: dict[Any, Any] = {}
+        self.settings: dict[str, Any] = {}
+        self._keys: dict[Path, list[Any]] = {}
+        self._stamps: dict[Path, tuple[int, int]] = {}
+        if layout.is_index(self.path):
+            self._open_shards()
+        else:
+            self._open(self.path)
+        if optimizer != isinstance(self.settings.get("param_groups"), list):
+            raise self._wrong_kind()
+
+    def _wrong_kind(self) -> CheckpointError:
+        kind, call = ("an optimizer", "optimizer") if self._optimizer else ("a model", "model")
+        return CheckpointError(
+            f"{self.path} is not the state of {kind}. Give what booster.save_{call} wrote."
+        )
+
+    def _open_shards(self) -> None:
+        file_of, metadata = layout.read_index(self.path)
+        if "param_groups" in metadata:
+            groups = _copied(map_file(metadata["param_groups"])[0])
+            # Overbrim 0.1 wrote a dict there.
+            self.settings = groups if isinstance(groups, dict) else {"param_groups": groups}
+        if "loss_scale" in metadata:
+            self.settings["loss_scale"] = metadata["loss_scale"]
+        for file in dict.fromkeys(file_of.values()):
+            self._open(file)
+        # A parameter that has no state leaves no key in safetensors.
+        absent = file_of.keys() - set(map(str, self.outline))
+        for key in sorted(k for k in absent if not self._optimizer or file_of[k].suffix == ".bin"):
+            raise CheckpointError(
+                f"{self.path} puts {key} in {file_of[key].name}, which lacks it. Copy the "
+                "checkpoint again."
+            )
+
+    def _open(self, file: Path) -> None:
+        values, settings = self._map(file)
+        self.settings |= _copied(settings)
+        self._keys[file] = list(values)
+        self.outline |= internals.tree_map_only(Tensor, _meta, values)
+
+    def _map(self, file: Path) -> tuple[dict[Any, Any], dict[str, Any]]:
+        contents, metadata = map_file(file)
+        stamp = (status := file.stat()).st_size, status.st_mtime_ns
+        if self._stamps.setdefault(file, stamp) != stamp:
+            raise CheckpointError(f"{file} changed while it was being loaded. Load it again.")
+        if not isinstance(contents, Mapping) or (
+            not self._optimizer and "param_groups" in contents
+        ):
+            raise self._wrong_kind()
+        if not self._optimizer:
+            return dict(contents), {}
+        if metadata is not None:
+            if not all(key == "param_groups" or key.startswith("state.") for key in contents):
+                raise self._wrong_kind()
+            contents = flat_state.unflatten(contents, metadata)
+        settings = dict(contents) if "param_groups" in contents else {"state": contents}
+        states = settings.pop("state", {})
+        if not all(isinstance(state, Mapping) for state in states.values()):
+            raise self._wrong_kind()
+        return {key: with_tensor_step(state) for key, state in states.items()}, settings
+
+    def batches(self, wanted: Container[Any]) -> Iterator[dict[Any, Any]]:
+        """Yield those keys' values, each batch from a new mapping. Keep none of their tensors."""
+        for file, keys in self._keys.items():
+            batch: list[Any] = []
+            batch_bytes = 0
+            limit_bytes = min(self._stamps[file][0] // _BATCHES_IN_A_FILE, _MAX_BATCH_BYTES)
+            for key in (key for key in keys if key in wanted):
+                if batch and batch_bytes + nbytes_of(self.outline[key]) > limit_bytes:
+                    yield self._read(file, batch)
+                    batch, batch_bytes = [], 0
+                batch.append(key)
+                batch_bytes += nbytes_of(self.outline[key])
+            if batch:
+                yield self._read(file, batch)
+
+    def _read(self, file: Path, keys: list[Any]) -> dict[Any, Any]:
+        values, _ = self._map(file)
+        return {key: values[key] for key in keys}
+
+
+def _meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _copied(tree: Any) -> Any:
+    return internals.tree_map_only(Tensor, Tensor.clone, tree)

@@ -1,0 +1,213 @@
+"""The Booster's saves. Rank 0 writes, and asks the other ranks for one block at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from overbrim.checkpoints import huggingface
+from overbrim.checkpoints.collective_errors import DeferredError
+from overbrim.checkpoints.conversion import meta_tensors
+from overbrim.checkpoints.gathering import Gatherer
+from overbrim.checkpoints.staging import Staging
+from overbrim.checkpoints.tensorfile import TensorEntry
+from overbrim.chunks.chunk import Slot
+from overbrim.compat.booster import flat_state, layout, lora
+from overbrim.compat.booster.layout import ShardedLayout
+from overbrim.compat.booster.tensor_files import write_pickle, write_safetensors
+from overbrim.distributed.user_group import UserGroup
+from overbrim.engine.engine import Engine
+from overbrim.engine.optimizer import PreparedOptimizer
+from overbrim.errors import CheckpointError, InvalidInput
+from overbrim.memory.arrays import shifted
+from overbrim.optim.updater import SlotState
+
+_ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
+_WHOLE_MODELS = [name + end for name in layout.MODEL_FILES for end in ("", ".index.json")]
+
+
+def _staging(path: Path, *, is_folder: bool) -> Staging:
+    if not is_folder and path.is_dir():
+        raise CheckpointError(
+            f"Cannot write {path}: it is a folder. Name a file, or set shard=True."
+        )
+    try:
+        return Staging(path if is_folder else path.parent)
+    except InvalidInput as error:
+        raise CheckpointError(f"Cannot write {path}: {error}") from None
+
+
+def _write(path: Path, sharded: ShardedLayout | None, write: Callable[[Path], None]) -> None:
+    """``write`` gets a folder if the layout is sharded, else a file. A failure changes nothing."""
+    with closing(_staging(path, is_folder=sharded is not None)) as staging:
+        write(staging.new if sharded else staging.new / path.name)
+        layout.publish(staging, sharded)
+
+
+def _on_rank_0(
+    engine: Engine, gatherer: Gatherer, call: str, path: Path, act: Callable[[], None]
+) -> None:
+    """Every rank returns once rank 0 has done it, or raises."""
+    deferred = DeferredError(f"write {path}")
+    with engine.at_rest(call):
+        if engine.rank != 0:
+            gatherer.serve()
+        else:
+            with deferred.catch(), gatherer.requesting():
+                if engine.partly_loaded:
+                    raise CheckpointError(
+                        f"An earlier load stopped half way, so {call} would save a mixture. Load "
+                        "a checkpoint first."
+                    )
+                act()
+        deferred.gather_or_raise(engine.exchange_objects)
+
+
+def _model_state(module: nn.Module, engine: Engine, gatherer: Gatherer) -> dict[str, Any]:
+    """Return ``state_dict()``, with an entry for each master. Tied names share theirs."""
+    entries: dict[int, TensorEntry] = {}
+    state: dict[str, Any] = dict(module.state_dict(keep_vars=True))
+    for key, value in state.items():
+        if isinstance(owner := engine.owner_of(value), Slot):
+            dtype = owner.chunk.format.master_dtype
+            read = functools.partial(gatherer.read, owner, dtype)
+            entry = TensorEntry(key, dtype, tuple(owner.shape), read)
+            state[key] = entries.setdefault(id(value), entry)
+        elif owner is not None:
+            state[key] = entries.setdefault(id(value), TensorEntry.of(key, owner.master()))
+    return state
+
+
+def save_model(
+    module: nn.Module,
+    engine: Engine,
+    path: Path,
+    sharded: ShardedLayout | None,
+    *,
+    safe: bool,
+    base_names: bool,
+) -> None:
+    """With ``base_names``, a ``PeftModel`` is saved as its base model, with the adapters beside."""
+    gatherer, write_file = Gatherer(engine), write_safetensors if safe else write_pickle
+    state, described = _model_state(module, engine, gatherer), module
+    if base_names and (names := lora.base_names(module, list(state))):
+        state = {names[key]: value for key, value in state.items()}
+        described = module.get_base_model()  # type: ignore[operator]
+
+    def write(to: Path) -> None:
+        if sharded is None:
+            write_file(to, state)
+            return
+        sharded.write(to, state, write_file)
+        if huggingface.is_pretrained(described):
+            entries = [value for value in state.values() if isinstance(value, TensorEntry)]
+            huggingface.write_configs(described, entries, to)
+
+    _on_rank_0(engine, gatherer, "save_model", path, lambda: _write(path, sharded, write))
+    if sharded is not None and engine.rank == 0:
+        layout.warn_of_rivals(path, sharded.index, _WHOLE_MODELS)
+
+
+def save_optimizer(
+    optimizer: PreparedOptimizer,
+    scale_state: Mapping[str, Any],
+    path: Path,
+    sharded: ShardedLayout | None,
+    *,
+    safe: bool,
+) -> None:
+    engine, step = optimizer.engine, optimizer.optimizer_step
+    slot_state: Callable[[Slot], SlotState] = functools.lru_cache(maxsize=1)(step.slot_state)
+
+    def read_own(slot: Slot, part: slice, key: str) -> Tensor:
+        return slot_state(slot).pieces[key].read(shifted(part, -slot.span.start))
+
+    gatherer = Gatherer(engine, read_own)
+
+    def state_of(param: Tensor) -> dict[str, Any]:
+        if (slot := engine.slot_of(param)) is None or not step.has_state_for(slot):
+            return step.whole_state(param)
+        state = dict(slot_state(slot).shared)
+        for key, piece in slot_state(slot).pieces.items():
+
+            def read(part: slice, key: str = key, dtype: torch.dtype = piece.dtype) -> Tensor:
+                return gatherer.read(slot, dtype, part, key)
+
+            state[key] = TensorEntry(key, piece.dtype, tuple(slot.shape), read)
+        return state
+
+    def write(to: Path) -> None:
+        params, groups = _numbered(optimizer)
+        states = {i: state for i, param in enumerate(params) if (state := state_of(param))}
+        write_file = _write_flat if safe else write_pickle
+        if sharded is None:
+            write_file(to, {"state": states, "param_groups": groups, **scale_state})
+            return
+        torch.save(groups, to / (name := layout.with_prefix(layout.GROUPS_FILE, sharded.prefix)))
+        sharded.write(to, states, write_file, param_groups=name, **scale_state)
+
+    _on_rank_0(engine, gatherer, "save_optimizer", path, lambda: _write(path, sharded, write))
+
+
+def _numbered(optimizer: Optimizer) -> tuple[list[Tensor], list[dict[str, Any]]]:
+    """Return the parameters, and the groups with numbers in their place, as torch saves them."""
+    params: list[Tensor] = []
+    groups = []
+    for group in optimizer.param_groups:
+        numbers = range(len(params), len(params) + len(group["params"]))
+        groups.append(group | {"params": list(numbers)})
+        params += group["params"]
+    return params, groups
+
+
+def _write_flat(path: Path, saved: Mapping[Any, Any]) -> None:
+    tensors, metadata = flat_state.flatten(saved)
+    write_safetensors(path, tensors, **metadata)
+
+
+def save_adapters(module: nn.Module, engine: Engine, path: Path, *, safe: bool) -> None:
+    if not huggingface.has_adapters(module):
+        raise InvalidInput("This model has no adapters. Call booster.enable_lora before boost.")
+    gatherer, call = Gatherer(engine), "save_lora_as_pretrained"
+    entries = [
+        TensorEntry(key, v.dtype, v.shape, v.read)
+        if isinstance(v, TensorEntry)
+        else TensorEntry.of(key, v)
+        for key, v in _model_state(module, engine, gatherer).items()
+        if isinstance(v, Tensor | TensorEntry)
+    ]
+    state, needed = meta_tensors(entries), huggingface.adapter_entries(module, entries)
+    _on_rank_0(
+        engine, gatherer, call, path, lambda: state.update({e.key: e.whole() for e in needed})
+    )
+    deferred = DeferredError(f"write {path}")
+    with deferred.catch():  # Not at rest, since peft reads parameters.
+        if engine.rank != 0:
+            huggingface.write_adapters(module, state, None)
+        else:
+            with closing(_staging(path, is_folder=True)) as staging:
+                huggingface.write_adapters(module, state, staging.new, safe_serialization=safe)
+                layout.publish(staging)
+            layout.warn_of_rivals(path, _ADAPTER_FILES[not safe], _ADAPTER_FILES)
+    with engine.at_rest(call, []):
+        deferred.gather_or_raise(engine.exchange_objects)
+
+
+def save_scheduler(state: Mapping[str, Any], engine: Engine | None, path: Path) -> None:
+    """An engine's barrier names a rank that does not make the call, so prefer it."""
+    world, deferred = UserGroup(None), DeferredError(f"write {path}")
+    with deferred.catch():
+        if (world.rank if engine is None else engine.rank) == 0:
+            _write(path, None, lambda to: torch.save(state, to))
+    if engine is not None:
+        with engine.at_rest("save_lr_scheduler", []):
+            deferred.gather_or_raise(engine.exchange_objects)
+    elif world.any(deferred.error is not None):
+        raise deferred.error or CheckpointError(f"Cannot write {path}: see rank 0's error.")

@@ -1,0 +1,111 @@
+"""One file of tensors, by ``torch.save`` or as safetensors. Neither is ever whole in memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors
+import torch
+from torch import Tensor
+
+from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, aligned, as_bytes, header
+from overbrim.errors import CheckpointError, Unsupported
+from overbrim.memory.arrays import blocks
+from overbrim.platform.torch_private import dispatch, internals
+
+# Schedules that compute with NumPy leave its scalars in the groups. NumPy 2 renamed their maker.
+_NUMPY_SCALARS: list[Any] = [
+    *((np.int64(0).__reduce__()[0], f"numpy.{at}.multiarray.scalar") for at in ("core", "_core")),
+    *(np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType),
+]
+
+
+def nbytes_of(value: Any) -> int:
+    """Return the size of all tensors and entries in nested containers."""
+    leaves = (x for x in internals.tree_leaves(value) if isinstance(x, Tensor | TensorEntry))
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+
+
+def small_blocks(span: slice) -> list[slice]:
+    """A block's temporaries take several times its size, and must stay below its tensor's."""
+    return blocks(span, min(max((span.stop - span.start) // 16, 1 << 16), 1 << 21))
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
+def _with_entries(tree: Any) -> Any:
+    return internals.tree_map_only(_is_dense, lambda tensor: TensorEntry.of("", tensor), tree)
+
+
+def _write_values(file: BinaryIO, entry: TensorEntry) -> None:
+    for part in small_blocks(slice(0, math.prod(entry.shape))):
+        file.write(as_bytes(entry.read(part).to(entry.dtype).cpu()).numpy().data)
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> None:
+    """The values are tensors or ``TensorEntry``s."""
+    entries = []
+    for key, value in _with_entries(dict(tensors)).items():
+        if not isinstance(value, TensorEntry) or value.dtype not in FORMAT_CODES:
+            raise Unsupported(
+                f"safetensors cannot hold {key}. Save without use_safetensors and use_async."
+            )
+        entries.append(dataclasses.replace(value, key=key))
+    entries = aligned(entries)
+    with path.open("wb") as file:
+        file.write(header(entries, metadata).numpy().data)
+        for entry in entries:
+            _write_values(file, entry)
+
+
+def write_pickle(path: Path, tree: Any) -> None:
+    """Like ``torch.save``, where each ``TensorEntry`` stands for its tensor."""
+    tree = _with_entries(tree)
+    leaves = internals.tree_leaves(tree)
+    if not all(isinstance(leaf, TensorEntry | str | int | float | None) for leaf in leaves):
+        # Such an object may hold tensors, whose place in the file is unknown.
+        torch.save(internals.tree_map_only(TensorEntry, TensorEntry.whole, tree), path)
+        return
+    entries = {id(leaf): leaf for leaf in leaves if isinstance(leaf, TensorEntry)}
+    # torch lays the file out from memory that is never touched, and leaves gaps for the values.
+    untouched = {
+        key: torch.empty(0, dtype=entry.dtype, device="cpu")
+        .set_(torch.UntypedStorage(entry.nbytes, device="cpu"))
+        .view(entry.shape)
+        for key, entry in entries.items()
+    }
+    with torch.serialization.skip_data():
+        torch.save(internals.tree_map_only(TensorEntry, lambda e: untouched[id(e)], tree), path)
+    laid_out = internals.tree_leaves(torch.load(path, map_location="meta", weights_only=False))
+    with path.open("r+b") as file:
+        for leaf, place in zip(leaves, laid_out, strict=True):
+            if entries.pop(id(leaf), None) is not None and leaf.nbytes:
+                file.seek(dispatch.archive_offset(place))
+                _write_values(file, leaf)
+
+
+def map_file(path: Path) -> tuple[Any, dict[str, str] | None]:
+    """Return a file's contents, and its metadata if it is safetensors.
+
+    The tensors are mapped. What is read of them stays resident until all of them are dropped.
+    """
+    try:
+        with path.open("rb") as file:
+            safe = file.read(9)[8:] == b"{"  # A length, then a JSON header.
+        if not safe:
+            mmap = zipfile.is_zipfile(path)  # The format from before torch 1.6 cannot be mapped.
+            with torch.serialization.safe_globals(_NUMPY_SCALARS):
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap), None
+        with safetensors.safe_open(path, "pt") as opened:
+            keys = opened.offset_keys()
+            return {key: opened.get_tensor(key) for key in keys}, opened.metadata() or {}
+    except Exception as error:  # Each format has errors of its own.
+        raise CheckpointError(f"Cannot read {path}: {error}") from error

@@ -1,0 +1,1 @@
+"""Whole programs, written as ColossalAI's users write them. None names Overbrim."""
