@@ -10,8 +10,8 @@ from overbrim.platform.torch_private import compiler
 
 
 @contextmanager
-def fusing_small_losses():
-    sizes = {"LEAST_LOGITS": 0, "_SLICE_NUMEL": 200, "_KERNEL_SLICE_NUMEL": 200}
+def fusing_small_losses(numel=200):
+    sizes = {"LEAST_LOGITS": 0, "_SLICE_NUMEL": numel, "_KERNEL_SLICE_NUMEL": numel}
     with mock.patch.multiple(fused_loss, **sizes):
         yield
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from overbrim.activations import offloaded_tensors
+from overbrim.activations.forward_wrapper import Handler
 from overbrim.activations.recompute.first_pass import FirstPass, is_checkpointed
 from overbrim.activations.recompute.saved_tensors import fetch_from_host
 from overbrim.activations.recompute.side_effects import VersionSnapshot
@@ -20,6 +24,42 @@ def checkpoints_itself(module: nn.Module) -> bool:
     # A compiled module hands these attributes on to the layer within.
     enabled = module.training and getattr(module, "gradient_checkpointing", False)
     return bool(enabled) and hasattr(module, CHECKPOINT)
+
+
+def inside_checkpoint(handler: Handler) -> Handler:
+    """Newer layers checkpoint in their ``forward``. The handler must then run both times."""
+
+    def handle(layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        code = getattr(type(layer).forward, "__code__", None)
+        if not (code and CHECKPOINT in code.co_names and checkpoints_itself(layer)):
+            return handler(layer, forward, args, kwargs)
+        checkpoint = getattr(layer, CHECKPOINT)
+
+        def checkpointed(bare: functools.partial[Any], *args: Any) -> Any:
+            def run(*args: Any) -> Any:
+                with _with_attribute(layer, "gradient_checkpointing", False):
+                    return handler(
+                        layer, MethodType(type(layer).forward, layer), args, bare.keywords
+                    )
+
+            return checkpoint(run, *args)
+
+        if not torch.is_grad_enabled():
+            return handler(layer, forward, args, kwargs)
+        with _with_attribute(layer, CHECKPOINT, checkpointed):
+            return forward(*args, **kwargs)
+
+    return handle
+
+
+@contextmanager
+def _with_attribute(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    before = getattr(module, name)
+    vars(module)[name] = value
+    try:
+        yield
+    finally:
+        vars(module)[name] = before
 
 
 def offload_checkpoint(

@@ -1,14 +1,19 @@
-"""Copy activations to pinned host memory in forward, and back to the device in backward."""
+"""Copy activations to pinned memory or a disk in forward, and back to the device in backward."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from overbrim.errors import DiskError
+from overbrim.memory.activation_store import store_in_use
+from overbrim.memory.disk import DiskArray
 from overbrim.memory.runtime import Runtime, runtime_for
+from overbrim.platform.devices import Event
 from overbrim.platform.forks import never_free_in_children
 from overbrim.platform.torch_private import internals
 
@@ -79,13 +84,14 @@ class OffloadedTensors:
 
     The thread that runs forward makes it and calls ``release_originals``. Autograd's thread calls
     ``prefetch`` and ``fetch`` later, and any thread may finalize it. Copies run on the runtime's
-    offload and reload streams, behind the work queued on the current stream.
+    offload and reload streams, or the disk's,
+    behind the work queued on the current stream.
 
     Between calls, ``_last`` is the event of the latest copy that uses the host buffer.
     ``_originals`` and ``_prefetched`` keep device memory alive while a copy may still use it.
     """
 
-    _host: Tensor | None = None
+    _host: Tensor | DiskArray | None = None
     _originals: list[Tensor] | None = None
     _prefetched: Tensor | None = None
 
@@ -96,16 +102,22 @@ class OffloadedTensors:
         never_free_in_children(self)
         with internals.plain_torch():
             pieces = self._lay_out(tensors)
-            host, self._last = runtime.pinned.borrow(self._nbytes)
+            store = store_in_use(runtime)
+            host: Tensor | DiskArray | None = store.place(self._nbytes) if store else None
+            self._last = Event()
+            if host is None:
+                host, self._last = runtime.pinned.borrow(self._nbytes)
             self._host, self._originals = host, list(pieces.values())
 
-            def copy_to_host() -> None:
+            def copy_out() -> None:
                 for offset, piece in pieces.items():
-                    host[offset : offset + len(piece)].copy_(piece, non_blocking=True)
+                    if isinstance(host, DiskArray):
+                        host.disk.write(host, offset, piece)
+                    else:
+                        host[offset : offset + len(piece)].copy_(piece, non_blocking=True)
 
-            self._last = runtime.offload_stream.run(
-                copy_to_host, [runtime.device.record_event(), self._last]
-            )
+            stream = host.disk.download if isinstance(host, DiskArray) else runtime.offload_stream
+            self._last = stream.run(copy_out, [runtime.device.record_event(), self._last])
         self._previous, _newest[runtime] = _newest.get(runtime), weakref.ref(self)
 
     def _lay_out(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -138,11 +150,21 @@ class OffloadedTensors:
         assert self._host is not None
         device = self._runtime.device
         with internals.plain_torch():
-            host = self._host[: self._nbytes]
-            self._prefetched = buffer = device.empty(self._nbytes, torch.uint8)
-            self._last = self._runtime.reload_stream.run(
-                lambda: buffer.copy_(host, non_blocking=True), [device.record_event(), self._last]
+            host, self._prefetched = self._host, (buffer := device.empty(self._nbytes, torch.uint8))
+
+            def copy_in() -> None:
+                if isinstance(host, DiskArray):
+                    host.disk.read(host, 0, buffer)
+                else:
+                    buffer.copy_(host[: len(buffer)], non_blocking=True)
+
+            on_disk = isinstance(host, DiskArray)
+            stream = (
+                host.disk.upload if isinstance(host, DiskArray) else self._runtime.reload_stream
             )
+            # A write has ended by now, since the originals are released.
+            after = [device.record_event(), *[self._last] * (not on_disk)]
+            self._last = stream.run(copy_in, after)
 
     def fetch(self) -> list[Tensor]:
         """Return device copies, and prefetch the previous offload, which backward needs next."""
@@ -159,8 +181,10 @@ class OffloadedTensors:
         if self._host is None:
             return
         if self._prefetched is not None or self._originals is not None:
-            self._last.synchronize()  # Device memory that a copy still uses is about to be freed.
-        self._runtime.pinned.give_back(self._host, self._last)
+            with suppress(DiskError):  # Device memory that a copy still uses is about to be freed.
+                self._last.synchronize()
+        if isinstance(self._host, Tensor):
+            self._runtime.pinned.give_back(self._host, self._last)
 
 
 class MultiDeviceOffload:

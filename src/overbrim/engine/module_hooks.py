@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from overbrim.activations.tiling import is_long
 from overbrim.chunks.chunk import Chunk
 from overbrim.engine.engine import Engine
 from overbrim.engine.params import registry
 from overbrim.engine.params.fetch_on_use import FetchOnUse
 from overbrim.engine.params.saved_weights import saving_weights
 from overbrim.engine.phase import Phase
+from overbrim.fusion import varlen
 from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.timeline import labelled
@@ -119,6 +121,8 @@ class ModuleHooks:
 
     def __init__(self, engine: Engine, model: nn.Module) -> None:
         self.engine = engine
+        # From the first long sequence on, since a mask grows with the square of the length.
+        self._may_have_masks = True
         self._hooks = weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]()
         self._compiled = weakref.WeakSet[nn.Module]()
         self.hook_modules(model)
@@ -146,19 +150,26 @@ class ModuleHooks:
     def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not torch.compiler.is_compiling():
-            self._begin(model, tensors, sys._getframe(1).f_back)
+            has_labels = kwargs.get("labels") is not None
+            self._begin(model, tensors, sys._getframe(1).f_back, has_labels)
         where = self.engine.device.where
         # A batch that is partly on the GPU was placed on purpose, as with sequence lengths.
         if where.type == "cpu" or not tensors or any(tensor.is_cuda for tensor in tensors):
             return args, kwargs
         return internals.tree_map_only(Tensor, lambda tensor: tensor.to(where), (args, kwargs))
 
-    def _begin(self, model: nn.Module, inputs: list[Tensor], caller: FrameType | None) -> None:
+    def _begin(
+        self, model: nn.Module, inputs: list[Tensor], caller: FrameType | None, has_labels: bool
+    ) -> None:
         engine = self.engine
         engine.phases.check(Phase.FORWARD, "forward")
         engine.state_dict_edits.check()
         for listener in filter(None, [reference() for reference in engine.before_forward]):
             listener()
+        if self._may_have_masks and any(x.dim() > 1 and is_long(x.size(1)) for x in inputs):
+            self._may_have_masks = False
+            for module in model.modules():
+                varlen.use_where_possible(module)
         if self._fetches:
             self._find_compiled(model)
         if internals.backward_id() < 0:
@@ -166,7 +177,9 @@ class ModuleHooks:
             with signals.deferred:
                 engine.grad_reducer.retire_all()  # Their memory is wanted for activations now.
                 if engine.replanner is not None and torch.is_grad_enabled():
-                    engine.replanner.before_forward(inputs)
+                    engine.replanner.before_forward(inputs, labelled=has_labels)
+                if torch.is_grad_enabled():
+                    engine.tiers.activations.begin_forward()
 
     def _find_compiled(self, parent: nn.Module) -> None:
         """Move the hooks of each compiled block to its outside, where they break no graph."""

@@ -2,8 +2,8 @@
 
 The first step is cautious: state is offloaded to fit an estimate of the batch, optimizer state is
 not allocated until its end, and blocks are recomputed as soon as they take much of the free memory.
-From then on the plan changes only when a batch grows, memory runs short, or a guess proves too
-large.
+A long batch is planned from its shape. From then on the plan changes only when a batch grows,
+batches stay far smaller, memory runs short, or a guess proves too large.
 """
 
 from __future__ import annotations
@@ -15,10 +15,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from overbrim.activations import tiling
 from overbrim.activations.blocks import BlockCall
+from overbrim.engine.long_batches import LongBatches
 from overbrim.engine.migration import Migrator
 from overbrim.placement import Tier
-from overbrim.planner.activation_profile import Mode, Profile, grown, peak_bytes
+from overbrim.planner.activation_profile import Mode, Profile, grown, offloaded_bytes, peak_bytes
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.planner.shortfall import least
@@ -32,6 +34,11 @@ _CAUTIOUS_KEEP, _CAUTIOUS_RECOMPUTE = 0.35, 0.5
 _TIGHT = 1.02
 _GROWTH_HEADROOM, _AFTER_OUT_OF_MEMORY, _TOO_LOOSE = 1.1, 1.5, 0.8
 _CUTS = 128
+# Steps of batches under half the planned size, after which the plan is made for those. The number
+# doubles each time, so that state does not move to and fro.
+_PATIENCE = 4
+# Under a plan for tiled blocks, the share of its free memory that an untiled block may save.
+_UNTILED_SHARE = 0.4
 
 
 class _Trace(NamedTuple):
@@ -46,10 +53,12 @@ class Replanner:
     It changes the plan only before a forward with no graph pending, or inside the step's barrier.
     """
 
-    def __init__(self, rates: Rates, activations: str, estimator: ActivationEstimator) -> None:
-        self._rates, self._setting = rates, activations
-        # Until there is a trace: the estimate for the largest batch so far, and its peak.
-        self._estimator, self._estimate, self._estimated_bytes = estimator, estimator.profile([]), 0
+    def __init__(self, rates: Rates, activations: str, *, may_tile: bool) -> None:
+        self._rates, self._setting, self._may_tile = rates, activations, may_tile
+        self.untiled_limit_bytes = 0.0
+        self._planned_tiled = self._ran_tiled = self._is_short = False
+        self._step_size = self._short_steps = 0
+        self._patience = _PATIENCE
         self._profile: Profile | None = None  # what the plan was made for,
         self._size = 0  # and the number of input elements that gave it
         self._heaviest: _Trace | None = None
@@ -58,8 +67,11 @@ class Replanner:
         self._guessed = self._graph_pending = self._traced = False
         self._largest = self._last_count = self._backwards = self._failures = 0
 
-    def start(self, migrator: Migrator, budget_bytes: int) -> None:
+    def start(self, migrator: Migrator, budget_bytes: int, estimator: ActivationEstimator) -> None:
         """``budget_bytes`` includes activations, and what other models have of it."""
+        # Until there is a trace: the estimate for the largest batch so far, and its peak.
+        self._estimator, self._estimate, self._estimated_bytes = estimator, estimator.profile([]), 0
+        self._long = LongBatches(estimator, self._rates, self._setting, may_tile=self._may_tile)
         self._migrator, self._tiers, self._chunks = migrator, migrator.tiers, migrator.chunks
         assert self._tiers.device.meter is not None
         self._meter, self._budget_bytes = self._tiers.device.meter, budget_bytes
@@ -95,12 +107,12 @@ class Replanner:
 
     def _trace_afresh(self) -> None:
         self.tracer.restart()
-        self._largest = 0
+        self._largest, self._ran_tiled = 0, False
 
     # --- During a step ---
 
-    def before_forward(self, inputs: Sequence[Tensor]) -> None:
-        """A forward with gradients begins."""
+    def before_forward(self, inputs: Sequence[Tensor], *, labelled: bool) -> None:
+        """A forward with gradients begins. ``labelled``: the model is to compute its loss."""
         size = sum(tensor.numel() for tensor in inputs)
         self._count_unmade()
         models = [id(ledger) for ledger in self._tiers.runtime.on_device.parts]
@@ -109,12 +121,38 @@ class Replanner:
             self._rebase()
         failures = self._meter.read().out_of_memory_count
         failed, self._failures = failures > self._failures, failures
-        if failed or (self._profile and size > self._size > 0 and not self._graph_pending):
+        rows = self._estimator.rows(inputs)
+        self.untiled_limit_bytes = tiling.TILED_SHARE * self._request.device_bytes
+        grew = size > self._size and not self._graph_pending
+        if grew and self._long.is_long(rows, labelled, self._request.device_bytes):
+            length = max(x.size(-1) for x in inputs if self._estimator.rows([x]) == rows)
+            self._plan_long(size, rows, length if rows % length == 0 else rows, labelled)
+        elif failed or (self._profile and grew and self._size):
             self._anticipate(size, failed)
         elif self._profile is None and not self._graph_pending:
-            self._fit_estimate(self._estimator.profile(inputs))
-        self._largest, self._graph_pending = max(self._largest, size), True
+            self._fit_estimate(self._estimator.profile(inputs, labelled=labelled))
+        if self._planned_tiled:
+            most_bytes = _UNTILED_SHARE * self._free_bytes()
+            self.untiled_limit_bytes = min(self.untiled_limit_bytes, most_bytes)
+        self._ran_tiled |= self._long.is_tiled(rows, self.untiled_limit_bytes)
+        self._largest, self._step_size = max(self._largest, size), max(self._step_size, size)
+        self._is_short, self._graph_pending = 4 * size <= self._size, True
         self.tracer.begin_forward()
+
+    def _plan_long(self, size: int, rows: int, length: int, labelled: bool) -> None:
+        """A trace of a far shorter batch, or of an untiled one, says less than the shape does."""
+        limit_bytes = self.untiled_limit_bytes
+        tiled = self._long.is_tiled(rows, limit_bytes)
+        self._long.check(self._movable(self._request), rows, length, labelled, limit_bytes)
+        if self._profile and size <= 2 * self._size and tiled == self._planned_tiled:
+            self._anticipate(size, failed=False)
+            return
+        profile = self._long.estimate(rows, labelled, limit_bytes)
+        profile = replace(profile, micro_batches=max(1, self._last_count))
+        if self._replan(profile, list(range(len(profile.blocks))), self._request):
+            self._size, self._guessed, self._planned_tiled = size, True, tiled
+            self._heaviest = None
+            self._trace_afresh()
 
     def _rebase(self) -> None:
         """Plan for what the device has now: at the first forward, and as models come or go."""
@@ -169,6 +207,8 @@ class Replanner:
         # What comes after the blocks needs room too, whatever made these larger than planned.
         after = self._profile.base_bytes - sum(block.input_bytes for block in self._profile.blocks)
         mode = self._modes.get(index, Mode.KEEP)
+        if self._is_short and wanted + after // 2 <= _CAUTIOUS_KEEP * free_bytes:
+            return Mode.KEEP
         return Mode.RECOMPUTE if mode is Mode.KEEP and wanted + after > free_bytes else mode
 
     def observe(self, index: int, call: BlockCall) -> None:
@@ -197,12 +237,19 @@ class Replanner:
         )
         recounted = bool(steady and self._profile and self._profile.micro_batches != micro_batches)
         reason = self._profile is None or self._guessed or short or recounted
-        if not any(self._migrator.mesh.world.exchange_objects(reason)):
+        self._short_steps = (self._short_steps + 1) * (2 * self._step_size <= self._size)
+        self._traced, self._step_size = self._short_steps == 1, 0
+        mine = reason, self._short_steps >= self._patience and self._largest > 0
+        reasons, shrunk = zip(*self._migrator.mesh.world.exchange_objects(mine), strict=True)
+        if all(shrunk):
+            self._heaviest, self._short_steps, self._patience = None, 0, 2 * self._patience
+            self._planned_tiled = self._ran_tiled
+        elif not any(reasons):
             return
         size, profile, indices = self._heaviest_trace(micro_batches)
         unchanged = (
             self._profile is not None
-            and not (short or recounted)
+            and not (short or recounted or all(shrunk))
             and indices == self._indices
             and profile.base_bytes > _TOO_LOOSE * self._profile.base_bytes
             and self._fits(profile)
@@ -241,19 +288,24 @@ class Replanner:
         self._modes = dict(zip(indices, step.modes, strict=True))
         return True
 
-    def _move(self, profile: Profile, request: Request) -> StepPlan | None:
+    def _movable(self, request: Request) -> Request:
         migrator = self._migrator
         others_bytes = self._tiers.on_host.claimed_by_others()
         host_bytes = max(self._tiers.on_host.budget_bytes - others_bytes, migrator.plan.host_bytes)
-        movable = migrator.movable_part(replace(request, host_bytes=host_bytes))
-        if (step := self._best_effort(movable, profile)) is None:
+        return migrator.movable_part(replace(request, host_bytes=host_bytes))
+
+    def _move(self, profile: Profile, request: Request) -> StepPlan | None:
+        migrator, pool = self._migrator, self._tiers.runtime.pinned
+        if (step := self._best_effort(self._movable(request), profile)) is None:
             return None
+        # State may be about to take the place of offloaded inputs.
+        pool.trim(pool.nbytes - offloaded_bytes(profile, step.modes) + step.spilled_bytes)
         if not migrator.adopt(plan := migrator.with_fixed_part(step.plan)):
             return None
         ledger = self._tiers.on_device
         own_bytes = max(plan.device_bytes, request.device_bytes - step.reserve_bytes)
         ledger.budget_bytes = own_bytes + ledger.claimed_by_others()
-        self._request = request
+        self._request, self._tiers.activations.planned_spill_bytes = request, step.spilled_bytes
         self._count_unmade()
         return step
 

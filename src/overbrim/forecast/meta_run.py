@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
+from overbrim.activations import tiling
 from overbrim.activations.blocks import find_blocks
-from overbrim.activations.huggingface import checkpoints_itself
+from overbrim.activations.forward_wrapper import ForwardWrapper
+from overbrim.activations.huggingface import checkpoints_itself, inside_checkpoint
 from overbrim.activations.loss import slice_losses
 from overbrim.config import Config
-from overbrim.engine.init.fusing import fuse_losses, is_selective
-from overbrim.engine.init.input_casts import install_input_casts
+from overbrim.engine.init.fusing import fuse_losses, is_selective, may_tile
+from overbrim.engine.init.input_casts import CastInputs, install_input_casts
 from overbrim.engine.init.inspection import ParamInfo
 from overbrim.engine.params.call_stack import CallStack
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
@@ -25,11 +28,12 @@ from overbrim.forecast.compiled import FP8_PRODUCT_TIME_SHARE, FUSED_TIME_SHARE,
 from overbrim.forecast.costs import OperatorKind
 from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 from overbrim.forecast.meta_copy import MetaCopy
-from overbrim.forecast.meta_tracer import MetaTracer
+from overbrim.forecast.meta_tracer import MetaTracer, tensors_in
 from overbrim.forecast.meta_values import MetaValues
 from overbrim.fusion.compiled_blocks import pays
-from overbrim.fusion.varlen import attention_setting
+from overbrim.fusion.varlen import attention_setting, use_where_possible
 from overbrim.planner.rates import Rates
+from overbrim.planner.request import Request
 from overbrim.platform.torch_private import meta_ops
 
 
@@ -39,10 +43,10 @@ def trace_on_meta(
     example_inputs: Any,
     rates: Rates,
     config: Config,
-    spare_bytes: int,
+    request: Request,
 ) -> MetaTrace:
     """Trace one micro-batch with every block kept. The model and generators do not change."""
-    args, kwargs = _arguments(example_inputs)
+    (args, kwargs), spare_bytes = _arguments(example_inputs), request.room_bytes
     training = any(member.trainable for member in members)
     meta_values = MetaValues()
     with torch.inference_mode(False), torch.set_grad_enabled(training), _generators_kept():
@@ -55,8 +59,17 @@ def trace_on_meta(
         fuse_losses(meta_model)
         tracer = MetaTracer(rates, meta_values)
         trace = MetaTrace(tracer.allocations, held_bytes)
+        limit_bytes = math.inf
+        if may_tile(config, on_gpu=True):
+            limit_bytes = tiling.TILED_SHARE * request.device_bytes
+        tiled = tiling.Tiling(lambda: limit_bytes, lambda *_: contextlib.nullcontext(), CastInputs)
         for block in find_blocks(meta_model):
-            _trace_block(block, tracer, trace, config)
+            _trace_block(block, tracer, trace, config, tiled)
+        if any(
+            x.dim() > 1 and tiling.is_long(x.size(1)) for x in tensors_in([args, *kwargs.values()])
+        ):
+            for module in meta_model.modules():
+                use_where_possible(module)
         with _errors_explained(), _eager(), meta_ops.kernels_of_a_gpu(), tracer:
             roots = _roots(meta_model(*args, **kwargs), training)
             trace.backward_start, trace.forward_seconds = tracer.tick + 1, tracer.seconds
@@ -109,13 +122,23 @@ def _copy_to_meta(
     return meta_model, args, kwargs, sum(tensor.nbytes for tensor in others)
 
 
-def _trace_block(block: nn.Module, tracer: MetaTracer, trace: MetaTrace, config: Config) -> None:
+def _trace_block(
+    block: nn.Module, tracer: MetaTracer, trace: MetaTrace, config: Config, tiled: tiling.Tiling
+) -> None:
     entered: list[tuple[int, float]] = []
+
+    def is_compiled(args: Any, kwargs: Any) -> bool:
+        return _is_compiled(block, config, (args, kwargs)) and not tiled.applies_to(block, args)
+
+    def handle(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if tiled.applies_to(module, args):
+            return tiled.run(module, forward, args, kwargs)
+        return forward(*args, **kwargs)
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
         entered.append((tracer.tick, tracer.seconds))
         # It stays for the rest of the trace, since little but products runs outside the blocks.
-        if _is_compiled(block, config, (args, kwargs)):
+        if is_compiled(args, kwargs):
             tracer.time_shares[OperatorKind.OTHER] = FUSED_TIME_SHARE
         if config.fp8:
             tracer.time_shares[OperatorKind.PRODUCT] = FP8_PRODUCT_TIME_SHARE
@@ -127,7 +150,7 @@ def _trace_block(block: nn.Module, tracer: MetaTracer, trace: MetaTrace, config:
         inputs, outputs = tracer.allocations_in((args, kwargs)), tracer.allocations_in(output)
         seconds, own = tracer.seconds - seconds, checkpoints_itself(block)
         call = TracedBlockCall(id(block), tick, tracer.tick, seconds, inputs, outputs, own)
-        call.compiled = _is_compiled(block, config, (args, kwargs))
+        call.compiled = is_compiled(args, kwargs)
         trace.calls.append(call)
 
         def reached(_: Tensor) -> None:
@@ -137,6 +160,7 @@ def _trace_block(block: nn.Module, tracer: MetaTracer, trace: MetaTrace, config:
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(reached)
 
+    ForwardWrapper(block, "forward", inside_checkpoint(handle), breaks_graph=False)
     block.register_forward_pre_hook(enter, with_kwargs=True)
     block.register_forward_hook(leave, with_kwargs=True)
 

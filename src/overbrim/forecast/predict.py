@@ -126,7 +126,7 @@ def plan_for_gpu(
                 example_inputs,
                 machine.rates,
                 config,
-                request.room_bytes,
+                request,
             )
             trace.held_bytes += sum(_local_bytes(m, optimizers) for m in members if m.local)
             stock = _has_stock_update(members, optimizers)
@@ -235,6 +235,7 @@ def _forecast(
         kept_blocks=step.modes.count(Mode.KEEP),
         recomputed_blocks=step.modes.count(Mode.RECOMPUTE),
         offloaded_blocks=step.modes.count(Mode.OFFLOAD),
+        spilled_activation_bytes=step.spilled_bytes,
         step_seconds=step.step_seconds or None,
         rates_measured=machine.measured,
         modelled=ranks > 1,

@@ -30,6 +30,7 @@ class Forecast:
         kept_blocks: Repeated blocks that keep their activations.
         recomputed_blocks: Those that run again in backward.
         offloaded_blocks: Those that run again from inputs on the host.
+        spilled_activation_bytes: The bytes of those inputs that wait on disk instead.
         step_seconds: All micro-batches and the update, or None without ``example_inputs``.
         rates_measured: Whether speeds were measured on this machine.
         modelled: Whether there are several ranks, for which the network's speed is assumed.
@@ -63,6 +64,7 @@ class Forecast:
     rates_measured: bool
     modelled: bool
     notes: tuple[str, ...]
+    spilled_activation_bytes: int = 0
 
     def __str__(self) -> str:
         each = f" on each of {self.ranks} ranks (modelled)" if self.modelled else ""
@@ -88,6 +90,8 @@ class Forecast:
                 f"Blocks       {self.kept_blocks} kept, {self.recomputed_blocks} recomputed, "
                 f"{self.offloaded_blocks} offloaded"
             )
+        if self.spilled_activation_bytes:
+            lines[-1] += f", with {format_size(self.spilled_activation_bytes)} of inputs on disk"
         if self.step_seconds is not None:
             lines.append(f"Step         {self.step_seconds:.3g} s")
         return "\n".join([*lines, *self.notes])

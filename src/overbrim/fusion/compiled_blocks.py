@@ -6,12 +6,11 @@ hook, makes that call eager.
 
 from __future__ import annotations
 
-import functools
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,7 +22,6 @@ from overbrim.platform.torch_private import compiler, internals
 
 # Below this many tokens times parameters, a block takes under a millisecond on a large GPU.
 _LEAST_WORK, LEAST_NUMEL = 1 << 36, 1 << 23
-_CHECKPOINT = "_gradient_checkpointing_func"
 # Makes all of a block's weights ordinary parameters on the device. It is given the block's inputs.
 Holder = Callable[[nn.Module, tuple[Any, ...]], AbstractContextManager[None]]
 
@@ -114,25 +112,6 @@ class CompiledBlocks:
         self, block: nn.Module, eager: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         stock = getattr(eager, "__func__", None) is type(block).forward
-        if not _checkpoints_in_forward(block):
-            return self._run(block, eager, args, kwargs, stock=stock)
-        # Transformers' checkpoint stays outside the graph, and runs the compiled code both times.
-        checkpoint = vars(block)[_CHECKPOINT]
-
-        def checkpointed(part: Any, *args: Any) -> Any:
-            def run(*args: Any) -> Any:
-                with _with_attribute(block, "gradient_checkpointing", False):
-                    bare = functools.partial(part.func, *part.args)
-                    return self._run(block, bare, args, part.keywords, stock=stock)
-
-            return checkpoint(run, *args)
-
-        with _with_attribute(block, _CHECKPOINT, checkpointed):
-            return eager(*args, **kwargs)
-
-    def _run(
-        self, block: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any, *, stock: bool
-    ) -> Any:
         modules = list(block.modules())
         if internals.backward_id() < 0:
             unwatched = compiler.is_unwatched(modules) and not compiler.has_dispatch_mode()
@@ -197,21 +176,6 @@ class CompiledBlocks:
                 f"result. Set compile=False to skip the attempt. The compiler said: {reason}",
                 stacklevel=2,
             )
-
-
-def _checkpoints_in_forward(block: nn.Module) -> bool:
-    code = getattr(type(block).forward, "__code__", None)
-    return _CHECKPOINT in vars(block) and code is not None and _CHECKPOINT in code.co_names
-
-
-@contextmanager
-def _with_attribute(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    before = getattr(module, name)
-    vars(module)[name] = value
-    try:
-        yield
-    finally:
-        vars(module)[name] = before
 
 
 def pays(block: nn.Module, hidden: Tensor) -> bool:

@@ -20,7 +20,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 NAME = "varlen"
 _TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
-_MOST_HEAD_SIZE = 256
+_MOST_HEAD_SIZE, _LEAST_BAND = 256, 64
 _CHANGES_SCORES = ("position_bias", "s_aux")
 
 
@@ -58,7 +58,9 @@ def takes_records(config: Any) -> bool:
 def use_where_possible(model: Any) -> None:
     """Give it to a model that has SDPA, and whose layers take their mask without a look."""
     config = getattr(model, "config", None)
-    if attention_setting(config) == "sdpa" and not config.sub_configs and takes_records(config):
+    if not (hasattr(model, "set_attn_implementation") and attention_setting(config) == "sdpa"):
+        return
+    if not model.config.sub_configs and takes_records(config):
         register()
         model.set_attn_implementation(NAME)
 
@@ -100,7 +102,7 @@ def mask(*, mask_function: Callable[..., Any], config: Any = None, **options: An
         and (numbers is None or numbers.shape == (batch, length))
         and _hides_nothing(options.get("attention_mask"))
     ):
-        if numbers is None:
+        if numbers is None or numbers.is_meta:
             starts = torch.arange(batch + 1, device=options.get("device")) * length
         else:
             begins = F.pad(numbers.diff() != 0, (1, 0), value=True).flatten()
@@ -144,6 +146,13 @@ def attention(
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     if key.dtype != value.dtype or query.dtype != value.dtype:  # As autocast does for SDPA.
         query, key = query.to(value.dtype), key.to(value.dtype)
+    if query.is_meta:  # A forecast: the kernel takes what causal attention over a window does.
+        seen = min(length, 2 * (records.window or length))
+        q, k, v = (x.unflatten(0, (batch, length)).transpose(1, 2) for x in (query, key, value))
+        output = F.scaled_dot_product_attention(
+            q, k[:, :, :seen], v[:, :, :seen], is_causal=True, enable_gqa=True
+        )
+        return output.transpose(1, 2), None
     has_kernel = query.is_cuda and query.itemsize == 2 and size == value.size(-1)
     if not (has_kernel and size <= _MOST_HEAD_SIZE and size % 8 == 0):
         output = _one_at_a_time(records, query, key, value, options.get("scaling"))
@@ -174,14 +183,21 @@ def _dense(records: Records, batch: int, length: int) -> Tensor:
 def _one_at_a_time(
     records: Records, query: Tensor, key: Tensor, value: Tensor, scale: float | None
 ) -> Tensor:
+    attend = functools.partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
     lengths, outputs = [b - a for a, b in pairwise(records.starts.tolist())], []
     for parts in zip(*(x.split(lengths) for x in (query, key, value)), strict=True):
-        allowed, length = None, len(parts[0])
-        if records.window is not None and records.window < length:
-            allowed = _within(torch.arange(length, device=query.device), records.window)
         q, k, v = (part.transpose(0, 1)[None] for part in parts)
-        output = F.scaled_dot_product_attention(
-            q, k, v, allowed, is_causal=allowed is None, scale=scale, enable_gqa=True
-        )
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
+        length, window = q.size(2), records.window
+        if window is None or window >= length:
+            outputs.append(attend(q, k, v, is_causal=True))
+            continue
+        # A band of queries at a time, so that no mask is as long as the record.
+        height = min(length, max(window, _LEAST_BAND))
+        allowed = _within(torch.arange(height + window, device=query.device), window)
+        for start in range(0, length, height):
+            first, stop = max(0, start - window), min(length, start + height)
+            band = allowed[start - first : stop - first, : stop - first]
+            outputs.append(
+                attend(q[:, :, start:stop], k[:, :, first:stop], v[:, :, first:stop], band)
+            )
+    return torch.cat(outputs, 2)[0].transpose(0, 1)

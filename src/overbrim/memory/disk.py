@@ -65,6 +65,9 @@ class Disk:
         self.upload = ThreadStream(runtime.thread_pool("disk-upload", 1), device)
         self.download = ThreadStream(runtime.thread_pool("disk-download", 1), device)
 
+    def empty(self, numel: int, dtype: torch.dtype) -> DiskArray:
+        return DiskArray(self, self.file.take(numel * dtype.itemsize)[0], numel, dtype)
+
     def zeros(self, numel: int, dtype: torch.dtype) -> DiskArray:
         extents, used_bytes = self.file.take(numel * dtype.itemsize)
         array = DiskArray(self, extents, numel, dtype)

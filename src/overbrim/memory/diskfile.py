@@ -32,7 +32,11 @@ class Extent(NamedTuple):
 
 
 class DiskFile:
-    def __init__(self, folder: Path, limit_bytes: int | None) -> None:
+    def __init__(self, folder: Path, limit_bytes: int | None, *, holds_state: bool = True) -> None:
+        self._holds_state, self._contents = (
+            holds_state,
+            "model state" if holds_state else "activations",
+        )
         self.folder, self.limit_bytes = folder, limit_bytes or sys.maxsize
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -58,6 +62,10 @@ class DiskFile:
         self.freed = deque[Extent]()  # Finalizers add to it, on any thread.
         self._failure: tuple[str, OSError] | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     # --- Space ---
 
     def reserve(self, nbytes: int) -> None:
@@ -66,8 +74,8 @@ class DiskFile:
             return
         if nbytes > self.limit_bytes:
             raise DoesNotFit(
-                f"Model state needs {format_size(nbytes)} in {self.folder}, and disk_space is "
-                f"{format_size(self.limit_bytes)}. Raise disk_space."
+                f"{format_size(nbytes)} of {self._contents} must go to {self.folder}, and "
+                f"disk_space leaves {format_size(self.limit_bytes)}. Raise disk_space."
             )
         try:
             try:
@@ -80,7 +88,7 @@ class DiskFile:
             with contextlib.suppress(OSError):  # A part of it may have been granted.
                 os.ftruncate(self._descriptor, self.size_bytes)
             raise DiskError(
-                f"Cannot reserve {format_size(nbytes)} for model state in {self.folder}: "
+                f"Cannot reserve {format_size(nbytes)} for {self._contents} in {self.folder}: "
                 f"{error.strerror}. {_fix(error)}"
             ) from error
         self.size_bytes = nbytes
@@ -115,6 +123,11 @@ class DiskFile:
             except OSError as error:
                 self._failure = self._failure or ("write" if writing else "read", error)
         verb, cause = self._failure
+        if not self._holds_state:
+            raise DiskError(
+                f"Cannot {verb} activations in {self.folder}: {cause.strerror}. No weight is lost. "
+                f"{_fix(cause)} Then clear the gradients, and run the step again."
+            ) from cause
         raise DiskError(
             f"Cannot {verb} model state in {self.folder}: {cause.strerror}. This run's state is "
             f"lost, and its checkpoints are untouched. {_fix(cause)} Then resume from the last one."

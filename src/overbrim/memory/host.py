@@ -13,10 +13,13 @@ from torch import Tensor
 
 from overbrim.config import format_size
 from overbrim.errors import DoesNotFit
+from overbrim.platform import resources
 from overbrim.platform.forks import never_free_in_children
 
 _HUGE_PAGE_BYTES = _LEAST_MAPPED_BYTES = 2 << 20
 _PORTABLE = 1
+# The system grants more than it has, and kills the process when the pages are touched.
+_CHECKED_BYTES, _SPARED_BYTES = 32 << 20, 256 << 20
 _M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES = -3, 128 << 10
 # Buffers that are read side by side must not fall on the same cache sets.
 _staggers = itertools.cycle(range(0, 7 * 21248, 21248))
@@ -85,6 +88,11 @@ def keep_heap_small() -> None:
 
 def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagger: int) -> Tensor:
     nbytes = numel * dtype.itemsize
+    if nbytes >= _CHECKED_BYTES and nbytes + _SPARED_BYTES > (free := resources.free_host_bytes()):
+        raise DoesNotFit(
+            f"{format_size(nbytes)} more of host memory is needed, and the machine has only "
+            f"{format_size(free)} left. Free some memory, lower host_memory, or set disk_dir."
+        )
     # The slack is address space only: it lets the buffer start near a huge page.
     slack = _HUGE_PAGE_BYTES if nbytes >= _HUGE_PAGE_BYTES else 0
     try:

@@ -41,6 +41,10 @@ class PinnedPool:
             self._ledger.charge(nbytes)
             return buffer, Event()
 
+    @property
+    def idle_bytes(self) -> int:
+        return sum(len(buffer) for buffer, _ in list(self._idle))
+
     def give_back(self, buffer: Tensor, last_transfer: Event) -> None:
         self._idle.append((buffer, last_transfer))
 

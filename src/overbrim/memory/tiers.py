@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from overbrim.memory.activation_store import ActivationStore
 from overbrim.memory.arrays import Array
 from overbrim.memory.disk import Disk
 from overbrim.memory.diskfile import DiskFile
@@ -40,6 +41,7 @@ class Tiers:
         self.on_disk = Ledger(0 if file is None else file.limit_bytes)
         self._disk: Disk | None = None
         self.staging_bytes = 0
+        self.activations = ActivationStore(runtime, self.on_host, file)
 
     @property
     def disk(self) -> Disk:
@@ -73,7 +75,7 @@ class Tiers:
 
     def close_disk(self) -> None:
         """The file goes with the last array on it."""
-        self._disk = self._file = None
+        self._disk = self._file = self.activations.state_file = None
 
     def ledger(self, tier: Tier) -> Ledger:
         if tier is Tier.DISK:

@@ -37,6 +37,12 @@ def staging_bytes(request: Request) -> int:
     return count * slab_bytes
 
 
+def activation_staging_bytes(host_bytes: int) -> int:
+    """Return the host memory that spilled activations pass through."""
+    count, slab_bytes = slabs(max(_LEAST_SLAB_BYTES, min(host_bytes // 64, _SLABS * (4 << 20))))
+    return count * slab_bytes
+
+
 def spilled(request: Request, plan: Plan) -> Plan:
     """Return the plan with as little on disk as the host allows. It need not fit."""
     placements, disk = list(plan.placements), 0

@@ -13,7 +13,8 @@ from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.planner.search import find_plan, find_streaming_plan, nearest_plan
 from overbrim.planner.shortfall import describe, least, remedies
-from overbrim.planner.timing import step_seconds
+from overbrim.planner.spill import activation_staging_bytes
+from overbrim.planner.timing import spill_seconds, step_seconds
 
 # For the allocator's rounding, library workspaces, and batches that differ a little.
 _MARGIN_SHARE, _MARGIN_BYTES = 0.06, 256 << 20
@@ -31,6 +32,7 @@ class StepPlan:
     peak_device_bytes: int  # model state and activations, without the margin
     peak_host_bytes: int  # model state and offloaded inputs
     step_seconds: float
+    spilled_bytes: int = 0  # of the offloaded inputs: those of the first blocks, which wait on disk
 
 
 def plan_step(request: Request, profile: Profile, rates: Rates, activations: str) -> StepPlan:
@@ -51,7 +53,18 @@ def find_step(
     @functools.cache
     def at(level: int) -> StepPlan | None:
         modes = _modes(profile, level)
-        left = _leaving_room(request, profile, modes)
+        hosted = with_modes(modes, 0)
+        spillable = _spillable_bytes(request, profile, modes)
+        if not spillable or (hosted and not hosted.plan.disk_bytes):
+            return hosted
+        if (spilling := with_modes(modes, spillable)) is None:
+            return hosted
+        spare_bytes = request.host_bytes - spilling.peak_host_bytes
+        spilling = with_modes(modes, max(1, spillable - spare_bytes)) or spilling
+        return hosted if hosted and hosted.step_seconds < spilling.step_seconds else spilling
+
+    def with_modes(modes: tuple[Mode, ...], spilled_bytes: int) -> StepPlan | None:
+        left = _leaving_room(request, profile, modes, spilled_bytes)
         if (found := _fastest_plan(left, profile, modes, rates)) is None:
             return None
         if found[0].host_bytes and profile.micro_batches > 1 and request.ranks == 1:
@@ -63,8 +76,9 @@ def find_step(
             modes,
             left.reserve_bytes,
             plan.device_bytes + peak_bytes(profile, modes),
-            plan.host_bytes + _other_host_bytes(request, profile, modes),
-            seconds,
+            plan.host_bytes + request.host_bytes - left.host_bytes,
+            seconds + spill_seconds(profile, spilled_bytes, rates),
+            spilled_bytes,
         )
 
     levels = _levels(profile, activations)
@@ -107,12 +121,21 @@ def _other_host_bytes(request: Request, profile: Profile, modes: tuple[Mode, ...
     return offloaded_bytes(profile, modes) + request.carry_bytes(profile.micro_batches)
 
 
-def _leaving_room(request: Request, profile: Profile, modes: tuple[Mode, ...]) -> Request:
-    peak = peak_bytes(profile, modes)
+def _spillable_bytes(request: Request, profile: Profile, modes: tuple[Mode, ...]) -> int:
+    return min(offloaded_bytes(profile, modes), request.disk_bytes or 0)
+
+
+def _leaving_room(
+    request: Request, profile: Profile, modes: tuple[Mode, ...], spilled_bytes: int = 0
+) -> Request:
+    peak, host_bytes = peak_bytes(profile, modes), _other_host_bytes(request, profile, modes)
+    if spilled_bytes:
+        host_bytes += activation_staging_bytes(request.host_bytes) - spilled_bytes
     return replace(
         request,
         reserve_bytes=peak and int(peak * (1 + _MARGIN_SHARE)) + _MARGIN_BYTES,
-        host_bytes=request.host_bytes - _other_host_bytes(request, profile, modes),
+        host_bytes=request.host_bytes - host_bytes,
+        disk_bytes=request.disk_bytes and request.disk_bytes - spilled_bytes,
     )
 
 
@@ -134,9 +157,13 @@ def _fastest(at: Callable[[int], StepPlan | None], levels: list[int]) -> StepPla
     return found[max(level for level, plan in found.items() if plan.step_seconds <= bearable)]
 
 
-def _fits(request: Request, profile: Profile, activations: str) -> bool:
+def fits(request: Request, profile: Profile, activations: str) -> bool:
     choices = (_modes(profile, level) for level in dict.fromkeys(_levels(profile, activations)))
-    return any(find_plan(_leaving_room(request, profile, modes)) for modes in choices)
+    return any(
+        find_plan(_leaving_room(request, profile, modes, spilled_bytes))
+        for modes in choices
+        for spilled_bytes in {0, _spillable_bytes(request, profile, modes)}
+    )
 
 
 def _divided(request: Request, profile: Profile, divisor: int) -> Profile:
@@ -155,15 +182,15 @@ def _divided(request: Request, profile: Profile, divisor: int) -> Profile:
 
 
 def _shortfall(request: Request, profile: Profile, activations: str) -> str:
-    changes = remedies(request, lambda changed: _fits(changed, profile, activations))
-    if activations != "auto" and _fits(request, profile, "auto"):
+    changes = remedies(request, lambda changed: fits(changed, profile, activations))
+    if activations != "auto" and fits(request, profile, "auto"):
         changes.append("leave activations='auto'")
-    if request.carry_bytes(profile.micro_batches) and _fits(
+    if request.carry_bytes(profile.micro_batches) and fits(
         request, replace(profile, micro_batches=1), activations
     ):
         changes.append("set gradients='working' (lossy)")
     divisor = least(
-        lambda n: _fits(request, _divided(request, profile, n), activations), 1, _MOST_BATCH_DIVISOR
+        lambda n: fits(request, _divided(request, profile, n), activations), 1, _MOST_BATCH_DIVISOR
     )
     if divisor:
         changes.append(f"make the micro-batch 1/{divisor} of its size (fewer or shorter rows)")

@@ -107,6 +107,17 @@ def _pass(compute: float, up: float, down: float, between: float, rates: Rates) 
     return max(compute + _COPY_INTERFERENCE * min(compute, link + network), link, network)
 
 
+def spill_seconds(profile: Profile, spilled_bytes: int, rates: Rates) -> float:
+    """Return what spilled inputs add to a step. A block hides its own input's write and read."""
+    if not spilled_bytes:
+        return 0.0
+    seconds = spilled_bytes / rates.disk_bytes_per_second
+    share = spilled_bytes / sum(block.input_bytes for block in profile.blocks)
+    passes = profile.forward_seconds, profile.forward_seconds + profile.backward_seconds
+    exposed = sum(max(_COPY_INTERFERENCE * seconds, seconds - share * each) for each in passes)
+    return profile.micro_batches * exposed
+
+
 def step_seconds(
     request: Request, plan: Plan, profile: Profile, modes: Sequence[Mode], rates: Rates
 ) -> float:

@@ -1,63 +1,101 @@
-"""Guess the ``Profile`` of a first batch from the widths of the model's matrices.
+"""Guess the ``Profile`` of a batch from the widths of the model's matrices.
 
-Nothing has been traced yet, and a meta run would run the user's code twice. The guess leans high,
-which only slows the first step.
+It serves before anything has been traced, and for a batch far longer than the traced one: a meta
+run would run the user's code twice. The guess leans high, which only slows that step.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from overbrim.activations.block_search import find_blocks
-from overbrim.activations.loss import WHOLE_BYTES_PER_LOGIT
-from overbrim.planner.activation_profile import Block, Profile, grown
+from overbrim.activations.loss import WHOLE_BYTES_PER_LOGIT, SlicedLoss
+from overbrim.activations.widths import SAVED, matrices
+from overbrim.placement import TERMS_IN_A_SUM
+from overbrim.planner.activation_profile import Block, Profile
 
-# Tensors as wide as a matrix: those that forward saves, and those alive at the peak of backward.
-_SAVED, _AT_WORK = 2, 5
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
-
-
-def _matrices(modules: Iterable[nn.Module]) -> Iterator[torch.Size]:
-    """Experts are stacked along a third dimension, and a token meets few of them."""
-    for module in modules:
-        if not isinstance(module, _TABLES):
-            yield from (p.shape[-2:] for p in module.parameters(False) if p.dim() in (2, 3))
+# Tensors as wide as a matrix that are alive at the peak of a block's backward.
+_AT_WORK = 5
+# In a tiled block, tensors of its input's size: those saved, and those alive at that peak.
+_TILED_SAVED, _TILED_AT_WORK = 8, 14
+# A fused loss holds tensors of its weight's size, and of its input's.
+_FUSED_WEIGHTS, _FUSED_INPUTS = 5, 8
 
 
 class ActivationEstimator:
-    """Holds the profile of one row (a token or a feature vector), and scales it to a batch."""
+    """Knows the sizes for one row (a token or a feature vector), and scales them to a batch."""
 
     def __init__(self, model: nn.Module, itemsize: int) -> None:
-        found = find_blocks(model)
+        found, self._itemsize = find_blocks(model), itemsize
         inside = {module for block in found for module in block.modules()}
-        shapes = [list(_matrices(block.modules())) for block in found]
-        widths = [sum(map(max, matrices)) for matrices in shapes]
-        blocks = tuple(
-            Block(_SAVED * width * itemsize, max(map(min, matrices), default=0) * itemsize, 0)
-            for width, matrices in zip(widths, shapes, strict=True)
+        shapes = [list(matrices(block.modules())) for block in found]
+        self._widths = [sum(map(max, sides)) for sides in shapes]
+        self._inputs = [max(map(min, sides), default=0) for sides in shapes]
+        self._numels = [sum(map(torch.Size.numel, sides)) for sides in shapes]
+        outside = sorted(matrices(set(model.modules()) - inside), key=max)
+        self._head = outside.pop() if outside else torch.Size([0, 0])
+        self._other_widths = sum(map(max, outside))
+        self._features = {size for matrix in matrices(model.modules()) for size in matrix}
+        self._takes_tokens = any(isinstance(module, nn.Embedding) for module in model.modules())
+        self._is_dense = all(p.dim() < 3 for block in found for p in block.parameters())
+        losses = (vars(module).get("_loss_function") for module in model.modules())
+        self._fuses = any(isinstance(loss, SlicedLoss) and loss.fused for loss in losses)
+        # Then every block sees every token, and backward passes through them all.
+        self.is_reliable = (
+            self._takes_tokens
+            and len(set(map(type, found))) == 1
+            and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+            and any(param.requires_grad for param in found[0].parameters())
         )
-        *others, head = sorted([0, *map(max, _matrices(set(model.modules()) - inside))])
-        held_bytes = sum(block.input_bytes for block in blocks) + _SAVED * sum(others) * itemsize
-        block_bytes = _AT_WORK * max(widths, default=0) * itemsize
-        loss_bytes = head * (itemsize + WHOLE_BYTES_PER_LOGIT)
+
+    def profile(self, inputs: Sequence[Tensor], *, labelled: bool = False) -> Profile:
+        """Return the profile of a forward on these inputs. It has sizes, and no times."""
+        return self.for_rows(self.rows(inputs), labelled=labelled)
+
+    def saved_bytes(self, rows: int) -> int:
+        """Return what the largest block would save, untiled."""
+        return SAVED * max(self._widths, default=0) * rows * self._itemsize
+
+    def for_rows(self, rows: int, *, labelled: bool, tiled: bool = False) -> Profile:
+        """``labelled``: the model computes its own loss."""
+        unit, widest, hidden = (
+            rows * self._itemsize,
+            max([0, *self._widths]),
+            max([0, *self._inputs]),
+        )
+        saved, block_bytes = [SAVED * width for width in self._widths], _AT_WORK * widest * unit
+        if tiled and self._is_dense:
+            saved = [_TILED_SAVED * width for width in self._inputs]
+            block_bytes = _TILED_AT_WORK * hidden * unit + block_bytes // TERMS_IN_A_SUM
+        loss_bytes = max(self._head) * rows * (self._itemsize + WHOLE_BYTES_PER_LOGIT)
+        if labelled and self._fuses:
+            weights_bytes = _FUSED_WEIGHTS * self._head.numel() * self._itemsize
+            loss_bytes = min(loss_bytes, weights_bytes + _FUSED_INPUTS * hidden * unit)
         # Whatever is offloaded, one block's backward or the loss must fit.
         floor_bytes = max(block_bytes, loss_bytes)
-        self._row = Profile(
-            base_bytes=held_bytes + floor_bytes,
+        pairs = zip(saved, self._inputs, strict=True)
+        return Profile(
+            base_bytes=(sum(self._inputs) + SAVED * self._other_widths) * unit + floor_bytes,
             floor_bytes=floor_bytes,
-            blocks=blocks,
+            blocks=tuple(Block(width * unit, given * unit, 0) for width, given in pairs),
             forward_seconds=0,
             backward_seconds=0,
         )
-        self._features = {size for matrix in _matrices(model.modules()) for size in matrix}
-        self._takes_tokens = any(isinstance(module, nn.Embedding) for module in model.modules())
 
-    def profile(self, inputs: Sequence[Tensor]) -> Profile:
-        """Return the profile of a forward on these inputs. It has sizes, and no times."""
-        return grown(self._row, max(map(self._rows, inputs), default=0))
+    def timed(self, profile: Profile, rows: int, flops_per_second: float) -> Profile:
+        """Add the times of the blocks' products."""
+        times = [2 * numel * rows / flops_per_second for numel in self._numels]
+        pairs = zip(profile.blocks, times, strict=True)
+        blocks = tuple(replace(block, forward_seconds=seconds) for block, seconds in pairs)
+        total = sum(times)
+        return replace(profile, blocks=blocks, forward_seconds=total, backward_seconds=2 * total)
+
+    def rows(self, inputs: Sequence[Tensor]) -> int:
+        return max(map(self._rows, inputs), default=0)
 
     def _rows(self, x: Tensor) -> int:
         """Only tokens and feature vectors are understood: masks, images and sound count none."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -70,6 +70,14 @@ def _write_state(holder: Any, state: Any) -> None:
         holder.bit_generator.state = state
     else:
         holder.set_state(state)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if one is not other and type(one) is type(other) is dict:
+        return list(one) == list(other) and _is_same(list(one.values()), list(other.values()))
+    if one is not other and type(one) is type(other) is list:
+        return len(one) == len(other) and all(map(operator.is_, one, other))
+    return one is other
 
 
 class ModuleState:
@@ -150,6 +158,14 @@ class ModuleState:
     def can_restore(self) -> bool:
         same_lengths = all(len(item) == length for item, length in self._lengths)
         return same_lengths and not any(map(_draws_through_cudnn, self.modules))
+
+    def is_changed_by(self, action: Callable[[], object]) -> bool:
+        """Call it, undo what it did to the modules, and tell whether there was anything."""
+        with self.restored():
+            before = [_read_state(holder) for holder, _ in self._holders]
+            action()
+            after = [_read_state(holder) for holder, _ in self._holders]
+        return bool(self.generators) or not all(map(_is_same, before, after))
 
     @contextmanager
     def restored(self) -> Iterator[None]:

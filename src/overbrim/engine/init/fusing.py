@@ -1,4 +1,4 @@
-"""Install compiled blocks, fp8 products and the fused loss in a prepared model."""
+"""Install compiled and tiled blocks, fp8 products and the fused loss in a prepared model."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from overbrim.activations import tiling
 from overbrim.activations.block_search import find_blocks
 from overbrim.activations.forward_wrapper import ForwardWrapper
+from overbrim.activations.huggingface import inside_checkpoint
 from overbrim.activations.loss import SlicedLoss
 from overbrim.config import Config
 from overbrim.engine.engine import Engine
@@ -50,22 +52,42 @@ def is_selective(config: Config, *, overflows: bool) -> bool:
     return config.fp8 or (overflows and config.activations != "keep")
 
 
+def may_tile(config: Config, *, on_gpu: bool) -> bool:
+    """fp8 scales a tensor as a whole, so its products are not token-wise."""
+    asked = config.activations in ("recompute", "offload")
+    return not config.fp8 and (asked or (on_gpu and config.activations == "auto"))
+
+
 def fuse_blocks(model: nn.Module, engine: Engine, config: Config, *, overflows: bool) -> None:
-    if not (
-        config.fp8 or config.compile is True or (config.compile and engine.where.type == "cuda")
-    ):
+    setting = config.compile if engine.where.type == "cuda" else config.compile is True
+    tiles = may_tile(config, on_gpu=engine.replanner is not None)
+    if not (config.fp8 or setting or tiles):
         return
-    reference, share = weakref.ref(engine), FP8_TIME_SHARE if config.fp8 else COMPILED_TIME_SHARE
+    reference: Any = weakref.ref(engine)
+    share = FP8_TIME_SHARE if config.fp8 else COMPILED_TIME_SHARE
 
     def hold(block: nn.Module, inputs: tuple[Any, ...]) -> Any:
         return _holding(reference(), block, inputs, share)
 
+    def limit_bytes() -> float:
+        replanner = reference().replanner
+        return tiling.CPU_BYTES if replanner is None else replanner.untiled_limit_bytes
+
     selective = is_selective(config, overflows=overflows)
-    handler = CompiledBlocks(
-        config.compile, hold, CastInputs, selective=selective, in_fp8=config.fp8
-    )
+    compiled = CompiledBlocks(setting, hold, CastInputs, selective=selective, in_fp8=config.fp8)
+    tiled = tiling.Tiling(limit_bytes, hold, CastInputs)
+
+    def handle(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if tiles and tiled.applies_to(block, args):
+            return tiled.run(block, forward, args, kwargs)
+        return (
+            compiled(block, forward, args, kwargs)
+            if setting or config.fp8
+            else forward(*args, **kwargs)
+        )
+
     for block in find_blocks(model):
-        ForwardWrapper(block, "forward", handler, breaks_graph=False)
+        ForwardWrapper(block, "forward", inside_checkpoint(handle), breaks_graph=False)
 
 
 @contextmanager

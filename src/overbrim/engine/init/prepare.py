@@ -21,7 +21,7 @@ from overbrim.distributed.mesh import Mesh
 from overbrim.engine.engine import Engine, Stats
 from overbrim.engine.init.averaging import serve_averaged_models
 from overbrim.engine.init.build import build_chunks, build_locals, place_buffers, reporting_loss
-from overbrim.engine.init.fusing import check_fusion, fuse_blocks, fuse_losses
+from overbrim.engine.init.fusing import check_fusion, fuse_blocks, fuse_losses, may_tile
 from overbrim.engine.init.initial_plan import InitialPlan, make_initial_plan
 from overbrim.engine.init.input_casts import install_input_casts
 from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
@@ -181,8 +181,8 @@ def _install(
     if device.meter is not None:
         device.meter.avoid_fragmentation()
     if device.meter is not None and optimizers and not initial.dictated:
-        estimator = ActivationEstimator(model, precision.itemsize)
-        replanner = Replanner(_rates(initial.threads), activations, estimator)
+        tiles = may_tile(config, on_gpu=True)
+        replanner = Replanner(_rates(initial.threads), activations, may_tile=tiles)
     with torch.inference_mode(False), torch.no_grad():
         place_buffers(model, mesh, where)
         locals_ = build_locals(infos, where)
@@ -202,8 +202,6 @@ def _install(
     trim_heap()
     if device.meter is not None:
         device.meter.release_cache()
-    if replanner is not None:
-        replanner.start(engine.migrator, initial.budgets.device)
 
     state_hooks = StateDictHooks(engine)
     for module in model.modules():
@@ -217,6 +215,9 @@ def _install(
     _manage_blocks(model, replanner, activations)
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)
     fuse_losses(model)
+    if replanner is not None:
+        estimator = ActivationEstimator(model, precision.itemsize)
+        replanner.start(engine.migrator, initial.budgets.device, estimator)
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
     engines[model] = weakref.ref(engine)

@@ -77,6 +77,13 @@ def hooks_of(modules: Sequence[nn.Module]) -> Iterator[Callable[..., Any]]:
             yield from getattr(module, f"_{kind}").values()
 
 
+def replace_parameters(modules: Sequence[nn.Module], by_id: dict[int, Tensor]) -> None:
+    """Use it only inside ``plain_modules``, which puts the real tables back."""
+    for module in modules:
+        table: Any = module._parameters
+        table.update({name: by_id[id(p)] for name, p in table.items() if p is not None})
+
+
 def is_unwatched(modules: Sequence[nn.Module]) -> bool:
     """Would none of the user's hooks, modes or graphs see inside the first module's ``forward``?"""
     homes = (getattr(hook, "__module__", None) or "" for hook in hooks_of(modules[1:]))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
@@ -102,6 +102,19 @@ def kernels_of_a_gpu() -> Iterator[None]:
         library.impl("scaled_dot_product_attention", _attention, "AutogradMeta")
         library.impl("dropout", _dropout, "AutogradMeta")
         yield
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Inside, new tensors have a device and no memory, and the caller's modes see nothing."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with _disable_current_modes(), FakeTensorMode(allow_non_fake_inputs=True):
+        yield
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "FakeTensor"
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -1,0 +1,132 @@
+"""Show that a module treats each token alone, from the operators that it runs on fake tensors.
+
+A comparison of values could miss what happens only at some lengths or for some inputs. Here every
+tensor that depends on the input must have one row for each token, and every operator on it must be
+one that is known to keep rows apart.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from overbrim.platform.torch_private import autograd, meta_ops
+
+_RESHAPES = {"view", "_unsafe_view", "detach", "alias", "unsqueeze", "squeeze"}
+_ELEMENTWISE = {"_to_copy", "clone", "gelu", "silu", "mish", "softplus", "leaky_relu", "elu"}
+_OVER_THE_LAST = {"native_layer_norm", "_fused_rms_norm"}
+# The position of the argument that names the dimension.
+_ALONG = dict.fromkeys(("mean", "sum", "amax", "var", "slice", "cat", "glu", "_softmax"), 1)
+_ALONG |= dict.fromkeys(("split", "split_with_sizes", "linalg_vector_norm"), 2)
+_ROWS_AT = {"mm": 0, "addmm": 1}
+
+
+class _MayMixTokens(Exception):
+    pass
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [each for each in meta_ops.tree_leaves(tree) if isinstance(each, Tensor)]
+
+
+class _NoTensorHooks(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.register_hook, Tensor.retain_grad):
+            raise _MayMixTokens
+        return func(*args, **(kwargs or {}))
+
+
+class _RowChecker(meta_ops.TorchDispatchMode):
+    """``operators`` lists what ran, with all that must not depend on the number of tokens."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        super().__init__()
+        self._input, self._rows = hidden, math.prod(hidden.shape[:-1])
+        self.by_token = {id(hidden): hidden}
+        self.operators: list[Any] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, traits = kwargs or {}, meta_ops.traits(op)
+        if op.namespace == "prim":
+            return op(*args, **kwargs)
+        inputs = _tensors((args, kwargs))
+        rows = [x for x in inputs if id(x) in self.by_token]
+        shared = [x for x in inputs if id(x) not in self.by_token]
+        if (
+            torch.Tag.nondeterministic_seeded in op.tags
+            or any(x.requires_grad and not meta_ops.is_fake(x) for x in shared)
+            or (traits.writes and (id(args[0]) not in self.by_token or "out" in kwargs))
+            or (rows and not self._keeps_rows_apart(op, traits.name, args, shared))
+        ):
+            raise _MayMixTokens
+        result = op(*args, **kwargs)
+        outputs = _tensors(result)
+        if rows and not all(x.dim() > 1 and math.prod(x.shape[:-1]) == self._rows for x in outputs):
+            raise _MayMixTokens
+        self.by_token |= {id(x): x for x in outputs if rows}
+        options = meta_ops.tree_map_only(Tensor, lambda x: x.dtype, (args, kwargs))
+        shapes = [x.shape[-1:] if rows else x.shape for x in outputs]
+        self.operators.append((op, shapes, None if rows and traits.name in _RESHAPES else options))
+        return result
+
+    def _keeps_rows_apart(self, op: Any, name: str, args: Any, shared: list[Tensor]) -> bool:
+        if name in _ROWS_AT:
+            others = [x for at, x in enumerate(args) if at != _ROWS_AT[name]]
+            return len(shared) == len(others) and (name == "mm" or args[0].dim() == 1)
+        if not all(math.prod(x.shape[:-1]) == 1 for x in shared):
+            return False
+        if name in _OVER_THE_LAST:
+            return len(args[1]) == 1
+        if name in _ALONG:
+            dims = args[_ALONG[name]] if len(args) > _ALONG[name] else None
+            last = -1, _tensors(args)[0].dim() - 1
+            return (dims[0] if isinstance(dims, list) and len(dims) == 1 else dims) in last
+        return torch.Tag.pointwise in op.tags or name in _RESHAPES or name in _ELEMENTWISE
+
+
+def _has_custom_backward(output: Tensor) -> bool:
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += autograd.successors(node)
+    return any(map(autograd.is_custom_function, seen))
+
+
+def is_token_wise(
+    function: Callable[[Tensor, Sequence[Tensor]], Any],
+    hidden: Tensor,
+    weights: Sequence[Tensor],
+    shapes: Sequence[Sequence[int]],
+) -> bool:
+    """Does ``function(hidden, weights)`` do the same to each row, at each of these shapes?"""
+
+    def blank(like: Tensor, shape: Sequence[int]) -> Tensor:
+        options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
+        return torch.empty(shape, **options, requires_grad=like.requires_grad)
+
+    def operators(shape: Sequence[int]) -> list[Any]:
+        # As a leaf that needs a gradient, it refuses an edit in place.
+        fake, stand_ins = (
+            blank(hidden, shape).requires_grad_(),
+            [blank(w, w.shape) for w in weights],
+        )
+        with _RowChecker(fake) as checker, _NoTensorHooks():
+            output = function(fake, stand_ins)
+        if id(output) not in checker.by_token or output.shape[:-1] != fake.shape[:-1]:
+            raise _MayMixTokens
+        if _has_custom_backward(output):
+            raise _MayMixTokens
+        return checker.operators
+
+    try:
+        with meta_ops.fake_tensors():
+            first, *others = map(operators, shapes)
+    except Exception:  # Code that needs values, or real memory, may raise anything.
+        return False
+    return all(each == first for each in others)
