@@ -19,6 +19,7 @@ from tests.fusion.small_sizes import fusing_small_losses
 from tests.fusion.test_compiled_blocks import checkpointing_llama, lora_llama
 from tests.support import models
 from tests.support.disks import file_size_limit
+from tests.support.late import late_transfers
 from tests.support.metered import on_cpu, small_gpu
 from tests.support.training import STREAMED, Loop, adamw, check, on_ranks, prepare
 from tests.support.training_cases import Case, device
@@ -56,6 +57,7 @@ def _train(build, options, spill):
         small_tiles() as parts,
         fusing_small_losses(),
         spilling(spill),
+        late_transfers(),
         mock.patch.object(Disk, "read", autospec=True, side_effect=Disk.read) as reads,
     ):
         check(Case("", "", build, _loss), options, Loop(steps=2, accumulate=1))
@@ -225,7 +227,7 @@ def test_a_batch_that_is_too_long_is_refused_and_the_longest_one_trains():
 @on_cpu
 def test_inputs_spill_when_the_host_has_no_room_for_them(tmp_path):
     with (
-        _on_a_small_gpu(3 << 20, host_memory=2600 << 10, disk_dir=tmp_path) as step,
+        _on_a_small_gpu(3 << 20, host_memory=900 << 10, disk_dir=tmp_path) as step,
         mock.patch.object(Disk, "empty", autospec=True, side_effect=Disk.empty) as spilled,
     ):
         step(1000)

@@ -4,6 +4,8 @@ import transformers
 from torch import nn
 
 import overbrim
+from overbrim.activations.loss import slice_losses
+from overbrim.engine.init.fusing import fuse_losses
 from overbrim.planner.activation_profile import Block, Mode, peak_bytes
 from overbrim.profiling.estimate import ActivationEstimator
 
@@ -18,10 +20,12 @@ def test_the_estimate_leans_high_of_a_meta_run(kind, activations):
     forecast = overbrim.plan(
         model,
         torch.optim.AdamW(model.parameters()),
-        overbrim.Config(activations=activations, device_memory="900GiB"),
+        overbrim.Config(activations=activations, device_memory="900GiB", compile=False),
         example_inputs={"input_ids": tokens, "labels": tokens},
     )
-    profile = ActivationEstimator(model, 2).profile([tokens])
+    slice_losses(model, activations, 0)
+    fuse_losses(model)
+    profile = ActivationEstimator(model, 2).profile([tokens], labelled=True)
     assert 1 < peak_bytes(profile, [Mode(activations)] * 6) / forecast.activation_bytes < 4
 
 

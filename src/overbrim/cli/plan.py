@@ -24,7 +24,9 @@ from overbrim.cli.extras import require, require_transformers
 from overbrim.cli.finetune.lora import Lora, LoraRank, LoraTargets, Quantize, UseLora
 from overbrim.config import Config
 from overbrim.errors import DoesNotFit, InvalidInput
+from overbrim.forecast.longest import longest_fitting
 from overbrim.forecast.predict import plan_for_gpu
+from overbrim.forecast.result import Forecast
 from overbrim.integrations.pretrained_quantized import declared_kind, take_quantization
 from overbrim.platform.gpu_models import find_gpu_model
 
@@ -32,7 +34,7 @@ from overbrim.platform.gpu_models import find_gpu_model
 def plan(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hub name, a folder or a config.json.")],
     batch_size: Annotated[int, option("N", "Sequences in one rank's micro-batch.", min=1)],
-    seq_len: Annotated[int, option("N", "Tokens a sequence.", min=1)],
+    seq_len: Annotated[str, option("N", "Tokens a sequence, or max for the most that fit.")],
     gpu: Annotated[str | None, option("NAME", "A card that is not here, such as 4090.")] = None,
     device_memory: Annotated[str | None, option("SIZE", "Each rank's, such as 24GiB.")] = None,
     host_memory: Annotated[str | None, option("SIZE", "Each rank's, such as 64GiB.")] = None,
@@ -55,6 +57,7 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Predict the memory and speed of training a causal language model with AdamW."""
+    length = _length(seq_len)
     choices: dict[str, Any] = {"precision": precision, "activations": activations}
     choices |= {"state": state, "weights": weights, "moments": moments, "gradients": gradients}
     choices |= {"compile": "auto" if compile is None else compile, "fp8": fp8}
@@ -80,9 +83,10 @@ def plan(
     if adapters is not None:
         require("peft", "--lora", "finetune")
         network = adapters.apply(network, torch.device("meta"))
-    tokens = torch.ones((), dtype=torch.long).expand(batch_size, seq_len)
-    try:
-        found = plan_for_gpu(
+
+    def forecast_for(length: int) -> Forecast:
+        tokens = torch.ones((), dtype=torch.long).expand(batch_size, length)
+        return plan_for_gpu(
             card,
             network,
             torch.optim.AdamW(network.parameters()),
@@ -91,22 +95,36 @@ def plan(
             ranks=ranks,
             micro_batches=micro_batches,
         )
+
+    try:
+        length, found = (length, forecast_for(length)) if length else longest_fitting(forecast_for)
     except DoesNotFit as error:
         if as_json:
             typer.echo(json.dumps({"fits": False, "reason": str(error)}, indent=2))
         raise
     limit = getattr(network.config.get_text_config(), "max_position_embeddings", None)
-    if isinstance(limit, int) and 0 < limit < seq_len:
-        note = f"--seq-len {seq_len} is more than the {limit} positions in the model's config."
+    if isinstance(limit, int) and 0 < limit < length:
+        note = f"--seq-len {length} is more than the {limit} positions in the model's config."
         found = replace(found, notes=(*found.notes, note))
-    speed = found.step_seconds and ranks * micro_batches * tokens.numel() / found.step_seconds
+    speed = found.step_seconds and ranks * micro_batches * batch_size * length / found.step_seconds
     if as_json:
         typer.echo(
-            json.dumps({"fits": True, **asdict(found), "tokens_per_second": speed}, indent=2)
+            json.dumps(
+                {"fits": True, "seq_len": length, **asdict(found), "tokens_per_second": speed},
+                indent=2,
+            )
         )
         return
-    heading = f"{model}: {micro_batches} x {batch_size} x {seq_len} tokens a step on each rank"
+    heading = f"{model}: {micro_batches} x {batch_size} x {length} tokens a step on each rank"
     terminal.console().print(f"{heading}, {speed:,.0f} tokens/s in all\n{found}")
+
+
+def _length(seq_len: str) -> int | None:
+    if seq_len == "max":
+        return None
+    if not (seq_len.isdecimal() and int(seq_len)):
+        raise InvalidInput(f"--seq-len {seq_len!r} is not a length. Give 1 or more, or max.")
+    return int(seq_len)
 
 
 def _build(name: str) -> tuple[Any, Any]:

@@ -16,7 +16,9 @@ from overbrim.cli.bench.contenders import BUILDERS, Contender, cap_bytes
 from overbrim.cli.bench.laps import Stopwatch
 from overbrim.cli.bench.machine import describe_gpu, gpu_peaks, peak_host_bytes
 from overbrim.cli.bench.workloads import Workload
+from overbrim.forecast.machine import measure_rates
 
+_LONG_CONTEXT = 1 << 16
 Batch = dict[str, Tensor]
 Tell = Callable[[dict[str, Any]], None]
 
@@ -27,6 +29,9 @@ def measure(name: str, workload: Workload, warmup: int, laps: int, tell: Tell) -
     if device.type == "cuda":
         torch.cuda.set_device(device)
         tell({"gpu": describe_gpu()})
+        if name.startswith("overbrim") and workload.seq_len >= _LONG_CONTEXT:
+            tell({"matrix_flops_per_second": measure_rates(device).half_flops_per_second})
+            started = time.perf_counter()
     # The ceiling is a bound on speed, not a way to train, and its gradients may not fit the cap.
     cap = None if name.endswith("ceiling") else cap_bytes(workload, device)
     if cap is not None and device.type == "cuda":

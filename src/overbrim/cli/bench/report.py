@@ -28,6 +28,8 @@ def conclude(name: str, workload: Workload, results: dict[str, Result]) -> None:
     result["tokens_per_second"] = workload.tokens_per_step / seconds
     if workload.baseline and (baseline_seconds := results[workload.baseline].get("step_seconds")):
         result["share_of_baseline"] = baseline_seconds / seconds
+    if rate := result.get("matrix_flops_per_second"):
+        result["share_of_matrix_speed"] = workload.flops_per_step / seconds / rate
     if "stats" in result:
         itemsize = 8 if workload.moments == "int8" else 14
         result["host_allowance_bytes"] = itemsize * result["stats"]["host_parameters"] + (4 << 30)
@@ -56,6 +58,8 @@ def describe_result(result: Result) -> str:
     parts = [f"{result['step_seconds']:.3f} s a step (laps {laps})"]
     if "share_of_baseline" in result:
         parts.append(f"{result['share_of_baseline']:.2f} of the baseline's speed")
+    if "share_of_matrix_speed" in result:
+        parts.append(f"{result['share_of_matrix_speed']:.0%} of the card's matrix speed")
     parts.append(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
     if "stats" in result:
         parts.append(_describe_state(result["stats"]))

@@ -38,6 +38,14 @@ class Workload:
     def tokens_per_step(self) -> int:
         return self.batch_size * self.seq_len * self.micro_batches
 
+    @property
+    def flops_per_step(self) -> int:
+        """Those of a full fine-tune's products and causal attention, with nothing recomputed."""
+        shape, seen = self.shape, self.record_len or self.seq_len
+        projected = 2 * shape.hidden * (shape.heads + shape.kv_heads) // shape.heads
+        width = shape.layers * (projected + 3 * shape.mlp + seen) + shape.vocabulary
+        return 6 * self.tokens_per_step * shape.hidden * width
+
 
 _LARGE = {
     "fits": Workload(
@@ -48,6 +56,8 @@ _LARGE = {
     "capacity": Workload(shape=Shape(5120, 13824, 40, 40, 40, 32000)),
 }
 
+_CONTEXT = replace(_LARGE["overflow"], baseline=None, batch_size=1)
+
 WORKLOADS = {
     **_LARGE,
     **{f"{name}-32k": replace(each, micro_batches=4) for name, each in _LARGE.items()},
@@ -56,6 +66,10 @@ WORKLOADS = {
     "packed": replace(
         _LARGE["fits"], baseline="one-sequence", batch_size=1, seq_len=16384, record_len=512
     ),
+    "context-64k": replace(_CONTEXT, seq_len=1 << 16),
+    "context-64k-small-gpu": replace(_CONTEXT, seq_len=1 << 16, gpu_cap_bytes=24 << 30),
+    "context-128k": replace(_CONTEXT, seq_len=1 << 17),
+    "context-256k-int8": replace(_CONTEXT, seq_len=1 << 18, moments="int8"),
     # Its bf16 weights and gradients alone overflow an H100, so it has no ceiling.
     "capacity-int8": Workload(
         shape=Shape(6144, 16384, 44, 48, 48, 32000), baseline=None, moments="int8"
