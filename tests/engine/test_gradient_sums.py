@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import overbrim
+from overbrim.forecast.machine import PROCESS_BYTES
 from tests.support.training import ALL_ON_DISK, PLANS, STREAMED, adamw, on_ranks, place, prepare
 from tests.support.training_cases import device
 
@@ -121,7 +122,7 @@ def test_the_planner_knows_the_bytes():
         model = network()
         config = overbrim.Config(precision="bf16", gradients=gradients, state="host")
         inputs = {"example_inputs": torch.ones(2, 16), "micro_batches": accumulate}
-        return overbrim.plan(model, adamw(model), config, **inputs).peak_host_bytes
+        return overbrim.plan(model, adamw(model), config, **inputs).peak_host_bytes - PROCESS_BYTES
 
     unit = host_bytes("working", 64) / 14
     assert [host_bytes(*case) / unit for case in (("auto", 16), ("auto", 17), ("fp32", 1))] == [

@@ -33,5 +33,6 @@ def counting_graphs(*, generate_code=False):
 
 @contextmanager
 def counting_fused_losses():
-    with mock.patch.object(fused_loss, "causal_loss", wraps=fused_loss.causal_loss) as spy:
+    spy, real = mock.Mock(), fused_loss.causal_loss  # The spy must not hold on to the logits.
+    with mock.patch.object(fused_loss, "causal_loss", lambda *a, **k: spy() and real(*a, **k)):
         yield spy

@@ -40,7 +40,7 @@ def compare(kind, compiled):
             return None
         config = overbrim.Config(compile=compiled and bool(find_blocks(model)))
         overbrim.prepare(model.train(), torch.optim.AdamW(model.parameters()), config)
-        with counting_fused_losses() as fused, counting_graphs() as graphs:
+        with fusing_small_losses(), counting_fused_losses() as fused, counting_graphs() as graphs:
             torch.testing.assert_close(_results(model, ids), expected, msg=lambda m: f"{kind}: {m}")
     return fused.call_count, len(graphs)
 
@@ -56,10 +56,9 @@ def test_compiled_blocks_are_the_models_own(kind):
 
 
 if __name__ == "__main__":
-    with fusing_small_losses():
-        for name in sys.argv[1:] or CAUSAL_KINDS:
-            torch.compiler.reset()
-            try:
-                print(name, compare(name, True), flush=True)
-            except Exception as error:
-                print(name, "FAILED", repr(error)[:300], flush=True)
+    for name in sys.argv[1:] or CAUSAL_KINDS:
+        torch.compiler.reset()
+        try:
+            print(name, compare(name, True), flush=True)
+        except Exception as error:
+            print(name, "FAILED", repr(error)[:300], flush=True)

@@ -7,10 +7,16 @@ import torch
 import transformers as hf
 
 from overbrim.fusion.lazy_logits import LazyLogits
-from tests.fusion.small_sizes import counting_fused_losses
+from tests.fusion.small_sizes import counting_fused_losses, fusing_small_losses
 from tests.support import models
 from tests.support.training import STREAMED, adamw, prepare
 from tests.support.training_cases import device
+
+
+@pytest.fixture(autouse=True)
+def small_losses_fuse():
+    with fusing_small_losses():
+        yield
 
 
 def _pair(build=models.llama, **options):

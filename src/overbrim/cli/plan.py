@@ -24,7 +24,7 @@ from overbrim.cli.extras import require, require_transformers
 from overbrim.cli.finetune.lora import Lora, LoraRank, LoraTargets, Quantize, UseLora
 from overbrim.config import Config
 from overbrim.errors import DoesNotFit, InvalidInput
-from overbrim.forecast.longest import longest_fitting
+from overbrim.forecast.longest import Observer, longest_fitting
 from overbrim.forecast.predict import plan_for_gpu
 from overbrim.forecast.result import Forecast
 from overbrim.integrations.pretrained_quantized import declared_kind, take_quantization
@@ -84,7 +84,7 @@ def plan(
         require("peft", "--lora", "finetune")
         network = adapters.apply(network, torch.device("meta"))
 
-    def forecast_for(length: int) -> Forecast:
+    def forecast_for(length: int, observe: Observer | None = None) -> Forecast:
         tokens = torch.ones((), dtype=torch.long).expand(batch_size, length)
         return plan_for_gpu(
             card,
@@ -94,10 +94,14 @@ def plan(
             example_inputs={"input_ids": tokens, "labels": tokens},
             ranks=ranks,
             micro_batches=micro_batches,
+            observe=observe,
         )
 
     try:
-        length, found = (length, forecast_for(length)) if length else longest_fitting(forecast_for)
+        if length is None:
+            length, found = longest_fitting(forecast_for, activations)
+        else:
+            found = forecast_for(length)
     except DoesNotFit as error:
         if as_json:
             typer.echo(json.dumps({"fits": False, "reason": str(error)}, indent=2))

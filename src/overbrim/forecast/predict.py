@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +26,7 @@ from overbrim.lazy.tensor import adopt
 from overbrim.optim.state_size import state_size
 from overbrim.optim.support import has_fused_kernel
 from overbrim.placement import Tier
-from overbrim.planner.activation_profile import Mode
+from overbrim.planner.activation_profile import Mode, Profile
 from overbrim.planner.packing import Pack
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
@@ -95,8 +95,9 @@ def plan_for_gpu(
     example_inputs: Any,
     ranks: int | None,
     micro_batches: int,
+    observe: Callable[[Request, Profile], None] | None = None,
 ) -> Forecast:
-    """``plan``, for a named card or else for this machine."""
+    """``plan``, for a named card or else for this machine. ``observe`` sees the planner's input."""
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"plan takes a torch.nn.Module, not a {type(model).__name__}.")
     config = Config() if config is None else config
@@ -135,6 +136,8 @@ def plan_for_gpu(
             liveness = Liveness(trace, config.activations)
             profile = liveness.profile(micro_batches)
             notes += [_NO_BLOCKS] * (config.activations != "auto" and not profile.blocks)
+            if observe is not None:
+                observe(request, profile)
             step = plan_step(request, profile, rates, config.activations)
             # The planner adds up bounds, and the trace shows what is live together.
             peak = step.plan.device_bytes + liveness.simulate_peak_bytes(step.modes)

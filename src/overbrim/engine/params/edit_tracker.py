@@ -111,8 +111,7 @@ class EditTracker:
         for chunk in edited:
             if chunk.quantized:
                 self.refuse(chunk, chunk)
-            with self._temporaries(chunk):
-                self._save(chunk, evicting, undoable)
+            self._save(chunk, evicting, undoable)
             exposed = chunk in self._fingerprints
             self.track(chunk)
             if exposed:
@@ -137,12 +136,14 @@ class EditTracker:
             assert shard.remainder is not None
             if undoable:
                 self._keep_for_undo(chunk)
-            shard.take_edits(chunk.buffer, shard.differs(read(shard.remainder).to(chunk.dtype)))
+            with self._temporaries(chunk):
+                shard.take_edits(chunk.buffer, shard.differs(read(shard.remainder).to(chunk.dtype)))
         elif self._mesh.size == 1 and not may_undo and chunk.edited is None:
-            weights = chunk.buffer.to(shard.where)
             if undoable:
                 self._keep_for_undo(chunk)
-            shard.take_edits(weights, shard.differs(weights))
+            with self._temporaries(chunk):
+                weights = chunk.buffer.to(shard.where)
+                shard.take_edits(weights, shard.differs(weights))
             # The next fetch reads it from another stream.
             self._tiers.device.record_event().synchronize()
         else:
