@@ -20,7 +20,9 @@ def deep_llama():
 
 
 def lora_llama():
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=2, lora_alpha=2, target_modules="all-linear", init_lora_weights=False
+    )
     return peft.get_peft_model(deep_llama(), config)
 
 
