@@ -136,3 +136,13 @@ def test_a_refusal_names_the_settings_that_would_fit(command, given, host, chang
     command("plan", *arguments, host).assert_refused(change)
     assert figures(command, *arguments, host, *flags)["fits"]
     assert change not in command("plan", *arguments, "1MiB").err
+
+
+def test_max_is_a_length_that_fits_and_nearly_the_longest(command):
+    budgets = ("--device-memory", "6GiB", "--host-memory", "4GiB", "--batch-size", 1)
+    job = (write_model(num_hidden_layers=2), *budgets, "--seq-len")
+    longest = figures(command, *job, "max")
+    assert longest == figures(command, *job, longest["seq_len"])
+    assert longest["seq_len"] > 16384
+    command("plan", *job, longest["seq_len"] * 11 // 10).assert_refused("does not fit")
+    command("plan", *job, "long").assert_refused("--seq-len 'long'", "max")

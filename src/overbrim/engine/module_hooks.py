@@ -156,6 +156,9 @@ class ModuleHooks:
         # A batch that is partly on the GPU was placed on purpose, as with sequence lengths.
         if where.type == "cpu" or not tensors or any(tensor.is_cuda for tensor in tensors):
             return args, kwargs
+        if self.engine.world_size > 1 and not torch.compiler.is_compiling():
+            # A copy that queued behind the program's own collective could hold up ours.
+            self.engine.record_event().synchronize()
         return internals.tree_map_only(Tensor, lambda tensor: tensor.to(where), (args, kwargs))
 
     def _begin(

@@ -173,10 +173,10 @@ class _FusedLoss(torch.autograd.Function):
             logits.recipe.hidden.dtype,
             torch.is_grad_enabled(),
         )
-        if not recomputation.graph_is_kept():
+        if last := not recomputation.graph_is_kept():
             ctx.kept = None
         if not (watch.wanted or again):
-            scaled = [None if grad is None else _scaled(grad, scale, dtype) for grad in grads]
+            scaled = [None if g is None else _scaled(g, scale, dtype, in_place=last) for g in grads]
             return None, *scaled, None, None, None
         with torch.enable_grad():  # The whole gradient is wanted, or one that has a graph.
             whole = logits.view(len(targets), -1)
@@ -185,9 +185,10 @@ class _FusedLoss(torch.autograd.Function):
         return grad.view(logits.shape), *[None] * 6
 
 
-def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype, *, in_place: bool) -> Tensor:
     """A 0-dim factor would be rounded to the gradient's dtype, and so bias every element alike."""
-    return torch.mul(grad, scale.reshape(1), out=torch.empty_like(grad, dtype=dtype))
+    out = grad if in_place and grad.dtype == dtype else torch.empty_like(grad, dtype=dtype)
+    return torch.mul(grad, scale.reshape(1), out=out)
 
 
 class _SumOfProducts:
