@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer
 
 from overbrim.compat.adam import merged_group, with_tensor_step
 from overbrim.compat.loss_scale import DynamicScale
@@ -132,9 +132,9 @@ class OptimizerWrapper(Optimizer):
         return self.optim.state_dict() | self.scale_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        groups = state_dict["param_groups"]
-        if len(groups) == len(self.param_groups):  # Or the optimizer says what is wrong.
-            groups = list(map(merged_group, self.param_groups, groups))
-        states = {key: with_tensor_step(state) for key, state in state_dict["state"].items()}
-        self.optim.load_state_dict(state_dict | {"param_groups": groups, "state": states})
+        own = {key: value for key, value in state_dict.items() if key != "loss_scale"}
+        if isinstance(self.optim, Adam) and len(own["param_groups"]) == len(self.param_groups):
+            own["param_groups"] = list(map(merged_group, self.param_groups, own["param_groups"]))
+            own["state"] = {key: with_tensor_step(state) for key, state in own["state"].items()}
+        self.optim.load_state_dict(own)
         self.load_scale_state(state_dict)

@@ -1,5 +1,6 @@
 """Names around the Booster that need one rank only."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -32,10 +33,13 @@ from torch.testing import assert_close
 
 from overbrim import DoesNotFit, InvalidInput, Unsupported
 from overbrim.compat.booster.hints import HINTS
+from overbrim.fusion.lazy_logits import LazyLogits
 from tests.compat.applications import llama, lora
 from tests.compat.programs.booster_files import folder, trained
 from tests.compat.programs.booster_names import boosted
+from tests.fusion.small_sizes import fusing_small_losses
 from tests.lazy import architectures
+from tests.support.metered import small_gpu
 
 
 def check_tensor_and_pipeline_parallelism_raise_when_used():
@@ -99,6 +103,27 @@ def check_what_cannot_be_honoured_raises():
             use()
     with pytest.warns(UserWarning, match="default was fp4"):
         adapt(load_in_4bit=True)
+
+
+def check_plugins_get_the_fused_loss_and_sums_on_the_device():
+    tokens = llama.dataset(1)[:2].to(get_accelerator().get_current_device())
+    for plugin in (
+        GeminiPlugin(precision="bf16", offload_optim_frac=1),
+        LowLevelZeroPlugin(2, "bf16", cpu_offload=True),
+    ):
+        with (
+            contextlib.nullcontext() if tokens.is_cuda else small_gpu(2**24),
+            fusing_small_losses(),
+        ):
+            booster, model, optimizer = boosted(plugin, llama.build)
+            for micro_batch in range(1, 9):
+                expected, output = model(tokens).logits.detach(), model(tokens, labels=tokens)
+                booster.backward(output.loss, optimizer)
+                assert isinstance(output.logits, LazyLogits) and output.logits.values_ is None
+                assert_close(output.logits, expected)  # Gemini's weights now read as gradients.
+                if micro_batch % 4 == 0:
+                    optimizer.step()
+            assert model.engine.grad_reducer.sums_on_device
 
 
 def rates(make, steps):

@@ -91,6 +91,8 @@ class Booster:
         """
         if not isinstance(model, nn.Module):
             raise InvalidInput(f"boost takes a torch.nn.Module, not a {type(model).__name__}.")
+        if isinstance(optimizer, OptimizerWrapper) and not isinstance(model, ModelWrapper):
+            raise InvalidInput("This optimizer is boosted already. Make a new one for this model.")
         if isinstance(optimizer, Optimizer) and not isinstance(model, ModelWrapper):
             lora.add_to_optimizer(model, optimizer)
         settings = lora.quantization_settings(model)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from overbrim.checkpoints.tensorfile import TensorEntry, from_bytes
+from overbrim.errors import Unsupported
 
 _PICKLED = "non_tensor_keys"
 
@@ -26,6 +27,9 @@ class _PlainValues(pickle.Unpickler):
 def flatten(saved: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the tensors and the metadata, for a whole state dict or for a shard of its state."""
     states = saved.get("state", saved)
+    more = saved.keys() - {"state", "param_groups", "loss_scale"} if "state" in saved else ()
+    if more or not all(type(i) is int and isinstance(each, Mapping) for i, each in states.items()):
+        raise Unsupported("safetensors cannot hold this optimizer's state. Leave use_async out.")
     flat = {f"state.{i}.{name}": v for i, state in states.items() for name, v in state.items()}
     metadata = {}
     if "param_groups" in saved:

@@ -13,6 +13,7 @@ from overbrim.compat.gemini.chunk_search import ChunkConfig
 from overbrim.compat.gemini.gemini_ddp import GeminiDDP
 from overbrim.compat.gemini.optimizer import GeminiOptimizer
 from overbrim.compat.gemini.policies import Fractions
+from overbrim.compat.loss_scale import DynamicScale
 from overbrim.compat.scaled_optimizer import check_max_norm
 
 _FRACTIONS = ("shard_param_frac", "offload_optim_frac", "offload_param_frac")
@@ -46,6 +47,10 @@ class GeminiPlugin(DPPluginBase):
         self._for_optimizer = {"initial_scale": 2**16} | take(options, *_FOR_OPTIMIZER)
         super().__init__(**options)
         self._set_precision(precision, ("fp16", "bf16"))
+        # Bad values raise now, and not once the model has been prepared.
+        self._scale = DynamicScale(
+            self._for_optimizer["initial_scale"], **take(dict(self._for_optimizer), *SCALE_RULES)
+        )
         self.max_norm = check_max_norm(self._for_optimizer.get("max_norm"))
         self._policy, self._settings["activations"] = placement_policy, "auto"
         if chunk_config_dict is None and self._for_model.keys().isdisjoint(_CHUNK_SIZES):
@@ -66,7 +71,9 @@ class GeminiPlugin(DPPluginBase):
         if not isinstance(model, GeminiDDP):
             placement, limits = self._placement()
             settings = self._settings | limits | settings | {"mesh": self._mesh()}
-            model = GeminiDDP(model, **self._for_model, **placement, settings=settings)
+            model = GeminiDDP(
+                model, **self._for_model, **placement, settings=settings, optimizer=optimizer
+            )
         if optimizer is None or isinstance(optimizer, GeminiOptimizer):
             return model, optimizer
         return model, GeminiOptimizer(optimizer, model, **self._for_optimizer)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer
 
 from overbrim.checkpoints import huggingface
 from overbrim.checkpoints.collective_errors import DeferredError
@@ -20,14 +20,14 @@ from overbrim.checkpoints.gathering import read_master
 from overbrim.checkpoints.tensorfile import TensorEntry
 from overbrim.chunks.chunk import Slot
 from overbrim.chunks.quantized import edit_refused
-from overbrim.compat.adam import merged_group
+from overbrim.compat.adam import merged_group, with_tensor_step
 from overbrim.compat.booster import lora
 from overbrim.compat.booster.reader import Reader
 from overbrim.compat.booster.tensor_files import small_blocks
 from overbrim.compat.wrappers import OptimizerWrapper
 from overbrim.engine.engine import Engine
 from overbrim.engine.init.quantizing import replace_quantized
-from overbrim.engine.optimizer import PreparedOptimizer
+from overbrim.engine.optimizer import PreparedOptimizer, give_state_to, params_of
 from overbrim.errors import CheckpointError
 from overbrim.kernels.quantized import Codec
 from overbrim.platform import signals
@@ -184,6 +184,10 @@ def _saved_params(group: Mapping[str, Any], saved: Mapping[str, Any]) -> Sequenc
     return [param for param in group["params"] if param.requires_grad]
 
 
+def _for_torch(optimizer: Optimizer, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    return with_tensor_step(state) if isinstance(optimizer, Adam) else state
+
+
 def _match_optimizer(
     optimizer: PreparedOptimizer, path: Path
 ) -> tuple[Reader, dict[Any, Tensor], list[dict[str, Any]]]:
@@ -214,7 +218,7 @@ def _match_optimizer(
             raise CheckpointError(
                 f"{path} has state for {number!r}, which is in none of its groups."
             )
-        step.check_state(params[number], state)
+        step.check_state(params[number], _for_torch(optimizer, state))
     merged = [
         merged_group(group, theirs) | {k: group[k] for k in ("params", "param_names") if k in group}
         for group, theirs in zip(groups, saved, strict=True)
@@ -225,9 +229,16 @@ def _match_optimizer(
 def load_optimizer(optimizer: PreparedOptimizer, path: Path) -> dict[str, Any]:
     """Return the saved settings, which may hold a loss scale."""
     engine, step = optimizer.engine, optimizer.optimizer_step
+    if step.generic is not None:
+        saved = _checked(engine, "load_optimizer", path, lambda: _read_whole(path))
+        numbered = enumerate(params_of(optimizer))
+        give_state_to(optimizer, [param for number, param in numbered if saved["state"].get(number)])
+        OptimizerWrapper(optimizer).load_state_dict(saved)
+        return saved
     reader, params, groups = _checked(
         engine, "load_optimizer", path, lambda: _match_optimizer(optimizer, path)
     )
+    give_state_to(optimizer, [params[number] for number, state in reader.outline.items() if state])
     with _changing(engine, path) as deferred, engine.at_rest("load_optimizer", []):
         with deferred.catch():
             with_state = {id(params[number]) for number in reader.outline}
@@ -237,17 +248,20 @@ def load_optimizer(optimizer: PreparedOptimizer, path: Path) -> dict[str, Any]:
                 step.load_whole_state(param, {})
             for batch in reader.batches(params):
                 for number in batch:
-                    step.load_whole_state(params[number], batch[number])
+                    step.load_whole_state(params[number], _for_torch(optimizer, batch[number]))
             for group, merged in zip(optimizer.param_groups, groups, strict=True):
                 group.update(merged)
         deferred.gather_or_raise(engine.exchange_objects)
     return reader.settings
 
 
+def _read_whole(path: Path) -> dict[str, Any]:
+    reader, states = Reader(path, optimizer=True), dict[Any, Any]()
+    for batch in reader.batches(reader.outline):
+        states |= internals.tree_map_only(Tensor, Tensor.clone, batch)
+    return reader.settings | {"state": states}
+
+
 def load_plain_optimizer(optimizer: Optimizer, path: Path) -> None:
     """Before ``boost``, an optimizer holds its whole state."""
-    reader = Reader(path, optimizer=True)
-    states = {
-        key: state for batch in reader.batches(reader.outline) for key, state in batch.items()
-    }
-    OptimizerWrapper(optimizer).load_state_dict(reader.settings | {"state": copy.deepcopy(states)})
+    OptimizerWrapper(optimizer).load_state_dict(_read_whole(path))

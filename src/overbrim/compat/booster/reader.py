@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overbrim.compat.adam import with_tensor_step
 from overbrim.compat.booster import flat_state, layout
 from overbrim.compat.booster.tensor_files import map_file, nbytes_of
 from overbrim.errors import CheckpointError
@@ -51,7 +50,7 @@ class Reader:
         file_of, metadata = layout.read_index(self.path)
         if "param_groups" in metadata:
             groups = _copied(map_file(metadata["param_groups"])[0])
-            # Overbrim 0.1 wrote a dict there.
+            # A dict has more than the groups: what an optimizer adds to its state dict.
             self.settings = groups if isinstance(groups, dict) else {"param_groups": groups}
         if "loss_scale" in metadata:
             self.settings["loss_scale"] = metadata["loss_scale"]
@@ -88,9 +87,7 @@ class Reader:
             contents = flat_state.unflatten(contents, metadata)
         settings = dict(contents) if "param_groups" in contents else {"state": contents}
         states = settings.pop("state", {})
-        if not all(isinstance(state, Mapping) for state in states.values()):
-            raise self._wrong_kind()
-        return {key: with_tensor_step(state) for key, state in states.items()}, settings
+        return dict(states), settings
 
     def batches(self, wanted: Container[Any]) -> Iterator[dict[Any, Any]]:
         """Yield those keys' values, each batch from a new mapping. Keep none of their tensors."""

@@ -25,7 +25,7 @@ from overbrim.compat.booster.tensor_files import write_pickle, write_safetensors
 from overbrim.distributed.user_group import UserGroup
 from overbrim.engine.engine import Engine
 from overbrim.engine.optimizer import PreparedOptimizer
-from overbrim.errors import CheckpointError, InvalidInput
+from overbrim.errors import CheckpointError, InvalidInput, Unsupported
 from overbrim.memory.arrays import shifted
 from overbrim.optim.updater import SlotState
 
@@ -143,15 +143,28 @@ def save_optimizer(
             state[key] = TensorEntry(key, piece.dtype, tuple(slot.shape), read)
         return state
 
-    def write(to: Path) -> None:
+    def streamed() -> dict[str, Any]:
         params, groups = _numbered(optimizer)
         states = {i: state for i, param in enumerate(params) if (state := state_of(param))}
-        write_file = _write_flat if safe else write_pickle
+        return {"state": states, "param_groups": groups}
+
+    # Only a generic optimizer's own code knows what it must save.
+    whole = None if step.generic is None else optimizer.state_dict()
+
+    def write(to: Path) -> None:
+        saved, write_file = whole or streamed(), _write_flat if safe else write_pickle
+        if not saved.keys() >= {"state", "param_groups"}:
+            raise Unsupported(
+                f"The state dict of {type(optimizer).__name__} is not laid out as torch's, so "
+                "ColossalAI's files cannot hold it. Use overbrim.save."
+            )
         if sharded is None:
-            write_file(to, {"state": states, "param_groups": groups, **scale_state})
+            write_file(to, {**saved, **scale_state})
             return
-        torch.save(groups, to / (name := layout.with_prefix(layout.GROUPS_FILE, sharded.prefix)))
-        sharded.write(to, states, write_file, param_groups=name, **scale_state)
+        rest = {key: value for key, value in saved.items() if key != "state"}
+        name = layout.with_prefix(layout.GROUPS_FILE, sharded.prefix)
+        torch.save(rest if len(rest) > 1 else rest["param_groups"], to / name)
+        sharded.write(to, saved["state"], write_file, param_groups=name, **scale_state)
 
     _on_rank_0(engine, gatherer, "save_optimizer", path, lambda: _write(path, sharded, write))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from overbrim.compat.devices import DeviceLike
 from overbrim.compat.gemini.chunk_manager import ChunkManager, init_chunk_manager
@@ -60,6 +61,7 @@ class GeminiDDP(ZeroDDP):
         mixed_precision: torch.dtype = torch.float16,
         device: DeviceLike | None = None,
         settings: Mapping[str, Any] | None = None,
+        optimizer: Optimizer | None = None,
         **options: Any,
     ) -> None:
         search = {name: options.pop(name) for name in SEARCH_OPTIONS if name in options}
@@ -86,4 +88,5 @@ class GeminiDDP(ZeroDDP):
             force_outputs_fp32,
             mixed_precision=mixed_precision,
             settings=settings,
+            optimizer=optimizer,
         )

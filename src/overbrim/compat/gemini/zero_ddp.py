@@ -34,8 +34,9 @@ class ZeroDDP(ColoDDP):
 
     Floating-point inputs are cast to that precision, and with ``force_outputs_fp32`` outputs are
     cast to fp32. ``pin_memory`` changes nothing, since transfers always use pinned memory.
-    ``settings`` are fields of ``Config``, which replace those chosen here. A placement that is too
-    large raises ``DoesNotFit``. Only the training thread calls it.
+    ``settings`` are fields of ``Config``, which replace those chosen here. The plan is for
+    ``optimizer``, or else for an AdamW. A placement that is too large raises ``DoesNotFit``. Only
+    the training thread calls it.
 
         model = ZeroDDP(module, GeminiManager("cpu", init_chunk_manager(module)))
     """
@@ -49,6 +50,7 @@ class ZeroDDP(ColoDDP):
         *,
         mixed_precision: torch.dtype = torch.float16,
         settings: Mapping[str, Any] | None = None,
+        optimizer: Optimizer | None = None,
         **options: Any,
     ) -> None:
         ModelWrapper.__init__(self, module)  # The engine does the averaging.
@@ -57,7 +59,7 @@ class ZeroDDP(ColoDDP):
             raise InvalidInput(f"mixed_precision is float16 or bfloat16, not {mixed_precision}.")
         self.gemini_manager, self.chunk_manager = gemini_manager, gemini_manager.chunk_manager
         self.mixed_precision, self.force_outputs_fp32 = mixed_precision, force_outputs_fp32
-        self._planning_optimizer = self._prepare(settings or {})
+        self._planning_optimizer = self._prepare(settings or {}, optimizer)
         self.engine = engine_of(module, type(self).__name__)
         self.as_grads = ParamsAsGrads(self.engine)
         self.chunk_manager.attach(self.engine, self.as_grads, keeps_idle=gemini_manager.keeps_idle)
@@ -65,8 +67,9 @@ class ZeroDDP(ColoDDP):
         internals.add_first_pre_hook(module, self.as_grads.suspend)
         module.register_forward_hook(self.as_grads.resume, always_call=True)
 
-    def _prepare(self, settings: Mapping[str, Any]) -> Optimizer | None:
-        """Plan for AdamW, since the program's optimizer does not exist yet."""
+    def _prepare(
+        self, settings: Mapping[str, Any], optimizer: Optimizer | None
+    ) -> Optimizer | None:
         ranks, params = UserGroup(None).size, list(self.module.parameters())
         numel, keep_gathered = self.chunk_manager.settings(ranks)
         config = Config(
@@ -81,7 +84,8 @@ class ZeroDDP(ColoDDP):
         config = replace(
             config, **{**settings, **({"weights": "resident"} if keep_gathered else {})}
         )
-        optimizer = torch.optim.AdamW(params) if any(p.requires_grad for p in params) else None
+        if optimizer is None and any(param.requires_grad for param in params):
+            optimizer = torch.optim.AdamW(params)
         prepare_with(
             self.module, optimizer, config, self.gemini_manager.planner(ranks, keep_gathered)
         )
@@ -94,7 +98,8 @@ class ZeroDDP(ColoDDP):
                 "This model is frozen, or has its optimizer already. Give it one optimizer, "
                 "with parameter groups for different settings."
             )
-        swap_optimizer(self._planning_optimizer.optimizer_step, optimizer)
+        if optimizer is not self._planning_optimizer:
+            swap_optimizer(self._planning_optimizer.optimizer_step, optimizer)
         self._planning_optimizer = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
