@@ -14,6 +14,7 @@ from overbrim import lazy
 from overbrim.compat.devices import DeviceLike, resolve
 from overbrim.compat.distributed.d_tensor import Layout
 from overbrim.compat.distributed.initialize import print_rank_0
+from overbrim.compat.lazy_pretrained import lazy_from_pretrained
 from overbrim.errors import InvalidInput
 from overbrim.platform.torch_private import dispatch, internals
 from overbrim.platform.torch_private.initializers import running_rejection_sampler
@@ -64,7 +65,7 @@ class LazyInitContext:
     """Modules built inside hold no values until ``materialize`` or ``distribute``.
 
     ``tensor_cls=_MyTensor`` builds them eagerly, and any third class raises ``InvalidInput``. New
-    tensors default to ``default_device``.
+    tensors default to ``default_device``. Transformers' ``from_pretrained`` is lazy inside too.
 
         with LazyInitContext() as context:
             model = Net()
@@ -79,6 +80,8 @@ class LazyInitContext:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
+            if self.tensor_cls is LazyTensor:  # First, since it may import modules.
+                stack.enter_context(lazy_from_pretrained())
             if self.default_device is not None:
                 stack.enter_context(resolve(self.default_device))
             # With cuDNN, a recurrent layer allocates its weights to flatten them.

@@ -20,6 +20,7 @@ from colossalai.booster.plugin import (
     TorchFSDPPlugin,
 )
 from colossalai.booster.plugin.dp_plugin_base import DPPluginBase
+from colossalai.lazy import LazyInitContext, LazyTensor
 from colossalai.nn import CheckpointModule, HybridAdam
 from colossalai.nn.lr_scheduler import CosineAnnealingWarmupLR, LinearWarmupLR
 from colossalai.pipeline.schedule.v_schedule import PipelineGraph
@@ -30,6 +31,7 @@ from colossalai.testing import check_state_dict_equal, clear_cache_before_run
 from colossalai.utils import colo_device_memory_capacity, colo_set_process_memory_fraction
 from torch import nn
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 from overbrim import DoesNotFit, InvalidInput, Unsupported
 from overbrim.compat.booster.hints import HINTS
@@ -179,6 +181,22 @@ def check_models_that_transformers_converts_on_disk():
     (other := architectures.build(name)).save_pretrained(folder("renamed"))
     booster.load_model(model, folder("renamed"))
     assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def check_from_pretrained_is_lazy_inside_the_context():
+    (plain := llama.build()).save_pretrained(at := folder("pretrained"))
+    options = {"torch_dtype": torch.bfloat16, "low_cpu_mem_usage": True, "trust_remote_code": True}
+    with LazyInitContext(default_device=get_accelerator().get_current_device()):
+        model = AutoModelForCausalLM.from_pretrained(at, **options, attn_implementation="eager")
+        shallow = type(plain).from_pretrained(at, num_hidden_layers=1)
+        with pytest.warns(UserWarning, match="loaded whole"):
+            _, info = type(plain).from_pretrained(at, output_loading_info=True)
+    assert all(isinstance(p, LazyTensor) for p in (*model.parameters(), *shallow.parameters()))
+    assert len(shallow.model.layers) == 1 and not info["missing_keys"]
+    assert model.config._attn_implementation == "eager" and not model.training
+    state, expected = LazyInitContext.materialize(model).state_dict(), plain.bfloat16().state_dict()
+    assert_close(state, expected, rtol=0, atol=0, check_device=False)
+    assert not isinstance(type(plain).from_pretrained(at).lm_head.weight, LazyTensor)
 
 
 def check_a_checkpoint_module_recomputes_in_training():

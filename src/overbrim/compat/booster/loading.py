@@ -232,7 +232,9 @@ def load_optimizer(optimizer: PreparedOptimizer, path: Path) -> dict[str, Any]:
     if step.generic is not None:
         saved = _checked(engine, "load_optimizer", path, lambda: _read_whole(path))
         numbered = enumerate(params_of(optimizer))
-        give_state_to(optimizer, [param for number, param in numbered if saved["state"].get(number)])
+        give_state_to(
+            optimizer, [param for number, param in numbered if saved["state"].get(number)]
+        )
         OptimizerWrapper(optimizer).load_state_dict(saved)
         return saved
     reader, params, groups = _checked(
