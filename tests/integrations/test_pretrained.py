@@ -346,12 +346,22 @@ def test_weights_in_the_extra_files_of_a_config_class(tmp_path, monkeypatch):
     )
 
 
-def test_an_adapter_beside_the_weights_is_not_passed_over(tmp_path):
+@pytest.mark.parametrize("folder", ["base", "adapter"])
+def test_an_adapter_is_applied_as_by_the_stock_loader(tmp_path, folder):
     peft = pytest.importorskip("peft")
-    settings = peft.LoraConfig(target_modules=["q_proj"])
-    peft.get_peft_model(save(tmp_path), settings).save_pretrained(tmp_path)
-    with pytest.raises(Unsupported, match="holds a PEFT adapter"):
-        from_pretrained(tmp_path)
+    cls, tokens = type(save(tmp_path / "base")), torch.arange(6)[None]
+    settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    base = cls.from_pretrained(tmp_path / "base")
+    peft.get_peft_model(base, settings).save_pretrained(tmp_path / folder)
+    model = from_pretrained(tmp_path / folder, dtype=torch.bfloat16)
+    stock = cls.from_pretrained(tmp_path / folder, dtype=torch.bfloat16)
+    assert all(map(is_lazy, model.parameters()))
+    assert [p.requires_grad for p in model.parameters()] == [
+        p.requires_grad for p in stock.parameters()
+    ]
+    ours = materialize(model).state_dict()
+    torch.testing.assert_close(ours, stock.state_dict(), rtol=0, atol=0)
+    assert torch.equal(model(tokens).logits, stock(tokens).logits)
 
 
 def test_a_models_own_generate_is_used_only_if_trusted(tmp_path, monkeypatch):

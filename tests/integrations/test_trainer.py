@@ -355,8 +355,8 @@ def test_bad_input_is_explained(tmp_path):
         )
     with pytest.raises(overbrim.InvalidInput, match=r"must be an overbrim\.Config"):
         Trainer(llama(), arguments(tmp_path), overbrim_config={"state": "host"})
-    with pytest.raises(overbrim.Unsupported, match=r"overbrim\.from_pretrained"):
-        Trainer("some/model", arguments(tmp_path))
+    with pytest.raises(overbrim.InvalidInput, match=r"has no config\.json"):
+        Trainer(str(tmp_path), arguments(tmp_path))
     with pytest.raises(overbrim.CheckpointError, match="no checkpoint"):
         trainer_for(True, llama(), tmp_path).train(str(tmp_path / "checkpoint-9"))
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
-from overbrim.checkpoints import background, huggingface, merging
+from overbrim.checkpoints import background, diffusers, huggingface, merging
 from overbrim.checkpoints.arguments import PathLike, as_folder, unwrap
 from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.conversion import meta_tensors
@@ -25,12 +25,14 @@ from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, aligned, 
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.engine import Engine
 from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.state_dict import state_hooks_of
 from overbrim.errors import InvalidInput, Unsupported
 
 SHARD_BYTES = 5 * 10**9
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_STEMS = ("model", diffusers.STEM)
+_SINGLE, _INDEX = "{}.safetensors", "{}.safetensors.index.json"
 _ADAPTER = "adapter_config.json"
-_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+_SHARD = r"-\d{5}-of-\d{5}\.safetensors"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -39,12 +41,12 @@ def export(
 ) -> None:
     """Write the master weights as safetensors that load without Overbrim. Call it on every rank.
 
-    A Transformers model gets its configs too, and a PEFT model gives only its adapters. Rank 0
-    writes, a block at a time.
+    A Transformers or diffusers model gets its configs too, and a PEFT model gives only its
+    adapters. Rank 0 writes, a block at a time.
 
     Args:
         path: A folder. An earlier export there is replaced, and other files are kept.
-        model: A prepared model.
+        model: A prepared model, or a part of one.
         dtype: float32, bfloat16, float16 or float64, for the floating-point tensors. By default
             each has the dtype that it had before ``prepare``.
         merge: For a PEFT model, write the whole Transformers model with its active adapters
@@ -73,7 +75,9 @@ def export_with(
     merge: bool = False,
 ) -> None:
     """``export``, with more tensors for a Transformers model's files. They may be lazy."""
-    engine = engine_of(model, "export")
+    # It may be a part of what was prepared, as merge_and_unload returns.
+    hooks = state_hooks_of(model) if isinstance(model, nn.Module) else None
+    engine = engine_of(model, "export") if hooks is None else hooks.engine
     deferred, exchange = DeferredError(f"export to {path}"), engine.exchange_objects
     gatherer, folder, staging = Gatherer(engine), Path(), None
     with ExitStack() as cleanup:
@@ -114,6 +118,22 @@ def export_lazy(
         entries = _lazy_entries(state, tick)
         _write_shards(staging.new, _begin_pretrained(staging.new, model, entries, state, extra))
         _publish(staging)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write one safetensors file, a lazy tensor at a time. A tied one keeps its first name."""
+    first_names = {id(tensor): key for key, tensor in reversed(list(tensors.items()))}
+    unique = {key: tensor for key, tensor in tensors.items() if first_names[id(tensor)] == key}
+    partial = path.with_name(f".{path.name}.partial")
+    _write_file(partial, aligned(_lazy_entries(unique)))
+    partial.replace(path)
+
+
+def _write_file(path: Path, entries: Sequence[TensorEntry]) -> None:
+    with open(path, "wb") as file:
+        file.write(header(entries, {}).numpy().data)
+        for entry in entries:
+            file.writelines(block.numpy().data for block in entry.blocks())
 
 
 def _lazy_entries(
@@ -179,6 +199,8 @@ class _ExportOperation:
             self._entries = huggingface.adapter_entries(model, self._entries)
 
     def plan(self, staging: Staging, extra: Mapping[str, Tensor]) -> None:
+        if self.adapter_state is None and diffusers.is_diffusion_model(self.model):
+            self.model.save_config(staging.new)  # type: ignore[operator]
         if self.adapter_state is not None or not huggingface.is_pretrained(self.model):
             return
         if (staging.target / _ADAPTER).exists():
@@ -210,22 +232,21 @@ class _ExportOperation:
         if self.adapter_state is not None:
             self.adapter_state |= {entry.key: entry.whole() for entry in self._entries}
             return
-        _write_shards(folder, self._entries)
+        stem = diffusers.STEM if diffusers.is_diffusion_model(self.model) else "model"
+        _write_shards(folder, self._entries, stem)
 
 
-def _write_shards(folder: Path, entries: Sequence[TensorEntry]) -> None:
-    shards = _split(entries)
+def _write_shards(folder: Path, entries: Sequence[TensorEntry], stem: str = "model") -> None:
+    shards = _split(entries, stem)
     for name, shard in shards.items():
-        with open(folder / name, "wb") as file:
-            file.write(header(shard, {}).numpy().data)
-            for entry in shard:
-                file.writelines(block.numpy().data for block in entry.blocks())
-    if _SINGLE not in shards:
+        _write_file(folder / name, shard)
+    if len(shards) > 1:
         index: dict[str, Any] = {
             "metadata": {"total_size": sum(entry.nbytes for entry in entries)},
             "weight_map": {entry.key: name for name in shards for entry in shards[name]},
         }
-        (folder / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        text = json.dumps(index, indent=2, sort_keys=True) + "\n"
+        (folder / _INDEX.format(stem)).write_text(text)
 
 
 def _publish(staging: Staging) -> None:
@@ -236,7 +257,7 @@ def _publish(staging: Staging) -> None:
             _replace_files(staging.new, staging.target)
 
 
-def _split(entries: Sequence[TensorEntry]) -> dict[str, list[TensorEntry]]:
+def _split(entries: Sequence[TensorEntry], stem: str) -> dict[str, list[TensorEntry]]:
     shards: list[list[TensorEntry]] = [[]]
     filled_bytes = 0
     for entry in entries:
@@ -246,9 +267,9 @@ def _split(entries: Sequence[TensorEntry]) -> dict[str, list[TensorEntry]]:
         shards[-1].append(entry)
         filled_bytes += entry.nbytes
     if len(shards) == 1:
-        return {_SINGLE: aligned(entries)}
+        return {_SINGLE.format(stem): aligned(entries)}
     return {
-        f"model-{number:05}-of-{len(shards):05}.safetensors": aligned(shard)
+        f"{stem}-{number:05}-of-{len(shards):05}.safetensors": aligned(shard)
         for number, shard in enumerate(shards, 1)
     }
 
@@ -257,8 +278,11 @@ def _replace_files(new: Path, target: Path) -> None:
     """Remove the file that loaders look for first and add it last, so that none finds a mix."""
     target.mkdir(exist_ok=True)
     names = {path.name for path in new.iterdir()}
-    if whole_model := names & {_SINGLE, _INDEX}:
-        stale = [_SINGLE, _INDEX, *(p.name for p in target.iterdir() if _SHARD.fullmatch(p.name))]
+    firsts = {stem: (_SINGLE.format(stem), _INDEX.format(stem)) for stem in _STEMS}
+    stem = next((stem for stem in _STEMS if names.intersection(firsts[stem])), "model")
+    if whole_model := names.intersection(firsts[stem]):
+        shards = (path.name for path in target.iterdir() if re.fullmatch(stem + _SHARD, path.name))
+        stale = [*firsts[stem], *shards]
         stale += ["generation_config.json"] if "config.json" in names else []
     else:
         stale = list(names & {_ADAPTER})

@@ -18,8 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from overbrim.checkpoints import diffusers
 from overbrim.checkpoints.conversion import converted, trace_conversion
 from overbrim.checkpoints.tensorfile import TensorEntry
+from overbrim.errors import InvalidInput
 
 
 def is_pretrained(model: Any) -> bool:
@@ -27,7 +29,8 @@ def is_pretrained(model: Any) -> bool:
 
 
 def has_adapters(model: Any) -> bool:
-    inside = is_pretrained(model) and getattr(model, "_hf_peft_config_loaded", False)
+    known = is_pretrained(model) or diffusers.is_diffusion_model(model)
+    inside = known and getattr(model, "_hf_peft_config_loaded", False)
     return inside or _is_instance(model, "peft.peft_model", "PeftModel")
 
 
@@ -94,17 +97,36 @@ def adapter_entries(model: Any, entries: Sequence[TensorEntry]) -> list[TensorEn
     needed: set[str] = set()
     for name in model.peft_config:
         select = functools.partial(get_peft_model_state_dict, model, adapter_name=name)
-        needed.update(
-            key for found in trace_conversion(select, entries).values() for key in found.sources
-        )
+        if not (outputs := trace_conversion(select, entries)):
+            raise InvalidInput(
+                f"The adapter {name!r} has no tensors left, as after merge_and_unload. Export the "
+                "model which that call returned."
+            )
+        needed.update(key for found in outputs.values() for key in found.sources)
     return [entry for entry in entries if entry.key in needed]
+
+
+def adapter_shapes(model: Any, name: str) -> dict[str, torch.Size]:
+    """Return the shapes of the tensors that an adapter's file must have."""
+    from peft import get_peft_model_state_dict
+
+    state = {
+        key: torch.empty(value.shape, dtype=value.dtype, device="meta")
+        for key, value in model.state_dict(keep_vars=True).items()
+        if isinstance(value, Tensor)
+    }
+    found = get_peft_model_state_dict(model, state, name, save_embedding_layers=False)
+    return {key: value.shape for key, value in found.items()}
 
 
 def write_adapters(
     model: Any, state: dict[str, Tensor], folder: Path | None, **options: Any
 ) -> None:
     """Collective. A rank with no folder writes nothing, but joins PEFT's ``state_dict`` calls."""
-    if folder is not None:
+    if diffusers.is_diffusion_model(model):
+        if folder is not None:
+            diffusers.write_adapters(model, state, folder)
+    elif folder is not None:
         model.save_pretrained(str(folder), state_dict=state, **options)
         (folder / "README.md").unlink(missing_ok=True)  # A blank card must not replace a real one.
     elif is_pretrained(model):

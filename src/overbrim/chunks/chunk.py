@@ -59,6 +59,14 @@ class Slot(ParamRange):
         shape = torch.Size([words(self.numel)])
         return ParamRange(words(self.offset), shape, chunk.group, words(chunk.shard_numel))
 
+    def assemble_stored(self) -> Tensor:
+        """Return the whole master on the host, or a quantized one's records. Collective."""
+        shard, host = self.chunk.shard, torch.device("cpu")
+        if not self.chunk.quantized:
+            return self.assemble(shard.read_master(self.piece), host)
+        place = self.record_range()
+        return place.assemble(read(shard.weights, place.piece), host)
+
     def refuse_swaps(self) -> None:
         self._weak_reference = weakref.ref(self.param)
 

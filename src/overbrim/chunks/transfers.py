@@ -82,6 +82,18 @@ class Transfers:
         shard.filled, shard.norms_valid = set(chunk.slots), True
         return shard.reduced
 
+    def assemble_master(self, index: int, request: CommRequest | None) -> Event:
+        """Join a parameter's master on the host, and append it to the request's buffers."""
+        slot = [slot for chunk in self._chunks for slot in chunk.slots][index]
+        self._await_update(slot.chunk)
+
+        def work() -> None:
+            whole = slot.assemble_stored()
+            if request is not None:
+                request.buffers.append(whole)
+
+        return self._collective(work, request)
+
     def discard(self) -> None:
         for chunk in self._chunks:
             chunk.shard.forget_grad()

@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from overbrim import __version__
-from overbrim.cli import compat, terminal
+from overbrim.cli import compat, launching, terminal
 from overbrim.cli.bench.command import bench
 from overbrim.cli.data import data
 from overbrim.cli.doctor import doctor
 from overbrim.cli.finetune.command import finetune
 from overbrim.cli.plan import plan
+from overbrim.cli.run import run
 from overbrim.errors import OverbrimError
 
 _app = typer.Typer(
@@ -22,12 +23,13 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+_app.command(context_settings=launching.SETTINGS)(run)
 _app.command()(finetune)
 _app.command()(data)
 _app.command()(plan)
 _app.command()(bench)
 _app.command()(doctor)
-_app.command(context_settings=compat.SETTINGS)(compat.compat)
+_app.command(context_settings=launching.SETTINGS)(compat.compat)
 
 
 def _print_version(asked: bool) -> None:

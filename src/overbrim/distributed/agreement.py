@@ -22,6 +22,7 @@ class OpKind(enum.IntEnum):
     REDUCE = 2
     DISCARD = 3  # drop all accumulated gradients
     BARRIER = 4  # a call that every rank makes
+    MASTER = 5  # assemble one parameter's master; its index counts parameters, not chunks
 
 
 class ChunkOp(NamedTuple):
@@ -38,6 +39,13 @@ class Status(enum.IntFlag):
     TIMED_OUT = 8  # waited longer than the time-out
     CLOSING = 16  # will post no more requests, but still joins the others' collectives
     EXITED = 32  # will join no more collectives
+
+
+_SERVED_WHEN = {
+    OpKind.GATHER: Status.IDLE,
+    OpKind.MASTER: Status.IDLE,
+    OpKind.REDUCE: Status.LONG_IDLE,
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,7 @@ def decide(messages: Sequence[Message]) -> list[ChunkOp]:
 
     # A busy rank will probably ask for the same thing soon, so it gets a moment to do so.
     # Reduces wait longer: who takes part in one decides the rounding, which must not vary.
-    for kind, idle in ((OpKind.GATHER, Status.IDLE), (OpKind.REDUCE, Status.LONG_IDLE)):
+    for kind, idle in _SERVED_WHEN.items():
         needed = [m.blocked_on for m in messages if m.blocked_on and m.waits_to(kind)]
         if needed:
             all_idle = all(m.blocked_on or m.status & (idle | Status.CLOSING) for m in messages)

@@ -37,6 +37,7 @@ class ChunkTransfers(Protocol):
 
     def gather(self, index: int, request: CommRequest | None) -> Event: ...
     def reduce(self, index: int, request: CommRequest | None) -> Event: ...
+    def assemble_master(self, index: int, request: CommRequest | None) -> Event: ...
     def discard(self) -> None: ...
 
 
@@ -85,6 +86,10 @@ class Communicator:
         then()
 
     def _run_collective(self, op: ChunkOp, request: CommRequest | None) -> Event:
-        run = self._transfers.gather if op.kind is OpKind.GATHER else self._transfers.reduce
+        run = {
+            OpKind.GATHER: self._transfers.gather,
+            OpKind.REDUCE: self._transfers.reduce,
+            OpKind.MASTER: self._transfers.assemble_master,
+        }[op.kind]
         with self._transfers.lock:
             return run(op.chunk, request)

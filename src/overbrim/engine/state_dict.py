@@ -5,8 +5,10 @@ The hooks sit on each module, so they also serve a submodule or a wrapper around
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from overbrim.chunks.chunk import Slot
 from overbrim.chunks.quantized import edit_refused
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.engine.engine import Engine
+from overbrim.engine.lone_reads import LoneReader
 from overbrim.errors import Unsupported
 from overbrim.memory.arrays import ALL, read
 from overbrim.platform.torch_private import module_fields
@@ -63,8 +66,19 @@ def write_masters(engine: Engine, pieces: Mapping[Slot, Tensor]) -> None:
 class StateDictHooks:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.reader: LoneReader | None = None  # With one, ``state_dict`` is not collective.
+        self.original_dtypes = False  # Whether it gives each master as it was before ``prepare``.
         # Where each parameter was last listed, so that tied names share one tensor.
         self._listed: dict[Slot, tuple[str, weakref.ref[Tensor]]] = {}
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
+    def allow_lone_reads(self) -> LoneReader:
+        """From now on any rank may take a ``state_dict`` without the others. Call it on all."""
+        self.reader = self.reader or LoneReader(self._engine)
+        return self.reader
 
     def install(self, module: nn.Module) -> None:
         vars(module)[module_fields.SAVE_METHOD] = _Method(self._save_own, module)
@@ -92,7 +106,9 @@ class StateDictHooks:
                 state[prefix + name] = buffer.detach().cpu()
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
             if id(param) in engine.locals:
-                state[prefix + name] = engine.locals[id(param)].master().to(_HOST, copy=True)
+                local = engine.locals[id(param)]
+                dtype = local.original_dtype if self.original_dtypes else None
+                state[prefix + name] = local.master().to(_HOST, dtype, copy=True)
         slots = {
             key: slot
             for key, slot in self._own_slots(module, prefix).items()
@@ -102,9 +118,8 @@ class StateDictHooks:
             return
         for key in slots:
             state[key] = None  # A view left here would make its chunk look in use.
-        with engine.at_rest(
-            f"state_dict (at {next(iter(slots.values())).name})", list(slots.values())
-        ):
+        call = f"state_dict (at {next(iter(slots.values())).name})"
+        with nullcontext() if self.reader else engine.at_rest(call, list(slots.values())):
             for key, slot in slots.items():
                 state[key] = self._shared_master(slot, key, state)
 
@@ -113,10 +128,19 @@ class StateDictHooks:
             earlier_key, earlier = self._listed[slot]
             if (listed := earlier()) is not None and state.get(earlier_key) is listed:
                 return listed
-        tensor = _lazy_values(slot) if slot.chunk.quantized else whole_master(slot)
+        tensor = self._master(slot)
+        if self.original_dtypes:
+            tensor = tensor.to(slot.original_dtype)
         self._listed[slot] = key, weakref.ref(tensor)
         self._engine.state_dict_edits.given(slot.name, tensor)
         return tensor
+
+    def _master(self, slot: Slot) -> Tensor:
+        if self.reader is None:
+            return _lazy_values(slot) if slot.chunk.quantized else whole_master(slot)
+        if not slot.chunk.quantized:
+            return self.reader.master(slot)
+        return lazy.deferred(functools.partial(self.reader.master, slot), slot.shape, torch.float32)
 
     def _load_own(self, module: nn.Module, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
         if metadata.get("assign_to_params_buffers"):
@@ -129,7 +153,7 @@ class StateDictHooks:
         }
         for key, param in given.items():
             if id(param) in self._engine.locals:
-                self._engine.locals[id(param)].write_master(state[key].detach())
+                self._engine.locals[id(param)].write_master(lazy.compute(state[key]))
                 state[key] = param
         if slots := {k: s for k, s in self._own_slots(module, prefix).items() if k in given}:
             values = {slot: lazy.compute(state[key]) for key, slot in slots.items()}
@@ -172,6 +196,13 @@ class StateDictHooks:
         return getattr(type(module), module_fields.APPLY_METHOD)(module, fn, *args, **kwargs)
 
 
+def state_hooks_of(model: nn.Module) -> StateDictHooks | None:
+    """Return the hooks of the one engine that serves ``model``, which may be a part of a model."""
+    methods = (vars(module).get(module_fields.SAVE_METHOD) for module in model.modules())
+    found = {method.owner for method in methods if isinstance(method, _Method)}
+    return found.pop() if len(found) == 1 else None
+
+
 def _is_weight_itself(value: object, slot: Slot) -> bool:
     """A module that saves itself its own way may have put something else under that name."""
     return isinstance(value, Tensor) and value.is_set_to(slot.param)
@@ -182,6 +213,10 @@ class _Method:
 
     def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
         self._function, self._module = function, weakref.ref(module)
+
+    @property
+    def owner(self) -> StateDictHooks:
+        return self._function.__self__  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(self._module(), *args, **kwargs)

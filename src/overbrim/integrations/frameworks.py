@@ -1,4 +1,4 @@
-"""What the two trainers share. A trainer may make new optimizers, but a model is prepared once."""
+"""What the frameworks share. A trainer may make new optimizers, but a model is prepared once."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ from overbrim.engine.init.optimizer_swap import swap_optimizer
 from overbrim.engine.init.prepare import engine_of, is_prepared, prepare
 from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.engine.optimizer_step import OptimizerStep
+from overbrim.engine.state_dict import state_hooks_of
 from overbrim.errors import InvalidInput, Unsupported
+from overbrim.integrations import first_call, run_flags
 from overbrim.optim.support import check_optimizer
 
 _HALF_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -42,6 +44,20 @@ def check_precision(config: Config | None, requested: str | None, setting: str) 
     if requested and config is not None and config.precision not in ("auto", requested):
         raise InvalidInput(
             f"{setting} contradicts Config(precision={config.precision!r}). Set only one of them."
+        )
+
+
+def check_model(model: nn.Module) -> None:
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise Unsupported(
+            "Overbrim does not support a quantized model: it stores quantized weights itself. "
+            "Give `overbrim run` --quantize nf4, or load the model with "
+            "overbrim.from_pretrained(name) and set Config(quantize='nf4')."
+        )
+    if len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1:
+        raise Unsupported(
+            "Overbrim does not support a model spread by device_map: load it with "
+            "overbrim.from_pretrained."
         )
 
 
@@ -72,7 +88,12 @@ def prepare_once(
         gc.collect()  # Trainers sit in cycles, and an earlier one may hold the memory.
         config = _with_precision(model, config or Config(), requested)
         signatures = [_state_signature(optimizer) for optimizer in optimizers]
-        prepare(model, list(optimizers) or None, config)
+        first_call.cancel(model)
+        prepare(model, list(optimizers) or None, _with_outsiders(model, optimizers, config))
+        if (hooks := state_hooks_of(model)) is not None:
+            hooks.allow_lone_reads()  # Programs for DDP save on one rank.
+            hooks.original_dtypes = run_flags.FLAGS in os.environ
+        run_flags.announce(model, list(optimizers), config.precision)
         prepared = [
             each.optimizer_step for each in optimizers if isinstance(each, PreparedOptimizer)
         ]
@@ -93,6 +114,16 @@ def prepare_once(
         )
     if not all(isinstance(optimizer, PreparedOptimizer) for optimizer in optimizers):
         _replace_optimizers(earlier, optimizers)
+
+
+def _with_outsiders(model: nn.Module, optimizers: Sequence[Optimizer], config: Config) -> Config:
+    """As with DDP, a parameter outside the model, such as a loss's own, stays on its rank."""
+    known = {id(each) for each in (*model.parameters(), *config.ignore)}
+    held = (p for each in optimizers for group in each.param_groups for p in group["params"])
+    outsiders = [param for param in held if id(param) not in known]
+    if len(outsiders) == sum(len(g["params"]) for each in optimizers for g in each.param_groups):
+        return config  # It is another model's optimizer, which ``prepare`` explains.
+    return dataclasses.replace(config, ignore=(*config.ignore, *outsiders))
 
 
 def _with_precision(model: nn.Module, config: Config, requested: str | None) -> Config:

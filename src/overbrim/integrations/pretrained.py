@@ -9,7 +9,9 @@ import copy
 import functools
 import importlib.util
 import inspect
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch import nn
 
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
 from overbrim.fusion import varlen
+from overbrim.integrations import first_call, stock_loaders
 from overbrim.integrations.pretrained_files import (
     file_names,
     inside_folder,
@@ -51,7 +54,9 @@ def from_pretrained(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
-    """Build a Transformers model whose weights stay in their files until they are needed.
+    """Build a Transformers or diffusers model whose weights stay in their files until needed.
+
+    As with the stock loader, a PEFT adapter in the folder is applied.
 
     Args:
         name_or_folder: A name on the Hugging Face Hub, or a folder with a config and weights.
@@ -68,8 +73,8 @@ def from_pretrained(
     Raises:
         InvalidInput: The config or the weights are missing or damaged, or do not fit the class;
             or an option is unknown.
-        Unsupported: Transformers is not installed; the checkpoint has an adapter, or is quantized
-            otherwise than in bitsandbytes' 4 or 8 bits or block-wise fp8; or
+        Unsupported: Transformers is not installed; the checkpoint is quantized otherwise than in
+            bitsandbytes' 4 or 8 bits or block-wise fp8; or
             ``device_map``, ``quantization_config`` or ``torch_dtype`` is given.
 
     Example::
@@ -88,13 +93,20 @@ def from_pretrained(
         if options.pop(name, None):
             raise Unsupported(f"from_pretrained does not take {name}: {reason}.")
     _check_dtype(dtype)
+    hub = _take(options, _HUB_OPTIONS)
+    if _is_for_diffusers(source, model_class, hub):
+        if importlib.util.find_spec("diffusers") is None:
+            raise Unsupported(f"{source} needs diffusers: pip install 'overbrim[diffusers]'")
+        remote = {"trust_remote_code": True} if trust_remote_code else {}
+        return _from_diffusers(source, model_class, dtype, options | hub | remote)
+    loader = _take(options, _LOADER_OPTIONS)
     varlen.register()
-    hub, loader = _take(options, _HUB_OPTIONS), _take(options, _LOADER_OPTIONS)
     names = file_names(options.pop("variant", None), options.pop("use_safetensors", None))
     allow_mismatch = options.pop("ignore_mismatched_sizes", False)
     generation_config = options.pop("generation_config", None)
 
-    _refuse_adapter(source, hub)
+    adapter, adapter_config = source, _adapter_config(source, hub)
+    source = source if adapter_config is None else _base_of(source, adapter_config)
     config, arguments = _config(source, model_class, hub, options, bool(trust_remote_code))
     quantization = take_quantization(source, config)
     cls = _remote_class(source, config, model_class, hub) if trust_remote_code else None
@@ -142,6 +154,12 @@ def from_pretrained(
         if trust_remote_code and not given and _fetch(source, _CUSTOM_GENERATE, hub):
             generate = model.load_custom_generate(source, trust_remote_code=True, **hub)
             model.generate = functools.partial(generate, model=model)
+    if adapter_config is not None:
+        try:
+            with lazy_init():
+                model.load_adapter(adapter, adapter_kwargs=hub, dtype=model.dtype)
+        except (OSError, RuntimeError, ValueError, TypeError) as error:
+            raise InvalidInput(f"Cannot apply the adapter in {adapter}: {error}") from error
     return model
 
 
@@ -166,17 +184,53 @@ def _fetch(source: str, name: str, hub: dict[str, Any]) -> str | None:
         raise InvalidInput(f"Cannot fetch {name} of {source}: {error}") from error
 
 
-def _refuse_adapter(source: str, hub: dict[str, Any]) -> None:
-    """With PEFT installed, the stock loader would apply it to the weights beside it."""
+def _adapter_config(source: str, hub: dict[str, Any]) -> str | None:
+    """With PEFT installed, the stock loader applies an adapter that it finds."""
     from transformers.utils import is_peft_available
 
     with contextlib.suppress(InvalidInput):  # Reading the config explains a bad name better.
-        if is_peft_available() and _fetch(source, "adapter_config.json", hub) is not None:
-            raise Unsupported(
-                f"{source} holds a PEFT adapter, which from_pretrained does not apply. Load the "
-                "base model from a folder without adapter_config.json, then call "
-                "peft.PeftModel.from_pretrained on it."
-            )
+        return _fetch(source, "adapter_config.json", hub) if is_peft_available() else None
+    return None
+
+
+def _base_of(source: str, adapter_config: str) -> str:
+    """Return where the weights are: beside the adapter, or else where its config says."""
+    if os.path.exists(os.path.join(source, "config.json")):
+        return source
+    try:
+        return os.fspath(json.loads(Path(adapter_config).read_bytes())["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InvalidInput(
+            f"{adapter_config} names no base model ({error!r}). Load that model, then call "
+            "peft.PeftModel.from_pretrained on it."
+        ) from None
+
+
+def _from_diffusers(source: str, model_class: Any, dtype: Any, options: dict[str, Any]) -> Any:
+    from diffusers import AutoModel
+
+    if dtype not in ("auto", None):
+        options["torch_dtype"] = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    importlib.import_module("diffusers.models.modeling_utils")
+    try:
+        with stock_loaders.replacing(stock_loaders.for_diffusers()):
+            model = (model_class or AutoModel).from_pretrained(source, **options)
+    except OverbrimError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InvalidInput(f"Cannot load {source} as a model of diffusers: {error}") from error
+    first_call.cancel(model)
+    return model
+
+
+def _is_for_diffusers(source: str, model_class: Any, hub: dict[str, Any]) -> bool:
+    if model_class is not None:
+        kinds = getattr(model_class, "__mro__", ())
+        return any(kind.__module__.startswith("diffusers.") for kind in kinds)
+    with contextlib.suppress(InvalidInput):  # Reading the config explains a bad name better.
+        path = _fetch(source, "config.json", hub)
+        return path is not None and b'"_diffusers_version"' in Path(path).read_bytes()
+    return False
 
 
 def _config(

@@ -31,6 +31,8 @@ _READ_ONLY_SHAPE = frozenset(
         *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
     }
 )
+# With the pointwise operators, these are the edits and copies of a model.
+_COPY = frozenset({"_to_copy", "clone", "cat", "stack", "repeat", "constant_pad_nd"})
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Operator:
     reshapes_in_place: bool
     reads_only_shape: bool
     only_allocates: bool
+    is_copy_or_pointwise: bool
     is_random: bool
     needs_measuring: bool
     is_foreign: bool  # Not aten's, so its schema may hide writes, as those of collectives do.
@@ -83,6 +86,7 @@ def describe(op: OpOverload) -> Operator:
         reshapes_in_place=torch.Tag.inplace_view in op.tags,
         reads_only_shape=name in _READ_ONLY_SHAPE and "device" in names,
         only_allocates=name.removeprefix("new_").startswith("empty"),
+        is_copy_or_pointwise=name in _COPY or torch.Tag.pointwise in op.tags,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         needs_measuring=name in DEVICE_STRIDED_OPS and not writes,
         is_foreign=op.namespace != "aten",

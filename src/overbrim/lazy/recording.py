@@ -137,6 +137,8 @@ class _OperatorCall:
             return True
         if not any(map(_has_history, tensors)):
             return not tensors and self.cache is not None
+        if self.cache is None and not (self.written or self._keeps_whole_tensors()):
+            return False
         # Deferring means keeping a copy of each real argument, which has to be worth it.
         real = [tensor for tensor in tensors if tensor.dim() and not _has_history(tensor)]
         if not real:
@@ -145,6 +147,14 @@ class _OperatorCall:
             beside = sum(t.nbytes for t in real if t.device == self.written[0].device)
             return beside < max(1, sum(lazy_storage_of(t).nbytes for t in self.written))
         return self.cache is not None and not any(tensor.is_meta for tensor in real)
+
+    def _keeps_whole_tensors(self) -> bool:
+        """Outside ``lazy_init``, what is derived from weights is real, as a factor or a norm is.
+
+        Programs put it in tensors of their own, and nothing there can catch ``real.data = lazy``.
+        """
+        operator = self.operator
+        return operator.is_copy_or_pointwise or operator.reads_only_shape
 
     def _is_blank(self, result: Tensor) -> bool:
         """Torch makes ``empty(0)`` and ``real.new_empty([])`` to put real storage in them."""

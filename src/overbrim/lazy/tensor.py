@@ -65,8 +65,9 @@ class LazyTensor(LazyTensorBase):
 
     __torch_function__ = dispatch.NO_TORCH_FUNCTION
 
-    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
-        # Reached by `type(parameter)(data)`, which means to make another parameter.
+    def __new__(cls, data: Tensor, requires_grad: bool = True, **attributes: Any) -> Any:
+        # Reached by `type(parameter)(data)`, which means to make another parameter. Accelerate
+        # passes the old one's attributes too, and so the flag that marks it as a parameter.
         return (cls.eager_class or nn.Parameter)(data, requires_grad)  # type: ignore[call-overload]
 
     @classmethod

@@ -19,6 +19,7 @@ from overbrim.distributed.group import CollectiveError
 from overbrim.distributed.launch import choose_device, join_launched_ranks
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.engine import Engine, Stats
+from overbrim.engine.init.accelerate_guard import refuse_saving_without
 from overbrim.engine.init.averaging import serve_averaged_models
 from overbrim.engine.init.build import build_chunks, build_locals, place_buffers, reporting_loss
 from overbrim.engine.init.fusing import check_fusion, fuse_blocks, fuse_losses, may_tile
@@ -224,6 +225,8 @@ def _install(
     if mesh.size > 1:
         registry.sharded[model] = set(engine.locals)
     refuse_unprepared_optimizers()
+    for optimizer in optimizers:
+        refuse_saving_without(model, optimizer)
 
 
 def _manage_blocks(model: nn.Module, replanner: Replanner | None, activations: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,14 @@ from torch import Tensor, nn
 
 from overbrim import lazy
 from overbrim.checkpoints import huggingface, save
-from overbrim.engine.init.prepare import engine_of
 from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.errors import CheckpointError
+from overbrim.integrations import stock_files
 from overbrim.integrations.frameworks import load_state
 from overbrim.integrations.pretrained import from_pretrained
 from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
-from overbrim.platform.torch_private import internals
 
-_STATE, _OPTIMIZER, _SCALER = "overbrim", "optimizer.pt", "scaler.pt"
+_STATE, _OPTIMIZER = "overbrim", "optimizer.pt"
 SCHEDULER = "scheduler.pt"
 _ADAPTER_PREFIX = "base_model.model."
 
@@ -34,7 +33,7 @@ def remove_stale_state(folder: Path, model: nn.Module, only_model: bool) -> None
     if (only_model or adapters) and (folder / _STATE).is_dir():
         shutil.rmtree(folder / _STATE)
     if only_model or not adapters:
-        for name in (_OPTIMIZER, _SCALER):
+        for name in (_OPTIMIZER, stock_files.SCALER):
             (folder / name).unlink(missing_ok=True)
     if only_model:
         (folder / SCHEDULER).unlink(missing_ok=True)
@@ -54,34 +53,33 @@ def save_training_state(
         save(folder / _STATE, model, optimizer)
         return
     # Adapters are small, and ``save`` would write the frozen model into every checkpoint.
-    state, scale = optimizer.state_dict(), optimizer.engine.loss_scale_state()
+    state = optimizer.state_dict()
     if writes:
         torch.save(state, folder / _OPTIMIZER)
-    if writes and scale is not None:
-        own = {"scale": scale["value"], internals.SCALER_GOOD_STEPS: scale["good_steps"]}
-        torch.save(torch.amp.GradScaler("cpu").state_dict() | own, folder / _SCALER)
+        stock_files.write_loss_scale(folder, model)
 
 
-def restore(folder: Path, model: nn.Module, optimizer: PreparedOptimizer | None) -> None:
-    """Load a checkpoint of this Trainer or of the stock one. Collective."""
+def restore(
+    folder: Path,
+    model: nn.Module,
+    optimizer: PreparedOptimizer | None,
+    load_weights: Callable[[], None] | None = None,
+) -> None:
+    """Load a checkpoint of this Trainer or of the stock one. Collective.
+
+    ``load_weights`` reads the model's files, where a subclass has written them its own way.
+    """
     if _has_own_state(folder):
         load_state(folder / _STATE, model, [] if optimizer is None else [optimizer])
         return
-    load_weights = _load_adapters if huggingface.has_adapters(model) else _load_model
-    load_weights(folder, model)
+    if load_weights is not None:
+        load_weights()
+    elif huggingface.has_adapters(model):
+        _load_adapters(folder, model)
+    else:
+        _load_model(folder, model)
     if optimizer is not None and (folder / _OPTIMIZER).is_file():
-        optimizer.load_state_dict(read(folder / _OPTIMIZER))
-
-
-def restore_loss_scale(folder: Path, model: nn.Module) -> None:
-    engine = engine_of(model, "")
-    if engine.loss_scale_state() is not None and (folder / _SCALER).is_file():
-        saved = read(folder / _SCALER)
-        engine.set_loss_scale(saved["scale"], saved[internals.SCALER_GOOD_STEPS])
-
-
-def read(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        optimizer.load_state_dict(stock_files.read(folder / _OPTIMIZER))
 
 
 def _load_model(folder: Path, model: Any) -> None:
@@ -129,10 +127,18 @@ def _load_adapters(folder: Path, model: Any) -> None:
             )
         prefix = "" if wrapped else _ADAPTER_PREFIX
         saved = {key.removeprefix(prefix): value for key, value in load_file(path).items()}
+        # The file leaves out tied and regenerated tensors, so compare it with what would be saved.
+        shapes = {key: value.shape for key, value in saved.items()}
+        expected = huggingface.adapter_shapes(model, name)
+        for key in (key for key, shape in expected.items() if shapes.get(key) != shape):
+            raise _other_adapter(path, key)
         result: Any = set_peft_model_state_dict(model, saved, adapter_name=name)
-        lacking = [key for key in result.missing_keys if name in key.split(".")]
-        if differing := [*result.unexpected_keys, *lacking]:
-            raise CheckpointError(
-                f"{path} and the model's adapter differ in {differing[0]}. Build the adapter as "
-                "it was when it was saved."
-            )
+        for key in (key for key in result.unexpected_keys if key not in expected):
+            raise _other_adapter(path, key)
+
+
+def _other_adapter(path: Path, key: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} and the model's adapter differ in {key}. Build the adapter as it was when it was "
+        "saved."
+    )

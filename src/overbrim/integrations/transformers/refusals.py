@@ -5,14 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from overbrim.errors import Unsupported
+from overbrim.integrations import other_backends
 
-_SHARDS = "Overbrim does the sharding. Remove it, and put budgets in overbrim_config"
 _NO_DDP = "there is no DDP wrapper. Remove it"
 _NO_CAST = "a prepared model cannot be cast. Use bf16=True or fp16=True"
 _REFUSED = {
-    "deepspeed": _SHARDS,
-    "fsdp": _SHARDS,
-    "parallelism_config": _SHARDS,
     "place_model_on_device": "Overbrim places the model. Remove it",
     "bf16_full_eval": _NO_CAST,
     "fp16_full_eval": _NO_CAST,
@@ -29,6 +26,7 @@ def _refuse(option: str, reason: str) -> None:
 
 
 def check_arguments(args: Any) -> None:
+    other_backends.check_options(vars(args))
     for name, reason in _REFUSED.items():
         if getattr(args, name, None):
             _refuse(name, reason)
@@ -44,28 +42,3 @@ def check_arguments(args: Any) -> None:
             "enable_jit_checkpoint on several ranks",
             "they must save together, and each gets the signal at its own time. Use save_steps",
         )
-
-
-def check_launch(accelerator: Any) -> None:
-    """``accelerate launch`` chooses these through the environment."""
-    kind = accelerator.distributed_type.value
-    if kind not in ("NO", "MULTI_CPU", "MULTI_GPU"):
-        _refuse(f"Accelerate's distributed type {kind}", _SHARDS)
-    if getattr(accelerator, "parallelism_config", None) is not None:
-        _refuse("Accelerate's parallelism_config", _SHARDS)
-
-
-def check_model(model: Any) -> None:
-    if isinstance(model, str):
-        _refuse(
-            "a model given by name",
-            f"it would be loaded whole. Pass overbrim.from_pretrained({model!r})",
-        )
-    if getattr(model, "hf_quantizer", None) is not None:
-        _refuse(
-            "a quantized model",
-            "load it with overbrim.from_pretrained(name), without quantization_config, and set "
-            "Config(quantize='nf4')",
-        )
-    if len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1:
-        _refuse("a model spread by device_map", "load it with overbrim.from_pretrained")

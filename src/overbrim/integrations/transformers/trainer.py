@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -10,46 +12,39 @@ import torch
 import transformers
 from torch import nn
 
+from overbrim import lazy
 from overbrim.checkpoints import export, huggingface
 from overbrim.config import Config
 from overbrim.engine.init.inspection import check_config
 from overbrim.engine.init.prepare import is_prepared
+from overbrim.engine.state_dict import state_hooks_of
 from overbrim.errors import CheckpointError
-from overbrim.integrations.frameworks import check_device_and_ranks, check_precision, prepare_once
+from overbrim.integrations import first_call, run_flags, stock_files, stock_loaders
+from overbrim.integrations.accelerate.accelerator import Accelerator, unwrapped
+from overbrim.integrations.accelerate.models import is_managed
+from overbrim.integrations.frameworks import (
+    check_device_and_ranks,
+    check_model,
+    check_precision,
+    prepare_once,
+)
+from overbrim.integrations.pretrained import from_pretrained
+from overbrim.integrations.subclassing import with_base
 from overbrim.integrations.transformers import checkpoints, optim_names, refusals
-from overbrim.integrations.transformers.accelerator import Accelerator, unwrapped
 
 _ARGUMENTS = "training_args.bin"
 
 
-class TrainerMixin(transformers.Trainer):
-    """Puts a subclass of ``transformers.Trainer``, such as one of TRL's, on Overbrim.
+class _Overrides(transformers.Trainer):
+    """Comes right before the stock class in the order of methods, beneath any subclass."""
 
-    It derives from that class, so that its overrides also apply when it is listed second.
+    overbrim_config: Config | None
+    _overbrim_saving_checkpoint = _overbrim_loading = False
+    _overbrim_operations: tuple[int | None, Any] = None, 0
 
-    Args:
-        *args, **kwargs: Those of the subclass.
-        overbrim_config: Budgets and placement. None means ``Config()``.
-
-    Raises:
-        Unsupported, InvalidInput: As for ``Trainer``.
-
-    Example::
-
-        class SFTTrainer(TrainerMixin, trl.SFTTrainer):
-            pass
-
-        SFTTrainer(model, train_dataset=data).train()
-    """
-
-    def __init__(self, *args: Any, overbrim_config: Config | None = None, **kwargs: Any) -> None:
-        if overbrim_config is not None:
-            check_config(overbrim_config)
-        refusals.check_model(args[0] if args else kwargs.get("model"))
-        self.overbrim_config = overbrim_config
-        self._overbrim_saving_checkpoint = False
-        self._overbrim_operations: tuple[int | None, Any] = None, 0
-        super().__init__(*args, **kwargs)
+    def _overbrim_overridden(self, name: str) -> bool:
+        kinds = type(self).__mro__
+        return any(name in vars(kind) for kind in kinds[: kinds.index(_Overrides)])
 
     # --- Construction ---
 
@@ -59,9 +54,9 @@ class TrainerMixin(transformers.Trainer):
         check_precision(config, self._overbrim_precision(), f"{args.mixed_precision}=True")
         check_device_and_ranks(config, args.device, args.world_size, "On CPUs, set use_cpu=True.")
         super().create_accelerator_and_postprocess()
-        refusals.check_launch(self.accelerator)
         # The Trainer offers no choice of class. All Accelerators of a process share their state.
-        self.accelerator: Any = Accelerator(**self._overbrim_accelerator_options)
+        options = self._overbrim_accelerator_options
+        self.accelerator: Any = Accelerator(**options, overbrim_config=config)
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         options: dict[str, Any] = super()._build_accelerator_args(**kwargs)
@@ -80,7 +75,17 @@ class TrainerMixin(transformers.Trainer):
             return super().create_optimizer(*args, **kwargs)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        refusals.check_model(model)  # It may come from model_init. ``prepare`` places it.
+        """``prepare`` places it. A subclass may call this for a second model, such as a teacher."""
+        check_model(model)
+        if is_managed(model):
+            return
+        if self.model is not None and model is not self.model:
+            self.accelerator.overbrim_models.add(model, device, frozen=False)
+            return
+        if all(map(lazy.is_lazy, model.parameters())):
+            nn.Module.to(model, device)  # It stays lazy. Batches may be sent to ``model.device``.
+        # A subclass may call it before any loop begins, as DPO does for its reference's scores.
+        first_call.on_first_call(model, functools.partial(_prepare_early, weakref.ref(self)))
 
     # --- Preparing, on first use ---
 
@@ -95,6 +100,16 @@ class TrainerMixin(transformers.Trainer):
             setattr(self.callback_handler, name, getattr(self, name))
         config = optim_names.config_for(self)
         prepare_once(self.model, optimizers, config, self._overbrim_precision())
+        self._overbrim_prepare_others()
+
+    def _overbrim_prepare_others(self) -> None:
+        """References, rewards and teachers get what the trained model leaves of the budget."""
+        models = self.accelerator.overbrim_models
+        for held in list(vars(self).values()):
+            for model in held if isinstance(held, list) else [held]:
+                if _is_unplaced(model):
+                    models.add(model, self.args.device, frozen=False)
+        models.settle()
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._overbrim_prepare(training=True)
@@ -120,6 +135,9 @@ class TrainerMixin(transformers.Trainer):
         """Export the model, with its tokenizer and the arguments. Call it on every rank."""
         args, folder = self.args, self.args.output_dir if output_dir is None else output_dir
         self._overbrim_prepare(training=False)
+        if self._overbrim_overridden("_save"):
+            self._overbrim_save_as_subclass(output_dir, _internal_call)
+            return
         # A checkpoint has no other copy of the adapters' masters.
         exact = self._overbrim_saving_checkpoint and huggingface.has_adapters(self.model)
         export(folder, self.model, torch.float32 if exact else None)
@@ -134,6 +152,18 @@ class TrainerMixin(transformers.Trainer):
             torch.save(args, os.path.join(folder, _ARGUMENTS))
         if args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
+
+    def _overbrim_save_as_subclass(self, output_dir: str | None, internal: bool) -> None:
+        """Only its own code knows the layout. That takes a whole copy on the writer's host."""
+        hooks = state_hooks_of(self.model)
+        assert hooks is not None
+        before, hooks.original_dtypes = hooks.original_dtypes, True
+        try:
+            super().save_model(output_dir, _internal_call=internal)
+        finally:
+            hooks.original_dtypes = before
+        if self._overbrim_saving_checkpoint and self.args.should_save and output_dir:
+            checkpoints.remove_stale_state(Path(output_dir), self.model, self.args.save_only_model)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._overbrim_saving_checkpoint = True
@@ -155,27 +185,95 @@ class TrainerMixin(transformers.Trainer):
         if not folder.is_dir():
             raise CheckpointError(f"There is no checkpoint at {folder}. Check the path.")
         # ``train`` calls this before there are shards. The weights then come with the optimizer.
-        if not self.is_in_train:
+        if self._overbrim_loading or not self.is_in_train:
             self._overbrim_prepare(training=False)
-            checkpoints.restore(folder, self.model, None)
+            self._overbrim_restore(folder, None)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
         folder = Path(checkpoint)
-        checkpoints.restore(folder, self.model, unwrapped(self.optimizer))
+        self._overbrim_restore(folder, unwrapped(self.optimizer))
         if (folder / checkpoints.SCHEDULER).is_file():
-            self.lr_scheduler.load_state_dict(checkpoints.read(folder / checkpoints.SCHEDULER))
+            self.lr_scheduler.load_state_dict(stock_files.read(folder / checkpoints.SCHEDULER))
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
-            checkpoints.restore_loss_scale(Path(checkpoint), self.model)
+            stock_files.read_loss_scale(Path(checkpoint), self.model)
 
     def _load_best_model(self) -> None:
-        checkpoints.restore(Path(self.state.best_model_checkpoint), self.model, None)
+        self._overbrim_restore(Path(self.state.best_model_checkpoint), None)
+
+    def _overbrim_restore(self, folder: Path, optimizer: Any) -> None:
+        own = None
+        if self._overbrim_overridden("_load_from_checkpoint") and not self._overbrim_loading:
+            own = functools.partial(self._overbrim_load_as_subclass, folder)
+        checkpoints.restore(folder, self.model, optimizer, own)
+
+    def _overbrim_load_as_subclass(self, folder: Path) -> None:
+        """Its method comes before ours, and may call ours, which must then load at once."""
+        self._overbrim_loading = True
+        try:
+            self._load_from_checkpoint(str(folder))
+        finally:
+            self._overbrim_loading = False
 
 
-class Trainer(TrainerMixin):
+def _is_unplaced(model: object) -> bool:
+    """Is it a model that the program loaded lazily, and left for a subclass to call?"""
+    return huggingface.is_pretrained(model) and all(map(lazy.is_lazy, model.parameters()))  # type: ignore[attr-defined]
+
+
+def _prepare_early(reference: weakref.ref[_Overrides], model: nn.Module) -> None:
+    if (trainer := reference()) is not None and model is trainer.model:
+        trainer._overbrim_prepare(training=False)
+    elif trainer is not None:  # It is a copy, such as a reference.
+        trainer.accelerator.overbrim_models.add(model, trainer.args.device, frozen=False)
+        trainer._overbrim_prepare(training=False)
+    else:
+        stock_loaders.load_whole(model)
+
+
+class TrainerMixin(transformers.Trainer):
+    """Puts a subclass of ``transformers.Trainer``, such as one of TRL's, on Overbrim.
+
+    It may be listed first or second. The subclass's own methods run as they would, and where they
+    call the stock ones they reach Overbrim's.
+
+    Args:
+        *args, **kwargs: Those of the subclass.
+        overbrim_config: Budgets and placement. None means ``Config()``.
+
+    Raises:
+        Unsupported, InvalidInput: As for ``Trainer``.
+
+    Example::
+
+        class SFTTrainer(TrainerMixin, trl.SFTTrainer):
+            pass
+
+        SFTTrainer(model, train_dataset=data).train()
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return object.__new__(with_base(cls, _Overrides))
+
+    def __init__(self, *args: Any, overbrim_config: Config | None = None, **kwargs: Any) -> None:
+        if overbrim_config is not None:
+            check_config(overbrim_config)
+        self.overbrim_config = run_flags.with_flags(overbrim_config)
+        kinds = type(self).__mro__
+        if kinds[kinds.index(TrainerMixin) + 1] is _Overrides:  # The stock class takes no name.
+            if args and isinstance(args[0], str):
+                args = from_pretrained(args[0]), *args[1:]
+            if isinstance(kwargs.get("model"), str):
+                kwargs["model"] = from_pretrained(kwargs["model"])
+        # A subclass may load models by name: the one to train, a reference, or rewards.
+        with stock_loaders.replacing(stock_loaders.for_transformers()):
+            super().__init__(*args, **kwargs)
+
+
+class Trainer(TrainerMixin, _Overrides):
     """``transformers.Trainer`` for a model that overflows its GPU.
 
     It prepares the model itself, on first use. With several ranks, call ``train``, ``evaluate``

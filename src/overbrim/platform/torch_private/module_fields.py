@@ -4,6 +4,8 @@ from torch import nn
 
 # The methods behind ``state_dict``, and behind ``to``, ``half`` and their kin.
 SAVE_METHOD, APPLY_METHOD = "_save_to_state_dict", "_apply"
+# What ``__call__`` runs: the hooks, and ``forward`` between them.
+CALL_METHOD = "_call_impl"
 _ALL = frozenset(vars(nn.Module()))
 # The tables of hooks, and the flags that go with them.
 HOOK_FIELDS = frozenset(name for name in _ALL if "hook" in name)

@@ -1,0 +1,37 @@
+"""Run a user's command with a ``sitecustomize`` of ours, in each Python process that it starts."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import ModuleType
+from typing import Annotated
+
+import typer
+
+from overbrim.errors import InvalidInput
+
+# Whatever follows the program's name is that program's business.
+SETTINGS = {"allow_interspersed_args": False}
+Command = Annotated[list[str], typer.Argument(help="A program and its arguments.")]
+
+
+def launch(verb: str, command: list[str], startup: ModuleType, environment: dict[str, str]) -> None:
+    """``startup`` is the package that holds the ``sitecustomize``. This does not return."""
+    put_first(environment, "PYTHONPATH", os.path.dirname(startup.__file__ or ""))
+    # So that `python` is the one that has Overbrim, also when its environment is not active.
+    put_first(environment, "PATH", os.path.dirname(sys.executable))
+    try:
+        # In place of this process, so that signals and the exit status are the program's own.
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        raise InvalidInput(
+            f"Cannot run {command[0]!r}: {error.strerror}. Give a whole command, such as "
+            f"`overbrim {verb} python train.py`."
+        ) from None
+
+
+def put_first(environment: dict[str, str], name: str, folder: str) -> None:
+    present = environment[name].split(os.pathsep) if environment.get(name) else []
+    if folder not in present:
+        environment[name] = os.pathsep.join([folder, *present])

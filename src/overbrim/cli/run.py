@@ -1,0 +1,74 @@
+"""``overbrim run``: run a program for Accelerate or the Trainer on Overbrim, unedited."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+import os
+import re
+import typing
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from overbrim.cli.launching import Command, launch
+from overbrim.config import Config
+from overbrim.engine.init.inspection import check_config
+from overbrim.integrations import other_backends, run_flags
+from overbrim.integrations.run import startup
+
+_NO_FLAG = ("mesh",)  # It holds process groups, which only the program can make.
+_METAVARS = {"disk_dir": "DIR", "ignore": "NAME", "timeout": "SECONDS"}
+
+
+def run(command: list[str], **options: Any) -> None:
+    """Run a program for Accelerate, the Trainer or TRL, unedited: overbrim run python train.py."""
+    given = {name: value for name, value in options.items() if value is not None}
+    check_config(config := Config(**given))
+    if config.disk_dir is not None:  # The program may change its folder.
+        given["disk_dir"] = str(config._disk_folder())
+    if os.path.basename(command[0]) == "deepspeed":
+        other_backends.refuse("DeepSpeed's launcher (use torchrun)")
+    environment = {name: value for name, value in os.environ.items() if name != run_flags.MARKER}
+    launch("run", command, startup, environment | {run_flags.FLAGS: json.dumps(given)})
+
+
+def _leaves(hint: Any) -> list[Any]:
+    """Return the types and literal values that a union allows."""
+    if typing.get_origin(hint) is Literal:
+        return list(typing.get_args(hint))
+    members = typing.get_args(hint)
+    return [leaf for member in members for leaf in _leaves(member)] if members else [hint]
+
+
+def _flag(name: str, hint: Any) -> inspect.Parameter:
+    """Make the option for a field. Its help is the field's paragraph in ``Config``'s docstring."""
+    found = re.search(rf"^ {{4}}{name}: (.*(?:\n {{8}}.*)*)", inspect.getdoc(Config) or "", re.M)
+    text = " ".join(found[1].replace("``", "").split()) if found else ""
+    leaves = _leaves(hint)
+    choices = "|".join(leaf for leaf in leaves if isinstance(leaf, str))
+    kind: Any = list[str] if name == "ignore" else float if float in leaves else str
+    if any(leaf is bool or isinstance(leaf, bool) for leaf in leaves):
+        kind, metavar = bool, None
+    else:
+        metavar = _METAVARS.get(name) or choices or ("SIZE" if int in leaves else "TEXT")
+    option = Option(help=text, metavar=metavar, show_default=False)
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, option],
+    )
+
+
+def _with_a_flag_for_each_field() -> None:
+    hints = typing.get_type_hints(Config)
+    names = [field.name for field in dataclasses.fields(Config) if field.name not in _NO_FLAG]
+    command = inspect.Parameter("command", inspect.Parameter.KEYWORD_ONLY, annotation=Command)
+    parameters = [command, *(_flag(name, hints[name]) for name in names)]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+
+
+_with_a_flag_for_each_field()

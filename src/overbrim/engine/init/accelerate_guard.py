@@ -1,0 +1,30 @@
+"""The stock ``Accelerator.save_state`` saves only the models that it prepared itself."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+
+from torch import nn
+from torch.optim import Optimizer
+
+from overbrim.errors import Unsupported
+
+
+def refuse_saving_without(model: nn.Module, optimizer: Optimizer) -> None:
+    """Keep it from writing the optimizer's state into a checkpoint that lacks the weights."""
+    reference = weakref.ref(model)
+
+    def check(_: Optimizer) -> None:
+        frame = inspect.currentframe()
+        while frame and frame.f_globals.get("__name__") != "accelerate.checkpointing":
+            frame = frame.f_back
+        if frame is None or (live := reference()) is None:
+            return
+        if not any(getattr(each, "_is_accelerate_prepared", False) for each in live.modules()):
+            raise Unsupported(
+                "This Accelerator does not know the model, so save_state would leave its weights "
+                "out. Use the Accelerator of overbrim.integrations.accelerate, or overbrim.save."
+            )
+
+    optimizer.register_state_dict_pre_hook(check)

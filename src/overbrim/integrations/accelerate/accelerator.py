@@ -1,0 +1,215 @@
+"""An ``Accelerator`` that leaves placement, reduction and the loss scale to the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import accelerate
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import GradScalerKwargs
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from overbrim.config import Config
+from overbrim.engine.engine import Engine
+from overbrim.engine.init.inspection import check_config
+from overbrim.engine.optimizer import PreparedOptimizer
+from overbrim.engine.state_dict import state_hooks_of
+from overbrim.errors import Unsupported
+from overbrim.integrations import other_backends, run_flags
+from overbrim.integrations.accelerate import checkpoints
+from overbrim.integrations.accelerate.models import Models, is_managed
+from overbrim.integrations.frameworks import (
+    check_device_and_ranks,
+    check_model,
+    check_precision,
+    prepare_once,
+)
+
+
+def unwrapped(optimizer: Any) -> Any:
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+class _SkipAwareOptimizer(AcceleratedOptimizer):
+    """Tells Accelerate's scheduler of a step that the engine skipped."""
+
+    def step(self, closure: Any = None) -> None:
+        if not isinstance(inner := self.optimizer, PreparedOptimizer):
+            super().step(closure)
+        elif self.gradient_state.sync_gradients:
+            before = inner.engine.skipped_steps
+            super().step(closure)
+            self._is_overflow = inner.engine.skipped_steps > before
+
+
+class Accelerator(accelerate.Accelerator):
+    """``accelerate.Accelerator`` for models that overflow their GPU.
+
+    ``prepare`` shards each model with its optimizers. A model that has none by its first call,
+    such as a teacher, is frozen, and shares the budget. Models are not wrapped in DDP, and any rank
+    may take a ``state_dict`` alone. Only the training thread uses this object.
+
+    Args:
+        *args, **kwargs: Those of the stock class.
+        overbrim_config: Budgets and placement. None means ``Config()``.
+
+    Raises:
+        Unsupported: An option cannot be honoured, such as a DeepSpeed or FSDP plugin.
+        InvalidInput: ``overbrim_config`` is no ``Config``, or contradicts ``mixed_precision``.
+
+    Example::
+
+        accelerator = Accelerator(mixed_precision="bf16", gradient_accumulation_steps=4)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    """
+
+    def __init__(self, *args: Any, overbrim_config: Config | None = None, **kwargs: Any) -> None:
+        if overbrim_config is not None:
+            check_config(overbrim_config)
+        other_backends.check_options(kwargs)
+        if kwargs.get("mixed_precision") == "fp8":  # Before Accelerate looks for a library.
+            _refuse("mixed_precision='fp8'", "choose bf16, and set Config.fp8 or --fp8")
+        super().__init__(*args, **kwargs)
+        self.overbrim_config = run_flags.with_flags(overbrim_config)
+        self._overbrim_precision = None if self.mixed_precision == "no" else self.mixed_precision
+        self._overbrim_check_options()
+        self.scaler = None
+        self.overbrim_models = Models(self.overbrim_config, self._overbrim_precision)
+
+    def _overbrim_check_options(self) -> None:
+        if (kind := self.distributed_type.value) not in ("NO", "MULTI_CPU", "MULTI_GPU"):
+            other_backends.refuse(f"Accelerate's distributed type {kind}")
+        if self._overbrim_precision not in (None, "bf16", "fp16"):
+            _refuse(f"mixed_precision={self.mixed_precision!r}", "choose bf16 or fp16")
+        setting = f"mixed_precision={self.mixed_precision!r}"
+        check_precision(self.overbrim_config, self._overbrim_precision, setting)
+        if self.ddp_handler is not None and self.ddp_handler.comm_hook.value != "no":
+            _refuse("comm_hook", "there is no DDP wrapper. Remove it")
+        for name in (self.scaler_handler or GradScalerKwargs()).to_kwargs().keys() - {"init_scale"}:
+            _refuse(f"GradScalerKwargs({name}=...)", "only init_scale can be chosen. Remove it")
+
+    # --- Preparing ---
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        # Sharding comes first: the stock steps would move whole models and copy whole state.
+        for model in (each for each in args if isinstance(each, nn.Module)):
+            self._overbrim_add(model, frozen=False)
+        self._overbrim_train_with([unwrapped(each) for each in args if isinstance(each, Optimizer)])
+        return super().prepare(*args, device_placement=device_placement)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        if not self._overbrim_add(model, frozen=evaluation_mode):
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        if evaluation_mode and self.state.dynamo_plugin.backend.value != "NO":
+            self.overbrim_models.settle()  # Compiled code would not report its first call.
+        # To the stock method, evaluation mode means only that there is no DDP wrapper.
+        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def _overbrim_add(self, model: nn.Module, *, frozen: bool) -> bool:
+        """Return False for a module with no parameters, which leaves nothing to manage."""
+        if next(model.parameters(), None) is None:
+            return False
+        if (hooks := state_hooks_of(model)) is not None:
+            hooks.allow_lone_reads()
+            return True
+        check_model(model)
+        fix = "On CPUs, pass cpu=True, or --cpu to accelerate launch."
+        check_device_and_ranks(self.overbrim_config, self.device, self.num_processes, fix)
+        self.overbrim_models.add(model, self.device, frozen=frozen)
+        return True
+
+    def _overbrim_train_with(self, optimizers: list[Optimizer]) -> None:
+        fresh = [each for each in optimizers if not isinstance(each, PreparedOptimizer)]
+        self.overbrim_models.train_with(fresh)
+        for optimizer in fresh:
+            if not isinstance(optimizer, PreparedOptimizer):
+                self._overbrim_replace_optimizer(optimizer)
+            elif self.scaler_handler is not None:
+                optimizer.engine.set_loss_scale(self.scaler_handler.init_scale)
+
+    def _overbrim_replace_optimizer(self, optimizer: Optimizer) -> None:
+        """A later stage of training may bring a new optimizer for a model that is prepared."""
+        held = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        for root in checkpoints.prepared_roots():
+            if any(id(param) in held for param in root.parameters()):
+                prepare_once(root, [optimizer], None, self._overbrim_precision)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        self._overbrim_train_with([unwrapped(optimizer)])
+        if isinstance(unwrapped(optimizer), PreparedOptimizer):
+            device_placement = False  # It would go through a whole copy of the state.
+        wrapper = super().prepare_optimizer(optimizer, device_placement)
+        wrapper.__class__ = _SkipAwareOptimizer
+        return wrapper
+
+    # --- Training ---
+
+    def _overbrim_engines(self) -> list[Engine]:
+        optimizers = (unwrapped(each) for each in self._optimizers)
+        engines = [each.engine for each in optimizers if isinstance(each, PreparedOptimizer)]
+        if len(engines) < len(self._optimizers) or not engines:  # One was never given.
+            hooks = filter(None, map(state_hooks_of, self._models))
+            engines += [each.engine for each in hooks if each.engine.trainable_slots()]
+        return list(dict.fromkeys(engines))
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        engines, loss = self._overbrim_engines(), loss / self.gradient_accumulation_steps
+        scales = [state["value"] for each in engines if (state := each.loss_scale_state())]
+        if scales and len(scales) < len(engines):
+            _refuse("training one model in fp16 and another not", "set mixed_precision")
+        with ExitStack() as stack:
+            for engine in engines if scales else ():
+                engine.set_loss_scale(min(scales))  # One loss may reach them all.
+                stack.enter_context(engine.scaled_backward())
+            (loss.float() * min(scales) if scales else loss).backward(**kwargs)
+        # Programs wait for the device before they clip, so measure while backward still runs.
+        if self.sync_gradients and self.num_processes == 1 and len(engines) == 1:
+            engines[0].finish_reduction()
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
+        engines = self._overbrim_engines()
+        # One call for all gradients, unless plain tensors are among the sharded ones.
+        at_once = len(engines) == 1 and not engines[0].local_params()
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, foreach=at_once)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """``.grad`` always reads as unscaled."""
+
+    @contextmanager
+    def join_uneven_inputs(self, joinables: Any, even_batches: Any = None) -> Iterator[None]:
+        if self.num_processes > 1 and any(map(is_managed, joinables)):
+            _refuse("join_uneven_inputs", "all ranks take every step. Leave even_batches on")
+        with super().join_uneven_inputs(joinables, even_batches):
+            yield
+
+    # --- Checkpoints ---
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        if (saving := vars(self).get("_overbrim_saving")) is not None and is_managed(model):
+            return saving.deferred_weights(model)
+        return super().get_state_dict(model, unwrap)
+
+    def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **kw: Any) -> Any:
+        """As the stock method, on every rank. Optimizer state stays sharded."""
+        self.overbrim_models.settle()
+        with checkpoints.Saving(self, safe_serialization) as self._overbrim_saving:
+            try:
+                return super().save_state(output_dir, safe_serialization, **kw)
+            finally:
+                del self._overbrim_saving
+
+    def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **kw: Any) -> None:
+        """As the stock method, on every rank. It reads that one's folders too."""
+        self.overbrim_models.settle()
+        with checkpoints.Loading(self, strict=kw.get("strict", True)):
+            # The state is cut into shards from the host.
+            super().load_state(input_dir, load_kwargs, **kw | {"map_location": "cpu"})
+
+
+def _refuse(option: str, reason: str) -> None:
+    raise Unsupported(f"Overbrim's Accelerator does not support {option}: {reason}.")

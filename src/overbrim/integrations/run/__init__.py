@@ -1,0 +1,1 @@
+"""``overbrim run``: the stock libraries' classes, made Overbrim's as each is imported."""

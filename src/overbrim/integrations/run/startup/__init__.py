@@ -1,0 +1,1 @@
+"""The folder that ``overbrim run`` puts on PYTHONPATH."""

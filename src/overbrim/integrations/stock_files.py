@@ -1,0 +1,106 @@
+"""State in the form that the stock frameworks write, without holding a whole model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim import lazy
+from overbrim.chunks.chunk import Slot
+from overbrim.chunks.storage_format import master_dtype
+from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.lone_reads import LoneReader
+from overbrim.engine.state_dict import state_hooks_of
+from overbrim.errors import CheckpointError
+from overbrim.platform.torch_private import internals
+
+SCALER = "scaler.pt"
+
+
+def read(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def deferred_state_dict(model: nn.Module, *, exact: bool = False) -> dict[str, Any]:
+    """Return a state dict whose lazy tensors read the masters when they are used, on any rank.
+
+    They have the dtypes from before ``prepare``. With ``exact``, trained ones keep their masters'.
+    """
+    hooks, state = state_hooks_of(model), model.state_dict(keep_vars=True)
+    assert hooks is not None
+    reader, made = hooks.allow_lone_reads(), {}
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            continue
+        if id(value) in made:  # Tied names share one tensor.
+            pass
+        elif (owner := hooks.engine.owner_of(value)) is None:
+            made[id(value)] = value.detach()
+        else:
+            dtype = owner.original_dtype
+            dtype = master_dtype(dtype) if exact and value.requires_grad else dtype
+            if isinstance(owner, Slot):
+                load = functools.partial(_master_as, reader, owner, dtype)
+                made[id(value)] = lazy.deferred(load, owner.shape, dtype)
+            else:
+                made[id(value)] = owner.master().to("cpu", dtype, copy=True)
+        state[key] = made[id(value)]
+    return state
+
+
+def _master_as(reader: LoneReader, slot: Slot, dtype: torch.dtype) -> Tensor:
+    return reader.master(slot).to(dtype)
+
+
+def load_weights(
+    model: nn.Module, saved: Mapping[str, Tensor], source: object, *, strict: bool
+) -> None:
+    """Load tensors that may be lazy, and that may leave out tied names. Collective."""
+    own = model.state_dict(keep_vars=True)
+    covered = {id(own[key]) for key in saved if key in own}
+    problems = [
+        f"{key} of shape {list(value.shape)}, but the model's is {list(own[key].shape)}"
+        for key, value in saved.items()
+        if isinstance(own.get(key), nn.Parameter) and value.shape != own[key].shape
+    ]
+    if strict:
+        problems += [f"no {key}" for key, value in own.items() if id(value) not in covered]
+        problems += [f"{key}, which the model lacks" for key in saved if key not in own]
+    for problem in problems:
+        raise CheckpointError(
+            f"{source} has {problem}. Build the model as it was when it was saved."
+        )
+    # Parameters are computed one module at a time. The rest goes to the modules' own code.
+    small = {
+        key: lazy.compute(value)
+        for key, value in saved.items()
+        if lazy.is_lazy(value) and key in own and not isinstance(own[key], nn.Parameter)
+    }
+    model.load_state_dict({**saved, **small}, strict=False)
+
+
+def scaler_state(model: nn.Module) -> dict[str, Any] | None:
+    """Return the loss scale as a ``GradScaler`` would save it, or None unless there is one."""
+    if (scale := engine_of(model, "").loss_scale_state()) is None:
+        return None
+    own = {"scale": scale["value"], internals.SCALER_GOOD_STEPS: scale["good_steps"]}
+    return torch.amp.GradScaler("cpu").state_dict() | own
+
+
+def load_scaler_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    engine_of(model, "").set_loss_scale(saved["scale"], saved[internals.SCALER_GOOD_STEPS])
+
+
+def write_loss_scale(folder: Path, model: nn.Module) -> None:
+    if (state := scaler_state(model)) is not None:
+        torch.save(state, folder / SCALER)
+
+
+def read_loss_scale(folder: Path, model: nn.Module) -> None:
+    if (folder / SCALER).is_file():
+        load_scaler_state(model, read(folder / SCALER))

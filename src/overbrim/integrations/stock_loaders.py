@@ -1,0 +1,143 @@
+"""Make the stock ``from_pretrained`` of Transformers and of diffusers give lazy models.
+
+Only the step that reads the weight files is replaced, so every option keeps its stock meaning.
+Each function returns the replacements, and patches nothing itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from overbrim import lazy
+from overbrim.integrations import first_call, run_flags
+from overbrim.integrations.pretrained_files import open_weights
+
+_SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+_OWN_LOADING = ("gguf_file", "distributed_config", "tp_plan", "parallel_config", "use_flashpack")
+
+
+class Replacement(NamedTuple):
+    owner: Any
+    name: str
+    value: Any
+
+
+@contextmanager
+def replacing(replacements: Iterable[Replacement]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for owner, name, value in replacements:
+            undo.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, value)
+        yield
+
+
+def load_whole(model: nn.Module) -> None:
+    """Nothing took the model to prepare it, so give it the weights that the stock loader would."""
+    if any(map(lazy.is_lazy, model.parameters())):
+        lazy.materialize(model)
+        run_flags.say(
+            f"{type(model).__name__} is used without having been given to an Accelerator or a "
+            "Trainer, so it is loaded whole."
+        )
+
+
+def _single_device(device_map: Any) -> torch.device | None:
+    """Return where a ``device_map`` puts a model that fits on one device."""
+    if isinstance(device_map, dict):
+        device_map = next((d for d in device_map.values() if d not in ("cpu", "disk")), "cpu")
+    if isinstance(device_map, str) and device_map in _SPREADING_MAPS:
+        device_map = "cuda" if torch.cuda.is_available() else "cpu"
+    return None if device_map is None else torch.device(device_map)
+
+
+def _finish(result: Any, device_map: Any) -> Any:
+    model = result[0] if isinstance(result, tuple) else result
+    if any(map(lazy.is_lazy, model.parameters())):
+        first_call.on_first_call(model, load_whole)
+    if (where := _single_device(device_map)) is not None:
+        model.to(where)
+    return result
+
+
+def _loads_its_own_way(options: dict[str, Any]) -> bool:
+    return any(options.get(name) for name in (*_OWN_LOADING, "quantization_config"))
+
+
+def for_transformers() -> list[Replacement]:
+    base = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    stock = vars(base)["from_pretrained"].__func__
+    load, finalize = base._load_pretrained_model, base._finalize_model_loading
+    if getattr(stock, "is_lazy", False):
+        return []
+
+    @functools.wraps(stock)
+    def from_pretrained(cls: type, *args: Any, **options: Any) -> Any:
+        if run_flags.flags().get("quantize") and options.pop("quantization_config", None):
+            run_flags.say("--quantize takes the place of the program's quantization_config.")
+        if _loads_its_own_way(options) or options.get("state_dict") is not None:
+            return stock(cls, *args, **options)
+        # With a map, the stock loader reserves room for the whole model, and adds hooks to it.
+        device_map = options.pop("device_map", None)
+        return _finish(stock(cls, *args, **options), device_map)
+
+    def load_lazily(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any
+    ) -> Any:
+        plain = load_config.hf_quantizer is None and load_config.device_map is None
+        if state_dict is not None or not plain or load_config.device_mesh is not None:
+            return load(model, state_dict, checkpoint_files, load_config, **options)
+        weights = {k: v for path in checkpoint_files for k, v in open_weights(str(path)).items()}
+        with lazy.lazy_init():
+            return load(model, weights, checkpoint_files, load_config, **options)
+
+    def finalize_lazily(model: Any, *args: Any, **options: Any) -> Any:
+        with ExitStack() as stack:
+            if any(map(lazy.is_lazy, model.parameters())):
+                stack.enter_context(lazy.lazy_init())
+            return finalize(model, *args, **options)
+
+    vars(from_pretrained)["is_lazy"] = True
+    return [
+        Replacement(base, "from_pretrained", classmethod(from_pretrained)),
+        Replacement(base, "_load_pretrained_model", staticmethod(load_lazily)),
+        Replacement(base, "_finalize_model_loading", staticmethod(finalize_lazily)),
+    ]
+
+
+def for_diffusers() -> list[Replacement]:
+    modeling = sys.modules["diffusers.models.modeling_utils"]
+    stock = vars(modeling.ModelMixin)["from_pretrained"].__func__
+    if getattr(stock, "is_lazy", False):
+        return []
+    read: Callable[..., Any] = modeling.load_state_dict
+
+    def read_lazily(file: Any, **options: Any) -> Any:
+        return read(file, **options) if isinstance(file, dict) else open_weights(str(file))
+
+    readers = [
+        Replacement(module, "load_state_dict", read_lazily)
+        for module in (modeling, sys.modules["diffusers.models.model_loading_utils"])
+    ]
+
+    @functools.wraps(stock)
+    def from_pretrained(cls: Any, name: Any, **options: Any) -> Any:
+        if _loads_its_own_way(options) or _is_quantized(cls, name, options):
+            return stock(cls, name, **options)
+        device_map = options.pop("device_map", None)
+        with replacing(readers), lazy.lazy_init():
+            result = stock(cls, name, **options)
+        return _finish(result, device_map)
+
+    vars(from_pretrained)["is_lazy"] = True
+    return [Replacement(modeling.ModelMixin, "from_pretrained", classmethod(from_pretrained))]
+
+
+def _is_quantized(cls: Any, name: Any, options: dict[str, Any]) -> bool:
+    return bool(cls.load_config(name, **options).get("quantization_config"))

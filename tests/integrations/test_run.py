@@ -1,0 +1,149 @@
+"""``overbrim run``: unedited programs in real processes, against their stock runs."""
+
+import dataclasses
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import tokenizers
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+
+import overbrim
+from overbrim.cli import main
+from overbrim.integrations.run.patches import BY_MODULE
+from overbrim.integrations.run.startup.sitecustomize import WATCHED
+from tests.integrations.test_trainer import launched
+from tests.support.training import on_ranks
+
+PROGRAMS = Path(__file__).parent / "programs"
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
+# What each program must have prepared, in order. Two of them start twice, to resume.
+MANAGED = {
+    "accelerate": ["trained", "frozen"] * 2,
+    "trainer": ["trained", "frozen"] * 2,
+    "sft": ["trained"],
+    "dpo": ["trained", "frozen"],
+    "grpo": ["trained", "frozen", "frozen"],
+}
+LAUNCHERS = {
+    1: ["accelerate", "launch", "--num_processes", "1"],
+    2: ["torchrun", "--nproc-per-node", "2", "--local-addr", "127.0.0.1", "--standalone"],
+}
+
+
+def handed_over(*arguments):
+    """Return the command and the environment that ``overbrim run`` replaces itself with."""
+    with mock.patch("os.execvpe") as execute, pytest.raises(SystemExit, match="0"):
+        main(["run", *map(str, arguments)])
+    return execute.call_args.args[1:]
+
+
+def run(*arguments, status=0):
+    command, environment = handed_over(*arguments)
+    environment |= OFFLINE | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(32)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", pad_token="w0")
+    shape = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    config = hf.LlamaConfig(**shape, num_attention_heads=2, num_labels=1, pad_token_id=0)
+    kinds = dict.fromkeys(("policy", "teacher"), hf.LlamaForCausalLM)
+    torch.manual_seed(0)
+    for name, kind in (kinds | {"reward": hf.LlamaForSequenceClassification}).items():
+        kind(config).save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+    return folder
+
+
+def _stock(*arguments):
+    argv = ["unedited.py", *map(str, arguments)]
+    with mock.patch.object(sys, "argv", argv), mock.patch.dict(os.environ, OFFLINE | {"CI": "1"}):
+        runpy.run_path(str(PROGRAMS / "unedited.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.any_device), 2])
+def test_unedited_programs_end_as_their_stock_runs(ranks, models, tmp_path, count):
+    on_ranks(ranks, count, launched, _stock, models, tmp_path / "stock", *MANAGED)
+    flags = "--state", "host", "--weights", "streamed", "--chunk-size", "4KiB", "--timeout", 120
+    program = PROGRAMS / "unedited.py", models, tmp_path / "ours", *MANAGED
+    done = run(*flags, *LAUNCHERS[count], *program)
+
+    said = re.findall(r"overbrim: (.*)", done.stderr)
+    assert all(line.endswith("100% of the weights streamed") for line in said), said
+    roles = [re.search("trained|frozen", line)[0] for line in said]
+    assert roles == [role for each in MANAGED.values() for role in each]
+    start = load_file(models / "policy/model.safetensors")
+    for name in MANAGED:
+        ours, stock = (
+            load_file(tmp_path / s / name / "model.safetensors") for s in ("ours", "stock")
+        )
+        torch.testing.assert_close(ours, stock, rtol=0, atol=5e-5)
+        assert max((stock[key] - start[key]).abs().max() for key in start) > 2e-3, name
+    ours, stock = ({*os.listdir(tmp_path / s / "accelerate/state")} for s in ("ours", "stock"))
+    assert ours == stock | {"overbrim"}
+
+
+def test_other_back_ends_are_refused_and_other_models_load_as_stock(models):
+    done = run("python", PROGRAMS / "beside_accelerate.py", models / "policy")
+    assert done.stderr.count("LlamaForCausalLM is used without") == 2
+    assert done.stderr.count("prepared nothing") == 1
+
+
+def test_arguments_status_and_another_sitecustomize_get_through(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('their sitecustomize')\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    program = "import sys; print(sys.argv[1:], 'torch' in sys.modules); sys.exit(7)"
+    done = run("--state", "host", "python", "-c", program, "--state", "--help", status=7)
+    assert done.stdout == "their sitecustomize\n['--state', '--help'] False\n"
+    assert "prepared nothing" in done.stderr
+
+
+def test_every_field_of_config_is_a_flag(capsys, tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", "--help"])
+    fields = {field.name.replace("_", "-") for field in dataclasses.fields(overbrim.Config)}
+    assert fields - set(re.findall(r"^  --([\w-]+)", capsys.readouterr().out, re.M)) == {"mesh"}
+
+    monkeypatch.chdir(tmp_path)
+    flags = "--ignore", "a", "--ignore", "b", "--disk-dir", "spill", "--host-memory", "1GiB"
+    given = json.loads(handed_over(*flags, "python")[1]["OVERBRIM_RUN"])
+    assert given == {"ignore": ["a", "b"], "disk_dir": f"{tmp_path}/spill", "host_memory": "1GiB"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--state", "gpu", "python"], "auto, device, host, disk"),
+        (["--state", "disk", "python"], "needs disk_dir"),
+        (["--device-memory", "lots", "python"], "is not a size"),
+        (["deepspeed", "train.py"], "--state host"),
+        (["./no-such-program"], "overbrim run python train.py"),
+    ],
+)
+def test_bad_input_is_explained(capsys, arguments, words):
+    with pytest.raises(SystemExit, match="1"):
+        main(["run", *arguments])
+    assert words in capsys.readouterr().err
+
+
+def test_every_patch_is_watched_for_and_none_is_made_by_importing():
+    import accelerate
+
+    assert set(WATCHED) == {*BY_MODULE, "torch.distributed.fsdp"}
+    assert "__new__" not in vars(hf.Trainer) | vars(accelerate.Accelerator)
+    assert hf.PreTrainedModel._load_pretrained_model.__module__ == "transformers.modeling_utils"
