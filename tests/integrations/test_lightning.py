@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+from datetime import timedelta
 from unittest import mock
 
 import lightning as L
@@ -18,7 +19,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import overbrim
-from overbrim.integrations.lightning import OverbrimStrategy
+from overbrim.engine.init.prepare import engine_of
+from overbrim.integrations.lightning import OverbrimStrategy, lone_failure, parallel_strategy
 from tests.support.training import STREAMED, on_ranks, place
 
 CONFIG = overbrim.Config(**STREAMED, chunk_size=512, timeout=60)
@@ -301,3 +303,134 @@ def check_requeue(folder):
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_slurm_requeue_saves_between_batches(ranks, count, tmp_path):
     on_ranks(ranks, count, check_requeue, tmp_path)
+
+
+class Slim(Regression):
+    """Keeps its frozen body out of checkpoints."""
+
+    def __init__(self):
+        super().__init__()
+        self.body.requires_grad_(False)
+        self.strict_loading = False
+
+    def on_save_checkpoint(self, checkpoint):
+        state = checkpoint["state_dict"]
+        checkpoint["state_dict"] = {k: v for k, v in state.items() if k.startswith("head.")}
+
+
+def _slim(folder):
+    saved, resumed = {}, {}
+    for ours in (False, True):
+        fit(trainer := trainer_for(ours, folder, max_epochs=1), Slim())
+        trainer.save_checkpoint(path := folder / f"{ours}.ckpt")
+        saved[ours] = [torch.load(path)[key] for key in ("state_dict", "optimizer_states")]
+        resumed[ours] = fit(trainer_for(ours, folder), Slim(), path)
+    torch.testing.assert_close(*(each[0] for each in saved.values()), rtol=0, atol=1e-5)
+    torch.testing.assert_close(*(each[1][0]["state"] for each in saved.values()), rtol=0, atol=1e-5)
+    assert_same(resumed[True], resumed[False])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_hook_that_drops_weights_gives_the_stock_file(ranks, tmp_path, count):
+    on_ranks(ranks, count, _slim, tmp_path)
+
+
+class EditsOnLoad(Regression):
+    def __init__(self):
+        super().__init__()
+        self.strict_loading = False
+
+    def on_load_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["head.bias"]
+        checkpoint["state_dict"]["head.weight"].mul_(0.5)
+
+
+class WithMore(Regression):
+    def __init__(self):
+        super().__init__()
+        self.strict_loading = False
+        self.register_buffer("more", torch.ones(2))
+
+
+@pytest.mark.parametrize("kind", [EditsOnLoad, WithMore])
+def test_loading_follows_hooks_and_strict_loading(tmp_path, kind):
+    resumed = {}
+    for ours in (False, True):
+        fit(trainer := trainer_for(ours, tmp_path, max_epochs=1), Regression())
+        trainer.save_checkpoint(path := tmp_path / f"{ours}.ckpt")
+        resumed[ours] = fit(trainer_for(ours, tmp_path), kind(), path)
+    assert_same(resumed[True], resumed[False])
+
+
+def test_a_stock_checkpoints_loss_scale_is_resumed(tmp_path):
+    fit(trainer := trainer_for(False, tmp_path, max_epochs=1), Gentle())
+    trainer.save_checkpoint(path := tmp_path / "stock.ckpt")
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0).state_dict()
+    torch.save(torch.load(path) | {"MixedPrecision": scaler}, path)
+    model = fit(trainer_for(True, tmp_path, precision="16-true"), Gentle(), path)
+    assert engine_of(model, "").loss_scale_state() == {"value": 8.0, "good_steps": 4}
+
+
+class MakesTensors(Deferred):
+    def training_step(self, batch):
+        self.made = torch.ones(2).dtype
+        return super().training_step(batch)
+
+
+def test_true_precision_sets_the_default_dtype(tmp_path):
+    models = {}
+    for ours in (False, True):
+        trainer = trainer_for(ours, tmp_path, precision="bf16-true", max_steps=1)
+        with trainer.init_module():
+            assert torch.ones(2).dtype == torch.bfloat16
+        models[ours] = fit(trainer, MakesTensors(build=False))
+    assert models[True].made == models[False].made == torch.bfloat16
+
+
+def test_the_process_group_waits_as_long_as_the_config_says():
+    strategy = OverbrimStrategy(overbrim.Config(timeout=7200))
+    L.Trainer(strategy=strategy, accelerator="cpu", devices=2, logger=False)
+    with (
+        mock.patch.object(parallel_strategy, "_init_dist_connection") as connect,
+        mock.patch.object(parallel_strategy.rank_zero_only, "rank"),
+    ):
+        parallel_strategy.RankStrategy.setup_environment(strategy)
+    assert connect.call_args.kwargs == {"timeout": timedelta(hours=2), "device_id": None}
+
+
+class Failing(Regression):
+    failing_ranks = ()
+
+    def training_step(self, batch):
+        if self.global_step == 2 and self.global_rank in self.failing_ranks:
+            raise ZeroDivisionError
+        return super().training_step(batch)
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == 2 and self.global_rank not in self.failing_ranks:
+            torch.distributed.barrier()  # It stands for the step, and the test releases it.
+            self.trainer.checkpoint_callback.save_on_exception = False
+            raise ZeroDivisionError
+
+
+def _save_on_exception(folder, failing_ranks):
+    (model := Failing()).failing_ranks = failing_ranks
+    saver = ModelCheckpoint(folder, "{step}", save_on_exception=True)
+    with (
+        mock.patch.object(
+            lone_failure, "WAIT_SECONDS", 60 if len(failing_ranks) == place()[1] else 0
+        ),
+        pytest.raises(ZeroDivisionError),
+    ):
+        fit(trainer_for(True, folder, callbacks=[saver]), model)
+    if len(failing_ranks) < place()[1] and place()[0] in failing_ranks:
+        torch.distributed.barrier()
+    path = folder / "step=2.ckpt"
+    assert path.is_dir() == (len(failing_ranks) == place()[1])
+    trainer_for(True, folder).validate(loaded := Regression(), loader(), path, verbose=False)
+    assert_same(loaded, model, tolerance=0)
+
+
+@pytest.mark.parametrize(("count", "failing_ranks"), [(1, [0]), (2, [0, 1]), (2, [1])])
+def test_save_on_exception(ranks, tmp_path, count, failing_ranks):
+    on_ranks(ranks, count, _save_on_exception, tmp_path, failing_ranks)

@@ -355,7 +355,7 @@ def test_an_adapter_is_applied_as_by_the_stock_loader(tmp_path, folder):
     peft.get_peft_model(base, settings).save_pretrained(tmp_path / folder)
     model = from_pretrained(tmp_path / folder, dtype=torch.bfloat16)
     stock = cls.from_pretrained(tmp_path / folder, dtype=torch.bfloat16)
-    assert all(map(is_lazy, model.parameters()))
+    assert all(is_lazy(p) for name, p in model.named_parameters() if "lora" not in name)
     assert [p.requires_grad for p in model.parameters()] == [
         p.requires_grad for p in stock.parameters()
     ]

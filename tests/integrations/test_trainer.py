@@ -434,3 +434,54 @@ def test_a_just_in_time_checkpoint_resumes_as_the_stock_one(tmp_path, request):
         (resumed := trainer_for(ours, seeded(), home, **options)).train(str(home / "checkpoint-2"))
         ends[ours] = weights(first), weights(resumed)
     assert_same(ends[True], ends[False])
+
+
+class OwnLayout(hf.Trainer):
+    """Saves and loads its own way, on one rank, as the trainers of sentence-transformers do."""
+
+    def save_model(self, output_dir=None, _internal_call=False):
+        super().save_model(output_dir, _internal_call)
+        self.saves = getattr(self, "saves", 0) + 1
+
+    def _save(self, output_dir=None, state_dict=None):
+        if self.args.should_save:
+            self.model.save_pretrained(f"{output_dir}/inner")
+
+    def _load_from_checkpoint(self, folder):
+        self.model.load_state_dict(load_file(f"{folder}/inner/model.safetensors"))
+
+
+def _own_layout(folder, only_model):
+    class Ours(TrainerMixin, OwnLayout):
+        pass
+
+    ends = {}
+    for kind, own in ((OwnLayout, {}), (Ours, {"overbrim_config": CONFIG})):
+        home = folder / kind.__name__
+        for start in (None, str(home / "checkpoint-1")):
+            settings = arguments(home, max_steps=2, save_steps=1, save_only_model=only_model)
+            trainer = kind(seeded(num_hidden_layers=1), settings, train_dataset=records(20), **own)
+            trainer.train(start)
+            barrier()
+        assert trainer.saves == 1
+        ends[kind] = load_file(home / "checkpoint-2/inner/model.safetensors")
+    assert_same(ends[Ours], ends[OwnLayout])
+
+
+@pytest.mark.parametrize(("count", "only_model"), [(1, True), (2, False)])
+def test_a_subclass_saves_and_loads_its_own_way(ranks, tmp_path, count, only_model):
+    on_ranks(ranks, count, launched, _own_layout, tmp_path, only_model)
+
+
+def test_a_model_may_be_given_by_name_and_called_before_training(tmp_path):
+    (teacher := seeded()).save_pretrained(tmp_path / "base")
+    ours = trainer_for(True, str(tmp_path / "base"), tmp_path, max_steps=2)
+    assert all(map(overbrim.lazy.is_lazy, ours.model.parameters()))
+    ours._move_model_to_device(teacher, ours.args.device)
+    with torch.inference_mode():
+        tokens = torch.arange(4)[None]
+        assert torch.equal(ours.model(tokens).logits, teacher(tokens).logits)
+    assert overbrim.stats(teacher).host_bytes and not overbrim.stats(teacher).host_parameters
+    ours.train()
+    (stock := trainer_for(False, seeded(), tmp_path, max_steps=2)).train()
+    assert_same(weights(ours), weights(stock))

@@ -51,6 +51,11 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
 
         step = overbrim.load("run/latest", model, optimizer)["step"]
     """
+    return load_parts(path, model, optimizer, weights=True)
+
+
+def load_parts(path: PathLike, model: nn.Module, optimizer: Optimizers, *, weights: bool) -> Any:
+    """``load``. Without ``weights`` the model is left as it is, and may differ from the saved."""
     engine = engine_of(model, "load")
     deferred, exchange = DeferredError(f"load {path}"), engine.exchange_objects
     count, data, rng_hashes = 0, None, {}
@@ -65,7 +70,8 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
                 reader = Reader(folder)
                 cleanup.callback(reader.close)
                 reader.open()
-                operation, data = _LoadOperation(folder, named, reader), reader.manifest.data
+                operation = _LoadOperation(folder, named, reader, weights)
+                data = reader.manifest.data
                 rng_hashes = generators.fingerprints()
             deferred.require_same(exchange, checkpoint=data)
             with deferred.catch():
@@ -101,7 +107,7 @@ class _LoadOperation:
     the number of ranks is as it was, and else from rank 0's too.
     """
 
-    def __init__(self, folder: Path, named: NamedState, reader: Reader) -> None:
+    def __init__(self, folder: Path, named: NamedState, reader: Reader, weights: bool) -> None:
         self._named, self._reader, self._engine = named, reader, named.engine
         self._matcher, rank = Matcher(folder, named), self._engine.rank
         self._same_ranks = reader.manifest.ranks == self._engine.world_size
@@ -113,9 +119,12 @@ class _LoadOperation:
         for name, owner in named.parameters.items():
             if name in masters and isinstance(owner, Slot):
                 masters[name] = self._first["parameters"][name]
-        self._masters = masters
-        self._matcher.check_quantized(self._first.get("quantized", {}), masters)
-        self._matcher.check_model(masters, self.own["state"])
+        self._masters = masters if weights else {}
+        if weights:
+            self._matcher.check_quantized(self._first.get("quantized", {}), masters)
+            self._matcher.check_model(masters, self.own["state"])
+        else:
+            self.own = self.own | {"state": {}, "ignored": []}
         if named.optimizers:
             self._matcher.check_optimizers(self.own["optimizers"])
         self._generic = {
@@ -197,7 +206,7 @@ class _LoadOperation:
     def restore(self) -> None:
         engine, reader = self._engine, self._reader
         try:
-            for name, owner in self._named.saved.items():
+            for name, owner in self._named.saved.items() if self._masters else ():
                 stored = StoredTensor.decode(self._masters[name])
                 assert stored is not None
                 restoring.restore_master(owner, reader, stored)

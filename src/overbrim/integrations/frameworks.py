@@ -14,7 +14,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from overbrim.checkpoints import generators, load
+from overbrim.checkpoints import generators
+from overbrim.checkpoints.loading import load_parts
 from overbrim.config import Config
 from overbrim.distributed.launch import count_ranks
 from overbrim.engine.init.optimizer_swap import swap_optimizer
@@ -175,8 +176,14 @@ def _replace_optimizers(earlier: _Preparation | None, optimizers: Sequence[Optim
         swap_optimizer(optimizer_step, optimizer)
 
 
-def load_state(folder: os.PathLike[str], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+def load_state(
+    folder: os.PathLike[str],
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    *,
+    weights: bool = True,
+) -> None:
     """``overbrim.load``, but the random generators are left to the framework."""
     before = generators.capture()
-    load(folder, model, optimizers)
+    load_parts(folder, model, optimizers, weights=weights)
     generators.restore(before)

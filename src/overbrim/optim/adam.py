@@ -139,7 +139,7 @@ class FusedAdamUpdater:
             return SlotState()
         slot.chunk.shard.wait_for_update()
         pieces = {key: self._moments[slot.chunk].piece(slot, key) for key in MOMENTS}
-        step = torch.tensor(float(self._steps[slot]), device="cpu")
+        step = torch.tensor(self._steps[slot], dtype=torch.float32, device="cpu")
         return SlotState(pieces, {"step": step, **self._other_values.get(slot, {})})
 
     def load(self, slot: Slot, state: SlotState) -> None:

@@ -133,8 +133,11 @@ class Models:
     def _for_frozen(self, model: nn.Module) -> Config | None:
         if self._config is None:
             return None
-        activations: Any = self._config.activations if find_blocks(model) else "auto"
-        return dataclasses.replace(self._config, ignore=(), activations=activations)
+        # These describe the trained model, and would be refused for one of another kind.
+        config = dataclasses.replace(self._config, ignore=(), fp8=False)
+        if find_blocks(model):
+            return config
+        return dataclasses.replace(config, activations="auto", compile="auto", quantize=None)
 
     def _prepare(
         self, model: nn.Module, optimizers: list[Optimizer], config: Config | None

@@ -1,9 +1,13 @@
-"""A checkpoint is a folder: Lightning's own small file, and the state that this file names."""
+"""A checkpoint is a folder: Lightning's own small file, and the state that this file names.
+
+If a hook has edited the weights in it, it is the file that a stock strategy would write.
+"""
 
 from __future__ import annotations
 
 import secrets
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,9 +18,10 @@ from overbrim.checkpoints.arguments import as_folder
 from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.staging import sync
 from overbrim.engine.init.prepare import engine_of
-from overbrim.errors import CheckpointError
+from overbrim.errors import CheckpointError, RankFailure
+from overbrim.integrations import stock_files
 
-STATE_KEY = "overbrim_state"
+STATE_KEY, STOCK_SCALER = "overbrim_state", "MixedPrecision"
 _FILE, _STATE = "lightning.pt", "overbrim-state-"
 
 
@@ -24,7 +29,7 @@ def write(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
     """Collective. The small file goes last, so a killed save leaves the old checkpoint whole."""
     folder, model = as_folder(path, "save_checkpoint"), strategy.lightning_module
     engine = engine_of(model, "save_checkpoint")
-    optimizers = strategy.optimizers if "optimizer_states" in checkpoint else []
+    optimizers = strategy.optimizers if checkpoint.get("optimizer_states") else []
     token = secrets.token_hex(8)
     # A file or a link that is in the way stays there until its successor is complete.
     in_the_way = folder.is_file() or folder.is_symlink()
@@ -47,9 +52,44 @@ def write(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
         deferred.gather_or_raise(engine.exchange_objects)
 
 
+def write_stock(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
+    """Collective. Rank 0 holds the tensors that are left in it, and each rank optimizer state."""
+    file, model = as_folder(path, "save_checkpoint"), strategy.lightning_module
+    engine, checkpoint = engine_of(model, "save_checkpoint"), dict(checkpoint)
+    if checkpoint.get("optimizer_states"):
+        checkpoint["optimizer_states"] = [each.state_dict() for each in strategy.optimizers]
+        if (scale := stock_files.scaler_state(model)) is not None:
+            checkpoint[STOCK_SCALER] = scale
+    deferred = DeferredError(f"save to {file}")
+    with deferred.catch():
+        if strategy.is_global_zero:
+            with _replacing(file) as new:
+                strategy.checkpoint_io.save_checkpoint(checkpoint, new)
+                if (file / _FILE).is_file() and not file.is_symlink():
+                    shutil.rmtree(file)
+    with engine.at_rest("save_checkpoint", []):
+        deferred.gather_or_raise(engine.exchange_objects)
+
+
+def write_alone(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
+    """Save the weights while the other ranks wait, and still serve their shards."""
+    file, reason = as_folder(path, "save_checkpoint"), "Only this rank failed"
+    if file.exists():  # Training can resume from that one, and could not from this.
+        warnings.warn(f"{reason}, so {file} is left as it was.", stacklevel=2)
+        return
+    try:
+        with _replacing(file) as new:
+            weights = {k: v for k, v in checkpoint.items() if k != "optimizer_states"}
+            strategy.checkpoint_io.save_checkpoint(weights, new)
+    except RankFailure as error:  # It must not hide the exception that is on its way.
+        warnings.warn(f"{file} cannot be saved. {error}", stacklevel=2)
+    else:
+        warnings.warn(f"{reason}, so {file} has the weights and no optimizer state.", stacklevel=2)
+
+
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    new = path.with_suffix(".partial")
+    new = path.with_name(f".{path.name}-{secrets.token_hex(4)}.partial")
     yield new
     sync(new)
     new.replace(path)

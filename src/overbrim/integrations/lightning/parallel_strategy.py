@@ -16,6 +16,8 @@ from torch import Tensor
 
 class RankStrategy(ParallelStrategy):
     num_nodes = 1  # The Trainer sets it.
+    timeout = dist.constants.default_pg_timeout
+    failed_alone = False  # The other ranks will then join no collective.
 
     @property
     def root_device(self) -> torch.device:
@@ -46,21 +48,22 @@ class RankStrategy(ParallelStrategy):
         if self.is_distributed:
             reset_seed()
             self.set_world_ranks()
-            backend = "nccl" if self.root_device.type == "cuda" else "gloo"
-            _init_dist_connection(self.cluster_environment, backend)
+            gpu = self.root_device if self.root_device.type == "cuda" else None
+            options = {"timeout": self.timeout, "device_id": gpu}
+            _init_dist_connection(self.cluster_environment, "nccl" if gpu else "gloo", **options)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if isinstance(tensor, Tensor):
+        if isinstance(tensor, Tensor) and not self.failed_alone:
             return _sync_ddp_if_available(tensor, group, reduce_op=reduce_op)
         return tensor
 
     def barrier(self, name: str | None = None) -> None:
-        if dist.is_initialized():
+        if dist.is_initialized() and not self.failed_alone:
             where = self.root_device
             dist.barrier(device_ids=[where.index] if where.type == "cuda" else None)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         objects = [obj]
-        if dist.is_initialized():
+        if dist.is_initialized() and not self.failed_alone:
             dist.broadcast_object_list(objects, src)
         return objects[0]

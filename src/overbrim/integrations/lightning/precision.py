@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ _BACKWARD_ARGUMENTS = ("gradient", "retain_graph", "create_graph", "inputs")
 
 
 class EnginePrecision(Precision):
-    """Replaces a stock plugin, and keeps its autocast and its casts of batches."""
+    """Replaces a stock plugin, and keeps its autocast, default dtype and casts of batches."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -43,9 +43,10 @@ class EnginePrecision(Precision):
         return self._stock.convert_input(data)
 
     def forward_context(self) -> AbstractContextManager[Any]:
-        # The "true" plugins change the default dtype, which the engine's own tensors would take.
-        mixed = isinstance(self._stock, MixedPrecision)
-        return self._stock.forward_context() if mixed else nullcontext()
+        return self._stock.forward_context()
+
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        return self._stock.tensor_init_context()
 
     def backward(
         self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim import Optimizer
@@ -21,13 +23,15 @@ from overbrim.engine.init.inspection import check_config
 from overbrim.engine.init.prepare import engine_of, is_prepared
 from overbrim.engine.module_hooks import forward_without_call
 from overbrim.errors import Unsupported
+from overbrim.integrations import stock_files
 from overbrim.integrations.frameworks import (
     check_device_and_ranks,
     check_precision,
     load_state,
     prepare_once,
 )
-from overbrim.integrations.lightning import checkpoints
+from overbrim.integrations.lightning import checkpoints, lone_failure
+from overbrim.integrations.lightning.hook_edits import ShownWeights, saved_weights
 from overbrim.integrations.lightning.parallel_strategy import RankStrategy
 from overbrim.integrations.lightning.precision import EnginePrecision
 from overbrim.integrations.lightning.requeue import DeferredRequeue
@@ -67,6 +71,10 @@ class OverbrimStrategy(RankStrategy):
             check_config(config)
         self.config = config
         super().__init__()
+        if config is not None:  # It rules the program's own collectives too, so is never shortened.
+            self.timeout = max(self.timeout, timedelta(seconds=config._timeout_seconds()))
+        self._shown = self._shown_on_load = ShownWeights({})
+        self._all_failed: bool | None = None
         self._set_up = False
         self._pending_load: tuple[Mapping[str, Any], bool] | None = None
 
@@ -85,10 +93,12 @@ class OverbrimStrategy(RankStrategy):
 
     def setup_environment(self) -> None:
         self._refuse_options()
+        self.failed_alone, self._all_failed = False, None
         super().setup_environment()
         fix = "Set devices and num_nodes to match the launch."
         check_device_and_ranks(self.config, self.root_device, self.world_size, fix)
         self._set_up, self._pending_load = False, None
+        self._run_name = self.broadcast(secrets.token_hex(8))
 
     def _refuse_options(self) -> None:
         callbacks = self.lightning_module.trainer.callbacks
@@ -101,9 +111,11 @@ class OverbrimStrategy(RankStrategy):
         for name, reason in refused.items():
             raise Unsupported(f"OverbrimStrategy does not support {name}: {reason}. Remove it.")
 
-    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """``configure_model`` and ``Trainer.init_module`` build without allocating."""
-        return lazy_init()
+        with lazy_init(), self.precision_plugin.tensor_init_context():
+            yield
 
     def setup(self, trainer: Any) -> None:
         self.accelerator.setup(trainer)
@@ -186,10 +198,13 @@ class OverbrimStrategy(RankStrategy):
         for part in (*parts, self.checkpoint_io):
             part.teardown()
 
-    # --- Checkpoints. Weights and optimizer state bypass Lightning's dictionary. ---
+    # --- Checkpoints. Hooks see lazy weights, and no optimizer state. ---
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {}
+        engine_of(self.lightning_module, "save_checkpoint")
+        state = stock_files.deferred_state_dict(self.lightning_module, exact=True)
+        self._shown = ShownWeights(state)
+        return state
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
         return {}
@@ -199,24 +214,59 @@ class OverbrimStrategy(RankStrategy):
     ) -> None:
         if storage_options is not None:
             raise Unsupported("OverbrimStrategy does not support storage_options. Remove them.")
-        checkpoints.write(self, checkpoint, filepath)
+        shown, self._shown = self._shown, ShownWeights({})
+        added = shown.additions(checkpoint.get("state_dict"))
+        if self._has_failed_alone():
+            checkpoints.write_alone(self, checkpoint, filepath)
+        elif self.broadcast(added is None):
+            checkpoints.write_stock(self, checkpoint, filepath)
+        else:
+            checkpoints.write(self, checkpoint | {"state_dict": added or {}}, filepath)
+
+    def _has_failed_alone(self) -> bool:
+        status = self.lightning_module.trainer.state.status
+        if status == TrainerStatus.INTERRUPTED and self.world_size > 1 and self._all_failed is None:
+            self._all_failed = lone_failure.all_ranks_failed(self._run_name, self.world_size)
+            self.failed_alone = not self._all_failed
+        return self.failed_alone
 
     def load_checkpoint(self, checkpoint_path: Any, **options: Any) -> dict[str, Any]:
-        return checkpoints.read(self, checkpoint_path, **options)
+        checkpoint = checkpoints.read(self, checkpoint_path, **options)
+        if (state := checkpoint.get(checkpoints.STATE_KEY)) is not None:
+            self._shown_on_load = ShownWeights(weights := saved_weights(state))
+            checkpoint["state_dict"] = weights | checkpoint["state_dict"]
+        return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         model, state = self.lightning_module, checkpoint.get(checkpoints.STATE_KEY)
         if not self._set_up:
             self._pending_load = checkpoint, strict  # There are no shards to load into yet.
-        elif state is None:
-            model.load_state_dict(checkpoint["state_dict"], strict=strict)
+            return
+        weights = checkpoint["state_dict"]
+        if state is None:
+            model.load_state_dict(weights, strict=strict)
+            return
+        shown, self._shown_on_load = self._shown_on_load, ShownWeights({})
+        added = shown.additions(weights)
+        as_saved = added is not None and (strict or _names(model) == shown.keys())
+        resuming = model.trainer.state.fn == TrainerFn.FITTING
+        optimizers = self.optimizers if resuming and checkpoint.get("optimizer_states") else []
+        load_state(state, model, optimizers, weights=as_saved)
+        if as_saved:
+            model.load_state_dict(added, strict=False)
         else:
-            resuming = model.trainer.state.fn == TrainerFn.FITTING
-            with_optimizers = resuming and "optimizer_states" in checkpoint
-            load_state(state, model, self.optimizers if with_optimizers else [])
-            # Whatever the checkpoint hooks have put there.
-            model.load_state_dict(checkpoint["state_dict"], strict=False)
+            stock_files.load_weights(model, weights, state.parent, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if checkpoints.STATE_KEY not in checkpoint:
             super().load_optimizer_state_dict(checkpoint)
+            if scale := checkpoint.get(checkpoints.STOCK_SCALER):
+                stock_files.load_scaler_state(self.lightning_module, scale)
+
+
+def _names(model: torch.nn.Module) -> set[str]:
+    """Return the keys that a folder would have for this model: a tied weight has its first."""
+    state, params = model.state_dict(keep_vars=True), dict(model.named_parameters())
+    return {key for key, value in state.items() if not isinstance(value, torch.nn.Parameter)} | {
+        *params
+    }
