@@ -2,18 +2,17 @@
 
 python examples/accelerate_loop.py OUTPUT [EPOCHS]        (or: accelerate launch ...)
 
-Accelerate splits the data and counts micro-batches. Overbrim takes the model and the optimizer.
+Only the import is Overbrim's. Under `overbrim run`, that of Accelerate would do as well.
 """
 
 import sys
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import overbrim
+from overbrim.integrations.accelerate import Accelerator
 
 
 def build() -> tuple[nn.Module, torch.optim.Optimizer, DataLoader]:
@@ -27,10 +26,9 @@ def build() -> tuple[nn.Module, torch.optim.Optimizer, DataLoader]:
 def train_epoch(
     accelerator: Accelerator, model: nn.Module, optimizer: torch.optim.Optimizer, loader: DataLoader
 ) -> None:
-    """Nothing here knows of Overbrim."""
     for inputs, labels in loader:
         with accelerator.accumulate(model):
-            loss = nn.functional.cross_entropy(model(inputs).float(), labels)
+            loss = nn.functional.cross_entropy(model(inputs), labels)
             accelerator.backward(loss)
             if accelerator.sync_gradients:
                 accelerator.clip_grad_norm_(model.parameters(), 0.5)
@@ -39,23 +37,18 @@ def train_epoch(
 
 
 def main(output: str, epochs: str = "2") -> None:
-    # Choose the precision in the Config: Accelerate's fp16 scaler does not know of the shards.
-    accelerator = Accelerator(
-        gradient_accumulation_steps=2, mixed_precision="no", cpu=not torch.cuda.is_available()
-    )
-    model, optimizer, loader = build()
-    model, optimizer = overbrim.prepare(model, optimizer, overbrim.Config(precision="fp32"))
-    # Not accelerator.prepare(model), which would move it whole and wrap it in DDP.
-    stepping = accelerator.prepare_optimizer(optimizer, device_placement=False)
-    loader = accelerator.prepare(loader)
+    accelerator = Accelerator(gradient_accumulation_steps=2, cpu=not torch.cuda.is_available())
+    model, optimizer, loader = accelerator.prepare(*build())
 
-    checkpoint = Path(output, "checkpoint")
-    done = overbrim.load(checkpoint, model, optimizer)["epochs"] if checkpoint.exists() else 0
-    for epoch in range(done, int(epochs)):
-        train_epoch(accelerator, model, stepping, loader)
-        overbrim.save(checkpoint, model, optimizer, extra={"epochs": epoch + 1})
-        accelerator.print(f"finished epoch {epoch + 1}")
-    overbrim.export(output, model)
+    done = len(list(Path(output).glob("epoch-*")))
+    if done:
+        accelerator.load_state(f"{output}/epoch-{done}")
+    for epoch in range(done + 1, int(epochs) + 1):
+        train_epoch(accelerator, model, optimizer, loader)
+        accelerator.save_state(f"{output}/epoch-{epoch}")
+        accelerator.print(f"finished epoch {epoch}")
+    accelerator.save_model(model, output)
+    accelerator.wait_for_everyone()
 
 
 if __name__ == "__main__":

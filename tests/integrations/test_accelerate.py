@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import nullcontext
 
 import accelerate
 import pytest
@@ -16,6 +17,7 @@ import overbrim
 from overbrim.integrations.accelerate import Accelerator
 from overbrim.integrations.accelerate.models import is_managed
 from tests.integrations.test_trainer import assert_same, barrier, launched
+from tests.support.metered import on_cpu, small_gpu
 from tests.support.training import STREAMED, on_ranks, place
 
 CONFIG = overbrim.Config(**STREAMED, chunk_size=256, timeout=60)
@@ -265,3 +267,34 @@ def test_bad_input_is_explained(tmp_path):
     (accelerator := accelerator_for(True)).prepare(nn.Sequential(nn.Linear(6, 3)))
     with pytest.raises(overbrim.CheckpointError, match=r"of shape \[10"):
         accelerator.load_state(tmp_path)
+
+
+@on_cpu
+def test_a_teacher_shares_a_gpu_that_the_trained_model_would_fill():
+    def wide(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(*(nn.Linear(64, 64) for _ in range(16)))
+
+    def train(accelerator, counting):
+        teacher, model, optimizer = accelerator.prepare(wide(1), model := wide(0), adamw(model))
+        for _ in range(3):
+            with counting:
+                batch = torch.ones(32, 64)
+                accelerator.backward((model(batch) - teacher(batch).detach()).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        return state(accelerator, model)
+
+    expected, capacity = train(accelerator_for(False), nullcontext()), 4 * 16 * 64 * 65 * 4
+    config = overbrim.Config(device_memory=capacity, chunk_size="17KiB")
+    with small_gpu(capacity) as allocator:
+        assert_same(train(accelerator_for(True, overbrim_config=config), allocator), expected)
+    assert allocator.failures == 0
+
+
+def test_a_frozen_model_keeps_its_dtype_so_that_an_average_moves():
+    accelerator = accelerator_for(True, mixed_precision="bf16")
+    average, model, _ = accelerator.prepare(network(), model := network(), adamw(model))
+    model(DATA)
+    average[0].weight.data.mul_(0.9999)
+    assert torch.equal(average[0].weight.cpu(), network()[0].weight * 0.9999)

@@ -14,7 +14,6 @@ from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from torch import nn
 
-import overbrim
 from tests.integrations.test_trainer import launched
 from tests.support.training import on_ranks
 
@@ -64,9 +63,9 @@ def test_lightning_launches_its_own_ranks(tmp_path):
 def _accelerate(folder):
     AcceleratorState._reset_state(reset_partial_state=True)  # Other tests share this process.
     run("examples/accelerate_loop.py", folder, 1)
-    with mock.patch("overbrim.save", wraps=overbrim.save) as save:
+    with mock.patch.object(Accelerator, "print") as printed:
         example = run("examples/accelerate_loop.py", folder, 3)
-    assert [call.kwargs["extra"]["epochs"] for call in save.call_args_list] == [2, 3]
+    assert [call.args[0][-1] for call in printed.call_args_list] == ["2", "3"]
 
     accelerator = Accelerator(gradient_accumulation_steps=2, cpu=not torch.cuda.is_available())
     model, optimizer, loader = accelerator.prepare(*example["build"]())

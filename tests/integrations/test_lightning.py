@@ -103,7 +103,7 @@ def assert_same(ours, stock, tolerance=1e-5):
 
 
 def no_whole_copies():
-    return mock.patch("overbrim.engine.state_dict.whole_master", side_effect=AssertionError)
+    return mock.patch("overbrim.chunks.chunk.Slot.assemble", side_effect=AssertionError)
 
 
 def _fit_save_resume(folder):
@@ -402,12 +402,12 @@ class Failing(Regression):
     failing_ranks = ()
 
     def training_step(self, batch):
-        if self.global_step == 2 and self.global_rank in self.failing_ranks:
+        if self.global_step == 1 and self.global_rank in self.failing_ranks:
             raise ZeroDivisionError
         return super().training_step(batch)
 
     def on_train_batch_start(self, *_):
-        if self.global_step == 2 and self.global_rank not in self.failing_ranks:
+        if self.global_step == 1 and self.global_rank not in self.failing_ranks:
             torch.distributed.barrier()  # It stands for the step, and the test releases it.
             self.trainer.checkpoint_callback.save_on_exception = False
             raise ZeroDivisionError
@@ -425,7 +425,7 @@ def _save_on_exception(folder, failing_ranks):
         fit(trainer_for(True, folder, callbacks=[saver]), model)
     if len(failing_ranks) < place()[1] and place()[0] in failing_ranks:
         torch.distributed.barrier()
-    path = folder / "step=2.ckpt"
+    path = folder / "step=1.ckpt"
     assert path.is_dir() == (len(failing_ranks) == place()[1])
     trainer_for(True, folder).validate(loaded := Regression(), loader(), path, verbose=False)
     assert_same(loaded, model, tolerance=0)

@@ -9,6 +9,7 @@ from bitsandbytes import functional as bnb
 from safetensors.torch import load_file, save_file
 
 import overbrim
+from overbrim.integrations import stock_loaders
 from overbrim.integrations.transformers import Trainer
 from tests.support.models import VOCAB, tokens
 from tests.support.quantized import MATRICES, wide_llama, with_lora
@@ -168,3 +169,19 @@ def test_a_model_that_bitsandbytes_loaded_is_refused_with_the_change(tmp_path):
         prepare(model, adamw(model))
     with pytest.raises(overbrim.Unsupported, match=change):
         Trainer(model, hf.TrainingArguments(tmp_path))
+
+
+def test_the_stock_loader_under_run_keeps_the_codes_or_follows_the_flag(tmp_path, monkeypatch):
+    save_in_fp8(tmp_path / "fp8", wide_llama())
+    wide_llama().save_pretrained(tmp_path / "dense")
+    monkeypatch.setenv("OVERBRIM_RUN", '{"quantize": "nf4"}')
+    with stock_loaders.replacing(stock_loaders.for_transformers()):
+        model = hf.LlamaForCausalLM.from_pretrained(tmp_path / "fp8")
+        asked = hf.BitsAndBytesConfig(load_in_4bit=True)
+        dense = hf.LlamaForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=asked)
+    assert all(map(overbrim.lazy.is_lazy, dense.parameters()))
+    ours, _ = prepare(model)
+    expected, _ = prepare(overbrim.from_pretrained(tmp_path / "fp8"))
+    assert overbrim.stats(ours) == overbrim.stats(expected)
+    ids = tokens(torch.Generator().manual_seed(0))
+    assert torch.equal(ours(ids).logits, expected(ids).logits)

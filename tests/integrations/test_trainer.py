@@ -87,7 +87,7 @@ def barrier():
 
 def no_whole_copies():
     """Every whole state dict of a prepared model is built from these."""
-    return mock.patch("overbrim.engine.state_dict.whole_master", side_effect=AssertionError)
+    return mock.patch("overbrim.chunks.chunk.Slot.assemble", side_effect=AssertionError)
 
 
 def _train_save_resume(folder):

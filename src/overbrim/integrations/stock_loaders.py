@@ -8,19 +8,38 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from overbrim import lazy
+from overbrim.errors import Unsupported
 from overbrim.integrations import first_call, run_flags
 from overbrim.integrations.pretrained_files import open_weights
+from overbrim.integrations.pretrained_quantized import (
+    as_dense,
+    refuse_transposed,
+    take_quantization,
+)
 
 _SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _OWN_LOADING = ("gguf_file", "distributed_config", "tp_plan", "parallel_config", "use_flashpack")
+
+
+@dataclass
+class _Loading:
+    """One lazy call of Transformers' loader."""
+
+    quantization: Mapping[str, Any] | None = None
+    weights_read: bool = False
+
+
+_loading = ContextVar[_Loading | None]("loading", default=None)
 
 
 class Replacement(NamedTuple):
@@ -71,7 +90,8 @@ def _loads_its_own_way(options: dict[str, Any]) -> bool:
 
 
 def for_transformers() -> list[Replacement]:
-    base = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    modeling = sys.modules["transformers.modeling_utils"]
+    base, find_quantizer = modeling.PreTrainedModel, modeling.get_hf_quantizer
     stock = vars(base)["from_pretrained"].__func__
     load, finalize = base._load_pretrained_model, base._finalize_model_loading
     if getattr(stock, "is_lazy", False):
@@ -85,15 +105,29 @@ def for_transformers() -> list[Replacement]:
             return stock(cls, *args, **options)
         # With a map, the stock loader reserves room for the whole model, and adds hooks to it.
         device_map = options.pop("device_map", None)
-        return _finish(stock(cls, *args, **options), device_map)
+        token = _loading.set(_Loading())
+        try:
+            return _finish(stock(cls, *args, **options), device_map)
+        finally:
+            _loading.reset(token)
+
+    def take_quantizer(config: Any, *args: Any, **options: Any) -> Any:
+        if (loading := _loading.get()) is not None:
+            with suppress(Unsupported):  # Another kind is left to its own library.
+                loading.quantization = take_quantization(config.name_or_path, config)
+        return find_quantizer(config, *args, **options)
 
     def load_lazily(
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any
     ) -> Any:
-        plain = load_config.hf_quantizer is None and load_config.device_map is None
-        if state_dict is not None or not plain or load_config.device_mesh is not None:
+        # The stock loader comes here again for an adapter, which is small.
+        loading, plain = _loading.get(), load_config.hf_quantizer is None
+        if loading is None or loading.weights_read or state_dict is not None or not plain:
             return load(model, state_dict, checkpoint_files, load_config, **options)
         weights = {k: v for path in checkpoint_files for k, v in open_weights(str(path)).items()}
+        source, loading.weights_read = load_config.pretrained_model_name_or_path, True
+        refuse_transposed(source, model, loading.quantization)
+        weights = as_dense(source, weights, loading.quantization)
         with lazy.lazy_init():
             return load(model, weights, checkpoint_files, load_config, **options)
 
@@ -106,6 +140,7 @@ def for_transformers() -> list[Replacement]:
     vars(from_pretrained)["is_lazy"] = True
     return [
         Replacement(base, "from_pretrained", classmethod(from_pretrained)),
+        Replacement(modeling, "get_hf_quantizer", take_quantizer),
         Replacement(base, "_load_pretrained_model", staticmethod(load_lazily)),
         Replacement(base, "_finalize_model_loading", staticmethod(finalize_lazily)),
     ]

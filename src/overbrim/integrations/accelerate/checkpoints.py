@@ -18,7 +18,7 @@ from overbrim.checkpoints.exporting import write_tensors
 from overbrim.engine.init.prepare import engine_of
 from overbrim.engine.init.shared_budget import engines
 from overbrim.engine.optimizer import PreparedOptimizer
-from overbrim.errors import CheckpointError
+from overbrim.errors import CheckpointError, Unsupported
 from overbrim.integrations import stock_files
 from overbrim.integrations.accelerate.models import root_of
 from overbrim.integrations.frameworks import load_state
@@ -86,7 +86,7 @@ class Saving(_Operation):
         super().__init__(accelerator)
         self._safetensors = safetensors
         if accelerator.project_configuration.save_on_each_node and self._trained:
-            raise CheckpointError(
+            raise Unsupported(
                 "Overbrim does not support save_on_each_node: all ranks write one checkpoint. "
                 "Save to a file system that they share."
             )

@@ -142,7 +142,8 @@ class Models:
     def _prepare(
         self, model: nn.Module, optimizers: list[Optimizer], config: Config | None
     ) -> None:
-        prepare_once(model, optimizers, config, self._requested)
+        # A frozen model has no masters, so rounding it would stall a moving average kept in it.
+        prepare_once(model, optimizers, config, self._requested if optimizers else None)
         if (hooks := state_hooks_of(model)) is not None:
             hooks.original_dtypes = True
 

@@ -141,9 +141,14 @@ class OverbrimStrategy(RankStrategy):
         self.optimizers: list[Optimizer] = list(self.optimizers)
 
     def _prepare(self, optimizers: list[Optimizer]) -> None:
-        prepare_once(
-            self.lightning_module, optimizers, self.config, self.precision_plugin.requested
-        )
+        # It computes the lazy tensors within reach of the module, and so of its trainer.
+        checkpoint: Any = {} if self._pending_load is None else self._pending_load[0]
+        weights, checkpoint["state_dict"] = checkpoint.get("state_dict"), None
+        try:
+            requested = self.precision_plugin.requested
+            prepare_once(self.lightning_module, optimizers, self.config, requested)
+        finally:
+            checkpoint["state_dict"] = weights
 
     def _optimizers_for_later(self, trainer: Any) -> list[Optimizer]:
         """A model is prepared once, so ``validate`` leaves room for a ``fit`` that may follow."""
