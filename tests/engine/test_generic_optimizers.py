@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import overbrim
 from tests.support.optimizers import OPTIMIZERS, Averaging, Base
@@ -292,3 +293,26 @@ class ByPointer(Base):
 def test_edits_through_numpy_reach_the_masters():
     expected = train(*build(ByPointer), range(3))
     torch.testing.assert_close(train(*build(ByPointer, TIGHT), range(3)), expected, **CLOSE)
+
+
+def check_replicas(folder):
+    options = STREAMED | {"mesh": init_device_mesh(device().type, (2, 1))}
+    ours = build("Changing", options)
+    train(*ours, range(3))
+    overbrim.save(folder, *ours)
+    second_half("Changing", folder, 2, options)
+
+
+def test_replicas_save_their_state_once(ranks, tmp_path):
+    ranks(2).run(check_replicas, tmp_path)
+
+
+def test_the_forecast_counts_the_state_without_running_the_optimizer():
+    sizes = []
+    for name in ("Prodigy", "Lookahead"):
+        with overbrim.lazy_init():
+            model = nn.Linear(64, 64, bias=False)
+        optimizer = OPTIMIZERS[name](model.parameters())
+        config = overbrim.Config(state="host", precision="fp32", device_memory="1GiB")
+        sizes.append(overbrim.plan(model, optimizer, config).host_state_bytes)
+    assert sizes == [64 * 64 * 4 * (2 + arrays) for arrays in (4, 2)]

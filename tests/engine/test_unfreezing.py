@@ -8,6 +8,8 @@ from torch import nn, optim
 
 import overbrim
 from tests.engine.test_generic_optimizers import CLOSE, Net, backward, train
+from tests.engine.test_replanning import STATE_BYTES, WIDTH, network
+from tests.support.metered import on_cpu, small_gpu
 from tests.support.optimizers import OPTIMIZERS
 from tests.support.training import ALL_ON_DISK, PLANS, STREAMED, on_ranks, place, prepare
 from tests.support.training_cases import device
@@ -153,3 +155,26 @@ def test_a_gradient_from_before_the_group_was_added_counts():
         optimizer.add_param_group({"params": model.rare.parameters()})
         results.append(train(model, optimizer, [1]))
     torch.testing.assert_close(*results, **CLOSE)
+
+
+@on_cpu
+@pytest.mark.parametrize("kind", ["AdamW", "Prodigy"])
+def test_the_plan_is_fitted_again_to_the_activations_of_more_layers(kind):
+    capacity, results, host_bytes = int(0.7 * STATE_BYTES), [], []
+    batch = torch.randn(48, WIDTH)
+    for ours in (True, False):
+        model = network()
+        model[:10].requires_grad_(False)
+        optimizer = KINDS[kind](model.parameters())
+        with small_gpu(capacity if ours else 10 * capacity) as allocator:
+            if ours:
+                overbrim.prepare(model, optimizer, overbrim.Config(device_memory=capacity))
+            for step in range(4):
+                model.requires_grad_(True) if step == 2 else None
+                with allocator:
+                    model(batch).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+                host_bytes += [overbrim.stats(model).host_bytes] if ours else []
+        results.append(dict(model.state_dict()))
+    torch.testing.assert_close(*results, **CLOSE)
+    assert host_bytes[1] == 0 < host_bytes[3]

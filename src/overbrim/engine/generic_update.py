@@ -22,6 +22,7 @@ from overbrim.engine.engine import Engine
 from overbrim.engine.grads.sharded_grad import ShardedGrad
 from overbrim.errors import Unsupported
 from overbrim.memory import arrays
+from overbrim.optim.local_param import LocalParam
 from overbrim.optim.paging.attributes import Snapshot
 from overbrim.optim.paging.master_mode import MasterMode, Masters
 from overbrim.optim.paging.page import Backing
@@ -246,7 +247,7 @@ class GenericUpdate:
         store.pin()
 
     def names(self) -> dict[int, str]:
-        owners = (*self._engine.all_slots(), *self._engine.local_params())
+        owners: list[Slot | LocalParam] = [*self._engine.all_slots(), *self._engine.local_params()]
         return {id(owner.param): owner.name for owner in owners}
 
     def adopt(self, optimizer: Optimizer) -> None:

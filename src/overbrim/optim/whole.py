@@ -132,8 +132,8 @@ class WholeUpdater(StockUpdater):
                 )
         stored = self._stored(job)
         if uploaded is None:
-            for key, values in results.items():
-                arrays.write(*stored[key], values)
+            for name, values in results.items():
+                arrays.write(*stored[name], values)
             return None
         pairs = [(arrays.read(*stored[key]), values) for key, values in results.items()]
         done = self._device.download.run(partial(_copy_all, pairs), [self._device.record_event()])

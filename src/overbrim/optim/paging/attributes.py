@@ -212,7 +212,7 @@ class Restorer:
 
     def _dict_node(self, number: int, current: Any, pairs: Any, factory: Any, ordered: bool) -> Any:
         if not isinstance(current, dict):
-            plain = OrderedDict() if ordered else {}
+            plain: dict[Any, Any] = OrderedDict() if ordered else {}
             current = defaultdict(_FACTORIES[factory]) if factory in _FACTORIES else plain
         self._refill(self._claim(number, current), pairs)
         return current
