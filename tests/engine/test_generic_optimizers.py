@@ -316,3 +316,12 @@ def test_the_forecast_counts_the_state_without_running_the_optimizer():
         config = overbrim.Config(state="host", precision="fp32", device_memory="1GiB")
         sizes.append(overbrim.plan(model, optimizer, config).host_state_bytes)
     assert sizes == [64 * 64 * 4 * (2 + arrays) for arrays in (4, 2)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [TIGHT, PLANS["device-resident"]])
+def test_a_triton_kernel_gets_the_address_of_the_master(options):
+    from tests.support.triton_optimizer import TritonMomentum
+
+    expected = train(*build(TritonMomentum), range(3))
+    torch.testing.assert_close(train(*build(TritonMomentum, options), range(3)), expected, **CLOSE)

@@ -128,3 +128,22 @@ def test_replaced_step_is_refused():
     del optimizer.step
     prepare(model, optimizer)
     assert optimizer.state[model.weight] == {}
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_muon_gives_the_same_masters_wherever_its_state_lives(precision):
+    """On a GPU these arrays are large enough to be pinned, so their copies overlap the products."""
+    width, results = 1024 if torch.cuda.is_available() else 16, []
+    for state in ("device", "host"):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(5)))
+        options = {"state": state, "precision": precision, "compile": False}
+        _, optimizer = prepare(model, optim.Muon(model.parameters(), lr=0.02), **options)
+        optimizer.engine.set_loss_scale(8.0)
+        for _ in range(3):
+            optimizer.backward(model(torch.randn(8, width).to(device())).float().square().sum())
+            optimizer.step()
+            optimizer.zero_grad()
+        assert optimizer.engine.skipped_steps == 0
+        results.append((dict(model.state_dict()), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

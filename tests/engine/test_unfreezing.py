@@ -87,6 +87,9 @@ def test_two_optimizers_share_an_unfrozen_chunk():
             backward(model, step, [0])
             adamw.step(), sgd.step(), model.zero_grad()
         results.append(dict(model.state_dict()))
+        if options:
+            with pytest.raises(overbrim.Unsupported, match=r"last\.weight belongs to AdamW"):
+                sgd.add_param_group({"params": [model.last.weight]})
     torch.testing.assert_close(*results, **CLOSE)
 
 

@@ -138,6 +138,34 @@ class Noisy(Base):
         p -= lr * p.grad + 1e-3 * torch.randn(p.shape, generator=self.generator).to(p.device)
 
 
+class Halved(torch.Tensor):
+    """A tensor subclass around narrower values, as torchao's quantized moments are."""
+
+    def __new__(cls, values):
+        tensor = cls._make_wrapper_subclass(cls, values.shape, device=values.device)
+        tensor.values_in_half = values
+        return tensor
+
+    def __tensor_flatten__(self):
+        return ["values_in_half"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner, context, size, stride):
+        return cls(inner["values_in_half"])
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return op(*(x.values_in_half.float() if isinstance(x, cls) else x for x in args))
+
+
+class Compressed(Base):
+    def update(self, p, state, lr):
+        if not state:
+            state["count"] = Halved(torch.zeros_like(p, dtype=torch.float16))
+        state["count"].values_in_half += 1
+        p -= lr * p.grad / state["count"]
+
+
 class Centralized(torch.optim.AdamW):
     """A subclass that edits gradients, and then calls torch's step."""
 
@@ -174,6 +202,7 @@ OPTIMIZERS = {
     "AdamWScheduleFree": partial(AdamWScheduleFree, lr=0.02, eps=1e-4, weight_decay=0.1),
     "Adafactor": partial(Adafactor, beta1=0.5, eps=(1e-8, 1e-3)),
     "Centralized": partial(Centralized, lr=0.01, eps=1e-4),
+    "Compressed": Compressed,
     **{
         kind.__name__: kind
         for kind in (Preconditioned, GloballyScaled, Outside, Changing, Averaging, Noisy, Lookahead)

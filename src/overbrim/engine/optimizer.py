@@ -6,7 +6,7 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ContextDecorator, ExitStack, contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overbrim import lazy
+from overbrim.chunks.chunk import Slot
 from overbrim.engine import unfreezing
 from overbrim.engine.engine import Engine
 from overbrim.engine.generic_update import GenericUpdate, running_call
@@ -93,9 +94,23 @@ class PreparedOptimizer(Optimizer):
         if waiting or newcomers:
             if step.generic is not None and engine.world_size > 1:
                 check_one_kind(self, engine.locals, local=step.generic.local)
+            self._overbrim_check_unclaimed(waiting)
             unfreezing.check_grads(engine, unaveraged)
             unfreezing.give_state(step, waiting)
             unfreezing.take_newcomers(engine, newcomers)
+
+    def _overbrim_check_unclaimed(self, slots: Sequence[Slot]) -> None:
+        """Optimizers that share a chunk share its arrays, each for parameters of its own."""
+        listeners = (reference() for reference in self.engine.before_forward)
+        others: list[Any] = [getattr(listener, "__self__", self) for listener in listeners]
+        for other in (o for o in others if o is not self and o.optimizer_step.serves(o)):
+            held = set(map(id, params_of(other)))
+            for slot in slots:
+                if id(slot.param) in held or not other.optimizer_step.is_empty(slot.param):
+                    raise Unsupported(
+                        f"{slot.name} belongs to {type(other).__name__}, or has state there. Give "
+                        "each parameter to one optimizer, once."
+                    )
 
     def _overbrim_before_forward(self) -> None:
         if (call := running_call()) is not None:

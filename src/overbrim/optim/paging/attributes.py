@@ -78,6 +78,10 @@ class Snapshot:
         return [kind, number, *content]
 
     def _content(self, value: Any, param: Tensor | None) -> Node:
+        if hasattr(value, "__tensor_flatten__") and self._is_own(type(value)):
+            names, context = value.__tensor_flatten__()  # Such as quantized moments.
+            inner = self._node(({name: getattr(value, name) for name in names}, context), param)
+            return ["subclass", self._name_of(type(value)), inner, value.shape, value.stride()]
         if isinstance(value, Tensor):
             self.tensors.append((value, param))
         if isinstance(value, PagedTensor):
@@ -228,6 +232,9 @@ class Restorer:
         current = current if type(current) is kind else kind.__new__(kind)
         self._refill(vars(self._claim(number, current)), pairs)
         return current
+
+    def _subclass_node(self, number: int, current: Any, name: Any, inner: Any, *layout: Any) -> Any:
+        return self._classes[name].__tensor_unflatten__(*self.restore(inner), *layout)
 
     def _enum_node(self, number: int, current: Any, name: Any, member: str) -> Any:
         return self._classes[name][member]
