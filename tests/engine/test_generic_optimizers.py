@@ -325,3 +325,40 @@ def test_a_triton_kernel_gets_the_address_of_the_master(options):
 
     expected = train(*build(TritonMomentum), range(3))
     torch.testing.assert_close(train(*build(TritonMomentum, options), range(3)), expected, **CLOSE)
+
+
+class TwoPasses(Base):
+    """It takes a second gradient at a nearby point, and never has its ``step`` called."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.inner = torch.optim.AdamW(self.params(), lr=0.01, eps=1e-4, foreach=True)
+
+    @torch.no_grad()
+    def climb(self):
+        for p in self.params():
+            self.state[p]["start"] = p.data.clone()
+            p += 0.5 * p.grad
+        self.zero_grad()
+
+    def descend(self):
+        for p in self.params():
+            p.data = self.state[p]["start"]
+        self.inner.step()
+        self.zero_grad()
+
+
+def check_two_passes():
+    results = []
+    for options, players in [(TIGHT, [place()[0]]), (None, range(place()[1]))]:
+        model, optimizer = build(TwoPasses, options)
+        for move in (optimizer.climb, optimizer.descend) * 2:
+            backward(model, 1, players)
+            move()
+        results.append(dict(model.state_dict()))
+    torch.testing.assert_close(*results, **CLOSE)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_other_methods_use_gradients_and_step_an_inner_optimizer(ranks, count):
+    on_ranks(ranks, count, check_two_passes)

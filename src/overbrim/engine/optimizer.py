@@ -275,7 +275,7 @@ def _on_masters(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def call(self: _GenericOptimizer, *args: Any, **kwargs: Any) -> Any:
-        with self._overbrim_update.method(f"optimizer.{name}"):
+        with self._overbrim_update.method(f"optimizer.{name}"), one_tensor_at_a_time(self):
             result = method(self, *args, **kwargs)
         from_generator = isinstance(result, ContextDecorator) and hasattr(result, "gen")
         return managed(self._overbrim_update, result) if from_generator else result

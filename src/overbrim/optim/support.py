@@ -110,15 +110,24 @@ def check_one_kind(optimizer: Optimizer, ignored: Container[int], *, local: bool
         )
 
 
+def _foreach_is_a_kernel(optimizer: Optimizer) -> bool:
+    owners = {kind.__module__ for kind in type(optimizer).__mro__} - {Optimizer.__module__}
+    return any(name.startswith(("torch.optim.", "schedulefree.")) for name in owners)
+
+
 @contextmanager
 def one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
     """Turn ``foreach`` off where it is known to choose only a kernel.
 
     It would pass over the whole model for each operator, and keep a temporary as large.
     """
-    owners = {kind.__module__ for kind in type(optimizer).__mro__} - {Optimizer.__module__}
-    known = any(name.startswith(("torch.optim.", "schedulefree.")) for name in owners)
-    groups = [g for g in optimizer.param_groups if known and g.get("foreach", False) is not False]
+    inner = (each for each in vars(optimizer).values() if isinstance(each, Optimizer))
+    groups = [
+        group
+        for each in filter(_foreach_is_a_kernel, (optimizer, *inner))
+        for group in each.param_groups
+        if group.get("foreach", False) is not False
+    ]
     settings = [group["foreach"] for group in groups]
     try:
         for group in groups:
