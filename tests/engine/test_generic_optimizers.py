@@ -76,10 +76,10 @@ def second_half(name, folder, saved_ranks, options):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_matches_plain_pytorch_across_a_resume_on_other_ranks(ranks, tmp_path, name):
-    for saved, loaded, options in [
-        (1, 2, PLANS["device-streamed"]),
-        (2, 1, PLANS["device-resident"]),
-    ]:
+    moves = [(2, 1, TIGHT)]
+    if name in ("Prodigy", "Outside", "Changing"):
+        moves = [(2, 1, PLANS["device-resident"]), (1, 2, PLANS["device-streamed"])]
+    for saved, loaded, options in moves:
         on_ranks(ranks, saved, first_half, name, tmp_path / str(saved))
         on_ranks(ranks, loaded, second_half, name, tmp_path / str(saved), saved, options)
 

@@ -47,7 +47,7 @@ def substituted(trainer: Any) -> Iterator[None]:
     elif name.endswith(_LAYERWISE):
         # The stock run has cleared every gradient by the time it clips.
         args.optim, args.max_grad_norm = OptimizerNames(name.removesuffix(_LAYERWISE)), 0.0
-        note = f"{args.optim.value!r} without clipping, which makes the same updates after backward"
+        note = f"{args.optim.value!r} after backward, and without clipping"
     try:
         if args.optim is not given:
             warnings.warn(f"optim={name!r} runs as {note}.", stacklevel=4)
