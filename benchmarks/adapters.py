@@ -55,7 +55,8 @@ def build(name, kind):
 
 @torch.no_grad()
 def loss_on(model, rows):
-    losses = [model.eval()(input_ids=ids, labels=ids).loss for ids in rows.split(4)]
+    """Not in eval mode, where bitsandbytes repacks a CPU's weights for inference, for good."""
+    losses = [model.train()(input_ids=ids, labels=ids).loss for ids in rows.split(4)]
     return torch.stack(losses).mean().item()
 
 
@@ -81,7 +82,6 @@ def main():
     for kind in options.formats:
         model, optimizer = build(options.model, kind)
         print(f"{kind}: {loss_on(model, held_out):.4f} before", flush=True)
-        model.train()
         for ids in training[: options.steps, None]:
             model(input_ids=ids, labels=ids).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -9,7 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from overbrim.kernels import gpu
+from overbrim.kernels import gpu, gpu_dequantize
+from overbrim.kernels.quantized import BLOCK_NUMEL, Codec
 from tests.kernels import coded
 
 POINTERS = {
@@ -53,8 +54,18 @@ def compile_for_hopper(dtype, lead, is_coded):
     assert built[0].asm["cubin"] and "fma." not in built[0].asm["ptx"]
 
 
+def interpret_dequantize(codec):
+    records = codec.quantize(torch.randn(70 * BLOCK_NUMEL))
+    into = torch.full((71 * BLOCK_NUMEL,), 7.0)
+    gpu_dequantize.dequantize(records, codec.levels(into.device), into[:-BLOCK_NUMEL], BLOCK_NUMEL)
+    assert torch.equal(into[:-BLOCK_NUMEL], codec.values(records, torch.float32))
+    assert (into[-BLOCK_NUMEL:] == 7).all()
+
+
 if __name__ == "__main__":
     check = interpret if os.environ["TRITON_INTERPRET"] == "1" else compile_for_hopper
+    for kind in ("nf4", "int8", "fp8") if check is interpret else ():
+        interpret_dequantize(Codec(kind))
     layouts = [(0, False), (0, True), (1, True), (100, True)]
     cases = list(itertools.product((torch.float32, torch.bfloat16), layouts))
     for dtype, layout in cases:
