@@ -8,6 +8,7 @@ from overbrim.activations.loss import slice_losses
 from overbrim.engine.init.fusing import fuse_losses
 from overbrim.planner.activation_profile import Block, Mode, peak_bytes
 from overbrim.profiling.estimate import ActivationEstimator
+from tests.support.quantized import wide_llama, with_lora
 
 
 @pytest.mark.parametrize("activations", ["recompute", "keep"])
@@ -50,3 +51,9 @@ def test_each_block_saves_twice_its_widths_and_holds_its_input():
     assert profile.blocks == (Block(10 * 2 * 64 * 4, 10 * 8 * 4, 0),) * 3
     assert profile.floor_bytes == 10 * 5 * 64 * 4
     assert profile.base_bytes == profile.floor_bytes + 3 * 10 * 8 * 4
+
+
+def test_adapters_widen_no_block():
+    model, tokens = wide_llama(), torch.zeros(2, 5, dtype=torch.long)
+    before = ActivationEstimator(model, 2).profile([tokens])
+    assert ActivationEstimator(with_lora(model), 2).profile([tokens]) == before

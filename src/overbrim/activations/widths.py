@@ -12,10 +12,23 @@ SAVED = 2
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
-def matrices(modules: Iterable[nn.Module]) -> Iterator[torch.Size]:
-    """Experts are stacked along a third dimension, and a token meets few of them."""
+def adapter_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """Yield what peft has added to these modules."""
     for module in modules:
-        if not isinstance(module, _TABLES):
+        for name in getattr(type(module), "adapter_layer_names", ()):
+            if isinstance(holder := getattr(module, name, None), nn.Module):
+                yield from holder.modules()
+
+
+def matrices(modules: Iterable[nn.Module]) -> Iterator[torch.Size]:
+    """Experts are stacked along a third dimension, and a token meets few of them.
+
+    Adapters are left out: they share their layer's input, and add to its output.
+    """
+    modules = list(modules)
+    adapters = set(adapter_modules(modules))
+    for module in modules:
+        if not isinstance(module, _TABLES) and module not in adapters:
             yield from (p.shape[-2:] for p in module.parameters(False) if p.dim() in (2, 3))
 
 

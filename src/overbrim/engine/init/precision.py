@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from overbrim.activations.widths import adapter_modules
 from overbrim.errors import Unsupported
 from overbrim.platform.torch_private import internals
 
@@ -62,10 +63,4 @@ def _left_in_fp32(model: nn.Module) -> list[nn.Parameter]:
 
 def adapter_ids(model: nn.Module) -> set[int]:
     """peft widens adapters so that small updates survive, which the masters see to here."""
-    return {
-        id(param)
-        for module in model.modules()
-        for name in getattr(type(module), "adapter_layer_names", ())
-        if isinstance(holder := getattr(module, name, None), nn.Module)
-        for param in holder.parameters()
-    }
+    return {id(p) for each in adapter_modules(model.modules()) for p in each.parameters(False)}
