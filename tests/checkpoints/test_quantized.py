@@ -104,6 +104,7 @@ def test_exports_load_in_stock_peft_and_transformers(ranks, tmp_path, count, nam
         torch.testing.assert_close(logits_of(model.to(device())), wanted, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}])
 def test_merging_follows_peft_and_leaves_the_model_as_it_was(tmp_path, options):
     model = with_lora(wide_llama(), **options)

@@ -2,6 +2,8 @@
 
 import io
 import re
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from torch import nn
 
 import overbrim
 from overbrim import lazy
+from overbrim.engine.params.edit_tracker import EditTracker
+from tests.fusion.small_sizes import counting_graphs
 from tests.support.metered import on_cpu, small_gpu
 from tests.support.models import tokens
 from tests.support.quantized import KINDS, MATRICES, cases, rounded, wide_llama, with_lora
@@ -47,6 +51,7 @@ def loss_of(model):
     return model(input_ids=ids, labels=ids).loss
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("plan", PLANS)
 def test_every_plan(ranks, count, plan):
@@ -90,6 +95,22 @@ def test_blocks_that_the_user_compiles():
     assert_same(train(compiled, SHORT, STREAMED | {"quantize": "nf4"}), train(plain, SHORT))
 
 
+@pytest.mark.any_device
+@pytest.mark.parametrize("options", [{}, STREAMED | {"activations": "offload"}])
+def test_compiled_blocks(options):
+    """No weight is fingerprinted either: that would make each eviction wait for the GPU."""
+    ours, plain = cases("wide", "nf4")
+    with (
+        counting_graphs() as graphs,
+        mock.patch.object(EditTracker, "expose", autospec=True) as expose,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("error", ".*cannot be compiled")
+        run = train(ours, SHORT, options | {"quantize": "nf4", "compile": True})
+    assert_same(run, train(plain, SHORT))
+    assert graphs and not any(call.args[1].quantized for call in expose.call_args_list)
+
+
 @on_cpu
 def test_records_move_when_the_plan_changes():
     ours, plain = cases("wide", "nf4")
@@ -107,6 +128,7 @@ def test_bytes_for_each_weight(kind, most_bytes):
     assert 0.5 * numel < overbrim.stats(model).host_bytes - dense_bytes < most_bytes * numel
 
 
+@pytest.mark.any_device
 def test_half_precision_rounds_the_same_values_and_leaves_fp32_modules():
     torch.manual_seed(0)
     model = wide_llama().bfloat16()
@@ -136,6 +158,7 @@ EDITS = {
 }
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("weights", ["resident", "streamed"])
 def test_an_edit_raises_and_changes_nothing(edit, weights):
@@ -169,6 +192,7 @@ def state_dict_round_trip(options):
         model.load_state_dict({UP: loaded[UP] * 2}, strict=False)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(("count", "options"), [(1, {}), (1, ALL_ON_DISK), (2, STREAMED)])
 def test_state_dict(ranks, count, options):
     on_ranks(ranks, count, state_dict_round_trip, options)

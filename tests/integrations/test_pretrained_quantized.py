@@ -89,6 +89,7 @@ def test_bitsandbytes_files_are_not_rounded_again(tmp_path, name):
     assert_holds(overbrim.from_pretrained(tmp_path), values, 1.1 if name == "int8" else 0.6)
 
 
+@pytest.mark.any_device
 def test_fp8_experts_are_joined_without_rounding(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 3}

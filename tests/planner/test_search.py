@@ -74,3 +74,13 @@ def test_a_refusal_gives_need_and_budget_for_each_tier():
         assert change in str(refusal.value)
     assert "device_memory" not in str(refusal.value)
     assert "weights=" not in str(refusal.value)
+
+
+def test_the_window_holds_the_next_compiled_block_if_there_is_room():
+    sizes = {"together_bytes": 70 * MIB, "block_bytes": 70 * MIB}
+    request = replace(TEN, **sizes, state="host", weights="streamed")
+    assert make_plan(request).window_bytes == 140 * MIB
+    tight = replace(request, device_bytes=180 * MIB)
+    plan = make_plan(tight)
+    assert plan.window_bytes == 120 * MIB
+    assert plan.device_bytes == bytes_by_tier(tight, plan)[0] == 180 * MIB

@@ -33,6 +33,7 @@ class Request:
     chunks: Sequence[ChunkCost]
     # The most weight bytes that one module and its ancestors need at the same time.
     together_bytes: int
+    block_bytes: int = 0  # the most that a compiled block needs, all of it before it starts
     device_bytes: int
     host_bytes: int
     disk_bytes: int | None = None  # None without a disk_dir

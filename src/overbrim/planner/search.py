@@ -65,11 +65,14 @@ def with_overlap(request: Request, plan: Plan, limit: int) -> Plan:
     wanted = _CHUNKS_IN_FLIGHT * median_high(chunk.window_bytes for chunk in request.chunks)
     buffers = bool(plan.window_bytes) + bool(plan.transit_bytes)
     extra = min(wanted, (limit - plan.device_bytes) // max(buffers, 1))
+    window, used = plan.window_bytes + extra, plan.device_bytes + extra * buffers
+    # The whole of the next compiled block must arrive while this one runs.
+    more = max(0, min(2 * request.block_bytes - window, limit - used)) if plan.window_bytes else 0
     return replace(
         plan,
-        window_bytes=plan.window_bytes and plan.window_bytes + extra,
+        window_bytes=plan.window_bytes and window + more,
         transit_bytes=plan.transit_bytes and plan.transit_bytes + extra,
-        device_bytes=plan.device_bytes + extra * buffers,
+        device_bytes=used + more,
     )
 
 

@@ -7,7 +7,7 @@ import gc
 import socket
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -163,8 +163,10 @@ def make_request(
             for each in pack(items, chunk_bytes, shards)
         ]
         costs = _costs(infos, packs, optimizers, config.moments, shards)
-        together_bytes = _together_bytes(model, infos, packs, costs, compiled)
-        return packs, {"chunks": costs, "together_bytes": together_bytes}
+        chunk_of = {id(infos[i].param): at for at, each in enumerate(packs) for i in each.items}
+        needs = [_together_bytes(each, chunk_of, costs, whole) for each in (model, *compiled)]
+        block_bytes = max(needs[1:], default=0)
+        return packs, {"chunks": costs, "together_bytes": needs[0], "block_bytes": block_bytes}
 
     # Only a block that is large enough to be compiled needs all its weights at once.
     compiled = [
@@ -173,6 +175,7 @@ def make_request(
         if config.compile is True
         or (config.compile and on_gpu and sum(p.numel() for p in block.parameters()) >= LEAST_NUMEL)
     ]
+    whole = set(compiled)
     packs, sizes = packed(infos, config)
     others = other_settings(model, infos, optimizers, config)
     return packs, Request(
@@ -327,15 +330,8 @@ def _costs(
 
 
 def _together_bytes(
-    model: nn.Module,
-    infos: Sequence[ParamInfo],
-    packs: Sequence[Pack],
-    costs: Sequence[ChunkCost],
-    compiled: Sequence[nn.Module],
+    model: nn.Module, chunk_of: Mapping[int, int], costs: Sequence[ChunkCost], whole: set[nn.Module]
 ) -> int:
-    whole = set(compiled)
-    chunk_of = {id(infos[i].param): at for at, each in enumerate(packs) for i in each.items}
-
     def most(module: nn.Module, held: frozenset[int]) -> int:
         held |= {chunk_of[id(p)] for p in module.parameters(module in whole) if id(p) in chunk_of}
         below = (most(child, held) for child in module.children())
