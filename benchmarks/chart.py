@@ -10,7 +10,12 @@ from pathlib import Path
 
 COLOURS = {"overbrim": "#3b6fb6", "overbrim-fp8": "#7fa6dc", "fused-ceiling": "#888"}
 COLOURS |= {"fsdp2": "#e08a1e", "fsdp2-liger": "#b5651d"}
-BASELINES = {"ceiling": "the ceiling", "pytorch": "plain PyTorch", "one-sequence": "one sequence"}
+BASELINES = {
+    "ceiling": "the ceiling",
+    "pytorch": "plain PyTorch",
+    "bitsandbytes": "bitsandbytes",
+    "one-sequence": "one sequence",
+}
 WIDTH, LEFT, LONGEST, ROW, GAP, TOP = 800, 250, 380, 20, 12, 40
 
 

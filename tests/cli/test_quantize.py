@@ -1,6 +1,7 @@
 """``--quantize`` in ``finetune`` and ``plan``."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -9,6 +10,8 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from overbrim.cli.bench.measure import measure
+from overbrim.cli.bench.workloads import WORKLOADS, Shape
 from tests.cli.test_plan import BATCH, figures, write_model
 from tests.integrations.test_pretrained_quantized import save_in_fp8
 from tests.support.quantized import round_matrices, wide_llama
@@ -83,3 +86,14 @@ def test_plan_proposes_quantizing(command, no_gpu):
     job += "--device-memory", "400MiB", "--host-memory", "300MiB"
     command("plan", *job).assert_refused("set quantize='nf4', which is lossy")
     assert figures(command, *job, "--quantize", "nf4")["peak_device_bytes"] < 400 << 20
+
+
+@pytest.mark.any_device
+def test_the_bench_trains_the_same_model_as_bitsandbytes():
+    tiny = replace(WORKLOADS["tiny"], shape=Shape(64, 128, 2, 2, 1, 64), qlora_rank=4, seq_len=16)
+    theirs, ours = {}, {}
+    measure("bitsandbytes", tiny, 1, 1, theirs.update)
+    measure("overbrim", tiny, 1, 1, ours.update)
+    tolerance = 1e-2 if torch.cuda.is_available() else 1e-5
+    assert ours["losses"] == pytest.approx(theirs["losses"], rel=tolerance)
+    assert ours["losses"][1] < ours["losses"][0]

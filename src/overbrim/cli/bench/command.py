@@ -18,8 +18,8 @@ from overbrim.cli.bench import report
 from overbrim.cli.bench.child import PREDICTION, Child
 from overbrim.cli.bench.machine import describe_host
 from overbrim.cli.bench.workloads import WORKLOADS, Workload, find_workload
-from overbrim.cli.extras import require_transformers
-from overbrim.errors import Unsupported
+from overbrim.cli.extras import require, require_transformers
+from overbrim.errors import InvalidInput, Unsupported
 
 # The first step allocates, and the first update, which opens the second step, compiles.
 _WARMUP_STEPS = 2
@@ -49,6 +49,11 @@ def bench(
     require_transformers("bench")
     if Peer.FSDP2_LIGER in (peer or ()) and find_spec("liger_kernel") is None:
         raise Unsupported("--peer fsdp2-liger needs Liger's kernels: pip install liger-kernel")
+    for name in (name for name, workload in chosen.items() if workload.qlora_rank):
+        require("peft", name, "bench")
+        require("bitsandbytes", name, "bench")
+        if peer:
+            raise InvalidInput(f"No peer trains adapters. Run {name} without --peer.")
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise Unsupported("`overbrim bench` measures one device. Run it without torchrun.")
     console = terminal.console()

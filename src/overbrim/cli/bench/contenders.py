@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import overbrim
 from overbrim.activations.loss import slice_losses
+from overbrim.cli.bench import qlora
 from overbrim.cli.bench.workloads import Workload
 from overbrim.engine.init.fusing import fuse_losses
 from overbrim.fusion import varlen
@@ -37,7 +38,11 @@ def cap_bytes(workload: Workload, device: torch.device) -> int | None:
 
 def config_for(workload: Workload, device: torch.device, **choices: Any) -> overbrim.Config:
     return overbrim.Config(
-        device_memory=cap_bytes(workload, device), moments=workload.moments, **choices
+        device_memory=cap_bytes(workload, device),
+        host_memory=workload.host_cap_bytes,
+        moments=workload.moments,
+        quantize="nf4" if workload.qlora_rank else None,
+        **choices,
     )
 
 
@@ -69,6 +74,13 @@ def stock_llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
     )
     model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
     return model.train()
+
+
+def trained_model(workload: Workload, device: torch.device) -> nn.Module:
+    """Return the model that Overbrim is given."""
+    if workload.qlora_rank is None:
+        return stock_llama(workload, torch.float32)
+    return qlora.with_adapters(stock_llama(workload, _working_dtype(device)), workload.qlora_rank)
 
 
 def _llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
@@ -109,12 +121,24 @@ def _pytorch(workload: Workload, device: torch.device) -> Contender:
 
 def _overbrim(workload: Workload, device: torch.device, **choices: Any) -> Contender:
     with overbrim.lazy_init(), device:
-        model = stock_llama(workload, torch.float32)
+        model = trained_model(workload, device)
     if workload.record_len:
         varlen.use_where_possible(model)
     optimizers = optimizers_for(workload, model)
     overbrim.prepare(model, optimizers, config_for(workload, device, **choices))
     return Contender(model, optimizers[0], muon=optimizers[1] if workload.muon else None)
+
+
+def _bitsandbytes(workload: Workload, device: torch.device) -> Contender:
+    assert workload.qlora_rank is not None
+    with overbrim.lazy_init(), device:
+        base = _llama(workload, _working_dtype(device))
+    qlora.load_in_four_bits(base, device)
+    with device:
+        model = qlora.with_adapters(base, workload.qlora_rank)
+    adapters = [param for param in model.parameters() if param.requires_grad]
+    optimizer = torch.optim.AdamW(adapters, lr=workload.lr, fused=True)
+    return Contender(model, optimizer, autocast=device.type == "cuda")
 
 
 def _one_sequence(workload: Workload, device: torch.device) -> Contender:
@@ -149,6 +173,7 @@ def _fsdp2(workload: Workload, device: torch.device, *, liger: bool = False) -> 
 BUILDERS: dict[str, Callable[[Workload, torch.device], Contender]] = {
     "ceiling": _ceiling,
     "pytorch": _pytorch,
+    "bitsandbytes": _bitsandbytes,
     "overbrim": _overbrim,
     "one-sequence": _one_sequence,
     "fused-ceiling": _fused_ceiling,

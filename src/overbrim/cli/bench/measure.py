@@ -33,7 +33,8 @@ def measure(name: str, workload: Workload, warmup: int, laps: int, tell: Tell) -
             tell({"matrix_flops_per_second": measure_rates(device).half_flops_per_second})
             started = time.perf_counter()
     # The ceiling is a bound on speed, not a way to train, and its gradients may not fit the cap.
-    cap = None if name.endswith("ceiling") else cap_bytes(workload, device)
+    # bitsandbytes needs the whole card.
+    cap = None if name.endswith(("ceiling", "bitsandbytes")) else cap_bytes(workload, device)
     if cap is not None and device.type == "cuda":
         total_bytes = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total_bytes), device)

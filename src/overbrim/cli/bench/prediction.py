@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 import overbrim
-from overbrim.cli.bench.contenders import config_for, optimizers_for, stock_llama
+from overbrim.cli.bench.contenders import config_for, optimizers_for, trained_model
 from overbrim.cli.bench.workloads import Workload
 from overbrim.forecast.machine import measure_rates
 
 
 def predict(workload: Workload) -> dict[str, Any]:
     with torch.device("meta"):
-        model = stock_llama(workload, torch.float32)
+        model = trained_model(workload, torch.device("cuda"))
     length = workload.record_len or workload.seq_len  # Packed records cost what rows of them do.
     tokens = torch.zeros(workload.batch_size * workload.seq_len // length, length, dtype=torch.long)
     found = overbrim.plan(

@@ -30,7 +30,9 @@ def conclude(name: str, workload: Workload, results: dict[str, Result]) -> None:
         result["share_of_baseline"] = baseline_seconds / seconds
     if rate := result.get("matrix_flops_per_second"):
         result["share_of_matrix_speed"] = workload.flops_per_step / seconds / rate
-    if "stats" in result:
+    if "stats" in result and workload.host_cap_bytes:
+        result["host_allowance_bytes"] = workload.host_cap_bytes + (4 << 30)
+    elif "stats" in result:
         itemsize = 8 if workload.moments == "int8" else 14
         result["host_allowance_bytes"] = itemsize * result["stats"]["host_parameters"] + (4 << 30)
     losses = result["losses"]

@@ -21,7 +21,7 @@ class Shape:
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     shape: Shape
-    baseline: Literal["ceiling", "pytorch", "one-sequence"] | None = "ceiling"
+    baseline: Literal["ceiling", "pytorch", "one-sequence", "bitsandbytes"] | None = "ceiling"
     moments: Literal["fp32", "int8"] = "fp32"
     muon: bool = False  # Overbrim steps the blocks' matrices with Muon, and the rest with AdamW.
     batch_size: int = 4
@@ -30,6 +30,8 @@ class Workload:
     record_len: int | None = None  # Each row is packed with records of this length.
     recompute: bool = True  # in contenders that cannot choose for themselves
     lr: float = 1e-5
+    qlora_rank: int | None = None  # The base is frozen in NF4, under adapters of this rank.
+    host_cap_bytes: int | None = None
     gpu_cap_bytes: int | None = None
     # Only a workload with a budget for the CPU's device tier can run without a GPU.
     cpu_cap_bytes: int | None = None
@@ -73,6 +75,14 @@ WORKLOADS = {
     # Its bf16 weights and gradients alone overflow an H100, so it has no ceiling.
     "capacity-int8": Workload(
         shape=Shape(6144, 16384, 44, 48, 48, 32000), baseline=None, moments="int8"
+    ),
+    "qlora-70b": Workload(
+        shape=Shape(8192, 28672, 80, 64, 8, 128256),
+        baseline="bitsandbytes",
+        lr=1e-4,
+        qlora_rank=16,
+        host_cap_bytes=56 << 30,  # With the process itself, under 60 GiB.
+        gpu_cap_bytes=24 << 30,
     ),
     "tiny": Workload(
         shape=Shape(128, 256, 4, 4, 2, 512),
