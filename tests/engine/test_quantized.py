@@ -13,6 +13,7 @@ from torch import nn
 import overbrim
 from overbrim import lazy
 from overbrim.engine.params.edit_tracker import EditTracker
+from tests.activations.test_long_batches import small_tiles
 from tests.fusion.small_sizes import counting_graphs
 from tests.support.metered import on_cpu, small_gpu
 from tests.support.models import tokens
@@ -109,6 +110,12 @@ def test_compiled_blocks(options):
         run = train(ours, SHORT, options | {"quantize": "nf4", "compile": True})
     assert_same(run, train(plain, SHORT))
     assert graphs and not any(call.args[1].quantized for call in expose.call_args_list)
+
+
+def test_tiled_blocks():
+    with small_tiles() as parts:
+        check("odd", "nf4", {"activations": "recompute"})
+    assert parts
 
 
 @on_cpu
