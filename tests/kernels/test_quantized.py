@@ -24,6 +24,13 @@ def test_each_weight_gets_the_nearest_level(kind):
     assert torch.equal(round_trip(kind, values), rounded(values, kind))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_half_precision_is_single_precision_rounded(kind):
+    records = Codec(kind).quantize(weights())
+    wanted = Codec(kind).values(records, torch.float32).bfloat16()
+    assert torch.equal(Codec(kind).values(records, torch.bfloat16), wanted)
+
+
 def test_nf4_is_no_worse_than_bitsandbytes():
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 

@@ -29,11 +29,11 @@ def levels(kind):
 
 def rounded(weight, kind):
     """Give each weight the nearest level, scaled by the largest of its run of 64."""
-    runs, table = [], levels(kind)
-    for run in weight.detach().cpu().float().flatten().split(64):
-        choices = table * (run.abs().max() * (1 / table.max()))
-        runs.append(choices[(run[:, None] - choices).abs().argmin(1)])
-    return torch.cat(runs).view(weight.shape).to(weight)
+    flat, table = weight.detach().cpu().float().flatten(), levels(kind)
+    runs = torch.cat([flat, torch.zeros(-len(flat) % 64)]).view(-1, 64, 1)
+    choices = table * (runs.abs().amax(1) * (1 / table.max()))
+    nearest = choices.gather(1, (runs - choices[:, None]).abs().argmin(2))
+    return nearest.flatten()[: len(flat)].view(weight.shape).to(weight)
 
 
 def round_matrices(model, kind):

@@ -154,6 +154,21 @@ def _fingerprint(words: Any) -> Any:
     return np.int64(total)
 
 
+@_kernel
+def dequantize(scales: Any, codes: Any, levels: Any, weights: Any) -> None:
+    """Each row of ``codes`` is a record's bytes, of which the scale takes the first four."""
+    for row in range(len(weights)):
+        scale = scales[row]
+        if len(levels) == 16:
+            for at in range(weights.shape[1] // 2):
+                code = codes[row, 4 + at]
+                weights[row, 2 * at] = levels[code >> 4] * scale
+                weights[row, 2 * at + 1] = levels[code & 15] * scale
+        else:
+            for at in range(weights.shape[1]):
+                weights[row, at] = levels[codes[row, 4 + at]] * scale
+
+
 def bound_adam(
     weights: Tensor,
     remainder: Tensor | None,

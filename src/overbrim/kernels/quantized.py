@@ -82,9 +82,13 @@ class Codec:
 
             gpu_dequantize.dequantize(records, self.levels(into.device), into, BLOCK_NUMEL)
             return into
+        rows, blocks = records.view(-1, self.record_words), into.view(-1, BLOCK_NUMEL)
+        if into.is_cpu and into.dtype == torch.float32:  # Numba has no half precision.
+            parts = rows.view(torch.float32)[:, 0], rows.view(torch.uint8), self.levels(into.device)
+            kernels_for(into).dequantize(*(each.numpy() for each in (*parts, blocks)))
+            return into
         table = _levels_by_byte(self.kind, into.device)
         count = _GPU_SLICE_BLOCKS if into.is_cuda else _SLICE_BLOCKS
-        rows, blocks = records.view(-1, self.record_words), into.view(-1, BLOCK_NUMEL)
         for part, block in zip(rows.split(count), blocks.split(count), strict=True):
             codes = part[:, 1:].view(torch.uint8).int().reshape(-1)
             levels = table.index_select(0, codes).view(torch.float32).view(block.shape)
