@@ -13,7 +13,6 @@ pytestmark = pytest.mark.any_device
 
 PROGRAMS = Path(__file__).parent / "programs"
 BY_RANKS = {
-    1: ["applications", "booster_names", "booster_files", "booster_alone"],
     2: [
         "basics",
         "gemini",

@@ -32,7 +32,7 @@ def make_booster(args):
             **zero,
             offload_optim_frac=float(args.offload),
             offload_param_frac=float(args.offload),
-            min_chunk_size_m=0,
+            min_chunk_size_m=0.002,
             search_range_m=0.001,
             hidden_dim=16,
             strict_ddp_mode=True,

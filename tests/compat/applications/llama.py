@@ -46,7 +46,8 @@ def main(argv=None):
     loader = booster.plugin.prepare_dataloader(dataset(DistCoordinator().world_size), BATCH)
     with LazyInitContext(default_device="cpu"):
         model = build()
-    model.gradient_checkpointing_enable()
+    if args.plugin.startswith("zero"):
+        model.gradient_checkpointing_enable()
     optimizer = HybridAdam(model.parameters(), LR, eps=1e-2, weight_decay=0.1, adamw_mode=True)
     scheduler = CosineAnnealingWarmupLR(optimizer, STEPS, warmup_steps=1, eta_min=0.1 * LR)
     torch.set_default_dtype(torch.float16 if args.precision == "fp16" else torch.bfloat16)

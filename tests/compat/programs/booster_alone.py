@@ -37,8 +37,9 @@ from overbrim import DoesNotFit, InvalidInput, Unsupported
 from overbrim.compat.booster.hints import HINTS
 from overbrim.fusion.lazy_logits import LazyLogits
 from tests.compat.applications import llama, lora
-from tests.compat.programs.booster_files import folder, trained
+from tests.compat.programs.booster_files import EXACT, folder, trained
 from tests.compat.programs.booster_names import boosted
+from tests.compat.programs.common import Net, batch, loss_of
 from tests.fusion.small_sizes import fusing_small_losses
 from tests.lazy import architectures
 from tests.support.metered import small_gpu
@@ -170,6 +171,43 @@ def check_colossalais_adam_keeps_its_decoupled_decay():
     state["param_groups"][0]["bias_correction"] = False
     with pytest.raises(Unsupported, match="bias_correction"):
         optimizer.load_state_dict(state)
+
+
+class SignMomentum(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            state = self.state[param]
+            state["step"] = state.get("step", 0) + 1
+            state["sum"] = state.get("sum", 0) + param.grad
+            param -= self.param_groups[0]["lr"] * state["sum"].sign() / state["step"]
+
+
+def check_other_optimizers_and_unfrozen_weights_resume():
+    def start(make):
+        torch.manual_seed(0)
+        booster, model = Booster(plugin=GeminiPlugin(precision="bf16")), Net()
+        model.head.bias.requires_grad_(False)
+        return booster, *booster.boost(model, make(model.parameters()))[:2]
+
+    def train(booster, model, optimizer, step):
+        model.module.head.bias.requires_grad_(True)
+        booster.backward(loss_of(model(batch(step))), optimizer)
+        optimizer.step()
+        return model.state_dict(only_rank_0=False)
+
+    for make, shard in ((SignMomentum, True), (SignMomentum, False), (torch.optim.Adafactor, True)):
+        booster, model, optimizer = first = start(make)
+        train(*first, 0)
+        booster.save_model(model, (at := folder(f"{make.__name__}-{shard}")) / "model")
+        booster.save_optimizer(optimizer, at / "optimizer", shard=shard)
+        booster, model, optimizer = second = start(make)
+        booster.load_optimizer(optimizer, at / "optimizer")  # A frozen weight has no master.
+        booster.load_model(model, at / "model")
+        assert_close(train(*second, 1), train(*first, 1), **EXACT)
 
 
 def check_models_that_transformers_converts_on_disk():

@@ -103,43 +103,6 @@ def check_every_layout_loads_with_another_plugin():
     assert_close((plain.state_dict(), adam.state_dict()["state"]), (weights, state["state"]))
 
 
-class SignMomentum(torch.optim.Optimizer):
-    def __init__(self, params):
-        super().__init__(params, {"lr": 0.01})
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        for param in self.param_groups[0]["params"]:
-            state = self.state[param]
-            state["step"] = state.get("step", 0) + 1
-            state["sum"] = state.get("sum", 0) + param.grad
-            param -= self.param_groups[0]["lr"] * state["sum"].sign() / state["step"]
-
-
-def check_other_optimizers_and_unfrozen_weights_resume():
-    def start(make):
-        torch.manual_seed(0)
-        booster, model = Booster(plugin=GeminiPlugin(precision="bf16")), Net()
-        model.head.bias.requires_grad_(False)
-        return booster, *booster.boost(model, make(model.parameters()))[:2]
-
-    def train(booster, model, optimizer, step):
-        model.module.head.bias.requires_grad_(True)
-        booster.backward(loss_of(model(batch(step))), optimizer)
-        optimizer.step()
-        return model.state_dict(only_rank_0=False)
-
-    for make, shard in ((SignMomentum, True), (SignMomentum, False), (torch.optim.Adafactor, True)):
-        booster, model, optimizer = first = start(make)
-        train(*first, 0)
-        booster.save_model(model, (at := folder(f"{make.__name__}-{shard}")) / "model")
-        booster.save_optimizer(optimizer, at / "optimizer", shard=shard)
-        booster, model, optimizer = second = start(make)
-        booster.load_optimizer(optimizer, at / "optimizer")  # A frozen weight has no master.
-        booster.load_model(model, at / "model")
-        assert_close(train(*second, 1), train(*first, 1), **EXACT)
-
-
 def check_a_refused_load_changes_nothing():
     booster, model, optimizer = trained(TorchFSDPPlugin())
     at, before = folder("refused"), (model.state_dict(), optimizer.state_dict())
@@ -235,7 +198,6 @@ def check_files_pass_through_little_memory():
             before = status_bytes("VmRSS")
             call(given, at / f"{type(given).__name__}-{shard}", **more)
             rises[call.__name__, shard] = (status_bytes("VmHWM") - before) // MIB
-    print("MiB:", rises)
     assert max(rises.values()) <= 8 + 4, rises
     if dist.get_rank() == 0:
         shutil.rmtree(at)

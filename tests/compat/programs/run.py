@@ -12,6 +12,7 @@ def run(rank, world_size, port, modules):
     colossalai.launch({}, rank=rank, world_size=world_size, host="localhost", port=port)
     for module in modules:
         names = vars(importlib.import_module(f"tests.compat.programs.{module}"))
+        gc.freeze()  # Or each full collection would walk all of torch and transformers again.
         for name, check in list(names.items()):  # A warning adds to them.
             if name.startswith("check_"):
                 check()

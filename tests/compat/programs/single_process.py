@@ -24,7 +24,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from overbrim.compat.names import MODULES
-from tests.compat.programs import common, gemini
+from tests.compat.programs import applications, booster_alone, booster_files, common, gemini
 
 
 def test_every_name_imports_and_is_documented():
@@ -94,6 +94,23 @@ def test_one_rank_launches_on_a_free_port_and_trains():
     for policy in ("cuda", "cpu", "auto", "const"):
         gemini.follow_plain_training(gemini.zero_ddp(gemini.built(), policy, chunk_size=300))
     gemini.check_a_parameter_reads_as_its_gradient_until_the_step()
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        *(
+            f
+            for m in (applications, booster_alone)
+            for n, f in vars(m).items()
+            if n.startswith("check_") and f.__module__ == m.__name__
+        ),
+        booster_files.check_a_run_of_colossalai_moves_over_midway,
+    ],
+    ids=lambda check: check.__name__,
+)
+def test_booster_on_that_one_rank(check):
+    check()
 
 
 def test_chunk_search():
