@@ -27,7 +27,7 @@ class Laps(TrainerCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step + 1 >= self._warmup:
-            self._stopwatch.mark()
+            self._stopwatch.record_event()
 
 
 def main() -> None:

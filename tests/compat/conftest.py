@@ -27,7 +27,8 @@ def compat(project):
     """Run ``overbrim compat ...`` in that folder, and return the exit status and the output."""
 
     def run(*command, path=()):
-        paths = os.pathsep.join(map(str, [ROOT / "src", ROOT, *path]))
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        paths = os.pathsep.join(map(str, [ROOT / "src", ROOT, *path, *inherited]))
         process = subprocess.Popen(
             [sys.executable, "-m", "overbrim", "compat", *map(str, command)],
             cwd=project,

@@ -93,11 +93,12 @@ MODULE_METHODS += ["double", "half", "bfloat16"]
 class Run:
     """One model, and what the program has kept. Each statement draws from ``self.random``."""
 
-    def __init__(self, seed, options):
+    def __init__(self, seed, options, where=None):
+        self.where = where or device()
         self.random = random.Random(seed)
         torch.manual_seed(seed)
         layers = [layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
-        self.model = nn.Sequential(*layers).to(device())
+        self.model = nn.Sequential(*layers).to(self.where)
         self.optimizer = self.random.choice(OPTIMIZERS)(self.model.parameters())
         chunk_size = self.random.choice([64, 200, 4096])
         if options is not None:
@@ -108,7 +109,7 @@ class Run:
 
     def like(self, tensor):
         generator = torch.Generator().manual_seed(self.random.getrandbits(32))
-        return (torch.rand(tensor.shape, generator=generator) - 0.5).to(device())
+        return (torch.rand(tensor.shape, generator=generator) - 0.5).to(self.where)
 
     def pick(self, kinds=("weight", "data", "grad", "grad", "state", "kept")):
         kind, index = self.random.choice(kinds), self.random.randrange(4) * 2
@@ -201,7 +202,7 @@ class Run:
         param.grad = self.random.choice(choices)
 
     def scale_by_a_tensor(self):
-        factor = torch.tensor(0.5, device=device())
+        factor = torch.tensor(0.5, device=self.where)
         for param in self.params:
             if param.grad is not None:
                 param.grad.mul_(factor)
@@ -277,6 +278,7 @@ def _is_tame(run):
     """Past these, rounding is no longer small, and a step on a NaN gradient is skipped."""
     tensors = [*run.params, *(param.grad for param in run.params), *run.seen[-1:]]
     tensors += [value for state in run.optimizer.state.values() for value in state.values()]
+    tensors += [tensor for kind, tensor in run.kept if kind != "grad"]
     return all(t is None or bool((t.detach().abs() < 30).all()) for t in tensors)
 
 
@@ -287,8 +289,10 @@ def check_program(seed):
     options = ALL_PLANS[seed % len(ALL_PLANS)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        while (legal := _legal_prefix(seed, program)) < len(program):
-            del program[legal]
+        # On the CPU first: a GPU refuses a bad index by an assertion that ends all its work.
+        places = dict.fromkeys([torch.device("cpu"), torch.device(device())])
+        while illegal := next(filter(None, (_illegal(seed, program, at) for at in places)), None):
+            del program[illegal[0]]
         plain, ours = Run(seed, None), Run(seed, options)
         try:
             for run in (plain, ours):
@@ -306,16 +310,17 @@ def check_program(seed):
     return "matched"
 
 
-def _legal_prefix(seed, program):
-    run = Run(seed, None)
+def _illegal(seed, program, where):
+    """Return the position of the first statement that plain PyTorch refuses, in a list."""
+    run = Run(seed, None, where)
     for count, statement in enumerate(program):
         try:
             getattr(run, statement)()
             if not _is_tame(run):
-                return count
+                return [count]
         except Exception:
-            return count
-    return len(program)
+            return [count]
+    return []
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
+import overbrim
 from overbrim.fusion.lazy_logits import LazyLogits
 from tests.fusion.small_sizes import counting_fused_losses, fusing_small_losses
 from tests.support import models
@@ -105,7 +106,8 @@ def test_bf16_is_as_near_to_fp32_as_the_stock_loss():
 
 
 @pytest.mark.any_device
-def test_the_trainer_never_computes_the_logits(tmp_path, monkeypatch):
+@pytest.mark.parametrize("activations", ["auto", "offload"])
+def test_the_trainer_never_computes_the_logits(tmp_path, monkeypatch, activations):
     from overbrim.integrations.transformers import Trainer
 
     monkeypatch.setattr(LazyLogits, "computed", lambda self: pytest.fail("computed"))
@@ -113,7 +115,8 @@ def test_the_trainer_never_computes_the_logits(tmp_path, monkeypatch):
     on_cpu = not torch.cuda.is_available()
     arguments = hf.TrainingArguments(tmp_path, max_steps=2, bf16=True, use_cpu=on_cpu)
     with counting_fused_losses() as fused:
-        Trainer(model=models.llama(), args=arguments, train_dataset=rows).train()
+        config = overbrim.Config(activations=activations)
+        Trainer(models.llama(), arguments, train_dataset=rows, overbrim_config=config).train()
     assert fused.call_count == 2
 
 

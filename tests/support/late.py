@@ -67,6 +67,8 @@ def all_reduce(tensor):
 
 def synchronize():
     """Stands for ``tensor.item()`` on a GPU."""
+    if torch.cuda.is_available():
+        torch.cuda.current_stream().synchronize()
     ComputeEvent().synchronize()
 
 

@@ -100,7 +100,8 @@ def _fetch_when_backward_starts(args: Any, output: Any) -> None:
 
     for value in internals.tree_leaves(output) if waiting else ():
         if isinstance(value, Tensor) and value.grad_fn is not None:
-            value.register_hook(fetch)
+            with internals.no_subclasses():  # Or lazy logits would make their whole gradient.
+                value.register_hook(fetch)
 
 
 class Blocks:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from overbrim.memory.arrays import Array, blocks, editing, in_memory, read, shif
 from overbrim.memory.thread_pool import await_result
 from overbrim.memory.tiers import Tiers
 from overbrim.placement import Placement, Tier
+from overbrim.platform import signals
 from overbrim.platform.devices import Event
 from overbrim.platform.torch_private import internals
 
@@ -28,6 +30,9 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def _scale_tier(tier: Tier) -> Tier:
     return Tier.HOST if tier is Tier.DISK else tier
+
+
+_POLL_SECONDS = 0.1
 
 
 class Shard(Generic[_Slot]):
@@ -151,7 +156,10 @@ class Shard(Generic[_Slot]):
 
     def wait_for_update(self) -> None:
         """Every reader and writer calls this first. A failed update raises each time."""
+        started = time.monotonic()
         for update in self.updates:
+            while not (update.done() or wait([update], _POLL_SECONDS).done):
+                signals.deliver_if_stuck(started)  # One on disk may take minutes.
             await_result(update)
         self.updates = []
 

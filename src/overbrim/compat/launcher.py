@@ -11,9 +11,12 @@ from torch.distributed import run
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("colossalai", description="ColossalAI's command on Overbrim.")
+    # Some Pythons would take the script's own options for abbreviations of these.
+    about = "ColossalAI's command on Overbrim."
+    parser = argparse.ArgumentParser("colossalai", description=about, allow_abbrev=False)
     commands = parser.add_subparsers(required=True)
-    add = commands.add_parser("run", help="start a script's ranks on this machine").add_argument
+    about = "start a script's ranks on this machine"
+    add = commands.add_parser("run", help=about, allow_abbrev=False).add_argument
     add("--nproc_per_node", "--nproc-per-node", required=True, help="how many ranks")
     add("--master_port", "--master-port", type=int, default=29500)
     add("--master_addr", "--master-addr", default="127.0.0.1")

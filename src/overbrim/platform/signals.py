@@ -75,7 +75,7 @@ deferred = _Deferred()
 
 
 def deliver_if_stuck(started: float) -> None:
-    """Call this in a wait for other ranks, which may never end. It is safe to raise there."""
+    """Call this in a wait that may be long, as for other ranks. It is safe to raise there."""
     on_main = threading.current_thread() is threading.main_thread()
     if on_main and time.monotonic() - started > _PATIENCE_SECONDS:
         deferred.deliver()
