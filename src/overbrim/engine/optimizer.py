@@ -293,7 +293,7 @@ def _prepared_class(kind: type[Optimizer], generic: bool) -> type[PreparedOptimi
             method = inspect.getattr_static(kind, name)
             if inspect.isfunction(method) and not name.startswith("__"):
                 members[name] = _on_masters(name, method)
-    # A wrapper that never ran Optimizer.__init__ has no hooks to run.
+    # A wrapper that never ran Optimizer.__init__ runs no step hooks of its own.
     if hasattr(kind.step, "hooked"):
         members["step"] = Optimizer.profile_hook_step(base.step)
         members["step"].hooked = True
@@ -312,6 +312,7 @@ def convert(optimizer: Optimizer, optimizer_step: OptimizerStep) -> None:
     generic = optimizer_step.generic
     if generic is not None:
         generic.adopt(optimizer)
+        internals.add_hook_tables(optimizer)
     for param in list(optimizer.state) if generic is None else ():
         state = optimizer.state.pop(param)
         with internals.no_subclasses():

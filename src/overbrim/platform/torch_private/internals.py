@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -68,6 +69,14 @@ def is_torchs_own(name: str) -> bool:
     """Is this attribute of an optimizer one of its tables of hooks, or one of the flags above?"""
     is_table = name.startswith("_optimizer_") and name.endswith("_hooks")
     return is_table or name in (OPTIMIZER_HAS_STEPPED, STEP_UNSCALES, "_zero_grad_profile_name")
+
+
+def add_hook_tables(optimizer: torch.optim.Optimizer) -> None:
+    """Let hooks be registered on a wrapper that never ran ``Optimizer.__init__``."""
+    for event in ("step", "state_dict", "load_state_dict"):
+        for name in (f"_optimizer_{event}_pre_hooks", f"_optimizer_{event}_post_hooks"):
+            if not hasattr(optimizer, name):
+                setattr(optimizer, name, OrderedDict())
 
 
 def wait_for_collective(result: Any) -> None:
