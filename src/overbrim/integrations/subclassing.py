@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 
 @functools.cache
-def with_base(cls: type, ours: type) -> type:
+def with_base(cls: Any, ours: type) -> type:
     """Return a subclass of both, under the name of ``cls``.
 
     ``ours`` derives from the same stock class, and comes right before it in the order of methods.

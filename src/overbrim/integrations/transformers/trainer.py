@@ -38,7 +38,7 @@ _ARGUMENTS = "training_args.bin"
 class _Overrides(transformers.Trainer):
     """Comes right before the stock class in the order of methods, beneath any subclass."""
 
-    overbrim_config: Config | None
+    overbrim_config: Config | None = None
     _overbrim_saving_checkpoint = _overbrim_loading = False
     _overbrim_operations: tuple[int | None, Any] = None, 0
 
@@ -90,6 +90,8 @@ class _Overrides(transformers.Trainer):
     # --- Preparing, on first use ---
 
     def _overbrim_prepare(self, *, training: bool) -> None:
+        if is_managed(self.model) and not is_prepared(self.model):
+            return  # A subclass prepared a larger model itself, and is saving this part of it.
         # A model is prepared once, so an early evaluation must reserve optimizer state.
         may_train = self.train_dataset is not None and not is_prepared(self.model)
         if training or may_train:
@@ -255,7 +257,7 @@ class TrainerMixin(transformers.Trainer):
         SFTTrainer(model, train_dataset=data).train()
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return object.__new__(with_base(cls, _Overrides))
 
     def __init__(self, *args: Any, overbrim_config: Config | None = None, **kwargs: Any) -> None:
