@@ -183,6 +183,10 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = internals.tree_leaves(internals.written_arguments(op, args, kwargs))
     if op.namespace == "c10d":  # Collectives declare no writes.
         written = tensors
+    elif op is not torch.ops.aten.copy_.default:
+        # A scalar made like a parameter before that moved, which ``adopt`` took for a counter.
+        for x in (x for x in written if type(x) is Tensor and x.is_cpu and not x.dim()):
+            dispatch.set_data(x, x.to(pager.where))
     pages = [x.ref.page for x in paged.values()]
     with pager.using(pages, result_bytes=0 if written else max(x.nbytes for x in paged.values())):
         loaded = {key: _loaded(x) for key, x in paged.items()}
