@@ -8,6 +8,12 @@ from collections.abc import Sequence
 from overbrim.distributed.agreement import Message, OpKind, Status
 from overbrim.distributed.mesh import Mesh, name_ranks
 
+_BEHIND_A_COLLECTIVE = (
+    "CUDA may hold up all of a rank's threads while it loads a kernel behind an unfinished "
+    "collective of the program's own, so after uneven work call torch.cuda.synchronize() straight "
+    "after yours"
+)
+
 
 def describe_deadlock(mesh: Mesh, messages: Sequence[Message]) -> str:
     doing: defaultdict[str, list[int]] = defaultdict(list)
@@ -39,4 +45,6 @@ def describe_break(mesh: Mesh, detail: str) -> str:
     what = "died or lost its connection"
     if "timed out" in detail.lower():
         what = f"stalled: it timed out after {mesh.timeout_seconds:g} s (Config.timeout)"
+        if mesh.world.on_gpus:
+            what += f". {_BEHIND_A_COLLECTIVE}"
     return f"It waited for {who}, which {what}. Look at the log there. Detail: {detail}"

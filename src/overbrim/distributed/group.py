@@ -41,7 +41,7 @@ class Group:
         self.give_up: Callable[[], bool] = lambda: False
         self._gloo: Any = None
         self._nccl: Any = None
-        self._unfinished = False
+        self._unfinished = self.on_gpus = False
 
     def connect(self, store: dist.Store, timeout_seconds: float, gpu: torch.device | None) -> None:
         if self.size == 1:
@@ -50,6 +50,7 @@ class Group:
         gloo_store = dist.PrefixStore("gloo", store)
         self._gloo = dist.ProcessGroupGloo(gloo_store, self.rank, self.size, timeout)
         if gpu is not None:
+            self.on_gpus = True
             # NCCL's watchdog kills the process, so our own message has to come first.
             nccl_timeout = timeout + timedelta(seconds=30)
             nccl_store = dist.PrefixStore("nccl", store)
