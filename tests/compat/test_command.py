@@ -33,10 +33,12 @@ def test_a_missing_program_is_named(tmp_path, capsys):
 def test_colossalai_run_is_torchrun(tmp_path):
     (hosts := tmp_path / "hosts").write_bytes(b"\xef\xbb\xbflocalhost\r\n\r\n")
     flags = f"--nproc_per_node 4 --hostfile {hosts} --extra_launch_args max_restarts=2,tee=3"
-    given = parse_args(torchrun_arguments(f"run {flags} train.py -m 7b --master_port 1".split()))
+    given = parse_args(
+        torchrun_arguments(f"run {flags} train.py -m 7b --master_port 1 --n 2".split())
+    )
     assert (given.nproc_per_node, given.master_port, given.max_restarts) == ("4", 29500, 2)
     assert (given.training_script, given.module) == ("train.py", False)
-    assert given.training_script_args == ["-m", "7b", "--master_port", "1"]
+    assert given.training_script_args == ["-m", "7b", "--master_port", "1", "--n", "2"]
 
 
 @pytest.mark.parametrize("flags", ["--host first,second", "--num_nodes 2", "--hostfile hosts"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ class Gatherer:
             if owner == 0:
                 pieces.append(self._read_own(slot, overlap, *which).to(dtype).cpu())
             else:
-                request = slot.name, dtype, overlap, owner, *which
+                request: tuple[Any, ...] = slot.name, dtype, overlap, owner, *which
                 self._engine.exchange_objects(request)
                 pieces.append(self._send(*request))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

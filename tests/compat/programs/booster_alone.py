@@ -100,6 +100,7 @@ def check_what_cannot_be_honoured_raises():
         (lambda: booster.enable_lora(model, None, lora.lora_config()), "before boost"),
         (lambda: adapt(load_in_4bit=True, bnb_4bit_quant_type="fp4"), "Choose 'nf4'"),
         (lambda: adapt(load_in_8bit=True, skip_modules=["mlp"]), "skip_modules names"),
+        (lambda: boosted(GeminiPlugin(use_fp8=True)), "fp8"),  # Its layers are too small.
         (adapt, "Set one of"),
     ):
         with pytest.raises((InvalidInput, Unsupported), match=re.escape(message)):

@@ -82,8 +82,9 @@ def _match_model(
     names = {saved: known.get(saved, saved) for saved in reader.outline}
     for saved, name in names.items():
         ours, theirs = state.get(name), reader.outline[saved]
-        is_own = isinstance(ours, nn.Parameter) and not nn.parameter.is_lazy(ours)
-        if is_own and ours.shape != getattr(theirs, "shape", None):
+        if not isinstance(ours, nn.Parameter) or nn.parameter.is_lazy(ours):
+            continue
+        if ours.shape != getattr(theirs, "shape", None):
             raise CheckpointError(
                 f"There is a size mismatch for {name}: {list(getattr(theirs, 'shape', ()))} in "
                 f"{path}, and {list(ours.shape)} in the model. Build the model as it was saved."

@@ -103,7 +103,7 @@ def add_adapters(
         adapted = peft.get_peft_model(model, lora_config)  # type: ignore[arg-type]
     else:
         adapted = peft.PeftModel.from_pretrained(model, pretrained_dir, is_trainable=True)
-    vars(adapted)[_MARK] = kind
+    setattr(adapted, _MARK, kind)
     return adapted
 
 
