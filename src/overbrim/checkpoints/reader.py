@@ -22,6 +22,7 @@ from overbrim.checkpoints.manifest import Manifest, damaged, metadata_name
 from overbrim.checkpoints.serialization import StoredTensor
 from overbrim.checkpoints.tensorfile import DTYPE_CODES
 from overbrim.platform import resources
+from overbrim.platform.heap import HeapTrimmer
 from overbrim.platform.torch_private import dcp
 
 _MAX_THREADS = 4
@@ -41,6 +42,7 @@ class Reader:
     """
 
     def __init__(self, folder: Path) -> None:
+        self._trimmer = HeapTrimmer()
         self.manifest = Manifest.read(folder)
         self._folder = folder / self.manifest.data
         self._descriptors: dict[str, int] = {}
@@ -114,6 +116,7 @@ class Reader:
 
     def read(self, stored: StoredTensor, part: slice) -> Tensor:
         """Return a range of a tensor's flat elements."""
+        self._trimmer.passed((part.stop - part.start) * stored.dtype.itemsize)
         tensor = torch.empty(part.stop - part.start, dtype=stored.dtype, device="cpu")
         if not len(tensor):
             return tensor

@@ -18,11 +18,10 @@ from overbrim.checkpoints.staging import sync
 from overbrim.checkpoints.tensorfile import TensorEntry, aligned, from_bytes, header
 from overbrim.memory.host import host_zeros
 from overbrim.memory.ledger import Ledger
-from overbrim.platform.heap import trim_heap
+from overbrim.platform.heap import HeapTrimmer
 from overbrim.platform.torch_private import dcp
 
 CHECKSUM_BYTES = 16 << 20
-_TRIM_BYTES = 64 << 20
 
 
 class _ChecksummedFile:
@@ -85,12 +84,12 @@ class Writer:
         self._queue, self._entries = iter(copies), {}
 
     def _write(self, leaving_bytes: int) -> None:
+        trimmer = HeapTrimmer()
         while self._left_bytes > leaving_bytes:
             name, block = next(self._queue)
             self._files[name].write(block.numpy().data)
             self._left_bytes -= len(block)
-            if self._left_bytes % _TRIM_BYTES + len(block) >= _TRIM_BYTES:
-                trim_heap()  # Or the blocks that have been written would stay resident.
+            trimmer.passed(len(block))
 
     def finish(self) -> dict[str, Any]:
         """Make the files durable, and return the manifest's lines for them."""

@@ -110,7 +110,7 @@ def plan_for_gpu(
 
     model, optimizers, ignore = MetaCopy(_lazy_if_meta)((model, as_list(optimizer), config.ignore))
     members = inspect_model(model, optimizers, replace(config, ignore=ignore), machine.precision)
-    sizes = {"device_bytes": machine.device_bytes, "host_bytes": machine.host_bytes}
+    sizes: dict[str, Any] = {"device_bytes": machine.device_bytes, "host_bytes": machine.host_bytes}
     packs, request = make_request(
         model, members, optimizers, config, **sizes, shards=shards, ranks=ranks
     )

@@ -53,7 +53,7 @@ def _product(
 ) -> Tensor:
     """Return ``a @ b.T``. The kernel wants both with their rows contiguous."""
     a, b = a.contiguous(), b.contiguous().T
-    return compiler.scaled_mm(a, b, *scales, out_dtype=dtype, use_fast_accum=fast)
+    return compiler.scaled_mm(a, b, scales[0], scales[1], out_dtype=dtype, use_fast_accum=fast)
 
 
 class _Product(torch.autograd.Function):

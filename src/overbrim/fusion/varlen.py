@@ -40,7 +40,7 @@ def register() -> None:
 
 
 @functools.cache
-def _support(config_class: type) -> tuple[bool, bool]:
+def _support(config_class: Any) -> tuple[bool, bool]:
     """Return whether its models can use SDPA, and whether they hand on a mask without a look."""
     module = sys.modules.get(config_class.__module__.replace(".configuration_", ".modeling_"))
     classes = vars(module).values() if module else ()
@@ -52,7 +52,7 @@ def _support(config_class: type) -> tuple[bool, bool]:
 
 
 def takes_records(config: Any) -> bool:
-    return _support(type(config))[1]
+    return _support(config.__class__)[1]
 
 
 def use_where_possible(model: Any) -> None:
@@ -86,7 +86,7 @@ def _conditions(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, A
 def mask(*, mask_function: Callable[..., Any], config: Any = None, **options: Any) -> Any:
     from transformers.masking_utils import eager_mask, sdpa_mask
 
-    sdpa, passes_on = _support(type(config))
+    sdpa, passes_on = _support(config.__class__)
     conditions = list(_conditions(mask_function))
     named = dict(conditions)
     window = named.get("sliding_window_overlay", {}).get("sliding_window")
@@ -128,13 +128,14 @@ def attention(
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     records = attention_mask
+    config: Any = getattr(module, "config", None)
     if not isinstance(records, Records):
         stock = sdpa_attention_forward
         # Only the stock eager mask is a bias, and it is never left out.
         if (
             records is not None
             and records.is_floating_point()
-            and not _support(type(module.config))[0]
+            and not _support(config.__class__)[0]
         ):
             stock = sys.modules[type(module).__module__].eager_attention_forward
         return stock(module, query, key, value, attention_mask, **options)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 _LEAST_MAPPED_BYTES = 128 << 10
 _MOST_IDLE_BUFFERS = 4
+_TRIM_BYTES = 16 << 20
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -20,6 +21,19 @@ def trim_heap() -> None:
     """Give the pages of freed blocks back to the system."""
     if _trim is not None:
         _trim(0)
+
+
+class HeapTrimmer:
+    """Keeps blocks that pass through memory one after another from staying resident."""
+
+    def __init__(self) -> None:
+        self._passed_bytes = 0
+
+    def passed(self, nbytes: int) -> None:
+        self._passed_bytes += nbytes
+        if self._passed_bytes >= _TRIM_BYTES:
+            self._passed_bytes = 0
+            trim_heap()
 
 
 class ReusedBuffers:

@@ -91,7 +91,9 @@ def finetune(
     adapters = Lora.from_options(options)
     if adapters is not None:
         options |= {"lora_rank": adapters.rank, "lora_alpha": adapters.alpha}
-    compiling = {"compile": "auto" if options["compile"] is None else options["compile"]}
+    compiling: dict[str, Any] = {
+        "compile": "auto" if options["compile"] is None else options["compile"]
+    }
     Job(
         inputs=given,
         lora=adapters,
