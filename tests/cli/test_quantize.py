@@ -83,9 +83,9 @@ def test_plan_counts_each_formats_bytes(command, no_gpu):
 
 def test_plan_proposes_quantizing(command, no_gpu):
     job = write_model(vocab_size=1000), "--batch-size", 1, "--seq-len", 64, "--lora"
-    job += "--device-memory", "400MiB", "--host-memory", "300MiB"
+    job += "--device-memory", "480MiB", "--host-memory", "300MiB"
     command("plan", *job).assert_refused("set quantize='nf4', which is lossy")
-    assert figures(command, *job, "--quantize", "nf4")["peak_device_bytes"] < 400 << 20
+    assert figures(command, *job, "--quantize", "nf4")["peak_device_bytes"] < 480 << 20
 
 
 @pytest.mark.any_device

@@ -264,6 +264,9 @@ class TrainerMixin(transformers.Trainer):
         if overbrim_config is not None:
             check_config(overbrim_config)
         self.overbrim_config = run_flags.with_flags(overbrim_config)
+        # The stock Trainer never moves a model of bitsandbytes, which is where others are checked.
+        if isinstance(model := args[0] if args else kwargs.get("model"), nn.Module):
+            check_model(model)
         kinds = type(self).__mro__
         if kinds[kinds.index(TrainerMixin) + 1] is _Overrides:  # The stock class takes no name.
             if args and isinstance(args[0], str):
