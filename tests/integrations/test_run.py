@@ -79,7 +79,7 @@ def _stock(*arguments):
 @pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.any_device), 2])
 def test_unedited_programs_end_as_their_stock_runs(ranks, models, tmp_path, count):
     on_ranks(ranks, count, launched, _stock, models, tmp_path / "stock", *MANAGED)
-    flags = "--state", "host", "--weights", "streamed", "--chunk-size", "4KiB", "--timeout", 120
+    flags = "--state", "host", "--weights", "streamed", "--chunk-size", "8KiB", "--timeout", 120
     program = PROGRAMS / "unedited.py", models, tmp_path / "ours", *MANAGED
     done = run(*flags, *LAUNCHERS[count], *program)
 

@@ -3,6 +3,7 @@
 python unedited.py MODELS OUTPUT NAME...
 """
 
+import gc
 import sys
 from pathlib import Path
 
@@ -113,6 +114,9 @@ def grpo(models, output):
 
 
 if __name__ == "__main__":
+    if "pytest" not in sys.modules:
+        trl.SFTTrainer, trl.DPOTrainer, trl.GRPOTrainer  # noqa: B018
+        gc.freeze()  # Or each full collection would walk all that was imported.
     for name in sys.argv[3:]:
         AcceleratorState._reset_state(reset_partial_state=True)  # As in a process of its own.
         globals()[name](Path(sys.argv[1]), Path(sys.argv[2], name))
