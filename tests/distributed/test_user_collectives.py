@@ -49,7 +49,7 @@ def generate():
     plain, prompt = gpt2().eval().to(device()), torch.arange(4, device=device())[None]
     options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
     torch.manual_seed(0)
-    model, _ = prepare(gpt2().eval(), **TIGHT)
+    model, _ = prepare(gpt2().eval(), **TIGHT | {"chunk_size": 1000})
     totals = summed_after_uneven(lambda: model.generate(prompt, **options))
     assert totals.tolist() == [2 * plain.generate(prompt, **options).sum().item()] * 3
     dist.barrier()
