@@ -146,7 +146,7 @@ def test_an_averaged_model_follows_bf16_weights(options):
 def check_state_mapping(options, folder):
     def halve(model, optimizer):
         for state in optimizer.state.values():
-            state["exp_avg"].mul_(0.5)
+            state["exp_avg"].detach_().mul_(0.5)
 
     def move(model, optimizer):
         optimizer.state = {p: dict(state) for p, state in optimizer.state.items()}

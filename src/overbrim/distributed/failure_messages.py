@@ -9,9 +9,8 @@ from overbrim.distributed.agreement import Message, OpKind, Status
 from overbrim.distributed.mesh import Mesh, name_ranks
 
 _BEHIND_A_COLLECTIVE = (
-    "CUDA may hold up all of a rank's threads while it loads a kernel behind an unfinished "
-    "collective of the program's own, so after uneven work call torch.cuda.synchronize() straight "
-    "after yours"
+    "Behind a collective of the program's own, .cpu() or a kernel's first use holds up all of a "
+    "rank's threads, so after uneven work follow yours with .item() or a stream's synchronize()"
 )
 
 

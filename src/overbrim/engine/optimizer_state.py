@@ -115,7 +115,9 @@ class OptimizerState(MutableMapping[Tensor, Any]):
         if self._engine.slot_of(param) is None:
             return self.optimizer_step.whole_state(param, param.device)
         with self._engine.at_rest(f"a use of optimizer.state[{owner.name}]", []):
-            return self.optimizer_step.whole_state(param, self._engine.where)
+            state = self.optimizer_step.whole_state(param, self._engine.where)
+        # torch's own are not views, which refuse some edits.
+        return {key: x.data if type(x) is Tensor else x for key, x in state.items()}
 
     def _release_unused(self) -> None:
         """The latest few only: all of them each time would be quadratic. A step looks at all."""
