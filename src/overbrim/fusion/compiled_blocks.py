@@ -135,7 +135,8 @@ class CompiledBlocks:
         tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not tensors or any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
             return None
-        if self._setting == "auto" and not (tensors[0].is_cuda and pays(block, tensors[0])):
+        wanted = tensors[0].is_cuda and _may_fuse_attention() and pays(block, tensors[0])
+        if self._setting == "auto" and not wanted:
             return None
         if type(block) not in self._graphs:
             self._graphs[type(block)] = _Graphs(only_attention=self._setting == "auto")
@@ -176,6 +177,12 @@ class CompiledBlocks:
                 f"result. Set compile=False to skip the attempt. The compiler said: {reason}",
                 stacklevel=2,
             )
+
+
+def _may_fuse_attention() -> bool:
+    """A program that turns off every fused kernel may want second derivatives."""
+    cuda = torch.backends.cuda
+    return cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
 
 
 def pays(block: nn.Module, hidden: Tensor) -> bool:
