@@ -20,6 +20,12 @@ def small_losses_fuse():
         yield
 
 
+def soft_capping():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    config = hf.Gemma2Config(**sizes, vocab_size=models.VOCAB, final_logit_softcapping=0.2)
+    return hf.Gemma2ForCausalLM(config)
+
+
 def _pair(build=models.llama, **options):
     torch.manual_seed(0)
     plain = build().to(device())
@@ -51,12 +57,18 @@ USES = {
     "retained": _with_retained_gradient,
     "twice": _twice,
     "edited": _edited,
+    "detached": lambda out: (out.loss.backward(), out.logits.detach().cpu().numpy())[1],
+    "edited by an alias": lambda out: (
+        out.loss.backward(),
+        out.logits.detach().mul_(2),
+        out.logits + 0,
+    )[2],
     "as a list": lambda out: (out.loss.backward(), out.logits.tolist())[1],
 }
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("build", [models.llama, models.gpt2])
+@pytest.mark.parametrize("build", [models.llama, models.gpt2, soft_capping])
 @pytest.mark.parametrize("use", USES)
 def test_any_use_of_the_output_is_plain_pytorchs(use, build):
     plain, ours, _, ids = _pair(build)

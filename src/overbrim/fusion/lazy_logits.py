@@ -48,21 +48,25 @@ class LazyLogits(Tensor):
     """Autograd treats it as any other tensor. Below that, an operator gets the computed values."""
 
     recipe: Recipe
-    values_: Tensor | None
+    _computed: list[Tensor]  # at most one, shared with detached aliases
 
     @staticmethod
     def __new__(cls, recipe: Recipe, like: Tensor) -> LazyLogits:
         logits = internals.shell(cls, like, recipe.hidden.device)
-        logits.recipe, logits.values_ = recipe, None
+        logits.recipe, logits._computed = recipe, []
         return logits
 
+    @property
+    def values_(self) -> Tensor | None:
+        return self._computed[0] if self._computed else None
+
     def computed(self) -> Tensor:
-        if self.values_ is None:
+        if not self._computed:
             recipe = self.recipe
             with internals.plain_torch(), internals.no_autocast():
                 product = F.linear(recipe.hidden, recipe.weight, recipe.bias)
-                self.values_ = recipe.finish(product).view(self.shape)
-        return self.values_
+                self._computed.append(recipe.finish(product).view(self.shape))
+        return self._computed[0]
 
     @classmethod
     def __torch_function__(
@@ -86,6 +90,10 @@ class LazyLogits(Tensor):
     ) -> Any:
         first, *rest = args
         kwargs = kwargs or {}
+        if op is _aten.detach.default and first.values_ is None:  # As when tanh saves its result.
+            alias = LazyLogits(first.recipe, first)
+            alias._computed = first._computed
+            return alias
         if op in _ELEMENTWISE and _stays_lazy(first, rest, kwargs):
             options = {k: v for k, v in kwargs.items() if k in ("dtype", "alpha")}
 
