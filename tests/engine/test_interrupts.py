@@ -47,7 +47,10 @@ def test_an_exception_that_cannot_be_put_off(function, tmp_path):
         assert_at_a_step(resumed, reference)
 
 
-def test_a_second_ctrl_c_is_not_put_off(monkeypatch):
+def test_a_second_ctrl_c_is_not_put_off(monkeypatch, request):
+    # A background shell ignores it.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0)
     reached = []
     with pytest.raises(KeyboardInterrupt), signals.deferred:

@@ -1,14 +1,19 @@
+import json
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 
 import overbrim
 from overbrim.activations import loss
-from overbrim.cli.bench.contenders import BUILDERS
+from overbrim.cli.bench.contenders import BUILDERS, config_for
 from overbrim.cli.bench.prediction import predict
 from overbrim.cli.bench.report import compare
 from overbrim.cli.bench.workloads import WORKLOADS
 from overbrim.forecast import machine
+from overbrim.fusion import fused_loss
 from overbrim.planner.rates import Rates
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
@@ -42,6 +47,18 @@ def test_experts_cost_more_than_a_dense_layer(experts, precision):
     assert sparse.kept_blocks == 2
 
 
+def predict_unfused(name):
+    """Eager layers that checkpoint themselves, and a loss over whole logits."""
+    workload = WORKLOADS[name]
+    model = BUILDERS["ceiling"](workload, torch.device("meta")).model
+    config = config_for(workload, torch.device("cuda"), compile=False)
+    tokens = torch.zeros(workload.batch_size, workload.seq_len, dtype=torch.long)
+    options = {"example_inputs": {"input_ids": tokens, "labels": tokens}}
+    options["micro_batches"] = workload.micro_batches
+    with mock.patch.object(fused_loss, "LEAST_LOGITS", 1 << 40):
+        return overbrim.plan(model, torch.optim.AdamW(model.parameters()), config, **options)
+
+
 @pytest.mark.parametrize(
     ("name", "sliced", "activation_gib"),
     [("small-gpu", False, 4.7), ("overflow", False, 14.0), ("overflow", True, 6.57)],
@@ -52,9 +69,7 @@ def test_the_bench_predicts_the_activations_that_an_h100_held(
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     if not sliced:
         monkeypatch.setattr(loss, "_SLICE_NUMEL", 1 << 40)
-    assert predict(WORKLOADS[name])["activation_bytes"] == pytest.approx(
-        activation_gib * GIB, rel=0.03
-    )
+    assert predict_unfused(name).activation_bytes == pytest.approx(activation_gib * GIB, rel=0.03)
 
 
 # Matrix products, GPU memory, the host's update, the link one way and both ways, and a step.
@@ -79,7 +94,20 @@ def test_the_bench_predicts_the_steps_that_an_h100_took(name, monkeypatch):
     )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(machine, "Rates", lambda: measured)
-    assert predict(WORKLOADS[name])["step_seconds"] == pytest.approx(step_seconds, rel=0.1)
+    assert predict_unfused(name).step_seconds == pytest.approx(step_seconds, rel=0.1)
+
+
+@pytest.mark.parametrize("name", ["fits", "overflow-128k"])
+def test_the_bench_predicts_the_compiled_runs_of_an_h100(name, monkeypatch):
+    figures = Path(__file__).parents[2] / "docs/figures/accumulation-and-fits.json"
+    run = json.loads(figures.read_text())["workloads"][name]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(machine, "Rates", lambda: Rates(**run["predicted"]["rates"]))
+    found, measured = predict(WORKLOADS[name]), run["results"]["overbrim"]
+    assert found["step_seconds"] == pytest.approx(measured["step_seconds"], rel=0.2)
+    assert found["peak_host_bytes"] == pytest.approx(measured["peak_host_bytes"], rel=0.1)
+    device_bytes = measured["peak_gpu_allocated_bytes"]
+    assert found["peak_device_bytes"] == pytest.approx(device_bytes, rel=0.1)
 
 
 def test_layers_that_checkpoint_themselves_are_offloaded_only_on_request():

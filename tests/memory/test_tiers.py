@@ -5,6 +5,7 @@ import torch
 from overbrim.errors import DoesNotFit
 from overbrim.memory.host import host_zeros
 from overbrim.memory.ledger import Ledger
+from overbrim.platform import resources
 
 
 def test_ledger_refuses_to_pass_its_budget_or_go_negative():
@@ -36,6 +37,9 @@ def test_an_empty_buffer_needs_no_pinning():
     assert host_zeros(0, torch.int16, torch.device("cuda")).shape == (0,)
 
 
-def test_memory_that_the_system_refuses_is_explained():
+def test_memory_that_the_system_lacks_or_refuses_is_explained(monkeypatch):
+    with pytest.raises(DoesNotFit, match="the machine has only"):
+        host_zeros(resources.free_host_bytes() + (1 << 30), torch.uint8)
+    monkeypatch.setattr(resources, "free_host_bytes", lambda: 1 << 62)
     with pytest.raises(DoesNotFit, match="ulimit -v"):
         host_zeros(1 << 60, torch.uint8)

@@ -47,6 +47,9 @@ def test_steps_keep_to_the_budgets_and_the_choices(word):
     assert len(planned) > 30
     for request, profile, step in planned:
         device_bytes, host_bytes = bytes_by_tier(request, step.plan)
+        if step.plan.sums_on_device:
+            pairs = zip(request.chunks, step.plan.placements, strict=True)
+            device_bytes += sum(c.grad_bytes for c, at in pairs if at.tier is not Tier.DEVICE)
         assert step.peak_device_bytes == device_bytes + peak_bytes(profile, step.modes)
         assert step.peak_device_bytes < device_bytes + step.reserve_bytes <= request.device_bytes
         assert step.peak_host_bytes == host_bytes + offloaded_bytes(profile, step.modes)
