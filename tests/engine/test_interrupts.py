@@ -13,8 +13,17 @@ import overbrim
 from overbrim.checkpoints import restoring
 from overbrim.engine.init import build as building
 from overbrim.platform import signals
+from overbrim.platform.torch_private import internals
 from tests.engine.interrupting import CONFIGS, assert_at_a_step, build, interrupt, step
 from tests.support.training import STREAMED, adamw, prepare
+
+
+@pytest.fixture(autouse=True)
+def no_hooks_left():
+    """An interrupted forward keeps its saved-tensor hooks until that model's next one."""
+    yield
+    while internals.saved_tensor_hooks() is not None:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
 
 
 @pytest.mark.parametrize("options", CONFIGS)
