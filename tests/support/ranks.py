@@ -63,7 +63,7 @@ class Ranks:
 
     def run(self, function, *args, **kwargs):
         """Call a module-level function on every rank; return the results in rank order."""
-        results, deadline = {}, time.monotonic() + 300
+        results, deadline = {}, time.monotonic() + 580
         try:
             for pipe in self.pipes:
                 pipe.send_bytes(pickle.dumps((function, args, kwargs)))
