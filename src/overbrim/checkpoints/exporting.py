@@ -27,6 +27,7 @@ from overbrim.engine.engine import Engine
 from overbrim.engine.init.prepare import engine_of
 from overbrim.engine.state_dict import state_hooks_of
 from overbrim.errors import InvalidInput, Unsupported
+from overbrim.platform.heap import HeapTrimmer
 
 SHARD_BYTES = 5 * 10**9
 _STEMS = ("model", diffusers.STEM)
@@ -130,10 +131,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def _write_file(path: Path, entries: Sequence[TensorEntry]) -> None:
+    trimmer = HeapTrimmer()
     with open(path, "wb") as file:
         file.write(header(entries, {}).numpy().data)
-        for entry in entries:
-            file.writelines(block.numpy().data for block in entry.blocks())
+        for block in (block for entry in entries for block in entry.blocks()):
+            trimmer.passed(file.write(block.numpy().data))
 
 
 def _lazy_entries(
