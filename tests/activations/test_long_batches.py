@@ -16,7 +16,11 @@ from overbrim.activations import tiling
 from overbrim.memory.activation_store import ActivationStore
 from overbrim.memory.disk import Disk
 from tests.fusion.small_sizes import fusing_small_losses
-from tests.fusion.test_compiled_blocks import checkpointing_llama, lora_llama
+from tests.fusion.test_compiled_blocks import (
+    checkpointing_llama,
+    hooked_between_forwards,
+    lora_llama,
+)
 from tests.support import models
 from tests.support.disks import file_size_limit
 from tests.support.late import late_transfers
@@ -170,6 +174,16 @@ def test_hooks_see_whole_tensors_once_and_second_derivatives_hold():
             _results(model)
     torch.testing.assert_close(*results)
     assert seen[:3] == seen[3:] and set(parts) == {model[1].part}
+
+
+@pytest.mark.parametrize("checkpoint", [None, "reentrant", "saved tensors"])
+def test_each_pending_forward_is_recomputed_as_it_ran(checkpoint):
+    x = torch.randn(2, 13, 4, device=device(), requires_grad=True)
+    with small_tiles() as parts:
+        both = _pair("token-wise")
+        results = [hooked_between_forwards(m, m[1].part.up, x, checkpoint) for m in both]
+    torch.testing.assert_close(*results)
+    assert both[1][1].part in parts
 
 
 def test_a_full_disk_loses_no_weights(tmp_path):

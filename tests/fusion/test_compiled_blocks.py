@@ -1,10 +1,12 @@
 import copy
 import warnings
+from functools import partial
 
 import peft
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 import overbrim
 from tests.fusion.small_sizes import counting_fused_losses, counting_graphs, fusing_small_losses
@@ -20,6 +22,8 @@ def deep_llama():
 
 
 def lora_llama():
+    # With random adapters scaled by 4, one ulp in the weights moves plain PyTorch's second
+    # gradient norm by up to 1e-3, so no comparison at 1e-5 would mean anything.
     config = peft.LoraConfig(
         r=2, lora_alpha=2, target_modules="all-linear", init_lora_weights=False
     )
@@ -111,6 +115,32 @@ def test_later_hooks_and_changes_take_effect():
             model[2].up.register_forward_hook(lambda m, a, out: seen.append(m) or out * 3)
         _compare(plain, ours, (4,))
     assert seen == [plain[2].up, ours[2].up]
+
+
+def hooked_between_forwards(model, part, x, checkpoint):
+    """Return the gradients of two pending forwards, of which only the second has a hook."""
+    model.zero_grad()
+    call = partial(torch_checkpoint, model, use_reentrant=checkpoint == "reentrant")
+    call = model if checkpoint is None else call
+    torch.manual_seed(1)
+    first = call(x).square().mean()
+    hook = part.register_forward_hook(lambda module, args, output: None)
+    second = call(2 * x).square().mean()
+    hook.remove()
+    with torch.no_grad():
+        model(x)
+    (first + second).backward()
+    return [p.grad.clone() for p in model.parameters()]
+
+
+@pytest.mark.parametrize("checkpoint", [None, "reentrant", "saved tensors"])
+def test_each_pending_forward_is_recomputed_as_it_ran(checkpoint):
+    *both, _ = _pair(activations="keep" if checkpoint else "recompute")
+    x = torch.randn(4, 8, device=device(), requires_grad=True)
+    with counting_graphs() as graphs:
+        results = [hooked_between_forwards(model, model[1].up, x, checkpoint) for model in both]
+    torch.testing.assert_close(*results)
+    assert graphs
 
 
 class Untraceable(Block):

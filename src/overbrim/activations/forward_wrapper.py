@@ -16,6 +16,11 @@ from overbrim.platform.torch_private import internals, recomputation
 Handler = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
+def call_through(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The handler that changes nothing."""
+    return function(*args, **kwargs)
+
+
 def outermost_attribute(module: nn.Module) -> str:
     """Return the attribute at which a wrapper is outside compiled code, and breaks no graph."""
     if internals.compiled_call(module) is not None:

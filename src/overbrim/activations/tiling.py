@@ -8,21 +8,22 @@ from __future__ import annotations
 
 import math
 import random
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from overbrim.activations.forward_wrapper import ForwardWrapper
+from overbrim.activations.forward_wrapper import ForwardWrapper, Handler
+from overbrim.activations.huggingface import inside_checkpoint
 from overbrim.activations.recompute.execution_state import ExecutionState
 from overbrim.activations.recompute.module_state import ModuleState
 from overbrim.activations.token_wise import is_token_wise
 from overbrim.activations.widths import saved_bytes_per_row
 from overbrim.errors import DoesNotFit
+from overbrim.hooks.execution_path import PathChoices, WeightHolder
 from overbrim.placement import TERMS_IN_A_SUM
 from overbrim.platform.torch_private import compiler, internals
 
@@ -30,12 +31,14 @@ from overbrim.platform.torch_private import compiler, internals
 TILE_ROWS = 4096
 # A block is tiled if it would save more than this share of a GPU, or this much on a CPU.
 TILED_SHARE, CPU_BYTES = 0.3, 1 << 30
-# Makes all of a module's weights ordinary parameters on the device. It is given the inputs.
-Holder = Callable[[nn.Module, tuple[Any, ...]], AbstractContextManager[None]]
 
 
 def is_long(rows: int) -> bool:
     return rows >= 2 * TILE_ROWS
+
+
+def has_long_sequence(inputs: Iterable[Tensor]) -> bool:
+    return any(x.dim() > 1 and is_long(x.size(1)) for x in inputs)
 
 
 def _tile_length(hidden: Tensor) -> tuple[int, int]:
@@ -52,16 +55,20 @@ class Tiling:
     the engine's hooks that runs for each tile.
     """
 
-    def __init__(self, limit_bytes: Callable[[], float], hold: Holder, cast_hook: type) -> None:
+    def __init__(
+        self, limit_bytes: Callable[[], float], hold: WeightHolder, cast_hook: type
+    ) -> None:
         self._limit_bytes, self.hold, self.cast_hook = limit_bytes, hold, cast_hook
-        # As of each module's last forward at each shape, which a recomputation must repeat.
-        self._decided = weakref.WeakKeyDictionary[nn.Module, dict[Any, bool]]()
+        self._paths = PathChoices()
 
-    def _decide(self, module: nn.Module, key: Any, decide: Callable[[], bool]) -> bool:
-        decided = self._decided.setdefault(module, {})
-        if internals.backward_id() < 0:
-            decided[key] = decide()
-        return decided.get(key, False)
+    def wrap(self, block: nn.Module, otherwise: Handler) -> None:
+        """Tile the block's large calls, and give the rest to ``otherwise``."""
+
+        def handle(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            run = self._run if self.applies_to(block, args) else otherwise
+            return run(block, forward, args, kwargs)
+
+        ForwardWrapper(block, "forward", inside_checkpoint(handle), breaks_graph=False)
 
     def applies_to(self, block: nn.Module, args: Any) -> bool:
         if not (args and _has_many_rows(hidden := args[0])):
@@ -71,9 +78,9 @@ class Tiling:
         def is_large() -> bool:
             return rows * saved_bytes_per_row(block, hidden.itemsize) > self._limit_bytes()
 
-        return self._decide(block, hidden.shape, is_large) and torch.is_grad_enabled()
+        return self._paths.choose(block, hidden.shape, is_large)
 
-    def run(self, block: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _run(self, block: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         busy: list[nn.Module] = []
 
         def call(part: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -94,9 +101,9 @@ class Tiling:
     def _try(self, call: _TiledCall, hidden: Tensor) -> Tensor | None:
         with internals.no_subclasses():
             needed = any(each.requires_grad for each in (hidden, *call.weights))
-        if not (needed and torch.is_grad_enabled()):
-            return None
-        if not self._decide(call.part, hidden.shape, lambda: call.can_tile(hidden)):
+        if not (
+            needed and self._paths.choose(call.part, hidden.shape, lambda: call.can_tile(hidden))
+        ):
             return None
         hidden.dim()  # A recomputation keeps the inputs that it has seen in use.
         with call.holding(hidden):

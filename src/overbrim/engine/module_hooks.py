@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from overbrim.activations.tiling import is_long
+from overbrim.activations.tiling import has_long_sequence
 from overbrim.chunks.chunk import Chunk
 from overbrim.engine.engine import Engine
 from overbrim.engine.params import registry
@@ -157,7 +157,8 @@ class ModuleHooks:
         if where.type == "cpu" or not tensors or any(tensor.is_cuda for tensor in tensors):
             return args, kwargs
         if self.engine.world_size > 1 and not torch.compiler.is_compiling():
-            # A copy that queued behind the program's own collective could hold up ours.
+            # The copy waits for the stream anyway. Waiting here keeps that out of the driver, where
+            # a call behind the program's own collective can hold up ours.
             self.engine.record_event().synchronize()
         return internals.tree_map_only(Tensor, lambda tensor: tensor.to(where), (args, kwargs))
 
@@ -169,10 +170,9 @@ class ModuleHooks:
         engine.state_dict_edits.check()
         for listener in filter(None, [reference() for reference in engine.before_forward]):
             listener()
-        if self._may_have_masks and any(x.dim() > 1 and is_long(x.size(1)) for x in inputs):
+        if self._may_have_masks and has_long_sequence(inputs):
             self._may_have_masks = False
-            for module in model.modules():
-                varlen.use_where_possible(module)
+            varlen.use_in_all_parts(model)
         if self._fetches:
             self._find_compiled(model)
         if internals.backward_id() < 0:

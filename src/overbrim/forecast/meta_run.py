@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from overbrim import lazy
 from overbrim.activations import tiling
 from overbrim.activations.blocks import find_blocks
-from overbrim.activations.forward_wrapper import ForwardWrapper
-from overbrim.activations.huggingface import checkpoints_itself, inside_checkpoint
+from overbrim.activations.forward_wrapper import call_through
+from overbrim.activations.huggingface import checkpoints_itself
 from overbrim.activations.loss import slice_losses
 from overbrim.config import Config
 from overbrim.engine.init.fusing import fuse_losses, is_selective, may_tile
@@ -31,7 +31,7 @@ from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_tracer import MetaTracer, tensors_in
 from overbrim.forecast.meta_values import MetaValues
 from overbrim.fusion.compiled_blocks import pays
-from overbrim.fusion.varlen import attention_setting, use_where_possible
+from overbrim.fusion.varlen import attention_setting, use_in_all_parts
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.platform.torch_private import meta_ops
@@ -65,11 +65,8 @@ def trace_on_meta(
         tiled = tiling.Tiling(lambda: limit_bytes, lambda *_: contextlib.nullcontext(), CastInputs)
         for block in find_blocks(meta_model):
             _trace_block(block, tracer, trace, config, tiled)
-        if any(
-            x.dim() > 1 and tiling.is_long(x.size(1)) for x in tensors_in([args, *kwargs.values()])
-        ):
-            for module in meta_model.modules():
-                use_where_possible(module)
+        if tiling.has_long_sequence(tensors_in([args, *kwargs.values()])):
+            use_in_all_parts(meta_model)
         with _errors_explained(), _eager(), meta_ops.kernels_of_a_gpu(), tracer:
             roots = _roots(meta_model(*args, **kwargs), training)
             trace.backward_start, trace.forward_seconds = tracer.tick + 1, tracer.seconds
@@ -130,11 +127,6 @@ def _trace_block(
     def is_compiled(args: Any, kwargs: Any) -> bool:
         return _is_compiled(block, config, (args, kwargs)) and not tiled.applies_to(block, args)
 
-    def handle(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if tiled.applies_to(module, args):
-            return tiled.run(module, forward, args, kwargs)
-        return forward(*args, **kwargs)
-
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
         entered.append((tracer.tick, tracer.seconds))
         # It stays for the rest of the trace, since little but products runs outside the blocks.
@@ -160,7 +152,7 @@ def _trace_block(
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(reached)
 
-    ForwardWrapper(block, "forward", inside_checkpoint(handle), breaks_graph=False)
+    tiled.wrap(block, call_through)
     block.register_forward_pre_hook(enter, with_kwargs=True)
     block.register_forward_hook(leave, with_kwargs=True)
 

@@ -10,7 +10,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,12 +18,11 @@ from torch import Tensor, nn
 
 from overbrim.fusion import fp8
 from overbrim.fusion.cache_stand_in import CacheStandIn, empty_layer, is_cache
+from overbrim.hooks.execution_path import PathChoices, WeightHolder
 from overbrim.platform.torch_private import compiler, internals
 
 # Below this many tokens times parameters, a block takes under a millisecond on a large GPU.
 _LEAST_WORK, LEAST_NUMEL = 1 << 36, 1 << 23
-# Makes all of a block's weights ordinary parameters on the device. It is given the block's inputs.
-Holder = Callable[[nn.Module, tuple[Any, ...]], AbstractContextManager[None]]
 
 
 def _forward(block: nn.Module, args: Any, kwargs: Any, cache_at: Any) -> Any:
@@ -99,13 +98,18 @@ class CompiledBlocks:
     """
 
     def __init__(
-        self, setting: str | bool, hold: Holder, cast_hook: type, *, selective: bool, in_fp8: bool
+        self,
+        setting: str | bool,
+        hold: WeightHolder,
+        cast_hook: type,
+        *,
+        selective: bool,
+        in_fp8: bool,
     ) -> None:
         self._setting, self._hold, self._cast_hook = setting, hold, cast_hook
         self._selective, self._in_fp8, self._noted = selective, in_fp8, False
         self._graphs: dict[type, _Graphs] = {}
-        # As of each block's last forward, which a recomputation must repeat.
-        self._unwatched = weakref.WeakKeyDictionary[nn.Module, bool]()
+        self._paths = PathChoices()
         self._succeeded: set[tuple[Any, ...]] = set()
 
     def __call__(
@@ -113,10 +117,11 @@ class CompiledBlocks:
     ) -> Any:
         stock = getattr(eager, "__func__", None) is type(block).forward
         modules = list(block.modules())
-        if internals.backward_id() < 0:
-            unwatched = compiler.is_unwatched(modules) and not compiler.has_dispatch_mode()
-            self._unwatched[block] = unwatched
-        wanted = self._setting and stock and torch.is_grad_enabled() and self._unwatched.get(block)
+
+        def is_unwatched() -> bool:
+            return compiler.is_unwatched(modules) and not compiler.has_dispatch_mode()
+
+        wanted = self._setting and stock and self._paths.choose(block, None, is_unwatched)
         with fp8.products(modules) if self._in_fp8 else nullcontext():
             done = self._try(modules, args, kwargs) if wanted else None
             return done[0] if done else eager(*args, **kwargs)
@@ -135,8 +140,9 @@ class CompiledBlocks:
         tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not tensors or any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
             return None
-        wanted = tensors[0].is_cuda and _may_fuse_attention() and pays(block, tensors[0])
-        if self._setting == "auto" and not wanted:
+        if self._setting == "auto" and not (
+            tensors[0].is_cuda and _may_fuse_attention() and pays(block, tensors[0])
+        ):
             return None
         if type(block) not in self._graphs:
             self._graphs[type(block)] = _Graphs(only_attention=self._setting == "auto")

@@ -65,6 +65,12 @@ def use_where_possible(model: Any) -> None:
         model.set_attn_implementation(NAME)
 
 
+def use_in_all_parts(model: nn.Module) -> None:
+    """Also give it to the language model inside a wrapper or a multimodal model."""
+    for module in model.modules():
+        use_where_possible(module)
+
+
 def attention_setting(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 

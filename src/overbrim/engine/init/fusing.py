@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,8 +13,7 @@ from torch import nn
 
 from overbrim.activations import tiling
 from overbrim.activations.block_search import find_blocks
-from overbrim.activations.forward_wrapper import ForwardWrapper
-from overbrim.activations.huggingface import inside_checkpoint
+from overbrim.activations.forward_wrapper import ForwardWrapper, call_through
 from overbrim.activations.loss import SlicedLoss
 from overbrim.config import Config
 from overbrim.engine.engine import Engine
@@ -70,24 +70,16 @@ def fuse_blocks(model: nn.Module, engine: Engine, config: Config, *, overflows: 
         return _holding(reference(), block, inputs, share)
 
     def limit_bytes() -> float:
+        if not tiles:
+            return math.inf
         replanner = reference().replanner
         return tiling.CPU_BYTES if replanner is None else replanner.untiled_limit_bytes
 
     selective = is_selective(config, overflows=overflows)
     compiled = CompiledBlocks(setting, hold, CastInputs, selective=selective, in_fp8=config.fp8)
     tiled = tiling.Tiling(limit_bytes, hold, CastInputs)
-
-    def handle(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if tiles and tiled.applies_to(block, args):
-            return tiled.run(block, forward, args, kwargs)
-        return (
-            compiled(block, forward, args, kwargs)
-            if setting or config.fp8
-            else forward(*args, **kwargs)
-        )
-
     for block in find_blocks(model):
-        ForwardWrapper(block, "forward", inside_checkpoint(handle), breaks_graph=False)
+        tiled.wrap(block, compiled if setting or config.fp8 else call_through)
 
 
 @contextmanager

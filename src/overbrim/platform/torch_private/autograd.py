@@ -58,6 +58,11 @@ def is_custom_function(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
+def inside_custom_forward() -> bool:
+    """A custom function turns forward-mode gradients off too, which ``no_grad`` does not."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def successors(node: Node) -> Iterator[Node]:
     return (each for each, _ in node.next_functions if each is not None)
 
