@@ -24,6 +24,12 @@ def test_the_module_runs_without_any_extra():
     assert (done.returncode, done.stdout) == (0, f"overbrim {overbrim.__version__}\n"), done.stderr
 
 
+def test_the_command_starts_without_the_slow_imports():
+    script = "import sys, overbrim.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "torch" in loaded and not {"torch._dynamo", "transformers", "triton"} & {*loaded}
+
+
 @pytest.mark.any_device
 def test_doctor_prints_devices_budgets_and_rates(command):
     outcome = command("doctor")

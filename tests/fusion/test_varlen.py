@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from overbrim.fusion import varlen
+from overbrim.fusion import varlen, varlen_kernel
 from tests.fusion.small_sizes import counting_graphs
 from tests.support import models
 from tests.support.training import STREAMED, adamw, prepare
@@ -54,6 +54,30 @@ def test_generation_is_unchanged():
     plain, ours = _pair(4)
     ids = models.tokens(torch.Generator().manual_seed(0))
     assert torch.equal(*(model.generate(ids, max_new_tokens=4) for model in (plain, ours)))
+
+
+def _dense_kernel(query, key, value, starts, key_starts, *longest, scale, window_size, **groups):
+    """What ``varlen_attn`` is documented to compute."""
+    places = torch.arange(len(query), device=query.device)
+    rows, columns = (torch.bucketize(places, x, right=True) for x in (starts, key_starts))
+    behind, (left, right) = places[:, None] - places, window_size
+    allowed = (rows[:, None] == columns) & (behind >= -right) & ((behind <= left) | (left < 0))
+    heads_first = (x.transpose(0, 1) for x in (query, key, value))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return attend(*heads_first, allowed, scale=scale, **groups).transpose(0, 1)
+
+
+@pytest.mark.filterwarnings("error:.*cannot be compiled")
+@pytest.mark.parametrize(("window", "takes_groups"), [(None, True), (4, False)])
+def test_the_kernel_is_called_rightly_from_one_graph(monkeypatch, window, takes_groups):
+    monkeypatch.setattr(varlen_kernel, "takes", lambda *_: True)
+    monkeypatch.setattr(varlen_kernel, "varlen_attn", _dense_kernel)
+    monkeypatch.setattr(varlen_kernel, "_TAKES_GROUPS", takes_groups)
+    plain, ours = _pair(window)
+    prepare(ours, adamw(ours), compile=True)
+    with counting_graphs() as graphs:
+        torch.testing.assert_close(*(_results(m, CALLS["packed"]) for m in (ours, plain)))
+    assert len(graphs) == 1
 
 
 @pytest.mark.gpu

@@ -16,11 +16,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 
 NAME = "varlen"
-_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
-_MOST_HEAD_SIZE, _LEAST_BAND = 256, 64
+_LEAST_BAND = 64
 _CHANGES_SCORES = ("position_bias", "s_aux")
 
 
@@ -133,6 +131,8 @@ def attention(
 ) -> tuple[Tensor, Tensor | None]:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+    from overbrim.fusion import varlen_kernel
+
     records = attention_mask
     config: Any = getattr(module, "config", None)
     if not isinstance(records, Records):
@@ -145,7 +145,7 @@ def attention(
         ):
             stock = sys.modules[type(module).__module__].eager_attention_forward
         return stock(module, query, key, value, attention_mask, **options)
-    batch, heads, length, size = query.shape
+    batch, _, length, _ = query.shape
     if options.get("dropout") or any(options.get(name) is not None for name in _CHANGES_SCORES):
         return sdpa_attention_forward(
             module, query, key, value, _dense(records, batch, length), **options
@@ -160,20 +160,15 @@ def attention(
             q, k[:, :, :seen], v[:, :, :seen], is_causal=True, enable_gqa=True
         )
         return output.transpose(1, 2), None
-    has_kernel = query.is_cuda and query.itemsize == 2 and size == value.size(-1)
-    if not (has_kernel and size <= _MOST_HEAD_SIZE and size % 8 == 0):
-        output = _one_at_a_time(records, query, key, value, options.get("scaling"))
-        return output.unflatten(0, (batch, length)), None
-    groups: dict[str, Any] = {"enable_gqa": True} if _TAKES_GROUPS else {}
-    if not _TAKES_GROUPS and (repeats := heads // key.size(1)) > 1:
-        key, value = (x[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2) for x in (key, value))
-    window = -1 if records.window is None else records.window - 1, 0
-    # The row's length bounds each record's, and unlike the true maximum it calls for no new graph.
-    sizes = records.starts, records.starts, length, length
-    result: Any = varlen_attn(
-        query, key, value, *sizes, scale=options.get("scaling"), window_size=window, **groups
-    )
-    return result.unflatten(0, (batch, length)), None
+    scale, (starts, window) = options.get("scaling"), records
+    if varlen_kernel.takes(query, value):
+        # The row's length bounds each record's, and unlike the true maximum needs no new graph.
+        output = varlen_kernel.attend(
+            query, key, value, starts=starts, longest=length, window=window, scale=scale
+        )
+    else:
+        output = _one_at_a_time(records, query, key, value, scale)
+    return output.unflatten(0, (batch, length)), None
 
 
 def _within(places: Tensor, window: int | None) -> Tensor:

@@ -1,0 +1,37 @@
+"""torch's variable-length attention. Importing it loads Dynamo, which takes seconds."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+_MOST_HEAD_SIZE = 256
+
+
+def takes(query: Tensor, value: Tensor) -> bool:
+    size = query.size(-1)
+    fits = size == value.size(-1) and size <= _MOST_HEAD_SIZE and size % 8 == 0
+    return query.is_cuda and query.itemsize == 2 and fits
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    starts: Tensor,
+    longest: int,
+    window: int | None,
+    scale: float | None,
+) -> Tensor:
+    """Causal attention within each record. The tensors are tokens x heads x size."""
+    groups: dict[str, Any] = {"enable_gqa": True} if _TAKES_GROUPS else {}
+    if not _TAKES_GROUPS and (repeats := query.size(1) // key.size(1)) > 1:
+        key, value = (x[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2) for x in (key, value))
+    sizes, sides = (starts, starts, longest, longest), (-1 if window is None else window - 1, 0)
+    result: Any = varlen_attn(query, key, value, *sizes, scale=scale, window_size=sides, **groups)
+    return result
