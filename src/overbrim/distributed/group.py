@@ -22,6 +22,7 @@ from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
 
 _POLL_INTERVAL = timedelta(seconds=0.1)
+_MOST_DIRECT_BYTES = 64 << 10
 
 
 class CollectiveError(Exception):
@@ -65,7 +66,15 @@ class Group:
         return whole.view(self.size, -1)[self.rank]
 
     def all_gather(self, whole: Tensor) -> None:
-        self._run(_bytes(whole), lambda backend, t: internals.all_gather(backend, t, self.part(t)))
+        self._run(_bytes(whole), self._start_all_gather)
+
+    def _start_all_gather(self, backend: Any, whole: Tensor) -> dist.Work:
+        part = self.part(whole)
+        if backend is self._gloo and 0 < whole.nbytes <= _MOST_DIRECT_BYTES:
+            # One hop, where gloo's ring takes one for each rank. Every round waits for this.
+            work: dist.Work = backend.alltoall_base(whole, part.repeat(self.size), [], [])
+            return work
+        return internals.all_gather(backend, whole, part)
 
     def all_reduce(self, tensor: Tensor) -> None:
         self._run(_real(tensor), lambda backend, t: backend.allreduce([t]))
