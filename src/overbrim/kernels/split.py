@@ -14,12 +14,13 @@ QUIET_NAN = 0x7FC00000
 
 def split(master: Tensor) -> tuple[Tensor, Tensor]:
     bits = master.view(torch.int32).masked_fill(master.isnan(), QUIET_NAN)
-    return ((bits + 0x8000) >> 16).short().view(torch.bfloat16), bits.short()
+    low = bits.short()
+    return bits.add_(0x8000).bitwise_right_shift_(16).short().view(torch.bfloat16), low
 
 
 def join(weights: Tensor, remainder: Tensor) -> Tensor:
-    high, low = weights.view(torch.int16).int(), remainder.int()
+    high = weights.view(torch.int16)
     # A weight edited to zero or infinity keeps its old remainder, which could make it a NaN.
     size = high & 0x7FFF
-    low.masked_fill_((size == 0) | ((size == 0x7F80) & (low > 0)), 0)
-    return ((high << 16) + low).view(torch.float32)
+    low = remainder.masked_fill((size == 0) | ((size == 0x7F80) & (remainder > 0)), 0)
+    return high.int().bitwise_left_shift_(16).add_(low).view(torch.float32)
