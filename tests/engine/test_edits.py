@@ -92,6 +92,25 @@ def test_a_resized_weight_is_refused(options):
             use()
 
 
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_the_gradient_of_a_reshaped_weight_waits_for_its_shape(options):
+    pair = Pair(options)
+    pair.backward()
+    weight, other = pair.ours[2].weight, pair.ours[0][0].weight
+    earlier = weight.data
+    weight.data = earlier[None]
+    with pytest.raises(overbrim.Unsupported, match="another shape"):
+        weight.grad.view(torch.int32)
+    with pytest.raises(overbrim.Unsupported, match="another shape"):
+        weight.grad.data = earlier.clone()
+    weight.data = earlier
+    pair.both(lambda model, _: model[2].weight.grad.view(torch.int32).view(torch.float32).mul_(2))
+    weight.data = earlier[None]
+    other.grad.view(torch.int32)  # Which would send the first one back to its shards.
+    weight.data = earlier
+    pair.step()
+
+
 def test_an_edit_of_the_state_dict_warns():
     pair = Pair(STREAMED)
     next(iter(pair.ours.state_dict().values())).mul_(2)

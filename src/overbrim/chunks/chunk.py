@@ -44,9 +44,13 @@ class Slot(ParamRange):
         # ``torch.utils.swap_tensors`` would go unseen, and it refuses a tensor that has one.
         self._weak_reference: object = None
 
-    def check_unchanged(self) -> None:
+    def is_unchanged(self) -> bool:
         param, where = self.param, self.chunk.shard.tiers.device.where
-        if (param.shape, param.dtype, param.device) != (self.shape, self.chunk.dtype, where):
+        return (param.shape, param.dtype, param.device) == (self.shape, self.chunk.dtype, where)
+
+    def check_unchanged(self) -> None:
+        if not self.is_unchanged():
+            param = self.param
             raise Unsupported(
                 f"{self.name} was given data of another shape, dtype or device after prepare: "
                 f"{list(param.shape)}, {param.dtype} on {param.device}. Do that before prepare, or "

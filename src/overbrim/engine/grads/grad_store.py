@@ -97,6 +97,7 @@ class GradStore:
                 slot.param.grad = self._open(slot).sharded_grad
 
     def _open(self, slot: Slot) -> _Entry:
+        slot.check_unchanged()
         self._entries[slot] = _Entry(self._new_sharded_grad(slot))
         return self._entries[slot]
 
@@ -154,7 +155,7 @@ class GradStore:
 
     def _return_to_shards(self, slot: Slot) -> None:
         grad: Any = slot.param.grad
-        if slot not in self._entries or not _has_left_shards(grad):
+        if slot not in self._entries or not (_has_left_shards(grad) and slot.is_unchanged()):
             return
         itself, weak = weakref.ref(grad), WeakTensor(values_of(grad))
         values = values_of(grad).clone(memory_format=torch.contiguous_format)

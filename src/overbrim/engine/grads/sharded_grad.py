@@ -50,6 +50,7 @@ class GradSource:
 
     def leave_shards(self, whole: Tensor | None = None) -> None:
         if self.values is None:
+            self.slot.check_unchanged()
             self.values = self.grad_store().read(self.slot) if whole is None else whole
             if isinstance(grad := self.slot.param.grad, ShardedGrad) and grad.source is self:
                 self.grad_store().assign(self.slot, grad)
@@ -201,6 +202,7 @@ def _set_data(target: Tensor, data: Tensor) -> None:
         target.device,
     ):
         raise _changed_layout(old.slot)
+    old.slot.check_unchanged()
     is_the_grad = old.slot.param.grad is target
     values = outside_shards(data).detach()
     if old.values is None and len(old.tensors) > 1:  # Its other views keep the old values.
