@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 import torch
 
-from tests.support.ranks import Ranks
+from tests.support.ranks import Ranks, collect_and_freeze
 
 
 def pytest_configure(config):
@@ -21,8 +21,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # Or each full collection would walk all of torch and transformers again.
+    collect_and_freeze()  # Or each full collection would walk all of torch and transformers again.
+
+
+def pytest_runtest_logfinish():
+    if not torch.cuda.is_available():  # What a fixture drops later would keep the GPU's memory.
+        collect_and_freeze()
 
 
 def pytest_unconfigure():

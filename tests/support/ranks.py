@@ -27,6 +27,12 @@ def forking_context():
     return context
 
 
+def collect_and_freeze():
+    """A dropped model's threads poll until it is collected. What is left is never walked again."""
+    gc.collect()
+    gc.freeze()
+
+
 def _serve(rank, count, folder, pipe):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -41,7 +47,11 @@ def _serve(rank, count, folder, pipe):
             reply = False, traceback.format_exc()
         # Plain pickle copies tensors, where a pipe would share their memory.
         pipe.send_bytes(pickle.dumps(reply))
-        gc.collect(1)
+        del task, function, args, kwargs, reply
+        if torch.cuda.is_available():  # Garbage that was frozen would keep the GPU's memory.
+            gc.collect(1)
+        else:
+            collect_and_freeze()
     dist.destroy_process_group()
 
 

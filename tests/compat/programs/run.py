@@ -18,7 +18,7 @@ def run(rank, world_size, port, modules):
                 check()
                 sys.stdout.write(f"passed {module}.{name}\n")
                 sys.stdout.flush()
-                gc.collect(1)
+                gc.collect()
 
 
 if __name__ == "__main__":
