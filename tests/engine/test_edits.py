@@ -1,6 +1,7 @@
 """What writes to or aliases a weight, a gradient or optimizer state is carried out, or raises."""
 
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
@@ -109,6 +110,76 @@ def test_the_gradient_of_a_reshaped_weight_waits_for_its_shape(options):
     other.grad.view(torch.int32)  # Which would send the first one back to its shards.
     weight.data = earlier
     pair.step()
+
+
+def _two_squares():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+
+
+def _swap(a, b):
+    a.data, b.data = b.data, a.data
+
+
+def _tie(a, b):
+    b.data = a.data
+
+
+def _tie_to_a_third(a, b):
+    a.data = b.data = a.detach() * 0.5
+
+
+def check_views_follow(options, change):
+    pair, views = Pair(options, build=_two_squares), {}
+
+    def rebind(model, _):
+        views[model] = [model[0].weight.detach(), model[2].weight.detach()[1]]
+        with torch.no_grad():
+            change(model[0].weight, model[2].weight)
+
+    pair.both(rebind)
+    for _ in range(2):
+        pair.backward(), pair.step()
+        pair.both(lambda model, _: views[model])
+
+
+def _transpose(a, _):
+    a.t_()
+
+
+@pytest.mark.parametrize("change", [_swap, _transpose])
+@pytest.mark.parametrize("count", [1, 2])
+def test_views_follow_a_weight_that_is_rebound_within_its_chunk(ranks, count, change):
+    for options in TWO_PLANS:
+        on_ranks(ranks, count, check_views_follow, options | {"chunk_size": 4096}, change)
+
+
+def check_tied_by_data(options, tie):
+    pair = Pair(options, build=_two_squares)
+    pair.both(lambda model, _: tie(model[0].weight, model[2].weight))
+    pair.backward()
+    with pytest.raises(overbrim.Unsupported, match=r"\d.weight and \d.weight .* the same memory"):
+        pair.optimizer.step()
+    pair.both(lambda model, _: setattr(model[2].weight, "data", model[2].weight.data.clone()))
+    pair.step()
+
+
+@pytest.mark.parametrize("tie", [_tie, _tie_to_a_third])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_step_on_weights_that_were_tied_by_data_is_refused(ranks, count, tie):
+    for options, chunk_size in product(TWO_PLANS, (64, 4096)):
+        on_ranks(ranks, count, check_tied_by_data, options | {"chunk_size": chunk_size}, tie)
+
+
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_a_frozen_weight_follows_the_one_whose_data_it_was_given(options):
+    def build():
+        (model := _two_squares())[2].requires_grad_(False)
+        return model
+
+    pair = Pair(options, build=build)
+    pair.both(lambda model, _: _tie(model[0].weight, model[2].weight))
+    for _ in range(3):
+        pair.backward(), pair.step()
 
 
 def test_an_edit_of_the_state_dict_warns():

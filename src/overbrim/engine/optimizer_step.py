@@ -16,6 +16,7 @@ from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.storage_format import StorageFormat, master_dtype
 from overbrim.engine.engine import Engine
 from overbrim.engine.generic_update import GenericUpdate
+from overbrim.engine.params.adoption import refuse_overlap
 from overbrim.engine.phase import Phase
 from overbrim.errors import InvalidInput
 from overbrim.memory.thread_pool import ThreadPool
@@ -130,6 +131,7 @@ class OptimizerStep:
         with engine.at_rest("optimizer.step", phase=Phase.STEP), ExitStack() as at_end:
             at_end.callback(engine.grad_store.return_borrowed, changed=False)
             engine.grad_store.settle_in_barrier()
+            refuse_overlap(self.state_bytes.keys())
             slots = [slot for slot in self.slots if id(slot.param) in groups]
             scales, broken = engine.grad_store.for_update(slots)
             engine.param_fetcher.end_step()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from overbrim.engine.init.quantizing import choose_codecs, refuse_quantized_modu
 from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.engine.params import registry
 from overbrim.engine.params.fetch_on_use import FetchOnUse
+from overbrim.engine.params.overlap import describe_overlap, overlapping_pairs
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.lazy.storage import lazy_storage_of
 from overbrim.optim.paging.attributes import Snapshot
@@ -101,7 +101,7 @@ def inspect_model(
             "Every parameter in the optimizer is frozen, so nothing would train. Unfreeze some, "
             "or call prepare(model) without an optimizer."
         )
-    _check_no_overlap([m for m in infos if m.param.numel()])
+    _check_no_overlap(infos)
     if config.moments == "int8" and optimizers:
         _check_int8(infos, optimizers, precision)
     for info in infos:
@@ -244,28 +244,5 @@ def _owners(
 
 def _check_no_overlap(infos: Sequence[ParamInfo]) -> None:
     """Two parameters on the same memory would silently come apart."""
-    by_storage: defaultdict[int | None, list[ParamInfo]] = defaultdict(list)
-    for info in infos:
-        by_storage[_memory_of(info.param)].append(info)
-    for sharing in by_storage.values():
-        for a, b in combinations(sharing, 2):
-            if _overlap(a.param, b.param):
-                raise Unsupported(
-                    f"{a.name} and {b.name} are separate parameters on the same memory. Tie them "
-                    "by assigning the parameter itself (b.weight = a.weight), or clone one."
-                )
-
-
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    def end(t: Tensor) -> int:
-        reach = sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
-        return (int(t.storage_offset()) + reach + 1) * t.itemsize
-
-    if end(a) <= b.storage_offset() * b.itemsize or end(b) <= a.storage_offset() * a.itemsize:
-        return False
-    if a.itemsize != b.itemsize:
-        return True
-    # Column slices of one matrix interleave without touching.
-    taken = torch.zeros(max(end(a), end(b)) // a.itemsize, dtype=torch.bool, device="cpu")
-    taken.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
-    return bool(taken.as_strided(b.shape, b.stride(), b.storage_offset()).any())
+    for pair in overlapping_pairs({info.name: info.param for info in infos}, _memory_of):
+        raise Unsupported(describe_overlap(*pair))

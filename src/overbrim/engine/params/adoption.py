@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.engine.params.overlap import describe_overlap, overlapping_pairs
+from overbrim.errors import Unsupported
 from overbrim.platform.torch_private import internals
 
 # Slices of one vector may be adopted by many chunks, and none of those counts as the program.
@@ -15,32 +17,58 @@ _adopting = weakref.WeakSet[Chunk]()
 
 def adopt(chunk: Chunk, slots: Sequence[Slot]) -> None:
     """These parameters point at other memory than they were bound to."""
-    own = {internals.storage_id(storage) for storage in chunk.storages.values()}
     for slot in slots:
         chunk.adopted.pop(slot, None)
         values = slot.param.data
         # An expanded tensor cannot be written to, and plain PyTorch could not step it either.
-        if internals.storage_id_of(values) in own or 0 in values.stride():
+        if 0 in values.stride():
             values = values.clone()
             slot.param.data = values
         chunk.adopted[slot] = values
     _adopting.add(chunk)
 
 
+def is_in_own_buffer(chunk: Chunk) -> bool:
+    """Is an adopted tensor in the chunk's own buffer, as after ``p.t_()`` or a swap?"""
+    own = {internals.storage_id(storage) for storage in chunk.storages.values()}
+    return any(internals.storage_id_of(values) in own for values in chunk.adopted.values())
+
+
 def store(chunk: Chunk) -> None:
     """Copy the adopted tensors into the buffer, and let go of those that nothing else uses."""
     assert chunk.buffer is not None
-    ours = Counter[int | None]()
+    ours, adopted = Counter[int | None](), {}
     for each in _adopting:
         for slot, values in each.adopted.items():
             ours.update(map(internals.storage_id_of, (values, slot.param)))
+            adopted[slot] = values
     shared = {
         slot: internals.storage_users(values.untyped_storage())
         > ours[internals.storage_id_of(values)]
         for slot, values in chunk.adopted.items()
     }
+    if not all(shared.values()):  # Two parameters on the same memory must not come apart.
+        pairs = overlapping_pairs(adopted, internals.storage_id_of)
+        shared |= {slot: True for pair in pairs for slot in pair if slot in shared}
     for slot, values in chunk.adopted.items():
         slot.within(chunk.buffer).copy_(values)
     if not all(shared.values()):
         chunk.adopted = {slot: x for slot, x in chunk.adopted.items() if shared[slot]}
         chunk.bind()
+
+
+def refuse_overlap(chunks: Collection[Chunk]) -> None:
+    """Before these are updated. Plain PyTorch would make both updates, and here one would win."""
+    if not (adopted := {slot: x for chunk in chunks for slot, x in chunk.adopted.items()}):
+        return
+    bound = {
+        internals.storage_id(storage): slot
+        for chunk in chunks
+        for slot, storage in chunk.storages.items()
+    }
+    pairs = list(overlapping_pairs(adopted, internals.storage_id_of))
+    for slot, values in adopted.items():
+        if values.numel() and (key := internals.storage_id_of(values)) in bound:
+            pairs.append((bound[key], slot))
+    for first, second in pairs:
+        raise Unsupported(describe_overlap(first.name, second.name))

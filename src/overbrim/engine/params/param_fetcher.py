@@ -335,7 +335,8 @@ class ParamFetcher:
         for slot in rebound:
             slot.check_unchanged()
         adoption.adopt(chunk, rebound)
-        if any(map(chunk.is_aliased, rebound)):  # The old values are someone's backup.
+        # The old memory is someone's backup, or holds what is about to be copied into it.
+        if any(map(chunk.is_aliased, rebound)) or adoption.is_in_own_buffer(chunk):
             assert chunk.buffer is not None
             held_once, buffer = chunk.held_once, chunk.buffer.clone()
             for slot in (slot for slot in chunk.slots if slot not in rebound):
