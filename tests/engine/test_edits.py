@@ -170,6 +170,37 @@ def test_a_step_on_weights_that_were_tied_by_data_is_refused(ranks, count, tie):
         on_ranks(ranks, count, check_tied_by_data, options | {"chunk_size": chunk_size}, tie)
 
 
+SOURCES = {
+    "weight": lambda param, _: param.data,
+    "grad": lambda param, _: param.grad,
+    "state": lambda param, optimizer: optimizer.state[param]["momentum_buffer"],
+}
+TARGETS = {
+    "weight": lambda param, _, x: setattr(param, "data", x),
+    "grad": lambda param, _, x: setattr(param, "grad", x),
+    "state": lambda param, optimizer, x: optimizer.state[param].update(momentum_buffer=x),
+}
+
+
+@pytest.mark.parametrize("options", TWO_PLANS)
+@pytest.mark.parametrize(
+    ("target", "source"),
+    [("weight", "state"), ("grad", "weight"), ("grad", "state"), *product(["state"], SOURCES)],
+)
+def test_a_step_on_aliased_tensors_is_refused_until_one_is_cloned(options, target, source):
+    def assign(model, optimizer, *, clone=True):
+        values = SOURCES[source](model[0].weight, optimizer)
+        TARGETS[target](model[2].weight, optimizer, values.clone() if clone else values)
+
+    pair = Pair(options, build=_two_squares)
+    pair.backward(), pair.step(), pair.backward()
+    assign(pair.ours, pair.optimizer, clone=False)
+    with pytest.raises(overbrim.Unsupported, match="clone"):
+        pair.optimizer.step()
+    pair.both(assign)
+    pair.step()
+
+
 @pytest.mark.parametrize("options", TWO_PLANS)
 def test_a_frozen_weight_follows_the_one_whose_data_it_was_given(options):
     def build():

@@ -14,11 +14,13 @@ from torch.optim import Optimizer
 
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.storage_format import StorageFormat, master_dtype
+from overbrim.engine.aliasing import refuse_aliased_inputs
 from overbrim.engine.engine import Engine
 from overbrim.engine.generic_update import GenericUpdate
+from overbrim.engine.grads.sharded_grad import ShardedGrad
 from overbrim.engine.params.adoption import refuse_overlap
 from overbrim.engine.phase import Phase
-from overbrim.errors import InvalidInput
+from overbrim.errors import InvalidInput, Unsupported
 from overbrim.memory.thread_pool import ThreadPool
 from overbrim.optim.adam import FusedAdamUpdater
 from overbrim.optim.local_param import LocalParam
@@ -127,6 +129,7 @@ class OptimizerStep:
         with internals.plain_torch():
             for param in self.lent:
                 self.store_lent(param)
+            refuse_aliased_inputs(self.slots, self._lent_tensors())
             engine.grad_store.reconcile()
         with engine.at_rest("optimizer.step", phase=Phase.STEP), ExitStack() as at_end:
             at_end.callback(engine.grad_store.return_borrowed, changed=False)
@@ -226,6 +229,16 @@ class OptimizerStep:
                 self.check_state(param, state)
                 self._store(param, state)
 
+    def _lent_tensors(self) -> dict[str, Tensor]:
+        """Without a generic optimizer's, whose own code may share them on purpose."""
+        return {
+            f"the {key} of {slot.name}": value
+            for param, state in self.lent.items()
+            if self.generic is None and (slot := self.engine.slots.get(id(param))) is not None
+            for key, value in state.items()
+            if isinstance(value, Tensor) and value.dim()
+        }
+
     def slot_state(self, slot: Slot) -> SlotState:
         self.store_lent(slot.param)
         return self._updaters[slot.chunk].state(slot)
@@ -244,6 +257,8 @@ class OptimizerStep:
 
     def check_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
         """Refuse state that this optimizer could not have made for this parameter."""
+        if any(isinstance(value, ShardedGrad) for value in state.values()):
+            raise Unsupported("A gradient cannot be optimizer state too. Assign p.grad.clone().")
         slot = self.engine.slots.get(id(param))
         fused = slot is not None and isinstance(self._updaters.get(slot.chunk), FusedAdamUpdater)
         keys = {"step", *MOMENTS} if fused else set()
