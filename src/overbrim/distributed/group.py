@@ -72,8 +72,7 @@ class Group:
         part = self.part(whole)
         if backend is self._gloo and 0 < whole.nbytes <= _MOST_DIRECT_BYTES:
             # One hop, where gloo's ring takes one for each rank. Every round waits for this.
-            work: dist.Work = backend.alltoall_base(whole, part.repeat(self.size), [], [])
-            return work
+            return internals.all_to_all(backend, whole, part.repeat(self.size))
         return internals.all_gather(backend, whole, part)
 
     def all_reduce(self, tensor: Tensor) -> None:

@@ -255,6 +255,11 @@ def all_gather(backend: Any, whole: Tensor, part: Tensor) -> dist.Work:
     return start(whole, part)
 
 
+def all_to_all(backend: Any, received: Tensor, sent: Tensor) -> dist.Work:
+    start = getattr(backend, "all_to_all_single", None) or backend.alltoall_base
+    return start(received, sent, [], [])
+
+
 def reduce_scatter(backend: Any, part: Tensor, whole: Tensor) -> dist.Work:
     start = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
     return start(part, whole)
