@@ -39,7 +39,7 @@ def _pair(window):
 @pytest.mark.any_device
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("call", CALLS)
-def test_it_equals_stock_attention_and_needs_a_mask_only_for_padding(call, window):
+def test_it_equals_stock_attention_and_needs_a_mask_only_for_short_padded_rows(call, window):
     plain, ours = _pair(window)
     masks = []
     ours.model.layers[0].register_forward_pre_hook(

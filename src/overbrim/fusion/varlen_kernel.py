@@ -18,6 +18,12 @@ def takes(query: Tensor, value: Tensor) -> bool:
     return query.is_cuda and query.itemsize == 2 and fits
 
 
+def ungrouped(query: Tensor, shared: Tensor) -> Tensor:
+    """Repeat keys or values for each head of the query. Heads are the last dimension but one."""
+    repeats = query.size(-2) // shared.size(-2)
+    return shared.unsqueeze(-2).expand(*shared.shape[:-1], repeats, -1).flatten(-3, -2)
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -30,8 +36,8 @@ def attend(
 ) -> Tensor:
     """Causal attention within each record. The tensors are tokens x heads x size."""
     groups: dict[str, Any] = {"enable_gqa": True} if _TAKES_GROUPS else {}
-    if not _TAKES_GROUPS and (repeats := query.size(1) // key.size(1)) > 1:
-        key, value = (x[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2) for x in (key, value))
+    if not _TAKES_GROUPS:
+        key, value = ungrouped(query, key), ungrouped(query, value)
     sizes, sides = (starts, starts, longest, longest), (-1 if window is None else window - 1, 0)
     result: Any = varlen_attn(query, key, value, *sizes, scale=scale, window_size=sides, **groups)
     return result
