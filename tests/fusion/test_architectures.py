@@ -27,6 +27,14 @@ def _results(model, ids):
     return output.loss, output.logits.clone(), grads
 
 
+def _with_unit_embeddings(model):
+    """A norm after tiny embeddings magnifies rounding: RWKV's gradients would reach 600."""
+    weight = model.get_input_embeddings().weight
+    if weight is not getattr(model.get_output_embeddings(), "weight", None):
+        torch.nn.init.normal_(weight)
+    return model
+
+
 def compare(kind, compiled):
     """Return how many losses were fused and graphs made, or None if the stock model cannot run."""
     ids = torch.randint(3, VOCAB, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -35,7 +43,7 @@ def compare(kind, compiled):
         if (model := small_model(kind, depth=2)) is None:
             return None
         try:
-            expected = _results(copy.deepcopy(model).train(), ids)
+            expected = _results(copy.deepcopy(_with_unit_embeddings(model)).train(), ids)
         except Exception:
             return None
         config = overbrim.Config(compile=compiled and bool(find_blocks(model)))
