@@ -27,12 +27,11 @@ def _results(model, ids):
     return output.loss, output.logits.clone(), grads
 
 
-def _with_unit_embeddings(model):
+def _init_unit_embeddings(model):
     """A norm after tiny embeddings magnifies rounding: RWKV's gradients would reach 600."""
     weight = model.get_input_embeddings().weight
     if weight is not getattr(model.get_output_embeddings(), "weight", None):
         torch.nn.init.normal_(weight)
-    return model
 
 
 def compare(kind, compiled):
@@ -42,8 +41,9 @@ def compare(kind, compiled):
         warnings.simplefilter("ignore")
         if (model := small_model(kind, depth=2)) is None:
             return None
+        _init_unit_embeddings(model)
         try:
-            expected = _results(copy.deepcopy(_with_unit_embeddings(model)).train(), ids)
+            expected = _results(copy.deepcopy(model).train(), ids)
         except Exception:
             return None
         config = overbrim.Config(compile=compiled and bool(find_blocks(model)))

@@ -69,7 +69,7 @@ BASES |= {name: MODELS[name].build for name in ("llama_recomputed", "gpt2", "mix
 
 def _adapted(name, kind=None):
     # peft's default alpha is 4 r here. The adapters would then swamp the quantized weights, and
-    # plain PyTorch's own gradient norm would differ by 1e-4 between kinds of CPU.
+    # plain PyTorch's own gradient norm would differ by 3e-5 between kinds of CPU.
     model = with_lora(BASES[name](), lora_alpha=2)
     return model if kind is None else round_matrices(model, kind)
 
