@@ -182,6 +182,7 @@ REFUSALS = [
     ("text.txt", "The model comes first"),
     ("broken.json text.txt", "Cannot read the config"),
     ("vit.json text.txt", "causal language models only"),
+    ("novel.json text.txt", "Cannot build a model from the config"),
     ("narrow.json text.txt", "vocab_size of 50"),
     ("foreign text.txt", "has no weights"),
     ("llama.json text.txt --seq-len 33", "32 positions"),
@@ -227,6 +228,7 @@ def test_bad_input_gets_one_paragraph_and_leaves_no_files(command, arguments, me
         "broken.json": "{",
         "vit.json": '{"model_type": "vit"}',
         "narrow.json": json.dumps(LLAMA | {"vocab_size": 50}),
+        "novel.json": json.dumps(LLAMA | {"hidden_act": "novel"}),
         "foreign/config.json": json.dumps(LLAMA),
         "foreign/model.gguf": "",
     }.items():

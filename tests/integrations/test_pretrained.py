@@ -229,6 +229,32 @@ def test_damaged_folder(message, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("model_class", [None, transformers.AutoModelForCausalLM])
+def test_an_activation_that_transformers_does_not_know(model_class, tmp_path):
+    save(tmp_path)
+    edit_config(tmp_path, hidden_act="novel")
+    with pytest.raises(InvalidInput, match="Transformers does not know 'novel'"):
+        from_pretrained(tmp_path, model_class=model_class)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"LORA"', '"NOVEL"', "peft does not know 'NOVEL'"),
+        ("{", "{,", r"adapter_config.json is not JSON \(.*line 1"),
+        ("base_model_name_or_path", "base", "names no base model"),
+    ],
+)
+def test_damaged_adapter_config(old, new, message, tmp_path):
+    peft = pytest.importorskip("peft")
+    base = type(save(tmp_path / "base")).from_pretrained(tmp_path / "base")
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    config = tmp_path / "adapter_config.json"
+    config.write_text(config.read_text().replace(old, new, 1))
+    with pytest.raises(InvalidInput, match=message):
+        from_pretrained(tmp_path)
+
+
 def test_damaged_shards(tmp_path):
     save(tmp_path, max_shard_size="8KB")
     first, second, *_ = sorted(tmp_path.glob("*.safetensors"))

@@ -79,6 +79,13 @@ def unreadable_config(name: str, error: Exception) -> InvalidInput:
     )
 
 
+def unbuildable_config(name: str, error: Exception) -> InvalidInput:
+    return InvalidInput(
+        f"Cannot build a model from the config of {name}. Check its sizes and names. "
+        f"Cause: {first_paragraph(error)}"
+    )
+
+
 def first_paragraph(error: Exception) -> str:
     return str(error).strip().split("\n\n")[0] or type(error).__name__
 

@@ -15,9 +15,9 @@ from overbrim.cli.arguments import (
     Compile,
     Fp8,
     check_model_name,
-    first_paragraph,
     is_causal,
     option,
+    unbuildable_config,
     unreadable_config,
 )
 from overbrim.cli.extras import require, require_transformers
@@ -153,8 +153,5 @@ def _build(name: str) -> tuple[Any, Any]:
             causal = transformers.AutoModelForCausalLM
             network = causal.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:  # A constructor may raise anything at sizes that do not agree.
-        raise InvalidInput(
-            f"Cannot build a model from the config of {name}. Check its sizes. "
-            f"Cause: {first_paragraph(error)}"
-        ) from error
+        raise unbuildable_config(name, error) from error
     return network, None if declared is None else declared_kind(declared)

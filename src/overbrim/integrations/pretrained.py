@@ -142,6 +142,8 @@ def from_pretrained(
             )
         except OverbrimError:
             raise
+        except KeyError as error:
+            raise _unknown_name(source, "Transformers", error) from error
         except (RuntimeError, ValueError) as error:
             raise InvalidInput(f"Cannot load {source} as a {cls.__name__}: {error}") from error
         refuse_transposed(source, model, quantization)
@@ -158,9 +160,19 @@ def from_pretrained(
         try:
             with lazy_init():
                 model.load_adapter(adapter, adapter_kwargs=hub, dtype=model.dtype)
+        except KeyError as error:
+            raise _unknown_name(adapter, "peft", error) from error
         except (OSError, RuntimeError, ValueError, TypeError) as error:
             raise InvalidInput(f"Cannot apply the adapter in {adapter}: {error}") from error
     return model
+
+
+def _unknown_name(source: str, library: str, error: KeyError) -> InvalidInput:
+    """Both libraries look a config's names up in tables, and report a miss with the name alone."""
+    return InvalidInput(
+        f"{library} does not know {error}, which it needs to load {source}. If the config has that "
+        f"name, check its spelling, or upgrade {library}."
+    )
 
 
 def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
@@ -199,7 +211,11 @@ def _base_of(source: str, adapter_config: str) -> str:
         return source
     try:
         return os.fspath(json.loads(Path(adapter_config).read_bytes())["base_model_name_or_path"])
-    except (ValueError, KeyError, TypeError) as error:
+    except ValueError as error:
+        raise InvalidInput(
+            f"{adapter_config} is not JSON ({error}). Correct it, or copy the adapter again."
+        ) from None
+    except (KeyError, TypeError) as error:
         raise InvalidInput(
             f"{adapter_config} names no base model ({error!r}). Load that model, then call "
             "peft.PeftModel.from_pretrained on it."
@@ -302,6 +318,8 @@ def _model_class(source: str, config: Any, model_class: Any) -> Any:
     try:
         with torch.device("meta"):  # The one public way to learn what an Auto class would choose.
             return type(model_class.from_config(copy.deepcopy(config), trust_remote_code=False))
+    except KeyError as error:
+        raise _unknown_name(source, "Transformers", error) from error
     except ValueError as error:
         raise InvalidInput(
             f"{model_class.__name__} has no model for the {type(config).__name__} of {source}. "

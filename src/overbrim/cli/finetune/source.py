@@ -16,10 +16,16 @@ from huggingface_hub.utils import enable_progress_bars
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import overbrim
-from overbrim.cli.arguments import check_model_name, first_paragraph, is_causal, unreadable_config
+from overbrim.cli.arguments import (
+    check_model_name,
+    first_paragraph,
+    is_causal,
+    unbuildable_config,
+    unreadable_config,
+)
 from overbrim.cli.finetune.data.decoding import text_blocks
 from overbrim.cli.finetune.data.reading import Reading
-from overbrim.errors import InvalidInput
+from overbrim.errors import InvalidInput, OverbrimError
 from overbrim.fusion import varlen
 from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
 from overbrim.integrations.pretrained_quantized import as_dense, take_quantization
@@ -142,8 +148,13 @@ class Source:
         if multimodal:
             auto = transformers.AutoModelForImageTextToText
         if self.from_scratch:
-            with overbrim.lazy_init(), device:
-                model = auto.from_config(self._config, dtype=torch.float32, **self._trust)
+            try:
+                with overbrim.lazy_init(), device:
+                    model = auto.from_config(self._config, dtype=torch.float32, **self._trust)
+            except OverbrimError:
+                raise
+            except Exception as error:  # A constructor may raise anything at a wrong setting.
+                raise unbuildable_config(self._name, error) from error
         else:
             model = overbrim.from_pretrained(self._name, model_class=auto, **self._trust)
         varlen.use_where_possible(model)
