@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import zipfile
 
@@ -116,6 +117,12 @@ def test_pickled_weights(layout, tmp_path):
     else:
         path = tmp_path / "pytorch_model.bin"
         torch.save(state, path, _use_new_zipfile_serialization=layout != "legacy")
+        try:
+            torch.load(path, weights_only=True)
+        except pickle.UnpicklingError:  # Recent torch reads the legacy format only by running it.
+            with pytest.raises(InvalidInput, match=r"before torch 1\.6.*weights_only=False"):
+                from_pretrained(tmp_path)
+            torch.save(torch.load(path, weights_only=False), path)
     loaded, _ = assert_as_stock(tmp_path, type(model))
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 

@@ -26,6 +26,10 @@ _DTYPES = {code: dtype for dtype, code in FORMAT_CODES.items()}
 _BYTE_ORDER = sys.byteorder.encode()
 _ZIP_HEADER = struct.Struct("<26xHH")  # It ends in the lengths of the two fields that follow it.
 _FETCH_AGAIN = "Download or copy the model again."
+_SAVE_AGAIN = (
+    " Or it has the format from before torch 1.6, which recent torch refuses. If you trust it, "
+    "convert it: torch.save(torch.load(path, weights_only=False), path)."
+)
 
 
 def file_names(variant: str | None, use_safetensors: bool | None) -> list[str]:
@@ -171,6 +175,7 @@ def _unpickle(path: str, device: str) -> dict[str, Tensor]:
         raise InvalidInput(
             f"{path} is truncated, or holds something other than tensors "
             f"({type(error).__name__}). {_FETCH_AGAIN}"
+            + ("" if zipfile.is_zipfile(path) else _SAVE_AGAIN)
         ) from error
     if not isinstance(loaded, dict) or not all(isinstance(t, Tensor) for t in loaded.values()):
         raise InvalidInput(f"{path} is not a state dict. Save model.state_dict() there, alone.")
