@@ -14,7 +14,9 @@ _SIZES = {
     "shared_expert_intermediate_size word_embed_proj_dim "
     "shared_intermediate_size intermediate_size_mlp embedding_size dense_intermediate_size",
     8: "head_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim rotary_dim "
-    "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input",
+    "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input "
+    # Stock Mamba 2 pads to a whole chunk, and Transformers 5.17 takes gigabytes for one of 256.
+    "chunk_size mamba_chunk_size",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
     "num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_experts_per_tok moe_k moe_topk",
