@@ -13,7 +13,7 @@ import torch
 import overbrim
 from overbrim.activations.block_search import find_blocks
 from tests.fusion.small_sizes import counting_fused_losses, counting_graphs, fusing_small_losses
-from tests.support.architectures import CAUSAL_KINDS, VOCAB, small_model
+from tests.support.architectures import CAUSAL_KINDS, VOCAB, init_unit_embeddings, small_model
 from tests.support.metered import on_cpu
 
 pytestmark = on_cpu
@@ -27,13 +27,6 @@ def _results(model, ids):
     return output.loss, output.logits.clone(), grads
 
 
-def _init_unit_embeddings(model):
-    """A norm after tiny embeddings magnifies rounding: RWKV's gradients would reach 600."""
-    weight = model.get_input_embeddings().weight
-    if weight is not getattr(model.get_output_embeddings(), "weight", None):
-        torch.nn.init.normal_(weight)
-
-
 def compare(kind, compiled):
     """Return how many losses were fused and graphs made, or None if the stock model cannot run."""
     ids = torch.randint(3, VOCAB, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -41,7 +34,7 @@ def compare(kind, compiled):
         warnings.simplefilter("ignore")
         if (model := small_model(kind, depth=2)) is None:
             return None
-        _init_unit_embeddings(model)
+        init_unit_embeddings(model)
         try:
             expected = _results(copy.deepcopy(model).train(), ids)
         except Exception:

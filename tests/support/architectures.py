@@ -1,15 +1,19 @@
 """Any causal architecture of Transformers, built small."""
 
+import copy
 import warnings
 
 import torch
 import transformers as hf
+
+from tests.support.architecture_settings import OWN_SETTINGS
 
 CAUSAL_KINDS = list(hf.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 VOCAB = 96
 _SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
     32: "hidden_size d_model n_embd embed_dim intermediate_size ffn_dim ffn_hidden_size "
+    "hidden_size_global adapter_in_dim adapter_out_dim adapter_input_size "
     "n_inner d_ff decoder_ffn_dim moe_intermediate_size "
     "shared_expert_intermediate_size word_embed_proj_dim "
     "shared_intermediate_size intermediate_size_mlp embedding_size dense_intermediate_size",
@@ -36,9 +40,18 @@ def _shrink(settings, depth):
         layers = settings[name]
         lists = [k for k, v in settings.items() if isinstance(v, list) and len(v) == layers]
         settings |= {key: settings[key][:depth] for key in lists} | {name: min(depth, layers)}
+    if by_layer := settings.get("per_layer_config"):
+        settings["per_layer_config"] = {k: v for k, v in by_layer.items() if int(k) < depth}
     ids = [k for k, v in settings.items() if str(k).endswith("_token_id") and type(v) is int]
     settings |= {key: settings[key] % VOCAB for key in ids}
     return settings
+
+
+def small_config(kind, depth):
+    default, own = hf.AutoConfig.for_model(kind), OWN_SETTINGS.get(kind, {})
+    settings = _shrink(default.to_dict(), 2 if own else depth)
+    (settings.get("text_config") or settings).update(copy.deepcopy(own))
+    return type(default).from_dict(settings)
 
 
 def small_model(kind, depth=4):
@@ -46,8 +59,7 @@ def small_model(kind, depth=4):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            default = hf.AutoConfig.for_model(kind)
-            config = type(default).from_dict(_shrink(default.to_dict(), depth))
+            config = small_config(kind, depth)
             with torch.device("meta"):
                 if hf.AutoModelForCausalLM.from_config(config).num_parameters() > _MOST_NUMEL:
                     return None
@@ -55,3 +67,10 @@ def small_model(kind, depth=4):
             return hf.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         except Exception:
             return None
+
+
+def init_unit_embeddings(model):
+    """A norm after tiny embeddings magnifies rounding: RWKV's gradients would reach 600."""
+    weight = model.get_input_embeddings().weight
+    if weight is not getattr(model.get_output_embeddings(), "weight", None):
+        torch.nn.init.normal_(weight)
