@@ -79,6 +79,19 @@ def test_formats_models_and_recomputation(name, kind, options):
     check(name, kind, options)
 
 
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [
+        (1, {}),
+        (2, STREAMED | {"activations": "recompute"}),
+        (1, STREAMED | {"activations": "offload", "compile": True}),
+    ],
+)
+def test_adapters_on_the_experts(ranks, count, options):
+    on_ranks(ranks, count, check, "experts", "nf4", options)
+
+
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_eight_bits_on_two_ranks(ranks, kind):
     ranks(2).run(check, "odd", kind, STREAMED | {"chunk_size": "1MiB"})

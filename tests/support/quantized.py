@@ -65,12 +65,15 @@ def odd_llama():
 
 BASES = {"odd": odd_llama, "wide": wide_llama}
 BASES |= {name: MODELS[name].build for name in ("llama_recomputed", "gpt2", "mixtral")}
+BASES["experts"] = BASES["mixtral"]
+# peft adapts these by a parametrization, which it adds and removes in every forward.
+_OPTIONS = {"experts": {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}}
 
 
 def _adapted(name, kind=None):
     # peft's default alpha is 4 r here. The adapters would then swamp the quantized weights, and
     # plain PyTorch's own gradient norm would differ by 3e-5 between kinds of CPU.
-    model = with_lora(BASES[name](), lora_alpha=2)
+    model = with_lora(BASES[name](), lora_alpha=2, **_OPTIONS.get(name, {}))
     return model if kind is None else round_matrices(model, kind)
 
 

@@ -134,7 +134,8 @@ def _touch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     # state_dict detaches, and load_state_dict copies, each parameter; our hooks do the real work.
     if func is Tensor.detach and uses[0][0].in_state_dict:
         return torch.empty(0, device="cpu")
-    if func is Tensor.copy_ and args[0] is args[-1] and len(args) == 2:
+    # A parametrization sets its weight to itself, as peft's does for experts in every forward.
+    if func in (Tensor.copy_, Tensor.set_) and args[0] is args[-1] and len(args) == 2:
         return args[0]
     # These write without bumping a version.
     origin = getattr(func, "__module__", None) or ""
