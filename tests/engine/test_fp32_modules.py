@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -79,6 +80,15 @@ def test_every_architecture_that_declares_fp32_modules():
             kept += len(wide)
     print(len(set(checked)), "of", len(list(declaring_architectures())), "architectures")
     assert len(set(checked)) >= 20 and kept > 20
+
+
+def test_the_names_of_pefts_wrappers_match_no_pattern():
+    model = small_model("llama")
+    model._keep_in_fp32_modules_strict = ["base", "lm_head"]  # As HYV4 has them.
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    prepare(model, precision="bf16")
+    wide = [name for name, param in model.named_parameters() if param.dtype == torch.float32]
+    assert wide == ["base_model.model.lm_head.weight"]
 
 
 class Norm(nn.Module):

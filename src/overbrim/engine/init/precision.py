@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from inspect import getattr_static
 
 import torch
 from torch import nn
@@ -42,9 +43,10 @@ def declared_fp32(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Param
     """Yield what Transformers or diffusers would load in fp32, if asked for this precision."""
     adapters = adapter_ids(model)
     for module in model.modules():
-        patterns = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+        # Statically, since a wrapper hands on its model's patterns, and they may match its prefix.
+        patterns = list(getattr_static(module, "_keep_in_fp32_modules_strict", None) or ())
         if precision == torch.float16 or not hasattr(module, "_keep_in_fp32_modules_strict"):
-            patterns += getattr(module, "_keep_in_fp32_modules", None) or ()
+            patterns += getattr_static(module, "_keep_in_fp32_modules", None) or ()
         if patterns:
             declared = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
             for name, param in module.named_parameters():
