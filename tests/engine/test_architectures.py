@@ -24,7 +24,8 @@ pytestmark = on_cpu
 def _build(kind):
     model = small_model(kind, depth=2)
     init_unit_embeddings(model)
-    return model.train()
+    # BigBird's first forward builds layers, which shifts each rank's dropout from the reference.
+    return model.train(kind != "big_bird")
 
 
 def _loss(model, generator, step, rank):

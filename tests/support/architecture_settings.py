@@ -17,8 +17,6 @@ _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 
 OWN_SETTINGS = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
-    # Or its first short batch rebuilds its attention, which draws numbers on each rank.
-    "big_bird": {"attention_type": "original_full"},
     "blt": {"encoder_hash_byte_group_vocab": 101},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 1, 1]}},
