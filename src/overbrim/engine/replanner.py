@@ -2,13 +2,12 @@
 
 The first step is cautious: state is offloaded to fit an estimate of the batch, optimizer state is
 not allocated until its end, and blocks are recomputed as soon as they take much of the free memory.
-A long batch is planned from its shape. From then on the plan changes only when a batch grows,
-batches stay far smaller, memory runs short, or a guess proves too large.
+A long batch is planned from its shape for one step. From then on the plan changes only when a batch
+grows, batches stay far smaller, memory runs short, or a guess proves too large.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,8 +22,7 @@ from overbrim.placement import Tier
 from overbrim.planner.activation_profile import Mode, Profile, grown, offloaded_bytes, peak_bytes
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
-from overbrim.planner.shortfall import least
-from overbrim.planner.step import StepPlan, find_step
+from overbrim.planner.step import StepPlan, best_effort_step
 from overbrim.profiling.estimate import ActivationEstimator
 from overbrim.profiling.memory import MemoryTracer
 
@@ -33,7 +31,6 @@ _CAUTIOUS_KEEP, _CAUTIOUS_RECOMPUTE = 0.35, 0.5
 # Less than the planner's margin, so that a fresh plan is not replaced at once.
 _TIGHT = 1.02
 _GROWTH_HEADROOM, _AFTER_OUT_OF_MEMORY, _TOO_LOOSE = 1.1, 1.5, 0.8
-_CUTS = 128
 # Steps of batches under half the planned size, after which the plan is made for those. The number
 # doubles each time, so that state does not move to and fro.
 _PATIENCE = 4
@@ -64,7 +61,7 @@ class Replanner:
         self._heaviest: _Trace | None = None
         self._indices: list[int] = []
         self._modes: dict[int, Mode] = {}
-        self._guessed = self._graph_pending = self._traced = False
+        self._guessed = self._from_shape = self._graph_pending = self._traced = False
         self._largest = self._last_count = self._backwards = self._failures = 0
 
     def start(self, migrator: Migrator, budget_bytes: int, estimator: ActivationEstimator) -> None:
@@ -151,7 +148,7 @@ class Replanner:
         profile = replace(profile, micro_batches=max(1, self._last_count))
         if self._replan(profile, list(range(len(profile.blocks))), self._request):
             self._size, self._guessed, self._planned_tiled = size, True, tiled
-            self._heaviest = None
+            self._heaviest, self._from_shape = None, True
             self._trace_afresh()
 
     def _rebase(self) -> None:
@@ -249,7 +246,7 @@ class Replanner:
         size, profile, indices = self._heaviest_trace(micro_batches)
         unchanged = (
             self._profile is not None
-            and not (short or recounted or all(shrunk))
+            and not (short or recounted or self._from_shape or all(shrunk))
             and indices == self._indices
             and profile.base_bytes > _TOO_LOOSE * self._profile.base_bytes
             and self._fits(profile)
@@ -257,7 +254,7 @@ class Replanner:
         budget = self._reach_bytes()
         # All ranks plan for the tightest, so that they ask for the same chunks.
         reports = self._migrator.mesh.world.exchange_objects((profile, indices, budget, unchanged))
-        self._guessed = False
+        self._guessed = self._from_shape = False
         if not all(report[3] for report in reports):
             profile, indices, *_ = max(reports, key=lambda report: report[0].base_bytes)
             request = replace(self._request, device_bytes=min(report[2] for report in reports))
@@ -296,7 +293,8 @@ class Replanner:
 
     def _move(self, profile: Profile, request: Request) -> StepPlan | None:
         migrator, pool = self._migrator, self._tiers.runtime.pinned
-        if (step := self._best_effort(self._movable(request), profile)) is None:
+        step = best_effort_step(self._movable(request), profile, self._rates, self._setting)
+        if step is None:
             return None
         # State may be about to take the place of offloaded inputs.
         pool.trim(pool.nbytes - offloaded_bytes(profile, step.modes) + step.spilled_bytes)
@@ -308,16 +306,3 @@ class Replanner:
         self._request, self._tiers.activations.planned_spill_bytes = request, step.spilled_bytes
         self._count_unmade()
         return step
-
-    def _best_effort(self, request: Request, profile: Profile) -> StepPlan | None:
-        """A prediction may be too gloomy, so free what can be freed and let the step try."""
-
-        @functools.cache
-        def smaller(cuts: int) -> StepPlan | None:
-            base_bytes = profile.base_bytes - profile.base_bytes * cuts // _CUTS
-            guess = replace(profile, base_bytes=base_bytes)
-            return find_step(request, guess, self._rates, self._setting)
-
-        # Whatever room a smaller guess leaves goes to state, so find the largest that fits.
-        cuts = 0 if smaller(0) else least(lambda n: smaller(n) is not None, 0, _CUTS - 1)
-        return None if cuts is None else smaller(cuts)

@@ -40,6 +40,7 @@ class MetaTrace:
     forward_seconds: float = 0.0
     backward_seconds: float = 0.0
     guessed: bool = False
+    estimate: Profile | None = None  # of a long batch: what its first step is planned from
 
 
 class Liveness:

@@ -22,26 +22,28 @@ from overbrim.config import Config
 from overbrim.engine.init.fusing import fuse_losses, is_selective, may_tile
 from overbrim.engine.init.input_casts import CastInputs, install_input_casts
 from overbrim.engine.init.inspection import ParamInfo
+from overbrim.engine.long_batches import LongBatches
 from overbrim.engine.params.call_stack import CallStack
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
 from overbrim.forecast.compiled import FP8_PRODUCT_TIME_SHARE, FUSED_TIME_SHARE, fuse_allocations
 from overbrim.forecast.costs import OperatorKind
 from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
+from overbrim.forecast.machine import Machine
 from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_tracer import MetaTracer, tensors_in
 from overbrim.forecast.meta_values import MetaValues
 from overbrim.fusion.compiled_blocks import pays
 from overbrim.fusion.varlen import attention_setting, use_in_all_parts
-from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.platform.torch_private import meta_ops
+from overbrim.profiling.estimate import ActivationEstimator
 
 
 def trace_on_meta(
     model: nn.Module,
     members: Sequence[ParamInfo],
     example_inputs: Any,
-    rates: Rates,
+    machine: Machine,
     config: Config,
     request: Request,
 ) -> MetaTrace:
@@ -57,15 +59,19 @@ def trace_on_meta(
             meta_model.train()
         slice_losses(meta_model, config.activations, spare_bytes)
         fuse_losses(meta_model)
-        tracer = MetaTracer(rates, meta_values)
+        tracer = MetaTracer(machine.rates, meta_values)
         trace = MetaTrace(tracer.allocations, held_bytes)
-        limit_bytes = math.inf
-        if may_tile(config, on_gpu=True):
-            limit_bytes = tiling.TILED_SHARE * request.device_bytes
+        tiles = may_tile(config, on_gpu=True)
+        limit_bytes = tiling.TILED_SHARE * request.device_bytes if tiles else math.inf
+        inputs, labelled = tensors_in([args, *kwargs.values()]), kwargs.get("labels") is not None
+        estimator = ActivationEstimator(meta_model, machine.precision.itemsize)
+        long = LongBatches(estimator, machine.rates, config.activations, may_tile=tiles)
+        if long.is_long(rows := estimator.rows(inputs), labelled, request.device_bytes):
+            trace.estimate = long.estimate(rows, labelled, limit_bytes)
         tiled = tiling.Tiling(lambda: limit_bytes, lambda *_: contextlib.nullcontext(), CastInputs)
         for block in find_blocks(meta_model):
             _trace_block(block, tracer, trace, config, tiled)
-        if tiling.has_long_sequence(tensors_in([args, *kwargs.values()])):
+        if tiling.has_long_sequence(inputs):
             use_in_all_parts(meta_model)
         with _errors_explained(), _eager(), meta_ops.kernels_of_a_gpu(), tracer:
             roots = _roots(meta_model(*args, **kwargs), training)

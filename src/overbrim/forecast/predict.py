@@ -25,13 +25,13 @@ from overbrim.forecast.result import Forecast
 from overbrim.lazy.tensor import adopt
 from overbrim.optim.state_size import state_size
 from overbrim.optim.support import has_fused_kernel
-from overbrim.placement import Tier
+from overbrim.placement import Placement, Tier
 from overbrim.planner.activation_profile import Mode, Profile
 from overbrim.planner.packing import Pack
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.planner.search import make_plan, with_reserve
-from overbrim.planner.step import StepPlan, plan_step
+from overbrim.planner.step import StepPlan, best_effort_step, plan_step
 from overbrim.platform.gpu_models import GpuModel
 
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -121,14 +121,7 @@ def plan_for_gpu(
             notes.append(_NO_INPUTS)
             step = _plan_state(request)
         else:
-            trace = trace_on_meta(
-                model,
-                members,
-                example_inputs,
-                machine.rates,
-                config,
-                request,
-            )
+            trace = trace_on_meta(model, members, example_inputs, machine, config, request)
             trace.held_bytes += sum(_local_bytes(m, optimizers) for m in members if m.local)
             stock = _has_stock_update(members, optimizers)
             notes += [_GUESSED] * trace.guessed + [_STOCK] * stock
@@ -142,6 +135,12 @@ def plan_for_gpu(
             # The planner adds up bounds, and the trace shows what is live together.
             peak = step.plan.device_bytes + liveness.simulate_peak_bytes(step.modes)
             step = replace(step, peak_device_bytes=peak)
+            guess = trace.estimate
+            if guess and (first := best_effort_step(request, guess, rates, config.activations)):
+                # An estimate leans high, so the first step may offload inputs that later ones keep.
+                unmade_bytes = _state_bytes_on_host(members, packs, first, optimizers, config)
+                peak = max(step.peak_host_bytes, first.peak_host_bytes - unmade_bytes // shards)
+                step = replace(step, peak_host_bytes=peak)
     except DoesNotFit as error:
         raise DoesNotFit(" ".join([str(error), *notes])) from None
     notes += [_DISK] * bool(step.plan.disk_bytes and step.step_seconds)
@@ -201,6 +200,32 @@ def _has_stock_update(members: Sequence[ParamInfo], optimizers: Sequence[Optimiz
     return balance > 0
 
 
+def _placed(
+    members: Sequence[ParamInfo], packs: Sequence[Pack], step: StepPlan
+) -> list[tuple[ParamInfo, Placement]]:
+    packed = [member for member in members if not member.local]
+    return [
+        (packed[index], placement)
+        for each, placement in zip(packs, step.plan.placements, strict=True)
+        for index in each.items
+    ]
+
+
+def _state_bytes_on_host(
+    members: Sequence[ParamInfo],
+    packs: Sequence[Pack],
+    step: StepPlan,
+    optimizers: Sequence[Optimizer],
+    config: Config,
+) -> int:
+    """Return the optimizers' own state, which does not exist before the first update."""
+    return sum(
+        m.param.numel() * state_size(optimizers[m.optimizer], m.format, config.moments).itemsize
+        for m, at in _placed(members, packs, step)
+        if at.tier is Tier.HOST and m.optimizer is not None
+    )
+
+
 def _forecast(
     members: Sequence[ParamInfo],
     packs: Sequence[Pack],
@@ -209,12 +234,7 @@ def _forecast(
     ranks: int,
     notes: Sequence[str],
 ) -> Forecast:
-    packed = [member for member in members if not member.local]
-    placed = [
-        (packed[index], placement)
-        for each, placement in zip(packs, step.plan.placements, strict=True)
-        for index in each.items
-    ]
+    placed = _placed(members, packs, step)
 
     def trained_on(tier: Tier) -> int:
         return sum(m.param.numel() for m, at in placed if at.tier is tier and m.trainable)

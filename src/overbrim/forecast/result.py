@@ -19,7 +19,8 @@ class Forecast:
         host_budget_bytes: The host's.
         disk_budget_bytes: The disk's, or 0 without one.
         peak_device_bytes: ``device_state_bytes`` plus ``activation_bytes``.
-        peak_host_bytes: ``host_state_bytes``, offloaded inputs and the process itself.
+        peak_host_bytes: ``host_state_bytes``, offloaded inputs and the process itself; or the peak
+            of a long batch's first step, if that is higher.
         device_state_bytes: Weights, gradients, optimizer state and their buffers, on the GPU.
         host_state_bytes: The same on the host.
         disk_state_bytes: The same on disk.

@@ -21,7 +21,7 @@ _MARGIN_SHARE, _MARGIN_BYTES = 0.06, 256 << 20
 _NEAR_TIE = 1.01
 # Resident weights are plain tensors to torch.compile and custom kernels, which is worth a little.
 _WORTH_STREAMING = 1.03
-_MOST_BATCH_DIVISOR = 1024
+_MOST_BATCH_DIVISOR, _CUTS = 1024, 128
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,21 @@ def find_step(
     if top and all(each.tier is Tier.DEVICE and each.resident for each in top.plan.placements):
         return top
     return _fastest(at, levels) if any(map(at, levels)) else None
+
+
+def best_effort_step(
+    request: Request, profile: Profile, rates: Rates, activations: str
+) -> StepPlan | None:
+    """A prediction may be too gloomy, so free what can be freed and let the step try."""
+
+    @functools.cache
+    def smaller(cuts: int) -> StepPlan | None:
+        base_bytes = profile.base_bytes - profile.base_bytes * cuts // _CUTS
+        return find_step(request, replace(profile, base_bytes=base_bytes), rates, activations)
+
+    # Whatever room a smaller guess leaves goes to state, so find the largest that fits.
+    cuts = 0 if smaller(0) else least(lambda n: smaller(n) is not None, 0, _CUTS - 1)
+    return None if cuts is None else smaller(cuts)
 
 
 def _fastest_plan(
