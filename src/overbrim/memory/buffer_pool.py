@@ -51,6 +51,6 @@ class BufferPool:
                 f"Model state needs {format_size(ledger.used_bytes + nbytes)} of the device for "
                 f"{purpose}, over its budget of {budget}. The program "
                 "holds views of many streamed weights at once (p.data, p.detach(), or a large "
-                "compiled block). Clone or drop them, or raise device_memory.",
+                "compiled or tiled block). Clone or drop them, or raise device_memory.",
                 stacklevel=2,
             )
