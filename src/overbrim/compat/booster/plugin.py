@@ -104,6 +104,7 @@ class Plugin:
         if (world := launched_group()).size == 1:
             return None
         alone = dist.new_group([world.rank], use_local_synchronization=True)
+        assert isinstance(alone, dist.ProcessGroup)
         return DeviceMesh.from_group(alone, get_current_device().type)
 
 

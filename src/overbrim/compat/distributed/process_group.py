@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch.distributed as dist
 
 from overbrim.errors import InvalidInput
 
-# Programs make the same grid many times, and each torch group costs connections.
-_made = weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]]()
+# Programs make the same grid many times, and each torch group costs connections. A rank outside
+# a group holds a placeholder for it.
+_made = weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], Any]]()
 
 
 def own_group(rank_lists: Sequence[Sequence[int]]) -> dist.ProcessGroup | None:

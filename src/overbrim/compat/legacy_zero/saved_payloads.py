@@ -45,7 +45,7 @@ def _is_view_of(tensor: Tensor, owner: ShardedTensor) -> bool:
         return False
     inside = 0 <= tensor.storage_offset() - whole.storage_offset() < whole.numel()
     plain = whole.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    return inside and plain and tensor.dtype == whole.dtype
+    return bool(inside) and plain and tensor.dtype == whole.dtype
 
 
 @contextmanager
