@@ -1,5 +1,6 @@
 """A long batch's first step is planned from its shape, and later ones from its trace."""
 
+import pytest
 import torch
 import transformers as hf
 
@@ -49,3 +50,24 @@ def test_the_plan_from_the_shape_lasts_for_one_step():
 def test_the_hosts_peak_includes_what_only_the_first_step_offloads():
     forecast, first, second = _two_steps(7 << 20, lora=True)
     assert forecast.peak_host_bytes - PROCESS_BYTES == sum(first) > sum(second)
+
+
+@on_cpu
+def test_the_gpus_peak_leaves_out_room_for_gradients_that_come_later():
+    """The embedding's gradient needs the largest buffer, when no activations are left."""
+    sizes = {"hidden_size": 32, "intermediate_size": 112, "num_hidden_layers": 12}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "vocab_size": 1536}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, use_cache=False))
+    optimizer, ids = adamw(model), torch.randint(VOCAB, (1, LENGTH))
+    batch, capacity = {"input_ids": ids, "labels": ids}, 3 << 20
+    settings = {"state": "host", "weights": "streamed", "activations": "recompute"}
+    config = overbrim.Config(device_memory=capacity, precision="fp32", compile=False, **settings)
+    with small_gpu(capacity) as gpu, small_tiles(128, always=False), fusing_small_losses(1 << 14):
+        forecast = overbrim.plan(model, optimizer, config, example_inputs=batch)
+        overbrim.prepare(model, optimizer, config)
+        for _ in range(2):
+            with gpu:
+                model(**batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert forecast.peak_device_bytes == pytest.approx(gpu.highest, rel=0.05)

@@ -40,6 +40,7 @@ class MetaTrace:
     forward_seconds: float = 0.0
     backward_seconds: float = 0.0
     guessed: bool = False
+    gradient_ticks: dict[int, int] = field(default_factory=dict)  # by the id of the parameter
     estimate: Profile | None = None  # of a long batch: what its first step is planned from
 
 
@@ -72,11 +73,11 @@ class Liveness:
     def _own_inputs(self, call: TracedBlockCall) -> list[Allocation]:
         return [allocation for allocation in call.inputs if self._users[allocation] == 1]
 
-    def simulate_peak_bytes(self, modes: Sequence[Mode]) -> int:
+    def simulate_peak_bytes(self, modes: Sequence[Mode], others: Sequence[Allocation] = ()) -> int:
         """Return the simulated peak, of which the planner's ``peak_bytes`` is an estimate."""
         spans = {
             allocation: [(allocation.allocated_at, allocation.freed_at)]
-            for allocation in self._trace.allocations
+            for allocation in (*self._trace.allocations, *others)
         }
         for calls, mode in zip(self._blocks, modes, strict=True):
             for call in calls if mode is not Mode.KEEP else ():

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,17 +51,22 @@ def trace_on_meta(
     """Trace one micro-batch with every block kept. The model and generators do not change."""
     (args, kwargs), spare_bytes = _arguments(example_inputs), request.room_bytes
     training = any(member.trainable for member in members)
-    meta_values = MetaValues()
+    meta_values, gradient_ticks = MetaValues(), dict[int, int]()
+    tracer = MetaTracer(machine.rates, meta_values)
+
+    def take_gradient(member: ParamInfo, param: Tensor) -> None:
+        gradient_ticks.setdefault(id(member.param), tracer.tick)
+        param.grad = None  # as the engine does
+
     with torch.inference_mode(False), torch.set_grad_enabled(training), _generators_kept():
         meta_model, args, kwargs, held_bytes = _copy_to_meta(
-            model, members, args, kwargs, meta_values
+            model, members, args, kwargs, meta_values, take_gradient
         )
         if training and not meta_model.training:
             meta_model.train()
         slice_losses(meta_model, config.activations, spare_bytes)
         fuse_losses(meta_model)
-        tracer = MetaTracer(machine.rates, meta_values)
-        trace = MetaTrace(tracer.allocations, held_bytes)
+        trace = MetaTrace(tracer.allocations, held_bytes, gradient_ticks=gradient_ticks)
         tiles = may_tile(config, on_gpu=True)
         limit_bytes = tiling.TILED_SHARE * request.device_bytes if tiles else math.inf
         inputs, labelled = tensors_in([args, *kwargs.values()]), kwargs.get("labels") is not None
@@ -100,7 +106,12 @@ def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _copy_to_meta(
-    model: nn.Module, members: Sequence[ParamInfo], args: Any, kwargs: Any, meta_values: MetaValues
+    model: nn.Module,
+    members: Sequence[ParamInfo],
+    args: Any,
+    kwargs: Any,
+    meta_values: MetaValues,
+    take_gradient: Callable[[ParamInfo, Tensor], None],
 ) -> tuple[nn.Module, Any, Any, int]:
     """Return the model and its inputs on meta, and the bytes of all that is not a parameter."""
     by_param = {id(member.param): member for member in members}
@@ -112,8 +123,8 @@ def _copy_to_meta(
             blank = torch.empty(tensor.shape, dtype=member.dtype, device="meta")
             param = nn.Parameter(blank, member.trainable)
             originals[id(param)] = tensor.dtype
-            if member.trainable:  # The engine takes each gradient away as it comes.
-                param.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+            if member.trainable:
+                param.register_post_accumulate_grad_hook(partial(take_gradient, member))
             return param
         others.append(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
         if not tensor.is_meta and not lazy.is_lazy(tensor):

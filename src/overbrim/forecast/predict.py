@@ -17,10 +17,11 @@ from overbrim.engine.init.initial_plan import make_request
 from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.init.prepare import as_list
 from overbrim.errors import DoesNotFit, InvalidInput
-from overbrim.forecast.liveness import Liveness
+from overbrim.forecast.liveness import Liveness, MetaTrace
 from overbrim.forecast.machine import PROCESS_BYTES, Machine, find_machine
 from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_run import trace_on_meta
+from overbrim.forecast.meta_tracer import Allocation
 from overbrim.forecast.result import Forecast
 from overbrim.lazy.tensor import adopt
 from overbrim.optim.state_size import state_size
@@ -133,8 +134,14 @@ def plan_for_gpu(
                 observe(request, profile)
             step = plan_step(request, profile, rates, config.activations)
             # The planner adds up bounds, and the trace shows what is live together.
-            peak = step.plan.device_bytes + liveness.simulate_peak_bytes(step.modes)
-            step = replace(step, peak_device_bytes=peak)
+            activation_bytes = liveness.simulate_peak_bytes(step.modes)
+            peak = step.plan.device_bytes + activation_bytes
+            if micro_batches == ranks == 1:  # Otherwise the buffers may be full at any time.
+                transit = _in_transit(members, packs, step, trace)
+                peak = liveness.simulate_peak_bytes(step.modes, transit)
+                peak += step.plan.device_bytes - step.plan.transit_bytes
+            at_peak = replace(step.plan, device_bytes=peak - activation_bytes)
+            step = replace(step, plan=at_peak, peak_device_bytes=peak)
             guess = trace.estimate
             if guess and (first := best_effort_step(request, guess, rates, config.activations)):
                 # An estimate leans high, so the first step may offload inputs that later ones keep.
@@ -209,6 +216,22 @@ def _placed(
         for each, placement in zip(packs, step.plan.placements, strict=True)
         for index in each.items
     ]
+
+
+def _in_transit(
+    members: Sequence[ParamInfo], packs: Sequence[Pack], step: StepPlan, trace: MetaTrace
+) -> list[Allocation]:
+    """The buffers for gradients that leave the device fill only as backward makes those."""
+    leaving = sorted(
+        (trace.gradient_ticks[id(m.param)], m.format.grad_bytes(m.param.numel()))
+        for m, at in _placed(members, packs, step)
+        if at.tier is not Tier.DEVICE and id(m.param) in trace.gradient_ticks
+    )
+    buffers, left_bytes = [], step.plan.transit_bytes
+    for tick, nbytes in leaving:
+        buffers.append(Allocation(min(nbytes, left_bytes), tick))
+        left_bytes -= buffers[-1].nbytes
+    return buffers
 
 
 def _state_bytes_on_host(

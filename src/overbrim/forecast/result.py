@@ -21,7 +21,8 @@ class Forecast:
         peak_device_bytes: ``device_state_bytes`` plus ``activation_bytes``.
         peak_host_bytes: ``host_state_bytes``, offloaded inputs and the process itself; or the peak
             of a long batch's first step, if that is higher.
-        device_state_bytes: Weights, gradients, optimizer state and their buffers, on the GPU.
+        device_state_bytes: Weights, gradients, optimizer state and their buffers, on the GPU
+            at its peak.
         host_state_bytes: The same on the host.
         disk_state_bytes: The same on disk.
         activation_bytes: The peak of all other GPU memory.
