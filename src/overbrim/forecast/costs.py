@@ -13,7 +13,8 @@ from overbrim.planner.rates import Rates
 from overbrim.platform.torch_private import meta_ops
 
 # Fused attention interleaves its products with a softmax, and so falls short of a pure product.
-_ATTENTION_EFFICIENCY = 0.6
+# Each tile of queries also has a fixed cost, as of this many keys. Both are fitted on an H100.
+_ATTENTION_EFFICIENCY, _OVERHEAD_KEYS = 0.73, 450
 # torch vectorises its loads only when the operands have one dense layout.
 _STRIDED_EFFICIENCY = 0.6
 
@@ -31,7 +32,7 @@ def _distinct_bytes(tensor: Tensor) -> int:
 def _attention_flops(name: str, args: Any) -> float:
     backward = name.endswith("_backward")
     query, key, value = args[backward : backward + 3]
-    pairs = math.prod(query.shape[:3]) * key.size(2)
+    pairs = math.prod(query.shape[:3]) * (key.size(2) + _OVERHEAD_KEYS)
     causal_at = {"flash": (4, 11), "efficient": (6, 11)}[name.split("_")[4]][backward]
     if len(args) > causal_at and args[causal_at]:
         pairs /= 2
