@@ -23,9 +23,9 @@ from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_run import trace_on_meta
 from overbrim.forecast.meta_tracer import Allocation
 from overbrim.forecast.result import Forecast
+from overbrim.forecast.stock_update import has_stock_update, with_stock_time
 from overbrim.lazy.tensor import adopt
 from overbrim.optim.state_size import state_size
-from overbrim.optim.support import has_fused_kernel
 from overbrim.placement import Placement, Tier
 from overbrim.planner.activation_profile import Mode, Profile
 from overbrim.planner.packing import Pack
@@ -36,8 +36,6 @@ from overbrim.planner.step import StepPlan, best_effort_step, plan_step
 from overbrim.platform.gpu_models import GpuModel
 
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-# torch's own update rules pass over the state once for each operator, and Overbrim's Adam once.
-_STOCK_UPDATE_PASSES = 10
 
 _MODELLED = "Figures for several GPUs are modelled: the network's speed is assumed, not measured."
 _NO_INPUTS = "Without example_inputs, the room for activations is a guess, and no time is known."
@@ -124,15 +122,15 @@ def plan_for_gpu(
         else:
             trace = trace_on_meta(model, members, example_inputs, machine, config, request)
             trace.held_bytes += sum(_local_bytes(m, optimizers) for m in members if m.local)
-            stock = _has_stock_update(members, optimizers)
+            stock, rates = has_stock_update(members, optimizers), machine.rates
             notes += [_GUESSED] * trace.guessed + [_STOCK] * stock
-            rates = replace(machine.rates, update_passes=_STOCK_UPDATE_PASSES if stock else 1)
             liveness = Liveness(trace, config.activations)
             profile = liveness.profile(micro_batches)
             notes += [_NO_BLOCKS] * (config.activations != "auto" and not profile.blocks)
             if observe is not None:
                 observe(request, profile)
             step = plan_step(request, profile, rates, config.activations)
+            step = with_stock_time(step, request, profile, rates) if stock else step
             # The planner adds up bounds, and the trace shows what is live together.
             activation_bytes = liveness.simulate_peak_bytes(step.modes)
             peak = step.plan.device_bytes + activation_bytes
@@ -195,16 +193,6 @@ def _local_bytes(member: ParamInfo, optimizers: Sequence[Optimizer]) -> int:
         nbytes += format.master_bytes(numel) * (format.master_dtype != format.compute_dtype)
         nbytes += numel * state_size(optimizers[member.optimizer], format).itemsize
     return nbytes
-
-
-def _has_stock_update(members: Sequence[ParamInfo], optimizers: Sequence[Optimizer]) -> bool:
-    """Does most of the state go without the tuned kernel?"""
-    balance = 0
-    for member in members:
-        if member.optimizer is not None:
-            tuned = has_fused_kernel(optimizers[member.optimizer], member.dtype)
-            balance += member.param.numel() * (-1 if tuned else 1)
-    return balance > 0
 
 
 def _placed(
