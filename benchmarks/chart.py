@@ -26,7 +26,7 @@ def text(x, y, words, style=""):
 def draw(runs):
     """Each share is of a baseline in the same run, so runs may be drawn together."""
     entries = (entry for run in runs for entry in run["workloads"].items())
-    compared = {name: entry for name, entry in entries if entry["settings"]["baseline"]}
+    compared = {name: e for name, e in entries if e["settings"]["baseline"] in e["results"]}
     shares = (
         r.get("share_of_baseline", 0) for e in compared.values() for r in e["results"].values()
     )
