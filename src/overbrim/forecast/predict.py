@@ -17,16 +17,16 @@ from overbrim.engine.init.initial_plan import make_request
 from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.init.prepare import as_list
 from overbrim.errors import DoesNotFit, InvalidInput
-from overbrim.forecast.liveness import Liveness, MetaTrace
+from overbrim.forecast.liveness import Liveness
 from overbrim.forecast.machine import PROCESS_BYTES, Machine, find_machine
 from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_run import trace_on_meta
-from overbrim.forecast.meta_tracer import Allocation
+from overbrim.forecast.peaks import in_transit, place, unmade_host_bytes
 from overbrim.forecast.result import Forecast
 from overbrim.forecast.stock_update import has_stock_update, with_stock_time
 from overbrim.lazy.tensor import adopt
 from overbrim.optim.state_size import state_size
-from overbrim.placement import Placement, Tier
+from overbrim.placement import Tier
 from overbrim.planner.activation_profile import Mode, Profile
 from overbrim.planner.packing import Pack
 from overbrim.planner.rates import Rates
@@ -119,6 +119,7 @@ def plan_for_gpu(
         if example_inputs is None:
             notes.append(_NO_INPUTS)
             step = _plan_state(request)
+            activation_bytes = step.reserve_bytes
         else:
             trace = trace_on_meta(model, members, example_inputs, machine, config, request)
             trace.held_bytes += sum(_local_bytes(m, optimizers) for m in members if m.local)
@@ -135,21 +136,21 @@ def plan_for_gpu(
             activation_bytes = liveness.simulate_peak_bytes(step.modes)
             peak = step.plan.device_bytes + activation_bytes
             if micro_batches == ranks == 1:  # Otherwise the buffers may be full at any time.
-                transit = _in_transit(members, packs, step, trace)
+                room_bytes = step.plan.transit_bytes
+                transit = in_transit(place(members, packs, step.plan), room_bytes, trace)
                 peak = liveness.simulate_peak_bytes(step.modes, transit)
-                peak += step.plan.device_bytes - step.plan.transit_bytes
-            at_peak = replace(step.plan, device_bytes=peak - activation_bytes)
-            step = replace(step, plan=at_peak, peak_device_bytes=peak)
-            guess = trace.estimate
+                peak += step.plan.device_bytes - room_bytes
+            step, guess = replace(step, peak_device_bytes=peak), trace.estimate
             if guess and (first := best_effort_step(request, guess, rates, config.activations)):
                 # An estimate leans high, so the first step may offload inputs that later ones keep.
-                unmade_bytes = _state_bytes_on_host(members, packs, first, optimizers, config)
+                placed = place(members, packs, first.plan)
+                unmade_bytes = unmade_host_bytes(placed, optimizers, config.moments)
                 peak = max(step.peak_host_bytes, first.peak_host_bytes - unmade_bytes // shards)
                 step = replace(step, peak_host_bytes=peak)
     except DoesNotFit as error:
         raise DoesNotFit(" ".join([str(error), *notes])) from None
     notes += [_DISK] * bool(step.plan.disk_bytes and step.step_seconds)
-    return _forecast(members, packs, step, machine, ranks, notes)
+    return _forecast(members, packs, step, activation_bytes, machine, ranks, notes)
 
 
 def _check_count(name: str, count: object) -> None:
@@ -195,57 +196,16 @@ def _local_bytes(member: ParamInfo, optimizers: Sequence[Optimizer]) -> int:
     return nbytes
 
 
-def _placed(
-    members: Sequence[ParamInfo], packs: Sequence[Pack], step: StepPlan
-) -> list[tuple[ParamInfo, Placement]]:
-    packed = [member for member in members if not member.local]
-    return [
-        (packed[index], placement)
-        for each, placement in zip(packs, step.plan.placements, strict=True)
-        for index in each.items
-    ]
-
-
-def _in_transit(
-    members: Sequence[ParamInfo], packs: Sequence[Pack], step: StepPlan, trace: MetaTrace
-) -> list[Allocation]:
-    """The buffers for gradients that leave the device fill only as backward makes those."""
-    leaving = sorted(
-        (trace.gradient_ticks[id(m.param)], m.format.grad_bytes(m.param.numel()))
-        for m, at in _placed(members, packs, step)
-        if at.tier is not Tier.DEVICE and id(m.param) in trace.gradient_ticks
-    )
-    buffers, left_bytes = [], step.plan.transit_bytes
-    for tick, nbytes in leaving:
-        buffers.append(Allocation(min(nbytes, left_bytes), tick))
-        left_bytes -= buffers[-1].nbytes
-    return buffers
-
-
-def _state_bytes_on_host(
-    members: Sequence[ParamInfo],
-    packs: Sequence[Pack],
-    step: StepPlan,
-    optimizers: Sequence[Optimizer],
-    config: Config,
-) -> int:
-    """Return the optimizers' own state, which does not exist before the first update."""
-    return sum(
-        m.param.numel() * state_size(optimizers[m.optimizer], m.format, config.moments).itemsize
-        for m, at in _placed(members, packs, step)
-        if at.tier is Tier.HOST and m.optimizer is not None
-    )
-
-
 def _forecast(
     members: Sequence[ParamInfo],
     packs: Sequence[Pack],
     step: StepPlan,
+    activation_bytes: int,
     machine: Machine,
     ranks: int,
     notes: Sequence[str],
 ) -> Forecast:
-    placed = _placed(members, packs, step)
+    placed = place(members, packs, step.plan)
 
     def trained_on(tier: Tier) -> int:
         return sum(m.param.numel() for m, at in placed if at.tier is tier and m.trainable)
@@ -258,9 +218,9 @@ def _forecast(
         host_budget_bytes=machine.host_bytes,
         peak_device_bytes=step.peak_device_bytes,
         peak_host_bytes=step.peak_host_bytes + PROCESS_BYTES,
-        device_state_bytes=step.plan.device_bytes,
+        device_state_bytes=step.peak_device_bytes - activation_bytes,
         host_state_bytes=step.plan.host_bytes,
-        activation_bytes=step.peak_device_bytes - step.plan.device_bytes,
+        activation_bytes=activation_bytes,
         host_parameters=trained_on(Tier.HOST),
         disk_parameters=trained_on(Tier.DISK),
         disk_budget_bytes=machine.disk_bytes or 0,
