@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+SECONDS = 500
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +40,10 @@ def compat(project):
             start_new_session=True,
         )
         try:
-            output, _ = process.communicate(timeout=500)
+            output, _ = process.communicate(timeout=SECONDS)
+        except subprocess.TimeoutExpired:  # Returned, so that tests that share it do not rerun it.
+            os.killpg(process.pid, signal.SIGKILL)
+            output = process.communicate()[0] + f"\nKilled after {SECONDS} s."
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)  # The ranks that it spawned, too.
             raise
