@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import overbrim
-from benchmarks import plans, trainer
+from benchmarks import plans, step_profile, trainer
 from benchmarks.chart import draw
 from overbrim.cli.bench import contenders, report
 from overbrim.cli.bench.child import Child
@@ -142,3 +142,18 @@ def test_the_side_benchmarks_keep_a_workloads_moments(monkeypatch):
     with pytest.raises(InterruptedError):
         trainer.main()
     assert built.call_args.kwargs["overbrim_config"].moments == "int8"
+
+
+def test_a_profile_counts_each_moment_once():
+    spans = [(3, 12), (0, 2), (4, 5), (1.5, 2.5), (20, 21)]
+    assert step_profile.busy_share(spans, 1, 11) == pytest.approx(0.95)
+    assert step_profile.busy_share(spans, 13, 19) == 0
+
+
+def test_the_parts_of_a_profiled_lap_add_up(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["step_profile.py", "tiny", "--parts", "4"])
+    step_profile.main()
+    rows = capsys.readouterr().out.splitlines()[1:]
+    *parts, whole = (int(row.split()[-4].rstrip("%")) for row in rows)
+    assert len(parts) == 4 and 0 < whole <= 100
+    assert sum(parts) / 4 == pytest.approx(whole, abs=1)
