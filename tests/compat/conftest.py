@@ -41,9 +41,9 @@ def compat(project):
         )
         try:
             output, _ = process.communicate(timeout=SECONDS)
-        except subprocess.TimeoutExpired:  # Returned, so that tests that share it do not rerun it.
+        except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
-            output = process.communicate()[0] + f"\nKilled after {SECONDS} s."
+            pytest.fail(f"Killed after {SECONDS} s. It had printed:\n{process.communicate()[0]}")
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)  # The ranks that it spawned, too.
             raise

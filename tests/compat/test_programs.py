@@ -1,7 +1,6 @@
 """Programs in ColossalAI's words, run through the command. One launch serves many checks."""
 
 import ast
-import functools
 import sys
 from pathlib import Path
 
@@ -42,9 +41,14 @@ CHECKS = [
 
 @pytest.fixture(scope="session")
 def spawned(compat):
-    @functools.cache
+    outcomes = {}
+
     def run(count):
-        return compat(sys.executable, "-m", "tests.compat.programs.run", count, *BY_RANKS[count])
+        if count not in outcomes:
+            outcomes[count] = None  # It stays if the launch times out, which is not tried again.
+            program = sys.executable, "-m", "tests.compat.programs.run"
+            outcomes[count] = compat(*program, count, *BY_RANKS[count])
+        return outcomes[count] or pytest.fail("This launch did not end in an earlier test.")
 
     return run
 
