@@ -97,7 +97,9 @@ def test_the_bench_predicts_the_steps_that_an_h100_took(name, monkeypatch):
     assert predict_unfused(name).step_seconds == pytest.approx(step_seconds, rel=0.1)
 
 
-@pytest.mark.parametrize(("name", "file"), [("fits", "training"), ("overflow-128k",) * 2])
+@pytest.mark.parametrize(
+    ("name", "file"), [("fits", "training"), ("overflow-128k", "overflow-128k")]
+)
 def test_the_bench_predicts_the_compiled_runs_of_an_h100(name, file, monkeypatch):
     figures = Path(__file__).parents[2] / f"docs/figures/{file}.json"
     run = json.loads(figures.read_text())["workloads"][name]
