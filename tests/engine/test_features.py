@@ -243,7 +243,7 @@ def check_dropping():
     deadline = time.monotonic() + 30
     while set(threading.enumerate()) - before and time.monotonic() < deadline:
         time.sleep(0.02)
-    assert not set(threading.enumerate()) - before
+    assert not (left := set(threading.enumerate()) - before), left
     assert not any(reference() is not None for reference in stored)
     with pytest.raises(overbrim.OverbrimError, match="went away"):
         kept.sum()

@@ -1,8 +1,11 @@
 """Wherever an exception or a signal lands, a save is right, or raises."""
 
+import _thread
 import itertools
+import queue
 import signal
 import sys
+import threading
 from unittest import mock
 
 import pytest
@@ -68,6 +71,19 @@ def test_a_second_ctrl_c_is_not_put_off(monkeypatch, request):
             reached.append(count)
     assert reached == [0]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_thread_that_python_did_not_start_stays_unlisted():
+    """Autograd's, on a GPU. Once listed it stays, and a program that joins all threads fails."""
+    listed = queue.SimpleQueue()
+
+    def backward():
+        with signals.deferred:
+            signals.deliver_if_stuck(0.0)
+        listed.put(threading.get_ident() in {each.ident for each in threading.enumerate()})
+
+    _thread.start_new_thread(backward, ())
+    assert not listed.get(timeout=30)
 
 
 def test_a_model_that_is_half_loaded_is_not_saved(tmp_path):

@@ -21,6 +21,11 @@ _NUMBERS = [int(getattr(signal, name)) for name in _NAMES.split()]
 _PATIENCE_SECONDS = 1.0
 
 
+def _on_main_thread() -> bool:
+    # ``current_thread`` would list autograd's GPU thread among Python's own, for good.
+    return threading.get_ident() == threading.main_thread().ident
+
+
 class _Deferred:
     """A reentrant context manager. It does nothing off the main thread, where no handler runs."""
 
@@ -32,7 +37,7 @@ class _Deferred:
         self.interrupting = False  # a handler is running inside the block
 
     def __enter__(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
+        if not _on_main_thread():
             return
         if not self._depth:
             for number in _NUMBERS:
@@ -43,7 +48,7 @@ class _Deferred:
         self._depth += 1  # Last: until here the stand-in passes signals on.
 
     def __exit__(self, *_: object) -> None:
-        if threading.current_thread() is not threading.main_thread():
+        if not _on_main_thread():
             return
         self._depth -= 1
         if not self._depth:
@@ -76,6 +81,5 @@ deferred = _Deferred()
 
 def deliver_if_stuck(started: float) -> None:
     """Call this in a wait that may be long, as for other ranks. It is safe to raise there."""
-    on_main = threading.current_thread() is threading.main_thread()
-    if on_main and time.monotonic() - started > _PATIENCE_SECONDS:
+    if _on_main_thread() and time.monotonic() - started > _PATIENCE_SECONDS:
         deferred.deliver()
