@@ -4,18 +4,55 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch.optim import Optimizer
 
 from overbrim.chunks.storage_format import StorageFormat
+from overbrim.config import Config
 from overbrim.engine.init.inspection import ParamInfo
-from overbrim.forecast.liveness import MetaTrace
+from overbrim.forecast.liveness import Liveness, MetaTrace
 from overbrim.forecast.meta_tracer import Allocation
 from overbrim.optim.state_size import state_size
 from overbrim.placement import Placement, Plan, Tier
 from overbrim.planner.packing import Pack
+from overbrim.planner.rates import Rates
+from overbrim.planner.request import Request
+from overbrim.planner.step import StepPlan, best_effort_step
 
 Placed = list[tuple[ParamInfo, Placement]]
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """The peaks of one traced model, under any plan for it."""
+
+    members: Sequence[ParamInfo]
+    packs: Sequence[Pack]
+    optimizers: Sequence[Optimizer]
+    config: Config
+    request: Request
+    trace: MetaTrace
+    liveness: Liveness
+
+    def device_bytes(self, step: StepPlan, micro_batches: int) -> int:
+        """The planner adds up bounds, and the trace shows what is live together."""
+        plan = step.plan
+        if micro_batches > 1 or self.request.ranks > 1:  # The buffers may be full at any time.
+            return plan.device_bytes + self.liveness.simulate_peak_bytes(step.modes)
+        transit = _in_transit(place(self.members, self.packs, plan), plan.transit_bytes, self.trace)
+        lasting_bytes = plan.device_bytes - plan.transit_bytes
+        return lasting_bytes + self.liveness.simulate_peak_bytes(step.modes, transit)
+
+    def host_bytes(self, step: StepPlan, rates: Rates) -> int:
+        """An estimate leans high, so the first step may offload inputs that later ones keep."""
+        guess, request, config = self.trace.estimate, self.request, self.config
+        first = best_effort_step(request, guess, rates, config.activations) if guess else None
+        if first is None:
+            return step.peak_host_bytes
+        placed = place(self.members, self.packs, first.plan)
+        unmade_bytes = _unmade_host_bytes(placed, self.optimizers, config.moments)
+        return max(step.peak_host_bytes, first.peak_host_bytes - unmade_bytes // request.shards)
 
 
 def place(members: Sequence[ParamInfo], packs: Sequence[Pack], plan: Plan) -> Placed:
@@ -28,7 +65,7 @@ def place(members: Sequence[ParamInfo], packs: Sequence[Pack], plan: Plan) -> Pl
     ]
 
 
-def in_transit(placed: Placed, transit_bytes: int, trace: MetaTrace) -> list[Allocation]:
+def _in_transit(placed: Placed, transit_bytes: int, trace: MetaTrace) -> list[Allocation]:
     """The buffers for gradients that leave the device fill only as backward makes those."""
     leaving = sorted(
         (trace.gradient_ticks[id(m.param)], m.format.grad_bytes(m.param.numel()))
@@ -42,7 +79,7 @@ def in_transit(placed: Placed, transit_bytes: int, trace: MetaTrace) -> list[All
     return buffers
 
 
-def unmade_host_bytes(placed: Placed, optimizers: Sequence[Optimizer], moments: str) -> int:
+def _unmade_host_bytes(placed: Placed, optimizers: Sequence[Optimizer], moments: str) -> int:
     """Return the optimizers' own state, which does not exist before the first update."""
     # Summed first, since ``state_size`` may try a step.
     numels = Counter[tuple[int, StorageFormat]]()

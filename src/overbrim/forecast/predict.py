@@ -21,7 +21,7 @@ from overbrim.forecast.liveness import Liveness
 from overbrim.forecast.machine import PROCESS_BYTES, Machine, find_machine
 from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_run import trace_on_meta
-from overbrim.forecast.peaks import in_transit, place, unmade_host_bytes
+from overbrim.forecast.peaks import Peaks, place
 from overbrim.forecast.result import Forecast
 from overbrim.forecast.stock_update import has_stock_update, with_stock_time
 from overbrim.lazy.tensor import adopt
@@ -32,7 +32,7 @@ from overbrim.planner.packing import Pack
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.planner.search import make_plan, with_reserve
-from overbrim.planner.step import StepPlan, best_effort_step, plan_step
+from overbrim.planner.step import StepPlan, plan_step
 from overbrim.platform.gpu_models import GpuModel
 
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -132,21 +132,13 @@ def plan_for_gpu(
                 observe(request, profile)
             step = plan_step(request, profile, rates, config.activations)
             step = with_stock_time(step, request, profile, rates) if stock else step
-            # The planner adds up bounds, and the trace shows what is live together.
+            peaks = Peaks(members, packs, optimizers, config, request, trace, liveness)
             activation_bytes = liveness.simulate_peak_bytes(step.modes)
-            peak = step.plan.device_bytes + activation_bytes
-            if micro_batches == ranks == 1:  # Otherwise the buffers may be full at any time.
-                room_bytes = step.plan.transit_bytes
-                transit = in_transit(place(members, packs, step.plan), room_bytes, trace)
-                peak = liveness.simulate_peak_bytes(step.modes, transit)
-                peak += step.plan.device_bytes - room_bytes
-            step, guess = replace(step, peak_device_bytes=peak), trace.estimate
-            if guess and (first := best_effort_step(request, guess, rates, config.activations)):
-                # An estimate leans high, so the first step may offload inputs that later ones keep.
-                placed = place(members, packs, first.plan)
-                unmade_bytes = unmade_host_bytes(placed, optimizers, config.moments)
-                peak = max(step.peak_host_bytes, first.peak_host_bytes - unmade_bytes // shards)
-                step = replace(step, peak_host_bytes=peak)
+            step = replace(
+                step,
+                peak_device_bytes=peaks.device_bytes(step, micro_batches),
+                peak_host_bytes=peaks.host_bytes(step, rates),
+            )
     except DoesNotFit as error:
         raise DoesNotFit(" ".join([str(error), *notes])) from None
     notes += [_DISK] * bool(step.plan.disk_bytes and step.step_seconds)
