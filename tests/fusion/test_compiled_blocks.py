@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 import overbrim
+from overbrim.forecast.predict import plan_for_gpu
 from tests.fusion.small_sizes import counting_fused_losses, counting_graphs, fusing_small_losses
 from tests.support import models
 from tests.support.training import STREAMED, Loop, adamw, check, on_ranks, prepare
@@ -172,6 +173,23 @@ def test_a_compiled_run_resumes(tmp_path):
     step(plain, optimizer)
     step(plain, optimizer)
     torch.testing.assert_close(second[0].state_dict(), plain.state_dict(), check_device=False)
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_the_plan_has_room_for_a_blocks_gradients_only_if_they_come_at_once(compile):
+    model, tokens, requests = deep_llama(), torch.zeros(1, 8, dtype=torch.long), []
+    plan_for_gpu(
+        None,
+        model,
+        adamw(model),
+        overbrim.Config(precision="fp32", compile=compile, chunk_size=64),
+        example_inputs={"input_ids": tokens, "labels": tokens},
+        ranks=1,
+        micro_batches=2,
+        observe=lambda request, _: requests.append(request),
+    )
+    block_bytes = sum(param.nbytes for param in model.model.layers[0].parameters())
+    assert requests[0].block_grad_bytes == block_bytes * compile
 
 
 def test_settings_that_cannot_apply_are_refused():

@@ -25,6 +25,8 @@ def random_request(seed):
         ranks=shards * draw.choice([1, 1, 2]),
         state=draw.choice(["auto", "auto", "auto", "device", "host"]),
         weights=draw.choice(["auto", "auto", "auto", "resident", "streamed"]),
+        block_grad_bytes=sum(trained[: draw.randint(0, 6)]),
+        accumulates=draw.random() < 0.5,
     )
 
 

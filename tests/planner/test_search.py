@@ -84,3 +84,20 @@ def test_the_window_holds_the_next_compiled_block_if_there_is_room():
     plan = make_plan(tight)
     assert plan.window_bytes == 120 * MIB
     assert plan.device_bytes == bytes_by_tier(tight, plan)[0] == 180 * MIB
+
+
+def test_a_compiled_blocks_gradients_and_their_sums_fit_in_transit():
+    request = replace(TEN, block_grad_bytes=50 * MIB, accumulates=True, state="host")
+    assert make_plan(request).transit_bytes == 2 * 50 * MIB
+    assert make_plan(replace(request, device_bytes=180 * MIB)).transit_bytes == 80 * MIB
+    # No sum comes up from the host in these.
+    for change in ({"accumulates": False}, {"sums_on_device": True}):
+        assert make_plan(replace(request, **change)).transit_bytes == (2 + 4) * 10 * MIB
+
+
+def test_a_full_host_gives_up_the_room_for_a_block_before_all_overlap():
+    request = replace(TEN, block_grad_bytes=70 * MIB, accumulates=True, device_bytes=360 * MIB)
+    wide = make_plan(request)
+    assert wide.transit_bytes == 140 * MIB
+    narrow = make_plan(replace(request, host_bytes=wide.host_bytes - 1))
+    assert narrow.transit_bytes == (2 + 4) * 10 * MIB

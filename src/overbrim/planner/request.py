@@ -34,6 +34,7 @@ class Request:
     # The most weight bytes that one module and its ancestors need at the same time.
     together_bytes: int
     block_bytes: int = 0  # the most that a compiled block needs, all of it before it starts
+    block_grad_bytes: int = 0  # the most that a compiled block gives, all of it as it ends
     device_bytes: int
     host_bytes: int
     disk_bytes: int | None = None  # None without a disk_dir
@@ -43,6 +44,7 @@ class Request:
     ranks: int = 1
     state: str = "auto"
     weights: str = "auto"
+    accumulates: bool = False  # a step has several micro-batches
     sums_on_device: bool = False  # see ``Plan``
     # For ``DoesNotFit``: a change of settings in words, and the fields that it would change.
     alternatives: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)

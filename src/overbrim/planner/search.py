@@ -76,6 +76,22 @@ def with_overlap(request: Request, plan: Plan, limit: int) -> Plan:
     )
 
 
+def _overlapping(request: Request, least: Plan, limit: int) -> Iterator[Plan]:
+    """Yield the plan with widened buffers, the widest first. Wider ones leave more to the host."""
+    plan = with_overlap(request, least, limit)
+    adds = request.accumulates and request.ranks == 1 and not request.sums_on_device
+    if adds and least.transit_bytes:
+        # A compiled block's gradients leave together, or the next block waits for the link.
+        usual = median_high(chunk.grad_bytes for chunk in request.chunks)
+        wanted = _GRADIENTS_IN_TRANSIT * (request.block_grad_bytes - usual)
+        more = min(least.transit_bytes + wanted - plan.transit_bytes, limit - plan.device_bytes)
+        if more > 0:
+            yield replace(
+                plan, transit_bytes=plan.transit_bytes + more, device_bytes=plan.device_bytes + more
+            )
+    yield plan
+
+
 def _promoted(request: Request, plan: Plan, limit: int, steps: Sequence[str]) -> Plan:
     """Spend what is left of the device."""
     outsized, others = _turns(tuple(chunk.weight_bytes for chunk in request.chunks))
@@ -158,7 +174,7 @@ def _in_memory(request: Request) -> Iterator[Plan]:
             continue
         # Without a window there is only state to promote, so the order does not matter.
         orders = (_WEIGHTS_FIRST, _STATE_FIRST)[: 1 + bool(least.window_bytes)]
-        for start in (with_overlap(request, least, limit), least):
+        for start in (*_overlapping(request, least, limit), least):
             for steps in orders:
                 yield _promoted(request, start, limit, steps)
 
@@ -205,8 +221,9 @@ def find_streaming_plan(request: Request) -> Plan | None:
     least = least_plan(request, False, Tier.HOST)
     if least.device_bytes > limit:
         return None
-    plan = _promoted(request, with_overlap(request, least, limit), limit, _STATE_FIRST)
-    return plan if _within_budgets(request, plan) else None
+    starts = _overlapping(request, least, limit)
+    plans = (_promoted(request, start, limit, _STATE_FIRST) for start in starts)
+    return next((plan for plan in plans if _within_budgets(request, plan)), None)
 
 
 def nearest_plan(request: Request) -> Plan:

@@ -151,6 +151,7 @@ def _leaving_room(
         reserve_bytes=peak and int(peak * (1 + _MARGIN_SHARE)) + _MARGIN_BYTES,
         host_bytes=request.host_bytes - host_bytes,
         disk_bytes=request.disk_bytes and request.disk_bytes - spilled_bytes,
+        accumulates=profile.micro_batches > 1,
     )
 
 

@@ -165,8 +165,13 @@ def make_request(
         costs = _costs(infos, packs, optimizers, config.moments, shards)
         chunk_of = {id(infos[i].param): at for at, each in enumerate(packs) for i in each.items}
         needs = [_together_bytes(each, chunk_of, costs, whole) for each in (model, *compiled)]
-        block_bytes = max(needs[1:], default=0)
-        return packs, {"chunks": costs, "together_bytes": needs[0], "block_bytes": block_bytes}
+        gives = [_grad_bytes(block, chunk_of, costs) for block in compiled]
+        return packs, {
+            "chunks": costs,
+            "together_bytes": needs[0],
+            "block_bytes": max(needs[1:], default=0),
+            "block_grad_bytes": max(gives, default=0),
+        }
 
     # Only a block that is large enough to be compiled needs all its weights at once.
     compiled = [
@@ -338,3 +343,8 @@ def _together_bytes(
         return max([sum(costs[at].window_bytes for at in held), *below])
 
     return most(model, frozenset())
+
+
+def _grad_bytes(block: nn.Module, chunk_of: Mapping[int, int], costs: Sequence[ChunkCost]) -> int:
+    touched = {chunk_of[id(p)] for p in block.parameters() if id(p) in chunk_of}
+    return sum(costs[at].grad_bytes for at in touched)
