@@ -35,11 +35,11 @@ class Peaks:
     trace: MetaTrace
     liveness: Liveness
 
-    def device_bytes(self, step: StepPlan, micro_batches: int) -> int:
+    def device_bytes(self, step: StepPlan, activation_bytes: int, micro_batches: int) -> int:
         """The planner adds up bounds, and the trace shows what is live together."""
         plan = step.plan
         if micro_batches > 1 or self.request.ranks > 1:  # The buffers may be full at any time.
-            return plan.device_bytes + self.liveness.simulate_peak_bytes(step.modes)
+            return plan.device_bytes + activation_bytes
         transit = _in_transit(place(self.members, self.packs, plan), plan.transit_bytes, self.trace)
         lasting_bytes = plan.device_bytes - plan.transit_bytes
         return lasting_bytes + self.liveness.simulate_peak_bytes(step.modes, transit)

@@ -136,7 +136,7 @@ def plan_for_gpu(
             activation_bytes = liveness.simulate_peak_bytes(step.modes)
             step = replace(
                 step,
-                peak_device_bytes=peaks.device_bytes(step, micro_batches),
+                peak_device_bytes=peaks.device_bytes(step, activation_bytes, micro_batches),
                 peak_host_bytes=peaks.host_bytes(step, rates),
             )
     except DoesNotFit as error:
