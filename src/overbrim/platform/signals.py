@@ -21,7 +21,7 @@ _NUMBERS = [int(getattr(signal, name)) for name in _NAMES.split()]
 _PATIENCE_SECONDS = 1.0
 
 
-def _on_main_thread() -> bool:
+def on_main_thread() -> bool:
     # ``current_thread`` would list autograd's GPU thread among Python's own, for good.
     return threading.get_ident() == threading.main_thread().ident
 
@@ -37,7 +37,7 @@ class _Deferred:
         self.interrupting = False  # a handler is running inside the block
 
     def __enter__(self) -> None:
-        if not _on_main_thread():
+        if not on_main_thread():
             return
         if not self._depth:
             for number in _NUMBERS:
@@ -48,7 +48,7 @@ class _Deferred:
         self._depth += 1  # Last: until here the stand-in passes signals on.
 
     def __exit__(self, *_: object) -> None:
-        if not _on_main_thread():
+        if not on_main_thread():
             return
         self._depth -= 1
         if not self._depth:
@@ -81,5 +81,5 @@ deferred = _Deferred()
 
 def deliver_if_stuck(started: float) -> None:
     """Call this in a wait that may be long, as for other ranks. It is safe to raise there."""
-    if _on_main_thread() and time.monotonic() - started > _PATIENCE_SECONDS:
+    if on_main_thread() and time.monotonic() - started > _PATIENCE_SECONDS:
         deferred.deliver()

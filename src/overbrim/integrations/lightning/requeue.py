@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import signal
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+from overbrim.platform.signals import on_main_thread
 
 
 class DeferredRequeue:
@@ -21,8 +22,7 @@ class DeferredRequeue:
         if not (isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue):
             return
         self._signal = cluster.requeue_signal
-        on_main = threading.current_thread() is threading.main_thread()
-        if on_main and callable(handler := signal.getsignal(self._signal)):
+        if on_main_thread() and callable(handler := signal.getsignal(self._signal)):
             self._handler = handler
             signal.signal(self._signal, self._receive)
 
