@@ -109,6 +109,95 @@ def test_a_mark_on_any_turn_is_honoured(name, mark):
     assert "Two." in seen and re.findall("One|Two|Three", learned) == ["One", "Three"]
 
 
+def two_calls(call_ids, results, question="Rain or tide?"):
+    """A chat whose reply calls ``rain`` and ``tide``. Each result gives its message's keys."""
+    calls = [
+        {"id": call_id, "function": {"name": name, "arguments": {"at": "Brest"}}}
+        for call_id, name in zip(call_ids, ("rain", "tide"), strict=True)
+    ]
+    results = [{"role": "tool"} | each for each in results]
+    last = {"role": "assistant", "content": "Both."}
+    return chat(question, {"content": "", "tool_calls": calls}, *results, last)
+
+
+WET, HIGH = {"content": "Wet"}, {"content": "High"}
+TWO_CALLS = {
+    "no ids": two_calls([None, ""], [WET, HIGH]),
+    "only names": two_calls([None, None], [HIGH | {"name": "tide"}, WET | {"name": "rain"}]),
+    "on calls": two_calls(["call_1", "call_2"], [WET, HIGH | {"tool_call_id": ""}]),
+    "on results": two_calls(
+        [None] * 2, [WET | {"tool_call_id": "a"}, HIGH | {"tool_call_id": "b"}]
+    ),
+    "swapped": two_calls(["a", "b"], [HIGH | {"tool_call_id": "b"}, WET | {"tool_call_id": "a"}]),
+    "numbers": two_calls([0, 1], [HIGH | {"tool_call_id": 1}, WET | {"tool_call_id": 0}]),
+}
+
+
+def mistral_ids(text):
+    """Return the id of each function that is called, and of each result."""
+    calls = re.findall(r'"name": "(\w+)", "arguments": \{.*?\}, "id": "(.*?)"', text)
+    return dict(calls), dict(re.findall(r'"content": (\w+), "call_id": "(.*?)"', text))
+
+
+@pytest.mark.parametrize("ids", TWO_CALLS)
+@pytest.mark.parametrize("name", ["mistral_nemo", "mistral_7b_v0_3_training"])
+def test_mistral_gets_ids_of_nine_characters_that_pair_calls_and_results(name, ids):
+    calls, results = mistral_ids(Reader(name)(TWO_CALLS[ids])[0])
+    assert all(re.fullmatch("[A-Za-z0-9]{9}", each) for each in calls.values())
+    assert results == {"Wet": calls["rain"], "High": calls["tide"]}
+    assert calls["rain"] != calls["tide"]
+
+
+@pytest.mark.parametrize("ids", TWO_CALLS)
+def test_each_result_has_the_name_of_its_own_call(ids):
+    seen = Reader("gemma4")(TWO_CALLS[ids])[0]
+    named = re.findall(r"response:(\w+)\{.*?(Wet|High)", seen)
+    assert sorted(named) == [("rain", "Wet"), ("tide", "High")]
+
+
+def test_supplied_ids_vary_with_the_chat_and_not_with_the_run():
+    rows = [two_calls([None, None], [WET, HIGH], question) for question in ("A?", "B?", "A?")]
+    first, other, again = (mistral_ids(Reader("mistral_nemo")(row)[0])[0] for row in rows)
+    assert first == again and not {*first.values()} & {*other.values()}
+
+
+def test_ids_that_the_template_takes_are_kept():
+    row = two_calls(["abcDEF123", "call_2"], [WET, HIGH])
+    assert mistral_ids(Reader("mistral_nemo")(row)[0])[0]["rain"] == "abcDEF123"
+    any_length = TEMPLATES["mistral_nemo"].replace("|length != 9", " == ''")
+    assert mistral_ids(Reader(any_length)(row)[0])[0] == {"rain": "abcDEF123", "tide": "call_2"}
+
+
+@pytest.mark.parametrize("name", ["mistral_nemo", "mistral_7b_v0_3_training"])
+def test_a_system_message_that_only_the_prompt_shows(name):
+    read, row = Reader(name), chat("Q", "One.", "R", "Two.", system="Be brief.")
+    messages = [{"role": "system", "content": "Be brief."}, *row["messages"]]
+    options = {"tokenize": False, "add_generation_prompt": True}
+    first, second = (read.tokenizer.apply_chat_template(messages[:n], **options) for n in (2, 4))
+    assert "Be brief." in first and "Be brief." in second
+    one, two = (" " * ("7b" in name) + reply + "<E>" for reply in ("One.", "Two."))
+    assert read(row) == (first + one + second + two, one + two)
+
+
+@pytest.mark.parametrize("name", ["smollm3", "smollm3_training"])
+def test_calls_go_in_the_reply_where_the_template_only_asks_for_them(name):
+    call = '<tool_call>\n{"name": "%s", "arguments": {"at": "Brest"}}\n</tool_call>'
+    reply = "\n".join([call % "rain", call % "tide"])
+    row = TWO_CALLS["no ids"] | {"tools": ROWS["tool_arguments_as_text"]["tools"]}
+    by_hand = [*row["messages"]]
+    by_hand[1] = {"role": "assistant", "content": reply}
+    seen, learned = (read := Reader(name))(row)
+    assert seen == read.tokenizer.apply_chat_template(by_hand, tools=row["tools"], tokenize=False)
+    assert reply in learned and "Wet" not in learned
+    assert "so they go in the reply" in str(read.notes)
+
+
+def test_white_space_after_the_templates_eos_token_is_seen_and_not_learned():
+    read = Reader("tinyllama")
+    assert read(ORDINARY)[1] == "A quince.<E>A fig.<E>" and read(ORDINARY)[0].endswith("<E>\n")
+    assert read({"prompt": "<|user|>\nQ<E>\n<|assistant|>\n", "completion": "A"})[1] == "A<E>"
+
+
 @pytest.mark.parametrize("name", ["glm4moe", "glm4_7", "glm5"])
 def test_a_turn_that_the_next_role_ends(name):
     read = Reader(name)

@@ -107,11 +107,12 @@ class Inputs:
 
         return Source(self.model, trust_remote_code=self.trust_remote_code)
 
-    def tokenizing(self, source: Source) -> Tokenizing:
+    def tokenizing(self, source: Source, *, legacy_chats: bool = False) -> Tokenizing:
         return Tokenizing(
             source.tokenizer,
             self.reading.notes,
             template_name=source.choose_template(self.chat_template),
             most_tokens=source.sequence_lengths(self.sequencing.seq_len)[1],
             too_long=self.sequencing.too_long,
+            legacy_chats=legacy_chats,
         )

@@ -89,7 +89,11 @@ class Job:
         if self.lora is not None and source.from_scratch:
             raise InvalidInput(f"--lora adapts weights, and {inputs.model} has none. Leave it out.")
         lengths = source.sequence_lengths(inputs.sequencing.seq_len)
-        tokenizing = inputs.tokenizing(source)
+        # A run that began before release 0.3 has no such key, and keeps its tokens.
+        legacy_chats = self.resume and ranks.on_first_rank(
+            lambda: saved_extra(folder).get("legacy_chats", True)
+        )
+        tokenizing = inputs.tokenizing(source, legacy_chats=legacy_chats)
         corpus = Corpus(tokenizing, inputs.sequencing, inputs.reading.notes, self.recipe.seed)
 
         def read() -> Outline:
@@ -114,6 +118,7 @@ class Job:
 
         training = Training(model, self.config, corpus, outline, self.recipe, ranks, console)
         training.extra["text_only"] = source.text_only
+        training.extra["legacy_chats"] = legacy_chats
         training.after_save = lambda: ranks.on_first_rank(record_settings)
         with training.deferring_sigterm():
             if self.resume:

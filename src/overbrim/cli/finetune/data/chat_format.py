@@ -13,9 +13,15 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from overbrim.cli.finetune.data.calls import (
+    CALL_TAG,
+    with_calls_in_content,
+    with_short_ids,
+    with_text_arguments,
+)
 from overbrim.cli.finetune.data.messages import REASONING_KEYS, ROLES, Message
 from overbrim.cli.finetune.data.reading import excerpt
 from overbrim.cli.finetune.data.template import Chat, ChatTemplate, Rendered, TemplateError
@@ -24,6 +30,10 @@ _WORD = re.compile(r"Zq\d+x")
 _THOUGHT = re.compile(r"\s*<think>\s*(?!</think>)\S.*</think>", re.DOTALL)
 _TOOLS_WORD = "Zq0x"
 _ARGUMENT = "Zqargument"
+_ID_PREFIX = "Zqid"
+# Content or arguments printed as Python prints them, or JSON that was encoded again. A tool's
+# schema does not count: SmolLM3's template prints it as Python does on purpose.
+_MISPRINTED = re.compile(rf"\{{'type': 'text'|\{{'{_ARGUMENT}': 'Zq|{_ARGUMENT}\\\"")
 _CACHED_STRUCTURES = 256
 
 
@@ -39,6 +49,8 @@ class Form:
     null_beside_calls: bool
     wraps_tools: bool
     reasoning_key: str | None  # None keeps the record's own.
+    calls_in_content: bool
+    short_ids: bool = False
 
     def render(self, template: ChatTemplate, chat: Chat) -> Iterator[Rendered]:
         messages = [self._message(each) for each in chat.messages]
@@ -51,10 +63,12 @@ class Form:
         return getattr(template, self.method)(Chat(messages, chat.learned, variables))
 
     def _message(self, message: Message) -> Message:
-        message = dict(message)
+        message = with_short_ids(message) if self.short_ids else dict(message)
+        if self.calls_in_content:
+            message = with_calls_in_content(message)
         calls, content = message.get("tool_calls"), message["content"]
         if calls and self.arguments_as_text:
-            message["tool_calls"] = [_with_text_arguments(call) for call in calls]
+            message["tool_calls"] = [with_text_arguments(call) for call in calls]
         if calls and self.null_beside_calls and not content:
             message["content"] = None
         elif self.content_as_parts:
@@ -64,9 +78,8 @@ class Form:
         return message
 
 
-def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    text = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
-    return call | {"function": call["function"] | {"arguments": text}}
+def _has_calls(chat: Chat) -> bool:
+    return any("tool_calls" in each for each in chat.messages)
 
 
 def _tools_layout(chat: Chat) -> str | None:
@@ -134,7 +147,8 @@ class FormFinder:
                 errors.append(error)
                 continue
             if isinstance(found, Fit):
-                return found
+                short_ids = _has_calls(chat) and not self._takes_long_ids(form, chat)
+                return replace(found, form=replace(form, short_ids=short_ids))
             problems.append(found)
         if not problems:
             raise errors[0]
@@ -144,21 +158,33 @@ class FormFinder:
         """Yield the forms that differ for this conversation, the most usual first."""
         methods = ["by_marks"] * self._template.marks_replies(chat.variables)
         methods += ["by_difference"]
-        calls = (False, True)[: 1 + any("tool_calls" in each for each in chat.messages)]
+        methods += ["by_prompt"] * (chat.messages[0]["role"] == "system")
+        calls = (False, True)[: 1 + _has_calls(chat)]
+        # Such a template asks the model for tagged calls, but cannot write one itself.
+        source = self._template.source(chat.variables)
+        in_content = _has_calls(chat) and CALL_TAG in source and "tool_calls" not in source
         keys = (None, *REASONING_KEYS) if any(map(_reasoning_key, chat.messages)) else (None,)
         wrapping = (False, True)[: 1 + (_tools_layout(chat) == "bare")]
         for method, parts, null, text, wraps, key in itertools.product(
             methods, (False, True), calls, calls, wrapping, keys
         ):
-            yield Form(method, text, parts, null, wraps, key)
+            yield Form(method, text, parts, null, wraps, key, in_content)
+
+    def _takes_long_ids(self, form: Form, chat: Chat) -> bool:
+        """Render the placeholder chat again, with ids like OpenAI's in place of its short ones."""
+        messages = json.loads(json.dumps(chat.messages).replace(_ID_PREFIX, f"call_{_ID_PREFIX}"))
+        try:
+            list(form.render(self._template, replace(chat, messages=messages)))
+        except TemplateError:
+            return False
+        return True
 
     def _try(self, form: Form, chat: Chat, slots: dict[str, _Slot]) -> Fit | list[str]:
         """Return the fit, or what is wrong with this form."""
         seen, learned, endings, problems = set(), set(), set(), []
         for rendered in form.render(self._template, chat):
             seen.update(_WORD.findall(rendered.text))
-            # An object that was printed as Python prints it, or JSON that was encoded again.
-            if re.search(rf"\{{'({_ARGUMENT}|type)': |{_ARGUMENT}\\\"", rendered.text):
+            if _MISPRINTED.search(rendered.text):
                 problems.append("cannot write a message's content or a call's arguments")
             if form.null_beside_calls and "None" in rendered.text:
                 problems.append("cannot write a call without a content")
@@ -210,7 +236,7 @@ def _placeholder_chat(
             message[reasoning_key] = word(what, is_learned, required=is_learned)
         if calls:
             # Mistral's templates insist on nine characters.
-            unanswered = [f"{next(call_ids):09}" for _ in range(calls)]
+            unanswered = [f"{_ID_PREFIX}{next(call_ids):05}" for _ in range(calls)]
             message["tool_calls"] = [
                 _call(each, word(f"the tool call of {name}", is_learned)) for each in unanswered
             ]

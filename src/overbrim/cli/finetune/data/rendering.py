@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from overbrim.cli.finetune.data.calls import with_ids
 from overbrim.cli.finetune.data.chat_format import FormFinder, Unrenderable
 from overbrim.cli.finetune.data.reading import Notes, excerpt
 from overbrim.cli.finetune.data.records import Conversation, Pair
@@ -35,10 +36,15 @@ def _without_end(text: str, token: str) -> str:
 
 
 class ChatRenderer:
-    """Renders records with a chat template, and collects the tokens that end their replies."""
+    """Renders records with a chat template, and collects the tokens that end their replies.
 
-    def __init__(self, tokenizer: Any, template_name: str, notes: Notes) -> None:
-        self._template, self._notes = ChatTemplate(tokenizer, template_name), notes
+    ``legacy`` gives the tokens of releases before 0.3, which a run that began then must go on
+    with: no call ids are supplied, and the template's separator is learned.
+    """
+
+    def __init__(self, tokenizer: Any, template_name: str, notes: Notes, *, legacy: bool) -> None:
+        self._template = ChatTemplate(tokenizer, template_name, learns_separator=legacy)
+        self._notes, self._legacy = notes, legacy
         self._finder = FormFinder(self._template)
         self._start, self._end = tokenizer.bos_token or "", tokenizer.eos_token or ""
         self._special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
@@ -51,7 +57,8 @@ class ChatRenderer:
             self._notes.add(record.where, "the prompt is already in the chat template")
             text = record.prompt + self._without_ends(record.completion) + self._closing
             self.stop_tokens.update(self._end_tokens[1:2])
-            yield Rendered(text, [(len(record.prompt), len(text))])
+            end = len(text.removesuffix(self._template.separator))
+            yield Rendered(text, [(len(record.prompt), end)])
             return
         if (chat := self._chat(record)) is None:
             return
@@ -95,6 +102,7 @@ class ChatRenderer:
             return None
         if learned[-1] < len(messages) - 1:
             self._notes.add(record.where, "left out the messages after the last learned reply")
+        messages = messages if self._legacy else with_ids(messages)
         return Chat(messages[: learned[-1] + 1], learned, record.variables)
 
     def _render(self, chat: Chat, where: str) -> Iterator[Rendered]:
@@ -106,6 +114,8 @@ class ChatRenderer:
             self._notes.add(where, "the chat template ends a call with no token that stops it")
         if fit.hides_tools:
             self._notes.add(where, "the chat template writes calls, but never the list of tools")
+        if fit.form.calls_in_content:
+            self._notes.add(where, "the chat template writes no calls, so they go in the reply")
         if self._end and not fit.endings:
             self._notes.add(where, "no token of the tokenizer ends a turn, so none stops a reply")
         missing, count = list(chat.messages), 0

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from overbrim.cli.finetune.data.messages import Message
 Span = tuple[int, int]  # From which character to which.
 
 _GENERATION_BLOCK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_QUESTION, _ANSWER = "Zq0question", "Zq1answer"
+_QUESTION, _ANSWER, _END = "Zq0question", "Zq1answer", "Zq2end"
 
 
 class TemplateError(Exception):
@@ -40,8 +40,8 @@ class Chat:
 class ChatTemplate:
     """The tokenizer's chat template. ``name`` says in messages where it came from."""
 
-    def __init__(self, tokenizer: Any, name: str) -> None:
-        self.name, self._tokenizer = name, tokenizer
+    def __init__(self, tokenizer: Any, name: str, *, learns_separator: bool = False) -> None:
+        self.name, self._tokenizer, self._learns_separator = name, tokenizer, learns_separator
         self._special_tokens = dict(tokenizer.special_tokens_map)
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self.added_token = re.compile("|".join(map(re.escape, added)) or "(?!)")
@@ -106,6 +106,19 @@ class ChatTemplate:
             return None
         return asked.rpartition(_QUESTION)[2], answered.rpartition(_ANSWER)[2]
 
+    @cached_property
+    def separator(self) -> str:
+        """The white space that the template writes after ``eos_token``, which is not learned.
+
+        As in TRL, white space after a token that the template spells out belongs to the reply.
+        """
+        turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
+        with contextlib.suppress(TemplateError):
+            found = re.search(rf"{_END}(\s+)\Z", self.render(turns, {"eos_token": _END}).text)
+            if found and not self._learns_separator:
+                return found[1]
+        return ""
+
     def by_marks(self, chat: Chat) -> Iterator[Rendered]:
         """Learn what the template's own generation blocks mark, as TRL does."""
         whole = self.render(chat.messages, chat.variables, marked=True)
@@ -139,6 +152,20 @@ class ChatTemplate:
     def one_by_one(self, chat: Chat) -> Iterator[Rendered]:
         return (self._reply(chat, at) for at in chat.learned)
 
+    def by_prompt(self, chat: Chat) -> Iterator[Rendered]:
+        """Yield each reply after the very prompt that asks for it.
+
+        Mistral's templates write the system message only while the user's turn is the last, so
+        no finished conversation shows it.
+        """
+        without_system = replace(chat, messages=chat.messages[1:])
+        for at in chat.learned:
+            asked = self.render(chat.messages[:at], chat.variables, prompting=True).text
+            finished = self._reply(without_system, at - 1)
+            ((start, end),) = finished.learned
+            learned = len(asked), len(asked) + end - start
+            yield Rendered(asked + finished.text[start:], [learned])
+
     def _reply(self, chat: Chat, at: int) -> Rendered:
         """A reply is what the template adds to the prompt that would ask for it."""
         asked = self.render(chat.messages[:at], chat.variables, prompting=True).text
@@ -150,7 +177,8 @@ class ChatTemplate:
             elif asking == closing and (end := self.added_token.search(closing)):
                 # The template asks for another reply even when it is told not to.
                 text = text.removesuffix(closing[end.end() :])
-        return Rendered(text, [(_reply_start(asked, text), len(text))])
+        stop = len(text.removesuffix(self.separator))
+        return Rendered(text, [(min(_reply_start(asked, text), stop), stop)])
 
     def _missing_end(self, after_call: bool) -> str:
         """Where nothing closes a turn, a model stops by writing the next role's token."""

@@ -40,7 +40,10 @@ class _Pending:
 
 
 class Tokenizing:
-    """``template_name`` names the tokenizer's chat template, or is None to use none."""
+    """``template_name`` names the tokenizer's chat template, or is None to use none.
+
+    ``legacy_chats`` is the ``legacy`` of ``ChatRenderer``.
+    """
 
     def __init__(
         self,
@@ -50,9 +53,12 @@ class Tokenizing:
         template_name: str | None,
         most_tokens: int,
         too_long: str,
+        legacy_chats: bool = False,
     ) -> None:
         self.tokenizer, self._notes = tokenizer, notes
-        self._chats = ChatRenderer(tokenizer, template_name, notes) if template_name else None
+        self._chats: ChatRenderer | None = None
+        if template_name:
+            self._chats = ChatRenderer(tokenizer, template_name, notes, legacy=legacy_chats)
         self._most_tokens, self._too_long = most_tokens, too_long
         # What the model expects at the start of every sequence, if anything.
         first = tokenizer("a")["input_ids"][:1]
