@@ -25,39 +25,27 @@ MODULES = [
     "overbrim",
     "overbrim.hooks",
     "overbrim.rng",
+    "overbrim.integrations.accelerate",
+    "overbrim.integrations.diffusers",
     "overbrim.integrations.lightning",
     "overbrim.integrations.transformers",
 ]
-# Served modules cannot be listed from outside. Their parent packages are described too.
+# The modules that docs/colossalai.md names, since served ones cannot be listed from outside.
 COLOSSALAI_MODULES = """
-    booster.plugin context.parallel_mode context.random device.device_mesh
-    engine.ophooks._base_ophook gemini.chunk gemini.gemini_mgr gemini.paramhooks initialize
-    lazy.lazy_init nn.optimizer nn.parallel.data_parallel registry tensor.d_tensor.layout
-    tensor.d_tensor.layout_converter tensor.d_tensor.sharding_spec tensor.process_group
-    testing.utils utils.activation_checkpoint utils.common utils.cuda
+    . accelerator booster booster.plugin booster.plugin.dp_plugin_base cluster context.parallel_mode
+    context.random device.device_mesh engine.ophooks gemini.chunk gemini.gemini_mgr
+    gemini.paramhooks interface lazy lazy.lazy_init logging nn nn.lr_scheduler nn.optimizer
+    nn.parallel quantization registry tensor tensor.d_tensor.layout tensor.d_tensor.layout_converter
+    tensor.d_tensor.sharding_spec testing utils utils.common utils.cuda
     utils.memory_tracer.memstats_collector utils.memory_utils.utils utils.model.colo_init_context
-    zero.gemini.chunk zero.init_ctx zero.shard_utils zero.sharded_model zero.sharded_optim
-    zero.sharded_param.sharded_param zero.sharded_param.sharded_tensor zero.zero_optimizer
+    zero zero.init_ctx zero.shard_utils zero.sharded_model zero.sharded_optim zero.sharded_param
 """
-# Members that have no underscore, but that only Overbrim's own code uses.
-INTERNAL = {
-    "ChunkManager": "settings serve release_all evict_idle",
-    "DeviceMesh": "peers ranks coordinates",
-    "GeminiDDP": "attach scaled_backward end_reading",
-    "GeminiManager": "keeps_idle planner",
-    "GeminiPlugin": "wrap",
-    "Layout": "slices local_part",
-    "ShardedParamV2": "defer is_deferred",
-    "ZeroDDP": "attach scaled_backward end_reading",
-    "ZeroHook": "ignores_activations",
-    "ZeroInitContext": "convert",
-}
 # Torch's own methods, which a wrapper may override or not.
 TORCH_METHODS = {"add_param_group", "children", "named_children", "named_modules"}
 # Users get these from Overbrim, and never call their constructors.
 RETURNED = {"Handle", "ModuleCall"}
 # The frameworks own these classes' methods.
-SUBCLASSES = {"OverbrimStrategy", "Trainer", "TrainerMixin"}
+SUBCLASSES = {"Accelerator", "EMAModel", "OverbrimStrategy", "Trainer", "TrainerMixin"}
 PROTOCOLS = {"__call__", "__enter__", "__exit__"}
 
 
@@ -74,7 +62,7 @@ def _members(cls):
     if dataclasses.is_dataclass(cls):
         names |= {field.name for field in dataclasses.fields(cls)}
     names = {name for name in names if not name.startswith("_") or name in PROTOCOLS}
-    return sorted(names - TORCH_METHODS - set(INTERNAL.get(cls.__name__, "").split()))
+    return sorted(names - TORCH_METHODS)
 
 
 def _member(owner, name):
@@ -87,11 +75,12 @@ def _member(owner, name):
     return {"arguments": arguments}
 
 
-def _class(cls, exported):
+def _class(cls):
+    """How our own classes inherit from each other is private, except for the errors."""
     bases = [
         base.__name__ if _ours(base) else f"{_package(base)}.{base.__name__}"
         for base in cls.__mro__[1:-1]
-        if base in exported or not (_ours(base) or _package(base) in ("abc", "typing"))
+        if base is overbrim.OverbrimError or not _ours(base)
     ]
     found = {"bases": bases} if bases else {}
     own_constructor = any(_ours(base) and "__init__" in vars(base) for base in cls.__mro__)
@@ -106,11 +95,10 @@ def _exports(modules):
         for path, module in modules.items()
         for name in module.__all__
     }
-    classes = [value for value in values.values() if inspect.isclass(value)]
-    found = {path: {} for path in modules}
+    found = {}
     for path, value in values.items():
         if inspect.isclass(value):
-            found[path] = _class(value, classes)
+            found[path] = _class(value)
             members = [] if value.__name__ in SUBCLASSES else _members(value)
         elif callable(value):
             found[path], members = {"arguments": arguments_of(value)}, []
@@ -160,12 +148,12 @@ def describe():
 
 def config_choices():
     """The words that each field of ``Config`` takes."""
-    hints = typing.get_type_hints(overbrim.Config).items()
-    return {
-        name: typing.get_args(hint)
-        for name, hint in hints
-        if typing.get_origin(hint) is typing.Literal
-    }
+    found = {}
+    for name, hint in typing.get_type_hints(overbrim.Config).items():
+        for each in (hint, *typing.get_args(hint)):
+            if typing.get_origin(each) is typing.Literal:
+                found[name] = typing.get_args(each)
+    return found
 
 
 def describe_colossalai():
@@ -177,9 +165,8 @@ def describe_colossalai():
 
 
 def _served_modules():
-    leaves = [f"colossalai.{path}".split(".") for path in COLOSSALAI_MODULES.split()]
-    paths = {".".join(parts[: end + 1]) for parts in leaves for end in range(len(parts))}
-    return {path: importlib.import_module(path) for path in sorted(paths)}
+    paths = (f"colossalai.{path}".rstrip(".") for path in COLOSSALAI_MODULES.split())
+    return {path: importlib.import_module(path) for path in paths}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Write a release's folder, from a checkout of that release.
 
-    PYTHONPATH=CHECKOUT/src python -m tests.release.pin v0_2
+    PYTHONPATH=CHECKOUT/src python -m tests.release.pin v0_3
 
 First add any new public module to the lists in interface.py, and new plans to training.py.
 """
@@ -10,14 +10,16 @@ import json
 import re
 import shutil
 import tempfile
+from contextlib import chdir, closing
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 import overbrim
-from tests.release import HERE, command, interface, training
-from tests.release.record import rank_pools, record, under
+from tests.release import HERE, command, interface, runs, training
+from tests.release.documented import Docs, users_docs
+from tests.support.ranks import Ranks
 
 
 def _write(folder, name, entries):
@@ -26,45 +28,40 @@ def _write(folder, name, entries):
     (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def _checkpoints(ranks, folder):
-    folder.mkdir()
-    tensors = {}
-    for name, plan in training.CHECKPOINTS.items():
-        saved = training.on_ranks(ranks, plan["ranks"], training.save, plan, folder / name)
-        for count in (1, 2):
-            resumed = training.on_ranks(ranks, count, training.resume, plan, folder / name)
-            assert torch.equal(resumed.pop("loaded"), saved["weights"])
-            tensors |= under(f"{name}/resumed-on-{count}", resumed)
-        tensors |= under(f"{name}/saved", saved)
-    return tensors
+def _store(folder):
+    """Write the files that users would have, and return the values in each."""
+    values = {}
+    with closing(Ranks(2)) as two_ranks:
+        for name, plan in training.CHECKPOINTS.items():
+            job = plan, folder / "checkpoints" / name
+            alone = plan["ranks"] == 1
+            values[name] = training.save(*job) if alone else two_ranks.run(training.save, *job)[0]
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        values["trainer"] = runs.store_trainer(folder / "trainer")
+        values["finetune"] = runs.store_finetune(folder / "finetune")
+    return {f"{name}/{key}": tensor for name in values for key, tensor in values[name].items()}
 
 
 def pin(checkout, folder):
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(checkout / "examples", folder / "examples", ignore=ignore)
-    _write(folder, "names", interface.describe())
+    docs, colossalai_docs = users_docs(checkout), Docs([checkout / "docs/colossalai.md"])
+    _write(folder, "names", docs.names(interface.describe()))
     _write(folder, "config_choices", interface.config_choices())
-    _write(folder, "colossalai", interface.describe_colossalai())
-    _write(folder, "command", command.describe())
-    _write(folder, "plans", training.PLANS)
+    _write(folder, "colossalai", colossalai_docs.names(interface.describe_colossalai()))
+    _write(folder, "command", docs.flags(command.describe()))
     _write(folder, "checkpoints", training.CHECKPOINTS)
-    origin = {"overbrim": overbrim.__version__, "torch": torch.__version__}
-    origin["cpu"] = torch.backends.cpu.get_cpu_capability()
-    origin["fingerprints"] = {name: training.fingerprint(name) for name in training.DTYPES}
-    _write(folder, "origin", origin)
-    with rank_pools() as ranks:
-        save_file(record(ranks, training.PLANS), folder / "plans.safetensors")
-        save_file(_checkpoints(ranks, folder / "checkpoints"), folder / "checkpoints.safetensors")
+    save_file(_store(folder), folder / "stored.safetensors")
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("release", help="the folder's name, such as v0_2")
+    parser.add_argument("release", help="the folder's name, such as v0_3")
     release, checkout = parser.parse_args().release, Path(overbrim.__file__).parents[2]
     if not re.fullmatch(r"v\d\w*", release):
-        parser.error("The tests find only folders with a name such as v0_2.")
+        parser.error("The tests find only folders with a name such as v0_3.")
     if (HERE / release).exists():
         parser.error(f"{HERE / release} exists, and a release's folder never changes.")
     if torch.cuda.is_available():

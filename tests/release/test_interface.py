@@ -15,7 +15,7 @@ DESCRIBE = {
 
 
 def test_releases_are_found():
-    assert "v0_1" in RELEASES
+    assert {"v0_1", "v0_2"} <= {*RELEASES}
 
 
 @pytest.mark.parametrize("kind", DESCRIBE)
