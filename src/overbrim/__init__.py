@@ -20,7 +20,7 @@ from overbrim.integrations.pretrained import from_pretrained
 from overbrim.lazy import distribute, lazy_init, materialize
 from overbrim.reporting.collector import report
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckpointError",
