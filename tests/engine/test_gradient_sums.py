@@ -106,15 +106,55 @@ def test_only_a_long_step_pays_for_the_sum():
         assert overbrim.stats(model).host_bytes == (before if count <= 16 else before // 14 * 18)
 
 
-def test_a_sum_with_no_room_warns():
+def full_host(options):
+    """Return the options with a host budget that their plan fills."""
     model = network()
-    prepare(model, adamw(model), precision="bf16", **STREAMED)
-    budgets = {"host_memory": overbrim.stats(model).host_bytes}
-    model = network()
-    prepare(model, adamw(model), precision="bf16", **STREAMED, **budgets)
-    with pytest.warns(UserWarning, match="gradients='working'"):
-        for _ in range(17):
-            model(torch.ones(16)).sum().backward()
+    prepare(model, torch.optim.SGD(model.parameters(), 0), precision="bf16", **options)
+    return options | {"host_memory": max(1, overbrim.stats(model).host_bytes)}
+
+
+def error_with_a_full_host(count, options, **case):
+    return error_of_sum(count, full_host(options), alike=True, **case)
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "case"),
+    [(1, PLANS["device-resident"], {}), (1, STREAMED, {"look": True}), (2, STREAMED, {})],
+)
+def test_the_device_holds_a_sum_that_the_host_cannot(ranks, count, options, case):
+    assert max(on_ranks(ranks, count, error_with_a_full_host, 100, options, **case)) < 0.01
+
+
+def check_a_sum_with_no_room():
+    (rank, count), model, plain = place(), network(), network().to(device(), torch.bfloat16)
+    tight, optimizer = full_host(STREAMED), torch.optim.SGD(model.parameters(), 1)
+    prepare(model, optimizer, precision="bf16", **tight if rank == count - 1 else STREAMED)
+    if rank == count - 1:
+        tiers = optimizer.engine.tiers
+        tiers.on_device.budget_bytes = tiers.on_device.planned_bytes
+    x, before = torch.ones(16, device=device(), dtype=torch.bfloat16), model.state_dict()
+    refused = pytest.raises(overbrim.DoesNotFit, match=r"Raise host_memory by .*gradients='fp32'")
+    for _ in range(16):
+        model(x).sum().backward()
+    with refused if count == 1 else nullcontext():
+        model(x).sum().backward()
+    for use in (optimizer.step, model[0].bias.grad.norm, model[0].bias.grad.tolist):
+        with refused:
+            use()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+    optimizer.zero_grad()
+    plain.load_state_dict({name: p.detach().clone() for name, p in model.named_parameters()})
+    for each in (model, plain):
+        each(x).sum().backward()
+    optimizer.step()
+    expected = {name: before[name] - p.grad.float().cpu() for name, p in plain.named_parameters()}
+    torch.testing.assert_close(dict(model.state_dict()), expected)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_sum_that_one_rank_has_no_room_for_is_refused_on_all(ranks, count):
+    on_ranks(ranks, count, check_a_sum_with_no_room)
 
 
 def test_the_planner_knows_the_bytes():

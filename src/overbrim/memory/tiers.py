@@ -28,7 +28,8 @@ class Budget(NamedTuple):
 class Tiers:
     """One model's part of a runtime: its ledgers, its file and its view of the device.
 
-    Only the thread that runs the model allocates, and on the compute stream.
+    Only the thread that runs the model allocates, and on the compute stream. The exception is a
+    shard's ``Carry``, which the coordinator's thread allocates on the collective stream.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Tiers:
         self.on_disk = Ledger(0 if file is None else file.limit_bytes)
         self._disk: Disk | None = None
         self.staging_bytes = 0
+        self._spare_taken_bytes = 0
         self.activations = ActivationStore(runtime, self.on_host, file)
 
     @property
@@ -86,6 +88,26 @@ class Tiers:
         """Return where something unplanned fits. A plan that spills leaves the host full."""
         tiers = [Tier.HOST, Tier.DISK] if self.staging_bytes else [Tier.HOST]
         return next((tier for tier in tiers if self.ledger(tier).fits(nbytes)), None)
+
+    def take_spare(self, numel: int, dtype: torch.dtype) -> Tensor | None:
+        """Allocate device memory that the plan does not count on. Return None if there is none."""
+        ledger, nbytes = self.on_device, numel * dtype.itemsize
+        # The plan includes buffers for weights and gradients that are not borrowed at the moment.
+        idle_bytes = max(0, ledger.planned_bytes + self._spare_taken_bytes - ledger.used_bytes)
+        if not ledger.fits(nbytes + idle_bytes):
+            return None
+        try:
+            spare = torch.empty(numel, dtype=dtype, device=self.device.where)
+        except torch.OutOfMemoryError:
+            return None
+        ledger.charge(nbytes, overdraw=True)
+        self._spare_taken_bytes += nbytes
+        return spare
+
+    def return_spare(self, spare: Tensor) -> None:
+        """Give back what ``take_spare`` returned. Call it inside a barrier."""
+        self._spare_taken_bytes -= spare.nbytes
+        self.give_back(spare)
 
     @contextmanager
     def overdrawing(self) -> Iterator[None]:

@@ -140,6 +140,8 @@ class GradHooks:
             self._replanner.after_backward()
         self._grad_reducer.end_backward(outermost=autograd.running_node() is None)
         self._grad_store.return_borrowed()
+        if self._alone:  # Several ranks raise together, when they next use the gradients.
+            self._grad_store.check_sums()
 
     def _unscale(self, grad: Tensor) -> Tensor | None:
         return grad / self._scale.value if self._scale and self._scaling else None

@@ -19,13 +19,14 @@ import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.config import format_size
 from overbrim.engine.barrier import Barrier
 from overbrim.engine.grads.grad_reducer import GradReducer
 from overbrim.engine.grads.sharded_grad import GradSource, ShardedGrad, values_of
 from overbrim.engine.grads.weak_tensor import WeakTensor
-from overbrim.errors import RankFailure, Unsupported
+from overbrim.errors import DoesNotFit, RankFailure, Unsupported
 from overbrim.memory import arrays
-from overbrim.placement import Tier
+from overbrim.placement import TERMS_IN_A_SUM, Tier
 from overbrim.platform.torch_private import internals
 
 _READ = "clip_grad_norm_ (or another use of .grad)"
@@ -42,6 +43,17 @@ class _Entry:
 
 def _has_left_shards(grad: Tensor) -> bool:
     return isinstance(grad, ShardedGrad) and grad.source.values is not None
+
+
+def _refuse_drifting_sum(missing_bytes: int) -> None:
+    if missing_bytes:
+        raise DoesNotFit(
+            f"A half-precision sum of more than {TERMS_IN_A_SUM} micro-batches drifts, and neither "
+            "the host nor the device has room to continue it in fp32. These gradients cannot be "
+            "used, and the weights are unchanged. Raise host_memory by "
+            f"{format_size(missing_bytes)}; or set gradients='fp32', which takes half as much and "
+            "is part of the plan; or accept the drift with gradients='working'."
+        )
 
 
 class GradStore:
@@ -88,6 +100,13 @@ class GradStore:
     def restore_sharded_grad(self, slot: Slot) -> None:
         if slot in self._entries:
             slot.param.grad = self._entries[slot].sharded_grad
+
+    def check_sums(self) -> None:
+        """Raise if a long sum on this rank had no room to continue in fp32."""
+        _refuse_drifting_sum(self._missing_carry_bytes())
+
+    def _missing_carry_bytes(self) -> int:
+        return sum(chunk.shard.carry.missing_bytes for chunk in self._chunks)
 
     def expect_all(self) -> None:
         """Another rank may use what this one does not, and clipping must count that too."""
@@ -255,15 +274,18 @@ class GradStore:
 
     def _claim(self) -> None:
         self._barrier.communicator.claim_gradients()
-        self._share_use()
         self.may_be_edited = True
+        if self._mesh.size == 1:
+            self.check_sums()
+            return
+        # Two numbers first, or a loop over the gradients would send the list of uses for each.
+        mine = torch.tensor([self._use_is_shared, self._missing_carry_bytes()], device="cpu")
+        use_is_shared, missing_bytes = self._mesh.world.exchange(mine).unbind(1)
+        _refuse_drifting_sum(int(missing_bytes.max()))
+        if not use_is_shared.all():
+            self._share_use()
 
     def _share_use(self) -> None:
-        if self._mesh.size == 1:
-            return
-        # One flag first, or a loop over the gradients would send the whole list for each.
-        if self._mesh.world.exchange(torch.tensor([self._use_is_shared], device="cpu")).all():
-            return
         self._use_is_shared = True
         mine = [slot in self._entries and self._entries[slot].used for slot in self.slots]
         used = self._mesh.world.exchange(torch.tensor(mine, device="cpu")).any(0).tolist()
