@@ -22,7 +22,7 @@ from overbrim.engine.optimizer import PreparedOptimizer, params_of
 from overbrim.errors import CheckpointError
 from overbrim.memory import arrays
 from overbrim.memory.arrays import shifted
-from overbrim.optim.paging.attributes import Restorer, Snapshot, find_class
+from overbrim.optim.paging.attributes import GivenObjects, Restorer, Snapshot, find_class
 from overbrim.optim.paging.page import Page
 from overbrim.optim.paging.pager import PageRef
 
@@ -37,8 +37,25 @@ class GenericSave:
         self, optimizer: PreparedOptimizer, named: NamedState, encoder: Encoder, key: str
     ) -> None:
         self._optimizer, self._named, self._encoder, self._key = optimizer, named, encoder, key
-        self._update, self._snapshot = _update_of(optimizer), Snapshot(optimizer, named.names)
+        self._update = _update_of(optimizer)
+        given = self._update.note_given_objects()
+        self._snapshot = Snapshot(optimizer, named.names, given)
+        self._refuse_lost_state(given)
         self._tree = encoder.encode(self._snapshot.tree, key)
+
+    def _refuse_lost_state(self, given: GivenObjects) -> None:
+        for lost in filter(given.is_lost, self._snapshot.unsaved):
+            other_fix = (
+                "save the model alone, and torch.save(optimizer.state_dict(), ...) beside it"
+                if lost.in_state
+                else "if it is no state, give it to the optimizer before the first step"
+            )
+            raise CheckpointError(
+                f"{type(self._optimizer).__name__}.{lost.place} is a {type(lost.value).__name__}, "
+                "which a checkpoint cannot hold without a pickle, so a resumed run would lack it. "
+                "Nothing was saved. Keep that state in numbers, tensors and plain containers; or "
+                f"{other_fix}."
+            )
 
     def fields(self) -> dict[str, Any]:
         """The engine is at rest."""
@@ -46,6 +63,7 @@ class GenericSave:
         slots = filter(None, map(step.engine.slot_of, params_of(self._optimizer)))
         return {
             "tree": self._tree,
+            "complete": True,  # Releases up to 0.2 lack this member, and may have dropped state.
             "classes": sorted(self._snapshot.classes),
             "pages": [self._page(page, number) for page, number in self._snapshot.pages.items()],
             "trained": [names[id(slot.param)] for slot in slots if step.has_state_for(slot)],
@@ -105,6 +123,7 @@ class GenericLoad:
             return update.masters.ref(slot)
 
         params = {name: owner.param for name, owner in parameters.items()}
+        update.note_given_objects()
         restorer = Restorer(self._classes, params, page_of)
         restorer.restore(self._tree, self._optimizer)
         update.pager.collect()
@@ -113,9 +132,9 @@ class GenericLoad:
             for part in blocks(span, stored.dtype):
                 arrays.write(array, shifted(part, -span.start), self._reader.read(stored, part))
         update.fit_plan()
-        if restorer.lost:
+        if restorer.lost and not self._saved.get("complete"):
             warnings.warn(
-                f"{type(self._optimizer).__name__} had made a {restorer.lost[0]} when it was "
-                "saved, which a checkpoint cannot hold, so it goes on without it.",
+                f"An earlier release saved this {type(self._optimizer).__name__} without a "
+                f"{restorer.lost[0]} that it had, so it goes on without it. All else is restored.",
                 stacklevel=4,
             )

@@ -68,7 +68,8 @@ def save(
     Raises:
         InvalidInput: The model or an optimizer is not prepared, ``path`` is not a folder,
             ``extra`` holds another type, or the ranks' arguments differ.
-        CheckpointError: Some rank cannot write, or an earlier background save failed unnoticed.
+        CheckpointError: Some rank cannot write, the optimizer has state that a checkpoint cannot
+            hold, or an earlier background save failed unnoticed.
         RankFailure: Another rank died, or did not make the call.
 
     Example::

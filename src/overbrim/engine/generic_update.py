@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -23,7 +24,7 @@ from overbrim.engine.grads.sharded_grad import ShardedGrad
 from overbrim.errors import Unsupported
 from overbrim.memory import arrays
 from overbrim.optim.local_param import LocalParam
-from overbrim.optim.paging.attributes import Snapshot
+from overbrim.optim.paging.attributes import GivenObjects, Snapshot
 from overbrim.optim.paging.master_mode import MasterMode, Masters
 from overbrim.optim.paging.page import Backing
 from overbrim.optim.paging.pager import Pager, PageRef
@@ -57,7 +58,9 @@ class GenericUpdate:
     charged for this optimizer; it follows the measured size of the state.
     """
 
-    def __init__(self, engine: Engine, reserved_bytes: dict[Chunk, int], *, local: bool) -> None:
+    def __init__(
+        self, engine: Engine, optimizer: Optimizer, reserved_bytes: dict[Chunk, int], *, local: bool
+    ) -> None:
         """``local``: its parameters are all ignored ones, so its state is each rank's own."""
         self._engine, self._reserved_bytes, self.local = engine, reserved_bytes, local
         shards, self._world = (
@@ -72,6 +75,16 @@ class GenericUpdate:
         # Of the ranks that keep the same part of a page, the first does.
         self.writes_checkpoints = local or engine.mesh.replicas.rank == 0
         self._assigned: Mapping[Tensor, Tensor | None] = {}
+        self._optimizer = weakref.ref(optimizer)
+        self._given: GivenObjects | None = None
+
+    def note_given_objects(self) -> GivenObjects:
+        """Call this before the optimizer's code or a load changes it. The first call counts."""
+        if self._given is None:
+            optimizer = self._optimizer()
+            assert optimizer is not None
+            self._given = GivenObjects(optimizer, self.names())
+        return self._given
 
     @property
     def is_stepping(self) -> bool:
@@ -109,6 +122,7 @@ class GenericUpdate:
 
     @contextmanager
     def _own_code(self, call: str, mode: MasterMode) -> Iterator[None]:
+        self.note_given_objects()
         outer, _running.call = running_call(), call
         self._mode, self.pager.in_method = mode, True
         try:

@@ -71,7 +71,7 @@ class OptimizerStep:
         if path is UpdatePath.GENERIC:
             params = (param for group in optimizer.param_groups for param in group["params"])
             local = not any(map(engine.slot_of, params))
-            self.generic = GenericUpdate(engine, self.state_bytes, local=local)
+            self.generic = GenericUpdate(engine, optimizer, self.state_bytes, local=local)
         else:
             self._rule = StockRule(optimizer)
             room_bytes = engine.migrator.update_room_bytes

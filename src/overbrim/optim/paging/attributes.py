@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from overbrim.optim.paging import random_state
 from overbrim.optim.paging.page import Page
 from overbrim.optim.paging.pager import PageRef
 from overbrim.optim.paging.tensor import PagedTensor, on_page
@@ -29,6 +31,8 @@ _LEAVES = (type(None), bool, int, float, complex, str, bytes, range, np.ndarray)
 _TORCH_LEAVES = (torch.dtype, torch.device, torch.Size)
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
+# With functions, the values that hold nothing that a resumed run needs.
+_STATELESS = (type, functools.partial, enum.Enum, torch.Stream, torch.Event)
 _ABSENT = object()
 
 
@@ -42,6 +46,40 @@ def _bookkeeping(optimizer: Optimizer) -> set[str]:
     return {"step", "optimizer_step", *filter(internals.is_torchs_own, vars(optimizer))}
 
 
+class Unsaved(NamedTuple):
+    """A value that a tree leaves out. ``place`` is the path of attributes and keys to it."""
+
+    value: Any
+    place: str
+    in_state: bool
+
+
+class GivenObjects:
+    """The objects that an optimizer had before its code first ran, and that no tree describes.
+
+    Its constructor or the program made them, so a new optimizer will have them too. An object that
+    appears later is state, which a checkpoint must hold.
+    """
+
+    def __init__(self, optimizer: Optimizer, names: Mapping[int, str]) -> None:
+        snapshot = Snapshot(optimizer, names)
+        self._in_state = {id(each.value) for each in snapshot.unsaved if each.in_state}
+        # By id: each object, with all that it refers to. The references keep those ids taken.
+        self._reached = {id(each.value): snapshot.reach(each.value) for each in snapshot.unsaved}
+        self._ids = {id(value) for values in self._reached.values() for value in values}
+
+    def is_unchanged(self, reached: list[Any]) -> bool:
+        """Return whether the result of ``Snapshot.reach`` is what it was for a given object."""
+        return list(map(id, self._reached.get(id(reached[0]), ()))) == list(map(id, reached))
+
+    def is_lost(self, unsaved: Unsaved) -> bool:
+        """Return whether a resumed run would miss a value that the tree leaves out."""
+        stateless = inspect.isroutine(unsaved.value) or isinstance(unsaved.value, _STATELESS)
+        if unsaved.in_state:
+            return not (stateless and id(unsaved.value) in self._in_state)
+        return not (stateless or id(unsaved.value) in self._ids)
+
+
 class Snapshot:
     """Walks containers, inner optimizers, and helper objects from the optimizer's own package.
 
@@ -50,10 +88,16 @@ class Snapshot:
         pages: The pages that it names, by number.
         tensors: Every tensor that is no parameter, with the parameter whose state it is, if any.
         classes: The module and name of each class that restoring must find.
+        unsaved: The values that it leaves out.
     """
 
-    def __init__(self, optimizer: Optimizer, names: Mapping[int, str]) -> None:
-        self._names, self._packages = names, _packages(optimizer)
+    def __init__(
+        self, optimizer: Optimizer, names: Mapping[int, str], given: GivenObjects | None = None
+    ) -> None:
+        """With ``given``, a helper that is new or has changed is walked even without tensors."""
+        self._names, self._packages, self._given = names, _packages(optimizer), given
+        self._path: list[Any] = []  # the keys that lead to the value being walked
+        self.unsaved: list[Unsaved] = []
         self._seen: dict[int, int] = {}
         self._alive: list[Any] = []  # Or their ids could be used again.
         self.pages: dict[Page, int] = {}
@@ -102,6 +146,8 @@ class Snapshot:
             return ["tensor", value]
         if isinstance(value, torch.Generator):
             return ["generator", value.device.type, value.get_state()]
+        if (captured := random_state.capture(value)) is not None:
+            return ["random", *captured]
         if type(value) in _SEQUENCES.values():
             items = [self._node(item, param) for item in value]
             return [type(value).__name__, items, getattr(value, "maxlen", None)]
@@ -118,26 +164,46 @@ class Snapshot:
             return ["record", self._name_of(type(value)), [self._node(x, param) for x in value]]
         if self._is_helper(value, param):
             return ["object", self._name_of(type(value)), self._pairs(vars(value), param)]
+        keys = [key for key in self._path if isinstance(key, str)]
+        self.unsaved.append(Unsaved(value, ".".join(keys), param is not None or "state" in keys))
         return ["unsaved", type(value).__name__]
 
     def _pairs(self, mapping: Mapping[Any, Any], param: Tensor | None) -> list[Node]:
-        def owner(key: Any) -> Tensor | None:
-            return key if isinstance(key, Tensor) and id(key) in self._names else param
-
-        return [[self._node(k, param), self._node(v, owner(k))] for k, v in mapping.items()]
+        pairs = []
+        for key, value in mapping.items():
+            owner = key if isinstance(key, Tensor) and id(key) in self._names else param
+            self._path.append(key)
+            pairs.append([self._node(key, param), self._node(value, owner)])
+            self._path.pop()
+        return pairs
 
     def _is_own(self, kind: type) -> bool:
         own = kind.__module__.partition(".")[0] in self._packages
         return kind is types.SimpleNamespace or (own and "<locals>" not in kind.__qualname__)
 
-    def _is_helper(self, value: Any, param: Tensor | None) -> bool:
-        """A trainer or a program's settings, which an optimizer refers to, are not its own."""
+    def reach(self, value: Any) -> list[Any]:
+        """Return an object, the values in its attributes, and those in its helpers' attributes."""
+        reached, opened = [value], set[int]()
+        for each in reached:
+            if id(each) not in opened and self._may_be_helper(each):
+                opened.add(id(each))
+                reached += internals.tree_leaves(vars(each))
+        return reached
+
+    def _may_be_helper(self, value: Any) -> bool:
+        """A model or a trainer, which an optimizer refers to, is not its own."""
         if not (self._is_own(type(value)) and hasattr(value, "__dict__")):
             return False
-        held = list(vars(value).values())
-        if any(isinstance(each, nn.Module | Optimizer) for each in (value, *held)):
+        return not any(isinstance(x, nn.Module | Optimizer) for x in (value, *vars(value).values()))
+
+    def _is_helper(self, value: Any, param: Tensor | None) -> bool:
+        """An object that was given, has no tensors and never changes is the program's settings."""
+        if not self._may_be_helper(value):
             return False
-        return param is not None or any(isinstance(x, Tensor) for x in internals.tree_leaves(held))
+        held = internals.tree_leaves(vars(value))
+        if param is not None or any(isinstance(each, Tensor) for each in held):
+            return True
+        return self._given is not None and not self._given.is_unchanged(self.reach(value))
 
     def _name_of(self, kind: type) -> tuple[str, str]:
         self.classes.add(name := (kind.__module__, kind.__qualname__))
@@ -259,6 +325,9 @@ class Restorer:
     def _generator_node(self, number: int, current: Any, device: str, state: Tensor) -> Any:
         current = current if isinstance(current, torch.Generator) else torch.Generator(device)
         return current.set_state(state)
+
+    def _random_node(self, number: int, current: Any, kind: str, state: Any) -> Any:
+        return random_state.restore(kind, state, current)
 
     def _unsaved_node(self, number: int, current: Any, name: str) -> Any:
         if current is _ABSENT or current is None:
