@@ -116,3 +116,18 @@ def test_a_plain_model_needs_no_transformers(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     assert set(read(tmp_path)) == {"weight", "bias"}
+
+
+@pytest.mark.parametrize("older", ["pytorch_model.bin", "pytorch_model.bin.index.json"])
+def test_no_loader_prefers_an_older_file_to_the_export(tmp_path, older):
+    accelerate = pytest.importorskip("accelerate")
+    old, plain, loaded = (nn.Linear(2, 2) for _ in range(3))
+    shard = older if older.endswith(".bin") else "pytorch_model-00001-of-00001.bin"
+    torch.save(old.state_dict(), tmp_path / shard)
+    if shard != older:
+        (tmp_path / older).write_text(json.dumps({"weight_map": {"weight": shard, "bias": shard}}))
+    with shards_of(10**6 if shard == older else 8):
+        overbrim.export(tmp_path, prepare(copy.deepcopy(plain))[0])
+    accelerate.load_checkpoint_in_model(loaded, str(tmp_path))
+    assert_identical(loaded.state_dict(), plain.state_dict())
+    assert_identical(torch.load(tmp_path / f"{shard}.old"), old.state_dict())

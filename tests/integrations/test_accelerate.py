@@ -157,6 +157,18 @@ def test_save_state_and_load_state(ranks, tmp_path, count, frozen):
     on_ranks(ranks, count, launched, _resume, tmp_path, frozen)
 
 
+def test_a_state_saved_as_a_pickle_is_not_shadowed_by_older_safetensors(tmp_path):
+    for seed, safe in enumerate([True, False]):
+        accelerator = accelerator_for(True)
+        accelerator.prepare(network(seed))
+        accelerator.save_state(tmp_path, safe_serialization=safe)
+    for ours in (False, True):
+        accelerator = accelerator_for(ours)
+        model = accelerator.prepare(network(2))
+        accelerator.load_state(tmp_path)
+        assert_same(state(accelerator, model), [dict(network(1).state_dict())])
+
+
 def _hooks_on_the_first_rank(folder):
     """As diffusers' scripts have them. In bf16, so that only the masters give the same end."""
 

@@ -20,6 +20,7 @@ from overbrim.checkpoints.arguments import PathLike, as_folder, unwrap
 from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.conversion import meta_tensors
 from overbrim.checkpoints.gathering import Gatherer
+from overbrim.checkpoints.rival_files import set_rivals_aside
 from overbrim.checkpoints.staging import Staging, exclusive, sync
 from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, aligned, header
 from overbrim.chunks.chunk import Slot
@@ -46,7 +47,8 @@ def export(
     adapters. Rank 0 writes, a block at a time.
 
     Args:
-        path: A folder. An earlier export there is replaced, and other files are kept.
+        path: A folder. An earlier export there is replaced, weights in another format get
+            ``.old`` added to their names, and other files are kept.
         model: A prepared model, or a part of one.
         dtype: float32, bfloat16, float16 or float64, for the floating-point tensors. By default
             each has the dtype that it had before ``prepare``.
@@ -205,11 +207,7 @@ class _ExportOperation:
             self.model.save_config(staging.new)  # type: ignore[operator]
         if self.adapter_state is not None or not huggingface.is_pretrained(self.model):
             return
-        if (staging.target / _ADAPTER).exists():
-            raise InvalidInput(
-                f"{staging.target} holds a PEFT adapter, which Transformers would apply to the "
-                "exported model. Export to another folder."
-            )
+        huggingface.refuse_earlier_adapter(staging.target)
         self._entries = _begin_pretrained(
             staging.new, self.model, self._entries, self._state, extra
         )
@@ -299,3 +297,4 @@ def _replace_files(new: Path, target: Path) -> None:
             else:
                 (new / name).replace(target / name)
     sync(target)
+    set_rivals_aside(target, names)

@@ -59,6 +59,15 @@ def as_on_disk(
     return converted(functools.partial(revert_weight_conversion, model), kept)
 
 
+def refuse_earlier_adapter(folder: Path) -> None:
+    """Call this before a whole model without adapters is written to ``folder``."""
+    if (folder / "adapter_config.json").exists():
+        raise InvalidInput(
+            f"{folder} holds a PEFT adapter, which Transformers would apply to the new model. "
+            "Choose another folder."
+        )
+
+
 def write_configs(model: Any, entries: Sequence[TensorEntry], folder: Path) -> None:
     from transformers.dynamic_module_utils import custom_object_save
 

@@ -19,7 +19,7 @@ from colossalai.utils import get_current_device
 from torch import nn
 from torch.testing import assert_close
 
-from overbrim import CheckpointError
+from overbrim import CheckpointError, InvalidInput
 from overbrim.platform.heap import trim_heap
 from tests.checkpoints.measuring import MIB, status_bytes
 from tests.compat.applications import llama, lora
@@ -172,6 +172,43 @@ def check_a_quantized_base_loads_after_boost_and_resumes():
     resumed = booster.enable_lora(plain, at / "adapters")
     assert isinstance(resumed, peft.PeftModel) and resumed.get_nb_trainable_parameters()[0]
     assert_close(resumed(tokens).logits, logits)
+
+
+def check_loaders_find_the_latest_save_in_a_folder():
+    at, plain = folder("latest"), llama.build()
+    booster, model, optimizer = boosted(TorchFSDPPlugin(), llama.build)
+    tokens = llama.dataset(1).to(get_current_device())
+    saves = [(True, True, ""), (True, False, ""), (False, True, "model.safetensors")]
+    for shard, safe, name in [*saves, (False, False, "pytorch_model.bin"), saves[0]]:
+        booster.backward(model(tokens, labels=tokens).loss, optimizer)
+        optimizer.step()
+        booster.save_model(model, at / name, shard=shard, use_safetensors=safe)
+        booster.load_model(plain, at)
+        for loaded in (plain, type(plain).from_pretrained(at)):
+            assert_close(loaded.state_dict(), model.state_dict(), **EXACT)
+    for shard, name in ((True, ""), (False, "pytorch_optim.bin")):
+        booster.backward(model(tokens, labels=tokens).loss, optimizer)
+        optimizer.step()
+        booster.save_optimizer(optimizer, at / name, shard=shard)
+    booster.load_optimizer(adam := torch.optim.AdamW(plain.parameters()), at)
+    assert_close(adam.state_dict()["state"], optimizer.state_dict()["state"], **EXACT)
+
+
+def check_an_older_adapter_is_not_loaded():
+    at, booster = folder("adapters"), Booster(plugin=TorchFSDPPlugin())
+    model = booster.enable_lora(llama.build(), None, lora.lora_config())
+    model, optimizer, *_ = booster.boost(model, HybridAdam(model.parameters()))
+    tokens = llama.dataset(1).to(get_current_device())
+    for safe in (True, False):
+        booster.backward(model(tokens, labels=tokens).loss, optimizer)
+        optimizer.step()
+        booster.save_lora_as_pretrained(model, at, use_safetensors=safe)
+    loaded = peft.PeftModel.from_pretrained(llama.build(), at).to(tokens.device)
+    assert_close(loaded(tokens).logits, model(tokens).logits)
+    booster, whole, _ = boosted(TorchFSDPPlugin(), llama.build)
+    with pytest.raises(InvalidInput, match="holds a PEFT adapter"):
+        booster.save_model(whole, at, shard=True)
+    assert not (at / "config.json").exists()
 
 
 def check_files_pass_through_little_memory():

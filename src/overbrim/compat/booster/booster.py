@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from overbrim.compat.booster import layout, loading, lora, saving
+from overbrim.checkpoints.rival_files import MODEL_FILES, OPTIMIZER_FILES
+from overbrim.compat.booster import loading, lora, saving
 from overbrim.compat.booster.boosted import Autocast
 from overbrim.compat.booster.layout import ShardedLayout
 from overbrim.compat.booster.lora import BnbQuantizationConfig
@@ -162,7 +163,7 @@ class Booster:
         is distributed, so ``gather_dtensor`` has nothing to do.
         """
         safe = use_safetensors or use_async
-        sharded = _layout(layout.MODEL_FILES[not safe], prefix, size_per_shard) if shard else None
+        sharded = _layout(MODEL_FILES[not safe], prefix, size_per_shard) if shard else None
         with _as_weights(model) as module:
             saving.save_model(
                 module,
@@ -203,7 +204,7 @@ class Booster:
         use_async: bool = False,
     ) -> None:
         """Write the state, the groups and the loss scale. The arguments are ``save_model``'s."""
-        single = layout.OPTIMIZER_FILES[not use_async]
+        single = OPTIMIZER_FILES[not use_async]
         sharded = _layout(single, prefix, size_per_shard) if shard else None
         scale = optimizer.scale_state() if isinstance(optimizer, OptimizerWrapper) else {}
         with _weights_of(optimizer):

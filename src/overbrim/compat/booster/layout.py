@@ -5,27 +5,23 @@ from __future__ import annotations
 import json
 import os
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from overbrim.checkpoints.rival_files import (
+    MODEL_FILES,
+    OPTIMIZER_FILES,
+    set_rivals_aside,
+    with_variant,
+)
 from overbrim.checkpoints.staging import Staging, exclusive, sync
 from overbrim.compat.booster.tensor_files import nbytes_of
 from overbrim.errors import CheckpointError
 
-# safetensors first, as loaders look for them.
-MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
-OPTIMIZER_FILES = ("optimizer.safetensors", "pytorch_optim.bin")
 GROUPS_FILE = "pytorch_optim_group.bin"
 _INDEX = re.compile(r".*\.index(\..*)?\.json")
-
-
-def with_prefix(name: str, prefix: str | None) -> str:
-    """The so-called prefix goes before the last suffix."""
-    stem, suffix = os.path.splitext(name)
-    return f"{stem}.{prefix}{suffix}" if prefix else name
 
 
 @dataclass(frozen=True)
@@ -38,10 +34,10 @@ class ShardedLayout:
 
     @property
     def index(self) -> str:
-        return with_prefix(f"{self.single}.index.json", self.prefix)
+        return with_variant(f"{self.single}.index.json", self.prefix)
 
     def is_shard(self, name: str) -> bool:
-        stem, suffix = map(re.escape, os.path.splitext(with_prefix(self.single, self.prefix)))
+        stem, suffix = map(re.escape, os.path.splitext(with_variant(self.single, self.prefix)))
         return re.fullmatch(rf"{stem}-\d{{5}}(-of-\d{{5}})?{suffix}", name) is not None
 
     def write(
@@ -60,7 +56,7 @@ class ShardedLayout:
                 filled_bytes = 0
             shards[-1][key] = value
             filled_bytes += nbytes_of(value)
-        stem, suffix = os.path.splitext(with_prefix(self.single, self.prefix))
+        stem, suffix = os.path.splitext(with_variant(self.single, self.prefix))
         weight_map: dict[str, str] = {}
         for number, shard in enumerate(shards, start=1):
             write_file(folder / (name := f"{stem}-{number:05d}{suffix}"), shard)
@@ -87,17 +83,10 @@ def publish(staging: Staging, layout: ShardedLayout | None = None) -> None:
             (to := target / path.relative_to(staging.new)).parent.mkdir(parents=True, exist_ok=True)
             path.replace(to)
         sync(target)
-
-
-def warn_of_rivals(folder: Path, written: str, preferred: list[str]) -> None:
-    """``preferred`` lists files in the order in which stock loaders look for them."""
-    earlier = preferred[: preferred.index(written)] if written in preferred else []
-    for rival in (name for name in earlier if (folder / name).exists()):
-        warnings.warn(
-            f"{folder} also holds an earlier {rival}, which from_pretrained would load in place "
-            f"of {written}. Remove it.",
-            stacklevel=4,
-        )
+        for folder in {path.parent for path in files}:  # Each named adapter has its own.
+            written = {path.name for path in files if path.parent == folder}
+            prefix = layout.prefix if layout else None
+            set_rivals_aside(target / folder.relative_to(staging.new), written, prefix)
 
 
 def is_index(path: Path) -> bool:

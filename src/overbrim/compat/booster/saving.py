@@ -16,6 +16,7 @@ from overbrim.checkpoints import huggingface
 from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.conversion import meta_tensors
 from overbrim.checkpoints.gathering import Gatherer
+from overbrim.checkpoints.rival_files import with_variant
 from overbrim.checkpoints.staging import Staging
 from overbrim.checkpoints.tensorfile import TensorEntry
 from overbrim.chunks.chunk import Slot
@@ -28,9 +29,6 @@ from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.errors import CheckpointError, InvalidInput, Unsupported
 from overbrim.memory.arrays import shifted
 from overbrim.optim.updater import SlotState
-
-_ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
-_WHOLE_MODELS = [name + end for name in layout.MODEL_FILES for end in ("", ".index.json")]
 
 
 def _staging(path: Path, *, is_folder: bool) -> Staging:
@@ -105,14 +103,14 @@ def save_model(
         if sharded is None:
             write_file(to, state)
             return
+        if huggingface.is_pretrained(module) and not huggingface.has_adapters(module):
+            huggingface.refuse_earlier_adapter(path)
         sharded.write(to, state, write_file)
         if huggingface.is_pretrained(described):
             entries = [value for value in state.values() if isinstance(value, TensorEntry)]
             huggingface.write_configs(described, entries, to)
 
     _on_rank_0(engine, gatherer, "save_model", path, lambda: _write(path, sharded, write))
-    if sharded is not None and engine.rank == 0:
-        layout.warn_of_rivals(path, sharded.index, _WHOLE_MODELS)
 
 
 def save_optimizer(
@@ -162,7 +160,7 @@ def save_optimizer(
             write_file(to, {**saved, **scale_state})
             return
         rest = {key: value for key, value in saved.items() if key != "state"}
-        name = layout.with_prefix(layout.GROUPS_FILE, sharded.prefix)
+        name = with_variant(layout.GROUPS_FILE, sharded.prefix)
         torch.save(rest if len(rest) > 1 else rest["param_groups"], to / name)
         sharded.write(to, saved["state"], write_file, param_groups=name, **scale_state)
 
@@ -208,7 +206,6 @@ def save_adapters(module: nn.Module, engine: Engine, path: Path, *, safe: bool) 
             with closing(_staging(path, is_folder=True)) as staging:
                 huggingface.write_adapters(module, state, staging.new, safe_serialization=safe)
                 layout.publish(staging)
-            layout.warn_of_rivals(path, _ADAPTER_FILES[not safe], _ADAPTER_FILES)
     with engine.at_rest(call, []):
         deferred.gather_or_raise(engine.exchange_objects)
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from overbrim.checkpoints import save
 from overbrim.checkpoints.exporting import write_tensors
+from overbrim.checkpoints.rival_files import MODEL_FILES, set_aside
 from overbrim.engine.init.prepare import engine_of
 from overbrim.engine.init.shared_budget import engines
 from overbrim.engine.optimizer import PreparedOptimizer
@@ -85,6 +86,7 @@ class Saving(_Operation):
     def __init__(self, accelerator: Any, safetensors: bool) -> None:
         super().__init__(accelerator)
         self._safetensors = safetensors
+        self._rivals: list[Path] = []  # older weights, in the format that is not being written
         if accelerator.project_configuration.save_on_each_node and self._trained:
             raise Unsupported(
                 "Overbrim does not support save_on_each_node: all ranks write one checkpoint. "
@@ -99,6 +101,11 @@ class Saving(_Operation):
     def _register(self) -> Any:
         return self._accelerator.register_save_state_pre_hook(self._write)
 
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        for path in self._rivals if error[0] is None else ():
+            set_aside(path)
+
     def deferred_weights(self, model: nn.Module) -> dict[str, Any]:
         # Where no other file has the masters, this one must.
         exact = root_of(model) not in self._sharded
@@ -106,6 +113,9 @@ class Saving(_Operation):
 
     def _write(self, models: Any, weights: list[dict[str, Tensor]], output_dir: str) -> None:
         folder, writes = Path(output_dir), self._accelerator.is_main_process
+        if writes:
+            other = "pytorch_model.bin" if self._safetensors else "model.safetensors"
+            self._rivals = [folder / _numbered(other, index) for index in range(len(weights))]
         if self._safetensors:
             for index, tensors in enumerate(weights if writes else ()):
                 write_tensors(folder / _numbered("model.safetensors", index), tensors)
@@ -146,7 +156,7 @@ class Loading(_Operation):
         models.clear()
 
     def _read_weights(self, folder: Path, index: int, model: nn.Module) -> None:
-        names = (_numbered(name, index) for name in ("model.safetensors", "pytorch_model.bin"))
+        names = (_numbered(name, index) for name in MODEL_FILES)
         if (path := next((folder / n for n in names if (folder / n).is_file()), None)) is None:
             raise CheckpointError(
                 f"{folder} has no {_numbered('model.safetensors', index)}. Give a folder that "

@@ -1,0 +1,61 @@
+"""Older files in a folder that a loader could take in place of the ones just saved.
+
+Weights lie in a folder as safetensors or as a pickle, whole or behind an index. Transformers,
+diffusers, Accelerate and ColossalAI each look for these four in another order, so only one may be
+left. The others are renamed and not removed, since they may be the only copy of another model.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from overbrim.checkpoints import diffusers
+from overbrim.checkpoints.staging import sync
+
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+OPTIMIZER_FILES = ("optimizer.safetensors", "pytorch_optim.bin")
+_FAMILIES = (
+    MODEL_FILES,
+    OPTIMIZER_FILES,
+    ("adapter_model.safetensors", "adapter_model.bin"),
+    (f"{diffusers.STEM}.safetensors", f"{diffusers.STEM}.bin"),
+)
+
+
+def with_variant(name: str, variant: str | None) -> str:
+    """Transformers' variant, which ColossalAI calls a prefix, goes before the last suffix."""
+    stem, suffix = os.path.splitext(name)
+    return f"{stem}.{variant}{suffix}" if variant else name
+
+
+def set_rivals_aside(folder: Path, written: Collection[str], variant: str | None = None) -> None:
+    """Rename the rivals of the ``written`` files, which are complete and in ``folder``."""
+    for family in _FAMILIES:
+        names = {
+            with_variant(name + end, variant) for name in family for end in ("", ".index.json")
+        }
+        for rival in names.difference(written) if names.intersection(written) else ():
+            for name in dict.fromkeys([rival, *_shards_of(folder / rival)]):
+                if name not in written:
+                    set_aside(folder / name)
+
+
+def set_aside(path: Path) -> None:
+    """Add ``.old`` to the name of a file, if there is one."""
+    if path.is_file():
+        path.replace(path.with_name(f"{path.name}.old"))
+        sync(path.parent)
+
+
+def _shards_of(index: Path) -> list[str]:
+    """Return the files beside an index that it lists. Some servers load every one they find."""
+    if index.suffix != ".json":
+        return []
+    try:
+        names = json.loads(index.read_bytes())["weight_map"].values()
+        return [name for name in names if Path(name).name == name]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return []
