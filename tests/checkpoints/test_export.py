@@ -94,13 +94,16 @@ def test_a_failed_export_is_raised_on_all_ranks_and_keeps_the_old_one(ranks, tmp
 
 
 def test_what_cannot_be_exported_is_named(tmp_path):
-    model = Run({}, noisy=True).model
+    model, key = Run({}, noisy=True).model, "noise.2._extra_state"
     with pytest.raises(overbrim.InvalidInput, match=r"dtype is torch\.int8"):
         overbrim.export(tmp_path, model, torch.int8)
     with pytest.raises(overbrim.InvalidInput, match=r"went through overbrim\.prepare"):
         overbrim.export(tmp_path, Net())
-    with pytest.warns(UserWarning, match=r"leaves out noise\.2\._extra_state"):
-        overbrim.export(tmp_path / "out", model)
+    with pytest.raises(overbrim.Unsupported, match=r"cannot hold noise\.2\._extra_state"):
+        overbrim.export(tmp_path / "refused", model)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.__delitem__(key))
+    overbrim.export(tmp_path / "out", model)
+    assert Net(noisy=True).load_state_dict(read(tmp_path / "out"), False) == ([key], [])
     model = nn.Linear(2, 2)
     model.register_buffer("graph", torch.eye(2).to_sparse())
     with pytest.raises(overbrim.Unsupported, match="cannot hold graph"):

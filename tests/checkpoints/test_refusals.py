@@ -97,11 +97,11 @@ def test_a_newer_version_is_refused(run, path):
     assert_refused(run, path, "format version 2.*Upgrade")
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:export leaves out")
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_foreign_things_are_refused_for_what_they_are(run, tmp_path):
     torch.save({}, tmp_path / "file.pt")
     dcp.save({"a": torch.ones(1)}, checkpoint_id=tmp_path / "dcp")
-    overbrim.export(tmp_path / "exported", run.model)
+    overbrim.export(tmp_path / "exported", Run({}).model)
     assert_refused(run, tmp_path / "nothing", "nothing: it does not exist")
     assert_refused(run, tmp_path / "file.pt", "file.pt: it is a file")
     assert_refused(run, tmp_path / "dcp", "dcp: .* pickle")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -58,7 +57,8 @@ def export(
     Raises:
         InvalidInput: The model is not prepared, ``path`` is not a folder, ``dtype`` is none of
             those, there is nothing to merge, or the ranks' arguments differ.
-        Unsupported: A tensor has a dtype or a layout that safetensors lacks.
+        Unsupported: A tensor has a dtype or a layout that safetensors lacks, or a module's extra
+            state is no tensor.
         CheckpointError: Rank 0 cannot write, or an earlier background save failed unnoticed.
         RankFailure: Another rank died, or did not make the call.
 
@@ -185,12 +185,7 @@ class _ExportOperation:
     ) -> None:
         self.model, self._engine, self._gatherer, self._dtype = model, engine, gatherer, dtype
         state = self._state = model.state_dict(keep_vars=True)
-        if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
-            warnings.warn(
-                f"export leaves out {', '.join(others)}: safetensors holds tensors only. "
-                "overbrim.save keeps such state.",
-                stacklevel=4,
-            )
+        _refuse_extra_state(model, state, merge)
         self._entries = [self._entry(k, v) for k, v in state.items() if isinstance(v, Tensor)]
         self.adapter_state: dict[str, Tensor] | None = None
         if merge:
@@ -234,6 +229,19 @@ class _ExportOperation:
             return
         stem = diffusers.STEM if diffusers.is_diffusion_model(self.model) else "model"
         _write_shards(folder, self._entries, stem)
+
+
+def _refuse_extra_state(model: Any, state: Mapping[str, Any], merge: bool) -> None:
+    """Without its extra state, a module that loads the export would compute something else."""
+    keys = [key for key, value in state.items() if not isinstance(value, Tensor | None)]
+    if huggingface.has_adapters(model) and not merge:  # The base model is not exported.
+        keys = [key for key in keys if not model.peft_config.keys().isdisjoint(key.split("."))]
+    if keys:
+        raise Unsupported(
+            f"safetensors cannot hold {', '.join(keys)}, as it holds tensors only. Return a tensor "
+            "from get_extra_state, or use overbrim.save. If the model needs no such state, remove "
+            "the key in a hook from model.register_state_dict_post_hook."
+        )
 
 
 def _write_shards(folder: Path, entries: Sequence[TensorEntry], stem: str = "model") -> None:
