@@ -232,10 +232,30 @@ def test_named_streams_resume(tmp_path):
         overbrim.rng.reset()
 
 
-def test_losing_ignored_parameters_gives_a_warning(ranks, tmp_path):
-    ranks(2).run(train_and_save, tmp_path, {"ignore": ["gain"]})
-    with pytest.warns(UserWarning, match="ignored parameters gain"):
-        Run({"ignore": ["gain"]}).load(tmp_path)
+def train_an_ignored_parameter(path, noisy):
+    run = Run({"ignore": ["gain"]}, noisy=noisy)
+    run.train(2)
+    run.save(path)
+    return run.model.gain.item()
+
+
+def test_ignored_parameters_that_differ_go_to_other_ranks_only_on_request(ranks, tmp_path):
+    first, second = ranks(2).run(train_an_ignored_parameter, tmp_path, True)
+    run = Run({"ignore": ["gain"]}, noisy=True)
+    before = run.state()["model"]["embed.weight"]
+    with pytest.raises(overbrim.CheckpointError, match=r"values of gain.*from_rank_0=True"):
+        run.load(tmp_path)
+    assert_identical(run.state()["model"]["embed.weight"], before)
+    with pytest.warns(UserWarning, match="Every rank gets rank 0's"):
+        overbrim.load(tmp_path, run.model, run.optimizer, from_rank_0=True)
+    assert run.model.gain.item() == first != second
+
+
+@pytest.mark.filterwarnings("error:.*rank 0's")
+def test_ignored_parameters_that_are_equal_go_to_any_ranks(ranks, tmp_path):
+    ranks(2).run(train_an_ignored_parameter, tmp_path, False)
+    plain, ours = Run(None), Run({"ignore": ["gain"]}).load(tmp_path)
+    torch.testing.assert_close(ours.train(2), plain.train(4)[2:])
 
 
 class Odd(nn.Module):

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from overbrim.checkpoints import background, generators, restoring
@@ -22,11 +23,14 @@ from overbrim.chunks.chunk import Slot
 from overbrim.engine.init.prepare import engine_of
 from overbrim.engine.optimizer import give_state_to
 from overbrim.engine.optimizer_step import OptimizerStep
+from overbrim.errors import CheckpointError
 from overbrim.optim.local_param import LocalParam
 from overbrim.platform import signals
 
 
-def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
+def load(
+    path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, from_rank_0: bool = False
+) -> Any:
     """Restore what ``save`` wrote, on any number of ranks. Call it on every rank.
 
     Every byte is checked before anything is changed.
@@ -36,6 +40,8 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
         model: A prepared model with the same names and shapes. Its ``Config`` may differ.
         optimizer: Its prepared optimizer, or a list in the order of the save. Leaving out a
             saved one loads the model alone, without the random generators and the loss scale.
+        from_rank_0: If ranks saved different values of a parameter in ``Config.ignore``, and
+            cannot each get theirs back, give all of them rank 0's instead of raising.
 
     Returns:
         The ``extra`` that was given to ``save``.
@@ -51,10 +57,12 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None) -> Any:
 
         step = overbrim.load("run/latest", model, optimizer)["step"]
     """
-    return load_parts(path, model, optimizer, weights=True)
+    return load_parts(path, model, optimizer, weights=True, from_rank_0=from_rank_0)
 
 
-def load_parts(path: PathLike, model: nn.Module, optimizer: Optimizers, *, weights: bool) -> Any:
+def load_parts(
+    path: PathLike, model: nn.Module, optimizer: Optimizers, *, weights: bool, from_rank_0: bool
+) -> Any:
     """``load``. Without ``weights`` the model is left as it is, and may differ from the saved."""
     engine = engine_of(model, "load")
     deferred, exchange = DeferredError(f"load {path}"), engine.exchange_objects
@@ -79,12 +87,12 @@ def load_parts(path: PathLike, model: nn.Module, optimizer: Optimizers, *, weigh
             first_hashes = deferred.gather_or_raise(exchange, rng_hashes)[0]
             with deferred.catch():
                 reader.index()
+                operation.check_ignored_parameters(from_rank_0=from_rank_0)
                 operation.read_small_values(
                     {name for name, _ in rng_hashes.items() & first_hashes.items()}
                 )
             deferred.gather_or_raise(exchange)
 
-        operation.warn_of_lost_values()
         operation.unfreeze()
         cleanup.enter_context(signals.deferred)
         engine.partly_loaded = True
@@ -188,20 +196,32 @@ class _LoadOperation:
         states = decode(self._first["rng"], reader.whole)
         return {name: state for name, state in states.items() if name in same_as_first}
 
-    def warn_of_lost_values(self) -> None:
-        parameters, saved_ranks = self._named.parameters, self._reader.manifest.ranks
+    def check_ignored_parameters(self, *, from_rank_0: bool) -> None:
+        """Refuse to replace other ranks' own values by rank 0's, unless the caller asks for it."""
+        reader, parameters = self._reader, self._named.parameters
         merged = [
             name
             for name in self.own["ignored"]
             if not self._same_ranks or isinstance(parameters[name], Slot)
         ]
-        if merged and saved_ranks > 1:
-            warnings.warn(
-                f"Each of {saved_ranks} ranks saved its own values of the ignored parameters "
-                f"{', '.join(merged)}. They cannot be given to the ranks as before, so every "
-                "rank gets rank 0's.",
-                stacklevel=3,
+        if not merged:
+            return
+        others = [reader.metadata(rank)["parameters"] for rank in range(1, reader.manifest.ranks)]
+        for name in merged:
+            first = decode(self._first["parameters"][name], reader.whole)
+            theirs = (decode(saved.get(name), reader.whole) for saved in others)
+            if all(values is not None and torch.equal(values, first) for values in theirs):
+                continue
+            problem = (
+                f"The {len(others) + 1} ranks that saved this checkpoint had different values of "
+                f"{name}, which was in Config.ignore, and cannot each get theirs back."
             )
+            if not from_rank_0:
+                raise CheckpointError(
+                    f"{problem} Load it on as many ranks with the same ignore, or pass "
+                    "from_rank_0=True to give every rank those of rank 0."
+                )
+            warnings.warn(f"{problem} Every rank gets rank 0's.", stacklevel=4)
 
     def restore(self) -> None:
         engine, reader = self._engine, self._reader

@@ -185,5 +185,6 @@ def load_state(
 ) -> None:
     """``overbrim.load``, but the random generators are left to the framework."""
     before = generators.capture()
-    load_parts(folder, model, optimizers, weights=weights)
+    # A stock checkpoint holds only rank 0's values of the parameters that are not synchronized.
+    load_parts(folder, model, optimizers, weights=weights, from_rank_0=True)
     generators.restore(before)
