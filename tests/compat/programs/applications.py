@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 
 import peft
 import torch
@@ -95,14 +94,10 @@ def check_resnet():
     start = resnet.build().state_dict()
     variants = "gemini_auto bf16, zero2 fp16 --offload, ddp fp32, fsdp bf16, hybrid1 fp32"
     for folder, flags, precision in runs("resnet", variants):
-        with warnings.catch_warnings(record=True) as caught, torch.backends.cudnn.flags():
-            warnings.simplefilter("always")
+        with torch.backends.cudnn.flags():
             resnet.main([*flags, "--save", folder])
             resnet.main([*flags, "--load", folder, "--save", folder])
-        converts = "ddp" in flags and dist.get_world_size() > 1
-        warned = any("SyncBatchNorm" in str(warning.message) for warning in caught)
-        assert warned == (converts and not torch.cuda.is_available())
-        plain = plain_resnet(synchronized=converts and not warned)
+        plain = plain_resnet(synchronized="ddp" in flags)
         assert_trained_alike(torch.load(f"{folder}/model.pt"), plain, start, precision, folder)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from overbrim.compat.booster.boosted import BoostedModel, BoostedOptimizer
 from overbrim.compat.booster.hints import check_other_options
+from overbrim.compat.booster.sync_batch_norm import synchronize_batch_norms
 from overbrim.compat.devices import get_current_device
 from overbrim.compat.distributed.coordinator import launched_group
 from overbrim.compat.distributed.dataloader import rank_sampler, seeded_loader
@@ -194,17 +194,7 @@ class DPPluginBase(Plugin):
         """Under ``DistributedDataParallel``, ColossalAI takes batch statistics over all ranks."""
         if not self._replicated or self.world_size == 1:
             return model
-        if torch.cuda.is_available():
-            return nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        if any(
-            isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) for m in model.modules()
-        ):
-            warnings.warn(
-                "torch has SyncBatchNorm on GPUs only, so here each rank normalizes by its own "
-                "batch.",
-                stacklevel=4,
-            )
-        return model
+        return synchronize_batch_norms(model)
 
 
 def _own_precision(model: nn.Module) -> str:
