@@ -39,6 +39,7 @@ class Plan:
     staging_bytes: int = 0  # of the host's, for what passes to and from the disk
     # Micro-batches' gradients are summed on the device, and sent to their shards in the last one.
     sums_on_device: bool = False
+    frozen_remainders_on_disk: bool = False  # or else on the host
 
 
 def held_once(placement: Placement, trainable: bool, ranks: int) -> bool:

@@ -27,7 +27,7 @@ def run_steps(model, optimizer, steps):
             (language_loss(model, generator, step, batch) * count / 2).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return {name: value.cpu() for name, value in model.state_dict().items() if "lora_" in name}
+    return {name: x.clone() for name, x in model.state_dict().items() if "lora_" in name}
 
 
 def first_half(folder, options):

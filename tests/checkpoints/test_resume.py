@@ -144,9 +144,6 @@ def test_another_layout_goes_on_as_plain_pytorch_would(ranks, tmp_path, before, 
 def test_masters_survive_a_change_of_precision(tmp_path, before, after):
     saved = train_and_save(tmp_path, {"precision": before})
     loaded = Run({"precision": after}, seed=9).load(tmp_path).state()
-    for name in ("frozen.weight", "frozen.bias"):  # These have no master.
-        dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[after]
-        saved["model"][name] = saved["model"][name].to(dtype).float()
     assert_identical(loaded, saved)
 
 

@@ -75,7 +75,7 @@ def test_extra_need_not_be_a_dict(tmp_path, model, extra):
 
 def test_extra_may_hold_a_prepared_parameter(tmp_path, model):
     overbrim.save(tmp_path, model, extra=[model.weight, model.bias.detach()])
-    assert_same(overbrim.load(tmp_path, model), list(model.state_dict().values()))
+    assert_same(overbrim.load(tmp_path, model), [x.clone() for x in model.state_dict().values()])
 
 
 def test_scheduler_states_round_trip(tmp_path, model):

@@ -1,10 +1,13 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
-from overbrim.chunks.chunk import Chunk, Presence, Slot, placeholder
+from overbrim.chunks.chunk import Chunk, Presence, Slot
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.distributed.group import Group
+from overbrim.platform.torch_private import absence
 
 
 def chunk_on(rank=0, size=1):
@@ -36,6 +39,7 @@ def test_view_is_noticed_and_outlives_its_chunk():
     assert not chunk.has_aliases()
     view = chunk.slots[1].param.detach()[1:3]
     assert chunk.has_aliases()
-    chunk.unbind(placeholder(torch.float32, torch.device("cpu")))
+    chunk.shard = mock.Mock(**{"tiers.device.where": torch.device("cpu")})
+    chunk.unbind()
     chunk.detach()
-    assert chunk.slots[1].param.isnan().all() and view.tolist() == [33, 34]
+    assert absence.is_absent(chunk.slots[1].param) and view.tolist() == [33, 34]

@@ -40,7 +40,7 @@ def misbehave(fault, model, optimizer):
     elif fault == "leaves":
         sys.exit(0)
     elif fault == "saves_alone":
-        model.state_dict()
+        optimizer.state_dict()
     elif fault == "disk_fails":
         os.pwritev = lambda *_: os.write(-1, b"")
     elif fault == "retries_alone":

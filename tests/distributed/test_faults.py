@@ -71,7 +71,7 @@ def outcome(rank):
         ("sleeps", 2, "timed out after 4 s: rank 0 waited for optimizer.step; rank 1 did not"),
         ("raises", 2, "rank 1, whose program has ended or failed"),
         ("leaves", 2, "rank 0 waited for optimizer.step; rank 1 had ended"),
-        ("saves_alone", 2, "rank 1 waited for state_dict"),
+        ("saves_alone", 2, "rank 1 waited for optimizer.state_dict"),
         ("retries_alone", 2, "zero_grad, and any retry, must happen on every rank"),
         ("never_prepares", 2, "timed out after 4 s in prepare, waiting for rank 1"),
     ],

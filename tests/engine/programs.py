@@ -1,19 +1,26 @@
 """Random programs that use and edit weights, gradients and optimizer state.
 
-The operations come from torch's own lists. ``python -m tests.engine.programs 0 20000`` runs many.
+The operations come from torch's own lists. In bf16 the reference has fp32 weights under autocast.
+``python -m tests.engine.programs 0 5000 bf16 2`` runs 5,000 programs in bf16 on two ranks.
 """
 
+import argparse
 import copy
 import random
-import sys
 import warnings
 from collections import Counter
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_, vector_to_parameters
+from torch.nn.utils import (
+    clip_grad_norm_,
+    clip_grad_value_,
+    parameters_to_vector,
+    vector_to_parameters,
+)
 
 import overbrim
+from tests.support.ranks import Ranks
 from tests.support.training import ALL_ON_DISK, PLANS, STATE_ON_DISK, prepare
 from tests.support.training_cases import device
 
@@ -87,38 +94,51 @@ with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
     WRITERS, VIEWS = _methods()
 MODULE_METHODS = ["train", "eval", "float", "zero_grad", "requires_grad_", "state_dict", "cpu"]
 MODULE_METHODS += ["parameters", "buffers", "modules", "extra_repr", "__repr__", "share_memory"]
-MODULE_METHODS += ["double", "half", "bfloat16"]
+# In bf16, how far a weight may be from the reference's, as a share of how far the steps moved it.
+# Losses, gradients and optimizer state may be off by that share of their largest element.
+SHARE = 0.05
 
 
 class Run:
     """One model, and what the program has kept. Each statement draws from ``self.random``."""
 
-    def __init__(self, seed, options, where=None):
-        self.where = where or device()
+    def __init__(self, seed, precision, options=None, where=None):
+        self.where, self.precision = torch.device(where or device()), precision
         self.random = random.Random(seed)
         torch.manual_seed(seed)
         layers = [layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
         self.model = nn.Sequential(*layers).to(self.where)
+        self.model[2].requires_grad_(self.random.random() < 0.7)
         self.optimizer = self.random.choice(OPTIMIZERS)(self.model.parameters())
         chunk_size = self.random.choice([64, 200, 4096])
         if options is not None:
             chunk_size = 64 if "device_memory" in options else chunk_size
-            prepare(self.model, self.optimizer, chunk_size=chunk_size, **options)
+            prepare(
+                self.model, self.optimizer, chunk_size=chunk_size, precision=precision, **options
+            )
         self.params = list(self.model.parameters())
         self.kept, self.seen, self.losses, self.text = [], [], [], []
+        self.average = [param.detach().clone() for param in self.params]
+        self.is_reference, self.moved = options is None, 0.0
+
+    def see(self, kind, *tensors):
+        self.seen += [(kind, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
 
     def like(self, tensor):
         generator = torch.Generator().manual_seed(self.random.getrandbits(32))
         return (torch.rand(tensor.shape, generator=generator) - 0.5).to(self.where)
 
-    def pick(self, kinds=("weight", "data", "grad", "grad", "state", "kept")):
+    def pick(self, kinds=("weight", "data", "listed", "grad", "grad", "state", "kept")):
         kind, index = self.random.choice(kinds), self.random.randrange(4) * 2
-        param = self.params[index + (self.random.random() < 0.2)]
+        is_bias = self.random.random() < 0.2
+        param = self.params[index + is_bias]
         self.text.append(f"{kind}{index}")
         self.kind = kind
         if kind == "state":
             state = self.optimizer.state.get(param, {})
             return state.get("exp_avg", state.get("momentum_buffer"))
+        if kind == "listed":
+            return self.model.state_dict()[f"{index}.{'bias' if is_bias else 'weight'}"]
         if kind == "kept":
             self.kind, tensor = self.random.choice(self.kept or [(kind, None)])
             return tensor
@@ -127,16 +147,27 @@ class Run:
     def method(self, methods, tensor):
         name, call = self.random.choice(methods)
         self.text.append(f"{name}#{CALLS.index(call)}")
+        if self.is_reference and name.startswith(("as_strided", "slice_inverse")):
+            self.check_own_storage(tensor)
         torch.manual_seed(self.random.getrandbits(32))
         with torch.no_grad():
-            result = _apply(tensor, name, call, self.like(tensor))
+            result = _apply(tensor, name, call, self.like(tensor).to(tensor.device))
         return result[0] if isinstance(result, tuple | list) else result
+
+    def check_own_storage(self, tensor):
+        """These methods take an offset in the storage, and a slice of a vector may get its own."""
+        storage = tensor.untyped_storage()
+        if storage.nbytes() == sum(param.nbytes for param in self.params):
+            vectors = (x.untyped_storage() for kind, x in self.kept if kind == "own")
+            assert self.kind != "listed" and any(each is storage for each in vectors)
 
     # --- Statements ---
 
     def forward(self):
-        self.losses.append(self.model(self.like(torch.empty(3, WIDTH))).square().mean())
-        self.seen.append(self.losses[-1].detach())
+        with torch.autocast(self.where.type, torch.bfloat16, self.precision == "bf16"):
+            output = self.model(self.like(torch.empty(3, WIDTH)))
+        self.losses.append(output.float().square().mean())
+        self.see("loss", self.losses[-1])
 
     def backward(self):
         if not self.losses:
@@ -145,7 +176,10 @@ class Run:
 
     def step(self):
         self.losses.clear()
+        before = parameters_to_vector(self.params) if self.is_reference else None
         self.optimizer.step()
+        if self.is_reference:
+            self.moved += (parameters_to_vector(self.params) - before).abs().max().item()
 
     def clear(self):
         self.optimizer.zero_grad(set_to_none=self.random.random() < 0.7)
@@ -155,13 +189,13 @@ class Run:
 
     def clip(self):
         if self.random.random() < 0.5:
-            self.seen.append(clip_grad_norm_(self.params, 0.05))
+            self.see("norm", clip_grad_norm_(self.params, 0.05))
         elif any(param.grad is not None for param in self.params):
             clip_grad_value_(self.params, 0.02)
 
     def read(self):
         if (tensor := self.pick()) is not None:
-            self.seen.append(tensor.detach().clone())
+            self.see(self.kind, tensor)
 
     def write(self):
         if (tensor := self.pick()) is not None:
@@ -210,7 +244,7 @@ class Run:
 
     def change_state(self):
         param, state, how = self.pick(("weight",)), self.optimizer.state, self.random.randrange(5)
-        self.seen.append(torch.tensor([len(state), param in state]))
+        self.see("count", torch.tensor([len(state), param in state]))
         if how == 0:
             state.pop(param, None)
         elif how == 1:
@@ -237,12 +271,58 @@ class Run:
         self.text.append(name := self.random.choice(MODULE_METHODS))
         getattr(self.model[self.random.randrange(4) * 2], name)()
 
+    def decay(self):
+        for param in self.params:
+            param.data.mul_(1 - 1e-3)
+
+    def update_average(self):
+        with torch.no_grad():
+            torch._foreach_lerp_(self.average, self.params, 0.01)
+
+    def perturb_and_restore(self):
+        noise = [self.like(param) * 1e-3 for param in self.params]
+        for sign in (1, -1):
+            for param, values in zip(self.params, noise, strict=True):
+                param.data.add_(values, alpha=sign)
+            self.forward()
+
+    def copy_layer(self):
+        self.see("weight", *copy.deepcopy(self.model[self.random.randrange(4) * 2]).parameters())
+
+    def cast(self):
+        self.losses.clear()
+        self.optimizer.zero_grad()
+        layer = self.model[self.random.randrange(4) * 2]
+        self.text.append(name := self.random.choice(["double", "half", "bfloat16"]))
+        self.see("weight", getattr(layer, name)().weight)
+        layer.float()
+
     def finish(self):
-        self.seen += [tensor.detach().clone() for kind, tensor in self.kept if kind != "grad"]
-        self.seen += [param.grad.clone() for param in self.params if param.grad is not None]
-        self.seen += [value.clone() for value in self.model.state_dict().values()]
+        for kind, tensor in self.kept:
+            self.see(kind, *[tensor] * (kind != "grad"))
+        self.see("grad", *(param.grad for param in self.params if param.grad is not None))
+        self.see("weight", *self.model.state_dict().values(), *self.average)
         for _, state in sorted(self.optimizer.state_dict()["state"].items()):
-            self.seen += [value.clone() for _, value in sorted(state.items())]
+            self.see("state", *(value for _, value in sorted(state.items())))
+
+    def run(self, program, after=lambda: None):
+        for statement in [*program, "finish"]:
+            self.text.append(f"; {statement}")
+            getattr(self, statement)()
+            after()
+        return self
+
+    def round_gradients(self):
+        for grad in (param.grad for param in self.params if param.grad is not None):
+            grad.data.copy_(grad.bfloat16())
+
+    def assert_matches(self, reference, share):
+        for (kind, found), (_, expected) in zip(self.seen, reference.seen, strict=True):
+            slack = 1e-5
+            if self.precision == "bf16" and expected.is_floating_point() and expected.numel():
+                is_weight = kind in ("weight", "data", "listed")
+                slack += share * (reference.moved if is_weight else expected.abs().max().item())
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=slack)
 
 
 STATEMENTS = [
@@ -271,37 +351,31 @@ STATEMENTS = [
     "from_vector",
     "load",
     "module_method",
+    "decay",
+    "update_average",
+    "perturb_and_restore",
+    "copy_layer",
+    "cast",
 ]
 
 
 def _is_tame(run):
     """Past these, rounding is no longer small, and a step on a NaN gradient is skipped."""
-    tensors = [*run.params, *(param.grad for param in run.params), *run.seen[-1:]]
+    tensors = [*run.params, *(param.grad for param in run.params), *(x for _, x in run.seen[-1:])]
     tensors += [value for state in run.optimizer.state.values() for value in state.values()]
     tensors += [tensor for kind, tensor in run.kept if kind != "grad"]
     return all(t is None or bool((t.detach().abs() < 30).all()) for t in tensors)
 
 
-def check_program(seed):
+def check_program(seed, precision="fp32"):
     """Return "matched", or "refused" for a program that ended in an OverbrimError."""
-    draw = random.Random(f"program {seed}")
-    program = ["train"] * draw.randrange(2) + draw.choices(STATEMENTS, k=12) + ["train"]
     options = ALL_PLANS[seed % len(ALL_PLANS)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        # On the CPU first: a GPU refuses a bad index by an assertion that ends all its work.
-        places = dict.fromkeys([torch.device("cpu"), torch.device(device())])
-        while illegal := next(filter(None, (_illegal(seed, program, at) for at in places)), None):
-            del program[illegal[0]]
-        plain, ours = Run(seed, None), Run(seed, options)
+        program = _draw_program(seed, precision)
+        plain, ours = Run(seed, precision).run(program), Run(seed, precision, options)
         try:
-            for run in (plain, ours):
-                for statement in [*program, "finish"]:
-                    run.text.append(f"; {statement}")
-                    getattr(run, statement)()
-            torch.testing.assert_close(
-                ours.seen, plain.seen, rtol=1e-4, atol=1e-5, check_device=False
-            )
+            ours.run(program).assert_matches(plain, SHARE)
         except overbrim.OverbrimError:
             return "refused"
         except Exception as error:
@@ -310,9 +384,22 @@ def check_program(seed):
     return "matched"
 
 
-def _illegal(seed, program, where):
+def _draw_program(seed, precision):
+    draw = random.Random(f"program {seed}")
+    # On the CPU first: a GPU refuses a bad index by an assertion that ends all its work.
+    places = dict.fromkeys([torch.device("cpu"), torch.device(device())])
+    trials = [(each, at) for at in places for each in dict.fromkeys(["fp32", precision])]
+    while True:
+        program = ["train"] * draw.randrange(2) + draw.choices(STATEMENTS, k=12) + ["train"]
+        while illegal := next(filter(None, (_illegal(seed, program, *x) for x in trials)), None):
+            del program[illegal[0]]
+        if precision == "fp32" or _is_stable(seed, program):
+            return program
+
+
+def _illegal(seed, program, precision, where):
     """Return the position of the first statement that plain PyTorch refuses, in a list."""
-    run = Run(seed, None, where)
+    run = Run(seed, precision, where=where)
     for count, statement in enumerate(program):
         try:
             getattr(run, statement)()
@@ -323,13 +410,44 @@ def _illegal(seed, program, where):
     return []
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
+def _is_stable(seed, program):
+    """Gradients are stored in bf16. Does the reference itself hardly mind that rounding?
+
+    It does if the program takes a gradient's reciprocal, say, or compares it with a threshold.
+    """
+    rounded = Run(seed, "bf16")
+    try:
+        rounded.run(program, rounded.round_gradients)
+        rounded.assert_matches(Run(seed, "bf16").run(program), SHARE / 2)
+    except (AssertionError, RuntimeError):
+        return False
+    return True
+
+
+def count_outcomes(seeds, precision):
     outcomes = Counter()
-    for seed in range(*map(int, sys.argv[1:])):
+    for seed in seeds:
         try:
-            outcomes[check_program(seed)] += 1
+            outcomes[check_program(seed, precision)] += 1
         except Exception as error:
             outcomes["wrong"] += 1
-            print(repr(error)[:160], *getattr(error, "__notes__", ()), sep="\n  ", flush=True)
-    print(dict(outcomes))
+            print(repr(error)[:260], *getattr(error, "__notes__", ()), sep="\n  ", flush=True)
+    return dict(outcomes)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("seeds", type=int, nargs=2)
+    parser.add_argument("precision", choices=["fp32", "bf16"])
+    parser.add_argument("ranks", type=int)
+    asked = parser.parse_args()
+    torch.set_num_threads(1)
+    if asked.ranks == 1:
+        print(count_outcomes(range(*asked.seeds), asked.precision))
+    else:
+        pool, total = Ranks(asked.ranks), Counter()
+        for start in range(*asked.seeds, 20):
+            seeds = range(start, min(start + 20, asked.seeds[1]))
+            total.update(pool.run(count_outcomes, seeds, asked.precision)[0])
+        print(dict(total))
+        pool.close()

@@ -227,7 +227,7 @@ def test_a_norm_that_ran_out_of_memory_on_the_way_to_disk_is_taken_later():
     pair = Pair(ALL_ON_DISK)
     with mock.patch.object(Shard, "record_norms", side_effect=torch.OutOfMemoryError("pretend")):
         pair.backward()
-        pair.ours.state_dict()  # Waits for the transfers.
+        pair.optimizer.state_dict()  # Waits for the transfers.
     pair.both(clip(0.05))
     pair.step()
 

@@ -7,27 +7,32 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import overbrim
 from tests.engine.programs import VIEWS, WRITERS, check_program
 from tests.engine.test_loop import WIDTH, Pair
-from tests.support.training import PLANS, STREAMED, adamw, on_ranks, prepare
+from tests.support.training import PLANS, STREAMED, adamw, on_ranks
 from tests.support.training_cases import device
 
 pytestmark = pytest.mark.any_device
 TWO_PLANS = [PLANS["device-resident"], STREAMED]
 
 
-def check_programs(seeds):
-    outcomes = Counter(map(check_program, seeds))
-    assert outcomes["matched"] > 2 * outcomes["refused"]
+def check_programs(seeds, precision):
+    outcomes = Counter(check_program(seed, precision) for seed in seeds)
+    assert outcomes["matched"] > 4 * outcomes["refused"]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("count", "seeds"), [(1, range(280)), (2, range(280, 301))])
-def test_random_programs_match_plain_pytorch_or_raise(ranks, count, seeds):
+def test_random_programs_match_plain_pytorch_or_raise(ranks, count, seeds, precision):
     assert {"set_", "t_", "__imul__"} <= dict(WRITERS).keys() and "view" in dict(VIEWS)
-    on_ranks(ranks, count, check_programs, seeds)
+    on_ranks(ranks, count, check_programs, seeds, precision)
+
+
+@pytest.mark.parametrize("seed", [4530, 4760])
+def test_programs_that_once_went_wrong(seed):
+    assert check_program(seed, "bf16") == "matched"
 
 
 def check_gradient_buffer(options):
@@ -213,55 +218,12 @@ def test_a_frozen_weight_follows_the_one_whose_data_it_was_given(options):
         pair.backward(), pair.step()
 
 
-def test_an_edit_of_the_state_dict_warns():
-    pair = Pair(STREAMED)
-    next(iter(pair.ours.state_dict().values())).mul_(2)
-    with pytest.warns(UserWarning, match="it is a copy"):
-        pair.backward()
-
-
 @pytest.mark.parametrize("options", TWO_PLANS)
 def test_a_huge_finite_gradient_is_stepped(options):
     pair = Pair(options)
     pair.both(lambda model, _: (model(pair.batch(0)).square().mean() * 1e25).backward())
     pair.both(lambda model, _: [p.grad.mul_(1e-25).norm() for p in model.parameters()])
     pair.step()
-
-
-def check_ema_swap(options):
-    torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4)))
-    _, optimizer = prepare(model, adamw(model), chunk_size=600, **options)
-    optimizer.backward(model(torch.ones(2, 16)).float().square().mean() / 1024)
-    optimizer.step()
-    before, stored = model.state_dict(), [param.detach().clone() for param in model.parameters()]
-    for param, values in zip(model.parameters(), stored, strict=True):
-        param.data.copy_(values * 0.5)
-    assert torch.equal(model.state_dict()["0.weight"], stored[0].float().cpu() * 0.5)
-    for param, values in zip(model.parameters(), stored, strict=True):
-        param.data.copy_(values)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("plan", ["host-resident", "host-streamed", "device-streamed"])
-def test_masters_survive_an_ema_that_is_swapped_in_and_saved(ranks, count, precision, plan):
-    on_ranks(ranks, count, check_ema_swap, PLANS[plan] | {"precision": precision})
-
-
-@pytest.mark.parametrize("options", TWO_PLANS)
-def test_an_averaged_model_follows_bf16_weights(options):
-    model = nn.Linear(8, 8)
-    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.75))
-    _, optimizer = prepare(model, adamw(model), precision="bf16", **options)
-    weights = []
-    for _ in range(2):
-        model(torch.ones(4, 8)).float().sum().backward()
-        optimizer.step()
-        ema.update_parameters(model)
-        weights.append(model.weight.detach().float().cpu())
-    torch.testing.assert_close(ema.module.weight, 0.75 * weights[0] + 0.25 * weights[1])
 
 
 def check_state_mapping(options, folder):

@@ -28,7 +28,7 @@ def check_ignored():
     model = nn.Linear(3, 2)
     bias = model.bias.detach().clone()
     _, optimizer = prepare(model, torch.optim.SGD(model.parameters(), 1.0), ignore=[model.bias])
-    weight = model.state_dict()["weight"]
+    weight = model.state_dict()["weight"].clone()
     (model(torch.ones(3, device=device())).sum() * (rank + 1)).backward()
     assert type(model.bias.grad) is torch.Tensor
     assert model.bias.grad.tolist() == [rank + 1] * 2
@@ -88,7 +88,7 @@ def test_lora(ranks, count):
 
 
 def test_frozen_weights_take_two_bytes_each():
-    model = with_lora()
+    model = with_lora().bfloat16().float()
     frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     _, optimizer = prepare(model, adamw(model), precision="bf16", **STREAMED)
@@ -210,7 +210,7 @@ def memory_over_steps(steps):
         optimizer.step()
         optimizer.zero_grad()
         if step in (steps // 10, steps):
-            model.state_dict()
+            optimizer.state_dict()  # It waits for the update.
             gc.collect()
             allocated = torch.cuda.memory_allocated() if torch.cuda.is_available() else 0
             objects = len(gc.get_objects())  # First, since the list takes megabytes itself.

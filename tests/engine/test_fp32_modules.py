@@ -12,7 +12,7 @@ from torch import nn
 
 import overbrim
 from tests.support.architectures import small_model
-from tests.support.training import STREAMED, adamw, prepare
+from tests.support.training import STREAMED, adamw, prepare, working_dtypes
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compares bits with the CPU's")
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -71,11 +71,11 @@ def test_every_architecture_that_declares_fp32_modules():
             declared = hf.core_model_loading.build_glob_alternation(
                 [*model._get_dtype_plan(dtype), "^$"]
             )[0]
-            prepare(model, precision=precision)
-            wide = [p for name, p in model.named_parameters() if declared.search(name)]
-            assert all(param.dtype == torch.float32 for param in wide), kind
-            others = [p for name, p in model.named_parameters() if not declared.search(name)]
-            assert all(param.dtype == dtype for param in others), kind
+            prepare(model.requires_grad_(), precision=precision)
+            found = working_dtypes(model)
+            wide = [found[name] for name in found if declared.search(name)]
+            assert set(wide) <= {torch.float32}, kind
+            assert {found[name] for name in found if not declared.search(name)} == {dtype}, kind
             checked.append(kind)
             kept += len(wide)
     print(len(set(checked)), "of", len(list(declaring_architectures())), "architectures")
@@ -83,11 +83,11 @@ def test_every_architecture_that_declares_fp32_modules():
 
 
 def test_the_names_of_pefts_wrappers_match_no_pattern():
-    model = small_model("llama")
+    model = small_model("llama").bfloat16().float()
     model._keep_in_fp32_modules_strict = ["base", "lm_head"]  # As HYV4 has them.
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
     prepare(model, precision="bf16")
-    wide = [name for name, param in model.named_parameters() if param.dtype == torch.float32]
+    wide = [name for name, dtype in working_dtypes(model).items() if dtype == torch.float32]
     assert wide == ["base_model.model.lm_head.weight"]
 
 

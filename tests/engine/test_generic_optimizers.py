@@ -142,7 +142,7 @@ def test_half_precision_steps_fp32_masters(name, precision):
             getattr(each, "train", str)()
         optimizer.backward(model(x, 1).float().square().mean())
         for theirs, ours in zip(plain[0].parameters(), model.parameters(), strict=True):
-            theirs.grad = ours.grad.float()
+            theirs.grad = ours.grad.clone()
         for each in (plain[1], optimizer):
             each.step()
             each.zero_grad()

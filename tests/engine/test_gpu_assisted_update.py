@@ -110,7 +110,7 @@ def test_its_buffers_keep_to_the_budget_and_its_threads_go_with_the_model(assist
     _, optimizer = prepare(model, adamw(model), chunk_size=33 * 32 * 4, **STREAMED, **options)
     for _ in range(3):
         take_step(model, optimizer)
-    model.state_dict()
+    optimizer.state_dict()
     assert assisted and overbrim.stats(model).device_bytes == 0
     assert overbrim.stats(model).peak_device_bytes <= options.get("device_memory", 2 * budget)
     ours = [t for t in set(threading.enumerate()) - before if t.name == "overbrim-gpu-update"]

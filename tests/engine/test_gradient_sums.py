@@ -132,7 +132,10 @@ def check_a_sum_with_no_room():
     if rank == count - 1:
         tiers = optimizer.engine.tiers
         tiers.on_device.budget_bytes = tiers.on_device.planned_bytes
-    x, before = torch.ones(16, device=device(), dtype=torch.bfloat16), model.state_dict()
+    x, before = (
+        torch.ones(16, device=device(), dtype=torch.bfloat16),
+        copy.deepcopy(model.state_dict()),
+    )
     refused = pytest.raises(overbrim.DoesNotFit, match=r"Raise host_memory by .*gradients='fp32'")
     for _ in range(16):
         model(x).sum().backward()

@@ -418,7 +418,7 @@ def test_model_keeps_its_identity():
     for name, param in model.named_parameters():
         assert param is before[name][0] and param.shape == before[name][1]
     state = model.state_dict()
-    assert state["head.weight"] is state["embed.weight"]
+    assert state["head.weight"].is_set_to(state["embed.weight"])
     assert model.to(device()) is model
     assert torch.equal(copy.deepcopy(model.head.weight).cpu(), state["head.weight"])
     assert repr(model.head.weight).startswith("Parameter containing")

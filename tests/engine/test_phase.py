@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -37,7 +39,7 @@ def test_a_failed_backward_ends_its_phase(pair):
 @pytest.mark.parametrize("call", ["forward", "backward", "step"])
 def test_an_illegal_change_raises_and_harms_nothing(pair, phase, call):
     model, optimizer = pair
-    loss, before = model(torch.ones(4)).sum(), model.state_dict()
+    loss, before = model(torch.ones(4)).sum(), copy.deepcopy(model.state_dict())
     calls = {"forward": lambda: model(torch.ones(4)), "backward": loss.backward}
     with (
         engine_of(model, "").at_rest("this test", phase=phase),

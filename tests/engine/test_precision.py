@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import overbrim
-from tests.support.training import PLANS, STREAMED, on_ranks, place, prepare
+from tests.support.training import PLANS, STREAMED, on_ranks, place, prepare, working_dtypes
 from tests.support.training_cases import CASES, WIDTH, device
 
 pytestmark = pytest.mark.any_device
@@ -53,7 +53,7 @@ def test_half_precision_follows_fp32_masters(ranks, count, precision, plan):
 def check_loss_scale():
     model = nn.Linear(2, 1, bias=False)
     _, optimizer = prepare(model, torch.optim.SGD(model.parameters(), 0.5), precision="fp16")
-    start = model.state_dict()["weight"]
+    start = model.state_dict()["weight"].clone()
     x = torch.full((2,), 3.0 * (place()[0] == 0), device=device())
     with pytest.raises(overbrim.OverbrimError, match=r"optimizer\.backward"):
         model(x).sum().backward()
@@ -93,7 +93,7 @@ def test_case_in_bf16_stays_near_fp32(name):
 def test_buffers_batch_norm_and_fp64_keep_their_dtype():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2).double())
     prepare(model, torch.optim.AdamW(model.parameters()), precision="bf16")
-    dtypes = [model[0].weight.dtype, model[1].weight.dtype, model[1].running_var.dtype]
+    dtypes = [*map(working_dtypes(model).get, ["0.weight", "1.weight"]), model[1].running_var.dtype]
     assert dtypes == [torch.bfloat16, torch.float32, torch.float32]
     assert model(torch.randn(4, 2, device=device())).dtype == torch.float64
     assert model.state_dict()["0.weight"].dtype == torch.float32
@@ -110,13 +110,12 @@ def test_edit_reaches_the_master_and_spares_the_rest(precision, plan):
 
 
 @pytest.mark.parametrize("plan", PLANS)
-def test_edited_bf16_master_rounds_to_the_edit(plan):
-    """It equals the edit, except where no second copy tells which elements changed."""
-    model = nn.Linear(8, 8, bias=False)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_edited_weight_is_the_edit(plan, dtype):
+    model = nn.Linear(8, 8, bias=False).to(dtype)
     prepare(model, torch.optim.AdamW(model.parameters()), precision="bf16", **PLANS[plan])
     model.weight.data.fill_(1.5)
-    error = (model.state_dict()["weight"] - 1.5).abs().max()
-    assert error <= (2**-8 if plan == "device-resident" else 0)
+    assert (model.state_dict()["weight"] == 1.5).all()
 
 
 def test_edit_that_is_undone_spares_the_master():

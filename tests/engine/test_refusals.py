@@ -1,5 +1,4 @@
 import copy
-import pickle
 import subprocess
 import sys
 from unittest import mock
@@ -63,7 +62,7 @@ def two_layers():
         (two_layers, {"disk_dir": __file__}, overbrim.InvalidInput, "Cannot make a file in"),
         (two_layers, {"disk_dir": 5}, overbrim.InvalidInput, "not a path"),
         (two_layers, {**STATE_ON_DISK, "disk_space": 100}, overbrim.DoesNotFit, "raise disk_space"),
-        (aliased, {}, overbrim.Unsupported, "0.weight and 1.weight"),
+        (aliased, {"ignore": ["1.weight"]}, overbrim.Unsupported, "0.weight and 1.weight"),
         (lambda: two_layers().requires_grad_(False), {}, overbrim.InvalidInput, "frozen"),
     ],
 )
@@ -75,13 +74,6 @@ def test_refusal_leaves_the_model_usable(build, options, error, words):
     assert torch.equal(model(torch.ones(8)), before)
     assert type(optimizer) is torch.optim.AdamW
     copy.deepcopy(model)
-
-
-def test_lazy_parameters_on_one_storage_are_refused():
-    with overbrim.lazy_init():
-        model = aliased()
-    with pytest.raises(overbrim.Unsupported, match="same memory"):
-        prepare(model, adamw(model))
 
 
 def test_column_slices_of_one_matrix_are_fine():
@@ -111,13 +103,12 @@ def test_wrong_arguments():
         overbrim.stats(model)
 
 
-@pytest.mark.parametrize("action", [copy.deepcopy, pickle.dumps, nn.Module.double])
-def test_prepared_model_cannot_be_copied_or_cast(action):
+def test_prepared_optimizer_cannot_be_copied():
     model = two_layers()
-    prepare(model, adamw(model), weights="streamed")
+    _, optimizer = prepare(model, adamw(model), weights="streamed")
     before = model(torch.ones(8))
     with pytest.raises(overbrim.Unsupported, match="state_dict"):
-        action(model)
+        copy.deepcopy(optimizer)
     assert torch.equal(model(torch.ones(8)), before)
 
 

@@ -65,7 +65,7 @@ def test_two_ranks(ranks, name, state, weights):
     assert ranks(2).run(compare, name, state, weights, False) == [2, 2]
 
 
-def test_hooks_on_a_lazy_model_see_the_working_dtype():
+def test_hooks_on_a_lazy_model_see_the_parameters_dtype():
     with overbrim.lazy_init():
         model = torch.nn.Linear(4, 4)
     seen = []
@@ -73,4 +73,4 @@ def test_hooks_on_a_lazy_model_see_the_working_dtype():
     optimizer = torch.optim.AdamW(model.parameters())
     overbrim.prepare(model, optimizer, config=overbrim.Config(precision="bf16"))
     model(torch.ones(2, 4, device=device())).sum().backward()
-    assert seen == [torch.bfloat16] * 2
+    assert seen == [torch.float32] * 2

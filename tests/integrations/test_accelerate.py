@@ -18,7 +18,7 @@ from overbrim.integrations.accelerate import Accelerator
 from overbrim.integrations.accelerate.models import is_managed
 from tests.integrations.test_trainer import assert_same, barrier, launched
 from tests.support.metered import on_cpu, small_gpu
-from tests.support.training import STREAMED, on_ranks, place
+from tests.support.training import STREAMED, on_ranks, place, working_dtypes
 
 CONFIG = overbrim.Config(**STREAMED, chunk_size=256, timeout=60)
 ONE_AND_TWO = [pytest.param(1, marks=pytest.mark.any_device), 2]
@@ -227,7 +227,8 @@ def test_fp16_scales_skips_and_resumes(tmp_path):
     expected = state(exact, stock)
     accelerator, model, optimizer, schedule = build(1024.0)
     epoch(accelerator, [model], [optimizer])
-    assert model[0].weight.dtype == torch.float16 and not accelerator.optimizer_step_was_skipped
+    assert working_dtypes(model)["0.weight"] == torch.float16
+    assert not accelerator.optimizer_step_was_skipped
     torch.testing.assert_close(state(accelerator, model), expected, rtol=0, atol=1e-3)
 
     with pytest.warns(RuntimeWarning, match="skips this step"):

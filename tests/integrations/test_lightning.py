@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import overbrim
 from overbrim.engine.init.prepare import engine_of
 from overbrim.integrations.lightning import OverbrimStrategy, lone_failure, parallel_strategy
-from tests.support.training import STREAMED, on_ranks, place
+from tests.support.training import STREAMED, no_whole_copies, on_ranks, place, working_dtypes
 
 CONFIG = overbrim.Config(**STREAMED, chunk_size=512, timeout=60)
 any_device = pytest.mark.any_device
@@ -100,10 +100,6 @@ def fit(trainer, model, start=None):
 def assert_same(ours, stock, tolerance=1e-5):
     pair = ours.state_dict(), stock.state_dict()
     torch.testing.assert_close(*pair, rtol=0, atol=tolerance, check_device=False)
-
-
-def no_whole_copies():
-    return mock.patch("overbrim.chunks.chunk.Slot.assemble", side_effect=AssertionError)
 
 
 def _fit_save_resume(folder):
@@ -220,7 +216,7 @@ class Gentle(Regression):
 )
 def test_precision_sets_the_working_dtype(tmp_path, precision, working):
     ours = fit(trainer_for(True, tmp_path, precision=precision, gradient_clip_val=0.02), Gentle())
-    assert {param.dtype for param in ours.parameters()} == {working}
+    assert set(working_dtypes(ours).values()) == {working}
     exact = fit(trainer_for(False, tmp_path, gradient_clip_val=0.02), Gentle())
     assert (exact.head.weight - Gentle().head.weight).abs().max() > 0.05
     assert_same(ours, exact, tolerance=torch.finfo(torch.bfloat16).eps)

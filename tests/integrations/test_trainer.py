@@ -14,7 +14,7 @@ import overbrim
 from overbrim.engine.init.prepare import engine_of
 from overbrim.integrations.transformers import Trainer, TrainerMixin
 from tests.support.models import VOCAB, gpt2, llama
-from tests.support.training import STREAMED, on_ranks, place
+from tests.support.training import STREAMED, no_whole_copies, on_ranks, place, working_dtypes
 
 CONFIG = overbrim.Config(**STREAMED, chunk_size=2048, timeout=60)
 any_device = pytest.mark.any_device
@@ -83,11 +83,6 @@ def launched(function, *args):
 def barrier():
     if dist.is_initialized():
         dist.barrier()
-
-
-def no_whole_copies():
-    """Every whole state dict of a prepared model is built from these."""
-    return mock.patch("overbrim.chunks.chunk.Slot.assemble", side_effect=AssertionError)
 
 
 def _train_save_resume(folder):
@@ -289,7 +284,8 @@ def test_precision_follows_the_arguments_or_the_model(tmp_path, dtype, flags, wo
     exact.train()
     ours = trainer_for(True, seeded().to(dtype), tmp_path, **flags)
     ours.train()
-    assert {param.dtype for param in ours.model.parameters()} == {working}
+    assert set(working_dtypes(ours.model).values()) == {working}
+    assert ours.model.dtype == dtype
     keys = "loss", "grad_norm", "learning_rate"
     torch.testing.assert_close(logged(ours, *keys), logged(exact, *keys), rtol=0.03, atol=0)
 

@@ -184,9 +184,10 @@ def test_compute_ignores_the_callers_modes():
 
 def test_lazy_data_given_to_an_ordinary_tensor_is_an_error_and_no_crash():
     eager, lazy = build_both(Pair)
-    eager.a.weight.data = lazy.a.weight.data
-    with pytest.raises(Unsupported, match="Assign inside lazy_init"):
-        eager(torch.ones(WIDTH))
+    before = eager.a.weight.clone()
+    with pytest.raises(Unsupported, match="inside lazy_init"):
+        eager.a.weight.data = lazy.a.weight.data
+    assert torch.equal(eager.a.weight, before)
 
 
 def test_materialize_takes_only_modules():

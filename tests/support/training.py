@@ -1,12 +1,15 @@
 """Train a case plainly and through Overbrim, and compare."""
 
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import overbrim
+from overbrim.engine.init.prepare import engine_of
 from tests.support.late import late_transfers
 from tests.support.training_cases import device
 
@@ -33,6 +36,16 @@ def on_ranks(ranks, count, function, *args, **kwargs):
     return ranks(count).run(function, *args, **kwargs)
 
 
+@contextmanager
+def no_whole_copies():
+    """Forbid what every whole state dict is built from. A rank serves the others' reads with it."""
+    barrier = dist.barrier if dist.is_initialized() else lambda: None
+    barrier()
+    with mock.patch("overbrim.chunks.chunk.Slot.assemble", side_effect=AssertionError):
+        yield
+    barrier()
+
+
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0.1, eps=1e-4)
 
@@ -42,6 +55,13 @@ def prepare(model, optimizer=None, **options):
     options = {"precision": "fp32", "timeout": 60} | options
     with late_transfers():
         return overbrim.prepare(model, optimizer, overbrim.Config(**options))
+
+
+def working_dtypes(model):
+    """Return the dtype in which forward uses each parameter, by name."""
+    engine = engine_of(model, "")
+    slots = {name: engine.slot_of(param) or param for name, param in model.named_parameters()}
+    return {name: getattr(slot, "chunk", slot).dtype for name, slot in slots.items()}
 
 
 @dataclass

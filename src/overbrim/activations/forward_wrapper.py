@@ -44,7 +44,7 @@ class ForwardWrapper:
         self.module, self.attribute = weakref.ref(module), attribute
         self._handler: Handler | None = handler
         self._breaks_graph = breaks_graph
-        self._shadowed = vars(module).get(attribute)
+        self.shadowed = vars(module).get(attribute)
         vars(module)[attribute] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,10 +52,10 @@ class ForwardWrapper:
         if torch.compiler.is_compiling():
             if self._breaks_graph:
                 return torch.compiler.disable(self.__call__)(*args, **kwargs)
-            if self._shadowed is None:
+            if self.shadowed is None:
                 return getattr(type(module), self.attribute)(module, *args, **kwargs)
-            return self._shadowed(*args, **kwargs)
-        function = _original(module, self.attribute, self._shadowed)
+            return self.shadowed(*args, **kwargs)
+        function = _original(module, self.attribute, self.shadowed)
         if self._handler is None:
             return function(*args, **kwargs)
         return self._handler(module, function, args, kwargs)
@@ -68,16 +68,16 @@ class ForwardWrapper:
         self.close()
         module = self.module()
         if module is not None and vars(module).get(self.attribute) is self:
-            if self._shadowed is None:
+            if self.shadowed is None:
                 del vars(module)[self.attribute]
             else:
-                vars(module)[self.attribute] = self._shadowed
+                vars(module)[self.attribute] = self.shadowed
 
     @property
     def __signature__(self) -> inspect.Signature:
         module: Any = self.module()
-        return inspect.signature(_original(module, self.attribute, self._shadowed))
+        return inspect.signature(_original(module, self.attribute, self.shadowed))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module is a plain one."""
-        return _original, (self.module(), self.attribute, self._shadowed)
+        return _original, (self.module(), self.attribute, self.shadowed)

@@ -128,7 +128,9 @@ class _TiledCall:
 
     def __init__(self, tiling: Tiling, part: nn.Module, forward: Callable[..., Any]) -> None:
         self.part, self._forward, self._tiling = part, forward, tiling
-        self._modules, self.weights = list(part.modules()), list(part.parameters())
+        self._modules = list(part.modules())
+        self._in_use = compiler.weights_in_use(self._modules)
+        self.weights = list(self._in_use.values())
         self.state, self.settings = ModuleState([part], with_variables=True), ExecutionState()
 
     @contextmanager
@@ -138,15 +140,14 @@ class _TiledCall:
 
     def __call__(self, tile: Tensor, stand_ins: Sequence[Tensor]) -> Any:
         """Stand-ins keep a weight's hooks from seeing each tile's gradient."""
-        by_id = {id(weight): new for weight, new in zip(self.weights, stand_ins, strict=True)}
+        by_id = dict(zip(self._in_use, stand_ins, strict=True))
         # The caller's saved-tensor hooks would take a tile's tensors for the block's.
         own = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with (
-            compiler.plain_modules(self._modules, self._tiling.cast_hook),
+            compiler.plain_modules(self._modules, self._tiling.cast_hook, by_id),
             own,
             torch.enable_grad(),
         ):
-            compiler.replace_parameters(self._modules, by_id)
             return self._forward(tile)
 
     def detached_weights(self) -> list[Tensor]:

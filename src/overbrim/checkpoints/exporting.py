@@ -25,7 +25,7 @@ from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, aligned, 
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.engine import Engine
 from overbrim.engine.init.prepare import engine_of
-from overbrim.engine.state_dict import state_hooks_of
+from overbrim.engine.state_dict import engine_behind
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.platform.heap import HeapTrimmer
 
@@ -79,8 +79,8 @@ def export_with(
 ) -> None:
     """``export``, with more tensors for a Transformers model's files. They may be lazy."""
     # It may be a part of what was prepared, as merge_and_unload returns.
-    hooks = state_hooks_of(model) if isinstance(model, nn.Module) else None
-    engine = engine_of(model, "export") if hooks is None else hooks.engine
+    engine = engine_behind(model) if isinstance(model, nn.Module) else None
+    engine = engine or engine_of(model, "export")
     deferred, exchange = DeferredError(f"export to {path}"), engine.exchange_objects
     gatherer, folder, staging = Gatherer(engine), Path(), None
     with ExitStack() as cleanup:
@@ -209,7 +209,7 @@ class _ExportOperation:
 
     def _entry(self, key: str, tensor: Tensor) -> TensorEntry:
         owner = self._engine.owner_of(tensor)
-        dtype = tensor.dtype if owner is None else owner.original_dtype
+        dtype = tensor.dtype if owner is None else owner.dtype
         if self._dtype is not None and dtype.is_floating_point:
             dtype = torch.float32 if huggingface.needs_fp32(self.model, key) else self._dtype
         layout = torch.strided if isinstance(owner, Slot) else tensor.layout

@@ -62,7 +62,10 @@ class RankMetadata:
 
     def add_stored_state(self) -> None:
         """The engine is at rest, and stays so until the tensors are written or copied."""
-        parameters = self._named.parameters
+        parameters, chunks = self._named.parameters, self._engine.chunks
+        # A frozen chunk has a remainder only on the ranks whose part of it needs one.
+        mine = {chunk.index for chunk in chunks if chunk.shard.remainder is not None}
+        self._wide = set[int]().union(*self._engine.exchange_objects(mine))
         self.fields["parameters"] = {
             name: self._master(owner, f"model.{name}") for name, owner in self._named.saved.items()
         }
@@ -90,7 +93,8 @@ class RankMetadata:
     def _master(self, owner: Slot | LocalParam, key: str) -> Any:
         if isinstance(owner, LocalParam):
             return self.encoder.encode(owner.master(), key)
-        dtype = owner.chunk.format.checkpoint_dtype
+        format = owner.chunk.format
+        dtype = format.master_dtype if owner.chunk.index in self._wide else format.compute_dtype
         return self._sharded(owner, key, dtype, functools.partial(read_master, owner))
 
     def _state(

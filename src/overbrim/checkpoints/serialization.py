@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from overbrim.checkpoints.boxes import TensorSpan
 from overbrim.checkpoints.tensorfile import TensorEntry, from_bytes
-from overbrim.engine.params.fetch_on_use import FetchOnUse
+from overbrim.engine.params.managed import Managed
 from overbrim.errors import CheckpointError, InvalidInput
 
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -97,7 +97,7 @@ class Encoder:
         _refuse(key, f"is a {kind.__qualname__}")
 
     def _tensor(self, tensor: Tensor, key: str) -> Any:
-        if isinstance(tensor, FetchOnUse):
+        if isinstance(tensor, Managed):
             tensor = tensor.detach().clone()  # Its chunk may be gone by the time it is written.
         if type(tensor) not in (Tensor, nn.Parameter, nn.Buffer):
             _refuse(key, f"is a {type(tensor).__name__}")

@@ -15,7 +15,7 @@ from overbrim.distributed.group import Group
 from overbrim.errors import Unsupported
 from overbrim.memory.arrays import Array, read
 from overbrim.placement import Placement, Tier
-from overbrim.platform.torch_private import autograd, internals
+from overbrim.platform.torch_private import absence, autograd, internals
 
 
 class Presence(enum.Enum):
@@ -34,27 +34,63 @@ _MOVES = {
 
 
 class Slot(ParamRange):
-    """One parameter and its place in a chunk. Slots compare and hash by identity."""
+    """One parameter and its place in a chunk. Slots compare and hash by identity.
+
+    ``working`` is the tensor that points into the chunk. It is ``param`` itself, unless the slot
+    is split: see Note [two tensors for one parameter].
+    """
 
     def __init__(self, name: str, param: nn.Parameter, chunk: Chunk, offset: int) -> None:
         super().__init__(offset, param.shape, chunk.group, chunk.shard_numel)
-        self.name, self.param, self.chunk = name, param, chunk
-        self.original_dtype = param.dtype
+        self.name, self.param, self.working, self.chunk = name, param, param, chunk
         self.digest = 0  # of its records on all ranks, if it is quantized
+        self.revision = 0
+        self.revised: set[Slot] = set()  # The slots of a model share it.
+        # This rank's edited master, off the device, until the next barrier merges it.
+        self.edited: Array | None = None
+        self._placeholders: dict[torch.dtype, Tensor] = {}
         # ``torch.utils.swap_tensors`` would go unseen, and it refuses a tensor that has one.
         self._weak_reference: object = None
 
+    @property
+    def is_split(self) -> bool:
+        return self.working is not self.param
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that the program sees."""
+        with internals.no_subclasses():
+            return self.param.dtype
+
+    def revise(self) -> None:
+        """Note that this rank's view of the master may have changed."""
+        self.revision += 1
+        self.revised.add(self)
+
+    def placeholder(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._placeholders:
+            where = self.chunk.shard.tiers.device.where
+            self._placeholders[dtype] = absence.placeholder(self.shape, dtype, where)
+        return self._placeholders[dtype]
+
+    def _changed(self) -> Tensor | None:
+        place = self.shape, self.chunk.shard.tiers.device.where
+        with internals.no_subclasses():
+            if self.working.dtype != self.chunk.dtype:
+                return self.working
+            return next(
+                (x for x in (self.param, self.working) if (x.shape, x.device) != place), None
+            )
+
     def is_unchanged(self) -> bool:
-        param, where = self.param, self.chunk.shard.tiers.device.where
-        return (param.shape, param.dtype, param.device) == (self.shape, self.chunk.dtype, where)
+        return self._changed() is None
 
     def check_unchanged(self) -> None:
-        if not self.is_unchanged():
-            param = self.param
+        if (tensor := self._changed()) is not None:
             raise Unsupported(
                 f"{self.name} was given data of another shape, dtype or device after prepare: "
-                f"{list(param.shape)}, {param.dtype} on {param.device}. Do that before prepare, or "
-                "put its earlier data back."
+                f"{list(tensor.shape)}, {tensor.dtype} on {tensor.device}. Put its earlier data "
+                "back. Reshape or move it before prepare, and cast it with module.to(dtype)."
             )
 
     def record_range(self) -> ParamRange:
@@ -63,13 +99,15 @@ class Slot(ParamRange):
         shape = torch.Size([words(self.numel)])
         return ParamRange(words(self.offset), shape, chunk.group, words(chunk.shard_numel))
 
-    def assemble_stored(self) -> Tensor:
-        """Return the whole master on the host, or a quantized one's records. Collective."""
-        shard, host = self.chunk.shard, torch.device("cpu")
-        if not self.chunk.quantized:
-            return self.assemble(shard.read_master(self.piece), host)
-        place = self.record_range()
-        return place.assemble(read(shard.weights, place.piece), host)
+    def assemble_stored(self, where: torch.device) -> Tensor:
+        """Return the whole master, or a quantized one's records. Collective."""
+        shard = self.chunk.shard
+        if self.chunk.quantized:
+            place = self.record_range()
+            return place.assemble(read(shard.weights, place.piece), where)
+        return self.assemble(
+            shard.read_master(self.piece, where).to(shard.format.master_dtype), where
+        )
 
     def refuse_swaps(self) -> None:
         self._weak_reference = weakref.ref(self.param)
@@ -80,7 +118,7 @@ class Chunk:
 
     ``shard`` is this rank's stored part, and ``buffer`` the whole working weights on the device.
     Only the thread that runs the model changes a chunk; the coordinator reads its sizes and its
-    shard. Between calls, the parameters point into ``buffer`` if and only if it is ``PRESENT``.
+    shard. Between calls, the working weights point into ``buffer`` exactly if it is ``PRESENT``.
     A quantized chunk is never ``resident``, even if its records stay on the device.
     """
 
@@ -145,8 +183,10 @@ class Chunk:
     def unfreeze(self, format: StorageFormat, group: Group, placement: Placement) -> None:
         """Replace a frozen shard with a trainable one. A buffer stays, as the working weights."""
         old, tiers = self.shard, self.shard.tiers
-        weights = read(old.weights)
+        weights = old.read_master(slice(0, self.shard_numel))
         weights = weights if group.size == self.group.size else group.part(weights)
+        if old.remainder is not None:
+            tiers.release_unplanned(old.remainder)
         if not self.held_once:
             tiers.ledger(old.working_tier).release(old.weights.nbytes)
         self.format, self.group, self.grad_nbytes = format, group, format.grad_bytes(self.numel)
@@ -168,31 +208,38 @@ class Chunk:
         for slot in self.slots:
             self.storages[slot] = whole[nbytes(slot.offset) : nbytes(slot.offset + slot.numel)]
 
+    def values(self, slot: Slot) -> Tensor:
+        """Return a slot's part of the buffer, on the slot's own storage object."""
+        assert self.buffer is not None
+        return self.buffer.new_empty(0).set_(self.storages[slot]).view(slot.shape)
+
     def bind(self) -> None:
         """Point the parameters at the buffer. They are so only while its values are right."""
-        assert self.buffer is not None
-        for slot, storage in self.storages.items():
-            values = self.buffer.new_empty(0).set_(storage).view(slot.shape)
+        for slot in self.storages:
+            values = self.values(slot)
             if slot in self.adopted:
                 values = self.adopted[slot].copy_(values)
-            slot.param.data = values
+            absence.set_data(slot.working, values)
 
-    def unbind(self, placeholder: Tensor) -> None:
+    def unbind(self) -> None:
         for slot in self.slots:
-            slot.param.data = placeholder.expand(slot.shape)
+            absence.set_data(slot.working, slot.placeholder(self.dtype))
 
     def detach(self) -> None:
         self.buffer, self.storages = None, {}
 
     def free(self) -> None:
         """Let go of all memory now: slots and chunks form cycles, which may linger."""
+        for slot in self.slots:
+            slot.revised.clear()
+            slot.edited = None
         self.slots, self.buffer, self.storages, self.edited = [], None, {}, None
         self.adopted = {}
         vars(self.shard).clear()
 
     def is_bound(self, slot: Slot) -> bool:
         """False once the user has given the parameter other memory, as ``p.data = x`` does."""
-        param = slot.param
+        param = slot.working
         if slot in self.adopted:
             return param.dtype == self.dtype and param.is_set_to(self.adopted[slot])
         assert self.buffer is not None
@@ -208,18 +255,12 @@ class Chunk:
 
     def is_aliased(self, slot: Slot) -> bool:
         storage = self.storages[slot]
-        own = internals.storage_id_of(slot.param) == internals.storage_id(storage)
+        own = internals.storage_id_of(slot.working) == internals.storage_id(storage)
         return internals.storage_users(storage) > own
 
     def in_a_graph(self) -> bool:
         """Where no saved-tensor hook runs, autograd keeps the parameter itself."""
-        return any(autograd.is_saved(slot.param) for slot in self.slots)
+        return any(autograd.is_saved(slot.working) for slot in self.slots)
 
     def has_aliases(self) -> bool:
         return bool(self.adopted) or any(map(self.is_aliased, self.storages))
-
-
-def placeholder(dtype: torch.dtype, where: torch.device) -> Tensor:
-    """One element that stands in for absent weights: a stray read gives NaN, not a crash."""
-    fill = float("nan") if dtype.is_floating_point or dtype.is_complex else 0
-    return torch.full((), fill, dtype=dtype, device=where)

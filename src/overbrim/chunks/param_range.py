@@ -16,6 +16,7 @@ class ParamRange:
 
     def __init__(self, offset: int, shape: torch.Size, group: Group, shard_numel: int) -> None:
         self.offset, self.shape, self.numel = offset, shape, math.prod(shape)
+        self.in_chunk = slice(offset, offset + self.numel)
         self.shard_over(group, shard_numel)
 
     def shard_over(self, group: Group, shard_numel: int) -> None:
@@ -36,7 +37,7 @@ class ParamRange:
         return shifted(part, self.piece.start - self.span.start)
 
     def within(self, whole_chunk: Tensor) -> Tensor:
-        return whole_chunk[self.offset : self.offset + self.numel].view(self.shape)
+        return whole_chunk[self.in_chunk].view(self.shape)
 
     def cut(self, whole: Tensor) -> Tensor:
         """Return this rank's piece of a tensor shaped like the parameter."""

@@ -35,6 +35,20 @@ def _scale_tier(tier: Tier) -> Tier:
 _POLL_SECONDS = 0.1
 
 
+def differing(a: Tensor, b: Tensor) -> Tensor:
+    """Return which elements of two flat tensors differ in any bit."""
+    bits, words = _BITS[min(a.itemsize, 8)], max(1, a.itemsize // 8)
+    return (a.view(bits) != b.view(bits)).view(len(a), words).any(1)
+
+
+def is_exact_in(values: Tensor, dtype: torch.dtype) -> bool:
+    """Can this half-precision dtype hold the flat ``values``? Any other dtype is taken to."""
+    if values.dtype == dtype or dtype not in (torch.bfloat16, torch.float16):
+        return True
+    parts = (values[part] for part in blocks(slice(0, len(values))))
+    return all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts)
+
+
 class Shard(Generic[_Slot]):
     """Flat arrays of one length, in the tiers that the chunk's placement names.
 
@@ -57,6 +71,7 @@ class Shard(Generic[_Slot]):
         self.tier, self.working_tier = placement.tier, placement.working_tier
         length = format.stored_numel(numel)
         self.weights = tiers.zeros(self.working_tier, length, format.stored_dtype, pinned=True)
+        # A frozen shard gets one, off the device, when it is given values that need it.
         self.remainder: Array | None = None
         if format.remainder_dtype is not None:
             self.remainder = tiers.zeros(self.tier, numel, format.remainder_dtype)
@@ -69,7 +84,7 @@ class Shard(Generic[_Slot]):
         # The slots whose piece of ``grad`` counts. Forgetting a gradient writes nothing.
         self.filled: set[_Slot] = set()
         self.reduced = Event()
-        self._before_edits: tuple[Array, Tier] | None = None
+        self._before_edits: Array | None = None
         self.carry = Carry(tiers, numel, enabled=format.carries)
         self.updates: list[Future[None]] = []
 
@@ -109,11 +124,13 @@ class Shard(Generic[_Slot]):
         made = sum(array.nbytes for array in self.optimizer_state.values())
         return max(0, self._optimizer_bytes - made) if self.tier is tier else 0
 
+    @property
+    def trained_remainder_bytes(self) -> int:
+        return self.remainder.nbytes if self.trainable and self.remainder is not None else 0
+
     def _charges(self) -> Counter[Tier]:
         charges = Counter({self.working_tier: self.weights.nbytes + self.grad.nbytes})
-        charges[self.tier] += self._optimizer_bytes + (
-            0 if self.remainder is None else self.remainder.nbytes
-        )
+        charges[self.tier] += self._optimizer_bytes + self.trained_remainder_bytes
         charges[_scale_tier(self.tier)] += self.scales.nbytes
         return charges
 
@@ -137,7 +154,8 @@ class Shard(Generic[_Slot]):
                 self.fill_grad()
             grad = moved(grad, working, pinned=True)
         if tier is not self.tier:
-            remainder = None if remainder is None else moved(remainder, tier)
+            if self.trainable and remainder is not None:
+                remainder = moved(remainder, tier)
             state = {key: moved(array, tier) for key, array in state.items()}
             scales = in_memory(moved(scales, _scale_tier(tier), pinned=True))
 
@@ -168,8 +186,11 @@ class Shard(Generic[_Slot]):
         self.updates.insert(0, failed := Future[None]())
         failed.set_exception(error)
 
-    def read_master(self, part: slice) -> Tensor:
-        """Return master values. They may be the stored memory itself."""
+    def read_master(self, part: slice, where: torch.device | None = None) -> Tensor:
+        """Return master values. They may be the stored memory itself.
+
+        ``where`` is the device on which the two halves of a split master are joined.
+        """
         self.wait_for_update()
         if self.format.codec is not None:
             return read_values(self.format.codec, self.weights, part, self.format.compute_dtype)
@@ -178,15 +199,18 @@ class Shard(Generic[_Slot]):
         if self.format.has_separate_master:
             return read(self.remainder, part)
         numel, dtype = part.stop - part.start, self.format.master_dtype
-        master = torch.empty(numel, dtype=dtype, device=self.where)
+        master = torch.empty(numel, dtype=dtype, device=where or self.where)
         for block in blocks(slice(0, numel)):
-            at = shifted(block, part.start)
-            master[block] = self.format.to_master(read(self.weights, at), read(self.remainder, at))
+            halves = (read(x, shifted(block, part.start)) for x in (self.weights, self.remainder))
+            master[block] = self.format.to_master(*(half.to(master.device) for half in halves))
         return master
 
-    def write_master(self, part: slice, values: Tensor) -> None:
+    def write_master(self, part: slice, values: Tensor, spare_tier: Tier | None = None) -> None:
+        """``spare_tier`` is where the plan has room for a frozen shard's remainder."""
         assert self.format.codec is None, "quantized weights are never written"
         self.wait_for_update()
+        if self.remainder is None and not is_exact_in(values, self.format.stored_dtype):
+            self._add_remainder(spare_tier)
         for block in blocks(slice(0, len(values))):
             at = shifted(block, part.start)
             stored, remainder = self.format.from_master(values[block])
@@ -194,53 +218,79 @@ class Shard(Generic[_Slot]):
             if self.remainder is not None and remainder is not None:
                 write(self.remainder, at, remainder)
 
+    def _add_remainder(self, tier: Tier | None) -> None:
+        format, numel = self.format.with_remainder(), len(self.weights)
+        if (dtype := format.remainder_dtype) is None:
+            return
+        if tier is None:
+            self.remainder = self.tiers.unplanned_zeros(
+                numel, dtype, "the exact values of frozen weights"
+            )
+        else:
+            self.remainder = self.tiers.zeros(tier, numel, dtype)
+        self.format = format
+        for part in blocks(slice(0, numel)) if format.has_separate_master else ():
+            write(self.remainder, part, read(self.weights, part))
+
+    def edit_master(self, part: slice, values: Tensor, *, undoable: bool) -> None:
+        """Store the program's edit of masters that it sees in the dtype of ``values``.
+
+        If that is narrower, the elements that it left, or changed back, keep their whole master.
+        """
+        dtype = self.format.master_dtype
+        if values.itemsize >= dtype.itemsize or not self.trainable:
+            return self.write_master(part, values)
+        if undoable:
+            self.keep_for_undo(values.dtype)
+        for block in blocks(slice(0, len(values))):
+            at, edited = shifted(block, part.start), values[block]
+            result = edited.to(dtype)
+            earlier = [] if self._before_edits is None else [read(self._before_edits, at)]
+            for master in (each.to(edited.device) for each in (self.read_master(at), *earlier)):
+                result = torch.where(differing(master.to(edited.dtype), edited), result, master)
+            self.write_master(at, result)
+
     def differs(self, weights: Tensor) -> Tensor:
         """Return which elements differ in any bit from the stored working weights."""
         self.wait_for_update()
-        bits = _BITS[min(weights.itemsize, 8)]
-        unequal = weights.view(bits) != self.format.to_working(read(self.weights)).view(bits)
-        return unequal.view(len(weights), -1).any(1)
+        return differing(weights, self.format.to_working(read(self.weights)))
 
-    def keep_for_undo(self) -> bool:
-        """Copy the masters until the next step. Return False if no budget has room."""
-        if self.remainder is None or self._before_edits is not None:
-            return True
-        numel, tiers = len(self.weights), self.tiers
-        if (tier := tiers.off_device_tier_for(self.format.master_bytes(numel))) is None:
-            return False
-        masters = tiers.zeros(tier, numel, self.format.master_dtype)
-        for part in blocks(slice(0, numel)):
-            write(masters, part, self.read_master(part).cpu())
-        self._before_edits = masters, tier
-        return True
+    def keep_for_undo(self, seen_as: torch.dtype) -> None:
+        """Copy the masters until the next step, if an edit in this dtype would lose bits of them.
+
+        A program may swap an EMA in, save it, and swap the weights back.
+        """
+        parts = blocks(slice(0, len(self.weights)))
+        if self._before_edits is not None or self.format.master_dtype == seen_as:
+            return
+        if all(is_exact_in(self.read_master(part), seen_as) for part in parts):
+            return
+        purpose = "the masters of edited half-precision weights until the next step"
+        masters = self.tiers.unplanned_zeros(len(self.weights), self.format.master_dtype, purpose)
+        for part in parts:
+            write(masters, part, self.read_master(part))
+        self._before_edits = masters
 
     def forget_undo(self) -> None:
         if self._before_edits is not None:
-            (masters, tier), self._before_edits = self._before_edits, None
-            self.tiers.ledger(tier).release(masters.nbytes)
+            self.tiers.release_unplanned(self._before_edits)
+            self._before_edits = None
 
     def take_edits(self, weights: Tensor, changed: Tensor) -> None:
         """Adopt the changed elements. The others, and those changed back, keep their master."""
-        self._take_edits(weights, changed)
-        if self._before_edits is None or self.remainder is None:
+        if self.remainder is None:
+            with editing(self.weights) as stored:
+                torch.where(changed, weights, stored, out=stored)
             return
         for part in blocks(slice(0, len(weights))):
-            stored, earlier = self.format.from_master(read(self._before_edits[0], part))
-            assert earlier is not None
-            undone = stored.to(weights.device) == weights[part]
-            with editing(self.remainder, part) as remainder:
-                torch.where(undone, earlier.to(weights.device), remainder, out=remainder)
-
-    def _take_edits(self, weights: Tensor, changed: Tensor) -> None:
-        with editing(self.weights) as stored:
-            torch.where(changed, weights, stored, out=stored)
-        if self.remainder is None:
-            return
-        with editing(self.remainder) as remainder:
-            if self.format.has_separate_master:
-                torch.where(changed, weights.to(remainder.dtype), remainder, out=remainder)
-            else:
-                remainder.masked_fill_(changed, 0)
+            master = torch.where(
+                changed[part], weights[part], self.read_master(part).to(weights.device)
+            )
+            if self._before_edits is not None:
+                earlier = read(self._before_edits, part).to(weights.device)
+                undone = self.format.from_master(earlier)[0] == weights[part]
+                master = torch.where(undone, earlier, master)
+            self.write_master(part, master)
 
     def fill_grad(self) -> None:
         """Make all of ``grad`` count, with zeros where there was no gradient."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -47,13 +47,12 @@ class StorageFormat:
 
     @property
     def master_dtype(self) -> torch.dtype:
-        """The dtype in which these parameters are updated and listed by ``state_dict``."""
+        """The dtype in which these parameters are updated."""
         return master_dtype(self.compute_dtype)
 
-    @property
-    def checkpoint_dtype(self) -> torch.dtype:
-        """The narrowest dtype that holds all that is stored."""
-        return self.master_dtype if self.trainable else self.compute_dtype
+    def with_remainder(self) -> StorageFormat:
+        """Return the format of frozen weights whose values the stored dtype would round."""
+        return replace(self, remainder_dtype=_REMAINDER_DTYPES.get(self.stored_dtype))
 
     @property
     def has_separate_master(self) -> bool:

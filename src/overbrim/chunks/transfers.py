@@ -88,7 +88,7 @@ class Transfers:
         self._await_update(slot.chunk)
 
         def work() -> None:
-            whole = slot.assemble_stored()
+            whole = slot.assemble_stored(torch.device("cpu"))
             if request is not None:
                 request.buffers.append(whole)
 

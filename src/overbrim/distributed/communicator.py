@@ -47,9 +47,6 @@ class Communicator:
     It has no state of its own. ``Coordinator`` is the subclass for several ranks.
     """
 
-    # Other ranks may want this rank's shards after its program ends.
-    needed_later = False
-
     def __init__(self, transfers: ChunkTransfers) -> None:
         self._transfers = transfers
 

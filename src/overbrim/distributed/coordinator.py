@@ -53,12 +53,9 @@ class Coordinator(Communicator):
     no round follows, and every wait for an incomplete request raises it.
     """
 
-    def __init__(
-        self, transfers: ChunkTransfers, mesh: Mesh, device: Device, *, needed_later: bool
-    ) -> None:
-        """``needed_later``: other ranks may want this rank's shards after its program ends."""
+    def __init__(self, transfers: ChunkTransfers, mesh: Mesh, device: Device) -> None:
         super().__init__(transfers)
-        self._mesh, self._device, self.needed_later = mesh, device, needed_later
+        self._mesh, self._device = mesh, device
         # The lock for the fields below. Reentrant, because a finalizer may run on any thread.
         self._changed = threading.Condition(threading.RLock())
         self._pending: list[CommRequest] = []
@@ -288,11 +285,7 @@ class Coordinator(Communicator):
             return Status.CLOSING if self._closing else Status(0)
         unused = time.monotonic() - max(self._ended_at, self._served_at)
         crashed = hasattr(sys, "last_value")
-        if (
-            self.needed_later
-            and not crashed
-            and unused < min(self._mesh.timeout_seconds, _LINGER_SECONDS)
-        ):
+        if not crashed and unused < min(self._mesh.timeout_seconds, _LINGER_SECONDS):
             return Status.CLOSING
         return Status.CLOSING | Status.EXITED
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from overbrim.chunks.chunk import Presence, Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.engine.grads.sharded_grad import ShardedGrad, values_of
 from overbrim.engine.params.overlap import overlapping_pairs
 from overbrim.errors import Unsupported
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import absence, internals
 
 
 def refuse_aliased_inputs(slots: Sequence[Slot], state: Mapping[str, Tensor]) -> None:
@@ -27,14 +27,14 @@ def refuse_aliased_inputs(slots: Sequence[Slot], state: Mapping[str, Tensor]) ->
     }
     if not (grads or state):
         return
-    weights = {slot.name: slot.param for slot in slots if slot.chunk.presence is Presence.PRESENT}
+    weights = {slot.name: slot.param for slot in slots if not absence.is_absent(slot.param)}
     dense = {
         name: tensor
         for name, tensor in {**weights, **state, **grads}.items()
         if tensor.layout == torch.strided and internals.storage_id_of(tensor) is not None
     }
     for first, second in overlapping_pairs(dense, internals.storage_id_of):
-        if not (first in grads and second in grads):
+        if not any(first in each and second in each for each in (grads, weights)):
             raise Unsupported(
                 f"{first} and {second} are on the same memory, which the step would change while "
                 "it reads it. Assign a clone."

@@ -25,8 +25,10 @@ from overbrim.engine.grads.grad_store import GradStore
 from overbrim.engine.migration import Migrator
 from overbrim.engine.params import registry
 from overbrim.engine.params.edit_tracker import EditTracker
+from overbrim.engine.params.loans import Loans
+from overbrim.engine.params.master_access import MasterAccess
 from overbrim.engine.params.param_fetcher import ParamFetcher
-from overbrim.engine.params.state_dict_edits import StateDictEdits
+from overbrim.engine.params.state_values import StateValues
 from overbrim.engine.phase import Phase, Phases
 from overbrim.engine.replanner import Replanner
 from overbrim.errors import DiskError, DoesNotFit, InvalidInput, OverbrimError, Unsupported
@@ -84,20 +86,19 @@ class Engine:
         self.device = tiers.device
         self.slots = {id(slot.param): slot for chunk in chunks for slot in chunk.slots}
         self.locals = {id(local.param): local for local in locals_}
+        self._revised: set[Slot] = set()
+        for slot in self.slots.values():
+            slot.revised = self._revised
         self.replanner = replanner
-        self.state_dict_edits = StateDictEdits()
         self.skipped_steps, self.partly_loaded = 0, False
         # Each is told of a forward, since parameters may have been unfrozen.
         self.before_forward: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.may_replan = True  # False if the caller dictated the plan
         alone = mesh.size == 1
 
-        may_stream = replanner is not None or any(not chunk.resident for chunk in chunks)
         transfers = self.transfers = Transfers(chunks, tiers, mesh, plan.scratch_bytes)
         communicator = (
-            Communicator(transfers)
-            if alone
-            else Coordinator(transfers, mesh, self.device, needed_later=may_stream)
+            Communicator(transfers) if alone else Coordinator(transfers, mesh, self.device)
         )
         hooks: list[RemovableHandle] = []
         weakref.finalize(self, _close, chunks, communicator, tiers, hooks).atexit = False
@@ -107,6 +108,8 @@ class Engine:
         self.phases = Phases()
         buffer_pool = BufferPool(tiers)
         self._edits = EditTracker(tiers, mesh)
+        self.master_access, self.state_values = MasterAccess(self), StateValues(self)
+        self.loans = Loans(self.master_access, self.where, self.state_values)
         self.param_fetcher = ParamFetcher(
             chunks,
             buffer_pool,
@@ -115,6 +118,8 @@ class Engine:
             self._edits,
             self.timeline,
             plan.window_bytes,
+            self.loans,
+            self.state_values,
         )
         grad_reducer = self.grad_reducer = GradReducer(
             buffer_pool, communicator, self.timeline, plan.transit_bytes, alone=alone
@@ -218,8 +223,15 @@ class Engine:
             while self.param_fetcher.evict_one():
                 pass
 
-    def fetches_on_use(self, chunk: Chunk) -> bool:
-        return self.param_fetcher.fetches_on_use(chunk)
+    def edit(self, slot: Slot, values: Tensor, *, versioned: bool) -> None:
+        """Copy ``values`` into a parameter on this rank, as the program's ``copy_`` would."""
+        with internals.programs_torch():
+            (slot.param.detach() if versioned else slot.param.data).copy_(values)
+
+    def settle_edits(self, slots: Sequence[Slot] | None = None, *, undoable: bool = True) -> None:
+        """Store what the program wrote to state dict values and lent masters."""
+        self.state_values.settle(slots)
+        self.loans.settle(slots, undoable=undoable)
 
     def add_local(self, local: LocalParam) -> None:
         self.locals[id(local.param)] = local
@@ -230,7 +242,6 @@ class Engine:
         self, request: Request, plan: Plan, formats: Mapping[Chunk, StorageFormat]
     ) -> None:
         """At rest, after ``Migrator.widened``: adopt a plan in which these chunks train."""
-        self.barrier.communicator.needed_later |= not all(at.resident for at in plan.placements)
         ledger = self.tiers.on_device
         own_bytes = request.device_bytes - request.reserve_bytes
         ledger.budget_bytes = own_bytes + ledger.claimed_by_others()
@@ -284,8 +295,9 @@ class Engine:
         sizes = {True: 0, False: 0}
         for chunk in self.chunks:
             shard = chunk.shard
-            remainder_bytes = 0 if shard.remainder is None else shard.remainder.nbytes
-            sizes[shard.tier is Tier.DEVICE] += shard.weights.nbytes + remainder_bytes
+            sizes[shard.tier is Tier.DEVICE] += shard.weights.nbytes
+            if shard.remainder is not None:
+                sizes[shard.trainable and shard.tier is Tier.DEVICE] += shard.remainder.nbytes
             sizes[True] += chunk.nbytes * (chunk.buffer is not None and not chunk.held_once)
         return sizes[True], sizes[False]
 
@@ -320,21 +332,41 @@ class Engine:
 
         Whoever then changes stored weights calls ``weights_changed``.
         """
+        self.phases.check(phase, call)
+        outermost = self.phases.current is not Phase.AT_REST
+        if outermost:
+            self.settle_edits(slots, undoable=phase is not Phase.STEP)
+        with self.barrier_for(call, slots, phase):
+            yield
+        if outermost:
+            # In one order on all ranks, so that their reads meet.
+            revised = sorted(self._revised, key=lambda slot: (slot.chunk.index, slot.offset))
+            self._revised.clear()
+            with internals.plain_torch():
+                self.loans.follow(revised)
+                self.state_values.follow(None if slots is None else revised)
+
+    @contextmanager
+    def barrier_for(
+        self, call: str, slots: Sequence[Slot] | None, phase: Phase = Phase.AT_REST
+    ) -> Iterator[None]:
+        """``at_rest``, without regard to the whole copies of masters that the program holds."""
         chunks = self.chunks if slots is None else list(dict.fromkeys(s.chunk for s in slots))
+        fetcher, undoable = self.param_fetcher, phase is not Phase.STEP
         self.phases.check(phase, call)
         with internals.plain_torch():
             try:
                 with self.barrier.enter(call, phase):
-                    undoable = phase is not Phase.STEP
                     if slots is None:
-                        self.param_fetcher.collect_edits(chunks, undoable=undoable)
+                        fetcher.collect_edits(chunks, undoable=undoable)
                     else:
-                        self.param_fetcher.collect_edits_of(slots)
-                    self.param_fetcher.invalidate(self._edits.merge(chunks, undoable=undoable))
+                        fetcher.collect_before_writing(slots, undoable=undoable)
+                    fetcher.invalidate(self.master_access.merge(chunks, undoable=undoable))
+                    fetcher.invalidate(self._edits.merge(chunks, undoable=undoable))
                     self.device.synchronize()
                     yield
             finally:
-                self.param_fetcher.refresh(prefetch=slots is None)
+                fetcher.refresh(prefetch=slots is None)
 
     @contextmanager
     def all_or_nothing(self, what: str) -> Iterator[None]:
@@ -348,11 +380,14 @@ class Engine:
                 chunk.shard.fail_with(kind(f"{reason} {str(error) or repr(error)}"))
             raise
 
-    def weights_changed(self, slots: Sequence[Slot]) -> None:
+    def weights_changed(self, slots: Sequence[Slot], *, undoable: bool = False) -> None:
         # The version bump lets autograd refuse a graph that was built on the old values.
-        torch.autograd.graph.increment_version([slot.param for slot in slots])
+        tensors = [slot.param for slot in slots] + [s.working for s in slots if s.is_split]
+        torch.autograd.graph.increment_version(tensors)
+        for slot in slots:
+            slot.revise()
         chunks = dict.fromkeys(slot.chunk for slot in slots)
-        for chunk in chunks:
+        for chunk in () if undoable else chunks:
             chunk.shard.forget_undo()
         self.param_fetcher.invalidate(chunks)
 
@@ -383,8 +418,8 @@ class Engine:
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise Unsupported(
-            "A prepared model or optimizer cannot be copied or pickled. Copy it before prepare, "
-            "or use its state_dict()."
+            "A prepared optimizer cannot be copied or pickled, nor can a model with a way of its "
+            "own to copy itself. Copy it before prepare, or use its state_dict()."
         )
 
 
@@ -397,6 +432,7 @@ def _close(
     for chunk in chunks:
         for slot in chunk.slots:
             registry.by_param.pop(id(slot.param), None)
+            registry.by_param.pop(id(slot.working), None)
             registry.fetchers.pop(slot, None)
         for storage in chunk.storages.values():
             registry.by_storage.pop(internals.storage_id(storage), None)

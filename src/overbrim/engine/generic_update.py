@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overbrim import lazy
-from overbrim.chunks.chunk import Chunk, Slot, placeholder
+from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.distributed.common_randomness import first_ranks_randomness
 from overbrim.distributed.group import Group
 from overbrim.engine.engine import Engine
 from overbrim.engine.grads.sharded_grad import ShardedGrad
+from overbrim.engine.params.working_weights import link
 from overbrim.errors import Unsupported
 from overbrim.memory import arrays
 from overbrim.optim.local_param import LocalParam
@@ -31,7 +32,7 @@ from overbrim.optim.paging.pager import Pager, PageRef
 from overbrim.optim.paging.store import PageStore
 from overbrim.optim.paging.tensor import PagedTensor, become, is_worth_paging, whole_storage
 from overbrim.optim.pinning import StatePinner
-from overbrim.platform.torch_private import dispatch, internals
+from overbrim.platform.torch_private import absence, dispatch, internals
 
 _running = threading.local()
 
@@ -226,22 +227,17 @@ class GenericUpdate:
     @contextmanager
     def _typed_as_masters(self) -> Iterator[None]:
         """torch sorts tensors by dtype in C++, where no mode sees it."""
-        slots = [
-            s
-            for s in self._engine.trainable_slots()
-            if master_dtype(s.chunk.dtype) != s.chunk.dtype
-        ]
-        weights = [slot.param.data for slot in slots]
-        blank = placeholder(torch.float32, self._engine.where)
+        trained = self._engine.trainable_slots()
+        before = {s: s.param.data for s in trained if s.dtype != s.chunk.format.master_dtype}
         try:
-            for slot in slots:
-                slot.param.data = blank.expand(slot.shape)
+            for slot in before:
+                absence.set_data(slot.param, slot.placeholder(slot.chunk.format.master_dtype))
             yield
-            for slot in (slot for slot in slots if slot.param.data_ptr() != blank.data_ptr()):
-                raise Unsupported(f"The optimizer called set_ on {slot.name}. Use copy_ instead.")
         finally:
-            for slot, values in zip(slots, weights, strict=True):
-                slot.param.data = values
+            for slot, values in before.items():
+                absence.set_data(slot.param, values)
+                if slot.is_split:
+                    link(slot)
 
     # --- State ---
 
@@ -276,7 +272,7 @@ class GenericUpdate:
                     continue
                 # It was made like a parameter, which has since moved, and has a wider master.
                 owner = None if param is None else engine.owner_of(param)
-                widened = owner is not None and tensor.dtype == owner.original_dtype
+                widened = owner is not None and tensor.dtype == owner.dtype
                 dtype = master_dtype(tensor.dtype) if widened else tensor.dtype
                 if not is_worth_paging(tensor):
                     if tensor.dim() and tensor.dtype != torch.uint8:

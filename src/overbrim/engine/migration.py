@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from torch import Tensor
+
 from overbrim.chunks.chunk import Chunk
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.chunks.transfers import Transfers
@@ -114,6 +116,9 @@ class Migrator:
         for chunk in chunks:
             tier, nbytes = chunk.shard.tier, chunk.shard.weights.nbytes
             stored[tier] += whole_pages(nbytes) if tier is Tier.DISK else nbytes
+            if (remainder := chunk.shard.remainder) is not None:
+                on_host = isinstance(remainder, Tensor)
+                stored[Tier.HOST if on_host else Tier.DISK] += remainder.nbytes
         return replace(
             self.plan,
             window_bytes=window,

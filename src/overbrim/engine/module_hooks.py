@@ -11,55 +11,74 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
+from overbrim.activations.forward_wrapper import ForwardWrapper
 from overbrim.activations.tiling import has_long_sequence
-from overbrim.chunks.chunk import Chunk
+from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.engine.engine import Engine
-from overbrim.engine.params import registry
-from overbrim.engine.params.fetch_on_use import FetchOnUse
+from overbrim.engine.params.parameter_table import ParameterTable, holding_working_weights
 from overbrim.engine.params.saved_weights import saving_weights
+from overbrim.engine.params.working_weights import link
 from overbrim.engine.phase import Phase
+from overbrim.engine.prepared_models import model_of
+from overbrim.errors import Unsupported
 from overbrim.fusion import varlen
 from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.timeline import labelled
 
 
-def _chunks_of(engine: Engine, params: Iterable[nn.Parameter]) -> list[Chunk]:
-    slots = (engine.slots.get(id(param)) for param in params)
-    chunks = dict.fromkeys(slot.chunk for slot in slots if slot is not None)
-    return [chunk for chunk in chunks if engine.replanner or not chunk.held_once]
+def _chunks_of(
+    engine: Engine, params: Iterable[nn.Parameter], *, split: bool = True
+) -> list[Chunk]:
+    """Return the chunks of those parameters that may need a fetch, or with ``split``, a swap."""
+    slots = filter(None, map(engine.slot_of, params))
+    needy = (
+        s for s in slots if engine.replanner or not s.chunk.held_once or (split and s.is_split)
+    )
+    return list(dict.fromkeys(slot.chunk for slot in needy))
 
 
 class _FetchHook:
     def __init__(self, engine: Engine, module: nn.Module, *, compiled: bool) -> None:
         self._engine, self._compiled = engine, compiled
-        self._own = _chunks_of(engine, module.parameters(recurse=False))
+        self._own = _chunks_of(engine, module.parameters(recurse=False), split=False)
         self._all = _chunks_of(engine, module.parameters())
         used = module.parameters(recurse=compiled)
         self._matrix_numel = sum(param.numel() for param in used if param.dim() > 1)
+        self._module = weakref.ref(module)
+        self._split = [s for s in map(engine.slot_of, module.parameters()) if s and s.is_split]
         self.is_root = False
 
     def needed(self) -> bool:
-        return bool(self._all if self._compiled else self._own)
+        """A module with split weights anywhere below it may use them in its own code."""
+        return bool(self._own or self._split)
 
     def enter(self, module: nn.Module | None, args: tuple[Any, ...]) -> None:
         # Reached while compiling only if the compiled code was not found beforehand.
         if torch.compiler.is_compiling():
             if self._all:
                 torch.compiler.disable(self._enter)(True)
-        else:
+        elif not self._adds_nothing():
             with signals.deferred:
                 self._enter(self._compiled, sys._getframe(1))
-            if self._engine.replanner is not None:
+            if self._engine.replanner is not None and self._matrix_numel:
                 self._engine.replanner.tracer.count_work(self._matrix_numel, args)
+
+    def _adds_nothing(self) -> bool:
+        """With nothing to fetch, a call inside another module's needs no entry of its own."""
+        calls = self._engine.param_fetcher.call_stack
+        if self._own or self._compiled or self.is_root or not calls or calls.is_innermost(self):
+            return False
+        return calls[-1].with_grad == torch.is_grad_enabled()
 
     def leave(self, *_: Any) -> None:
         if torch.compiler.is_compiling():
             if self._all:
                 torch.compiler.disable(self._leave)()
-        else:
+        elif self.is_root or self._engine.param_fetcher.call_stack.is_innermost(self):
             with signals.deferred:
                 self._leave()
 
@@ -77,6 +96,9 @@ class _FetchHook:
         for chunk in self._all if compiled else self._own:
             param_fetcher.pin(chunk, plain=compiled)
             opened.pins.callback(param_fetcher.unpin, chunk, plain=compiled)
+        if compiled and self._split and (module := self._module()) is not None:
+            opened.pins.enter_context(holding_working_weights(module.modules()))
+            opened.pins.enter_context(_refusing_edits(self._split))
         opened.thread_state.enter_context(saving_weights(param_fetcher.has_streamed_chunks))
 
     def _leave(self) -> None:
@@ -91,15 +113,20 @@ class _FetchHook:
         ]
 
 
-class _FetchingParameters(dict[str, Any]):
-    """A module's parameters. TorchScript and C++ cannot fetch, so ``module.weight`` fetches."""
-
-    def __getitem__(self, name: str) -> Any:
-        param = super().__getitem__(name)
-        if not torch.compiler.is_compiling() and issubclass(type(param), FetchOnUse):
-            slot = registry.slot_of(param)
-            registry.fetcher_of(slot).looked_up(slot.chunk)
-        return param
+@contextmanager
+def _refusing_edits(slots: list[Slot]) -> Iterator[None]:
+    """Compiled code would edit a working weight, in which a small change rounds away."""
+    with internals.no_subclasses():
+        before = [(internals.version(slot.working), slot.revision) for slot in slots]
+    yield
+    for slot, (version, revision) in zip(slots, before, strict=True):
+        with internals.no_subclasses():
+            edited = internals.version(slot.working) != version
+        if edited and slot.revision == revision:
+            raise Unsupported(
+                f"Compiled code edited {slot.name}, of which it has only a copy in "
+                f"{slot.chunk.dtype}. Edit it in the training loop, or do not compile that module."
+            )
 
 
 class _HookedCall:
@@ -126,6 +153,14 @@ class ModuleHooks:
         self._hooks = weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]()
         self._compiled = weakref.WeakSet[nn.Module]()
         self.hook_modules(model)
+        if any(slot.is_split for slot in engine.all_slots()):
+            for module in (each for each in model.modules() if hasattr(type(each), "generate")):
+                ForwardWrapper(module, "generate", self._generate, breaks_graph=False)
+
+    def _generate(self, module: nn.Module, generate: Any, args: Any, kwargs: Any) -> Any:
+        """Generation makes its cache in the model's ``dtype``, which has to be the working one."""
+        with self.engine.param_fetcher.call_stack.during(with_grad=False):
+            return generate(*args, **kwargs)
 
     def hook_modules(self, model: nn.Module) -> None:
         """Hook the modules whose weights may need a fetch. Call it again if more come to."""
@@ -140,10 +175,13 @@ class ModuleHooks:
             # The root's hook covers views such as ``child.weight.T`` in any parent's code.
             hook.is_root = module is model
             if hook.needed():
-                internals.retype_parameter_table(module, _FetchingParameters)
-            if hook.needed() or hook.is_root:
+                call_stack = self.engine.param_fetcher.call_stack
+                internals.set_parameter_table(module, ParameterTable(module, call_stack))
+            # Reading a parametrized weight calls a module, but is no forward of the model.
+            if hook.is_root or (hook.needed() and not isinstance(module, ParametrizationList)):
                 self._hooks[module] = hook.install(module)
         self._hooks[model].append(internals.add_first_pre_hook(model, self, with_kwargs=True))
+        self._stream = self.engine.device.current_stream_id()
         self._fetches = bool(_chunks_of(self.engine, model.parameters()))
         self._find_compiled(model)
 
@@ -167,7 +205,7 @@ class ModuleHooks:
     ) -> None:
         engine = self.engine
         engine.phases.check(Phase.FORWARD, "forward")
-        engine.state_dict_edits.check()
+        engine.settle_edits()
         for listener in filter(None, [reference() for reference in engine.before_forward]):
             listener()
         if self._may_have_masks and has_long_sequence(inputs):
@@ -177,12 +215,20 @@ class ModuleHooks:
             self._find_compiled(model)
         if internals.backward_id() < 0:
             engine.param_fetcher.call_stack.close_abandoned(caller)
+            self._follow_stream()
             with signals.deferred:
                 engine.grad_reducer.retire_all()  # Their memory is wanted for activations now.
                 if engine.replanner is not None and torch.is_grad_enabled():
                     engine.replanner.before_forward(inputs, labelled=has_labels)
                 if torch.is_grad_enabled():
                     engine.tiers.activations.begin_forward()
+
+    def _follow_stream(self) -> None:
+        """A gradient accumulator runs on the stream that it was made on, and links keep theirs."""
+        if (stream := self.engine.device.current_stream_id()) != self._stream:
+            self._stream = stream
+            for slot in (slot for slot in self.engine.all_slots() if slot.is_split):
+                link(slot)
 
     def _find_compiled(self, parent: nn.Module) -> None:
         """Move the hooks of each compiled block to its outside, where they break no graph."""
@@ -198,7 +244,7 @@ class ModuleHooks:
 
     def _cover(self, block: nn.Module) -> _FetchHook:
         for module in block.modules():
-            internals.retype_parameter_table(module, dict)
+            internals.set_parameter_table(module, dict(internals.parameter_table(module).items()))
             for hook in self._hooks.pop(module, []):
                 hook.remove()
         return _FetchHook(self.engine, block, compiled=True)
@@ -208,10 +254,17 @@ def module_hooks_of(model: nn.Module) -> ModuleHooks:
     return next(h for h in internals.forward_pre_hooks(model) if isinstance(h, ModuleHooks))
 
 
+def hook_again(engine: Engine) -> None:
+    """More modules have weights to fetch now. No forward or backward may be under way."""
+    if (model := model_of(engine)) is not None:
+        module_hooks_of(model).hook_modules(model)
+
+
 @contextmanager
 def forward_without_call(model: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
     """Treat the block as a forward of ``model``, for frameworks that bypass its ``__call__``."""
     hooks = module_hooks_of(model)
     hooks(model, args, kwargs)
-    with saving_weights(hooks.engine.param_fetcher.has_streamed_chunks):
+    fetcher = hooks.engine.param_fetcher
+    with fetcher.call_stack.during(), saving_weights(fetcher.has_streamed_chunks):
         yield

@@ -102,7 +102,8 @@ class PreparedOptimizer(Optimizer):
     def _overbrim_check_unclaimed(self, slots: Sequence[Slot]) -> None:
         """Optimizers that share a chunk share its arrays, each for parameters of its own."""
         listeners = (reference() for reference in self.engine.before_forward)
-        others: list[Any] = [getattr(listener, "__self__", self) for listener in listeners]
+        owners = (getattr(listener, "__self__", None) for listener in listeners)
+        others = [owner for owner in owners if isinstance(owner, PreparedOptimizer)]
         for other in (o for o in others if o is not self and o.optimizer_step.serves(o)):
             held = set(map(id, params_of(other)))
             for slot in slots:

@@ -19,6 +19,7 @@ from overbrim.engine.engine import Engine
 from overbrim.engine.generic_update import GenericUpdate
 from overbrim.engine.grads.sharded_grad import ShardedGrad
 from overbrim.engine.params.adoption import refuse_overlap
+from overbrim.engine.params.overlap import describe_overlap
 from overbrim.engine.phase import Phase
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.memory.thread_pool import ThreadPool
@@ -134,7 +135,7 @@ class OptimizerStep:
         with engine.at_rest("optimizer.step", phase=Phase.STEP), ExitStack() as at_end:
             at_end.callback(engine.grad_store.return_borrowed, changed=False)
             engine.grad_store.settle_in_barrier()
-            refuse_overlap(self.state_bytes.keys())
+            refuse_overlap(self.state_bytes.keys(), engine.loans)
             slots = [slot for slot in self.slots if id(slot.param) in groups]
             scales, broken = engine.grad_store.for_update(slots)
             engine.param_fetcher.end_step()
@@ -150,6 +151,9 @@ class OptimizerStep:
             engine.grad_reducer.gpu_assist.allowance_bytes = engine.grad_reducer.transit_bytes
             if self.generic is not None:
                 assert own_step is not None
+                for first, second in engine.loans.tied_pairs():
+                    if first in scales and second in scales:
+                        raise Unsupported(describe_overlap(first.name, second.name))
                 result = self.generic.step(own_step)
             else:
                 self._update(scales, locals_, groups)
@@ -169,14 +173,18 @@ class OptimizerStep:
             jobs[self._updaters[slot.chunk]].append(UpdateJob(slot, groups[id(slot.param)], scale))
         for updater, own in jobs.items():
             updater.check(own)
+        in_order = filter(None, map(engine.slots.get, groups))
         if any(isinstance(updater, WholeUpdater) for updater in jobs):
             engine.evict_idle()  # It counts on the window's memory.
         with engine.all_or_nothing("An earlier step"):
+            changed = list(scales)
             try:
-                for updater, own in jobs.items():
-                    updater.step(own)
+                for turn in map(set, engine.loans.in_turns([s for s in in_order if s in scales])):
+                    for updater, own in jobs.items():
+                        updater.step([job for job in own if job.slot in turn])
+                    changed += engine.loans.share_updates(turn)
             finally:
-                engine.weights_changed(list(scales))
+                engine.weights_changed(changed)
             for local in locals_:
                 self._step_local(local, groups[id(local.param)])
 

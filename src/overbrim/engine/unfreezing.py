@@ -9,16 +9,16 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.engine.engine import Engine
-from overbrim.engine.init.shared_budget import engines
-from overbrim.engine.module_hooks import module_hooks_of
+from overbrim.engine.module_hooks import hook_again
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.engine.params import registry
 from overbrim.engine.phase import Phase
+from overbrim.engine.prepared_models import model_of
 from overbrim.errors import DoesNotFit, InvalidInput, Unsupported
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.moments import scale_nbytes
@@ -92,6 +92,7 @@ def _cost(
             state_bytes=format.grad_bytes(numel) + format.remainder_bytes(numel),
             arrays=format.array_count,
             carry_bytes=format.carry_bytes(numel),
+            frozen_remainder_bytes=0,
         )
     scale_bytes = shards.size * scale_nbytes(moments, numel // shards.size, len(chunk.slots))
     scale_bytes *= size.fused
@@ -127,16 +128,11 @@ def _plan(engine: Engine, name: str) -> tuple[Request, Plan]:
     return replace(request, reserve_bytes=movable.reserve_bytes), plan
 
 
-def _model_of(engine: Engine) -> nn.Module | None:
-    return next((model for model, reference in engines.items() if reference() is engine), None)
-
-
 def refresh_hooks(step: OptimizerStep) -> None:
     """More modules may have weights to fetch now. Until this runs, they fetch them on use."""
     if step.needs_hooks and step.engine.phases.current is Phase.IDLE:
         step.needs_hooks = False
-        if (model := _model_of(step.engine)) is not None:
-            module_hooks_of(model).hook_modules(model)
+        hook_again(step.engine)
 
 
 def check_newcomers(engine: Engine, params: Sequence[Tensor]) -> None:
@@ -172,14 +168,14 @@ def check_grads(engine: Engine, slots: Sequence[Slot]) -> None:
 
 
 def take_newcomers(engine: Engine, params: Sequence[Tensor]) -> None:
-    model = _model_of(engine)
+    model = model_of(engine)
     names: Mapping[int, str] = (
         {id(p): n for n, p in model.named_parameters()} if model is not None else {}
     )
     for param in params:
         if engine.owner_of(param) is None:
             name = names.get(id(param), f"added[{len(engine.locals)}]")
-            local = LocalParam(name, param, param.dtype)  # type: ignore[arg-type]
+            local = LocalParam(name, param)  # type: ignore[arg-type]
             with internals.plain_torch():
                 local.write_master(param.detach())
             engine.add_local(local)

@@ -114,15 +114,18 @@ def _copy_to_meta(
     take_gradient: Callable[[ParamInfo, Tensor], None],
 ) -> tuple[nn.Module, Any, Any, int]:
     """Return the model and its inputs on meta, and the bytes of all that is not a parameter."""
-    by_param = {id(member.param): member for member in members}
-    originals: dict[int, torch.dtype] = {}
+    floats = (member.dtype for member in members if member.dtype.is_floating_point)
+    precision = min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
+    # Autocast rounds ignored matrices, and the meta device has none.
+    by_param = {id(m.param): m.in_working_dtype(precision) if m.local else m for m in members}
+    infos: dict[int, ParamInfo] = {}
     others: list[Tensor] = []
 
     def convert(tensor: Tensor) -> Tensor:
         if member := by_param.get(id(tensor)):
             blank = torch.empty(tensor.shape, dtype=member.dtype, device="meta")
             param = nn.Parameter(blank, member.trainable)
-            originals[id(param)] = tensor.dtype
+            infos[id(param)] = member
             if member.trainable:
                 param.register_post_accumulate_grad_hook(partial(take_gradient, member))
             return param
@@ -132,7 +135,7 @@ def _copy_to_meta(
         return others[-1].requires_grad_(tensor.requires_grad)
 
     meta_model, args, kwargs = MetaCopy(convert, uncompile=True)((model, args, kwargs))
-    install_input_casts(meta_model, originals, CallStack())
+    install_input_casts(meta_model, infos, precision, CallStack(), None)
     return meta_model, args, kwargs, sum(tensor.nbytes for tensor in others)
 
 

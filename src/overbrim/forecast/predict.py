@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from overbrim import lazy
 from overbrim.config import Config
 from overbrim.distributed.launch import count_ranks
+from overbrim.engine.init.exactness import find_inexact
 from overbrim.engine.init.initial_plan import make_request
 from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.init.prepare import as_list
@@ -107,8 +108,11 @@ def plan_for_gpu(
         raise InvalidInput("Planning activations or micro_batches takes example_inputs. Give them.")
     machine = find_machine(model, config, ranks, gpu)
 
+    inexact = find_inexact(model, machine.precision, trains=bool(optimizer), may_read=False)
     model, optimizers, ignore = MetaCopy(_lazy_if_meta)((model, as_list(optimizer), config.ignore))
-    members = inspect_model(model, optimizers, replace(config, ignore=ignore), machine.precision)
+    members = inspect_model(
+        model, optimizers, replace(config, ignore=ignore), machine.precision, inexact
+    )
     sizes: dict[str, Any] = {"device_bytes": machine.device_bytes, "host_bytes": machine.host_bytes}
     packs, request = make_request(
         model, members, optimizers, config, **sizes, shards=shards, ranks=ranks

@@ -67,6 +67,8 @@ class _Graphs:
         code = "\n".join(str(node.target) for each in parts for node in each.graph.nodes)
         if "get_data_attr" in code or "set_data" in code:
             raise RuntimeError("its code uses .data, through which an edit would go unseen")
+        if compiler.edits_a_parameter(graph):
+            raise RuntimeError("its code edits a weight, which has to reach the master")
         # Compiled code has no second derivative, which only fused attention has given up already.
         if self._only_attention and not any(name in code for name in ("dot_product", "varlen")):
             self.declined = True
@@ -158,7 +160,7 @@ class CompiledBlocks:
             with (
                 compiler.without_function_modes(),
                 self._hold(block, (tensors[0],)),
-                compiler.plain_modules(modules, self._cast_hook),
+                compiler.plain_modules(modules, self._cast_hook, compiler.weights_in_use(modules)),
                 compiler.partitioning(selective=self._selective),
             ):
                 result, updates = function(block, args, kwargs, cache_at)

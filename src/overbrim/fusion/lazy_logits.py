@@ -10,14 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import absence, compiler, internals
 
 _aten = torch.ops.aten
 # With no other tensor, each acts on every element alone, so it can be repeated on any slice.
 _ELEMENTWISE = {_aten.tanh.default, _aten.sigmoid.default, internals.aten_cast}
 _ELEMENTWISE |= {op for f in (_aten.mul, _aten.div, _aten.add) for op in (f.Tensor, f.Scalar)}
 _NEEDS_MEMORY = "tolist numpy __array__ __repr__ __reduce_ex__ __deepcopy__ __dlpack__ data_ptr"
-_EXPORTS = {getattr(Tensor, name) for name in (*_NEEDS_MEMORY.split(), "untyped_storage")}
+_EXPORTS = {
+    getattr(Tensor, name)
+    for name in (*_NEEDS_MEMORY.split(), "untyped_storage", "storage", "share_memory_")
+}
 _WATCHES = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward}
 
 
@@ -44,7 +47,7 @@ class Recipe:
         return product
 
 
-class LazyLogits(Tensor):
+class LazyLogits(absence.Shell):
     """Autograd treats it as any other tensor. Below that, an operator gets the computed values."""
 
     recipe: Recipe
@@ -52,7 +55,7 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def __new__(cls, recipe: Recipe, like: Tensor) -> LazyLogits:
-        logits = internals.shell(cls, like, recipe.hidden.device)
+        logits = absence.shell(cls, like, recipe.hidden.device)
         logits.recipe, logits._computed = recipe, []
         return logits
 
@@ -73,6 +76,8 @@ class LazyLogits(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return compiler.call_eagerly(func, args, kwargs)
         if func in _WATCHES:
             for each in internals.tree_leaves((args, kwargs)):
                 if isinstance(each, LazyLogits):

@@ -26,8 +26,8 @@ class EMAModel(training_utils.EMAModel):
     """``diffusers.EMAModel`` whose average is in fp32, on the host until ``to`` moves it.
 
     The stock class copies the dtype and device of the weights. After ``prepare`` that is a whole
-    model on the GPU, in a precision too coarse for a slow average to move. This one takes lazy and
-    prepared parameters, and reads one at a time, so streamed weights keep to their budget.
+    model on the GPU. This one takes lazy and prepared parameters, and reads one at a time, so
+    streamed weights keep to their budget.
 
     Args:
         parameters: Those of a model, before or after ``prepare``.
@@ -50,7 +50,7 @@ class EMAModel(training_utils.EMAModel):
 
     @torch.no_grad()
     def step(self, parameters: Iterable[Tensor] | nn.Module) -> None:
-        """Move the average towards the working weights. Any rank may call this alone."""
+        """Move the average towards the weights. Any rank may call this alone."""
         params = parameters.parameters() if isinstance(parameters, nn.Module) else parameters
         super().step([])  # It counts the step, and works out the decay.
         share = 1 - self.cur_decay_value

@@ -22,7 +22,6 @@ from overbrim.engine.init.optimizer_swap import swap_optimizer
 from overbrim.engine.init.prepare import engine_of, is_prepared, prepare
 from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.engine.optimizer_step import OptimizerStep
-from overbrim.engine.state_dict import state_hooks_of
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.integrations import first_call, run_flags
 from overbrim.optim.support import check_optimizer
@@ -91,9 +90,6 @@ def prepare_once(
         signatures = [_state_signature(optimizer) for optimizer in optimizers]
         first_call.cancel(model)
         prepare(model, list(optimizers) or None, _with_outsiders(model, optimizers, config))
-        if (hooks := state_hooks_of(model)) is not None:
-            hooks.allow_lone_reads()  # Programs for DDP save on one rank.
-            hooks.original_dtypes = run_flags.FLAGS in os.environ
         run_flags.announce(model, list(optimizers), config.precision)
         prepared = [
             each.optimizer_step for each in optimizers if isinstance(each, PreparedOptimizer)

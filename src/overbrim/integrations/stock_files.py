@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,7 @@ from overbrim import lazy
 from overbrim.chunks.chunk import Slot
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.engine.init.prepare import engine_of
-from overbrim.engine.lone_reads import LoneReader
-from overbrim.engine.state_dict import state_hooks_of
+from overbrim.engine.state_dict import deferred_master, engine_behind
 from overbrim.errors import CheckpointError
 from overbrim.platform.torch_private import internals
 
@@ -29,32 +27,26 @@ def read(path: Path) -> Any:
 def deferred_state_dict(model: nn.Module, *, exact: bool = False) -> dict[str, Any]:
     """Return a state dict whose lazy tensors read the masters when they are used, on any rank.
 
-    They have the dtypes from before ``prepare``. With ``exact``, trained ones keep their masters'.
+    They have the parameters' dtypes. With ``exact``, trained ones keep their masters'.
     """
-    hooks, state = state_hooks_of(model), model.state_dict(keep_vars=True)
-    assert hooks is not None
-    reader, made = hooks.allow_lone_reads(), {}
+    engine, state, made = engine_behind(model), model.state_dict(keep_vars=True), {}
+    assert engine is not None
     for key, value in state.items():
         if not isinstance(value, Tensor):
             continue
         if id(value) in made:  # Tied names share one tensor.
             pass
-        elif (owner := hooks.engine.owner_of(value)) is None:
+        elif (owner := engine.owner_of(value)) is None:
             made[id(value)] = value.detach()
         else:
-            dtype = owner.original_dtype
+            dtype = owner.dtype
             dtype = master_dtype(dtype) if exact and value.requires_grad else dtype
             if isinstance(owner, Slot):
-                load = functools.partial(_master_as, reader, owner, dtype)
-                made[id(value)] = lazy.deferred(load, owner.shape, dtype)
+                made[id(value)] = deferred_master(engine, owner, dtype)
             else:
                 made[id(value)] = owner.master().to("cpu", dtype, copy=True)
         state[key] = made[id(value)]
     return state
-
-
-def _master_as(reader: LoneReader, slot: Slot, dtype: torch.dtype) -> Tensor:
-    return reader.master(slot).to(dtype)
 
 
 def load_weights(

@@ -13,7 +13,7 @@ from overbrim.lazy.recording import dispatch_operator
 from overbrim.lazy.replay import ReplayCache, active_cache
 from overbrim.lazy.storage import is_lazy, peek, realize
 from overbrim.lazy.tensor import LazyTensor, adopt
-from overbrim.platform.torch_private import dispatch, internals
+from overbrim.platform.torch_private import absence, dispatch, internals
 from overbrim.platform.torch_private.dispatch import OpOverload, TorchDispatchMode
 
 _subclass_hook = dispatch.SubclassHook(LazyTensor, adopt)
@@ -72,6 +72,8 @@ class _PointerAccessMode(TorchFunctionMode):
     ) -> Any:
         if dispatch.is_data_setter(func) and is_lazy(args[1]):
             return _assign_data(*args)
+        if func is internals.may_share_memory:  # ``module.to`` asks, and then sets ``.data``.
+            return absence.usual_may_share(*args)
         if func in dispatch.POINTER_WRITERS:
             with internals.plain_torch(dispatch_subclasses=True):
                 return func(*dispatch.tree_map_only(LazyTensor, realize, args), **kwargs or {})

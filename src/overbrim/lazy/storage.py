@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from overbrim.lazy.history import Geometry, LazyStorage, RecordedOp, Version
 from overbrim.lazy.replay import ReplayCache, replay
+from overbrim.platform.torch_private.absence import Shell
 from overbrim.platform.torch_private.dispatch import (
     raw_storage,
     wrapper_tensor,
@@ -17,7 +18,7 @@ from overbrim.platform.torch_private.dispatch import (
 from overbrim.platform.torch_private.internals import plain_torch
 
 
-class LazyTensorBase(Tensor):
+class LazyTensorBase(Shell):
     """What recording knows of ``LazyTensor``, whose methods in turn call recording."""
 
     eager_class: type[Tensor] | None = None  # The parameter subclass that it will become.

@@ -51,15 +51,6 @@ def _on_memory(name: str) -> Any:
     return method
 
 
-def _on_blank(name: str) -> Any:
-    """For constructors that take only a dtype and a device from the tensor."""
-
-    def method(self: LazyTensor, *args: Any, **kwargs: Any) -> Any:
-        return getattr(torch.empty(0, dtype=self.dtype, device=self.device), name)(*args, **kwargs)
-
-    return method
-
-
 class LazyTensor(LazyTensorBase):
     """Operators on it are recorded; whatever needs its values computes them."""
 
@@ -88,9 +79,6 @@ class LazyTensor(LazyTensorBase):
     untyped_storage = _on_memory("untyped_storage")
     apply_ = _on_memory("apply_")
     __dlpack__ = _on_memory("__dlpack__")
-
-    new = _on_blank("new")
-    new_tensor = _on_blank("new_tensor")
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from overbrim.config import format_size
+from overbrim.errors import DoesNotFit
 from overbrim.memory.activation_store import ActivationStore
 from overbrim.memory.arrays import Array
 from overbrim.memory.disk import Disk
@@ -88,6 +90,18 @@ class Tiers:
         """Return where something unplanned fits. A plan that spills leaves the host full."""
         tiers = [Tier.HOST, Tier.DISK] if self.staging_bytes else [Tier.HOST]
         return next((tier for tier in tiers if self.ledger(tier).fits(nbytes)), None)
+
+    def unplanned_zeros(self, numel: int, dtype: torch.dtype, purpose: str) -> Array:
+        """Allocate something unplanned off the device, or raise ``DoesNotFit``."""
+        if (tier := self.off_device_tier_for(nbytes := numel * dtype.itemsize)) is None:
+            raise DoesNotFit(
+                f"To keep {purpose} takes {format_size(nbytes)} more on the host, and host_memory "
+                f"has no room. Raise it from {format_size(self.on_host.budget_bytes)}."
+            )
+        return self.zeros(tier, numel, dtype)
+
+    def release_unplanned(self, array: Array) -> None:
+        self.ledger(Tier.HOST if isinstance(array, Tensor) else Tier.DISK).release(array.nbytes)
 
     def take_spare(self, numel: int, dtype: torch.dtype) -> Tensor | None:
         """Allocate device memory that the plan does not count on. Return None if there is none."""

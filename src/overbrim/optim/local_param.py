@@ -12,21 +12,30 @@ from overbrim.chunks.storage_format import master_dtype
 
 @dataclass(eq=False, repr=False)
 class LocalParam:
+    """It keeps the dtype that it came with. One in half precision has an fp32 master beside it."""
+
     name: str
     param: nn.Parameter
-    original_dtype: torch.dtype
     _master: Tensor | None = None
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.param.dtype
+
     def master(self) -> Tensor:
-        """Return the master, after taking in any edit of the working weight."""
+        """Return the master, after taking in any edit of the parameter."""
         weights = self.param.detach()
-        if self._master is None:
+        if master_dtype(self.dtype) == self.dtype:
+            self._master = None  # It may have been cast.
             return weights
+        if self._master is None:
+            self._master = weights.to(master_dtype(self.dtype))
         unedited = self._master.to(weights.dtype) == weights
         return torch.where(unedited, self._master, weights, out=self._master)
 
     def write_master(self, values: Tensor) -> None:
-        dtype = master_dtype(self.param.dtype)
-        if dtype != self.param.dtype:
-            self._master = values.to(self.param.device, dtype, copy=True)
-        self.param.detach().copy_(values if self._master is None else self._master)
+        if master_dtype(self.dtype) != self.dtype:
+            values = self._master = values.to(
+                self.param.device, master_dtype(self.dtype), copy=True
+            )
+        self.param.detach().copy_(values)

@@ -22,6 +22,8 @@ class ChunkCost:
     carry_bytes: int = 0  # on the host, once a step has more than ``TERMS_IN_A_SUM`` micro-batches
     # If it is quantized, the buffer that each use needs, even where ``weight_bytes`` are resident.
     dequantized_bytes: int = 0
+    # Off the device, wherever the chunk is: what completes frozen weights that would be rounded.
+    frozen_remainder_bytes: int = 0
 
     @property
     def window_bytes(self) -> int:
@@ -67,18 +69,23 @@ class Bytes(NamedTuple):
     disk: int
 
 
+def frozen_remainder_bytes(request: Request, chunk: ChunkCost, placement: Placement) -> int:
+    return chunk.frozen_remainder_bytes // (1 if placement.resident else request.shards)
+
+
 def stored_bytes(request: Request, chunk: ChunkCost, placement: Placement) -> Bytes:
     """Return a chunk's lasting bytes on one rank."""
+    remainder = frozen_remainder_bytes(request, chunk, placement)
     stored = chunk.state_bytes + chunk.weight_bytes
     if held_once(placement, chunk.state_bytes > 0, request.ranks):
         stored -= chunk.weight_bytes
     stored //= request.shards
     whole = chunk.weight_bytes * placement.resident
     if placement.tier is Tier.DEVICE:
-        return Bytes(whole + stored, 0, 0)
+        return Bytes(whole + stored, remainder, 0)
     whole += chunk.grad_bytes * request.sums_on_device
     if placement.tier is Tier.HOST:
-        return Bytes(whole, stored, 0)
+        return Bytes(whole, stored + remainder, 0)
     working = 0 if placement.all_on_disk else chunk.weight_bytes + chunk.grad_bytes
     hosted = (chunk.scale_bytes + working) // request.shards
-    return Bytes(whole, hosted, stored - hosted)
+    return Bytes(whole, hosted + remainder, stored - hosted)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from overbrim.placement import Placement, Plan, Tier
-from overbrim.planner.request import Request, stored_bytes
+from overbrim.planner.request import Request, frozen_remainder_bytes, stored_bytes
 
 # Direct I/O moves whole pages, between aligned addresses and aligned offsets.
 PAGE_BYTES = 4096
@@ -55,6 +55,11 @@ def spilled(request: Request, plan: Plan) -> Plan:
         padding = chunk.arrays * PAGE_BYTES * (placements[index].tier is not Tier.DISK)
         placements[index] = new
         host, disk = host + after.host - before.host, disk + after.disk - before.disk + padding
+    pairs = zip(request.chunks, placements, strict=True)
+    remainders = [frozen_remainder_bytes(request, *pair) for pair in pairs]
+    if host > request.host_bytes and any(remainders):
+        host, disk = host - sum(remainders), disk + sum(map(whole_pages, remainders))
+        plan = replace(plan, frozen_remainders_on_disk=True)
     if not disk:
         return plan
     return replace(

@@ -107,6 +107,9 @@ class Device:
         if self.where.type == "cpu":
             trim_heap()
 
+    def current_stream_id(self) -> int:
+        return 0
+
     def bind_thread(self) -> None:
         """Make this the calling thread's current device."""
 
@@ -159,6 +162,9 @@ class _CudaDevice(Device):
 
     def record_event(self, *, timed: bool = False) -> Event:
         return _CudaEvent(torch.cuda.current_stream(self.where), timed)
+
+    def current_stream_id(self) -> int:
+        return torch.cuda.current_stream(self.where).stream_id
 
     def bind_thread(self) -> None:
         torch.cuda.set_device(self.where)

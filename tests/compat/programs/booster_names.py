@@ -89,7 +89,7 @@ def check_without_a_plugin_each_process_trains_alone():
 
 def check_the_loss_scale_falls_until_a_step_is_taken():
     booster, model, optimizer = boosted(LowLevelZeroPlugin(backoff_factor=2**-11))
-    first, scales = model.state_dict()["head.bias"], []
+    first, scales = model.state_dict()["head.bias"].clone(), []
     for _ in range(4):
         assert_close(model.state_dict()["head.bias"], first, rtol=0, atol=0)
         booster.backward(loss_of(model(batch(0))), optimizer)

@@ -12,6 +12,7 @@ import torch
 from torch.backends import cuda
 
 from overbrim.activations import rng_state
+from overbrim.platform.torch_private import compiler
 
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (rng_state.capture, rng_state.rewind),
@@ -34,6 +35,7 @@ class ExecutionState:
     def __init__(self) -> None:
         self._settings = [read() for read, _ in _SETTINGS]
         self._default_device = torch.get_default_device()
+        self._casting_modes = compiler.engine_modes()
         self._caches_casts = torch.is_autocast_cache_enabled()
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -51,5 +53,7 @@ class ExecutionState:
                     stack.enter_context(torch.autocast(kind, dtype, enabled, self._caches_casts))
             if self._default_device != torch.get_default_device():
                 stack.enter_context(self._default_device)
+            for mode in () if compiler.engine_modes() else self._casting_modes:
+                stack.enter_context(mode)
             stack.enter_context(torch.enable_grad())
             yield

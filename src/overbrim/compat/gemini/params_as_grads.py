@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.engine.engine import Engine
 from overbrim.engine.grads.sharded_grad import ShardedGrad
-from overbrim.engine.params import fetch_on_use, registry
-from overbrim.platform.torch_private import internals
+from overbrim.engine.params import managed, registry
+from overbrim.platform.torch_private import absence, internals
 
-_NEEDS_NO_VALUES = fetch_on_use.NEEDS_NO_VALUES | fetch_on_use.accessors(["untyped_storage"])
+_NEEDS_NO_VALUES = managed.NEEDS_NO_VALUES | managed.accessors("untyped_storage")
 _NEEDS_NO_VALUES |= {torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like}
 _ALIASES = {Tensor.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -28,7 +28,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _by_param = weakref.WeakValueDictionary[int, "ParamsAsGrads"]()
 
 
-class _ReadsAsGradient(fetch_on_use.FetchOnUse):
+class _ReadsAsGradient(managed.ManagedParam):
     """It is its own ``plain`` class, so the engine keeps it as fetch-on-use goes on and off."""
 
     original: type[nn.Parameter]
@@ -38,7 +38,7 @@ class _ReadsAsGradient(fetch_on_use.FetchOnUse):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in _NEEDS_NO_VALUES:
-            with internals.no_subclasses():
+            with internals.no_subclasses(), absence.ignored():
                 return func(*args, **(kwargs or {}))
         # Collectives need memory, which a ShardedGrad does not have.
         needs_memory = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
@@ -120,11 +120,9 @@ class ParamsAsGrads:
             param, kind = slot.param, type(slot.param)
             if issubclass(kind, _ReadsAsGradient) and not reading:
                 param.__class__ = kind.original
-                if self._engine.fetches_on_use(slot.chunk):
-                    fetch_on_use.enable_fetch_on_use(param)
+                self._engine.param_fetcher.register(slot)
             elif reading and not issubclass(kind, _ReadsAsGradient):
-                fetch_on_use.disable_fetch_on_use(param)
-                param.__class__ = _reading_class(type(param))
+                param.__class__ = _reading_class(managed.plain_class(param))
 
     def gradient(self, slot: Slot, *, needs_memory: bool) -> Tensor:
         """Collective, unless the chunk was gathered."""

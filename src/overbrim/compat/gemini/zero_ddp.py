@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from overbrim.chunks.storage_format import master_dtype
 from overbrim.compat.gemini.colo_ddp import ColoDDP, is_ignored
 from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
 from overbrim.compat.gemini.policies import GeminiManager
@@ -23,6 +24,7 @@ from overbrim.distributed.user_group import UserGroup
 from overbrim.engine.init.optimizer_swap import swap_optimizer
 from overbrim.engine.init.prepare import engine_of, prepare_with
 from overbrim.engine.optimizer import PreparedOptimizer
+from overbrim.engine.state_dict import read_master
 from overbrim.errors import InvalidInput
 from overbrim.platform.torch_private import internals
 
@@ -86,9 +88,8 @@ class ZeroDDP(ColoDDP):
         )
         if optimizer is None and any(param.requires_grad for param in params):
             optimizer = torch.optim.AdamW(params)
-        prepare_with(
-            self.module, optimizer, config, self.gemini_manager.planner(ranks, keep_gathered)
-        )
+        planner = self.gemini_manager.planner(ranks, keep_gathered)
+        prepare_with(self.module, optimizer, config, planner, cast=True)
         return optimizer
 
     def attach(self, optimizer: Optimizer) -> None:
@@ -142,18 +143,26 @@ class ZeroDDP(ColoDDP):
         only_rank_0: bool = True,
         dtype: torch.dtype | None = None,
     ) -> Any:
-        """Return the fp32 masters on the CPU; other ranks get nothing by default. Collective."""
+        """Return copies of the fp32 masters on the CPU; other ranks get nothing by default."""
         refuse_unless_neutral("state_dict", {"keep_vars": keep_vars}, {"keep_vars": False})
-        with self.as_grads.suspended():
-            state = self.module.state_dict(prefix=prefix)
-        if only_rank_0 and self.engine.rank != 0:
-            state = OrderedDict()
+        state: dict[str, Any] = OrderedDict()
+        if not only_rank_0 or self.engine.rank == 0:
+            with self.as_grads.suspended():
+                state = self.module.state_dict(prefix=prefix, keep_vars=True)
+                copies = {id(x): self._copy_of(x) for x in state.values() if isinstance(x, Tensor)}
+            state.update({key: copies.get(id(value), value) for key, value in state.items()})
         if dtype is not None:
             state.update(cast_floats(dict(state), dtype))
         if destination is None:
             return state
         destination.update(state)
         return destination
+
+    def _copy_of(self, tensor: Tensor) -> Tensor:
+        if (slot := self.engine.slot_of(tensor)) is not None:
+            return read_master(self.engine, slot, master_dtype(slot.dtype))
+        local = self.engine.locals.get(id(tensor))
+        return (tensor.detach() if local is None else local.master()).to("cpu", copy=True)
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         """Load whole weights, as torch does. Parameters then read as weights. Collective."""

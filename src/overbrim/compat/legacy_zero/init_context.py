@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from overbrim import lazy
-from overbrim.chunks.chunk import placeholder
 from overbrim.compat.built_modules import BuiltModules
 from overbrim.compat.devices import DeviceLike, get_current_device, means_device_tier, resolve
 from overbrim.compat.legacy_zero.strategies import BaseShardStrategy
-from overbrim.compat.legacy_zero.tensors import ShardedParamV2, ShardedTensor, data_of
+from overbrim.compat.legacy_zero.tensors import ShardedParamV2, ShardedTensor, data_of, placeholder
 from overbrim.platform.torch_private import internals
 
 

@@ -9,11 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from overbrim.chunks.chunk import placeholder
 from overbrim.compat.devices import DeviceLike, means_device_tier, resolve
 from overbrim.errors import InvalidInput
 
 live_params = weakref.WeakSet["ShardedParamV2"]()
+
+
+def placeholder(dtype: torch.dtype, where: torch.device) -> Tensor:
+    """One element that stands in for ``param.data`` while the payload holds the values."""
+    return torch.full((), float("nan") if dtype.is_floating_point else 0, dtype=dtype, device=where)
 
 
 class ShardedTensor:

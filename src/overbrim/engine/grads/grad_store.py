@@ -121,7 +121,7 @@ class GradStore:
         return self._entries[slot]
 
     def _new_sharded_grad(self, slot: Slot) -> ShardedGrad:
-        like = torch.empty(slot.shape, dtype=slot.chunk.dtype, device="meta")
+        like = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
         return ShardedGrad(GradSource(self, slot), like, self._device.where)
 
     # --- Catching up with the program ---
@@ -166,6 +166,14 @@ class GradStore:
                 self._return_to_shards(self._last_assigned)
             self._renew(slot, grad)
             self._last_assigned = slot
+
+    def retype(self, slot: Slot) -> None:
+        """The parameter has been cast, and its ``.grad`` follows."""
+        grad, entry = slot.param.grad, self._entries.get(slot)
+        if entry is not None and grad is entry.sharded_grad:
+            slot.param.grad = entry.sharded_grad = self._new_sharded_grad(slot)
+        elif grad is not None:
+            slot.param.grad = values_of(grad).to(slot.dtype)
 
     def _renew(self, slot: Slot, grad: Tensor) -> None:
         slot.param.grad, self.may_be_edited = grad, True
@@ -432,7 +440,8 @@ class GradStore:
             if slot not in shard.filled:
                 shard.fill_grad()
             whole = slot.assemble(arrays.read(shard.grad, slot.piece), self._device.where)
-            return self._true_values(slot, whole).to(slot.chunk.dtype)
+            whole = whole.to(torch.promote_types(whole.dtype, slot.dtype))
+            return self._true_values(slot, whole).to(slot.dtype)
 
     def write(self, slot: Slot, whole: Tensor) -> None:
         with internals.plain_torch(), self._barrier.enter(f"an edit of {slot.name}.grad"):
@@ -441,7 +450,8 @@ class GradStore:
                 self._mesh.world.broadcast(whole)  # Replicas must not drift apart.
                 shard = slot.chunk.shard
                 shard.complete_grad()
-                stored, piece = self._writable(slot), slot.cut(whole).to(slot.chunk.grad_dtype)
+                stored, piece = self._writable(slot), slot.cut(whole)
                 if slot not in shard.filled:
                     shard.fill_grad()
+                piece = piece.to(torch.promote_types(piece.dtype, slot.chunk.grad_dtype))
                 arrays.write(stored, slot.piece, piece * self.loss_scale)

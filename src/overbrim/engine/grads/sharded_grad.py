@@ -15,17 +15,17 @@ import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.params.fetch_on_use import SET_DATA, FetchOnUse, accessors
+from overbrim.engine.params.managed import SET_DATA, Managed, accessors
 from overbrim.errors import OverbrimError, Unsupported
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import absence, compiler, internals
 
 _NORMS = {torch.linalg.vector_norm, torch.norm, Tensor.norm}
 _NORM_ORDERS = (2, "fro", None)
-_PRODUCTS = accessors(["mul_", "__imul__"]) | {internals.foreach_mul_}
-_QUOTIENTS = accessors(["div_", "__itruediv__", "__idiv__"]) | {internals.foreach_div_}
-_COPIES = accessors(["tolist", "__repr__", "__reduce_ex__"])
-_EXPORTS = accessors(["numpy", "__array__", "__dlpack__"])
-_POINTERS = accessors(["data_ptr", "__cuda_array_interface__"])
+_PRODUCTS = accessors("mul_ __imul__") | {internals.foreach_mul_}
+_QUOTIENTS = accessors("div_ __itruediv__ __idiv__") | {internals.foreach_div_}
+_COPIES = accessors("tolist __repr__ __reduce_ex__")
+_EXPORTS = accessors("numpy __array__ __dlpack__ untyped_storage storage share_memory_")
+_POINTERS = accessors("data_ptr __cuda_array_interface__")
 
 
 class StoredGrads(Protocol):
@@ -64,13 +64,13 @@ class GradSource:
         return grad_store
 
 
-class ShardedGrad(Tensor):
+class ShardedGrad(absence.Shell):
     source: GradSource
     is_whole: bool  # False for a view of part of the gradient, or in another shape
 
     @staticmethod
     def __new__(cls, source: GradSource, like: Tensor, where: torch.device) -> ShardedGrad:
-        sharded_grad = internals.shell(cls, like, where)
+        sharded_grad = absence.shell(cls, like, where)
         sharded_grad.source = source
         source.tensors[id(sharded_grad)] = sharded_grad
         sharded_grad.is_whole = (
@@ -83,6 +83,8 @@ class ShardedGrad(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return compiler.call_eagerly(func, args, kwargs)
         if args and (result := _without_moving(func, args, kwargs)) is not NotImplemented:
             return result
         if func in _COPIES:
@@ -91,10 +93,12 @@ class ShardedGrad(Tensor):
             return func(outside_shards(args[0]), *args[1:], **kwargs)
         if func in _POINTERS:
             raise Unsupported("A sharded gradient has no address. Use p.grad.clone().")
+        if func is internals.may_share_memory:  # ``module.to`` asks, and then sets ``.data``.
+            return absence.usual_may_share(*args)
         if func == SET_DATA:
             return _set_data(*args)
-        if any(issubclass(kind, FetchOnUse) for kind in types):
-            return NotImplemented  # FetchOnUse calls again once its weights are present.
+        if any(issubclass(kind, Managed) for kind in types):
+            return NotImplemented  # That class calls again, once its values are present.
         with internals.no_subclasses():
             return func(*args, **kwargs)
 
@@ -150,7 +154,7 @@ def _is_number(value: Any) -> bool:
 def _view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A view is another ShardedGrad, so that an edit through it reaches the gradient."""
     base = args[0]
-    whole = torch.empty(base.source.slot.shape, dtype=base.source.slot.chunk.dtype, device="meta")
+    whole = torch.empty(base.source.slot.shape, dtype=base.dtype, device="meta")
     views = op(_viewed_as(whole, base), *args[1:], **kwargs)
     if any(
         v.dtype != base.dtype or v.is_conj() or v.is_neg() for v in internals.tree_leaves(views)

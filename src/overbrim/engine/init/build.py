@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,28 +11,33 @@ import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
-from overbrim.chunks.chunk import Chunk, Presence, Slot, placeholder
+from overbrim.chunks.chunk import Chunk, Presence, Slot
 from overbrim.chunks.shard import Shard
 from overbrim.distributed.group import CollectiveError, Group
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.init.initial_plan import InitialPlan
-from overbrim.engine.init.inspection import ParamInfo
+from overbrim.engine.init.inspection import ParamInfo, memory_of
 from overbrim.engine.init.quantizing import store_quantized
-from overbrim.engine.params import registry
-from overbrim.engine.params.fetch_on_use import enable_fetch_on_use
+from overbrim.engine.params import registry, working_weights
+from overbrim.engine.params.fetch_on_use import FetchOnUse
+from overbrim.engine.params.managed import Managed, set_class
+from overbrim.engine.params.overlap import storage_extent
 from overbrim.errors import OverbrimError
 from overbrim.memory.arrays import blocks, in_memory
 from overbrim.memory.tiers import Tiers
 from overbrim.optim.local_param import LocalParam
 from overbrim.placement import Tier, held_once
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import absence, internals
 
 
 def _replace(param: Tensor, data: Tensor) -> None:
     if lazy.is_lazy(param):
         lazy.become(param, data)
     else:
-        param.grad, param.data = None, data
+        if issubclass(type(param), Managed):  # It was made from another prepared model's weight.
+            param.become(nn.Parameter)  # type: ignore[attr-defined]
+        param.grad = None
+        absence.set_data(param, data)
 
 
 @contextmanager
@@ -55,7 +61,7 @@ def reporting_loss(infos: Sequence[ParamInfo]) -> Iterator[None]:
             raise
         for param in lost:
             registry.by_param.pop(id(param), None)
-            enable_fetch_on_use(param)  # With no engine behind it, any use raises.
+            set_class(param, FetchOnUse)  # With no engine behind it, any use raises.
         message = (
             f"prepare failed part of the way, and the values of {len(lost)} parameters are lost. "
             "Build or load the model again."
@@ -84,11 +90,16 @@ def build_chunks(initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> list[Chunk]:
             for m, offset in zip(infos, each.offsets, strict=True)
         ]
         chunk.shard = Shard(format, chunk.shard_numel, chunk.slots, tiers, placement)
-        absent = placeholder(dtype, tiers.device.where)
-        for slot in chunk.slots:
-            (store_quantized if chunk.quantized else _store)(slot, mesh, tiers.device.where)
-            _replace(slot.param, absent.expand(slot.shape))
+        spare_tier = Tier.DISK if initial.plan.frozen_remainders_on_disk else Tier.HOST
+        for info, slot in zip(infos, chunk.slots, strict=True):
+            if chunk.quantized:
+                store_quantized(slot, mesh, tiers.device.where)
+            else:
+                _store(slot, mesh, tiers.device.where, spare_tier if info.inexact else None)
+            _replace(slot.param, slot.placeholder(info.given_dtype))
             slot.param.requires_grad_(trainable)
+            if info.tied or info.given_dtype != dtype:
+                working_weights.split(slot)
         if chunk.resident:
             whole = in_memory(chunk.shard.weights) if once else tiers.borrow(chunk.numel, dtype)
             chunk.attach(whole)
@@ -99,25 +110,41 @@ def build_chunks(initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> list[Chunk]:
     return [chunks[index] for index in sorted(chunks)]
 
 
-def _store(slot: Slot, mesh: Mesh, where: torch.device) -> None:
+def _store(slot: Slot, mesh: Mesh, where: torch.device, spare_tier: Tier | None) -> None:
     """Keep this rank's piece of rank 0's values."""
     flat = lazy.compute(slot.param).reshape(-1) if mesh.rank == 0 else None
     for block in blocks(slice(0, slot.numel)):
         if flat is None:
-            values = torch.empty(block.stop - block.start, dtype=slot.original_dtype, device=where)
+            values = torch.empty(block.stop - block.start, dtype=slot.dtype, device=where)
         else:
             values = flat[block].to(where).contiguous()
         mesh.world.broadcast(values)
         start, stop = max(block.start, slot.span.start), min(block.stop, slot.span.stop)
         if start < stop:
             mine = values[start - block.start : stop - block.start]
-            slot.chunk.shard.write_master(slot.in_shard(slice(start, stop)), mine)
+            slot.chunk.shard.write_master(slot.in_shard(slice(start, stop)), mine, spare_tier)
+
+
+def shared_memory(infos: Sequence[ParamInfo], where: torch.device) -> dict[int, Tensor]:
+    """For the id of each tied parameter, return new memory that overlaps as the parameters do."""
+    by_storage = defaultdict[object, list[Tensor]](list)
+    for info in (info for info in infos if info.tied):
+        by_storage[memory_of(info.param)].append(info.param)
+    views = {}
+    for params in by_storage.values():
+        first = min(int(param.storage_offset()) for param in params)
+        numel = max(map(storage_extent, params)) - first
+        flat = torch.zeros(numel, dtype=params[0].dtype, device=where)
+        for param in params:
+            offset = param.storage_offset() - first
+            views[id(param)] = flat.as_strided(param.shape, param.stride(), offset).data
+    return views
 
 
 def build_locals(infos: Sequence[ParamInfo], where: torch.device) -> list[LocalParam]:
     locals_ = []
     for info in (info for info in infos if info.local):
-        local = LocalParam(info.name, info.param, info.param.dtype)
+        local = LocalParam(info.name, info.param)
         value = lazy.compute(info.param)
         _replace(info.param, value.to(where, info.dtype))
         local.write_master(value)

@@ -92,6 +92,7 @@ def _holding(
     with ExitStack() as held:
         with signals.deferred, internals.no_subclasses():
             fetcher.forget_pointers()
+            held.enter_context(fetcher.call_stack.during())
             for chunk in dict.fromkeys(slot.chunk for slot in slots):
                 fetcher.pin(chunk, plain=True, may_edit_unseen=False)
                 held.callback(fetcher.unpin, chunk, plain=True)

@@ -312,6 +312,7 @@ def _costs(
         format, scale_bytes = first.format, 0
         state_bytes = format.grad_bytes(numel) + format.remainder_bytes(numel)
         arrays, update_bytes = format.array_count, 0
+        inexact = any(infos[i].inexact for i in each.items)
         if first.optimizer is not None:
             size = size_of(first.optimizer, format)
             state_bytes += numel * size.itemsize
@@ -328,6 +329,7 @@ def _costs(
                 update_bytes=update_bytes,
                 arrays=arrays,
                 carry_bytes=format.carry_bytes(numel),
+                frozen_remainder_bytes=format.with_remainder().remainder_bytes(numel) * inexact,
                 dequantized_bytes=format.buffer_bytes(numel) if format.codec else 0,
             )
         )

@@ -8,45 +8,28 @@ operation that refuses the mixture is run again on cast operands.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from overbrim.engine.init.inspection import ParamInfo
+from overbrim.engine.init.precision import (
+    LIBRARIES,
+    STOCK,
+    direct_parameters,
+    home_of,
+    is_matmul_layer,
+)
 from overbrim.engine.params.call_stack import CallStack
-from overbrim.platform.torch_private import internals
+from overbrim.engine.params.mixed_dtypes import cast_on_refusal, map_floats
+from overbrim.platform.torch_private import compiler, internals
 
-# Their models are written to run in half precision.
-_LIBRARIES = ("transformers.", "diffusers.", "peft.")
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-
-
-def _direct_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """Return a module's own parameters, with those in holders that have no forward."""
-    found = list(module.parameters(recurse=False))
-    for name, child in module.named_children():
-        if isinstance(child, nn.ParameterList | nn.ParameterDict) or name == "parametrizations":
-            found += child.parameters()
-    return found
-
-
-def _mapped(value: Any, cast: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return cast(value) if value.is_floating_point() else value
-    if isinstance(value, list | tuple) or type(value) is dict:
-        items = list(value.values() if isinstance(value, dict) else value)
-        mapped = [_mapped(item, cast) for item in items]
-        # An untouched container stays the same object: the module may append to it.
-        if all(new is old for new, old in zip(mapped, items, strict=True)):
-            return value
-        if isinstance(value, dict):
-            return dict(zip(value, mapped, strict=True))
-        return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
-    return value
 
 
 @dataclass(frozen=True)
@@ -57,7 +40,7 @@ class CastInputs:
     only_without_autocast: bool = False
 
     def __call__(self, module: nn.Module | None, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return _mapped(args, self._cast), _mapped(kwargs, self._cast)
+        return map_floats(args, self._cast), map_floats(kwargs, self._cast)
 
     def _cast(self, tensor: Tensor) -> Tensor:
         if tensor.dtype == self.dtype:
@@ -68,6 +51,17 @@ class CastInputs:
         return tensor.to(self.dtype)
 
 
+@dataclass(frozen=True)
+class _CastEmbeddings:
+    """Transformers' models compute in the dtype of ``inputs_embeds``, which may be a master's."""
+
+    dtype: torch.dtype
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        given = {key: x for key, x in kwargs.items() if key.endswith("inputs_embeds")}
+        return args, kwargs | map_floats(given, lambda tensor: tensor.to(self.dtype))
+
+
 class _CastOnRefusal(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -76,17 +70,7 @@ class _CastOnRefusal(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        try:
-            return func(*args, **kwargs)
-        except RuntimeError as error:
-            name, leaves = getattr(func, "__name__", ""), internals.tree_leaves((args, kwargs))
-            dtypes = {x.dtype for x in leaves if isinstance(x, Tensor) and x.is_floating_point()}
-            if len(dtypes) < 2 or "out" in kwargs or isinstance(error, torch.OutOfMemoryError):
-                raise
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        args, kwargs = CastInputs(args[0].dtype if in_place else self._dtype)(None, args, kwargs)
-        return func(*args, **kwargs)
+        return cast_on_refusal(func, args, kwargs or {}, self._dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,11 +80,15 @@ class _MixedInputs:
     call_stack: CallStack
     dtype: torch.dtype
     # The sides of the matrices that ``prepare`` rounded. Their code has only ever met one dtype.
-    widths: frozenset[int]
+    widths: frozenset[int] = frozenset()
+    # Some weights in or below it stay in fp32, so any of its operations may meet both dtypes.
+    has_wide_weights: bool = False
+    autocast_on: str | None = None  # the kind of device, to run under autocast too
+    has_own_weights: bool = True
 
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # A graph cannot try an operation out.
-            return CastInputs(self.dtype)(module, args, kwargs)
+            return CastInputs(self.dtype)(module, args, kwargs) if self.has_own_weights else None
         others = []
 
         def cast(tensor: Tensor) -> Tensor:
@@ -109,10 +97,17 @@ class _MixedInputs:
             others.append(tensor.dtype)
             return tensor
 
-        args, kwargs = _mapped(args, cast), _mapped(kwargs, cast)
-        if any(dtype != self.dtype for dtype in others):
+        args, kwargs = map_floats(args, cast), map_floats(kwargs, cast)
+        mixes = self.has_own_weights and any(dtype != self.dtype for dtype in others)
+        states: list[Any] = []
+        if self.autocast_on is not None and not torch.is_autocast_enabled(self.autocast_on):
+            states.append(torch.autocast(self.autocast_on, self.dtype))
+        if mixes or (self.has_wide_weights and not compiler.engine_modes()):
+            states.append(_CastOnRefusal(self.dtype))
+        if states:
             opened = self.call_stack.open(module, sys._getframe(1))
-            opened.thread_state.enter_context(_CastOnRefusal(self.dtype))
+            for state in states:
+                opened.thread_state.enter_context(state)
         return args, kwargs
 
     def leave(self, module: nn.Module, *_: Any) -> None:
@@ -121,23 +116,63 @@ class _MixedInputs:
 
 
 def install_input_casts(
-    model: nn.Module, originals: dict[int, torch.dtype], call_stack: CallStack
+    model: nn.Module,
+    infos: Mapping[int, ParamInfo],
+    precision: torch.dtype,
+    call_stack: CallStack,
+    device_type: str | None,
 ) -> None:
-    """The parameters have their working dtypes, and ``originals`` holds the earlier ones by id."""
-    any_half = any(param.dtype.itemsize == 2 for param in model.parameters())
+    """``infos`` describes each parameter, by its id. ``device_type`` is None on the meta device."""
+    any_half = any(info.dtype.itemsize == 2 for info in infos.values())
+    is_rounded = any(info.dtype != info.given_dtype for info in infos.values())
     for module in model.modules():
-        params = [p for p in _direct_parameters(module) if p.is_floating_point()]
-        if not params or isinstance(module, internals.RunningNorm):
+        if isinstance(module, internals.RunningNorm):
             continue
-        changed = [p for p in params if p.dtype != originals[id(p)] or p.dtype.itemsize == 2]
-        dtype, home = (changed or params)[0].dtype, type(module).forward.__module__ or ""
-        stock = home.startswith("torch.nn.") or type(module).__name__ == "Conv1D"
-        # An fp32 norm may take a half-precision input, and then gives one back.
-        wide_norm = any_half and dtype == torch.float32 and isinstance(module, _NORMS)
-        if (stock and not wide_norm) or (isinstance(module, _PRODUCTS) and dtype.itemsize == 2):
-            internals.add_shared_pre_hook(module, CastInputs(dtype, not changed))
-        elif stock or (changed and not home.startswith(_LIBRARIES)):
-            matrices = (p for p in params if p.dim() > 1 and p.dtype != originals[id(p)])
-            hooks = _MixedInputs(call_stack, dtype, frozenset(n for p in matrices for n in p.shape))
+        own = [infos[id(p)] for p in direct_parameters(module) if p.is_floating_point()]
+        wide = any_half and any(infos[id(p)].stays_wide for p in module.parameters())
+        hooks = _hooks_for(module, own, any_half, call_stack) if own else None
+        if wide and _is_written_for_autocast(module):
+            hooks = _MixedInputs(
+                call_stack,
+                precision,
+                has_own_weights=False,
+                has_wide_weights=True,
+                autocast_on=device_type,
+            )
+        elif wide and not isinstance(hooks, CastInputs):
+            hooks = hooks or _MixedInputs(call_stack, precision, has_own_weights=False)
+            hooks = replace(hooks, has_wide_weights=True)
+        if hooks is None and is_rounded and hasattr(module, "get_input_embeddings"):
+            internals.add_shared_pre_hook(module, _CastEmbeddings(precision))
+        elif isinstance(hooks, CastInputs):
+            internals.add_shared_pre_hook(module, hooks)
+        elif hooks is not None:
             internals.add_shared_pre_hook(module, hooks.enter)
             internals.add_shared_last_hook(module, hooks.leave)
+
+
+def _is_written_for_autocast(module: nn.Module) -> bool:
+    """The program's own code may not be: autocast would round the fp32 matmuls that it has."""
+    if home_of(module).startswith(LIBRARIES):
+        return hasattr(module, "save_pretrained")  # A whole model, and not one of its parts.
+    return home_of(module).startswith(STOCK) and is_matmul_layer(module)
+
+
+def _hooks_for(
+    module: nn.Module, own: list[ParamInfo], any_half: bool, call_stack: CallStack
+) -> CastInputs | _MixedInputs | None:
+    rounded = [info for info in own if info.dtype != info.given_dtype]
+    changed = [info for info in own if info in rounded or info.dtype.itemsize == 2]
+    dtype, home = (changed or own)[0].dtype, home_of(module)
+    stock = home.startswith(STOCK) or type(module).__name__ == "Conv1D"
+    # An fp32 norm may take a half-precision input, and then gives one back.
+    wide_norm = any_half and dtype == torch.float32 and isinstance(module, _NORMS)
+    uniform = all(info.dtype == dtype or not info.stays_wide for info in own)
+    if uniform and (
+        (stock and not wide_norm) or (isinstance(module, _PRODUCTS) and dtype.itemsize == 2)
+    ):
+        return CastInputs(dtype, not changed)
+    if stock or (changed and not home.startswith(LIBRARIES)):
+        shapes = (info.param.shape for info in rounded if info.param.dim() > 1)
+        return _MixedInputs(call_stack, dtype, frozenset(n for shape in shapes for n in shape))
+    return None

@@ -14,12 +14,12 @@ from overbrim import lazy
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
 from overbrim.distributed.launch import count_ranks
-from overbrim.engine.init.precision import working_dtypes
+from overbrim.engine.init.precision import frozen_in_fp32, spectrally_normed, working_dtypes
 from overbrim.engine.init.prequantized import find_records
-from overbrim.engine.init.quantizing import choose_codecs, refuse_quantized_modules
+from overbrim.engine.init.quantizing import choose_codecs, quantizable_ids, refuse_quantized_modules
 from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.engine.params import registry
-from overbrim.engine.params.fetch_on_use import FetchOnUse
+from overbrim.engine.params.managed import ManagedParam
 from overbrim.engine.params.overlap import describe_overlap, overlapping_pairs
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.lazy.storage import lazy_storage_of
@@ -43,6 +43,10 @@ class ParamInfo:
     format: StorageFormat
     optimizer: int | None  # its position in the list
     local: bool  # it stays outside the chunks
+    given_dtype: torch.dtype  # which the program goes on seeing
+    inexact: bool = False  # it is frozen, and the working dtype of most would round it
+    stays_wide: bool = False  # it works in fp32, though it would not if it were trained in a chunk
+    tied: bool = False  # another parameter is on some of its memory
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,6 +55,13 @@ class ParamInfo:
     @property
     def trainable(self) -> bool:
         return self.format.trainable
+
+    def in_working_dtype(self, precision: torch.dtype) -> ParamInfo:
+        """Return it as it would be if the program had cast the model, but with its exact master."""
+        if not (self.local and self.stays_wide):
+            return replace(self, given_dtype=self.dtype)
+        format = StorageFormat.dense(precision, trainable=self.trainable)
+        return replace(self, format=format, given_dtype=precision, stays_wide=False)
 
 
 def check_config(config: object) -> None:
@@ -62,8 +73,13 @@ def check_config(config: object) -> None:
 
 
 def inspect_model(
-    model: nn.Module, optimizers: Sequence[Optimizer], config: Config, precision: torch.dtype
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    config: Config,
+    precision: torch.dtype,
+    inexact: Container[str],
 ) -> list[ParamInfo]:
+    """``inexact`` is what ``find_inexact`` gave on rank 0, whose weights all ranks take."""
     refuse_quantized_modules(model)
     named = dict(model.named_parameters())
     for name, param in named.items():
@@ -78,7 +94,14 @@ def inspect_model(
     owners = _owners(optimizers, {id(p): name for name, p in named.items()}, ignored)
     for optimizer in (each for each in optimizers if update_path(each) is UpdatePath.GENERIC):
         _check_generic(optimizer, named, ignored, config)
-    dtypes = working_dtypes(model, precision)
+    usual = working_dtypes(model, precision)
+    rounded = quantizable_ids(model) if config.quantize else set()
+    rounded |= {id(param) for param in named.values() if find_records(param) is not None}
+    dtypes = usual | {
+        id(p): p.dtype for p in frozen_in_fp32(model, inexact) if id(p) not in rounded
+    }
+    empty = (param for param in named.values() if not param.numel())
+    dtypes |= {id(p): p.dtype for p in (*ignored.values(), *empty, *spectrally_normed(model))}
     inside = {id(param) for param in named.values()}
     outside = [param for key, param in ignored.items() if key not in inside]
     named |= {f"Config.ignore[{number}]": param for number, param in enumerate(outside)}
@@ -87,12 +110,15 @@ def inspect_model(
             name,
             param,
             StorageFormat.dense(
-                dtypes.get(id(param), param.dtype),
+                dtypes[id(param)],
                 trainable=param.requires_grad and bool(optimizers),
                 gradients=config.gradients,
             ),
             optimizer=owners.get(id(param)) if param.requires_grad else None,
             local=id(param) in ignored or param.numel() == 0,
+            given_dtype=param.dtype,
+            inexact=name in inexact,
+            stays_wide=dtypes[id(param)].itemsize > usual.get(id(param), param.dtype).itemsize,
         )
         for name, param in named.items()
     ]
@@ -101,7 +127,6 @@ def inspect_model(
             "Every parameter in the optimizer is frozen, so nothing would train. Unfreeze some, "
             "or call prepare(model) without an optimizer."
         )
-    _check_no_overlap(infos)
     if config.moments == "int8" and optimizers:
         _check_int8(infos, optimizers, precision)
     for info in infos:
@@ -117,7 +142,7 @@ def inspect_model(
             "blocks, and this one has none. Freeze them and train adapters (--lora), or leave "
             "quantize unset."
         )
-    return infos
+    return _with_ties(infos, optimizers)
 
 
 def with_codecs(model: nn.Module, infos: Sequence[ParamInfo], kind: str | None) -> list[ParamInfo]:
@@ -141,9 +166,9 @@ def _check_generic(
 ) -> None:
     if (count_ranks() if config.mesh is None else config.mesh.size()) > 1:
         check_one_kind(optimizer, ignored, local=None)
-    names = {_memory_of(param): name for name, param in named.items() if param.numel()}
+    names = {memory_of(param): name for name, param in named.items() if param.numel()}
     for tensor, _ in Snapshot(optimizer, {id(p): name for name, p in named.items()}).tensors:
-        if (memory := _memory_of(tensor)) is not None and memory in names:
+        if (memory := memory_of(tensor)) is not None and memory in names:
             raise Unsupported(
                 f"{type(optimizer).__name__} keeps a view of {names[memory]}, such as its .data, "
                 "which would not follow the parameter into its chunk. Keep the parameter itself, "
@@ -151,7 +176,7 @@ def _check_generic(
             )
 
 
-def _memory_of(tensor: Tensor) -> int | None:
+def memory_of(tensor: Tensor) -> int | None:
     return id(lazy_storage_of(tensor)) if lazy.is_lazy(tensor) else internals.storage_id_of(tensor)
 
 
@@ -177,7 +202,7 @@ def _check_int8(
 
 
 def _check_parameter(name: str, param: nn.Parameter) -> None:
-    if id(param) not in registry.by_param and isinstance(param, FetchOnUse):
+    if id(param) not in registry.by_param and isinstance(param, ManagedParam):
         raise InvalidInput(
             f"The values of {name} were lost in an earlier prepare that failed, or whose model "
             "was dropped. Build or load the model again."
@@ -242,7 +267,20 @@ def _owners(
     return owners
 
 
-def _check_no_overlap(infos: Sequence[ParamInfo]) -> None:
-    """Two parameters on the same memory would silently come apart."""
-    for pair in overlapping_pairs({info.name: info.param for info in infos}, _memory_of):
-        raise Unsupported(describe_overlap(*pair))
+def _with_ties(infos: Sequence[ParamInfo], optimizers: Sequence[Optimizer]) -> list[ParamInfo]:
+    """Mark the parameters that are views of one another. Refuse those that would come apart."""
+    tied = set[ParamInfo]()
+    for pair in overlapping_pairs({info: info.param for info in infos}, memory_of):
+        first, second = pair
+        owner = first.optimizer if first.optimizer == second.optimizer else None
+        if (
+            first.given_dtype != second.given_dtype
+            or any(info.local or info.format.codec for info in pair)
+            or (owner is not None and update_path(optimizers[owner]) is UpdatePath.GENERIC)
+        ):
+            raise Unsupported(
+                f"{describe_overlap(first.name, second.name)} Views of one another train only in "
+                "one dtype, neither ignored nor quantized, with an optimizer from torch.optim."
+            )
+        tied.update(pair)
+    return [replace(info, tied=info in tied) for info in infos]

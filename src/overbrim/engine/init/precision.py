@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from inspect import getattr_static
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from overbrim.activations.widths import adapter_modules
+from overbrim.engine.init.exactness import SMALL_NUMEL
 from overbrim.errors import Unsupported
 from overbrim.platform.torch_private import internals
 
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+STOCK = "torch.nn."
+# Their models are written to run in half precision, and under autocast.
+LIBRARIES = ("transformers.", "diffusers.", "peft.")
+_MATMUL_LAYERS = (nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+_MATMUL_LAYERS += (internals.Convolution,)  # type: ignore[assignment]
+_MATMUL_NAMES = re.compile("^Conv1D$|Experts$")
 
 
 def choose_precision(name: str, where: torch.device) -> torch.dtype:
@@ -24,7 +32,7 @@ def choose_precision(name: str, where: torch.device) -> torch.dtype:
 
 
 def working_dtypes(model: nn.Module, precision: torch.dtype) -> dict[int, torch.dtype]:
-    """Return a dtype for the id of each parameter."""
+    """Return a dtype for the id of each parameter, if it is trained."""
     dtypes = {
         id(param): precision if param.dtype in _PRECISIONS.values() else param.dtype
         for param in model.parameters()
@@ -52,6 +60,58 @@ def declared_fp32(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Param
             for name, param in module.named_parameters():
                 if declared.search(name.replace(".base_layer", "")) and id(param) not in adapters:
                     yield param
+
+
+def frozen_in_fp32(model: nn.Module, inexact: Container[str]) -> Iterator[nn.Parameter]:
+    """Yield the frozen fp32 parameters that no matmul rounds under autocast, such as frequencies.
+
+    Those whose values survive rounding, and so are not named in ``inexact``, are left out if they
+    are large or their module's code is known to work in half precision.
+    """
+    rounded, known = adapter_ids(model), set[int]()
+    for module in model.modules():
+        own = set(map(id, direct_parameters(module)))
+        if is_matmul_layer(module):
+            rounded |= own
+        elif home_of(module).startswith((STOCK, *LIBRARIES)) and not _is_holder(module):
+            known |= own
+    for name, param in model.named_parameters():
+        if param.dtype != torch.float32 or param.requires_grad or id(param) in rounded:
+            continue
+        if name in inexact or not (id(param) in known or param.numel() > SMALL_NUMEL):
+            yield param
+
+
+def spectrally_normed(model: nn.Module) -> Iterator[nn.Parameter]:
+    """Yield the weights whose power iteration needs them in the dtype of its buffers."""
+    for module in model.modules():
+        if isinstance(module, ParametrizationList) and hasattr(module[0], "n_power_iterations"):
+            yield from module.parameters(recurse=False)
+        elif "weight_u" in dict(module.named_buffers(recurse=False)):
+            yield from (p for n, p in module.named_parameters(recurse=False) if n == "weight_orig")
+
+
+def is_matmul_layer(module: nn.Module) -> bool:
+    """Would autocast round all of this module's own parameters?"""
+    return isinstance(module, _MATMUL_LAYERS) or bool(_MATMUL_NAMES.search(type(module).__name__))
+
+
+def home_of(module: nn.Module) -> str:
+    """Return the name of the Python module that defines this module's ``forward``."""
+    return type(module).forward.__module__ or ""
+
+
+def _is_holder(module: nn.Module) -> bool:
+    return isinstance(module, nn.ParameterList | nn.ParameterDict | ParametrizationList)
+
+
+def direct_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """Return a module's own parameters, with those in holders that have no forward."""
+    found = list(module.parameters(recurse=False))
+    for name, child in module.named_children():
+        if isinstance(child, nn.ParameterList | nn.ParameterDict) or name == "parametrizations":
+            found += child.parameters()
+    return found
 
 
 def _left_in_fp32(model: nn.Module) -> list[nn.Parameter]:

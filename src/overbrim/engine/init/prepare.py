@@ -18,20 +18,29 @@ from overbrim.distributed.failure_messages import describe_break
 from overbrim.distributed.group import CollectiveError
 from overbrim.distributed.launch import choose_device, join_launched_ranks
 from overbrim.distributed.mesh import Mesh
+from overbrim.engine.casting import Casts
 from overbrim.engine.engine import Engine, Stats
 from overbrim.engine.init.accelerate_guard import refuse_saving_without
-from overbrim.engine.init.averaging import serve_averaged_models
-from overbrim.engine.init.build import build_chunks, build_locals, place_buffers, reporting_loss
+from overbrim.engine.init.build import (
+    build_chunks,
+    build_locals,
+    place_buffers,
+    reporting_loss,
+    shared_memory,
+)
+from overbrim.engine.init.exactness import find_inexact
 from overbrim.engine.init.fusing import check_fusion, fuse_blocks, fuse_losses, may_tile
 from overbrim.engine.init.initial_plan import InitialPlan, make_initial_plan
 from overbrim.engine.init.input_casts import install_input_casts
 from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.init.precision import choose_precision
-from overbrim.engine.init.shared_budget import EarlierModels, engines
+from overbrim.engine.init.shared_budget import EarlierModels
 from overbrim.engine.module_hooks import ModuleHooks
+from overbrim.engine.module_methods import make_copies_plain
 from overbrim.engine.optimizer import convert, refuse_unprepared_optimizers
 from overbrim.engine.optimizer_step import OptimizerStep
 from overbrim.engine.params import registry
+from overbrim.engine.prepared_models import engines
 from overbrim.engine.replanner import Replanner
 from overbrim.engine.state_dict import StateDictHooks
 from overbrim.errors import InvalidInput, OverbrimError, RankFailure
@@ -43,6 +52,7 @@ from overbrim.placement import Plan, Tier
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.platform.heap import trim_heap
+from overbrim.platform.torch_private import internals
 from overbrim.profiling.estimate import ActivationEstimator
 
 _THREADS_TO_FILL_MEMORY = 12
@@ -63,9 +73,9 @@ def prepare(
 ) -> tuple[_Model, Any]:
     """Spread a model and its optimizers over the device, the host and the ranks, in place.
 
-    The model keeps its class, parameter objects, names and shapes, and the training loop stays as
-    it is. Models that are prepared with the same ``device_memory`` or ``host_memory`` share it.
-    Under a launcher, every rank calls this, and all start from rank 0's weights.
+    The model keeps its class, parameter objects, names, shapes and dtypes, and the training loop
+    stays as it is. Models that are prepared with the same ``device_memory`` or ``host_memory``
+    share it. Under a launcher, every rank calls this, and all start from rank 0's weights.
 
     Args:
         model: Any module, built as usual, under ``lazy_init()`` or by ``from_pretrained``.
@@ -98,8 +108,13 @@ def prepare_with(
     optimizer: Optimizer | Sequence[Optimizer] | None,
     config: Config | None,
     planner: Callable[[Request], Plan] | None,
+    *,
+    cast: bool = False,
 ) -> None:
-    """``prepare``. A ``planner`` dictates the plan, which is then never changed."""
+    """``prepare``. A ``planner`` dictates the plan, which is then never changed.
+
+    With ``cast``, the program sees the parameters in the working dtype, as under Gemini.
+    """
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"prepare takes a torch.nn.Module, not a {type(model).__name__}.")
     config = Config() if config is None else config
@@ -116,7 +131,11 @@ def prepare_with(
     mesh = Mesh(config.mesh, where, config._timeout_seconds())
     tiers = None
     try:
-        infos, file = _together(mesh, lambda: _inspect(model, optimizers, config, precision))
+        inexact = _inexact_on_first_rank(mesh, model, precision, trains=bool(optimizers))
+        infos, file = _together(
+            mesh, lambda: _inspect(model, optimizers, config, precision, inexact)
+        )
+        infos = [info.in_working_dtype(precision) for info in infos] if cast else infos
         runtime = runtime_for(where)
         initial = make_initial_plan(model, infos, optimizers, config, runtime, mesh)
         if planner is not None:
@@ -157,12 +176,26 @@ def _together(mesh: Mesh, attempt: Callable[[], _Result]) -> _Result:
     return results[0]
 
 
+def _inexact_on_first_rank(
+    mesh: Mesh, model: nn.Module, precision: torch.dtype, *, trains: bool
+) -> set[str]:
+    def find() -> set[str]:
+        return find_inexact(model, precision, trains=trains) if mesh.rank == 0 else set()
+
+    return mesh.world.exchange_objects(_together(mesh, find))[0]
+
+
 def _inspect(
-    model: nn.Module, optimizers: list[Optimizer], config: Config, precision: torch.dtype
+    model: nn.Module,
+    optimizers: list[Optimizer],
+    config: Config,
+    precision: torch.dtype,
+    inexact: set[str],
 ) -> tuple[list[ParamInfo], DiskFile | None]:
     if model in engines:
         raise InvalidInput("This model is already prepared. Call prepare once for a model.")
-    infos, folder = inspect_model(model, optimizers, config, precision), config._disk_folder()
+    infos = inspect_model(model, optimizers, config, precision, inexact)
+    folder = config._disk_folder()
     return infos, None if folder is None else DiskFile(folder, config._bytes("disk_space"))
 
 
@@ -177,7 +210,6 @@ def _install(
     config: Config,
 ) -> None:
     device, where, activations = tiers.device, tiers.device.where, config.activations
-    originals = {id(info.param): info.param.dtype for info in infos}
     replanner = None
     if device.meter is not None:
         device.meter.avoid_fragmentation()
@@ -187,12 +219,16 @@ def _install(
     with torch.inference_mode(False), torch.no_grad():
         place_buffers(model, mesh, where)
         locals_ = build_locals(infos, where)
+        tied = shared_memory(infos, where)
         chunks = build_chunks(initial, tiers, mesh)
         scale = LossScale() if precision == torch.float16 else None
         engine = Engine(
             chunks, locals_, initial.request, initial.plan, tiers, mesh, scale, replanner
         )
         engine.may_replan = not initial.dictated
+        with internals.plain_torch():
+            for key, memory in tied.items():
+                engine.loans.lend(engine.slots[key], memory)
 
         owners = [initial.infos[each.items[0]].optimizer for each in initial.packs]
         for position, optimizer in enumerate(optimizers):
@@ -204,12 +240,13 @@ def _install(
     if device.meter is not None:
         device.meter.release_cache()
 
-    state_hooks = StateDictHooks(engine)
+    state_hooks, casts = StateDictHooks(engine), Casts(engine)
     for module in model.modules():
         state_hooks.install(module)
-    install_input_casts(model, originals, engine.param_fetcher.call_stack)
-    if any(info.dtype != originals[id(info.param)] for info in infos):
-        serve_averaged_models(model)
+        casts.install(module)
+        make_copies_plain(module)
+    by_id = {id(info.param): info for info in infos}
+    install_input_casts(model, by_id, precision, engine.param_fetcher.call_stack, where.type)
     ModuleHooks(engine, model)
     overflows = any(not p.resident or p.tier is not Tier.DEVICE for p in initial.plan.placements)
     fuse_blocks(model, engine, config, overflows=overflows)

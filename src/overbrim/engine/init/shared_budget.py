@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch import nn
-
 from overbrim.engine.engine import Engine
-from overbrim.engine.module_hooks import module_hooks_of
+from overbrim.engine.module_hooks import hook_again
+from overbrim.engine.prepared_models import engines
 from overbrim.memory.runtime import Runtime
 from overbrim.placement import Plan, Tier
 from overbrim.planner.search import find_plan
 
 # The shares of their device memory that earlier models may be asked to keep, in the order tried.
 KEPT_SHARES = (1.0, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01)
-
-engines = weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]]()
 
 
 class Sizes(NamedTuple):
@@ -55,11 +51,10 @@ class EarlierModels:
 
     def shrink(self, kept_share: float) -> None:
         """Offload their state. One that is in the middle of a graph stays as it is."""
-        for model, engine in self._engines.items():
+        for engine in self._engines.values():
             if (plan := self._plan(engine, kept_share)) is not None:
-                engine.barrier.communicator.needed_later = True
                 engine.migrator.adopt(plan)
-                module_hooks_of(model).hook_modules(model)
+                hook_again(engine)
 
     def _plan(self, engine: Engine, kept_share: float) -> Plan | None:
         """Return a plan within that share, or else the nearest; None to keep the present one."""

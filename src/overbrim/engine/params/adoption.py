@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.engine.params.overlap import describe_overlap, overlapping_pairs
@@ -19,11 +19,11 @@ def adopt(chunk: Chunk, slots: Sequence[Slot]) -> None:
     """These parameters point at other memory than they were bound to."""
     for slot in slots:
         chunk.adopted.pop(slot, None)
-        values = slot.param.data
+        values = slot.working.data
         # An expanded tensor cannot be written to, and plain PyTorch could not step it either.
         if 0 in values.stride():
             values = values.clone()
-            slot.param.data = values
+            slot.working.data = values
         chunk.adopted[slot] = values
     _adopting.add(chunk)
 
@@ -40,7 +40,7 @@ def store(chunk: Chunk) -> None:
     ours, adopted = Counter[int | None](), {}
     for each in _adopting:
         for slot, values in each.adopted.items():
-            ours.update(map(internals.storage_id_of, (values, slot.param)))
+            ours.update(map(internals.storage_id_of, (values, slot.working)))
             adopted[slot] = values
     shared = {
         slot: internals.storage_users(values.untyped_storage())
@@ -57,9 +57,11 @@ def store(chunk: Chunk) -> None:
         chunk.bind()
 
 
-def refuse_overlap(chunks: Collection[Chunk]) -> None:
+def refuse_overlap(chunks: Collection[Chunk], lent: Iterable[Slot]) -> None:
     """Before these are updated. Plain PyTorch would make both updates, and here one would win."""
-    if not (adopted := {slot: x for chunk in chunks for slot, x in chunk.adopted.items()}):
+    adopted = {slot: x for chunk in chunks for slot, x in chunk.adopted.items()}
+    adopted |= {slot: slot.param for slot in lent if slot.chunk in chunks}
+    if not adopted:
         return
     bound = {
         internals.storage_id(storage): slot
@@ -71,4 +73,5 @@ def refuse_overlap(chunks: Collection[Chunk]) -> None:
         if values.numel() and (key := internals.storage_id_of(values)) in bound:
             pairs.append((bound[key], slot))
     for first, second in pairs:
-        raise Unsupported(describe_overlap(first.name, second.name))
+        if not (first.is_split and second.is_split):  # Those take turns.
+            raise Unsupported(describe_overlap(first.name, second.name))

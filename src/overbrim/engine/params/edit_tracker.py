@@ -6,7 +6,6 @@ fingerprinted too.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NoReturn
@@ -16,10 +15,11 @@ from torch import Tensor
 
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.quantized import edit_refused
+from overbrim.chunks.shard import differing
+from overbrim.distributed.group import Group
 from overbrim.distributed.mesh import Mesh
-from overbrim.errors import DoesNotFit
 from overbrim.kernels import kernels_for
-from overbrim.memory.arrays import copy, read
+from overbrim.memory.arrays import Array, copy, dense, read
 from overbrim.memory.tiers import Tiers
 from overbrim.placement import Tier
 from overbrim.platform.torch_private import internals
@@ -30,14 +30,50 @@ def _fingerprint(buffer: Tensor | None) -> Tensor:
     return kernels_for(buffer).fingerprint(buffer)
 
 
+def fingerprint(tensor: Tensor) -> int:
+    """Hash the bits of any dense tensor. It waits for the device."""
+    raw = dense(tensor.detach().reshape(-1)).view(torch.uint8)
+    if len(raw) % 4 or raw.data_ptr() % 4 or raw.storage_offset() % 4:
+        raw = torch.cat([raw, raw.new_zeros(-len(raw) % 4)])
+    return int(_fingerprint(raw)) if len(raw) else 0
+
+
+def agreed_edit(
+    world: Group,
+    marks: Sequence[tuple[int, torch.dtype] | None],
+    mine: Array | None,
+    numel: int,
+    span: slice,
+    stored: Tensor,
+) -> Tensor:
+    """Return ``stored`` with each element as the lowest rank that changed it has it. Collective.
+
+    Each rank that edited has a whole copy of ``numel`` elements, and ``stored`` is this rank's
+    ``span`` of them. ``marks`` gives each rank's fingerprint and dtype, or None.
+    """
+    editors = {marks.index(mark): mark for mark in marks if mark is not None}
+    dtypes = {dtype for _, dtype in editors.values()}
+    result = stored.to(dtypes.pop() if len(dtypes) == 1 else stored.dtype)
+    for rank, mark in sorted(editors.items(), reverse=True):
+        if mine is not None and mark == marks[world.rank]:
+            theirs = read(mine)
+        else:
+            theirs = torch.empty(numel, dtype=mark[1], device="cpu")
+        if len(set(marks)) > 1:
+            world.broadcast(theirs, rank)
+        part = theirs[span].to(result.device)
+        result = torch.where(differing(part, stored.to(part.dtype)), part, result)
+    return result
+
+
 def _versions(chunk: Chunk) -> list[int]:
-    return [internals.version(slot.param) for slot in chunk.slots]
+    return [internals.version(slot.working) for slot in chunk.slots]
 
 
 def _slot_mark(slot: Slot) -> tuple[int, Tensor]:
     assert slot.chunk.buffer is not None
     start, stop = slot.offset // 4 * 4, -(-(slot.offset + slot.numel) // 4) * 4  # whole words
-    return internals.version(slot.param), _fingerprint(slot.chunk.buffer[start:stop])
+    return internals.version(slot.working), _fingerprint(slot.chunk.buffer[start:stop])
 
 
 class EditTracker:
@@ -54,10 +90,15 @@ class EditTracker:
         # Made on demand, so that asking after each parameter in turn costs one pass in all.
         self._by_slot: dict[Chunk, dict[Slot, tuple[int, Tensor]]] = {}
 
+    @staticmethod
+    def edits_in_place(chunk: Chunk) -> bool:
+        """Is an edit of the working weights an edit of the master, with nothing to collect?"""
+        return chunk.held_once and not chunk.shard.format.has_separate_master
+
     def track(self, chunk: Chunk) -> None:
         """Start from a copy that has just arrived."""
         self.forget(chunk)
-        if chunk.format.has_separate_master or not chunk.held_once:
+        if not self.edits_in_place(chunk):
             self._versions[chunk] = _versions(chunk)
             if chunk.resident:
                 self.expose(chunk)
@@ -112,6 +153,8 @@ class EditTracker:
             if chunk.quantized:
                 self.refuse(chunk, chunk)
             self._save(chunk, evicting, undoable)
+            for slot in chunk.slots:
+                slot.revise()
             exposed = chunk in self._fingerprints
             self.track(chunk)
             if exposed:
@@ -135,12 +178,12 @@ class EditTracker:
         if chunk.held_once:
             assert shard.remainder is not None
             if undoable:
-                self._keep_for_undo(chunk)
+                chunk.shard.keep_for_undo(chunk.dtype)
             with self._temporaries(chunk):
                 shard.take_edits(chunk.buffer, shard.differs(read(shard.remainder).to(chunk.dtype)))
         elif self._mesh.size == 1 and not may_undo and chunk.edited is None:
             if undoable:
-                self._keep_for_undo(chunk)
+                chunk.shard.keep_for_undo(chunk.dtype)
             with self._temporaries(chunk):
                 weights = chunk.buffer.to(shard.where)
                 shard.take_edits(weights, shard.differs(weights))
@@ -148,25 +191,10 @@ class EditTracker:
             self._tiers.device.record_event().synchronize()
         else:
             # Not into the shard yet: a rank that has still to make this edit would make it twice.
-            if (edited := chunk.edited) is None:
-                if (tier := self._tiers.off_device_tier_for(chunk.nbytes)) is None:
-                    raise DoesNotFit(
-                        f"An in-place edit of {chunk} needs a whole copy of it on the host until "
-                        "the next step, and host_memory has no room. Raise host_memory."
-                    )
-                edited = self._tiers.uncharged_zeros(tier, chunk.numel, chunk.dtype)
-                self._tiers.ledger(tier).charge(chunk.nbytes)
-            copy(edited, chunk.buffer)
-            chunk.edited = edited
-
-    def _keep_for_undo(self, chunk: Chunk) -> None:
-        """An EMA is swapped in, saved, and swapped out. The masters must survive that."""
-        if not chunk.shard.keep_for_undo():
-            warnings.warn(
-                "Weights were edited in place, and host_memory has no room for a copy of their "
-                "masters. If the edit is undone, they keep only their half-precision values.",
-                stacklevel=2,
-            )
+            if chunk.edited is None:
+                purpose = f"an edit of {chunk} until the next step"
+                chunk.edited = self._tiers.unplanned_zeros(chunk.numel, chunk.dtype, purpose)
+            copy(chunk.edited, chunk.buffer)
 
     def merge(self, chunks: Sequence[Chunk], *, undoable: bool) -> list[Chunk]:
         """In a barrier, store all ranks' edits. Return the chunks that changed."""
@@ -180,26 +208,21 @@ class EditTracker:
         for chunk, row in merged:
             with self._temporaries(chunk):
                 if undoable:
-                    self._keep_for_undo(chunk)
+                    chunk.shard.keep_for_undo(chunk.dtype)
                 self._merge(chunk, row)
         return [chunk for chunk, _ in merged]
 
     def _merge(self, chunk: Chunk, fingerprints: list[int]) -> None:
-        """Each element takes the value of the lowest rank that changed it."""
-        shard, world = chunk.shard, self._mesh.world
+        shard, numel = chunk.shard, chunk.shard_numel
         shard.wait_for_update()
-        result = read(shard.weights).clone()
-        for rank in sorted({fingerprints.index(p) for p in fingerprints if p}, reverse=True):
-            if chunk.edited is None or fingerprints[rank] != fingerprints[world.rank]:
-                theirs = torch.empty(chunk.numel, dtype=chunk.dtype, device="cpu")
-            else:
-                theirs = read(chunk.edited)
-            if len(set(fingerprints)) > 1:
-                world.broadcast(theirs, rank)
-            part = chunk.group.part(theirs).to(result.device)
-            result = torch.where(shard.differs(part), part, result)
+        marks = [(each, chunk.dtype) if each else None for each in fingerprints]
+        span = slice(chunk.group.rank * numel, (chunk.group.rank + 1) * numel)
+        result = agreed_edit(
+            self._mesh.world, marks, chunk.edited, chunk.numel, span, read(shard.weights)
+        )
         shard.take_edits(result, shard.differs(result))
+        for slot in chunk.slots:
+            slot.revise()
         if chunk.edited is not None:
-            tier = Tier.HOST if isinstance(chunk.edited, Tensor) else Tier.DISK
+            self._tiers.release_unplanned(chunk.edited)
             chunk.edited = None
-            self._tiers.ledger(tier).release(chunk.nbytes)

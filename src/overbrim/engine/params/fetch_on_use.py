@@ -1,174 +1,127 @@
-"""The parameter subclass that fetches its chunk on use.
-
-It is set only while the weight is streamed or awaits its update.
-"""
+"""The parameter subclasses of working weights, which fetch their chunk on use."""
 
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
+from overbrim.chunks.chunk import Presence
 from overbrim.engine.params import registry
+from overbrim.engine.params.managed import (
+    NEEDS_NO_VALUES,
+    REBINDS,
+    SETS_REQUIRES_GRAD,
+    TAKES_POINTER,
+    LikeAnyTensor,
+    Managed,
+    ManagedParam,
+    accessors,
+    as_plain,
+    operands_of,
+    set_class,
+)
+from overbrim.engine.params.master_param import MasterParam, MasterView, edits_a_weight
 from overbrim.engine.params.saved_weights import keep_saved_views, saving_weights
-from overbrim.errors import Unsupported
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import absence, internals
 
-_FIELDS = (
-    "shape dtype device layout ndim itemsize nbytes requires_grad grad grad_fn is_leaf "
-    "is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn is_xpu is_mps is_xla "
-    f"{internals.TENSOR_BOOKKEEPING} output_nr retains_grad grad_dtype"
-)
-_METHODS = (
-    "size dim ndimension numel nelement element_size is_floating_point is_complex get_device "
-    "is_inference requires_grad_ register_hook register_post_accumulate_grad_hook retain_grad "
-    "__len__ __hash__ __dir__ new_empty new_zeros new_ones new_full"
-)
-
-
-def accessors(names: Iterable[str]) -> set[Any]:
-    """Return the functions that ``__torch_function__`` is given for these tensor attributes."""
-    found = set()
-    for member in (getattr(Tensor, name) for name in names if hasattr(Tensor, name)):
-        found |= {member} if callable(member) else {member.__get__, member.__set__}
-    return found
-
-
-NEEDS_NO_VALUES = accessors(f"{_FIELDS} {_METHODS}".split())
-NEEDS_NO_VALUES |= {torch.numel, torch.is_floating_point, torch.is_complex}
 _KEEPS_STATISTICS = {F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm}
-SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_REBINDS = {SET_DATA, *accessors(["set_"])}
-_UNFREEZES = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
-_TAKES_POINTER = accessors(["data_ptr", "__cuda_array_interface__"])
+_TAKES_POINTER = TAKES_POINTER | {absence.MAY_SHARE_MEMORY}
+_OF_THE_PARAMETER = SETS_REQUIRES_GRAD | accessors(
+    "data grad grad_fn is_leaf retain_grad register_hook register_post_accumulate_grad_hook"
+)
 
 
-class FetchOnUse(nn.Parameter):
-    plain: type[nn.Parameter]
+class FetchOnUse(ManagedParam):
+    """A parameter has this class only while it is streamed or awaits its update."""
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(_touch)(func, args, kwargs or {})
-        if func in _UNFREEZES:
-            _refuse_training(*args, **(kwargs or {}))
-        if func in NEEDS_NO_VALUES:
+    def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        slots = map(registry.slot_of, operands_of(FetchOnUse, args, kwargs))
+        uses = [(registry.fetcher_of(slot), slot) for slot in slots]
+        if not uses:
             with internals.no_subclasses():
-                return func(*args, **(kwargs or {}))
-        return _touch(func, args, kwargs or {})
+                return func(*args, **kwargs)
+        for fetcher, slot in uses:  # Before any is pinned: storing an edit outdates its chunk.
+            fetcher.loans.store(slot)
+        # These write without bumping a version.
+        origin = getattr(func, "__module__", None) or ""
+        writes_unseen = func in _KEEPS_STATISTICS or origin.startswith("torch.distributed")
+        pinned = []
+        try:
+            for fetcher, slot in uses:
+                fetcher.pin(slot.chunk)
+                pinned.append((fetcher, slot))
+                set_class(slot.working, None)
+                if func in REBINDS and slot.working is args[0]:
+                    keep_saved_views(slot)
+                if writes_unseen:
+                    fetcher.expose(slot.chunk)
+            with saving_weights(any(not slot.chunk.resident for _, slot in uses)):
+                result = func(*args, **kwargs)
+            for fetcher, slot in uses:
+                fetcher.touched(slot, by_pointer=func in _TAKES_POINTER, rebinds=func in REBINDS)
+            return result
+        finally:
+            for fetcher, slot in pinned:
+                fetcher.unpin(slot.chunk)
+                fetcher.restore_class(slot)
+
+
+class WorkingWeight(FetchOnUse):
+    """What a module sees in place of a ``MasterParam``. Edits and gradients are that one's."""
+
+    plain_fields = accessors("shape device dtype")
+
+    @classmethod
+    def run(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in _OF_THE_PARAMETER or edits_a_weight(func, args, kwargs):
+            args, kwargs = internals.tree_map_only(WorkingWeight, _parameter_of, (args, kwargs))
+            return MasterParam.run(func, args, kwargs)
+        if func is Tensor.detach:
+            return _DetachedWeight.of(super().run(func, args, kwargs), _parameter_of(args[0]))
+        if func not in NEEDS_NO_VALUES and all(map(_is_ready, operands_of(Tensor, args, kwargs))):
+            with internals.no_subclasses():
+                return func(*args, **kwargs)
+        return super().run(func, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return memo.setdefault(id(self), self.plain(self.detach().clone(), self.requires_grad))
-
-    def __copy__(self) -> nn.Parameter:
-        return self.plain(self.detach(), self.requires_grad)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return copy.deepcopy(self).__reduce_ex__(protocol)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(copy.copy(self))
+        return copy.deepcopy(_parameter_of(self), memo)
 
 
-def _refuse_training(param: Tensor, requires_grad: bool = True) -> None:
-    if requires_grad and (slot := registry.by_param.get(id(param))) and slot.chunk.quantized:
-        raise Unsupported(
-            f"{slot.name} is quantized, so it cannot be trained. Train adapters, or leave it "
-            "trainable for prepare."
-        )
+class _DetachedWeight(Managed, metaclass=LikeAnyTensor):
+    """``working.detach()``. It turns into a view of the master if the program edits it."""
 
+    param: nn.Parameter
 
-def _fetching(method: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: _touch(method, args, kwargs)
+    @staticmethod
+    def of(tensor: Any, param: nn.Parameter) -> Tensor:
+        tensor.__class__, tensor.param = _DetachedWeight, param
+        return tensor
 
-
-# torch calls no ``__torch_function__`` for these.
-for _name in ("set_", "as_subclass", *(n for n in dir(Tensor) if n.startswith("to_sparse"))):
-    setattr(FetchOnUse, _name, _fetching(getattr(Tensor, _name)))
-
-
-@functools.cache
-def _fetch_on_use_class(plain: type[nn.Parameter]) -> type[FetchOnUse]:
-    bases = (FetchOnUse,) if plain is nn.Parameter else (FetchOnUse, plain)
-    return type(plain.__name__, bases, {"plain": plain})
-
-
-def enable_fetch_on_use(param: nn.Parameter) -> None:
-    if not issubclass(type(param), FetchOnUse):
-        param.__class__ = _fetch_on_use_class(type(param))
-
-
-def disable_fetch_on_use(param: nn.Parameter) -> None:
-    if issubclass(kind := type(param), FetchOnUse):
-        param.__class__ = kind.plain
-
-
-def _fetch_on_use_params(values: Iterable[Any], found: dict[int, Any]) -> dict[int, Any]:
-    for value in values:
-        if issubclass(type(value), FetchOnUse):
-            found[id(value)] = value
-        elif isinstance(value, list | tuple):
-            _fetch_on_use_params(value, found)
-        elif isinstance(value, slice):
-            _fetch_on_use_params((value.start, value.stop, value.step), found)
-    return found
-
-
-def _touch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run one operation with its weights present, as ordinary parameters."""
-    if func is torch.autograd.grad:
-        return _grad_by_edges(*args, **kwargs)
-    slots = map(registry.slot_of, _fetch_on_use_params([*args, *kwargs.values()], {}).values())
-    uses = [(registry.fetcher_of(slot), slot) for slot in slots]
-    if not uses:
-        with internals.no_subclasses():
+    @classmethod
+    def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        detached = operands_of(_DetachedWeight, args, kwargs)
+        if internals.is_in_place(func) and args and type(args[0]) is _DetachedWeight:
+            for each in detached:
+                absence.set_data(each, vars(each).pop("param").data)
+                each.become(MasterView)
             return func(*args, **kwargs)
-    # state_dict detaches, and load_state_dict copies, each parameter; our hooks do the real work.
-    if func is Tensor.detach and uses[0][0].in_state_dict:
-        return torch.empty(0, device="cpu")
-    # A parametrization sets its weight to itself, as peft's does for experts in every forward.
-    if func in (Tensor.copy_, Tensor.set_) and args[0] is args[-1] and len(args) == 2:
-        return args[0]
-    # These write without bumping a version.
-    origin = getattr(func, "__module__", None) or ""
-    writes_unseen = func in _KEEPS_STATISTICS or origin.startswith("torch.distributed")
-    pinned = []
-    try:
-        for param_fetcher, slot in uses:
-            param_fetcher.pin(slot.chunk)
-            pinned.append((param_fetcher, slot))
-            disable_fetch_on_use(slot.param)
-            if func in _REBINDS and slot.param is args[0]:
-                keep_saved_views(slot)
-            if writes_unseen:
-                param_fetcher.expose(slot.chunk)
-        with saving_weights(any(not slot.chunk.resident for _, slot in uses)):
-            result = func(*args, **kwargs)
-        for param_fetcher, slot in uses:
-            param_fetcher.touched(slot, by_pointer=func in _TAKES_POINTER, rebinds=func in _REBINDS)
-        return result
-    finally:
-        for param_fetcher, slot in pinned:
-            param_fetcher.unpin(slot.chunk)
-            if param_fetcher.fetches_on_use(slot.chunk):
-                enable_fetch_on_use(slot.param)
+        with as_plain(detached):
+            return func(*args, **kwargs)
 
 
-def _grad_by_edges(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | None, ...]:
-    """``autograd.grad`` names its inputs without reading them, and must not pin them all."""
-    with internals.no_subclasses():
-        edges = [get_gradient_edge(x) if isinstance(x, FetchOnUse) else x for x in inputs]
-    zeros = options.pop("materialize_grads", False)
-    grads = torch.autograd.grad(outputs, edges, **options)
-    return tuple(
-        x.new_zeros(x.shape) if zeros and grad is None else grad
-        for x, grad in zip(inputs, grads, strict=True)
-    )
+def _parameter_of(working: Tensor) -> nn.Parameter:
+    return registry.slot_of(working).param
+
+
+def _is_ready(operand: Tensor) -> bool:
+    """Can an operation use it as it is?"""
+    if not issubclass(type(operand), WorkingWeight):
+        return type(operand) in (Tensor, nn.Parameter)
+    slot = registry.slot_of(operand)
+    resident = slot.chunk.resident and slot.chunk.presence is Presence.PRESENT
+    return resident and slot not in registry.fetcher_of(slot).loans

@@ -32,9 +32,14 @@ def _start(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize
 
 
-def _end(tensor: Tensor) -> int:
+def storage_extent(tensor: Tensor) -> int:
+    """Return the index in its storage that follows the tensor's last element."""
     reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return _start(tensor) + (reach + 1) * tensor.itemsize
+    return int(tensor.storage_offset()) + reach + 1
+
+
+def _end(tensor: Tensor) -> int:
+    return storage_extent(tensor) * tensor.itemsize
 
 
 def _touch(a: Tensor, b: Tensor) -> bool:

@@ -14,16 +14,20 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from overbrim.chunks.chunk import Chunk, Presence, Slot, placeholder
+from overbrim.chunks.chunk import Chunk, Presence, Slot
 from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.agreement import ChunkOp, OpKind
 from overbrim.distributed.communicator import CommRequest, Communicator
 from overbrim.engine.params import adoption, registry
 from overbrim.engine.params.call_stack import CallStack
 from overbrim.engine.params.edit_tracker import EditTracker
-from overbrim.engine.params.fetch_on_use import disable_fetch_on_use, enable_fetch_on_use
+from overbrim.engine.params.fetch_on_use import FetchOnUse, WorkingWeight
+from overbrim.engine.params.managed import set_class
+from overbrim.engine.params.master_param import MasterParam
+from overbrim.engine.params.saved_weights import keep_saved_views
+from overbrim.engine.params.state_values import StateValues
 from overbrim.errors import Unsupported
-from overbrim.memory.arrays import in_memory
+from overbrim.memory.arrays import Array, in_memory, read, write
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.platform.devices import Event
 from overbrim.platform.torch_private import internals
@@ -38,8 +42,8 @@ class ParamFetcher:
 
     The user's thread calls it in forward and autograd's in backward, never both at once. Uploads
     and all-gathers run on side streams, and the compute stream waits for a chunk's event before the
-    chunk becomes ``PRESENT``. Between calls, a parameter is a ``FetchOnUse`` exactly if
-    ``fetches_on_use`` says so, and a pinned chunk is never evicted.
+    chunk becomes ``PRESENT``. Between calls, each working weight has the class that
+    ``restore_class`` gives it, and a pinned chunk is never evicted.
     """
 
     def __init__(
@@ -51,14 +55,16 @@ class ParamFetcher:
         edits: EditTracker,
         timeline: Timeline,
         window_bytes: int,
+        loans: registry.Lender,
+        mirrors: StateValues,
     ) -> None:
+        self.loans, self._mirrors = loans, mirrors
         self._chunks, self._buffer_pool, self._timeline = chunks, buffer_pool, timeline
         self._transfers, self._communicator = transfers, communicator
         self._edits, self.window_bytes = edits, window_bytes
         self._device = buffer_pool.tiers.device
         self._pid = os.getpid()
         self._reorder()
-        self._placeholders = {c.dtype: placeholder(c.dtype, self._device.where) for c in chunks}
         self._window: dict[Chunk, None] = {}  # streamed chunks with a buffer, oldest use first
         self._arriving: dict[Chunk, CommRequest] = {}
         self._outdated: dict[Chunk, None] = {}  # resident chunks that await their update
@@ -76,11 +82,16 @@ class ParamFetcher:
 
         for chunk in chunks:
             for slot in chunk.slots:
-                registry.by_param[id(slot.param)] = slot
-                registry.fetchers[slot] = weakref.ref(self)
-                slot.refuse_swaps()
-            self._set_class(chunk)
+                self.register(slot)
             self.track_edits(chunk)
+
+    def register(self, slot: Slot) -> None:
+        registry.by_param[id(slot.param)] = registry.by_param[id(slot.working)] = slot
+        registry.fetchers[slot] = weakref.ref(self)
+        slot.refuse_swaps()
+        if slot.is_split:
+            set_class(slot.param, MasterParam)
+        self.restore_class(slot)
 
     def _reorder(self) -> None:
         self._order = UsageOrder([chunk.index for chunk in self._chunks if not chunk.resident])
@@ -101,6 +112,8 @@ class ParamFetcher:
 
     def pin(self, chunk: Chunk, *, plain: bool = False, may_edit_unseen: bool = True) -> None:
         """``plain`` also makes the parameters ordinary ones, for compiled code."""
+        for slot in chunk.slots if plain else ():
+            self.loans.store(slot)
         self.acquire(chunk)
         self._pins[chunk] += 1
         if plain:
@@ -131,24 +144,33 @@ class ParamFetcher:
             if by_pointer and chunk not in self._pointed_at:
                 self._pointed_at.append(chunk)
 
-    def looked_up(self, chunk: Chunk) -> None:
-        if self._pins[chunk] <= 0 and (self.call_stack or internals.backward_id() >= 0):
+    def looked_up(self, slot: Slot) -> None:
+        """In forward or backward, ``module.weight`` may go to C++ code, which cannot fetch."""
+        self._mirrors.push_exposed(slot)
+        self.loans.store(slot)
+        chunk = slot.chunk
+        if self._pins[chunk] <= 0 and not (chunk.resident and chunk.presence is Presence.PRESENT):
             self.acquire(chunk)
             self._looked_up.append(chunk)
+        elif chunk.presence is not Presence.PRESENT:
+            self.acquire(chunk)
 
     def forget_pointers(self) -> None:
         self._pointed_at.clear()
         self._looked_up.clear()
 
-    def fetches_on_use(self, chunk: Chunk) -> bool:
+    def restore_class(self, slot: Slot) -> None:
         """Streamed weights stay ``FetchOnUse`` while present, so that autograd never keeps them."""
-        present = chunk.presence is Presence.PRESENT
-        return not (present and (chunk.resident or self._plain_pins[chunk] > 0))
+        chunk = slot.chunk
+        needs_no_class = self._plain_pins[chunk] > 0 or (chunk.resident and not slot.is_split)
+        if needs_no_class and chunk.presence is Presence.PRESENT:
+            set_class(slot.working, None)
+        else:
+            set_class(slot.working, WorkingWeight if slot.is_split else FetchOnUse)
 
     def _set_class(self, chunk: Chunk) -> None:
-        set_class = enable_fetch_on_use if self.fetches_on_use(chunk) else disable_fetch_on_use
         for slot in chunk.slots:
-            set_class(slot.param)
+            self.restore_class(slot)
 
     # --- Fetching ---
 
@@ -178,6 +200,9 @@ class ParamFetcher:
     def _arrive(self, chunk: Chunk) -> None:
         self._await(chunk)
         chunk.dequantize()
+        for slot in chunk.slots if chunk.edited is None else ():
+            if slot.edited is not None:
+                _copy_edit(slot, chunk.buffer)
         chunk.bind()
         chunk.move_to(Presence.PRESENT)
         self._edits.track(chunk)
@@ -292,7 +317,7 @@ class ParamFetcher:
         self._edits.forget(chunk)
         self._set_class(chunk)
         if bound:  # Last, so that wherever this stops, no placeholder is taken for an edit.
-            chunk.unbind(self._placeholders[chunk.dtype])
+            chunk.unbind()
 
     def _release(self, chunk: Chunk) -> None:
         buffer = chunk.buffer
@@ -318,36 +343,68 @@ class ParamFetcher:
                 self._edits.suspect(chunk)
         self._edits.collect(present, evicting=evicting, undoable=undoable)
 
-    def collect_edits_of(self, slots: Iterable[Slot]) -> None:
+    def collect_edits_of(self, slot: Slot) -> None:
+        """Asking after each of a chunk's parameters in turn costs one pass over it in all."""
+        chunk = slot.chunk
+        if chunk.presence is not Presence.PRESENT:
+            return
+        if slot in chunk.adopted or not (chunk.is_bound(slot) and self._edits.is_unedited(slot)):
+            self.collect_edits([chunk])
+            self._edits.track_slots(chunk)
+
+    def collect_before_writing(self, slots: Sequence[Slot], *, undoable: bool = True) -> None:
+        """These slots' masters may change, which outdates the edits in the rest of their chunks."""
+        for chunk in dict.fromkeys(slot.chunk for slot in slots):
+            if chunk.adopted or not self._edits.edits_in_place(chunk):
+                self.collect_edits([chunk], undoable=undoable)
         for slot in slots:
-            chunk = slot.chunk
-            if chunk.presence is not Presence.PRESENT:
-                continue
-            if slot in chunk.adopted or not (
-                chunk.is_bound(slot) and self._edits.is_unedited(slot)
-            ):
-                self.collect_edits([chunk])
-                self._edits.track_slots(chunk)
+            if self._edits.edits_in_place(slot.chunk):
+                self.collect_edits_of(slot)
 
     def _rebind(self, chunk: Chunk, rebound: list[Slot]) -> None:
         if chunk.quantized:
             self._edits.refuse(chunk, rebound[0].name)
         for slot in rebound:
             slot.check_unchanged()
+        for slot in rebound:
+            self._mirrors.rebound(
+                slot, chunk.adopted[slot] if slot in chunk.adopted else chunk.values(slot)
+            )
         adoption.adopt(chunk, rebound)
         # The old memory is someone's backup, or holds what is about to be copied into it.
         if any(map(chunk.is_aliased, rebound)) or adoption.is_in_own_buffer(chunk):
-            assert chunk.buffer is not None
-            held_once, buffer = chunk.held_once, chunk.buffer.clone()
-            for slot in (slot for slot in chunk.slots if slot not in rebound):
-                if slot not in chunk.adopted and chunk.is_aliased(slot):
-                    chunk.adopted[slot] = slot.param.data  # Its views must go on following it.
-            for slot, values in chunk.adopted.items():
-                slot.within(buffer).copy_(values)
-            if held_once:
-                chunk.shard.weights = buffer
-            self._attach(chunk, buffer)
-            chunk.bind()
+            self._move_to_new_buffer(chunk)
+
+    def _move_to_new_buffer(self, chunk: Chunk) -> None:
+        assert chunk.buffer is not None
+        held_once, buffer = chunk.held_once, chunk.buffer.clone()
+        for slot in chunk.slots:
+            if not (slot in chunk.adopted or slot.is_split) and chunk.is_aliased(slot):
+                chunk.adopted[slot] = slot.working.data  # Its views must go on following it.
+        for slot, values in chunk.adopted.items():
+            slot.within(buffer).copy_(values)
+        if held_once:
+            chunk.shard.weights = buffer
+        self._attach(chunk, buffer)
+        chunk.bind()
+
+    def leave_graphs(self, slot: Slot) -> None:
+        """A master is about to be edited. As under autocast, live graphs keep the old values."""
+        keep_saved_views(slot)
+        if slot.chunk.presence is Presence.PRESENT and slot.chunk.is_aliased(slot):
+            self.collect_edits([slot.chunk])
+            self._move_to_new_buffer(slot.chunk)
+
+    def show_edit(self, slot: Slot) -> None:
+        """Copy ``slot.edited`` to this rank's working weights, whose edits were just collected."""
+        chunk = slot.chunk
+        if chunk.edited is not None:
+            if chunk.presence is Presence.ARRIVING:
+                self._arrive(chunk)
+            _copy_edit(slot, chunk.edited)
+        if chunk.presence is Presence.PRESENT:
+            _copy_edit(slot, chunk.buffer)
+        self.track_edits(chunk)
 
     def invalidate(self, chunks: Iterable[Chunk]) -> None:
         """In a barrier: the stored weights of these chunks are changing."""
@@ -389,6 +446,7 @@ class ParamFetcher:
     def track_edits(self, chunk: Chunk) -> None:
         if chunk.presence is Presence.PRESENT:
             self._edits.track(chunk)
+            self._edits.expose(chunk)
 
     def start_streaming(self, chunk: Chunk) -> None:
         chunk.resident = False
@@ -396,7 +454,6 @@ class ParamFetcher:
         self._add_to_window(chunk)
         self._reorder()
         self.track_edits(chunk)
-        self._edits.expose(chunk)
         self._set_class(chunk)
         self.evict_one()
 
@@ -427,3 +484,8 @@ class ParamFetcher:
         chunk.shard.weights = chunk.buffer
         self.track_edits(chunk)
         self._set_class(chunk)
+
+
+def _copy_edit(slot: Slot, whole_chunk: Array | None) -> None:
+    assert slot.edited is not None and whole_chunk is not None
+    write(whole_chunk, slot.in_chunk, slot.chunk.shard.format.from_master(read(slot.edited))[0])

@@ -7,30 +7,42 @@ needs a table. It holds engines weakly, and nothing is stuck on the parameters.
 from __future__ import annotations
 
 import weakref
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from torch import nn
 
 from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.engine.params.call_stack import CallStack
 from overbrim.errors import OverbrimError
+
+
+class Lender(Protocol):
+    """What parameters need of the ``Loans``."""
+
+    def __contains__(self, slot: Slot) -> bool: ...
+    def using(self, slot: Slot) -> AbstractContextManager[None]: ...
+    def store(self, slot: Slot) -> None: ...
 
 
 class Fetcher(Protocol):
     """What hooks and parameters need of a ``ParamFetcher``."""
 
     in_state_dict: bool
+    call_stack: CallStack
+    loans: Lender
 
     def acquire(self, chunk: Chunk) -> None: ...
     def pin(self, chunk: Chunk) -> None: ...
     def unpin(self, chunk: Chunk) -> None: ...
     def expose(self, chunk: Chunk) -> None: ...
     def touched(self, slot: Slot, *, by_pointer: bool, rebinds: bool) -> None: ...
-    def looked_up(self, chunk: Chunk) -> None: ...
+    def looked_up(self, slot: Slot) -> None: ...
     def forget_pointers(self) -> None: ...
-    def fetches_on_use(self, chunk: Chunk) -> bool: ...
+    def restore_class(self, slot: Slot) -> None: ...
 
 
-by_param: dict[int, Slot] = {}
+by_param: dict[int, Slot] = {}  # by the id of a parameter, and of its working weight
 by_storage: dict[int, Slot] = {}
 fetchers: dict[Slot, weakref.ref[Fetcher]] = {}
 # Models on several ranks, with the ids of the parameters that were left rank-local on purpose.

@@ -26,8 +26,8 @@ def keep_saved_views(slot: Slot) -> None:
 class _SavedWeight:
     def __init__(self, slot: Slot, view: Tensor) -> None:
         self.slot, self._param_fetcher = slot, registry.fetcher_of(slot)
-        self._version = internals.version(slot.param)
-        self._dtype, self._is_itself = view.dtype, view is slot.param
+        self._version = internals.version(slot.working)
+        self._dtype, self._is_itself = view.dtype, view is slot.working
         self._kept: Tensor | None = None
         if not self._is_itself:
             _saved_views.add(self)
@@ -40,7 +40,7 @@ class _SavedWeight:
 
     def restore(self) -> Tensor:
         with internals.plain_torch():
-            internals.check_version(self.slot.name, self.slot.param, self._version)
+            internals.check_version(self.slot.name, self.slot.working, self._version)
             self._param_fetcher.forget_pointers()
             return self._view() if self._kept is None else self._kept
 
@@ -48,7 +48,7 @@ class _SavedWeight:
         slot = self.slot
         self._param_fetcher.acquire(slot.chunk)
         if self._is_itself:  # It may have been given other memory since.
-            return slot.param.detach()
+            return slot.working.detach()
         storage = slot.chunk.storages[slot]
         empty = torch.empty(0, dtype=self._dtype, device=storage.device)
         return empty.set_(storage, *self._geometry)
@@ -56,7 +56,7 @@ class _SavedWeight:
 
 def _streamed_slot(tensor: Tensor) -> Slot | None:
     slot = registry.by_param.get(id(tensor))
-    if slot is None or slot.chunk.presence is Presence.PRESENT:
+    if slot is None or tensor is not slot.working or slot.chunk.presence is Presence.PRESENT:
         slot = registry.by_storage.get(internals.storage_id_of(tensor) or 0)
     return None if slot is None or tensor.is_conj() or tensor.is_neg() else slot
 

@@ -16,7 +16,7 @@ from overbrim.config import Config
 from overbrim.engine.engine import Engine
 from overbrim.engine.init.inspection import check_config
 from overbrim.engine.optimizer import PreparedOptimizer
-from overbrim.engine.state_dict import state_hooks_of
+from overbrim.engine.state_dict import engine_behind
 from overbrim.errors import Unsupported
 from overbrim.integrations import other_backends, run_flags
 from overbrim.integrations.accelerate import checkpoints
@@ -114,8 +114,7 @@ class Accelerator(accelerate.Accelerator):
         """Return False for a module with no parameters, which leaves nothing to manage."""
         if next(model.parameters(), None) is None:
             return False
-        if (hooks := state_hooks_of(model)) is not None:
-            hooks.allow_lone_reads()
+        if engine_behind(model) is not None:
             return True
         check_model(model)
         fix = "On CPUs, pass cpu=True, or --cpu to accelerate launch."
@@ -153,8 +152,8 @@ class Accelerator(accelerate.Accelerator):
         optimizers = (unwrapped(each) for each in self._optimizers)
         engines = [each.engine for each in optimizers if isinstance(each, PreparedOptimizer)]
         if len(engines) < len(self._optimizers) or not engines:  # One was never given.
-            hooks = filter(None, map(state_hooks_of, self._models))
-            engines += [each.engine for each in hooks if each.engine.trainable_slots()]
+            found = filter(None, map(engine_behind, self._models))
+            engines += [engine for engine in found if engine.trainable_slots()]
         return list(dict.fromkeys(engines))
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:

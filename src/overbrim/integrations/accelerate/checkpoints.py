@@ -17,8 +17,8 @@ from overbrim.checkpoints import save
 from overbrim.checkpoints.exporting import write_tensors
 from overbrim.checkpoints.rival_files import MODEL_FILES, set_aside
 from overbrim.engine.init.prepare import engine_of
-from overbrim.engine.init.shared_budget import engines
 from overbrim.engine.optimizer import PreparedOptimizer
+from overbrim.engine.prepared_models import engines
 from overbrim.errors import CheckpointError, Unsupported
 from overbrim.integrations import stock_files
 from overbrim.integrations.accelerate.models import root_of

@@ -17,7 +17,7 @@ from overbrim.activations.blocks import find_blocks
 from overbrim.config import Config
 from overbrim.engine.module_hooks import module_hooks_of
 from overbrim.engine.optimizer import PreparedOptimizer
-from overbrim.engine.state_dict import state_hooks_of
+from overbrim.engine.state_dict import engine_behind
 from overbrim.integrations import first_call
 from overbrim.integrations.frameworks import prepare_once
 
@@ -26,7 +26,7 @@ _ROOT = "_overbrim_root"
 
 def is_managed(model: nn.Module) -> bool:
     """Was the model prepared, by itself or as a part of another?"""
-    return state_hooks_of(model) is not None
+    return engine_behind(model) is not None
 
 
 def root_of(model: nn.Module) -> nn.Module:
@@ -142,10 +142,8 @@ class Models:
     def _prepare(
         self, model: nn.Module, optimizers: list[Optimizer], config: Config | None
     ) -> None:
-        # A frozen model has no masters, so rounding it would stall a moving average kept in it.
+        # As in stock Accelerate, a model that is not trained may well be meant to stay in fp32.
         prepare_once(model, optimizers, config, self._requested if optimizers else None)
-        if (hooks := state_hooks_of(model)) is not None:
-            hooks.original_dtypes = True
 
 
 def _begin_forward(member: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from overbrim.errors import Unsupported
 from overbrim.integrations import other_backends
 
 _NO_DDP = "there is no DDP wrapper. Remove it"
-_NO_CAST = "a prepared model cannot be cast. Use bf16=True or fp16=True"
+_NO_CAST = "that cast would round the trained weights for good. Use bf16=True or fp16=True"
 _REFUSED = {
     "place_model_on_device": "Overbrim places the model. Remove it",
     "bf16_full_eval": _NO_CAST,

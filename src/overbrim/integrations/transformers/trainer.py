@@ -17,7 +17,6 @@ from overbrim.checkpoints import export, huggingface
 from overbrim.config import Config
 from overbrim.engine.init.inspection import check_config
 from overbrim.engine.init.prepare import is_prepared
-from overbrim.engine.state_dict import state_hooks_of
 from overbrim.errors import CheckpointError
 from overbrim.integrations import first_call, run_flags, stock_files, stock_loaders
 from overbrim.integrations.accelerate.accelerator import Accelerator, unwrapped
@@ -157,13 +156,7 @@ class _Overrides(transformers.Trainer):
 
     def _overbrim_save_as_subclass(self, output_dir: str | None, internal: bool) -> None:
         """Only its own code knows the layout. That takes a whole copy on the writer's host."""
-        hooks = state_hooks_of(self.model)
-        assert hooks is not None
-        before, hooks.original_dtypes = hooks.original_dtypes, True
-        try:
-            super().save_model(output_dir, _internal_call=internal)
-        finally:
-            hooks.original_dtypes = before
+        super().save_model(output_dir, _internal_call=internal)
         if self._overbrim_saving_checkpoint and self.args.should_save and output_dir:
             checkpoints.remove_stale_state(Path(output_dir), self.model, self.args.save_only_model)
 

@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from overbrim.chunks.chunk import Slot
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.errors import Unsupported
-from overbrim.memory import arrays
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.paging.page import Backing, Page
 from overbrim.optim.paging.pager import Pager, PageRef
@@ -112,12 +111,12 @@ def _read_master(slot: Slot, pinner: StatePinner) -> Tensor:
     where = shard.tiers.device.where
     if _is_stored_whole(slot):
         return shard.read_master(slot.piece)
-    if shard.remainder is None or shard.tier is not Tier.HOST:
-        return slot.assemble(shard.read_master(slot.piece), where).view(-1).to(format.master_dtype)
-    shard.wait_for_update()
-    pinner.pin(shard.remainder)
-    halves = (arrays.read(each, slot.piece).to(where) for each in (shard.weights, shard.remainder))
-    return slot.assemble(format.to_master(*halves), where).view(-1)
+    if shard.trainable and shard.remainder is not None and shard.tier is Tier.HOST:
+        shard.wait_for_update()
+        pinner.pin(shard.remainder)
+    return slot.assemble(shard.read_master(slot.piece, where).to(format.master_dtype), where).view(
+        -1
+    )
 
 
 def _write_master(slot: Slot, values: Tensor) -> None:

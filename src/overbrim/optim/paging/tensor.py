@@ -11,7 +11,7 @@ from torch import Tensor
 
 from overbrim.errors import Unsupported
 from overbrim.optim.paging.pager import Pager, PageRef
-from overbrim.platform.torch_private import dispatch, internals
+from overbrim.platform.torch_private import absence, compiler, dispatch, internals
 
 # Smaller tensors, such as counters and sums, stay ordinary ones, whole on every rank.
 LEAST_PAGED_NUMEL = 17
@@ -20,11 +20,11 @@ COPY_TO_HOST: Any = object()
 _READERS = {Tensor.tolist, Tensor.__repr__, Tensor.__reduce_ex__}
 _ARRAYS = {Tensor.numpy, Tensor.__array__}
 _POINTERS = {Tensor.data_ptr, Tensor.__cuda_array_interface__.__get__}  # type: ignore[attr-defined]
-_POINTERS |= {Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__}
+_POINTERS |= {Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__, Tensor.share_memory_}
 _FUSED_STEPS = tuple(f"aten::_fused_{name}" for name in ("adam", "sgd", "adagrad"))
 
 
-class PagedTensor(Tensor):
+class PagedTensor(absence.Shell):
     """A view of a page. In the optimizer's own code, large results are paged too."""
 
     ref: PageRef
@@ -34,16 +34,14 @@ class PagedTensor(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return compiler.call_eagerly(func, args, kwargs)
         if func in _READERS:
             return func(plain_copy(args[0], torch.device("cpu")), *args[1:], **kwargs)
         if func is Tensor.__deepcopy__:
             return plain_copy(args[0], torch.device("cpu") if COPY_TO_HOST in args[1] else None)
         if func in _ARRAYS or func in _POINTERS:
             return _hand_out(func, args, kwargs)
-        if func is Tensor.new:  # It reads the device from the dispatch keys, which name none here.
-            return func(
-                torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs
-            )
         if dispatch.is_data_setter(func):
             return set_data(args[0].ref.pager, *args)
         if any(kind not in (cls, Tensor) for kind in types):

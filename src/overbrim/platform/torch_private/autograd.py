@@ -33,6 +33,15 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def run_at_once(node: Node) -> None:
+    """Give a node an accumulator's priority, so that gradients do not pile up before it."""
+    node._set_sequence_nr(2**63 - 1)  # type: ignore[attr-defined]
+
+
+def hook_count(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ())
+
+
 def node_notes(node: Node) -> dict[Any, Any]:
     """Return a dict that lives as long as the node, which its Python wrapper does not."""
     notes: Any = node.metadata  # Torch declares a method, but it is an attribute.
@@ -47,7 +56,7 @@ def is_saved(leaf: Tensor) -> bool:
     """Does anything in C++ refer to this tensor, beside its own gradient accumulator?"""
     users = leaf._use_count  # type: ignore[attr-defined]
     with torch._C.DisableTorchFunction():
-        if users() == 1 or not leaf.requires_grad:
+        if users() == 1 or leaf.is_inference() or not (leaf.requires_grad and leaf.is_leaf):
             return users() > 1
         with torch.inference_mode(False):
             accumulator = get_gradient_edge(leaf)  # Made if there is none, so that it counts once.
@@ -81,10 +90,10 @@ def running_graph() -> set[Node] | None:
     frontier = list(_roots())
     seen = set(frontier)
     # Torch does not count a lone root as part of its graph.
-    nodes = {root for root in seen if root is current or _will_run(root)}
+    nodes = {root for root in seen if root is current or will_run(root)}
     while frontier:
         for node in successors(frontier.pop()):
-            if node not in seen and _will_run(node):
+            if node not in seen and will_run(node):
                 seen.add(node)
                 nodes.add(node)
                 frontier.append(node)
@@ -104,7 +113,8 @@ def _roots() -> Iterator[Node]:
                     yield (get_gradient_edge(root) if isinstance(root, Tensor) else root).node
 
 
-def _will_run(node: Node) -> bool:
+def will_run(node: Node) -> bool:
+    """Is the node a part of the running backward?"""
     try:
         return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except RuntimeError:  # A leaf whose gradient ``autograd.grad`` returns rather than adds.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ _INDUCTOR_OPTIONS = {
     "triton.autotune_pointwise": False,
 }
 _SHARED_HOOK_KEY = -1
+_OUR_MODES = ("overbrim.activations.", "overbrim.engine.")
 scaled_mm, assert_async = torch._scaled_mm, torch._assert_async
 
 
@@ -47,12 +48,32 @@ def partitioning(*, selective: bool) -> Any:
     return config.patch({name: on for name, on in options.items() if hasattr(config, name)})
 
 
+def call_eagerly(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """In a traced ``__torch_function__``: break the graph, and make the call outside it."""
+    return torch.compiler.disable(_call)(func, args, kwargs)
+
+
+def _call(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
+def edits_a_parameter(graph: torch.fx.GraphModule) -> bool:
+    """Tracing runs a graph on fake tensors, which keep the versions that it gave them."""
+    inputs = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    return any(isinstance(x, nn.Parameter) and x._version for x in inputs)
+
+
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
+
+
+def engine_modes() -> list[Any]:
+    """Return the active modes that cast the operands of a model's own code."""
+    return [m for m in function_modes() if type(m).__module__.startswith("overbrim.engine.")]
 
 
 def has_dispatch_mode() -> bool:
@@ -77,11 +98,10 @@ def hooks_of(modules: Sequence[nn.Module]) -> Iterator[Callable[..., Any]]:
             yield from getattr(module, f"_{kind}").values()
 
 
-def replace_parameters(modules: Sequence[nn.Module], by_id: dict[int, Tensor]) -> None:
-    """Use it only inside ``plain_modules``, which puts the real tables back."""
-    for module in modules:
-        table: Any = module._parameters
-        table.update({name: by_id[id(p)] for name, p in table.items() if p is not None})
+def weights_in_use(modules: Sequence[nn.Module]) -> dict[int, Tensor]:
+    """Return what the modules' code gets for each of their parameters, by the parameter's id."""
+    tables: list[Any] = [module._parameters for module in modules]
+    return {id(p): table[name] for table in tables for name, p in table.items() if p is not None}
 
 
 def is_unwatched(modules: Sequence[nn.Module]) -> bool:
@@ -89,7 +109,7 @@ def is_unwatched(modules: Sequence[nn.Module]) -> bool:
     homes = (getattr(hook, "__module__", None) or "" for hook in hooks_of(modules[1:]))
     return (
         all(home.startswith("overbrim.engine.") for home in homes)
-        and all(type(m).__module__.startswith("overbrim.activations.") for m in function_modes())
+        and all(type(mode).__module__.startswith(_OUR_MODES) for mode in function_modes())
         and not internals.inside_a_transform()
         and not any(
             internals.compiled_call(m) or internals.has_compiled_forward(m) for m in modules
@@ -98,15 +118,21 @@ def is_unwatched(modules: Sequence[nn.Module]) -> bool:
 
 
 @contextmanager
-def plain_modules(modules: Sequence[nn.Module], kept_hook: type) -> Iterator[None]:
-    """Inside, the modules have plain tables of parameters, and no hooks but one of this type."""
+def plain_modules(
+    modules: Sequence[nn.Module], kept_hook: type, weights: Mapping[int, Tensor]
+) -> Iterator[None]:
+    """Inside, the modules have plain tables of ``weights``, and no hooks but one of this type.
+
+    ``weights`` has a tensor for the id of each parameter.
+    """
     fields = "_parameters", "_forward_pre_hooks", "_forward_hooks"
     before = [{name: vars(module)[name] for name in fields} for module in modules]
     try:
         for module in modules:
             hook = module._forward_pre_hooks.get(_SHARED_HOOK_KEY)
             kept = {_SHARED_HOOK_KEY: hook} if isinstance(hook, kept_hook) else {}
-            vars(module).update(zip(fields, (dict(module._parameters), kept, {}), strict=True))
+            table = {name: weights.get(id(p)) for name, p in module._parameters.items()}
+            vars(module).update(zip(fields, (table, kept, {}), strict=True))
         yield
     finally:
         for module, tables in zip(modules, before, strict=True):

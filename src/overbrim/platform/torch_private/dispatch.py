@@ -4,7 +4,7 @@ import functools
 import importlib
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from overbrim.errors import Unsupported
+from overbrim.platform.torch_private.absence import shell
 
 __all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -34,41 +34,12 @@ DEVICE_STRIDED_OPS = frozenset({"_linalg_svd", "linalg_eig", "_fft_r2c", "_fft_c
 # Schemas that hide an alias.
 HIDDEN_VIEW_OPS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 
-# `real.data = lazy` copies a null pointer without dispatching, and the next read would crash.
-# It also copies this otherwise unused key, which ranks below Python's: only such a tensor hits it.
-_NO_MEMORY_KEY = "CustomRNGKeyId"
-
-
-@functools.cache
-def _no_memory_fallback() -> tuple[Any, torch.library.Library]:
-    def refuse(op: OpOverload, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Unsupported(
-            f"{op} got an ordinary tensor without memory, as `tensor.data = lazy_tensor` leaves "
-            "outside lazy_init(). Assign inside lazy_init(), or use `tensor.data.copy_(...)`."
-        )
-
-    library = torch.library.Library("_", "IMPL")
-    library.fallback(refuse, _NO_MEMORY_KEY)
-    return _C.DispatchKeySet(_C._parse_dispatch_key(_NO_MEMORY_KEY)), library
-
 
 def wrapper_tensor(
     cls: type[Tensor], like: Tensor, device: torch.device, alias_of: Tensor | None = None
 ) -> Tensor:
     """Make a ``cls`` with no memory and the geometry of ``like``, perhaps as an alias."""
-    tensor = Tensor._make_wrapper_subclass(
-        cls,
-        like.shape,
-        strides=like.stride(),
-        storage_offset=like.storage_offset(),
-        dtype=like.dtype,
-        device=device,
-        _extra_dispatch_keys=_no_memory_fallback()[0],
-    )
-    if alias_of is None:
-        _C._set_throw_on_mutable_data_ptr(tensor)
-    else:
-        torch._functionalize_unsafe_set(tensor, alias_of)
+    tensor = shell(cls, like, device, alias_of)
     set_sign_bits(tensor, like.is_conj(), like.is_neg())
     return tensor
 

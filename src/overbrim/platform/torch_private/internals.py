@@ -18,10 +18,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 from overbrim.platform import signals
+from overbrim.platform.torch_private import absence
 
 __all__ = ["register_optimizer_step_pre_hook"]
 
-RunningNorm = _NormBase
+RunningNorm, Convolution = _NormBase, nn.modules.conv._ConvNd
 SCALER_GOOD_STEPS = "_growth_tracker"  # A key of GradScaler.state_dict().
 # Flags on an optimizer or its step. Schedulers warn without the first two.
 OPTIMIZER_HAS_STEPPED, STEP_KNOWN_TO_SCHEDULER = "_opt_called", "_wrapped_by_lr_sched"
@@ -34,6 +35,9 @@ no_autocast = torch._C._DisableAutocast
 aten_cast = torch.ops.aten._to_copy.default
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
+may_share_memory = torch._has_compatible_shallow_copy_type
+_IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow")}
+_IN_PLACE_OPERATORS |= {"__imod__", "__ifloordiv__", "__setitem__"}
 foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
 foreach_mul_, foreach_div_ = torch._foreach_mul_, torch._foreach_div_
 
@@ -46,7 +50,12 @@ def plain_torch(*, dispatch_subclasses: bool = False) -> Iterator[None]:
     ``__torch_dispatch__``. It leaves that and ``torch.func`` transforms on, and turns autocast off.
     """
     # It runs for each chunk and gradient, and torch's Python wrappers would double its cost.
-    with signals.deferred, torch._C.DisableTorchFunction(), torch._C._InferenceMode(False):
+    with (
+        signals.deferred,
+        torch._C.DisableTorchFunction(),
+        torch._C._InferenceMode(False),
+        absence.ignored(),
+    ):
         torch._C._set_grad_enabled(False)  # Leaving the inference guard restores it.
         if dispatch_subclasses:
             with _disable_current_modes(), torch._C._DisableAutocast():
@@ -61,8 +70,33 @@ def programs_torch() -> Iterator[None]:
     """Inside ``plain_torch``, run the program's own code: modes and subclasses work again."""
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     enabled = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
-    with enabled(), exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):
+    with (
+        enabled(),
+        exclude(keys.Python, False),
+        exclude(keys.PythonTLSSnapshot, False),
+        absence.noticed(),
+    ):
         yield
+
+
+def is_in_place(func: Any) -> bool:
+    """Does this function, as ``__torch_function__`` gets it, write to its first argument?"""
+    name = getattr(func, "__name__", "")
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def foreach_rows(func: Any, args: tuple[Any, ...], kwargs: Any) -> list[tuple[Any, ...]] | None:
+    """Split a ``torch._foreach_*`` call into one for each position in its lists, if it can be."""
+    if not (getattr(func, "__name__", "").startswith("_foreach_") and args):
+        return None
+    lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
+    others = [*kwargs.values(), *(arg for arg in args if not isinstance(arg, list | tuple))]
+    if len(lengths) != 1 or lengths == {1} or not all(isinstance(x, int | float) for x in others):
+        return None
+    return [
+        tuple(arg[at : at + 1] if isinstance(arg, list | tuple) else arg for arg in args)
+        for at in range(lengths.pop())
+    ]
 
 
 def is_torchs_own(name: str) -> bool:
@@ -104,13 +138,6 @@ def storage_users(storage: UntypedStorage) -> int:
 def has_views(tensor: Tensor) -> bool:
     """Does anything but this tensor's Python object use its memory?"""
     return tensor._use_count() > 1 or storage_users(tensor.untyped_storage()) > 1  # type: ignore[attr-defined]
-
-
-def version_probe(tensor: Tensor) -> Tensor:
-    """Return an empty tensor that shares this one's version counter, and none of its memory."""
-    probe = tensor.detach()
-    probe.data = tensor.new_empty(0)
-    return probe
 
 
 def set_allocator_option(option: str) -> None:
@@ -161,13 +188,6 @@ def inside_a_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def shell(cls: Any, like: Tensor, device: torch.device) -> Any:
-    """Make a tensor of class ``cls`` with the geometry of ``like`` and no memory."""
-    return Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-    )
-
-
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Return the arguments that an aten operator changes in place."""
     return [
@@ -198,12 +218,21 @@ def add_first_pre_hook(
     return handle
 
 
+def unwrapped_hook(hook: Any) -> Any:
+    """Return the function that was registered as a hook of ``load_state_dict``."""
+    return hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook
+
+
 def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
 
 
-def retype_parameter_table(module: nn.Module, kind: type[dict[str, Any]]) -> None:
-    module._parameters = kind(module._parameters)
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    module._parameters = table
 
 
 def run_accumulate_hook_first(param: Tensor, key: int) -> None:

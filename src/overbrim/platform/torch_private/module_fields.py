@@ -9,5 +9,11 @@ CALL_METHOD = "_call_impl"
 _ALL = frozenset(vars(nn.Module()))
 # The tables of hooks, and the flags that go with them.
 HOOK_FIELDS = frozenset(name for name in _ALL if "hook" in name)
+HOOK_FLAGS = {
+    "_forward_pre_hooks_with_kwargs": "_forward_pre_hooks",
+    "_forward_hooks_with_kwargs": "_forward_hooks",
+    "_forward_hooks_always_called": "_forward_hooks",
+}
+PARAMETERS = "_parameters"
 # All but the buffers, which a forward may replace with what it computed.
 BOOKKEEPING_FIELDS = _ALL - {"_buffers"}

@@ -1,0 +1,48 @@
+"""Run an operation again on cast operands, if it refuses a mixture of floating dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from overbrim.platform.torch_private import internals
+
+
+def map_floats(value: Any, cast: Callable[[Tensor], Tensor]) -> Any:
+    """Apply ``cast`` to the floating tensors in nested lists, tuples and dicts."""
+    if isinstance(value, Tensor):
+        return cast(value) if value.is_floating_point() else value
+    if isinstance(value, list | tuple) or type(value) is dict:
+        items = list(value.values() if isinstance(value, dict) else value)
+        mapped = [map_floats(item, cast) for item in items]
+        # An untouched container stays the same object: the module may append to it.
+        if all(new is old for new, old in zip(mapped, items, strict=True)):
+            return value
+        if isinstance(value, dict):
+            return dict(zip(value, mapped, strict=True))
+        return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
+    return value
+
+
+def cast_on_refusal(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype
+) -> Any:
+    """The second try is in ``dtype``, or for an in-place operation, in that of its target."""
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        leaves = internals.tree_leaves((args, kwargs))
+        floats = [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point()]
+        if len({x.dtype for x in floats}) < 2 or "out" in kwargs:
+            raise
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+    if not internals.is_in_place(func):
+        return func(
+            *map_floats(args, lambda x: x.to(dtype)), **map_floats(kwargs, lambda x: x.to(dtype))
+        )
+    rest, kwargs = map_floats((args[1:], kwargs), lambda x: x.to(floats[0].dtype))
+    return func(args[0], *rest, **kwargs)

@@ -1,0 +1,15 @@
+"""The live prepared models, and their engines."""
+
+from __future__ import annotations
+
+import weakref
+
+from torch import nn
+
+from overbrim.engine.engine import Engine
+
+engines = weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]]()
+
+
+def model_of(engine: Engine) -> nn.Module | None:
+    return next((model for model, reference in engines.items() if reference() is engine), None)
