@@ -1,7 +1,9 @@
 """Outside forward and backward, a parameter is what the program made, and reads as its master."""
 
 import copy
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
 import overbrim
+from overbrim.engine.init.prepare import engine_of
 from tests.support.architectures import small_model
 from tests.support.training import ALL_ON_DISK, PLANS, STREAMED, adamw, on_ranks, place, prepare
 from tests.support.training_cases import device
@@ -334,6 +337,16 @@ def test_a_copy_of_a_prepared_model_is_a_plain_one(how):
     assert torch.equal(copied(ids, labels=ids).loss, plain(ids, labels=ids).loss)
     prepare(copied, adamw(copied))
     torch.testing.assert_close(copied(ids, labels=ids).loss, plain(ids, labels=ids).loss)
+
+
+def test_a_dropped_model_frees_its_parameters_and_working_weights():
+    model = layers()
+    train(*prepare(model, sgd(model), precision="bf16"))
+    slots = engine_of(model, "").all_slots()
+    tensors = [weakref.ref(each) for slot in slots for each in (slot.param, slot.working)]
+    del model, slots
+    gc.collect()
+    assert len(tensors) == 8 and not any(tensor() is not None for tensor in tensors)
 
 
 def test_a_parametrized_weight_is_read_and_copied_in_fp32():

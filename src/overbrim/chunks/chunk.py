@@ -232,7 +232,8 @@ class Chunk:
         """Let go of all memory now: slots and chunks form cycles, which may linger."""
         for slot in self.slots:
             slot.revised.clear()
-            slot.edited = None
+            # A working weight reaches its slot through autograd's hooks, unseen by the collector.
+            slot.edited, slot.working = None, slot.param
         self.slots, self.buffer, self.storages, self.edited = [], None, {}, None
         self.adopted = {}
         vars(self.shard).clear()
