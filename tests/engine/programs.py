@@ -150,8 +150,12 @@ class Run:
         if self.is_reference and name.startswith(("as_strided", "slice_inverse")):
             self.check_own_storage(tensor)
         torch.manual_seed(self.random.getrandbits(32))
+        # Our state dict values are on the CPU, whose generator draws other numbers than a GPU's.
+        must_not_draw = self.kind == "listed" and tensor.is_cuda
+        drawn = torch.cuda.get_rng_state() if must_not_draw else None
         with torch.no_grad():
             result = _apply(tensor, name, call, self.like(tensor).to(tensor.device))
+        assert drawn is None or torch.equal(drawn, torch.cuda.get_rng_state())
         return result[0] if isinstance(result, tuple | list) else result
 
     def check_own_storage(self, tensor):
