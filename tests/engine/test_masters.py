@@ -382,6 +382,20 @@ def test_a_block_that_edits_its_weight_is_not_compiled():
         assert_alike(train, {"compile": True}, build)
 
 
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_a_compiled_module_may_edit_a_neighbour_in_its_chunk_eagerly(options):
+    def program(model, optimizer):
+        @torch.compiler.disable
+        def decay(*_):
+            model[2].weight.data.mul_(1 - 1e-4)
+
+        model[0].register_forward_hook(lambda *_: decay())
+        model[0].compile(backend="aot_eager")
+        train(model, optimizer, 3)
+
+    assert_alike(program, options | {"chunk_size": 4096})
+
+
 def check_edits_by_rank():
     rank, model = place()[0], layers()
     _, optimizer = prepare(model, sgd(model), precision="bf16", **STREAMED)

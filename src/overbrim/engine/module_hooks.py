@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from overbrim.activations.forward_wrapper import ForwardWrapper
 from overbrim.activations.tiling import has_long_sequence
-from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.engine.engine import Engine
 from overbrim.engine.params.parameter_table import ParameterTable, holding_working_weights
 from overbrim.engine.params.saved_weights import saving_weights
@@ -30,26 +30,24 @@ from overbrim.platform.torch_private import internals
 from overbrim.profiling.timeline import labelled
 
 
-def _chunks_of(
+def _managed_slots(
     engine: Engine, params: Iterable[nn.Parameter], *, split: bool = True
-) -> list[Chunk]:
-    """Return the chunks of those parameters that may need a fetch, or with ``split``, a swap."""
+) -> list[Slot]:
+    """Return the slots of those parameters that may need a fetch, or with ``split``, a swap."""
     slots = filter(None, map(engine.slot_of, params))
-    needy = (
-        s for s in slots if engine.replanner or not s.chunk.held_once or (split and s.is_split)
-    )
-    return list(dict.fromkeys(slot.chunk for slot in needy))
+    return [s for s in slots if engine.replanner or not s.chunk.held_once or (split and s.is_split)]
 
 
 class _FetchHook:
     def __init__(self, engine: Engine, module: nn.Module, *, compiled: bool) -> None:
         self._engine, self._compiled = engine, compiled
-        self._own = _chunks_of(engine, module.parameters(recurse=False), split=False)
-        self._all = _chunks_of(engine, module.parameters())
+        own = _managed_slots(engine, module.parameters(recurse=False), split=False)
+        self._own = list(dict.fromkeys(slot.chunk for slot in own))
+        self._all = _managed_slots(engine, module.parameters())
         used = module.parameters(recurse=compiled)
         self._matrix_numel = sum(param.numel() for param in used if param.dim() > 1)
         self._module = weakref.ref(module)
-        self._split = [s for s in map(engine.slot_of, module.parameters()) if s and s.is_split]
+        self._split = [slot for slot in self._all if slot.is_split]
         self.is_root = False
 
     def needed(self) -> bool:
@@ -92,10 +90,12 @@ class _FetchHook:
             self._engine.timeline.passed("forward")
         if self.is_root:
             opened.thread_state.enter_context(labelled("forward"))
-        # Compiled code runs no hook and cannot fetch, so it gets all its weights at once.
-        for chunk in self._all if compiled else self._own:
-            param_fetcher.pin(chunk, plain=compiled)
-            opened.pins.callback(param_fetcher.unpin, chunk, plain=compiled)
+        if compiled:  # It runs no hook and cannot fetch, so it gets all its weights at once.
+            param_fetcher.pin_plain(self._all, opened.pins, may_edit_unseen=True)
+        else:
+            for chunk in self._own:
+                param_fetcher.pin(chunk)
+                opened.pins.callback(param_fetcher.unpin, chunk)
         if compiled and self._split and (module := self._module()) is not None:
             opened.pins.enter_context(holding_working_weights(module.modules()))
             opened.pins.enter_context(_refusing_edits(self._split))
@@ -182,7 +182,7 @@ class ModuleHooks:
                 self._hooks[module] = hook.install(module)
         self._hooks[model].append(internals.add_first_pre_hook(model, self, with_kwargs=True))
         self._stream = self.engine.device.current_stream_id()
-        self._fetches = bool(_chunks_of(self.engine, model.parameters()))
+        self._fetches = bool(_managed_slots(self.engine, model.parameters()))
         self._find_compiled(model)
 
     def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -88,14 +88,12 @@ def _holding(
 ) -> Iterator[None]:
     """Compiled code runs no hook and cannot fetch, so it gets all its weights at once."""
     fetcher, params = engine.param_fetcher, list(block.parameters())
-    slots = filter(None, map(engine.slot_of, params))
+    slots = list(filter(None, map(engine.slot_of, params)))
     with ExitStack() as held:
         with signals.deferred, internals.no_subclasses():
             fetcher.forget_pointers()
             held.enter_context(fetcher.call_stack.during())
-            for chunk in dict.fromkeys(slot.chunk for slot in slots):
-                fetcher.pin(chunk, plain=True, may_edit_unseen=False)
-                held.callback(fetcher.unpin, chunk, plain=True)
+            fetcher.pin_plain(slots, held, may_edit_unseen=False)
             matrix_numel = sum(param.numel() for param in params if param.dim() > 1)
         with saving_weights(fetcher.has_streamed_chunks):
             yield

@@ -11,6 +11,7 @@ import os
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 
 from torch import Tensor
 
@@ -72,7 +73,7 @@ class ParamFetcher:
         self._awaiting_update: dict[Chunk, Event] = {}
         self._viewed: dict[Chunk, None] = {}  # outdated ones that the program has a view of
         self._pins: Counter[Chunk] = Counter()
-        self._plain_pins: Counter[Chunk] = Counter()
+        self._plain_pins: Counter[Slot] = Counter()
         # A raw pointer keeps nothing alive, and its kernel may not have been launched yet.
         self._pointed_at: deque[Chunk] = deque(maxlen=_POINTERS_IN_ONE_KERNEL)
         # Lately looked up by name, perhaps for C++ code that cannot fetch. These are evicted last.
@@ -110,24 +111,30 @@ class ParamFetcher:
             finally:
                 self._pins[chunk] -= 1
 
-    def pin(self, chunk: Chunk, *, plain: bool = False, may_edit_unseen: bool = True) -> None:
-        """``plain`` also makes the parameters ordinary ones, for compiled code."""
-        for slot in chunk.slots if plain else ():
-            self.loans.store(slot)
+    def pin(self, chunk: Chunk) -> None:
         self.acquire(chunk)
         self._pins[chunk] += 1
-        if plain:
-            self._plain_pins[chunk] += 1
-            self._set_class(chunk)
+
+    def unpin(self, chunk: Chunk) -> None:
+        self._pins[chunk] -= 1
+
+    def pin_plain(self, slots: Sequence[Slot], until: ExitStack, *, may_edit_unseen: bool) -> None:
+        """Pin these slots' chunks, and make their working weights plain, for compiled code."""
+        for slot in slots:  # Before any is pinned: storing an edit outdates its chunk.
+            self.loans.store(slot)
+        for chunk in dict.fromkeys(slot.chunk for slot in slots):
+            self.pin(chunk)
+            until.callback(self.unpin, chunk)
             # A quantized chunk's fingerprint would make its eviction wait for the GPU.
             if may_edit_unseen and not chunk.quantized:
                 self.expose(chunk)
+        self._count_plain_pins(slots, 1)
+        until.callback(self._count_plain_pins, slots, -1)
 
-    def unpin(self, chunk: Chunk, *, plain: bool = False) -> None:
-        self._pins[chunk] -= 1
-        if plain:
-            self._plain_pins[chunk] -= 1
-            self._set_class(chunk)
+    def _count_plain_pins(self, slots: Sequence[Slot], change: int) -> None:
+        for slot in slots:
+            self._plain_pins[slot] += change
+            self.restore_class(slot)
 
     def expose(self, chunk: Chunk) -> None:
         with internals.plain_torch():
@@ -162,7 +169,7 @@ class ParamFetcher:
     def restore_class(self, slot: Slot) -> None:
         """Streamed weights stay ``FetchOnUse`` while present, so that autograd never keeps them."""
         chunk = slot.chunk
-        needs_no_class = self._plain_pins[chunk] > 0 or (chunk.resident and not slot.is_split)
+        needs_no_class = self._plain_pins[slot] > 0 or (chunk.resident and not slot.is_split)
         if needs_no_class and chunk.presence is Presence.PRESENT:
             set_class(slot.working, None)
         else:
