@@ -74,13 +74,13 @@ class Slot(ParamRange):
         return self._placeholders[dtype]
 
     def _changed(self) -> Tensor | None:
+        param, working = self.param, self.working
         place = self.shape, self.chunk.shard.tiers.device.where
         with internals.no_subclasses():
-            if self.working.dtype != self.chunk.dtype:
-                return self.working
-            return next(
-                (x for x in (self.param, self.working) if (x.shape, x.device) != place), None
-            )
+            if (param.shape, param.device) != place:
+                return param
+            as_planned = (working.shape, working.device) == place
+            return None if as_planned and working.dtype == self.chunk.dtype else working
 
     def is_unchanged(self) -> bool:
         return self._changed() is None

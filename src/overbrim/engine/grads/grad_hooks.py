@@ -19,6 +19,7 @@ from overbrim.engine.replanner import Replanner
 from overbrim.errors import OverbrimError
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale
+from overbrim.platform import signals
 from overbrim.platform.torch_private import autograd, internals
 
 
@@ -27,10 +28,7 @@ def _weakly(method: Callable[..., Any], *first: Any) -> Callable[..., Any]:
     reference = weakref.WeakMethod(method)
 
     def hook(*args: Any) -> Any:
-        if (live := reference()) is None:
-            return None
-        with internals.plain_torch():
-            return live(*first, *args)
+        return None if (live := reference()) is None else live(*first, *args)
 
     return hook
 
@@ -95,16 +93,18 @@ class GradHooks:
         """``set_`` and ``.data =`` replace a parameter's accumulator, so find it just in time."""
         node = autograd.running_node()
         if autograd.is_accumulator(node) and id(slot) not in (notes := autograd.node_notes(node)):
-            notes[id(slot)] = None
-            node.register_prehook(_weakly(self._before_accumulate, slot))
-            node.register_hook(_weakly(self._after_node, slot))
+            with signals.deferred:
+                notes[id(slot)] = None
+                node.register_prehook(_weakly(self._before_accumulate, slot))
+                node.register_hook(_weakly(self._after_node, slot))
 
     def _before_accumulate(self, slot: Slot, grads: tuple[Tensor | None, ...]) -> None:
         """With no ``.grad``, autograd hands over its own tensor instead of adding to ours."""
-        slot.check_unchanged()
-        if self._backward_id != internals.backward_id() or self._grad_store.may_be_edited:
-            self._begin()
-        slot.param.grad, self._cleared = None, slot
+        with internals.plain_torch():
+            slot.check_unchanged()
+            if self._backward_id != internals.backward_id() or self._grad_store.may_be_edited:
+                self._begin()
+            slot.param.grad, self._cleared = None, slot
 
     def _begin(self) -> None:
         token = self._phases.begin(Phase.BACKWARD, "backward")
@@ -120,28 +120,32 @@ class GradHooks:
         internals.after_backward(_weakly(self._end, token))
 
     def _after_accumulate(self, slot: Slot, param: Tensor) -> None:
-        self._param_fetcher.forget_pointers()
-        if self._replanner is not None:
-            self._replanner.gradient_arrived()
-        if param.grad is not None:
-            self._grad_store.receive(slot, param.grad)
-        else:
-            self._grad_store.restore_sharded_grad(slot)
-        self._cleared = None
+        with internals.plain_torch():
+            self._param_fetcher.forget_pointers()
+            if self._replanner is not None:
+                self._replanner.gradient_arrived()
+            if param.grad is not None:
+                self._grad_store.receive(slot, param.grad)
+            else:
+                self._grad_store.restore_sharded_grad(slot)
+            self._cleared = None
 
     def _after_node(self, slot: Slot, *_: Any) -> None:
         """An accumulator that was given no gradient skips ``_after_accumulate``."""
         if self._cleared is slot:
-            self._grad_store.restore_sharded_grad(slot)
+            with internals.plain_torch():
+                self._grad_store.restore_sharded_grad(slot)
 
     def _end(self, token: PhaseToken) -> None:
-        self._phases.end(token)
-        if self._replanner is not None:
-            self._replanner.after_backward()
-        self._grad_reducer.end_backward(outermost=autograd.running_node() is None)
-        self._grad_store.return_borrowed()
-        if self._alone:  # Several ranks raise together, when they next use the gradients.
-            self._grad_store.check_sums()
+        with internals.plain_torch():
+            self._phases.end(token)
+            if self._replanner is not None:
+                self._replanner.after_backward()
+            self._grad_reducer.end_backward(outermost=autograd.running_node() is None)
+            self._grad_store.return_borrowed()
+            if self._alone:  # Several ranks raise together, when they next use the gradients.
+                self._grad_store.check_sums()
 
     def _unscale(self, grad: Tensor) -> Tensor | None:
-        return grad / self._scale.value if self._scale and self._scaling else None
+        with internals.plain_torch():
+            return grad / self._scale.value if self._scale and self._scaling else None
