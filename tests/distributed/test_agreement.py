@@ -29,6 +29,11 @@ def test_one_ranks_request_waits_for_busy_ranks_only():
     assert decide([blocked(REDUCE), blocked(GATHER)]) == [GATHER]
 
 
+def test_a_read_of_a_master_is_served_while_another_rank_streams_weights():
+    master = ChunkOp(OpKind.MASTER, 2)
+    assert decide([blocked(master), blocked(GATHER)]) == [master, GATHER]
+
+
 def test_barrier_runs_pending_requests_first():
     assert decide([blocked(BARRIER, "step", (REDUCE,)), blocked(BARRIER, "step")]) == [REDUCE]
     assert decide([blocked(BARRIER, "step")] * 2) == [BARRIER]

@@ -41,11 +41,7 @@ class Status(enum.IntFlag):
     EXITED = 32  # will join no more collectives
 
 
-_SERVED_WHEN = {
-    OpKind.GATHER: Status.IDLE,
-    OpKind.MASTER: Status.IDLE,
-    OpKind.REDUCE: Status.LONG_IDLE,
-}
+_SERVED_WHEN = {(OpKind.GATHER, OpKind.MASTER): Status.IDLE, (OpKind.REDUCE,): Status.LONG_IDLE}
 
 
 @dataclass(frozen=True)
@@ -81,7 +77,7 @@ def decide(messages: Sequence[Message]) -> list[ChunkOp]:
 
     1. A discard, if every rank waits for it or has no gradients.
     2. The gathers and reduces that every rank has requested.
-    3. The gathers, or else the reduces, that some rank is blocked on, once no rank is busy.
+    3. The gathers and masters, or else the reduces, that ranks are blocked on, once none is busy.
     4. A barrier that every rank waits in, after all requests that are still pending.
     """
     discarding = [m.waits_to(OpKind.DISCARD) for m in messages]
@@ -96,8 +92,8 @@ def decide(messages: Sequence[Message]) -> list[ChunkOp]:
 
     # A busy rank will probably ask for the same thing soon, so it gets a moment to do so.
     # Reduces wait longer: who takes part in one decides the rounding, which must not vary.
-    for kind, idle in _SERVED_WHEN.items():
-        needed = [m.blocked_on for m in messages if m.blocked_on and m.waits_to(kind)]
+    for kinds, idle in _SERVED_WHEN.items():
+        needed = [m.blocked_on for m in messages if m.blocked_on and m.blocked_on.kind in kinds]
         if needed:
             all_idle = all(m.blocked_on or m.status & (idle | Status.CLOSING) for m in messages)
             return list(dict.fromkeys(needed)) if all_idle else []
