@@ -1,6 +1,8 @@
 """Wherever an exception or a signal lands, a save is right, or raises."""
 
 import _thread
+import contextlib
+import copy
 import itertools
 import queue
 import signal
@@ -15,18 +17,12 @@ from torch import nn
 import overbrim
 from overbrim.checkpoints import restoring
 from overbrim.engine.init import build as building
+from overbrim.engine.init.prepare import engine_of
 from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
 from tests.engine.interrupting import CONFIGS, assert_at_a_step, build, interrupt, step
+from tests.support import twins
 from tests.support.training import STREAMED, adamw, prepare
-
-
-@pytest.fixture(autouse=True)
-def no_hooks_left():
-    """An interrupted forward keeps its saved-tensor hooks until that model's next one."""
-    yield
-    while internals.saved_tensor_hooks() is not None:
-        torch._C._autograd._pop_saved_tensors_default_hooks()
 
 
 @pytest.mark.parametrize("options", CONFIGS)
@@ -59,10 +55,92 @@ def test_an_exception_that_cannot_be_put_off(function, tmp_path):
         assert_at_a_step(resumed, reference)
 
 
-def test_a_second_ctrl_c_is_not_put_off(monkeypatch, request):
-    # A background shell ignores it.
+def compile_in_place(module):
+    module.compile(backend="eager")
+    return module
+
+
+def wrap_first(model):
+    model[0] = torch.compile(model[0], backend="eager")
+    return model
+
+
+CALLED = {
+    "the model": lambda model: model,
+    "a part": lambda model: model[0],
+    "a compiled model": compile_in_place,
+    "a compiled part": lambda model: compile_in_place(model[0]),
+    "a wrapped model": lambda model: torch.compile(model, backend="eager"),
+    "a model with a compiled part": lambda model: compile_in_place(model[0]) and model,
+    "a model with a wrapped part": wrap_first,
+}
+
+
+@pytest.mark.parametrize("options", [{}, STREAMED])
+@pytest.mark.parametrize("called", CALLED)
+def test_ctrl_c_in_forward_leaves_the_masters_and_no_hooks(called, options):
+    armed = []
+
+    class Stop(nn.Module):
+        @torch.compiler.disable
+        def forward(self, x):
+            if armed:
+                raise armed.pop()
+            return x
+
+    def program(model, optimizer):
+        torch.compiler.reset()
+        params, call = list(model.parameters()), CALLED[called](model)
+        call(twins.batch())
+        armed.append(KeyboardInterrupt())
+        with pytest.raises(KeyboardInterrupt):
+            call(twins.batch())
+        assert all(now is then for now, then in zip(model.parameters(), params, strict=True))
+        assert model[1].weight is params[-2] and internals.saved_tensor_hooks() is None
+        state = copy.deepcopy(model.state_dict())
+        twins.train(model, optimizer)
+        return state
+
+    def build():
+        return nn.Sequential(twins.layers().insert(1, Stop()), nn.Linear(twins.WIDTH, twins.WIDTH))
+
+    twins.assert_alike(program, options, build)
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A background shell ignores it."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_at_any_line_of_an_operation_on_a_master(ctrl_c_raises):
+    def trace(frame, event, _):
+        ours = frame.f_globals["__name__"].startswith("overbrim.engine.")
+        if ours and event == "line" and next(lines) == chosen:
+            signal.raise_signal(signal.SIGINT)
+        return trace if ours else None
+
+    model = twins.layers()
+    prepare(model, twins.sgd(model), precision="bf16")
+    weight = model[0].weight
+    expected = weight.sum()
+    for chosen in itertools.count():  # noqa: B007
+        model(twins.batch())
+        assert not list(engine_of(model, "").loans)
+        lines = itertools.count()
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.settrace(trace)
+            weight.sum()
+            break
+        sys.settrace(None)
+        assert torch.equal(weight.sum(), expected)
+    sys.settrace(None)
+    assert chosen > 100
+
+
+def test_a_second_ctrl_c_is_not_put_off(monkeypatch, ctrl_c_raises):
     monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0)
     reached = []
     with pytest.raises(KeyboardInterrupt), signals.deferred:

@@ -1,8 +1,10 @@
 """Outside forward and backward, a parameter is what the program made, and reads as its master."""
 
 import copy
+import ctypes
 import gc
 import io
+import itertools
 import weakref
 
 import pytest
@@ -349,6 +351,35 @@ def test_a_dropped_model_frees_its_parameters_and_working_weights():
     assert len(tensors) == 8 and not any(tensor() is not None for tensor in tensors)
 
 
+ADDRESSES = {
+    "parameter": lambda param: param.data_ptr(),
+    "data": lambda param: param.data.data_ptr(),
+    "storage": lambda param: param.untyped_storage().data_ptr(),
+}
+
+
+@pytest.mark.parametrize("address", ADDRESSES)
+def test_each_parameter_has_an_address_of_its_own_until_the_next_forward(address):
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(12)))
+    prepare(model, sgd(model), precision="bf16")
+    found = [ADDRESSES[address](param) for param in model.parameters()]
+    assert len(set(found)) == 12 and found == list(map(ADDRESSES[address], model.parameters()))
+    model(batch())
+    assert not list(engine_of(model, "").loans)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its kernel runs on the host")
+def test_a_kernel_may_take_the_addresses_of_parameters_that_the_budget_cannot_hold():
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(24)))
+    plain = copy.deepcopy(model)
+    prepare(model, sgd(model), precision="bf16", device_memory="2MiB", **STREAMED)
+    for each in (model, plain):
+        for target, source in itertools.pairwise(each.parameters()):
+            ctypes.memmove(target.data_ptr(), source.data_ptr(), 1024)
+    assert 6 <= len(list(engine_of(model, "").loans)) <= 8
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
 def test_a_parametrized_weight_is_read_and_copied_in_fp32():
     def program(model, optimizer):
         return model[0].weight.detach(), copy.deepcopy(model)[0].weight.detach()
@@ -370,6 +401,30 @@ def test_compiled_code_may_not_edit_a_working_weight():
     model = nn.Sequential(Shrinking(WIDTH, WIDTH))
     prepare(model, sgd(model), precision="bf16")
     model[0].compile(backend="aot_eager")
+    with pytest.raises(overbrim.Unsupported, match=r"Compiled code edited 0.weight"):
+        model(batch())
+
+
+DATA_EDITS = {
+    "in place": lambda weight: weight.data.mul_(1 - 1e-4),
+    "assigned": lambda weight: setattr(weight, "data", weight.data * (1 - 1e-4)),
+}
+
+
+@pytest.mark.parametrize("in_graph", [False, True])
+@pytest.mark.parametrize("edit", DATA_EDITS)
+def test_compiled_code_may_not_edit_a_working_weights_data(edit, in_graph):
+    change = DATA_EDITS[edit] if in_graph else torch.compiler.disable(DATA_EDITS[edit])
+
+    class Editing(nn.Linear):
+        def forward(self, x):
+            change(self.weight)
+            return super().forward(x)
+
+    torch.compiler.reset()
+    model = nn.Sequential(Editing(WIDTH, WIDTH))
+    prepare(model, sgd(model), precision="bf16")
+    model[0].compile(backend="eager")
     with pytest.raises(overbrim.Unsupported, match=r"Compiled code edited 0.weight"):
         model(batch())
 

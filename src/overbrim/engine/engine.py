@@ -109,7 +109,7 @@ class Engine:
         buffer_pool = BufferPool(tiers)
         self._edits = EditTracker(tiers, mesh)
         self.master_access, self.state_values = MasterAccess(self), StateValues(self)
-        self.loans = Loans(self.master_access, self.where, self.state_values)
+        self.loans = Loans(self.master_access, tiers, self.state_values)
         self.param_fetcher = ParamFetcher(
             chunks,
             buffer_pool,

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 import torch
@@ -16,8 +15,10 @@ from torch.utils.hooks import RemovableHandle
 
 from overbrim.activations.forward_wrapper import ForwardWrapper
 from overbrim.activations.tiling import has_long_sequence
-from overbrim.chunks.chunk import Slot
+from overbrim.chunks.chunk import Presence, Slot
+from overbrim.engine.call_guard import CallGuard, guard_calls
 from overbrim.engine.engine import Engine
+from overbrim.engine.params.call_stack import CallStack
 from overbrim.engine.params.parameter_table import ParameterTable, holding_working_weights
 from overbrim.engine.params.saved_weights import saving_weights
 from overbrim.engine.params.working_weights import link
@@ -61,7 +62,7 @@ class _FetchHook:
                 torch.compiler.disable(self._enter)(True)
         elif not self._adds_nothing():
             with signals.deferred:
-                self._enter(self._compiled, sys._getframe(1))
+                self._enter(self._compiled)
             if self._engine.replanner is not None and self._matrix_numel:
                 self._engine.replanner.tracer.count_work(self._matrix_numel, args)
 
@@ -77,29 +78,28 @@ class _FetchHook:
             if self._all:
                 torch.compiler.disable(self._leave)()
         elif self.is_root or self._engine.param_fetcher.call_stack.is_innermost(self):
-            with signals.deferred:
-                self._leave()
+            self._leave()
 
-    def _enter(self, compiled: bool, frame: FrameType | None = None) -> None:
+    def _enter(self, compiled: bool) -> None:
         param_fetcher = self._engine.param_fetcher
-        opened = param_fetcher.call_stack.open(self, frame)
+        held = param_fetcher.call_stack.open(self).held
         if self.is_root:
-            opened.pins.enter_context(self._engine.phases.during(Phase.FORWARD, "forward"))
+            held.enter_context(self._engine.phases.during(Phase.FORWARD, "forward"))
         param_fetcher.forget_pointers()
-        if not opened.in_backward:
+        if internals.backward_id() < 0:
             self._engine.timeline.passed("forward")
         if self.is_root:
-            opened.thread_state.enter_context(labelled("forward"))
+            held.enter_context(labelled("forward"))
         if compiled:  # It runs no hook and cannot fetch, so it gets all its weights at once.
-            param_fetcher.pin_plain(self._all, opened.pins, may_edit_unseen=True)
+            param_fetcher.pin_plain(self._all, held, may_edit_unseen=True)
         else:
             for chunk in self._own:
                 param_fetcher.pin(chunk)
-                opened.pins.callback(param_fetcher.unpin, chunk)
+                held.callback(param_fetcher.unpin, chunk)
         if compiled and self._split and (module := self._module()) is not None:
-            opened.pins.enter_context(holding_working_weights(module.modules()))
-            opened.pins.enter_context(_refusing_edits(self._split))
-        opened.thread_state.enter_context(saving_weights(param_fetcher.has_streamed_chunks))
+            held.enter_context(holding_working_weights(module.modules()))
+            held.enter_context(_refusing_edits(self._split))
+        held.enter_context(saving_weights(param_fetcher.has_streamed_chunks))
 
     def _leave(self) -> None:
         self._engine.param_fetcher.call_stack.close(self)
@@ -107,6 +107,7 @@ class _FetchHook:
             self._engine.barrier.communicator.expect_retry()
 
     def install(self, module: nn.Module) -> list[RemovableHandle]:
+        guard_calls(module, self._engine.param_fetcher.call_stack)
         return [
             internals.add_first_pre_hook(module, self.enter),
             module.register_forward_hook(self.leave, always_call=True),
@@ -121,7 +122,8 @@ def _refusing_edits(slots: list[Slot]) -> Iterator[None]:
     yield
     for slot, (version, revision) in zip(slots, before, strict=True):
         with internals.no_subclasses():
-            edited = internals.version(slot.working) != version
+            rebound = slot.chunk.presence is Presence.PRESENT and not slot.chunk.is_bound(slot)
+            edited = rebound or internals.version(slot.working) != version
         if edited and slot.revision == revision:
             raise Unsupported(
                 f"Compiled code edited {slot.name}, of which it has only a copy in "
@@ -129,18 +131,18 @@ def _refusing_edits(slots: list[Slot]) -> Iterator[None]:
             )
 
 
-class _HookedCall:
+class _HookedCall(CallGuard):
     """Wraps what ``module.compile()`` made, since that swallows the module's own hooks."""
 
-    def __init__(self, hook: _FetchHook, call: Callable[..., Any]) -> None:
-        self._hook, self.call = hook, call
+    def __init__(self, module: nn.Module, call_stack: CallStack, hook: _FetchHook) -> None:
+        super().__init__(module, call_stack, internals.compiled_call(module))
+        self._hook = hook
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            self._hook.enter(None, args)
-            return self.call(*args, **kwargs)
-        finally:
-            self._hook.leave()
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        self._hook.enter(None, args)
+        result = super()._run(args, kwargs)
+        self._hook.leave()
+        return result
 
 
 class ModuleHooks:
@@ -170,7 +172,7 @@ class ModuleHooks:
         self._compiled.clear()
         for module in model.modules():
             if isinstance(call := internals.compiled_call(module), _HookedCall):
-                internals.set_compiled_call(module, call.call)
+                internals.set_compiled_call(module, call.compiled)
             hook = _FetchHook(self.engine, module, compiled=False)
             # The root's hook covers views such as ``child.weight.T`` in any parent's code.
             hook.is_root = module is model
@@ -189,7 +191,7 @@ class ModuleHooks:
         tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not torch.compiler.is_compiling():
             has_labels = kwargs.get("labels") is not None
-            self._begin(model, tensors, sys._getframe(1).f_back, has_labels)
+            self._begin(model, tensors, has_labels)
         where = self.engine.device.where
         # A batch that is partly on the GPU was placed on purpose, as with sequence lengths.
         if where.type == "cpu" or not tensors or any(tensor.is_cuda for tensor in tensors):
@@ -200,9 +202,7 @@ class ModuleHooks:
             self.engine.record_event().synchronize()
         return internals.tree_map_only(Tensor, lambda tensor: tensor.to(where), (args, kwargs))
 
-    def _begin(
-        self, model: nn.Module, inputs: list[Tensor], caller: FrameType | None, has_labels: bool
-    ) -> None:
+    def _begin(self, model: nn.Module, inputs: list[Tensor], has_labels: bool) -> None:
         engine = self.engine
         engine.phases.check(Phase.FORWARD, "forward")
         engine.settle_edits()
@@ -214,7 +214,6 @@ class ModuleHooks:
         if self._fetches:
             self._find_compiled(model)
         if internals.backward_id() < 0:
-            engine.param_fetcher.call_stack.close_abandoned(caller)
             self._follow_stream()
             with signals.deferred:
                 engine.grad_reducer.retire_all()  # Their memory is wanted for activations now.
@@ -235,7 +234,8 @@ class ModuleHooks:
         for module in parent.children():
             call = internals.compiled_call(module)
             if call is not None and not isinstance(call, _HookedCall):
-                internals.set_compiled_call(module, _HookedCall(self._cover(module), call))
+                calls, hook = self.engine.param_fetcher.call_stack, self._cover(module)
+                internals.set_compiled_call(module, _HookedCall(module, calls, hook))
             elif call is None and not internals.has_compiled_forward(module):
                 self._find_compiled(module)
             elif call is None and module not in self._compiled:
@@ -245,6 +245,7 @@ class ModuleHooks:
     def _cover(self, block: nn.Module) -> _FetchHook:
         for module in block.modules():
             internals.set_parameter_table(module, dict(internals.parameter_table(module).items()))
+            internals.set_compiled_call(module, internals.compiled_call(module))  # No eager guard.
             for hook in self._hooks.pop(module, []):
                 hook.remove()
         return _FetchHook(self.engine, block, compiled=True)

@@ -7,7 +7,6 @@ operation that refuses the mixture is run again on cast operands.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from overbrim.engine.call_guard import guard_calls
 from overbrim.engine.init.inspection import ParamInfo
 from overbrim.engine.init.precision import (
     LIBRARIES,
@@ -26,6 +26,7 @@ from overbrim.engine.init.precision import (
 )
 from overbrim.engine.params.call_stack import CallStack
 from overbrim.engine.params.mixed_dtypes import cast_on_refusal, map_floats
+from overbrim.platform import signals
 from overbrim.platform.torch_private import compiler, internals
 
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -105,9 +106,10 @@ class _MixedInputs:
         if mixes or (self.has_wide_weights and not compiler.engine_modes()):
             states.append(_CastOnRefusal(self.dtype))
         if states:
-            opened = self.call_stack.open(module, sys._getframe(1))
-            for state in states:
-                opened.thread_state.enter_context(state)
+            with signals.deferred:
+                held = self.call_stack.open(module).held
+                for state in states:
+                    held.enter_context(state)
         return args, kwargs
 
     def leave(self, module: nn.Module, *_: Any) -> None:
@@ -149,6 +151,7 @@ def install_input_casts(
         elif hooks is not None:
             internals.add_shared_pre_hook(module, hooks.enter)
             internals.add_shared_last_hook(module, hooks.leave)
+            guard_calls(module, call_stack)
 
 
 def _is_written_for_autocast(module: nn.Module) -> bool:

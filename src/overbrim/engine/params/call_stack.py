@@ -2,45 +2,39 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
 
 import torch
 
+from overbrim.platform import signals
 from overbrim.platform.torch_private import autograd, internals
 
 
 @dataclass(eq=False)
 class ActiveCall:
     owner: object
-    frame: tuple[int, CodeType] | None  # Not the frame itself, whose variables must be let go.
-    in_backward: bool
     with_grad: bool = field(default_factory=torch.is_grad_enabled)
-    pins: ExitStack = field(default_factory=ExitStack)
-    thread_state: ExitStack = field(default_factory=ExitStack)
+    held: ExitStack = field(default_factory=ExitStack)  # its pins and its thread-local state
 
 
 class CallStack(list[ActiveCall]):
-    def open(self, owner: object, frame: FrameType | None) -> ActiveCall:
-        self.append(
-            ActiveCall(owner, frame and (id(frame), frame.f_code), internals.backward_id() >= 0)
-        )
+    """A module whose hook opens a call needs a ``CallGuard``, which closes it after Ctrl-C."""
+
+    def open(self, owner: object) -> ActiveCall:
+        self.append(ActiveCall(owner))
         return self[-1]
 
     @contextmanager
     def during(self, *, with_grad: bool = True) -> Iterator[None]:
         """Treat the block as a call of a module."""
-        opened = self.open(owner := object(), None)
-        opened.with_grad &= with_grad
+        depth = len(self)
         try:
+            self.open(object()).with_grad &= with_grad
             yield
         finally:
-            if not self.is_innermost(owner):
-                self.close_abandoned(sys._getframe())
-            self.close(owner)
+            self.unwind(depth)
 
     def is_running(self) -> bool:
         """Is the caller in the model's forward, in any backward, or in code that those may repeat?
@@ -64,17 +58,10 @@ class CallStack(list[ActiveCall]):
 
     def close(self, owner: object) -> None:
         if self.is_innermost(owner):
-            opened = self.pop()
-            with opened.pins:
-                opened.thread_state.close()
+            self.unwind(len(self) - 1)
 
-    def close_abandoned(self, caller: FrameType | None) -> None:
-        """torch runs no forward hook after Ctrl-C, so look for calls whose frames have ended."""
-        running = set()
-        while self and caller is not None:
-            running.add((id(caller), caller.f_code))
-            caller = caller.f_back
-        while self and self[-1].frame is not None and self[-1].frame not in running:
-            if self[-1].in_backward:  # autograd has put the thread's state back itself.
-                self[-1].thread_state.pop_all()
-            self.close(self[-1].owner)
+    def unwind(self, depth: int) -> None:
+        """Close all calls but the outermost ``depth``."""
+        with signals.deferred:
+            while len(self) > depth:
+                self.pop().held.close()

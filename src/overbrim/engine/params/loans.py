@@ -14,9 +14,11 @@ from torch import Tensor
 from overbrim.chunks.chunk import Slot
 from overbrim.chunks.quantized import edit_refused
 from overbrim.engine.params.edit_tracker import fingerprint
+from overbrim.engine.params.managed import POINTERS_IN_ONE_KERNEL
 from overbrim.engine.params.master_access import MasterAccess
 from overbrim.engine.params.overlap import overlapping_pairs
 from overbrim.engine.params.state_values import StateValues
+from overbrim.memory.tiers import Tiers
 from overbrim.platform.torch_private import absence, autograd, internals
 
 _RECENT = 4
@@ -41,9 +43,11 @@ class Loans:
     The thread that runs the model calls this, or autograd's while that one waits.
     """
 
-    def __init__(self, access: MasterAccess, where: torch.device, mirrors: StateValues) -> None:
-        self._access, self._where, self._mirrors = access, where, mirrors
+    def __init__(self, access: MasterAccess, tiers: Tiers, mirrors: StateValues) -> None:
+        self._access, self._mirrors = access, mirrors
+        self._where, self._ledger = tiers.device.where, tiers.on_device
         self._loans: dict[Slot, _Loan] = {}
+        self._addressed: dict[Slot, int] = {}  # with their bytes, oldest first
 
     def __contains__(self, slot: Slot) -> bool:
         return slot in self._loans
@@ -70,7 +74,7 @@ class Loans:
                 # None while the compiler traces: its guards want the strides that it saw.
                 count = 0 if torch.compiler.is_compiling() else _RECENT
                 recent = itertools.islice(reversed(self._loans), count)
-                self.settle([s for s in recent if s.is_unchanged() and not self._is_used(s, 1)])
+                self._end_unused([s for s in recent if s not in self._addressed])
                 self.lend(slot)
             elif self._loans[slot].revision != slot.revision:
                 self.store(slot)
@@ -82,6 +86,26 @@ class Loans:
             loan.users -= 1
         if slot.chunk.quantized and internals.version(loan.values) != loan.version:
             self.store(slot)  # It refuses the edit.
+
+    def _end_unused(self, slots: Sequence[Slot]) -> None:
+        self.settle([s for s in slots if s.is_unchanged() and not self._is_used(s, 1)])
+
+    def keep_address(self, tensor: Tensor) -> None:
+        """Keep the loan under ``tensor``, whose address goes to a kernel or serves as a key.
+
+        It lasts until the next forward or barrier, unless later ones leave no room in the budget.
+        """
+        with internals.plain_torch():
+            storage, addressed = internals.storage_id_of(tensor), self._addressed
+            for slot, loan in self._loans.items():
+                if internals.storage_id_of(loan.values) == storage:
+                    addressed.pop(slot, None)
+                    addressed[slot] = loan.values.nbytes
+            for slot in list(addressed)[:-POINTERS_IN_ONE_KERNEL]:
+                if self._ledger.fits(sum(addressed.values())):
+                    break
+                del addressed[slot]
+                self._end_unused([slot])
 
     def _mark(self, slot: Slot) -> None:
         loan = self._loans[slot]
@@ -142,6 +166,7 @@ class Loans:
     def end(self, slot: Slot) -> None:
         """Take the values back. Views of them stop following the master."""
         self._loans.pop(slot, None)
+        self._addressed.pop(slot, None)
         absence.set_data(slot.param, slot.placeholder(slot.param.dtype))
 
     def follow(self, revised: Sequence[Slot]) -> None:

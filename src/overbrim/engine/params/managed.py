@@ -44,6 +44,7 @@ NEEDS_NO_VALUES |= {internals.may_share_memory}
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 REBINDS = {SET_DATA, *accessors("set_")}
 TAKES_POINTER = accessors("data_ptr __cuda_array_interface__")
+POINTERS_IN_ONE_KERNEL = 6
 SETS_REQUIRES_GRAD = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 # torch calls no ``__torch_function__`` for these methods.
 _UNHOOKED = ("set_", "as_subclass", *(n for n in dir(Tensor) if n.startswith("to_sparse")))
@@ -98,10 +99,15 @@ class LikeAnyTensor(type(Tensor)):  # type: ignore[misc]
         return isinstance(instance, Tensor)
 
 
-class ManagedParam(nn.Parameter, Managed):
-    """A parameter of a prepared model. ``plain`` is the class that the program gave it."""
+class MixedIn(nn.Parameter):
+    """The base of what ``set_class`` mixes in. ``plain`` is the class that the program gave."""
 
     plain: type[nn.Parameter]
+
+
+class ManagedParam(MixedIn, Managed):
+    """A parameter whose operations go through the engine."""
+
     __torch_function__ = vars(Managed)["__torch_function__"]
 
     @classmethod
@@ -163,21 +169,21 @@ def _grad_by_edges(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | 
 
 
 @functools.cache
-def _managed_class(kind: type[ManagedParam], plain: type[nn.Parameter]) -> type[ManagedParam]:
+def _mixed_class(kind: type[MixedIn], plain: type[nn.Parameter]) -> type[MixedIn]:
     bases = (kind,) if plain is nn.Parameter else (kind, plain)
     return type(plain.__name__, bases, {"plain": plain})
 
 
 def plain_class(param: Tensor) -> type[nn.Parameter]:
     kind: Any = type(param)
-    return kind.plain if issubclass(kind, ManagedParam) else kind
+    return kind.plain if issubclass(kind, MixedIn) else kind
 
 
-def set_class(param: Tensor, kind: type[ManagedParam] | None) -> None:
+def set_class(param: Tensor, kind: type[MixedIn] | None) -> None:
     """Mix ``kind`` into the parameter's own class, or with None, take it out again."""
     plain = plain_class(param)
-    if not issubclass(plain, ManagedParam):
-        param.__class__ = plain if kind is None else _managed_class(kind, plain)
+    if not issubclass(plain, MixedIn):
+        param.__class__ = plain if kind is None else _mixed_class(kind, plain)
 
 
 def operands_of(kind: type[_Kind], args: Iterable[Any], kwargs: dict[str, Any]) -> list[_Kind]:

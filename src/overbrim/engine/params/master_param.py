@@ -34,10 +34,13 @@ from overbrim.engine.params.managed import (
 )
 from overbrim.engine.params.mixed_dtypes import cast_on_refusal
 from overbrim.engine.params.working_weights import link
-from overbrim.platform.torch_private import autograd, internals
+from overbrim.platform import signals
+from overbrim.platform.torch_private import autograd, compiler, internals
 
 # A kernel must get a dtype, strides and an address that go together.
 _TELLS_DTYPE = accessors("dtype itemsize element_size stride") | MAKES_ALIKE | TAKES_POINTER
+_TELLS_ADDRESS = TAKES_POINTER | accessors("untyped_storage storage")
+_GRAD: Any = Tensor.grad
 _OF_THE_MASTER = NEEDS_NO_VALUES | accessors("data") | {torch.autograd.grad}
 _MATMULS = {F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, torch.mm, torch.addmm}
 _MATMULS |= accessors("matmul mm __matmul__ __rmatmul__")
@@ -46,7 +49,17 @@ _COPIES |= {torch.clone, torch.empty_like, torch.zeros_like, torch.ones_like, to
 _COPIES |= {torch.rand_like, torch.randn_like}
 
 
+def _read_grad(param: Tensor) -> Tensor | None:
+    if torch.compiler.is_dynamo_compiling():
+        return compiler.call_eagerly(_read_grad, (param,), {})
+    with internals.no_subclasses():
+        return _GRAD.__get__(param)
+
+
 class MasterParam(ManagedParam):
+    # Clipping and zero_grad read it while the GPU waits. ``__torch_function__`` is 4 times slower.
+    grad: Any = property(_read_grad, _GRAD.__set__, _GRAD.__delete__)
+
     @classmethod
     def run(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _TELLS_DTYPE:  # Models read their dtype from ``next(self.parameters())``.
@@ -69,7 +82,7 @@ class MasterParam(ManagedParam):
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         params = operands_of(MasterParam, args, kwargs)
-        with ExitStack() as lent:
+        with signals.deferred, ExitStack() as lent:
             for slot in map(registry.slot_of, params):
                 lent.enter_context(registry.fetcher_of(slot).loans.using(slot))
             result = _call(func, args, kwargs, params)
@@ -139,6 +152,9 @@ def _call(
     known = {id(tensor) for tensor in masters}
     operands = [x for x in operands_of(Tensor, args, kwargs) if id(x) not in known]
     others = [x for x in operands if x.is_floating_point() and x.dim()]
+    if func in _TELLS_ADDRESS:
+        for fetcher in registry.live_fetchers():
+            fetcher.loans.keep_address(args[0])
     with as_plain(masters):
         if others:
             return cast_on_refusal(func, args, kwargs, others[0].dtype)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import os
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
@@ -23,10 +23,11 @@ from overbrim.engine.params import adoption, registry
 from overbrim.engine.params.call_stack import CallStack
 from overbrim.engine.params.edit_tracker import EditTracker
 from overbrim.engine.params.fetch_on_use import FetchOnUse, WorkingWeight
-from overbrim.engine.params.managed import set_class
+from overbrim.engine.params.managed import POINTERS_IN_ONE_KERNEL, set_class
 from overbrim.engine.params.master_param import MasterParam
 from overbrim.engine.params.saved_weights import keep_saved_views
 from overbrim.engine.params.state_values import StateValues
+from overbrim.engine.params.working_weights import WatchedWeight
 from overbrim.errors import Unsupported
 from overbrim.memory.arrays import Array, in_memory, read, write
 from overbrim.memory.buffer_pool import BufferPool
@@ -34,8 +35,6 @@ from overbrim.platform.devices import Event
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.order import UsageOrder
 from overbrim.profiling.timeline import Timeline
-
-_POINTERS_IN_ONE_KERNEL = 6
 
 
 class ParamFetcher:
@@ -73,11 +72,11 @@ class ParamFetcher:
         self._awaiting_update: dict[Chunk, Event] = {}
         self._viewed: dict[Chunk, None] = {}  # outdated ones that the program has a view of
         self._pins: Counter[Chunk] = Counter()
-        self._plain_pins: Counter[Slot] = Counter()
+        self._plain_classes = defaultdict[Slot, list[type[WatchedWeight] | None]](list)  # by pin
         # A raw pointer keeps nothing alive, and its kernel may not have been launched yet.
-        self._pointed_at: deque[Chunk] = deque(maxlen=_POINTERS_IN_ONE_KERNEL)
+        self._pointed_at: deque[Chunk] = deque(maxlen=POINTERS_IN_ONE_KERNEL)
         # Lately looked up by name, perhaps for C++ code that cannot fetch. These are evicted last.
-        self._looked_up: deque[Chunk] = deque(maxlen=_POINTERS_IN_ONE_KERNEL)
+        self._looked_up: deque[Chunk] = deque(maxlen=POINTERS_IN_ONE_KERNEL)
         self.call_stack = CallStack()
         self.in_state_dict = False  # state_dict is walking the parameters
 
@@ -128,12 +127,15 @@ class ParamFetcher:
             # A quantized chunk's fingerprint would make its eviction wait for the GPU.
             if may_edit_unseen and not chunk.quantized:
                 self.expose(chunk)
-        self._count_plain_pins(slots, 1)
-        until.callback(self._count_plain_pins, slots, -1)
-
-    def _count_plain_pins(self, slots: Sequence[Slot], change: int) -> None:
         for slot in slots:
-            self._plain_pins[slot] += change
+            watched = may_edit_unseen and slot.is_split
+            self._plain_classes[slot].append(WatchedWeight if watched else None)
+            self.restore_class(slot)
+        until.callback(self._unpin_plain, slots)
+
+    def _unpin_plain(self, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            self._plain_classes[slot].pop()
             self.restore_class(slot)
 
     def expose(self, chunk: Chunk) -> None:
@@ -168,10 +170,10 @@ class ParamFetcher:
 
     def restore_class(self, slot: Slot) -> None:
         """Streamed weights stay ``FetchOnUse`` while present, so that autograd never keeps them."""
-        chunk = slot.chunk
-        needs_no_class = self._plain_pins[slot] > 0 or (chunk.resident and not slot.is_split)
-        if needs_no_class and chunk.presence is Presence.PRESENT:
-            set_class(slot.working, None)
+        chunk, pinned = slot.chunk, self._plain_classes.get(slot)
+        needs_no_fetch = pinned or (chunk.resident and not slot.is_split)
+        if needs_no_fetch and chunk.presence is Presence.PRESENT:
+            set_class(slot.working, pinned[-1] if pinned else None)
         else:
             set_class(slot.working, WorkingWeight if slot.is_split else FetchOnUse)
 

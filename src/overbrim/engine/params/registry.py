@@ -10,7 +10,7 @@ import weakref
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.engine.params.call_stack import CallStack
@@ -23,6 +23,7 @@ class Lender(Protocol):
     def __contains__(self, slot: Slot) -> bool: ...
     def using(self, slot: Slot) -> AbstractContextManager[None]: ...
     def store(self, slot: Slot) -> None: ...
+    def keep_address(self, tensor: Tensor) -> None: ...
 
 
 class Fetcher(Protocol):
@@ -64,3 +65,7 @@ def fetcher_of(slot: Slot) -> Fetcher:
     if slot not in fetchers or (fetcher := fetchers[slot]()) is None:
         raise OverbrimError(_DROPPED)
     return fetcher
+
+
+def live_fetchers() -> list[Fetcher]:
+    return [fetcher for each in set(fetchers.values()) if (fetcher := each()) is not None]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.params import registry
-from overbrim.engine.params.managed import plain_class, set_class
+from overbrim.engine.params.managed import MixedIn, plain_class, set_class
 from overbrim.platform.torch_private import absence, autograd, dispatch, internals
 
 
@@ -33,6 +33,18 @@ class _Link(torch.autograd.Function):
                 return grad, None
             dtype = param.dtype
         return grad.to(dtype), None
+
+
+class WatchedWeight(MixedIn):
+    """A working weight in the program's compiled code. An edit of ``.data`` bumps its version."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        absence.set_data(self, values)
 
 
 def split(slot: Slot) -> None:

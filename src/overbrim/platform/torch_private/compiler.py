@@ -125,14 +125,14 @@ def plain_modules(
 
     ``weights`` has a tensor for the id of each parameter.
     """
-    fields = "_parameters", "_forward_pre_hooks", "_forward_hooks"
-    before = [{name: vars(module)[name] for name in fields} for module in modules]
+    fields = "_parameters", "_forward_pre_hooks", "_forward_hooks", "_compiled_call_impl"
+    before = [{name: vars(m)[name] for name in fields if name in vars(m)} for m in modules]
     try:
-        for module in modules:
+        for module, present in zip(modules, before, strict=True):
             hook = module._forward_pre_hooks.get(_SHARED_HOOK_KEY)
             kept = {_SHARED_HOOK_KEY: hook} if isinstance(hook, kept_hook) else {}
             table = {name: weights.get(id(p)) for name, p in module._parameters.items()}
-            vars(module).update(zip(fields, (table, kept, {}), strict=True))
+            vars(module).update(zip(present, (table, kept, {}, None), strict=False))
         yield
     finally:
         for module, tables in zip(modules, before, strict=True):

@@ -247,10 +247,15 @@ def _put_first(hooks: dict[Any, Any], key: int) -> None:
 
 def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
     """Return what ``module.compile()`` installed."""
-    return module.__dict__.get("_compiled_call_impl")
+    return module.__dict__.get("_compiled_call_impl") or None
 
 
-def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
+def eager_call(module: Any) -> Callable[..., Any]:
+    """Return what runs a module's hooks and ``forward``."""
+    return module._call_impl
+
+
+def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
     module.__dict__["_compiled_call_impl"] = call
 
 
