@@ -32,7 +32,6 @@ from overbrim.platform.heap import HeapTrimmer
 SHARD_BYTES = 5 * 10**9
 _STEMS = ("model", diffusers.STEM)
 _SINGLE, _INDEX = "{}.safetensors", "{}.safetensors.index.json"
-_ADAPTER = "adapter_config.json"
 _SHARD = r"-\d{5}-of-\d{5}\.safetensors"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -293,10 +292,10 @@ def _replace_files(new: Path, target: Path) -> None:
         stale = [*firsts[stem], *shards]
         stale += ["generation_config.json"] if "config.json" in names else []
     else:
-        stale = list(names & {_ADAPTER})
+        stale = list(names & {huggingface.ADAPTER_CONFIG})
     for name in stale:
         (target / name).unlink(missing_ok=True)
-    last = whole_model or names & {_ADAPTER}
+    last = whole_model or names & {huggingface.ADAPTER_CONFIG}
     for batch in (names - last, last):
         sync(target)
         for name in batch:

@@ -23,6 +23,8 @@ from overbrim.checkpoints.conversion import converted, trace_conversion
 from overbrim.checkpoints.tensorfile import TensorEntry
 from overbrim.errors import InvalidInput
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 
 def is_pretrained(model: Any) -> bool:
     return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
@@ -61,7 +63,7 @@ def as_on_disk(
 
 def refuse_earlier_adapter(folder: Path) -> None:
     """Call this before a whole model without adapters is written to ``folder``."""
-    if (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_CONFIG).exists():
         raise InvalidInput(
             f"{folder} holds a PEFT adapter, which Transformers would apply to the new model. "
             "Choose another folder."

@@ -11,7 +11,7 @@ from torch import nn
 
 from overbrim.engine.module_methods import override
 from overbrim.engine.params.call_stack import CallStack
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import internals, module_fields
 
 
 class CallGuard:
@@ -41,7 +41,7 @@ class CallGuard:
     def _run(self, args: Any, kwargs: Any) -> Any:
         if self.compiled is not None:
             return self.compiled(*args, **kwargs)
-        return internals.eager_call(self._module())(*args, **kwargs)
+        return getattr(self._module(), module_fields.CALL_METHOD)(*args, **kwargs)
 
 
 def guard_calls(module: nn.Module, call_stack: CallStack) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.params.managed import SET_DATA, Managed, accessors
+from overbrim.engine.params.managed import SET_DATA, TAKES_POINTER, Managed, accessors
 from overbrim.errors import OverbrimError, Unsupported
 from overbrim.platform.torch_private import absence, compiler, internals
 
@@ -25,7 +25,6 @@ _PRODUCTS = accessors("mul_ __imul__") | {internals.foreach_mul_}
 _QUOTIENTS = accessors("div_ __itruediv__ __idiv__") | {internals.foreach_div_}
 _COPIES = accessors("tolist __repr__ __reduce_ex__")
 _EXPORTS = accessors("numpy __array__ __dlpack__ untyped_storage storage share_memory_")
-_POINTERS = accessors("data_ptr __cuda_array_interface__")
 
 
 class StoredGrads(Protocol):
@@ -91,7 +90,7 @@ class ShardedGrad(absence.Shell):
             return func(args[0].clone(), *args[1:], **kwargs)
         if func in _EXPORTS:
             return func(outside_shards(args[0]), *args[1:], **kwargs)
-        if func in _POINTERS:
+        if func in TAKES_POINTER:
             raise Unsupported("A sharded gradient has no address. Use p.grad.clone().")
         if func is internals.may_share_memory:  # ``module.to`` asks, and then sets ``.data``.
             return absence.usual_may_share(*args)

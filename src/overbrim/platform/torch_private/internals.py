@@ -250,11 +250,6 @@ def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
     return module.__dict__.get("_compiled_call_impl") or None
 
 
-def eager_call(module: Any) -> Callable[..., Any]:
-    """Return what runs a module's hooks and ``forward``."""
-    return module._call_impl
-
-
 def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
     module.__dict__["_compiled_call_impl"] = call
 
