@@ -102,6 +102,11 @@ def _hooked(part, x):
     return x
 
 
+def _halving(part, x):
+    part.down.weight.data = part.down.weight.detach() / 2
+    return x
+
+
 INSIDES = {
     "token-wise": lambda part, x: x.softmax(-1) * torch.cat(x.chunk(2, -1)[::-1], -1),
     "shift": lambda part, x: x.roll(1, 1),
@@ -116,6 +121,7 @@ INSIDES = {
     "counter": _counting,
     "own backward": lambda part, x: _NormalizedGradient.apply(x),
     "tensor hook": _hooked,
+    "assigned weight": _halving,
 }
 
 

@@ -368,6 +368,16 @@ def test_each_parameter_has_an_address_of_its_own_until_the_next_forward(address
     assert not list(engine_of(model, "").loans)
 
 
+@pytest.mark.parametrize("address", ADDRESSES)
+def test_addresses_differ_also_where_the_budget_cannot_hold_the_masters(address):
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(48)))
+    expected = copy.deepcopy(model.state_dict())
+    prepare(model, sgd(model), precision="bf16", device_memory="2MiB", **STREAMED)
+    assert len({ADDRESSES[address](param) for param in model.parameters()}) == 48
+    assert len(list(engine_of(model, "").loans)) <= 8
+    torch.testing.assert_close(dict(model.named_parameters()), expected, check_device=False)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its kernel runs on the host")
 def test_a_kernel_may_take_the_addresses_of_parameters_that_the_budget_cannot_hold():
     model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(24)))

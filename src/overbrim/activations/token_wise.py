@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from overbrim.platform.torch_private import autograd, meta_ops
+from overbrim.platform.torch_private import autograd, internals, meta_ops
 
 _RESHAPES = {"view", "_unsafe_view", "detach", "alias", "unsqueeze", "squeeze"}
 _ELEMENTWISE = {"_to_copy", "clone", "gelu", "silu", "mish", "softplus", "leaky_relu", "elu"}
@@ -34,9 +34,11 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [each for each in meta_ops.tree_leaves(tree) if isinstance(each, Tensor)]
 
 
-class _NoTensorHooks(TorchFunctionMode):
+class _NoHiddenEffects(TorchFunctionMode):
+    """Refuses tensor hooks and assignments to ``.data``, which run no operator."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.register_hook, Tensor.retain_grad):
+        if func in (Tensor.register_hook, Tensor.retain_grad, internals.SET_DATA):
             raise _MayMixTokens
         return func(*args, **(kwargs or {}))
 
@@ -116,7 +118,7 @@ def is_token_wise(
             blank(hidden, shape).requires_grad_(),
             [blank(w, w.shape) for w in weights],
         )
-        with _RowChecker(fake) as checker, _NoTensorHooks():
+        with _RowChecker(fake) as checker, _NoHiddenEffects():
             output = function(fake, stand_ins)
         if id(output) not in checker.by_token or output.shape[:-1] != fake.shape[:-1]:
             raise _MayMixTokens

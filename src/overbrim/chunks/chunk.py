@@ -62,6 +62,11 @@ class Slot(ParamRange):
         with internals.no_subclasses():
             return self.param.dtype
 
+    @property
+    def is_rounded(self) -> bool:
+        """Is the working weight narrower than the parameter?"""
+        return self.chunk.dtype.itemsize < self.dtype.itemsize
+
     def revise(self) -> None:
         """Note that this rank's view of the master may have changed."""
         self.revision += 1

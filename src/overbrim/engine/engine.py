@@ -232,6 +232,8 @@ class Engine:
         """Store what the program wrote to state dict values and lent masters."""
         self.state_values.settle(slots)
         self.loans.settle(slots, undoable=undoable)
+        if slots is None and not self.param_fetcher.call_stack and internals.backward_id() < 0:
+            self.loans.write_backs.end_pass()
 
     def add_local(self, local: LocalParam) -> None:
         self.locals[id(local.param)] = local

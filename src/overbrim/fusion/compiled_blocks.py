@@ -65,7 +65,8 @@ class _Graphs:
     def _check(self, graph: torch.fx.GraphModule) -> None:
         parts = (each for each in graph.modules() if isinstance(each, torch.fx.GraphModule))
         code = "\n".join(str(node.target) for each in parts for node in each.graph.nodes)
-        if "get_data_attr" in code or "set_data" in code:
+        # The compiler turns an assignment to ``.data`` into ``set_``, and hides its new version.
+        if any(name in code for name in ("get_data_attr", "set_data", "'set_'")):
             raise RuntimeError("its code uses .data, through which an edit would go unseen")
         if compiler.edits_a_parameter(graph):
             raise RuntimeError("its code edits a weight, which has to reach the master")

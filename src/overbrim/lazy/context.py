@@ -70,7 +70,7 @@ class _PointerAccessMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if dispatch.is_data_setter(func) and is_lazy(args[1]):
+        if func == internals.SET_DATA and is_lazy(args[1]):
             return _assign_data(*args)
         if func is internals.may_share_memory:  # ``module.to`` asks, and then sets ``.data``.
             return absence.usual_may_share(*args)

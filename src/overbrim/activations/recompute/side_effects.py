@@ -6,14 +6,14 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from overbrim.activations import offloaded_tensors
 from overbrim.platform.torch_private import internals
 
-_DATA: Any = Tensor.data
-_GET_DATA, _SET_DATA = _DATA.__get__, _DATA.__set__
+_DETACHES = {Tensor.detach, torch.detach}
 # These save their noise before they draw it, so a second pass that ends there would miss it.
 _SAVE_EARLY = {torch.rrelu, torch.rrelu_, torch.nn.functional.rrelu}
 
@@ -58,6 +58,7 @@ class SideEffectDetector(TorchFunctionMode):
         self._tensors, self._generators = {id(tensor) for tensor in tensors}, generators
         self._storages = {internals.storage_id_of(t) for t in tensors if type(t) is Tensor}
         self._aliases: list[Tensor] = []  # Each counts its own edits, from zero.
+        self._detached = WeakIdKeyDictionary()  # from tracked tensors, so tracked too
         self._detected = False
 
     def __torch_function__(
@@ -70,16 +71,21 @@ class SideEffectDetector(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if kwargs and (generator := kwargs.get("generator")) is not None:
             self._detected |= id(generator) not in self._generators
-        elif func == _GET_DATA and self._is_tracked(args[0]):
+        elif func == internals.GET_DATA and self._is_tracked(args[0]):
             self._aliases.append(result)
-        elif func in _SAVE_EARLY or (func == _SET_DATA and self._is_tracked(args[0])):
+        elif func in _DETACHES and args and self._is_tracked(args[0]):
+            self._detached[result] = None
+        elif func in _SAVE_EARLY or (func == internals.SET_DATA and self._is_tracked(args[0])):
             self._detected = True
         return result
 
     def _is_tracked(self, tensor: Tensor) -> bool:
         with internals.no_subclasses():
+            base = internals.view_base(tensor)
             return (
-                id(internals.view_base(tensor)) in self._tensors
+                issubclass(type(base), nn.Parameter)  # Working weights are not among the tensors.
+                or id(base) in self._tensors
+                or base in self._detached
                 or internals.storage_id_of(tensor) in self._storages
             )
 

@@ -22,8 +22,7 @@ from overbrim.platform.torch_private import absence, internals
 
 _NEEDS_NO_VALUES = managed.NEEDS_NO_VALUES | managed.accessors("untyped_storage")
 _NEEDS_NO_VALUES |= {torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like}
-_ALIASES = {Tensor.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_ALIASES = {Tensor.detach, internals.GET_DATA}
 
 _by_param = weakref.WeakValueDictionary[int, "ParamsAsGrads"]()
 
@@ -47,7 +46,7 @@ class _ReadsAsGradient(managed.ManagedParam):
         if values and values[0] is not args[0]:
             if func in _ALIASES:
                 return values[0]  # Itself, whose version then tells of an edit.
-            if func == _SET_DATA:
+            if func == internals.SET_DATA:
                 func = Tensor.copy_
         return func(*values, **named)
 

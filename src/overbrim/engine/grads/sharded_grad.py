@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.params.managed import SET_DATA, TAKES_POINTER, Managed, accessors
+from overbrim.engine.params.managed import TAKES_POINTER, Managed, accessors
 from overbrim.errors import OverbrimError, Unsupported
 from overbrim.platform.torch_private import absence, compiler, internals
 
@@ -94,7 +94,7 @@ class ShardedGrad(absence.Shell):
             raise Unsupported("A sharded gradient has no address. Use p.grad.clone().")
         if func is internals.may_share_memory:  # ``module.to`` asks, and then sets ``.data``.
             return absence.usual_may_share(*args)
-        if func == SET_DATA:
+        if func == internals.SET_DATA:
             return _set_data(*args)
         if any(issubclass(kind, Managed) for kind in types):
             return NotImplemented  # That class calls again, once its values are present.

@@ -53,6 +53,13 @@ class CallStack(list[ActiveCall]):
             return not self[-1].with_grad
         return internals.backward_id() >= 0 and internals.saved_tensor_hooks() is None
 
+    def is_in_kernel(self) -> bool:
+        """Is the caller a custom autograd function's own code, and not a checkpointed module's?"""
+        if torch.is_grad_enabled() or (self and not self[-1].with_grad):
+            return False
+        in_backward = autograd.is_custom_function(autograd.running_node())
+        return in_backward or autograd.inside_custom_forward()
+
     def is_innermost(self, owner: object) -> bool:
         return bool(self) and self[-1].owner is owner
 

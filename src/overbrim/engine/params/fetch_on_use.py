@@ -16,19 +16,19 @@ from overbrim.engine.params.managed import (
     REBINDS,
     SETS_REQUIRES_GRAD,
     TAKES_POINTER,
-    LikeAnyTensor,
-    Managed,
     ManagedParam,
     accessors,
-    as_plain,
     operands_of,
     set_class,
+    with_masters,
 )
-from overbrim.engine.params.master_param import MasterParam, MasterView, edits_a_weight
+from overbrim.engine.params.master_param import STAYS_WORKING, MasterParam, edits_a_weight
 from overbrim.engine.params.saved_weights import keep_saved_views, saving_weights
+from overbrim.engine.params.working_view import Origin, mark_views
 from overbrim.platform.torch_private import absence, internals
 
 _KEEPS_STATISTICS = {F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm}
+_EMBEDDINGS = {F.embedding, F.embedding_bag}
 _TAKES_POINTER = TAKES_POINTER | {absence.MAY_SHARE_MEMORY}
 _OF_THE_PARAMETER = SETS_REQUIRES_GRAD | accessors(
     "data grad grad_fn is_leaf retain_grad register_hook register_post_accumulate_grad_hook"
@@ -79,43 +79,49 @@ class WorkingWeight(FetchOnUse):
     @classmethod
     def run(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _OF_THE_PARAMETER or edits_a_weight(func, args, kwargs):
-            args, kwargs = internals.tree_map_only(WorkingWeight, _parameter_of, (args, kwargs))
-            return MasterParam.run(func, args, kwargs)
-        if func is Tensor.detach:
-            return _DetachedWeight.of(super().run(func, args, kwargs), _parameter_of(args[0]))
-        if func not in NEEDS_NO_VALUES and all(map(_is_ready, operands_of(Tensor, args, kwargs))):
+            return MasterParam.run(func, *with_masters(args, kwargs))
+        if func in NEEDS_NO_VALUES:
+            return super().run(func, args, kwargs)
+        if (
+            func in _EMBEDDINGS and kwargs.get("max_norm") is not None
+        ):  # It edits the rows it reads.
+            return MasterParam.run_with_values(func, *with_masters(args, kwargs)).to(args[1].dtype)
+        operands, is_computation = operands_of(Tensor, args, kwargs), func not in STAYS_WORKING
+        if is_computation and _may_be_written_back(operands):
+            return MasterParam.run_with_values(func, *with_masters(args, kwargs))
+        if all(map(_is_ready, operands)):
             with internals.no_subclasses():
-                return func(*args, **kwargs)
-        return super().run(func, args, kwargs)
+                result = func(*args, **kwargs)
+        else:
+            result = super().run(func, args, kwargs)
+        if is_computation and args and issubclass(type(args[0]), WorkingWeight):
+            mark_views(result, Origin.of(registry.slot_of(args[0])), func, args, kwargs)
+        return result
+
+    def to_master(self) -> nn.Parameter:
+        return registry.slot_of(self).param
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return copy.deepcopy(_parameter_of(self), memo)
+        return copy.deepcopy(self.to_master(), memo)
 
 
-class _DetachedWeight(Managed, metaclass=LikeAnyTensor):
-    """``working.detach()``. It turns into a view of the master if the program edits it."""
-
-    param: nn.Parameter
-
-    @staticmethod
-    def of(tensor: Any, param: nn.Parameter) -> Tensor:
-        tensor.__class__, tensor.param = _DetachedWeight, param
-        return tensor
-
-    @classmethod
-    def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        detached = operands_of(_DetachedWeight, args, kwargs)
-        if internals.is_in_place(func) and args and type(args[0]) is _DetachedWeight:
-            for each in detached:
-                absence.set_data(each, vars(each).pop("param").data)
-                each.become(MasterView)
-            return func(*args, **kwargs)
-        with as_plain(detached):
-            return func(*args, **kwargs)
-
-
-def _parameter_of(working: Tensor) -> nn.Parameter:
-    return registry.slot_of(working).param
+def _may_be_written_back(operands: list[Tensor]) -> bool:
+    """Record a computation on weights, and say if it needs masters. See Note [write-backs]."""
+    weights = [x for x in operands if issubclass(type(x), WorkingWeight)]
+    with internals.no_subclasses():
+        # A weight that is broadcast over a batch, as in a norm, gives an activation.
+        dims = max((x.dim() for x in operands), default=0)
+        if not any(weight.dim() == dims for weight in weights):
+            return False
+    needs_masters = False
+    for slot in map(registry.slot_of, weights):
+        fetcher = registry.fetcher_of(slot)
+        write_backs = fetcher.loans.write_backs
+        if slot in write_backs.known and not fetcher.call_stack.is_in_kernel():
+            needs_masters = True
+        else:
+            write_backs.note_computation(slot)
+    return needs_masters
 
 
 def _is_ready(operand: Tensor) -> bool:

@@ -18,10 +18,12 @@ from overbrim.engine.params.managed import POINTERS_IN_ONE_KERNEL
 from overbrim.engine.params.master_access import MasterAccess
 from overbrim.engine.params.overlap import overlapping_pairs
 from overbrim.engine.params.state_values import StateValues
+from overbrim.engine.params.write_backs import WriteBacks
 from overbrim.memory.tiers import Tiers
 from overbrim.platform.torch_private import absence, autograd, internals
 
 _RECENT = 4
+_ALIGNMENT_BYTES = 256
 _OWN_USERS = 2  # of a loan's storage: the parameter, and ``_Loan.values``
 
 
@@ -35,6 +37,15 @@ class _Loan:
     users: int = 0  # operations under way
 
 
+def _empty_elsewhere(like: Tensor, addresses: set[int]) -> Tensor:
+    """Allocate at none of these addresses, which the program may be using as keys."""
+    slack = _ALIGNMENT_BYTES * len(addresses)
+    storage = like.new_empty(like.nbytes + slack, dtype=torch.uint8).untyped_storage()
+    starts = range(0, slack + 1, _ALIGNMENT_BYTES)
+    start = next(each for each in starts if storage.data_ptr() + each not in addresses)
+    return like.new_empty(0).set_(storage[start : start + like.nbytes]).view(like.shape)
+
+
 class Loans:
     """A lent parameter is an ordinary tensor on the device, so torch's own rules apply to it.
 
@@ -46,8 +57,10 @@ class Loans:
     def __init__(self, access: MasterAccess, tiers: Tiers, mirrors: StateValues) -> None:
         self._access, self._mirrors = access, mirrors
         self._where, self._ledger = tiers.device.where, tiers.on_device
+        self.write_backs = WriteBacks(access.read, tiers)
         self._loans: dict[Slot, _Loan] = {}
         self._addressed: dict[Slot, int] = {}  # with their bytes, oldest first
+        self._spent_addresses: set[int] = set()  # of loans that ended for want of room
 
     def __contains__(self, slot: Slot) -> bool:
         return slot in self._loans
@@ -58,6 +71,8 @@ class Loans:
     def lend(self, slot: Slot, memory: Tensor | None = None) -> None:
         """Point the parameter at its master's values: in ``memory``, or in a new tensor."""
         values = self._access.read(slot, self._where)
+        if memory is None and values.data_ptr() in self._spent_addresses:
+            memory = _empty_elsewhere(values, self._spent_addresses)
         values = values if memory is None else memory.copy_(values)
         absence.set_data(slot.param, values)
         self._loans[slot] = _Loan(values.data)
@@ -94,6 +109,7 @@ class Loans:
         """Keep the loan under ``tensor``, whose address goes to a kernel or serves as a key.
 
         It lasts until the next forward or barrier, unless later ones leave no room in the budget.
+        The earliest stay longest, since the first weight is often tied to the last.
         """
         with internals.plain_torch():
             storage, addressed = internals.storage_id_of(tensor), self._addressed
@@ -101,10 +117,11 @@ class Loans:
                 if internals.storage_id_of(loan.values) == storage:
                     addressed.pop(slot, None)
                     addressed[slot] = loan.values.nbytes
-            for slot in list(addressed)[:-POINTERS_IN_ONE_KERNEL]:
+            for slot in reversed(list(addressed)[:-POINTERS_IN_ONE_KERNEL]):
                 if self._ledger.fits(sum(addressed.values())):
                     break
                 del addressed[slot]
+                self._spent_addresses.add(self._loans[slot].values.data_ptr())
                 self._end_unused([slot])
 
     def _mark(self, slot: Slot) -> None:
@@ -119,6 +136,7 @@ class Loans:
         with internals.plain_torch():
             edited = self._is_edited(slot)
             if edited and not slot.chunk.quantized:
+                self.write_backs.unround(slot, loan.values)
                 self._access.write(slot, loan.values, undoable=undoable)
                 if internals.version(slot.param) != loan.version:
                     torch.autograd.graph.increment_version(slot.working)
@@ -142,6 +160,8 @@ class Loans:
 
     def settle(self, slots: Iterable[Slot] | None = None, *, undoable: bool = True) -> None:
         """Store the edits of these loans, or of all, and end those that the program has dropped."""
+        if slots is None:
+            self._spent_addresses.clear()
         slots = [s for s in (self._loans if slots is None else slots) if s in self._loans]
         if not slots:
             return

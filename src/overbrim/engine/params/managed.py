@@ -41,8 +41,7 @@ MAKES_ALIKE = accessors("new_empty new_zeros new_ones new_full")
 NEEDS_NO_VALUES = accessors(f"{_FIELDS} {_METHODS}") | MAKES_ALIKE
 NEEDS_NO_VALUES |= {torch.numel, torch.is_floating_point, torch.is_complex}
 NEEDS_NO_VALUES |= {internals.may_share_memory}
-SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-REBINDS = {SET_DATA, *accessors("set_")}
+REBINDS = {internals.SET_DATA, *accessors("set_")}
 TAKES_POINTER = accessors("data_ptr __cuda_array_interface__")
 POINTERS_IN_ONE_KERNEL = 6
 SETS_REQUIRES_GRAD = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
@@ -59,6 +58,10 @@ class Managed(Tensor):
     def become(self, kind: type[Tensor]) -> None:
         """Be an ordinary tensor of this class from now on."""
         self.__class__ = kind  # type: ignore[assignment]
+
+    def to_master(self) -> Tensor:
+        """Return the master that a working weight or a view of one stands for. Else, itself."""
+        return self
 
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -198,6 +201,19 @@ def operands_of(kind: type[_Kind], args: Iterable[Any], kwargs: dict[str, Any]) 
         elif isinstance(value, slice):
             waiting += value.start, value.stop, value.step
     return list(found.values())
+
+
+def edit_target(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return the first tensor that a torch function writes to, or None."""
+    target = kwargs.get("out")
+    if target is None and internals.is_in_place(func):
+        target = args[0] if args else kwargs.get("tensor")  # nn.init passes it by name.
+    return target[0] if isinstance(target, list | tuple) and target else target
+
+
+def with_masters(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return the arguments with masters in place of working weights and their views."""
+    return internals.tree_map_only(Managed, lambda each: each.to_master(), (args, kwargs))
 
 
 @contextmanager

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from overbrim.chunks.chunk import Slot
 from overbrim.engine.params import registry
 from overbrim.engine.params.managed import (
     MAKES_ALIKE,
@@ -30,7 +31,9 @@ from overbrim.engine.params.managed import (
     ManagedParam,
     accessors,
     as_plain,
+    edit_target,
     operands_of,
+    with_masters,
 )
 from overbrim.engine.params.mixed_dtypes import cast_on_refusal
 from overbrim.engine.params.working_weights import link
@@ -44,6 +47,8 @@ _GRAD: Any = Tensor.grad
 _OF_THE_MASTER = NEEDS_NO_VALUES | accessors("data") | {torch.autograd.grad}
 _MATMULS = {F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, torch.mm, torch.addmm}
 _MATMULS |= accessors("matmul mm __matmul__ __rmatmul__")
+# These use the working weight even where the program computes with the master.
+STAYS_WORKING = _MATMULS | _TELLS_DTYPE | _TELLS_ADDRESS | {F.embedding}
 _COPIES = accessors("clone to cpu cuda type type_as float double half bfloat16 new_tensor")
 _COPIES |= {torch.clone, torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like}
 _COPIES |= {torch.rand_like, torch.randn_like}
@@ -81,10 +86,17 @@ class MasterParam(ManagedParam):
 
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in REBINDS or edits_a_weight(func, args, kwargs):
+            args, kwargs = with_masters(args, kwargs)
         params = operands_of(MasterParam, args, kwargs)
         with signals.deferred, ExitStack() as lent:
             for slot in map(registry.slot_of, params):
-                lent.enter_context(registry.fetcher_of(slot).loans.using(slot))
+                fetcher = registry.fetcher_of(slot)
+                lent.enter_context(fetcher.loans.using(slot))
+                if fetcher.call_stack.is_running():
+                    fetcher.loans.write_backs.note_loan(slot)
+            if func == internals.SET_DATA and issubclass(type(args[0]), MasterParam):
+                args = args[0], _as_assigned(registry.slot_of(args[0]), args[1])
             result = _call(func, args, kwargs, params)
         if func in REBINDS and issubclass(type(args[0]), MasterParam):
             link(registry.slot_of(args[0]))  # torch has replaced its gradient accumulator.
@@ -95,13 +107,18 @@ def _working_of(param: Tensor) -> Tensor:
     return registry.slot_of(param).working
 
 
+def _as_assigned(slot: Slot, values: Tensor) -> Tensor:
+    """In forward, data in the working dtype is a write-back, not a cast. See Note [write-backs]."""
+    fetcher = registry.fetcher_of(slot)
+    is_rounded = values.dtype == slot.chunk.dtype and slot.is_rounded
+    if not (is_rounded and fetcher.call_stack.is_running()):
+        return values
+    fetcher.loans.write_backs.note_computation(slot)
+    return values.to(slot.dtype)
+
+
 def edits_a_weight(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    target = kwargs.get("out")
-    if target is None and internals.is_in_place(func):
-        target = args[0] if args else kwargs.get("tensor")  # nn.init passes it by name.
-    if isinstance(target, list | tuple) and target:
-        target = target[0]
-    return issubclass(type(target), ManagedParam | MasterView)
+    return issubclass(type(edit_target(func, args, kwargs)), ManagedParam | MasterView)
 
 
 def _is_read_by_a_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -134,6 +151,8 @@ class MasterView(Managed, metaclass=LikeAnyTensor):
 
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if edits_a_weight(func, args, kwargs):
+            args, kwargs = with_masters(args, kwargs)
         return _call(func, args, kwargs, [])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

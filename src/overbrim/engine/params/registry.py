@@ -14,11 +14,14 @@ from torch import Tensor, nn
 
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.engine.params.call_stack import CallStack
+from overbrim.engine.params.write_backs import WriteBacks
 from overbrim.errors import OverbrimError
 
 
 class Lender(Protocol):
     """What parameters need of the ``Loans``."""
+
+    write_backs: WriteBacks
 
     def __contains__(self, slot: Slot) -> bool: ...
     def using(self, slot: Slot) -> AbstractContextManager[None]: ...

@@ -28,7 +28,7 @@ from overbrim.optim.paging.tensor import (
 )
 from overbrim.optim.pinning import StatePinner
 from overbrim.placement import Tier
-from overbrim.platform.torch_private import dispatch, internals
+from overbrim.platform.torch_private import internals
 
 _TENSOR: Any = Tensor
 _GET_GRAD, _SET_GRAD, _DELETE_GRAD = (
@@ -163,10 +163,10 @@ class MasterMode(TorchFunctionMode):
             if func in (_SET_GRAD, _DELETE_GRAD):
                 self._grads[owner] = self._substituted(args[1]) if args[1:] else None
                 return self._assigned.add(owner)
-            if dispatch.is_data_setter(func):
+            if func == internals.SET_DATA:
                 return self._set_data(owner, self._substituted(args[1]))
         args, kwargs = self._substituted(args), self._substituted(kwargs)
-        if dispatch.is_data_setter(func) and isinstance(args[1], PagedTensor):
+        if func == internals.SET_DATA and isinstance(args[1], PagedTensor):
             return set_data(self._pager, *args)
         result = func(*args, **kwargs)
         if type(result) is Tensor:

@@ -42,7 +42,7 @@ class PagedTensor(absence.Shell):
             return plain_copy(args[0], torch.device("cpu") if COPY_TO_HOST in args[1] else None)
         if func in _ARRAYS or func in _POINTERS:
             return _hand_out(func, args, kwargs)
-        if dispatch.is_data_setter(func):
+        if func == internals.SET_DATA:
             return set_data(args[0].ref.pager, *args)
         if any(kind not in (cls, Tensor) for kind in types):
             return NotImplemented  # The other class calls again, with its own part done.

@@ -66,10 +66,6 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
         _C.TensorBase.data.__set__(tensor, data)
 
 
-def is_data_setter(function: Callable[..., Any]) -> bool:
-    return function == _C.TensorBase.data.__set__
-
-
 def replace_impl(tensor: Tensor, source: Tensor, cls: type[Tensor]) -> None:
     """Give the Python object ``tensor`` the class ``cls`` and the implementation of ``source``.
 

@@ -30,6 +30,7 @@ STEP_UNSCALES = "_step_supports_amp_scaling"
 GATHERS_GROUP = "_init_group"  # The method by which torch's steps read gradients and make state.
 # Attributes of a tensor that say nothing of its values.
 TENSOR_BOOKKEEPING = "_grad _version _base _backward_hooks _post_accumulate_grad_hooks"
+GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 no_subclasses = torch._C.DisableTorchFunctionSubclass
 no_autocast = torch._C._DisableAutocast
 aten_cast = torch.ops.aten._to_copy.default

@@ -1,0 +1,60 @@
+"""Keep the precision of a master to which forward writes values computed from its working weight.
+
+Note [write-backs]. ``self.weight.data = self.weight * mask`` in forward would round the master in
+every step, and so erase small updates. Computing from masters everywhere is too slow. So an edit
+counts as a write-back if one pass both computed with the working weight and used the master. In
+that pass, elements that got their working value back keep their master. From the next pass on, the
+program computes with that parameter's master, except in matmuls and embeddings.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from overbrim.chunks.chunk import Slot
+from overbrim.memory import arrays
+from overbrim.memory.tiers import Tiers
+
+
+class WriteBacks:
+    """Used by the thread that runs the model. A pass lasts until the next forward or step."""
+
+    def __init__(self, read_master: Callable[[Slot], Tensor], tiers: Tiers) -> None:
+        self._read_master, self._tiers = read_master, tiers
+        self.known: set[Slot] = set()  # written back in an earlier pass
+        self._computed_with: set[Slot] = set()
+        self._lent: set[Slot] = set()
+        self._before: dict[Slot, arrays.Array] = {}  # masters, before this pass's write-backs
+
+    def note_computation(self, slot: Slot) -> None:
+        """The program computes with this working weight."""
+        self._computed_with.add(slot)
+
+    def note_loan(self, slot: Slot) -> None:
+        """Forward or backward uses this master, and so may edit it."""
+        self._lent.add(slot)
+
+    def unround(self, slot: Slot, edited: Tensor) -> None:
+        """Before an edit is stored, put the master back where it holds the working value."""
+        if not (slot in self._computed_with and slot in self._lent and slot.is_rounded):
+            return
+        if slot not in self._before:  # Kept, since forward may perturb a weight and restore it.
+            purpose = f"the master of {slot.name}, which forward edits,"
+            master = self._read_master(slot).reshape(-1)
+            self._before[slot] = self._tiers.unplanned_zeros(slot.numel, master.dtype, purpose)
+            arrays.write(self._before[slot], arrays.ALL, master)
+        master = arrays.read(self._before[slot]).view(slot.shape).to(edited.device)
+        working = slot.chunk.shard.format.from_master(master)[0]
+        edited.copy_(torch.where(edited == working, master, edited))
+
+    def end_pass(self) -> None:
+        """Call it outside forward and backward, once all edits are stored."""
+        self._computed_with.clear()
+        self._lent.clear()
+        while self._before:
+            slot, master = self._before.popitem()
+            self.known.add(slot)
+            self._tiers.release_unplanned(master)
