@@ -242,6 +242,38 @@ def test_a_checkpoint_outside_forward_sees_the_same_weights_twice(reentrant):
     assert_alike(program, STREAMED)
 
 
+class Transposing(nn.Module):
+    """It has no weight of its own. All that it saves has one shape, so no check sees a mix-up."""
+
+    def __init__(self):
+        super().__init__()
+        self.part = nn.Linear(WIDTH, WIDTH, bias=False)
+
+    def forward(self, x):
+        return (x.sin() @ self.part.weight.T).sin()
+
+
+class Outer(nn.Module):
+    def __init__(self, checkpoints):
+        super().__init__()
+        self.inner, self.checkpoints = Transposing(), checkpoints
+
+    def forward(self, x):
+        x = x.bfloat16().repeat(2, 1)[:WIDTH]
+        return checkpoint(self.inner, x, use_reentrant=False) if self.checkpoints else self.inner(x)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_view_of_a_streamed_weight_is_saved_alike_in_a_recomputation(ranks, count, checkpoints):
+    on_ranks(ranks, count, check_recomputed_views, checkpoints)
+
+
+def check_recomputed_views(checkpoints):
+    options = STREAMED | {"activations": "keep" if checkpoints else "recompute"}
+    assert_alike(train, options, lambda: nn.Sequential(Outer(checkpoints), Outer(checkpoints)))
+
+
 def test_a_kernel_gets_a_dtype_and_an_address_that_go_together():
     model, seen = layers(), []
     prepare(model, sgd(model), precision="bf16")

@@ -20,7 +20,7 @@ from overbrim.engine.call_guard import CallGuard, guard_calls
 from overbrim.engine.engine import Engine
 from overbrim.engine.params.call_stack import CallStack
 from overbrim.engine.params.parameter_table import ParameterTable, holding_working_weights
-from overbrim.engine.params.saved_weights import saving_weights
+from overbrim.engine.params.saved_weights import needs_saver, saving_weights
 from overbrim.engine.params.working_weights import link
 from overbrim.engine.phase import Phase
 from overbrim.engine.prepared_models import model_of
@@ -68,8 +68,12 @@ class _FetchHook:
 
     def _adds_nothing(self) -> bool:
         """With nothing to fetch, a call inside another module's needs no entry of its own."""
-        calls = self._engine.param_fetcher.call_stack
+        fetcher = self._engine.param_fetcher
+        calls = fetcher.call_stack
         if self._own or self._compiled or self.is_root or not calls or calls.is_innermost(self):
+            return False
+        # Inside a checkpoint it must save weights as its recomputation will, which has no caller.
+        if needs_saver(fetcher.has_streamed_chunks):
             return False
         return calls[-1].with_grad == torch.is_grad_enabled()
 

@@ -84,11 +84,16 @@ class _Saver:
         return packed[0]
 
 
-def saving_weights(streamed: bool) -> AbstractContextManager[Any]:
+def needs_saver(streamed: bool) -> bool:
+    """Would ``saving_weights`` do anything here?"""
     if not (streamed and torch.is_grad_enabled() and internals.saved_tensor_hooks_allowed()):
+        return False
+    hooks = internals.saved_tensor_hooks()
+    return hooks is None or not isinstance(hooks[0], _Saver)
+
+
+def saving_weights(streamed: bool) -> AbstractContextManager[Any]:
+    if not needs_saver(streamed):
         return nullcontext()
-    outer = internals.saved_tensor_hooks()
-    if outer is not None and isinstance(outer[0], _Saver):
-        return nullcontext()
-    saver = _Saver(outer)
+    saver = _Saver(internals.saved_tensor_hooks())
     return torch.autograd.graph.saved_tensors_hooks(saver, saver.unpack)
