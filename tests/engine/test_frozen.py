@@ -164,6 +164,16 @@ def test_code_that_refuses_autocasts_mixtures_still_runs_and_recomputes():
     torch.testing.assert_close(loss.cpu(), expected, rtol=0.01, atol=0)
 
 
+def test_after_an_fp32_embedding_exact_vectors_are_used_in_fp32_too():
+    """Doge fills a product with such a vector, which starts as zeros, with the stream's minimum."""
+    model = small_model("doge").to(device()).eval().requires_grad_(False)
+    ids = torch.arange(16, device=device())[None]
+    with autocast():
+        expected = model(ids).logits
+    prepare(model, precision="bf16")
+    torch.testing.assert_close(model(ids).logits, expected)
+
+
 @pytest.mark.parametrize("activations", ["keep", "recompute"])
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3"])
 def test_lora_on_an_fp32_base_gives_autocasts_result(kind, activations):

@@ -66,7 +66,8 @@ def frozen_in_fp32(model: nn.Module, inexact: Container[str]) -> Iterator[nn.Par
     """Yield the frozen fp32 parameters that no matmul rounds under autocast, such as frequencies.
 
     Those whose values survive rounding, and so are not named in ``inexact``, are left out if they
-    are large or their module's code is known to work in half precision.
+    are large or their module's code is known to work in half precision. It is not known to after
+    an fp32 embedding, whose dtype it may expect of all that it computes.
     """
     rounded, known = adapter_ids(model), set[int]()
     for module in model.modules():
@@ -75,9 +76,16 @@ def frozen_in_fp32(model: nn.Module, inexact: Container[str]) -> Iterator[nn.Par
             rounded |= own
         elif home_of(module).startswith((STOCK, *LIBRARIES)) and not _is_holder(module):
             known |= own
-    for name, param in model.named_parameters():
-        if param.dtype != torch.float32 or param.requires_grad or id(param) in rounded:
-            continue
+    frozen = {
+        name: param
+        for name, param in model.named_parameters()
+        if param.dtype == torch.float32 and not param.requires_grad and id(param) not in rounded
+    }
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
+    embeddings = {id(param) for table in tables for param in direct_parameters(table)}
+    if any(name in inexact and id(param) in embeddings for name, param in frozen.items()):
+        known.clear()
+    for name, param in frozen.items():
         if name in inexact or not (id(param) in known or param.numel() > SMALL_NUMEL):
             yield param
 
