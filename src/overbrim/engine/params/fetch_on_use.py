@@ -82,9 +82,7 @@ class WorkingWeight(FetchOnUse):
             return MasterParam.run(func, *with_masters(args, kwargs))
         if func in NEEDS_NO_VALUES:
             return super().run(func, args, kwargs)
-        if (
-            func in _EMBEDDINGS and kwargs.get("max_norm") is not None
-        ):  # It edits the rows it reads.
+        if func in _EMBEDDINGS and kwargs.get("max_norm") is not None:  # It rescales rows in place.
             return MasterParam.run_with_values(func, *with_masters(args, kwargs)).to(args[1].dtype)
         operands, is_computation = operands_of(Tensor, args, kwargs), func not in STAYS_WORKING
         if is_computation and _may_be_written_back(operands):
