@@ -88,7 +88,7 @@ def test_the_last_input_is_sent_for_when_backward_starts():
     model, early = stack().append(nn.Tanh()), []
     Driver(model, Mode.OFFLOAD)
     out = model(rows())
-    (newest,) = offloaded_tensors.newest()
+    newest = offloaded_tensors._newest[runtime_for(out.device)]
     out.grad_fn.register_hook(lambda *_: early.append(newest()._prefetched is not None))
     out.sum().backward()
     assert early == [True]
