@@ -243,7 +243,7 @@ def test_a_checkpoint_outside_forward_sees_the_same_weights_twice(reentrant):
 
 
 class Transposing(nn.Module):
-    """It has no weight of its own. All that it saves has one shape, so no check sees a mix-up."""
+    """It has no weight of its own to fetch, and saves a view of a streamed one."""
 
     def __init__(self):
         super().__init__()

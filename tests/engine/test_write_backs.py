@@ -163,8 +163,11 @@ def test_a_checkpointed_module_may_write_back(reentrant):
             optimizer.step()
             optimizer.zero_grad()
 
-    for options in TWO_PLANS:  # A checkpoint repeats the edit, so it has to be a projection.
+    for options in TWO_PLANS:
         assert_alike(program, options, editing(normalize))
+        # A non-reentrant checkpoint repeats a decay, which a saved streamed weight does not follow.
+        if reentrant or options is not STREAMED:
+            assert_alike(program, options, editing(decay))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
@@ -263,9 +266,39 @@ def test_an_edit_in_the_loop_is_no_write_back():
     assert_alike(program, STREAMED, editing(lambda layer, x: x @ layer.weight.T))
 
 
-def test_a_view_breaks_no_graph():
-    product = torch.compile(lambda x, weight: x @ weight.T, backend="aot_eager", fullgraph=True)
-    assert_alike(train, STREAMED, editing(lambda layer, x: product(x, layer.weight[:])))
+GIVEN = {"weight": lambda weight: weight, "view": lambda weight: weight[:]}
+
+
+@pytest.mark.parametrize("given", GIVEN)
+def test_forward_may_pass_a_weight_to_a_compiled_function(given):
+    def build(fullgraph, take):
+        torch.compiler.reset()
+        product = torch.compile(lambda x, w: x @ w.T, backend="aot_eager", fullgraph=fullgraph)
+        return editing(lambda layer, x: product(x, take(layer.weight)))
+
+    assert_alike(train, STREAMED, build(False, GIVEN[given]))
+    assert_alike(train, STREAMED, build(True, lambda weight: GIVEN[given](weight).clone()))
+    model = build(True, GIVEN[given])()
+    prepare(model, sgd(model), precision="bf16")
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        model(batch())
+
+
+VIEW_EDITS = {
+    "in place": lambda view: view.mul_(0.999),
+    "data": lambda view: view.data.mul_(0.999),
+    "row": lambda view: view[0].mul_(0.999),
+}
+
+
+@pytest.mark.parametrize("how", VIEW_EDITS)
+def test_a_compiled_function_that_edits_a_view_edits_the_master(how):
+    def edit(layer, x):
+        compiled(layer.weight.detach())
+
+    torch.compiler.reset()
+    compiled = torch.compile(VIEW_EDITS[how], backend="aot_eager")
+    check_edit(edit, TWO_PLANS)
 
 
 def test_a_view_can_be_copied_and_outlives_its_model():

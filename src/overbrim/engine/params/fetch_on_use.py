@@ -31,7 +31,8 @@ _KEEPS_STATISTICS = {F.batch_norm, F.instance_norm, torch.batch_norm, torch.inst
 _EMBEDDINGS = {F.embedding, F.embedding_bag}
 _TAKES_POINTER = TAKES_POINTER | {absence.MAY_SHARE_MEMORY}
 _OF_THE_PARAMETER = SETS_REQUIRES_GRAD | accessors(
-    "data grad grad_fn is_leaf retain_grad register_hook register_post_accumulate_grad_hook"
+    "data grad grad_dtype grad_fn is_leaf retain_grad register_hook "
+    "register_post_accumulate_grad_hook"
 )
 
 

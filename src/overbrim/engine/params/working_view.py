@@ -68,15 +68,6 @@ class WorkingView(Managed, metaclass=LikeAnyTensor):
     origin: Origin
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # It needs no fetch, so it breaks no graph.
-            with internals.no_subclasses():
-                return func(*args, **(kwargs or {}))
-        return super().__torch_function__(func, types, args, kwargs)
-
-    @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func == internals.GET_DATA:
             return args[0].origin.view_master().data
