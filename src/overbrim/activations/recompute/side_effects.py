@@ -6,11 +6,12 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from overbrim.activations import offloaded_tensors
+from overbrim.activations.recompute.saved_tensors import is_weight
 from overbrim.platform.torch_private import internals
 
 _DETACHES = {Tensor.detach, torch.detach}
@@ -83,7 +84,7 @@ class SideEffectDetector(TorchFunctionMode):
         with internals.no_subclasses():
             base = internals.view_base(tensor)
             return (
-                issubclass(type(base), nn.Parameter)  # Working weights are not among the tensors.
+                is_weight(tensor)  # Working weights are not among the tensors.
                 or id(base) in self._tensors
                 or base in self._detached
                 or internals.storage_id_of(tensor) in self._storages

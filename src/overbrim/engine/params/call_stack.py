@@ -57,8 +57,7 @@ class CallStack(list[ActiveCall]):
         """Is the caller a custom autograd function's own code, and not a checkpointed module's?"""
         if torch.is_grad_enabled() or (self and not self[-1].with_grad):
             return False
-        in_backward = autograd.is_custom_function(autograd.running_node())
-        return in_backward or autograd.inside_custom_forward()
+        return autograd.inside_custom_function()
 
     def is_innermost(self, owner: object) -> bool:
         return bool(self) and self[-1].owner is owner

@@ -125,9 +125,7 @@ def _is_read_by_a_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     """A custom autograd function, such as a fused loss, is written for its inputs' one dtype."""
     if func in _OF_THE_MASTER or not operands_of(MasterParam, args, kwargs):
         return False
-    in_backward = autograd.is_custom_function(autograd.running_node())
-    in_kernel = in_backward or autograd.inside_custom_forward()
-    return in_kernel and not edits_a_weight(func, args, kwargs)
+    return autograd.inside_custom_function() and not edits_a_weight(func, args, kwargs)
 
 
 def _with_working_weights(args: tuple[Any, ...]) -> list[Any] | None:

@@ -72,6 +72,11 @@ def inside_custom_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def inside_custom_function() -> bool:
+    """Is the caller in a custom function's forward or backward?"""
+    return is_custom_function(running_node()) or inside_custom_forward()
+
+
 def successors(node: Node) -> Iterator[Node]:
     return (each for each, _ in node.next_functions if each is not None)
 
