@@ -192,6 +192,17 @@ def test_each_pending_forward_is_recomputed_as_it_ran(checkpoint):
     assert both[1][1].part in parts
 
 
+@pytest.mark.any_device
+def test_tiles_are_not_recomputed_from_edited_weights():
+    model = _pair("token-wise", precision="bf16")[1]
+    with small_tiles():
+        x = torch.ones(2, 13, 4, device=device())
+        loss = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).float().sum()
+        model[1].part.up.weight.data.mul_(2)
+        with pytest.raises(overbrim.Unsupported, match=r"Part.*between forward and backward"):
+            loss.backward()
+
+
 def test_a_full_disk_loses_no_weights(tmp_path):
     plain, ours = _pair("token-wise", activations="offload", disk_dir=tmp_path)
     with spilling(True):

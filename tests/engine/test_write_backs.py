@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import random
 
 import peft
 import pytest
@@ -164,10 +165,8 @@ def test_a_checkpointed_module_may_write_back(reentrant):
             optimizer.zero_grad()
 
     for options in TWO_PLANS:
-        assert_alike(program, options, editing(normalize))
-        # A non-reentrant checkpoint repeats a decay, which a saved streamed weight does not follow.
-        if reentrant or options is not STREAMED:
-            assert_alike(program, options, editing(decay))
+        for edit in (normalize, decay, decay_the_data):
+            assert_alike(program, options, editing(edit))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
@@ -311,3 +310,143 @@ def test_a_view_can_be_copied_and_outlives_its_model():
     gc.collect()
     assert all(type(each) is torch.Tensor for each in copies)
     assert all(torch.equal(each, expected) for each in (row, *copies))
+
+
+class Block(nn.Module):
+    """Two layers that may edit themselves, perhaps under torch's checkpoint."""
+
+    def __init__(self, edits, reentrant):
+        super().__init__()
+        self.layers = nn.Sequential(Editing(edits[0]), nn.Tanh(), Editing(edits[1]))
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        if self.reentrant is None:
+            return self.layers(x)
+        return checkpoint(self.layers, x, use_reentrant=self.reentrant)
+
+
+def check_random_edits(seed):
+    draw = random.Random(seed)
+    edits = [*EXACT, decay, normalize, renew_a_row, *[lambda layer, x: None] * 6]
+    shapes = [(draw.choices(edits, k=2), draw.choice([None, None, False, True])) for _ in range(3)]
+    frozen, precision = draw.randrange(6), draw.choice(["bf16", "fp32"])
+    options = draw.choice([*PLANS.values(), ALL_ON_DISK]) | {
+        "precision": precision,
+        "activations": draw.choice(["keep", "recompute", "offload"]),
+        "chunk_size": draw.choice([200, 4096]),
+    }
+    # Without autocast, PyTorch refuses an edit that bumps the version under a live graph.
+    bumps = {mask_then_copy, decay_a_view_of_a_view} & {x for pair, _ in shapes for x in pair}
+    last = "nothing" if bumps and precision == "fp32" else "forward after"
+    extras = draw.choices(["nothing", "evaluate", "forward before", last], k=3)
+
+    def build():
+        model = nn.Sequential(*(Block(*shape) for shape in shapes))
+        model[frozen : frozen + 1].requires_grad_(False)
+        return model
+
+    def loss_of(model, step):
+        with autocast(precision == "bf16"):
+            return model(batch(step).requires_grad_()).float().square().mean()
+
+    def program(model, optimizer):
+        start = copy.deepcopy(model.state_dict())
+        loss_of(model, 0)  # Values that the first pass computes have working precision.
+        model.load_state_dict(start)
+        for step, extra in enumerate(extras):
+            if extra in ("evaluate", "forward before"):
+                with torch.set_grad_enabled(extra != "evaluate"):
+                    loss_of(model, 7)
+            losses = [loss_of(model, step + n) for n in range(1 + (extra == "forward after"))]
+            losses[0].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_alike(program, options, build)
+
+
+@pytest.mark.parametrize(("count", "seeds"), [(1, range(30)), (2, range(30, 34))])
+def test_random_edits_in_forward_match_plain_pytorch(ranks, count, seeds):
+    for seed in seeds:
+        on_ranks(ranks, count, check_random_edits, seed)
+
+
+class Convolution(nn.Conv1d):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH, 1)
+
+    def forward(self, x):
+        return super().forward(x[..., None])[..., 0]
+
+
+class Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x.bfloat16(), weight.bfloat16())
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight.T, x.T @ grad
+
+
+LAYERS = {
+    "linear": lambda: nn.Linear(WIDTH, WIDTH),
+    "convolution": Convolution,
+    "matmul": lambda: Editing(lambda layer, x: x @ layer.weight),
+    "custom": lambda: Editing(lambda layer, x: Matmul.apply(x, layer.weight)),
+}
+BEFORE_BACKWARD = {
+    "data": lambda model: [param.data.mul_(2) for param in model.parameters()],
+    "no_grad": torch.no_grad()(lambda model: [param.mul_(2) for param in model.parameters()]),
+    "state_dict": lambda model: model.state_dict()["1.0.weight"].data.mul_(2),
+}
+
+
+def editing_before_backward(how):
+    def program(model, optimizer):
+        train(model, optimizer, steps=2)
+        with autocast():
+            loss = model(batch()).float().square().mean()
+        BEFORE_BACKWARD[how](model)
+        loss.backward()
+        optimizer.step()
+
+    return program
+
+
+def blocks_of(layer):
+    return lambda: nn.Sequential(*(nn.Sequential(LAYERS[layer](), nn.Tanh()) for _ in range(3)))
+
+
+def check_edit_before_backward(layer, how):
+    for options in TWO_PLANS:
+        for chunk_size in (200, 4096):
+            options = options | {"activations": "keep", "chunk_size": chunk_size}
+            assert_alike(editing_before_backward(how), options, blocks_of(layer))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("how", BEFORE_BACKWARD)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_backward_uses_the_matrices_that_forward_used(ranks, count, layer, how):
+    on_ranks(ranks, count, check_edit_before_backward, layer, how)
+
+
+@pytest.mark.parametrize("options", TWO_PLANS)
+def test_a_compiled_backward_uses_the_matrices_that_forward_used(options):
+    torch.compiler.reset()
+    options = options | {"activations": "keep", "compile": True}
+    # Fusion rounds less often. With the doubled matrices, the weights are off by 7e-4.
+    assert_alike(editing_before_backward("data"), options, blocks_of("linear"), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("options", TWO_PLANS)
+@pytest.mark.parametrize("how", BEFORE_BACKWARD)
+def test_a_block_is_not_recomputed_from_edited_weights(how, options):
+    model = blocks_of("linear")()
+    _, optimizer = prepare(model, sgd(model), precision="bf16", activations="recompute", **options)
+    with pytest.raises(overbrim.Unsupported, match="between forward and backward"):
+        editing_before_backward(how)(model, optimizer)

@@ -20,6 +20,7 @@ from overbrim.activations.forward_wrapper import ForwardWrapper, Handler
 from overbrim.activations.huggingface import inside_checkpoint
 from overbrim.activations.recompute.execution_state import ExecutionState
 from overbrim.activations.recompute.module_state import ModuleState
+from overbrim.activations.recompute.side_effects import VersionSnapshot
 from overbrim.activations.token_wise import is_token_wise
 from overbrim.activations.widths import saved_bytes_per_row
 from overbrim.errors import DoesNotFit
@@ -195,6 +196,7 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _TiledCall, for_input: bool, hidden: Tensor, *_: Tensor) -> Tensor:
         ctx.call, ctx.for_input, ctx.saved = call, for_input, hidden.grad_fn
+        ctx.versions = VersionSnapshot(call.state.shared)
         (dim, length), weights = _tile_length(hidden), call.detached_weights()
         output: Any = None
         for number, tile in enumerate(hidden.detach().split(length, dim)):
@@ -207,6 +209,7 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         call, hidden, again = ctx.call, ctx.saved.saved_tensors[0], torch.is_grad_enabled()
+        ctx.versions.refuse_edits(type(call.part).__name__)
         dim, length = _tile_length(hidden)
         for_hidden = torch.empty_like(hidden) if ctx.for_input else None
         sums: list[Tensor | None] = [None] * len(call.weights)

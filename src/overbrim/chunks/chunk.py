@@ -45,6 +45,7 @@ class Slot(ParamRange):
         self.name, self.param, self.working, self.chunk = name, param, param, chunk
         self.digest = 0  # of its records on all ranks, if it is quantized
         self.revision = 0
+        self.edit_count = 0  # of this rank's own writes to the master
         self.revised: set[Slot] = set()  # The slots of a model share it.
         # This rank's edited master, off the device, until the next barrier merges it.
         self.edited: Array | None = None
@@ -66,6 +67,11 @@ class Slot(ParamRange):
     def is_rounded(self) -> bool:
         """Is the working weight narrower than the parameter?"""
         return self.chunk.dtype.itemsize < self.dtype.itemsize
+
+    @property
+    def is_rounded_matrix(self) -> bool:
+        """Would a graph hold autocast's copy of this weight, and so miss later edits?"""
+        return sum(size > 1 for size in self.shape) > 1 and self.is_rounded
 
     def revise(self) -> None:
         """Note that this rank's view of the master may have changed."""

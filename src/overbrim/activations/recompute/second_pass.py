@@ -94,12 +94,7 @@ class SecondPass:
 
     def __call__(self, wanted: dict[int, SavedTensor]) -> None:
         """Recompute the tensors that were saved at these positions."""
-        if (edited := self._shared.edited()) is not None:
-            raise Unsupported(
-                f"A weight or buffer of {self._name}, of shape {list(edited.shape)}, was modified "
-                "by an inplace operation between forward and backward, so the forward cannot be "
-                f"repeated. Edit it, or call optimizer.step(), only after backward. Or: {_ADVICE}"
-            )
+        self._shared.refuse_edits(self._name, f" Or: {_ADVICE}")
         found = self._run_until(max(wanted))
         with internals.no_subclasses():
             for position, saved in wanted.items():

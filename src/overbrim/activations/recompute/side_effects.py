@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from overbrim.activations import offloaded_tensors
 from overbrim.activations.recompute.saved_tensors import is_weight
+from overbrim.errors import Unsupported
 from overbrim.platform.torch_private import internals
 
 _DETACHES = {Tensor.detach, torch.detach}
@@ -19,18 +20,33 @@ _DETACHES = {Tensor.detach, torch.detach}
 _SAVE_EARLY = {torch.rrelu, torch.rrelu_, torch.nn.functional.rrelu}
 
 
+def _version(tensor: Tensor) -> tuple[int, int]:
+    """The engine's masters also count the edits that bypass the version counter."""
+    count_edits = getattr(type(tensor), "count_edits", None)
+    return count_edits(tensor) if count_edits else 0, internals.version(tensor)
+
+
 class VersionSnapshot:
     """Tensors' version counters at one moment, by which to find in-place edits."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         with internals.no_subclasses():
-            self._versions = [(tensor, internals.version(tensor)) for tensor in tensors]
+            self._versions = [(tensor, _version(tensor)) for tensor in tensors]
 
     def edited(self, but: Container[int] = ()) -> Tensor | None:
         """Return a tensor edited since then, leaving out those whose ids are in ``but``."""
         with internals.no_subclasses():
-            edited = (t for t, then in self._versions if internals.version(t) != then)
+            edited = (t for t, then in self._versions if _version(t) != then)
             return next((tensor for tensor in edited if id(tensor) not in but), None)
+
+    def refuse_edits(self, module_name: str, alternative: str = "") -> None:
+        """Raise if a module's weights or buffers have changed, before its forward is repeated."""
+        if (edited := self.edited()) is not None:
+            raise Unsupported(
+                f"A weight or buffer of {module_name}, of shape {list(edited.shape)}, was modified "
+                "by an inplace operation between forward and backward, so the forward cannot be "
+                f"repeated. Edit it, or call optimizer.step(), only after backward.{alternative}"
+            )
 
 
 class InputReads:

@@ -59,6 +59,10 @@ class CallStack(list[ActiveCall]):
             return False
         return autograd.inside_custom_function()
 
+    def is_in_backward_node(self) -> bool:
+        """Is the caller computing gradients, and not repeating a forward?"""
+        return not self and not torch.is_grad_enabled() and internals.backward_id() >= 0
+
     def is_innermost(self, owner: object) -> bool:
         return bool(self) and self[-1].owner is owner
 

@@ -47,7 +47,9 @@ class FetchOnUse(ManagedParam):
             with internals.no_subclasses():
                 return func(*args, **kwargs)
         for fetcher, slot in uses:  # Before any is pinned: storing an edit outdates its chunk.
-            fetcher.loans.store(slot)
+            # A custom function's backward, compiled code's too, must get the matrix that it saved.
+            if not (fetcher.call_stack.is_in_backward_node() and slot.is_rounded_matrix):
+                fetcher.loans.store(slot)
         # These write without bumping a version.
         origin = getattr(func, "__module__", None) or ""
         writes_unseen = func in _KEEPS_STATISTICS or origin.startswith("torch.distributed")

@@ -138,7 +138,7 @@ class Loans:
             if edited and not slot.chunk.quantized:
                 self.write_backs.unround(slot, loan.values)
                 self._access.write(slot, loan.values, undoable=undoable)
-                if internals.version(slot.param) != loan.version:
+                if internals.version(slot.param) != loan.version and not slot.is_rounded_matrix:
                     torch.autograd.graph.increment_version(slot.working)
             elif edited or loan.revision != slot.revision:
                 loan.values.copy_(self._access.read(slot, self._where))

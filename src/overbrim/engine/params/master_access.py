@@ -91,6 +91,7 @@ class MasterAccess:
             self._forget_edit(slot)
             slot.edited = edited
             fetcher.show_edit(slot)
+        slot.edit_count += 1
         slot.revise()
 
     def _forget_edit(self, slot: Slot) -> None:

@@ -65,6 +65,12 @@ class MasterParam(ManagedParam):
     # Clipping and zero_grad read it while the GPU waits. ``__torch_function__`` is 4 times slower.
     grad: Any = property(_read_grad, _GRAD.__set__, _GRAD.__delete__)
 
+    def count_edits(self) -> int:
+        """Tell recomputation of every edit so far. The version misses those through ``.data``."""
+        slot = registry.slot_of(self)
+        registry.fetcher_of(slot).store_edits(slot)
+        return slot.edit_count
+
     @classmethod
     def run(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _TELLS_DTYPE:  # Models read their dtype from ``next(self.parameters())``.

@@ -27,12 +27,12 @@ from overbrim.engine.params.managed import POINTERS_IN_ONE_KERNEL, set_class
 from overbrim.engine.params.master_param import MasterParam
 from overbrim.engine.params.saved_weights import keep_saved_views
 from overbrim.engine.params.state_values import StateValues
-from overbrim.engine.params.working_weights import WatchedWeight
+from overbrim.engine.params.working_weights import WatchedWeight, link
 from overbrim.errors import Unsupported
 from overbrim.memory.arrays import Array, in_memory, read, write
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.platform.devices import Event
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import autograd, internals
 from overbrim.profiling.order import UsageOrder
 from overbrim.profiling.timeline import Timeline
 
@@ -153,10 +153,14 @@ class ParamFetcher:
             if by_pointer and chunk not in self._pointed_at:
                 self._pointed_at.append(chunk)
 
-    def looked_up(self, slot: Slot) -> None:
-        """In forward or backward, ``module.weight`` may go to C++ code, which cannot fetch."""
+    def store_edits(self, slot: Slot) -> None:
+        """Store what the program wrote to this master, or to its value in a state dict."""
         self._mirrors.push_exposed(slot)
         self.loans.store(slot)
+
+    def looked_up(self, slot: Slot) -> None:
+        """In forward or backward, ``module.weight`` may go to C++ code, which cannot fetch."""
+        self.store_edits(slot)
         chunk = slot.chunk
         if self._pins[chunk] <= 0 and not (chunk.resident and chunk.presence is Presence.PRESENT):
             self.acquire(chunk)
@@ -400,9 +404,17 @@ class ParamFetcher:
     def leave_graphs(self, slot: Slot) -> None:
         """A master is about to be edited. As under autocast, live graphs keep the old values."""
         keep_saved_views(slot)
-        if slot.chunk.presence is Presence.PRESENT and slot.chunk.is_aliased(slot):
-            self.collect_edits([slot.chunk])
-            self._move_to_new_buffer(slot.chunk)
+        chunk = slot.chunk
+        if chunk.presence is not Presence.PRESENT:
+            return
+        # A graph that saved a working weight itself keeps the old tensor, which becomes an alias.
+        # All at once, so that editing the whole chunk copies its buffer only once.
+        for each in chunk.slots:
+            if autograd.is_saved(each.working) and each.is_rounded_matrix:
+                link(each)
+        if chunk.is_aliased(slot):
+            self.collect_edits([chunk])
+            self._move_to_new_buffer(chunk)
 
     def show_edit(self, slot: Slot) -> None:
         """Copy ``slot.edited`` to this rank's working weights, whose edits were just collected."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from overbrim.chunks.chunk import Presence, Slot
 from overbrim.engine.params import registry
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import internals, recomputation
 
 _saved_views = weakref.WeakSet["_SavedWeight"]()
 
@@ -29,9 +29,23 @@ class _SavedWeight:
         self._version = internals.version(slot.working)
         self._dtype, self._is_itself = view.dtype, view is slot.working
         self._kept: Tensor | None = None
-        if not self._is_itself:
+        if not self._is_itself or slot.is_rounded_matrix:
             _saved_views.add(self)
+        if not self._is_itself:
             self._geometry = view.storage_offset(), view.shape, view.stride()
+
+    def carrier(self) -> Tensor:
+        """Return an empty tensor that refers to this from its storage, which outlasts a detach."""
+        with internals.plain_torch():
+            empty = torch.empty(0, device="cpu")
+            vars(empty.untyped_storage())["saved_weight"] = self
+        return empty
+
+    @staticmethod
+    def carried_by(tensor: Tensor) -> _SavedWeight | None:
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.numel():
+            return None
+        return vars(tensor.untyped_storage()).get("saved_weight")
 
     def keep(self) -> None:
         with internals.plain_torch():
@@ -62,15 +76,23 @@ def _streamed_slot(tensor: Tensor) -> Slot | None:
 
 
 class _Saver:
-    """Handles streamed weights, and leaves all else to the hooks that were active before."""
+    """Handles streamed weights, and leaves all else to the hooks that were active before.
+
+    torch's checkpoint uses what its second pass saves, and forward may have edited a weight by
+    then. So the checkpoint gets an empty tensor in the weight's place, which carries the reference.
+    """
 
     def __init__(self, outer: tuple[Callable[..., Any], Callable[..., Any]] | None) -> None:
         self._outer = outer
+        self._in_checkpoint = outer is not None and recomputation.is_checkpoint_hook(outer[0])
 
     def __call__(self, tensor: Tensor) -> Any:
         with internals.no_subclasses():
             if (slot := _streamed_slot(tensor)) is not None:
-                return _SavedWeight(slot, tensor)
+                saved = _SavedWeight(slot, tensor)
+                if not self._in_checkpoint:
+                    return saved
+                tensor = saved.carrier()
         if self._outer is not None:
             return self._outer[0](tensor)
         return tensor.detach(), internals.version(tensor)
@@ -79,7 +101,9 @@ class _Saver:
         if isinstance(packed, _SavedWeight):
             return packed.restore()
         if self._outer is not None:
-            return self._outer[1](packed)
+            tensor = self._outer[1](packed)
+            saved = _SavedWeight.carried_by(tensor) if self._in_checkpoint else None
+            return tensor if saved is None else saved.restore()
         internals.check_version(f"a tensor of shape {list(packed[0].shape)}", *packed)
         return packed[0]
 

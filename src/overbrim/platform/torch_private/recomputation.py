@@ -39,6 +39,11 @@ def inside_torch_checkpoint(below: CodeType | None = None) -> bool:
     return False
 
 
+def is_checkpoint_hook(pack: Callable[..., Any]) -> bool:
+    """Is this the saved-tensor hook of either pass of torch's non-reentrant checkpoint?"""
+    return getattr(pack, "__module__", None) == torch.utils.checkpoint.__name__
+
+
 def forward_hook_tables(modules: Iterable[nn.Module]) -> Iterator[dict[int, Callable[..., Any]]]:
     """Return every table of hooks that runs around these modules' forward."""
     yield from (_module._global_forward_pre_hooks, _module._global_forward_hooks)
