@@ -180,7 +180,8 @@ class EditTracker:
             if undoable:
                 chunk.shard.keep_for_undo(chunk.dtype)
             with self._temporaries(chunk):
-                shard.take_edits(chunk.buffer, shard.differs(read(shard.remainder).to(chunk.dtype)))
+                rounded = read(shard.remainder).to(chunk.buffer)  # A frozen master is on the host.
+                shard.take_edits(chunk.buffer, shard.differs(rounded))
         elif self._mesh.size == 1 and not may_undo and chunk.edited is None:
             if undoable:
                 chunk.shard.keep_for_undo(chunk.dtype)
