@@ -256,6 +256,28 @@ def test_a_batch_that_is_too_long_is_refused_and_the_longest_one_trains():
 
 
 @on_cpu
+@pytest.mark.parametrize("capacity", [2 << 20, 1200 << 10], ids=["roomy", "under the estimate"])
+def test_a_first_batch_fits_when_a_frozen_embedding_keeps_the_stream_in_fp32(capacity):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 88, "num_hidden_layers": 16}
+    model = models.llama(**sizes, num_attention_heads=4, num_key_value_heads=1)
+    trained = [p for name, p in model.named_parameters() if "v_proj" in name]
+    for param in set(model.parameters()).difference(trained):
+        param.requires_grad_(False)
+    ids = torch.randint(models.VOCAB, (8, 80))
+    with (
+        small_gpu(capacity) as allocator,
+        small_tiles(128, always=False),
+        fusing_small_losses(1 << 13),
+    ):
+        config = overbrim.Config(precision="bf16", device_memory=capacity)
+        overbrim.prepare(model, torch.optim.AdamW(trained), config)
+        with allocator:
+            model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        assert allocator.failures == 0 and all(param.grad.norm() > 0 for param in trained)
+
+
+@on_cpu
 def test_inputs_spill_when_the_host_has_no_room_for_them(tmp_path):
     with (
         _on_a_small_gpu(3 << 20, host_memory=900 << 10, disk_dir=tmp_path) as step,

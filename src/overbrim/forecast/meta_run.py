@@ -70,7 +70,8 @@ def trace_on_meta(
         tiles = may_tile(config, on_gpu=True)
         limit_bytes = tiling.TILED_SHARE * request.device_bytes if tiles else math.inf
         inputs, labelled = tensors_in([args, *kwargs.values()]), kwargs.get("labels") is not None
-        estimator = ActivationEstimator(meta_model, machine.precision.itemsize)
+        in_fp32 = (param for param in meta_model.parameters() if param.dtype == torch.float32)
+        estimator = ActivationEstimator(meta_model, machine.precision.itemsize, in_fp32)
         long = LongBatches(estimator, machine.rates, config.activations, may_tile=tiles)
         if long.is_long(rows := estimator.rows(inputs), labelled, request.device_bytes):
             trace.estimate = long.estimate(rows, labelled, limit_bytes)

@@ -92,14 +92,24 @@ def best_effort_step(
     request: Request, profile: Profile, rates: Rates, activations: str
 ) -> StepPlan | None:
     """A prediction may be too gloomy, so free what can be freed and let the step try."""
+    if (found := find_step(request, profile, rates, activations)) is not None:
+        return found
+    # Try offloading first. Once the prediction is cut, keeping the blocks' inputs seems to fit too.
+    may_choose = activations == "auto" and profile.blocks
+    settings = ("offload", "auto") if may_choose else (activations,)
+    return next(filter(None, (_cut_to_fit(request, profile, rates, s) for s in settings)), None)
 
+
+def _cut_to_fit(
+    request: Request, profile: Profile, rates: Rates, activations: str
+) -> StepPlan | None:
     @functools.cache
     def smaller(cuts: int) -> StepPlan | None:
         base_bytes = profile.base_bytes - profile.base_bytes * cuts // _CUTS
         return find_step(request, replace(profile, base_bytes=base_bytes), rates, activations)
 
     # Whatever room a smaller guess leaves goes to state, so find the largest that fits.
-    cuts = 0 if smaller(0) else least(lambda n: smaller(n) is not None, 0, _CUTS - 1)
+    cuts = least(lambda n: smaller(n) is not None, 0, _CUTS - 1)
     return None if cuts is None else smaller(cuts)
 
 

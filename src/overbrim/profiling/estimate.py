@@ -6,7 +6,7 @@ run would run the user's code twice. The guess leans high, which only slows that
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -27,10 +27,17 @@ _FUSED_WEIGHTS, _FUSED_INPUTS = 5, 8
 
 
 class ActivationEstimator:
-    """Knows the sizes for one row (a token or a feature vector), and scales them to a batch."""
+    """Knows the sizes for one row (a token or a feature vector), and scales them to a batch.
 
-    def __init__(self, model: nn.Module, itemsize: int) -> None:
+    ``in_fp32`` lists the parameters that work in fp32. An embedding among them makes the residual
+    stream fp32, while the matmuls' results keep ``itemsize``.
+    """
+
+    def __init__(self, model: nn.Module, itemsize: int, in_fp32: Iterable[Tensor] = ()) -> None:
         found, self._itemsize = find_blocks(model), itemsize
+        tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+        embeddings = {id(param) for table in tables for param in table.parameters()}
+        self._stream_itemsize = itemsize if embeddings.isdisjoint(map(id, in_fp32)) else 4
         inside = {module for block in found for module in block.modules()}
         shapes = [list(matrices(block.modules())) for block in found]
         self._widths = [sum(map(max, sides)) for sides in shapes]
@@ -40,7 +47,7 @@ class ActivationEstimator:
         self._head = outside.pop() if outside else torch.Size([0, 0])
         self._other_widths = sum(map(max, outside))
         self._features = {size for matrix in matrices(model.modules()) for size in matrix}
-        self._takes_tokens = any(isinstance(module, nn.Embedding) for module in model.modules())
+        self._takes_tokens = bool(tables)
         self._is_dense = all(p.dim() < 3 for block in found for p in block.parameters())
         losses = (vars(module).get("_loss_function") for module in model.modules())
         self._fuses = any(isinstance(loss, SlicedLoss) and loss.fused for loss in losses)
@@ -57,31 +64,28 @@ class ActivationEstimator:
         return self.for_rows(self.rows(inputs), labelled=labelled)
 
     def saved_bytes(self, rows: int) -> int:
-        """Return what the largest block would save, untiled."""
-        return SAVED * max(self._widths, default=0) * rows * self._itemsize
+        """Return what the largest block would save untiled, as ``Tiling`` counts it."""
+        return SAVED * max(self._widths, default=0) * rows * self._stream_itemsize
 
     def for_rows(self, rows: int, *, labelled: bool, tiled: bool = False) -> Profile:
         """``labelled``: the model computes its own loss."""
-        unit, widest, hidden = (
-            rows * self._itemsize,
-            max([0, *self._widths]),
-            max([0, *self._inputs]),
-        )
-        saved, block_bytes = [SAVED * width for width in self._widths], _AT_WORK * widest * unit
+        unit = rows * self._itemsize
+        inputs = [width * rows * self._stream_itemsize for width in self._inputs]
+        saved = [SAVED * width * unit for width in self._widths]
+        input_bytes, block_bytes = max([0, *inputs]), _AT_WORK * max([0, *self._widths]) * unit
         if tiled and self._is_dense:
-            saved = [_TILED_SAVED * width for width in self._inputs]
-            block_bytes = _TILED_AT_WORK * hidden * unit + block_bytes // TERMS_IN_A_SUM
+            saved = [_TILED_SAVED * nbytes for nbytes in inputs]
+            block_bytes = _TILED_AT_WORK * input_bytes + block_bytes // TERMS_IN_A_SUM
         loss_bytes = max(self._head) * rows * (self._itemsize + WHOLE_BYTES_PER_LOGIT)
         if labelled and self._fuses:
             weights_bytes = _FUSED_WEIGHTS * self._head.numel() * self._itemsize
-            loss_bytes = min(loss_bytes, weights_bytes + _FUSED_INPUTS * hidden * unit)
+            loss_bytes = min(loss_bytes, weights_bytes + _FUSED_INPUTS * input_bytes)
         # Whatever is offloaded, one block's backward or the loss must fit.
         floor_bytes = max(block_bytes, loss_bytes)
-        pairs = zip(saved, self._inputs, strict=True)
         return Profile(
-            base_bytes=(sum(self._inputs) + SAVED * self._other_widths) * unit + floor_bytes,
+            base_bytes=sum(inputs) + SAVED * self._other_widths * unit + floor_bytes,
             floor_bytes=floor_bytes,
-            blocks=tuple(Block(width * unit, given * unit, 0) for width, given in pairs),
+            blocks=tuple(Block(*sizes, 0) for sizes in zip(saved, inputs, strict=True)),
             forward_seconds=0,
             backward_seconds=0,
         )

@@ -254,7 +254,8 @@ def _install(
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)
     fuse_losses(model)
     if replanner is not None:
-        estimator = ActivationEstimator(model, precision.itemsize)
+        in_fp32 = (info.param for info in infos if info.dtype == torch.float32)
+        estimator = ActivationEstimator(model, precision.itemsize, in_fp32)
         replanner.start(engine.migrator, initial.budgets.device, estimator)
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
