@@ -450,3 +450,87 @@ def test_a_block_is_not_recomputed_from_edited_weights(how, options):
     _, optimizer = prepare(model, sgd(model), precision="bf16", activations="recompute", **options)
     with pytest.raises(overbrim.Unsupported, match="between forward and backward"):
         editing_before_backward(how)(model, optimizer)
+
+
+class Borrowing(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.layer, self.use = nn.Linear(WIDTH, WIDTH), use
+
+    def forward(self, x, *given):
+        return self.use(self.layer(x).tanh(), *given).tanh()
+
+
+class Lending(nn.Module):
+    """Its blocks use a matrix that is none of theirs, after calling ``edit`` on it."""
+
+    def __init__(self, way, edit=lambda weight: None):
+        super().__init__()
+        self.shared, self.way = nn.Linear(WIDTH, WIDTH, bias=False), way
+
+        def use(x, weight=None):
+            weight = self.shared.weight if weight is None else weight
+            with torch.no_grad():
+                edit(weight)
+            return x @ weight
+
+        self.blocks = nn.ModuleList(Borrowing(use) for _ in range(3))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x) if self.way == "closure" else block(x, GIVEN[self.way](self.shared.weight))
+        return x
+
+
+@pytest.mark.parametrize("how", ["data", "no_grad"])
+@pytest.mark.parametrize("way", ["weight", "closure"])
+def test_a_block_is_not_recomputed_from_an_edited_weight_of_another_module(way, how):
+    for options in TWO_PLANS:
+        model = Lending(way)
+        prepare(model, sgd(model), precision="bf16", activations="recompute", **options)
+        loss = model(batch()).float().sum()
+        BEFORE_BACKWARD[how](model.shared)
+        with pytest.raises(overbrim.Unsupported, match="between forward and backward"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("way", ["weight", "view", "closure"])
+def test_recomputation_does_not_repeat_an_edit_of_another_modules_weight(way):
+    def program(model, optimizer):
+        # Autocast's cache would go on giving the matrix as the first block saw it.
+        with torch.autocast(torch.device(device()).type, torch.bfloat16, cache_enabled=False):
+            loss = model(batch()).float().sum()
+        loss.backward()
+        return [block.layer.weight.grad.clone() for block in model.blocks]
+
+    for options in TWO_PLANS if way == "view" else [STREAMED]:
+        options = options | {"activations": "recompute"}
+        assert_alike(program, options, lambda: Lending(way, lambda weight: weight.mul_(0.9)))
+
+
+@pytest.mark.parametrize("edit", [lambda w: w.mul_(0.9), lambda w: w.data.mul_(0.9)])
+@pytest.mark.parametrize("way", ["weight", "closure"])
+def test_an_offloaded_block_refuses_a_resident_weight_that_was_edited_since(way, edit):
+    model = Lending(way, edit)
+    prepare(model, sgd(model), precision="bf16", activations="recompute", weights="resident")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        model(batch()).float().sum().backward()
+
+
+def check_edit_after_a_barrier(how):
+    def program(model, optimizer):
+        BEFORE_BACKWARD["data"](model)
+        with autocast():
+            loss = model(batch()).float().square().mean()
+        optimizer.state_dict()  # It merges the ranks' edits, and so outdates the working weights.
+        BEFORE_BACKWARD[how](model)
+        loss.backward()
+        optimizer.step()
+
+    for options in TWO_PLANS:
+        assert_alike(program, options | {"activations": "keep"}, blocks_of("convolution"))
+
+
+@pytest.mark.parametrize("how", ["data", "no_grad"])
+def test_backward_keeps_its_matrices_across_a_barrier(ranks, how):
+    on_ranks(ranks, 2, check_edit_after_a_barrier, how)

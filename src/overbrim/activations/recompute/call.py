@@ -60,6 +60,7 @@ class RecomputedCall:
             self._name,
             self._arguments,
             self._state,
+            self._side_effects.other_weights,
             own=own,
             offload=offload,
         )

@@ -47,6 +47,7 @@ class SecondPass:
         name: str,
         arguments: CallArguments,
         state: ModuleState,
+        other_weights: VersionSnapshot,
         *,
         own: list[int],
         offload: bool,
@@ -64,7 +65,7 @@ class SecondPass:
             [self._tensors[i] for i in self._offloaded_indices]
         )
         self._held: dict[int, Callable[[], Tensor]] = {}
-        self._shared = VersionSnapshot(state.shared)
+        self._snapshots = VersionSnapshot(state.shared), other_weights
 
     def commit(self, saved_storages: set[int | None], reads: InputReads) -> None:
         """Choose how to keep each input: as it is, as a copy, or as a shape alone."""
@@ -94,7 +95,8 @@ class SecondPass:
 
     def __call__(self, wanted: dict[int, SavedTensor]) -> None:
         """Recompute the tensors that were saved at these positions."""
-        self._shared.refuse_edits(self._name, f" Or: {_ADVICE}")
+        for snapshot in self._snapshots:
+            snapshot.refuse_edits(self._name, f" Or: {_ADVICE}")
         found = self._run_until(max(wanted))
         with internals.no_subclasses():
             for position, saved in wanted.items():

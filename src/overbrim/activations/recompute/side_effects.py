@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -32,6 +32,10 @@ class VersionSnapshot:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         with internals.no_subclasses():
             self._versions = [(tensor, _version(tensor)) for tensor in tensors]
+
+    def add(self, tensor: Tensor) -> None:
+        with internals.no_subclasses():
+            self._versions.append((tensor, _version(tensor)))
 
     def edited(self, but: Container[int] = ()) -> Tensor | None:
         """Return a tensor edited since then, leaving out those whose ids are in ``but``."""
@@ -67,7 +71,10 @@ class InputReads:
 
 
 class SideEffectDetector(TorchFunctionMode):
-    """Sees edits through ``.data``, which bump no version, and draws from unknown generators."""
+    """Sees edits through ``.data``, which bump no version, and draws from unknown generators.
+
+    ``other_weights`` gets each weight that the call uses beside ``tensors``, as through a closure.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], generators: set[int], reads: InputReads) -> None:
         super().__init__()
@@ -77,14 +84,17 @@ class SideEffectDetector(TorchFunctionMode):
         self._aliases: list[Tensor] = []  # Each counts its own edits, from zero.
         self._detached = WeakIdKeyDictionary()  # from tracked tensors, so tracked too
         self._detected = False
+        self.other_weights = VersionSnapshot([])
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
+        operands = (*args, *(kwargs or {}).values())
+        self._note_weights(operands)
         if self._reads.unread:
-            self._reads.note((*args, *(kwargs or {}).values()))
+            self._reads.note(operands)
         result = func(*args, **(kwargs or {}))
         if kwargs and (generator := kwargs.get("generator")) is not None:
             self._detected |= id(generator) not in self._generators
@@ -95,6 +105,16 @@ class SideEffectDetector(TorchFunctionMode):
         elif func in _SAVE_EARLY or (func == internals.SET_DATA and self._is_tracked(args[0])):
             self._detected = True
         return result
+
+    def _note_weights(self, values: Sequence[Any]) -> None:
+        for value in values:
+            if isinstance(value, list | tuple):
+                self._note_weights(value)
+            elif issubclass(type(value), nn.Parameter):
+                master = value.to_master() if hasattr(value, "to_master") else value
+                if id(master) not in self._tensors:
+                    self._tensors.add(id(master))
+                    self.other_weights.add(master)
 
     def _is_tracked(self, tensor: Tensor) -> bool:
         with internals.no_subclasses():
@@ -107,4 +127,6 @@ class SideEffectDetector(TorchFunctionMode):
             )
 
     def detected(self) -> bool:
-        return self._detected or any(internals.version(alias) for alias in self._aliases)
+        if self._detected or self.other_weights.edited() is not None:
+            return True
+        return any(internals.version(alias) for alias in self._aliases)

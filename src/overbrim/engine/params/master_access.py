@@ -14,6 +14,7 @@ from overbrim.chunks.quantized import edit_refused
 from overbrim.distributed.agreement import ChunkOp, OpKind
 from overbrim.distributed.communicator import CommRequest
 from overbrim.engine.params.edit_tracker import agreed_edit, fingerprint
+from overbrim.engine.params.working_weights import link
 from overbrim.engine.phase import Phase
 from overbrim.errors import Unsupported
 from overbrim.memory import arrays
@@ -91,6 +92,9 @@ class MasterAccess:
             self._forget_edit(slot)
             slot.edited = edited
             fetcher.show_edit(slot)
+        if slot.is_rounded_matrix:  # Whatever holds the working weight itself must see the edit.
+            link(slot, edited=True)
+            fetcher.track_edits(chunk)  # Or the new version would count as another edit.
         slot.edit_count += 1
         slot.revise()
 

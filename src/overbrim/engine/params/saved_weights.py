@@ -54,7 +54,8 @@ class _SavedWeight:
 
     def restore(self) -> Tensor:
         with internals.plain_torch():
-            internals.check_version(self.slot.name, self.slot.working, self._version)
+            if self._kept is None or not self.slot.is_rounded_matrix:
+                internals.check_version(self.slot.name, self.slot.working, self._version)
             self._param_fetcher.forget_pointers()
             return self._view() if self._kept is None else self._kept
 

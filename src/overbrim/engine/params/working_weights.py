@@ -67,13 +67,17 @@ def join(slot: Slot) -> None:
     slot.param.grad_dtype = slot.chunk.dtype
 
 
-def link(slot: Slot) -> None:
-    """Connect the working weight to the parameter's gradient accumulator, if it has one now."""
+def link(slot: Slot, *, edited: bool = False) -> None:
+    """Connect the working weight to the parameter's gradient accumulator, if it has one now.
+
+    ``edited`` bumps its version, but not that of its aliases, which have kept the old values.
+    """
     working, kind = slot.working, type(slot.working)
     with internals.plain_torch():
         working.__class__ = plain_class(working)  # type: ignore[assignment]
         # First let go of the old accumulator, so that a new one is made on the current stream.
-        dispatch.replace_impl(working, working.detach(), type(working))
+        unlinked = autograd.with_next_version(working) if edited else working.detach()
+        dispatch.replace_impl(working, unlinked, type(working))
         with torch.enable_grad():
             linked = _Link.apply(slot.param, [working])
         if linked.grad_fn is not None:

@@ -63,6 +63,13 @@ def is_saved(leaf: Tensor) -> bool:
         return accumulator is not None and users() > 2
 
 
+def with_next_version(tensor: Tensor) -> Tensor:
+    """Return an alias that is one version ahead, on a counter of its own."""
+    alias = tensor.data
+    torch._C._autograd._unsafe_set_version_counter((alias,), (tensor._version + 1,))
+    return alias
+
+
 def is_custom_function(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 
