@@ -10,9 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import overbrim
+from tests.activations.test_long_batches import small_tiles
 from tests.support.training import ALL_ON_DISK, PLANS, STREAMED, on_ranks, prepare
 from tests.support.training_cases import device
 from tests.support.twins import WIDTH, assert_alike, autocast, batch, sgd, train
@@ -534,3 +536,39 @@ def check_edit_after_a_barrier(how):
 @pytest.mark.parametrize("how", ["data", "no_grad"])
 def test_backward_keeps_its_matrices_across_a_barrier(ranks, how):
     on_ranks(ranks, 2, check_edit_after_a_barrier, how)
+
+
+def test_a_part_that_uses_a_frozen_weight_of_another_module_is_not_tiled():
+    for options in TWO_PLANS:
+        model = Lending("closure")
+        model.shared.requires_grad_(False)
+        model.blocks = nn.ModuleList(nn.Sequential(part, nn.Tanh()) for part in model.blocks)
+        prepare(model, sgd(model), precision="bf16", activations="recompute", **options)
+        with small_tiles(rows=2):
+            loss = model(batch()).float().sum()
+            BEFORE_BACKWARD["data"](model.shared)
+            with pytest.raises(overbrim.Unsupported, match="between forward and backward"):
+                loss.backward()
+
+
+def keeping_hooks():
+    return saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
+
+
+def multiply_under_hooks(layer, x):
+    with keeping_hooks():
+        return x @ layer.weight
+
+
+@pytest.mark.parametrize("how", ["data", "no_grad"])
+@pytest.mark.parametrize("hooks", [keeping_hooks, save_on_cpu])
+def test_saved_tensor_hooks_keep_the_matrices_that_forward_used(hooks, how):
+    def program(model, optimizer):
+        with hooks():
+            editing_before_backward(how)(model, optimizer)
+
+    for options in TWO_PLANS:
+        options = options | {"activations": "keep"}
+        for layer in ("linear", "convolution", "matmul"):
+            assert_alike(program, options, blocks_of(layer))
+        assert_alike(editing_before_backward(how), options, editing(multiply_under_hooks))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from overbrim.platform.torch_private import autograd, internals, meta_ops
@@ -32,6 +32,11 @@ class _MayMixTokens(Exception):
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [each for each in meta_ops.tree_leaves(tree) if isinstance(each, Tensor)]
+
+
+def _is_borrowed(x: Tensor) -> bool:
+    """Tiles would neither give it a gradient, nor notice an edit of it before they run again."""
+    return (x.requires_grad or isinstance(x, nn.Parameter)) and not meta_ops.is_fake(x)
 
 
 class _NoHiddenEffects(TorchFunctionMode):
@@ -61,7 +66,7 @@ class _RowChecker(meta_ops.TorchDispatchMode):
         shared = [x for x in inputs if id(x) not in self.by_token]
         if (
             torch.Tag.nondeterministic_seeded in op.tags
-            or any(x.requires_grad and not meta_ops.is_fake(x) for x in shared)
+            or any(map(_is_borrowed, shared))
             or (traits.writes and (id(args[0]) not in self.by_token or "out" in kwargs))
             or (rows and not self._keeps_rows_apart(op, traits.name, args, shared))
         ):

@@ -23,7 +23,7 @@ from overbrim.engine.params.managed import (
     with_masters,
 )
 from overbrim.engine.params.master_param import STAYS_WORKING, MasterParam, edits_a_weight
-from overbrim.engine.params.saved_weights import keep_saved_views, saving_weights
+from overbrim.engine.params.saved_weights import keep_saved_views, needs_saver, saving_weights
 from overbrim.engine.params.working_view import Origin, mark_views
 from overbrim.platform.torch_private import absence, internals
 
@@ -90,7 +90,7 @@ class WorkingWeight(FetchOnUse):
         operands, is_computation = operands_of(Tensor, args, kwargs), func not in STAYS_WORKING
         if is_computation and _may_be_written_back(operands):
             return MasterParam.run_with_values(func, *with_masters(args, kwargs))
-        if all(map(_is_ready, operands)):
+        if all(map(_is_ready, operands)) and not needs_saver(streamed=False):
             with internals.no_subclasses():
                 result = func(*args, **kwargs)
         else:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from overbrim.chunks.chunk import Presence, Slot
 from overbrim.engine.params import registry
@@ -76,6 +76,17 @@ def _streamed_slot(tensor: Tensor) -> Slot | None:
     return None if slot is None or tensor.is_conj() or tensor.is_neg() else slot
 
 
+def _is_working_matrix(tensor: Tensor) -> bool:
+    slot = registry.by_param.get(id(tensor))
+    return slot is not None and tensor is slot.working and slot.is_rounded_matrix
+
+
+def _is_the_programs(pack: Callable[..., Any]) -> bool:
+    """Such a hook may keep the very tensor that it gets, and autograd checks no version then."""
+    module = getattr(pack, "__module__", None) or "overbrim."  # Built-in methods have none.
+    return not (module.startswith("overbrim.") or recomputation.is_checkpoint_hook(pack))
+
+
 class _Saver:
     """Handles streamed weights, and leaves all else to the hooks that were active before.
 
@@ -86,6 +97,7 @@ class _Saver:
     def __init__(self, outer: tuple[Callable[..., Any], Callable[..., Any]] | None) -> None:
         self._outer = outer
         self._in_checkpoint = outer is not None and recomputation.is_checkpoint_hook(outer[0])
+        self._for_program = outer is not None and _is_the_programs(outer[0])
 
     def __call__(self, tensor: Tensor) -> Any:
         with internals.no_subclasses():
@@ -94,6 +106,9 @@ class _Saver:
                 if not self._in_checkpoint:
                     return saved
                 tensor = saved.carrier()
+            elif self._for_program and _is_working_matrix(tensor):
+                # An edit would show in the working weight itself. An alias keeps the old values.
+                tensor = nn.Parameter(tensor.detach(), tensor.requires_grad)
         if self._outer is not None:
             return self._outer[0](tensor)
         return tensor.detach(), internals.version(tensor)
@@ -111,9 +126,11 @@ class _Saver:
 
 def needs_saver(streamed: bool) -> bool:
     """Would ``saving_weights`` do anything here?"""
-    if not (streamed and torch.is_grad_enabled() and internals.saved_tensor_hooks_allowed()):
-        return False
     hooks = internals.saved_tensor_hooks()
+    if not (streamed or (hooks is not None and _is_the_programs(hooks[0]))):
+        return False
+    if not (torch.is_grad_enabled() and internals.saved_tensor_hooks_allowed()):
+        return False
     return hooks is None or not isinstance(hooks[0], _Saver)
 
 
