@@ -571,4 +571,4 @@ def test_saved_tensor_hooks_keep_the_matrices_that_forward_used(hooks, how):
         options = options | {"activations": "keep"}
         for layer in ("linear", "convolution", "matmul"):
             assert_alike(program, options, blocks_of(layer))
-        assert_alike(editing_before_backward(how), options, editing(multiply_under_hooks))
+        assert_alike(editing_before_backward(how), options, blocks(multiply_under_hooks))
