@@ -21,6 +21,7 @@ from overbrim.activations.recompute.first_pass import is_checkpointed
 from overbrim.activations.recompute.module_state import ModuleState
 from overbrim.activations.recompute.user_hooks import UserHooks, without_hooks
 from overbrim.planner.activation_profile import Mode
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals, recomputation
 
 __all__ = ["BlockCall", "Blocks", "Mode", "find_blocks"]
@@ -75,6 +76,7 @@ def _run(
     return result, mode, saved_bytes
 
 
+@internal
 class _ModelHook:
     """A forward hook that does nothing in compiled code, or in a copy of the model."""
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals, recomputation
 
 Handler = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -32,6 +33,7 @@ def _original(module: nn.Module, attribute: str, shadowed: Any) -> Callable[...,
     return MethodType(getattr(type(module), attribute), module) if shadowed is None else shadowed
 
 
+@internal
 class ForwardWrapper:
     """Shadows a method of one module, and hands each call to ``handler``.
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
 
 # Enough rows to fill a GPU with one kernel, and few enough slices that launches stay hidden.
@@ -52,6 +53,7 @@ def _has_stock_loss(module: nn.Module) -> bool:
     )
 
 
+@internal
 class SlicedLoss:
     def __init__(self, model: nn.Module, affordable_bytes: int) -> None:
         from transformers.loss import loss_utils

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import autograd, internals, meta_ops
 
 _RESHAPES = {"view", "_unsafe_view", "detach", "alias", "unsqueeze", "squeeze"}
@@ -39,6 +40,7 @@ def _is_borrowed(x: Tensor) -> bool:
     return (x.requires_grad or isinstance(x, nn.Parameter)) and not meta_ops.is_fake(x)
 
 
+@internal
 class _NoHiddenEffects(TorchFunctionMode):
     """Refuses tensor hooks and assignments to ``.data``, which run no operator."""
 

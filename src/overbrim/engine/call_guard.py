@@ -11,9 +11,11 @@ from torch import nn
 
 from overbrim.engine.module_methods import override
 from overbrim.engine.params.call_stack import CallStack
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals, module_fields
 
 
+@internal
 class CallGuard:
     """Stands where ``module.compile()`` puts its result, which is outside the module's hooks.
 

@@ -41,6 +41,7 @@ from overbrim.placement import Plan, Tier
 from overbrim.planner.request import Request
 from overbrim.platform.devices import Event
 from overbrim.platform.forks import never_free_in_children
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.timeline import Listener, Timeline
 
@@ -64,6 +65,7 @@ class Stats:
     host_parameters: int
 
 
+@internal
 class Engine:
     """The parts behind one prepared model, and the few operations that other packages need.
 

@@ -27,6 +27,7 @@ from overbrim.engine.prepared_models import model_of
 from overbrim.errors import Unsupported
 from overbrim.fusion import varlen
 from overbrim.platform import signals
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
 from overbrim.profiling.timeline import labelled
 
@@ -39,6 +40,7 @@ def _managed_slots(
     return [s for s in slots if engine.replanner or not s.chunk.held_once or (split and s.is_split)]
 
 
+@internal
 class _FetchHook:
     def __init__(self, engine: Engine, module: nn.Module, *, compiled: bool) -> None:
         self._engine, self._compiled = engine, compiled
@@ -149,6 +151,7 @@ class _HookedCall(CallGuard):
         return result
 
 
+@internal
 class ModuleHooks:
     """All fetch hooks of one model. It is also the root's first pre-hook."""
 

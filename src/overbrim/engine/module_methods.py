@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from overbrim.activations.forward_wrapper import ForwardWrapper
+from overbrim.platform.ownership import internal, is_internal
 from overbrim.platform.torch_private import internals, module_fields
 
-_ENGINE_PACKAGES = ("overbrim.engine.", "overbrim.activations.", "overbrim.integrations.")
 
-
+@internal
 class ModuleMethod:
     """Shadows a method of one module, without changing its class or making a cycle."""
 
@@ -55,10 +55,7 @@ def _copy_parametrized(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
 
 
 def _is_ours(value: object) -> bool:
-    value = internals.unwrapped_hook(value)
-    owner = getattr(value, "__self__", value)
-    home = getattr(value, "__module__", None) if owner is value else type(owner).__module__
-    return isinstance(home, str) and home.startswith(_ENGINE_PACKAGES)
+    return is_internal(internals.unwrapped_hook(value))
 
 
 def _plain(state: dict[str, Any]) -> dict[str, Any]:

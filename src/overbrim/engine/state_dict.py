@@ -23,6 +23,7 @@ from overbrim.engine.params.master_access import HOST
 from overbrim.errors import Unsupported
 from overbrim.lazy.history import LazyStorage, Version
 from overbrim.lazy.storage import lazy_storage_of
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import module_fields
 
 
@@ -41,6 +42,7 @@ def _write_masters(engine: Engine, pieces: Mapping[Slot, Tensor]) -> None:
     engine.weights_changed(list(dense), undoable=True)
 
 
+@internal
 class StateDictHooks:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine

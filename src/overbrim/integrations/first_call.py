@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals, module_fields
 
 
@@ -25,6 +26,7 @@ def cancel(model: nn.Module) -> None:
             del vars(module)[module_fields.CALL_METHOD]
 
 
+@internal
 class _FirstCall:
     """Not a pre-hook: torch lists a call's hooks first, and would miss those of the action."""
 

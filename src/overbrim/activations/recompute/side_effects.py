@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from overbrim.activations import offloaded_tensors
 from overbrim.activations.recompute.saved_tensors import is_weight
 from overbrim.errors import Unsupported
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
 
 _DETACHES = {Tensor.detach, torch.detach}
@@ -70,6 +71,7 @@ class InputReads:
                     self.originals[id(value)] = offloaded_tensors.duplicate(value)
 
 
+@internal
 class SideEffectDetector(TorchFunctionMode):
     """Sees edits through ``.data``, which bump no version, and draws from unknown generators.
 

@@ -12,11 +12,16 @@ from torch import Tensor, nn
 from overbrim.activations import rng_state
 from overbrim.activations.recompute.first_pass import FirstPass
 from overbrim.activations.recompute.side_effects import VersionSnapshot
+from overbrim.platform.ownership import is_internal
 from overbrim.platform.torch_private import internals, recomputation
 
 _Hook = Callable[..., Any]
-# These fetch, cast or compute weights: they are part of the forward, and record nothing.
-_OWN_HOOK_MODULES = ("overbrim.engine.", "overbrim.profiling.", "torch.nn.utils.")
+
+
+def _is_part_of_forward(hook: _Hook) -> bool:
+    """Ours fetch or cast weights, and torch's utilities compute them. Neither records anything."""
+    home = getattr(hook, "__module__", None) or ""
+    return is_internal(hook) or home.startswith("torch.nn.utils.")
 
 
 def _user_hooks(modules: Sequence[nn.Module]) -> list[tuple[dict[int, _Hook], int, _Hook]]:
@@ -24,7 +29,7 @@ def _user_hooks(modules: Sequence[nn.Module]) -> list[tuple[dict[int, _Hook], in
         (table, key, hook)
         for table in recomputation.forward_hook_tables(modules)
         for key, hook in table.items()
-        if not (getattr(hook, "__module__", None) or "").startswith(_OWN_HOOK_MODULES)
+        if not _is_part_of_forward(hook)
     ]
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from overbrim.engine.call_guard import guard_calls
 from overbrim.engine.init.inspection import ParamInfo
@@ -27,12 +26,14 @@ from overbrim.engine.init.precision import (
 from overbrim.engine.params.call_stack import CallStack
 from overbrim.engine.params.mixed_dtypes import cast_on_refusal, map_floats
 from overbrim.platform import signals
+from overbrim.platform.ownership import CastingMode, internal
 from overbrim.platform.torch_private import compiler, internals
 
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
+@internal
 @dataclass(frozen=True)
 class CastInputs:
     """A forward pre-hook. It holds no state, so compiled code can trace it."""
@@ -52,6 +53,7 @@ class CastInputs:
         return tensor.to(self.dtype)
 
 
+@internal
 @dataclass(frozen=True)
 class _CastEmbeddings:
     """Transformers' models compute in the dtype of ``inputs_embeds``, which may be a master's."""
@@ -63,7 +65,7 @@ class _CastEmbeddings:
         return args, kwargs | map_floats(given, lambda tensor: tensor.to(self.dtype))
 
 
-class _CastOnRefusal(TorchFunctionMode):
+class _CastOnRefusal(CastingMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
@@ -74,6 +76,7 @@ class _CastOnRefusal(TorchFunctionMode):
         return cast_on_refusal(func, args, kwargs or {}, self._dtype)
 
 
+@internal
 @dataclass(frozen=True, eq=False)
 class _MixedInputs:
     """The hooks of a module with code of its own."""

@@ -20,6 +20,7 @@ from overbrim.engine.optimizer import PreparedOptimizer
 from overbrim.engine.state_dict import engine_behind
 from overbrim.integrations import first_call
 from overbrim.integrations.frameworks import prepare_once
+from overbrim.platform.ownership import internal
 
 _ROOT = "_overbrim_root"
 
@@ -146,6 +147,7 @@ class Models:
         prepare_once(model, optimizers, config, self._requested if optimizers else None)
 
 
+@internal
 def _begin_forward(member: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Nothing calls the list itself, whose hook tells the engine of a forward."""
     root = root_of(member)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
 
+from overbrim.platform.ownership import CastingMode, is_internal
 from overbrim.platform.torch_private import internals
 
 _INDUCTOR_OPTIONS = {
@@ -19,7 +20,6 @@ _INDUCTOR_OPTIONS = {
     "triton.autotune_pointwise": False,
 }
 _SHARED_HOOK_KEY = -1
-_OUR_MODES = ("overbrim.activations.", "overbrim.engine.")
 scaled_mm, assert_async = torch._scaled_mm, torch._assert_async
 
 
@@ -73,7 +73,7 @@ def function_modes() -> list[Any]:
 
 def engine_modes() -> list[Any]:
     """Return the active modes that cast the operands of a model's own code."""
-    return [m for m in function_modes() if type(m).__module__.startswith("overbrim.engine.")]
+    return [mode for mode in function_modes() if isinstance(mode, CastingMode)]
 
 
 def has_dispatch_mode() -> bool:
@@ -106,10 +106,8 @@ def weights_in_use(modules: Sequence[nn.Module]) -> dict[int, Tensor]:
 
 def is_unwatched(modules: Sequence[nn.Module]) -> bool:
     """Would none of the user's hooks, modes or graphs see inside the first module's ``forward``?"""
-    homes = (getattr(hook, "__module__", None) or "" for hook in hooks_of(modules[1:]))
     return (
-        all(home.startswith("overbrim.engine.") for home in homes)
-        and all(type(mode).__module__.startswith(_OUR_MODES) for mode in function_modes())
+        all(map(is_internal, (*hooks_of(modules[1:]), *function_modes())))
         and not internals.inside_a_transform()
         and not any(
             internals.compiled_call(m) or internals.has_compiled_forward(m) for m in modules
