@@ -19,8 +19,8 @@ import torch
 from torch import nn
 
 import overbrim
-from overbrim.cli.bench.machine import peak_host_bytes
-from overbrim.engine.init.prepare import engine_of
+from overbrim.bench.machine import peak_host_bytes
+from overbrim.engine.preparation.api import engine_of
 
 MIB, WIDTH = 1 << 20, 2048
 # Threads, and bytes in a request. The disk's bandwidth is the best of these.

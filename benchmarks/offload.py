@@ -14,7 +14,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from overbrim.activations.blocks import Blocks, Mode
+from overbrim.blocks.modes import Blocks, Mode
 from overbrim.memory.runtime import runtimes
 
 GIB = 2**30

@@ -14,8 +14,8 @@ import torch
 from transformers.optimization import Adafactor
 
 import overbrim
-from overbrim.cli.bench.contenders import config_for, optimizers_for, stock_llama
-from overbrim.cli.bench.workloads import WORKLOADS, Shape
+from overbrim.bench.contenders import config_for, optimizers_for, stock_llama
+from overbrim.bench.workloads import WORKLOADS, Shape
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

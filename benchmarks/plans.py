@@ -13,9 +13,9 @@ from functools import partial
 import torch
 
 import overbrim
-from overbrim.cli.bench import contenders
-from overbrim.cli.bench.measure import measure
-from overbrim.cli.bench.workloads import find_workload
+from overbrim.bench import contenders
+from overbrim.bench.measure import measure
+from overbrim.bench.workloads import find_workload
 
 PLANS = {
     "auto": {},
@@ -40,7 +40,7 @@ def main():
     parser.add_argument("--laps", type=int, default=4)
     options = parser.parse_args()
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["overbrim.cli.bench.measure"])
+    context.set_forkserver_preload(["overbrim.bench.measure"])
     for name in options.workloads:
         for plan in options.plans:
             pool = context.Pool(1)

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import overbrim
-from overbrim.cli.bench.contenders import stock_llama
-from overbrim.cli.bench.workloads import WORKLOADS
+from overbrim.bench.contenders import stock_llama
+from overbrim.bench.workloads import WORKLOADS
 
 
 def main() -> None:

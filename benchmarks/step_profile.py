@@ -15,8 +15,8 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from overbrim.cli.bench.measure import measure
-from overbrim.cli.bench.workloads import WORKLOADS, find_workload
+from overbrim.bench.measure import measure
+from overbrim.bench.workloads import WORKLOADS, find_workload
 
 WARMUP_STEPS = 3
 KINDS = ("kernels", "Adam", "to the GPU", "to the host")

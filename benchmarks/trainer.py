@@ -13,9 +13,9 @@ import torch
 from transformers import TrainerCallback, TrainingArguments
 
 import overbrim
-from overbrim.cli.bench.contenders import config_for, stock_llama
-from overbrim.cli.bench.laps import Stopwatch
-from overbrim.cli.bench.workloads import find_workload
+from overbrim.bench.contenders import config_for, stock_llama
+from overbrim.bench.laps import Stopwatch
+from overbrim.bench.workloads import find_workload
 from overbrim.integrations.transformers import Trainer
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 import torch
 
+from tests.support.command import command  # noqa: F401
 from tests.support.ranks import Ranks, collect_and_freeze
 
 

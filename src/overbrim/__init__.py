@@ -1,11 +1,11 @@
 """Train a PyTorch model that overflows its GPU, with your own loop."""
 
 from overbrim import hooks
-from overbrim.activations import rng
-from overbrim.activations.recompute.api import recompute
+from overbrim.blocks import rng
+from overbrim.blocks.recompute.api import recompute
 from overbrim.checkpoints import export, load, save
 from overbrim.config import Config
-from overbrim.engine.init.prepare import prepare, stats
+from overbrim.engine import prepare, stats
 from overbrim.errors import (
     CheckpointError,
     DiskError,

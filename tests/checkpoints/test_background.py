@@ -9,7 +9,7 @@ import torch
 
 import overbrim
 from overbrim.checkpoints import writer
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.preparation.api import engine_of
 from tests.checkpoints.runs import CLEAN, Run, assert_identical, listing, tiny_blocks
 from tests.support.disks import file_size_limit
 from tests.support.training import STREAMED, on_ranks, place

@@ -12,7 +12,7 @@ import torch
 
 import overbrim
 from overbrim.checkpoints.generic_state import GenericSave
-from tests.engine.test_generic_optimizers import CLOSE, TIGHT, build, train
+from tests.engine.optimizer.test_generic_optimizers import CLOSE, TIGHT, build, train
 from tests.support.optimizers import Base
 from tests.support.training import on_ranks
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import overbrim
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.preparation.api import engine_of
 from tests.checkpoints.runs import (
     Net,
     Run,

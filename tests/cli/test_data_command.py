@@ -7,13 +7,13 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from overbrim.cli.finetune import preview
-from overbrim.cli.finetune.data.tokenizing import UNLEARNED
-from overbrim.cli.finetune.source import byte_tokenizer
-from tests.cli.plain import LLAMA
-from tests.cli.templates import TEMPLATES, chat, tokenizer_for
+from overbrim.finetune import preview
+from overbrim.finetune.data.tokenizing import UNLEARNED
+from overbrim.finetune.source import byte_tokenizer
+from tests.finetune.data.templates import TEMPLATES, chat, tokenizer_for
+from tests.finetune.plain import LLAMA
 
-RECORDS = Path(__file__).parent / "records"
+RECORDS = Path(__file__).parents[1] / "finetune" / "data" / "records"
 CALL = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call><|im_end|>\n'
 
 

@@ -10,11 +10,11 @@ from functools import partial
 import pytest
 import torch
 
-from tests.activations.test_long_batches import small_tiles
-from tests.fusion.small_sizes import fusing_small_losses
+from tests.blocks.test_long_batches import small_tiles
 from tests.support.architectures import CAUSAL_KINDS, VOCAB, init_unit_embeddings, small_model
 from tests.support.metered import on_cpu
 from tests.support.ranks import Ranks
+from tests.support.small_sizes import fusing_small_losses
 from tests.support.training import STREAMED, Loop, assert_same, on_ranks, train
 from tests.support.training_cases import Case
 

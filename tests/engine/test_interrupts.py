@@ -16,8 +16,8 @@ from torch import nn
 
 import overbrim
 from overbrim.checkpoints import restoring
-from overbrim.engine.init import build as building
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.preparation import build as building
+from overbrim.engine.preparation.api import engine_of
 from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
 from tests.engine.interrupting import CONFIGS, assert_at_a_step, build, interrupt, step

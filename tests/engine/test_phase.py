@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import overbrim
-from overbrim.engine.init.prepare import engine_of
 from overbrim.engine.phase import Phase
+from overbrim.engine.preparation.api import engine_of
 from tests.support.training import STREAMED, adamw, prepare
 
 

@@ -7,13 +7,12 @@ import torch
 import transformers
 
 import overbrim
-from overbrim.activations import loss
-from overbrim.cli.bench.contenders import BUILDERS, config_for
-from overbrim.cli.bench.prediction import predict
-from overbrim.cli.bench.report import compare
-from overbrim.cli.bench.workloads import WORKLOADS
+from overbrim.bench.contenders import BUILDERS, config_for
+from overbrim.bench.prediction import predict
+from overbrim.bench.report import compare
+from overbrim.bench.workloads import WORKLOADS
 from overbrim.forecast import machine
-from overbrim.fusion import fused_loss
+from overbrim.ops import fused_loss, sliced_loss
 from overbrim.planner.rates import Rates
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
@@ -68,7 +67,7 @@ def test_the_bench_predicts_the_activations_that_an_h100_held(
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     if not sliced:
-        monkeypatch.setattr(loss, "_SLICE_NUMEL", 1 << 40)
+        monkeypatch.setattr(sliced_loss, "_SLICE_NUMEL", 1 << 40)
     assert predict_unfused(name).activation_bytes == pytest.approx(activation_gib * GIB, rel=0.03)
 
 

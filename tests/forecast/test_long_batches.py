@@ -5,12 +5,12 @@ import torch
 import transformers as hf
 
 import overbrim
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.preparation.api import engine_of
 from overbrim.forecast.machine import PROCESS_BYTES
-from tests.activations.test_long_batches import small_tiles
-from tests.fusion.small_sizes import fusing_small_losses
+from tests.blocks.test_long_batches import small_tiles
 from tests.support.metered import on_cpu, small_gpu
 from tests.support.quantized import with_lora
+from tests.support.small_sizes import fusing_small_losses
 from tests.support.training import adamw
 
 LENGTH, VOCAB = 512, 64

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from overbrim.cli.bench.prediction import predict
-from overbrim.cli.bench.workloads import WORKLOADS
+from overbrim.bench.prediction import predict
+from overbrim.bench.workloads import WORKLOADS
 
 FIGURES = Path(__file__).parents[2] / "docs" / "figures"
 

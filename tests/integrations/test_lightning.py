@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import overbrim
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.preparation.api import engine_of
 from overbrim.integrations.lightning import OverbrimStrategy, lone_failure, parallel_strategy
 from tests.support.training import STREAMED, no_whole_copies, on_ranks, place, working_dtypes
 

@@ -24,7 +24,7 @@ from torch.distributed.fsdp import (
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 import overbrim
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.preparation.api import engine_of
 from tests.integrations import test_accelerate as accelerate
 from tests.integrations import test_lightning as lightning
 from tests.integrations.test_trainer import (

@@ -11,7 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 import overbrim
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.preparation.api import engine_of
 from overbrim.integrations.transformers import Trainer, TrainerMixin
 from tests.support.models import VOCAB, gpt2, llama
 from tests.support.training import STREAMED, no_whole_copies, on_ranks, place, working_dtypes

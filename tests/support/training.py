@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import overbrim
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine.preparation.api import engine_of
 from tests.support.late import late_transfers
 from tests.support.training_cases import device
 

@@ -9,9 +9,7 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
-from overbrim.engine.engine import Engine
-from overbrim.engine.init.prepare import as_list, is_prepared
-from overbrim.engine.optimizer import PreparedOptimizer
+from overbrim.engine import Engine, PreparedOptimizer, as_list, is_prepared
 from overbrim.errors import InvalidInput
 
 PathLike = str | os.PathLike[str]

@@ -22,9 +22,7 @@ from overbrim.checkpoints.publishing import INDEX, SINGLE, publish
 from overbrim.checkpoints.staging import Staging
 from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, aligned, header
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.engine import Engine
-from overbrim.engine.init.prepare import engine_of
-from overbrim.engine.state_dict import engine_behind
+from overbrim.engine import Engine, engine_behind, engine_of
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.platform.heap import HeapTrimmer
 

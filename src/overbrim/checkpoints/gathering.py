@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.engine import Engine
+from overbrim.engine import Engine
 
 
 def read_master(slot: Slot, part: slice) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from overbrim.activations import rng_state
+from overbrim.blocks import rng_state
 
 
 def capture() -> dict[str, Any]:

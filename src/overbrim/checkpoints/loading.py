@@ -20,9 +20,7 @@ from overbrim.checkpoints.named_state import NamedState
 from overbrim.checkpoints.reader import Reader
 from overbrim.checkpoints.serialization import StoredTensor, decode
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.init.prepare import engine_of
-from overbrim.engine.optimizer import give_state_to
-from overbrim.engine.optimizer_step import OptimizerStep
+from overbrim.engine import OptimizerStep, engine_of, give_state_to
 from overbrim.errors import CheckpointError
 from overbrim.optim.local_param import LocalParam
 from overbrim.platform import signals

@@ -8,7 +8,7 @@ from torch import nn
 
 from overbrim.checkpoints.arguments import Optimizers, prepared_optimizers, unwrap
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.engine import Engine
+from overbrim.engine import Engine
 from overbrim.optim.local_param import LocalParam
 
 _NOT_SETTINGS = ("params", "param_names")

@@ -16,7 +16,7 @@ from overbrim.checkpoints.named_state import NamedState, settings_of
 from overbrim.checkpoints.serialization import Encoder
 from overbrim.checkpoints.tensorfile import TensorEntry
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.optimizer_step import OptimizerStep
+from overbrim.engine import OptimizerStep
 from overbrim.memory.arrays import shifted
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.updater import Piece

@@ -15,7 +15,7 @@ from overbrim.checkpoints.reader import Reader
 from overbrim.checkpoints.serialization import StoredTensor, decode
 from overbrim.checkpoints.tensorfile import blocks
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.optimizer_step import OptimizerStep
+from overbrim.engine import OptimizerStep
 from overbrim.memory.arrays import shifted
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.updater import Piece, SlotState, elementwise_keys

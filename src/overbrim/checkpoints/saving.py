@@ -15,8 +15,7 @@ from overbrim.checkpoints.collective_errors import DeferredError, Exchange
 from overbrim.checkpoints.named_state import NamedState
 from overbrim.checkpoints.rank_metadata import RankMetadata
 from overbrim.checkpoints.staging import Staging
-from overbrim.engine.engine import Engine
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine import Engine, engine_of
 from overbrim.errors import CheckpointError
 
 

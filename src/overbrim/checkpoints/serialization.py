@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from overbrim.checkpoints.boxes import TensorSpan
 from overbrim.checkpoints.tensorfile import TensorEntry, from_bytes
-from overbrim.engine.params.managed import Managed
+from overbrim.engine import Managed
 from overbrim.errors import CheckpointError, InvalidInput
 
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}

@@ -9,10 +9,10 @@ import typer
 
 from overbrim import __version__
 from overbrim.cli import compat, launching, terminal
-from overbrim.cli.bench.command import bench
+from overbrim.cli.bench import bench
 from overbrim.cli.data import data
 from overbrim.cli.doctor import doctor
-from overbrim.cli.finetune.command import finetune
+from overbrim.cli.finetune import finetune
 from overbrim.cli.plan import plan
 from overbrim.cli.run import run
 from overbrim.errors import OverbrimError

@@ -14,12 +14,12 @@ from typer import Argument, Option
 from overbrim.cli import terminal
 from overbrim.cli.arguments import count_option
 from overbrim.cli.extras import require_transformers
-from overbrim.cli.finetune import inputs, preview, settings
-from overbrim.cli.finetune.corpus import Corpus, TooShort
-from overbrim.cli.finetune.data.reading import RECORD_CHARACTERS, Notes
-from overbrim.cli.finetune.data.store import Store
-from overbrim.cli.finetune.progress import reading_ticker
 from overbrim.errors import InvalidInput
+from overbrim.finetune import inputs, preview, settings
+from overbrim.finetune.corpus import Corpus, TooShort
+from overbrim.finetune.data.reading import RECORD_CHARACTERS, Notes
+from overbrim.finetune.data.store import Store
+from overbrim.finetune.progress import reading_ticker
 
 _SHOWN = 3
 

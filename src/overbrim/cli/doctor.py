@@ -13,8 +13,7 @@ import torch.distributed as dist
 import overbrim
 from overbrim.cli import terminal
 from overbrim.config import format_size
-from overbrim.engine.init import initial_plan
-from overbrim.engine.init.precision import choose_precision
+from overbrim.engine import choose_precision, initial_plan
 from overbrim.forecast.machine import host_update_bytes_per_second, measure_rates
 from overbrim.kernels import triton_problem
 from overbrim.platform import gpu_rates, resources

@@ -10,7 +10,7 @@ import torch
 import typer
 from typer import Argument, Option
 
-from overbrim.cli import architectures, terminal
+from overbrim.cli import terminal
 from overbrim.cli.arguments import (
     Compile,
     Fp8,
@@ -21,10 +21,11 @@ from overbrim.cli.arguments import (
     unreadable_config,
 )
 from overbrim.cli.extras import require, require_transformers
-from overbrim.cli.finetune.inputs import TrustRemoteCode
-from overbrim.cli.finetune.lora import Lora, LoraRank, LoraTargets, Quantize, UseLora
 from overbrim.config import Config
 from overbrim.errors import DoesNotFit, InvalidInput
+from overbrim.finetune import architectures
+from overbrim.finetune.inputs import TrustRemoteCode
+from overbrim.finetune.lora import Lora, LoraRank, LoraTargets, Quantize, UseLora
 from overbrim.forecast.longest import Observer, longest_fitting
 from overbrim.forecast.predict import plan_for_gpu
 from overbrim.forecast.result import Forecast

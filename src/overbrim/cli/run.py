@@ -14,7 +14,7 @@ from typer import Option
 
 from overbrim.cli.launching import Command, launch
 from overbrim.config import Config
-from overbrim.engine.init.inspection import check_config
+from overbrim.engine import check_config
 from overbrim.integrations import other_backends, run_flags
 from overbrim.integrations.run import startup
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from overbrim.activations.recompute.api import recompute
+from overbrim.blocks.recompute.api import recompute
 
 
 class CheckpointModule(nn.Module):

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from overbrim.compat.loss_scale import DynamicScale
 from overbrim.compat.wrappers import OptimizerWrapper
-from overbrim.engine.engine import Engine
+from overbrim.engine import Engine
 from overbrim.errors import InvalidInput
 
 

@@ -11,7 +11,7 @@ from torch.optim import Adam, Optimizer
 
 from overbrim.compat.adam import merged_group, with_tensor_step
 from overbrim.compat.loss_scale import DynamicScale
-from overbrim.engine.init.input_casts import CastInputs
+from overbrim.engine import CastInputs
 from overbrim.errors import InvalidInput
 
 

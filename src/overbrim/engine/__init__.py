@@ -1,1 +1,77 @@
-"""``prepare``, and the decisions of when to fetch, release and reduce."""
+"""One prepared model. Packages above the engine import these names, and none of its modules."""
+
+from overbrim.engine.edits.state_dict import deferred_master, engine_behind, read_master
+from overbrim.engine.engine import Engine
+from overbrim.engine.grads.sharded_grad import ShardedGrad
+from overbrim.engine.optimizer.prepared import PreparedOptimizer, give_state_to, params_of
+from overbrim.engine.optimizer.step import OptimizerStep
+from overbrim.engine.optimizer.swap import swap_optimizer
+from overbrim.engine.placement.long_batches import LongBatches
+from overbrim.engine.preparation import initial_plan
+from overbrim.engine.preparation.api import (
+    as_list,
+    engine_of,
+    is_prepared,
+    prepare,
+    prepare_with,
+    stats,
+)
+from overbrim.engine.preparation.exactness import find_inexact
+from overbrim.engine.preparation.fusing import fuse_losses, is_selective, may_tile
+from overbrim.engine.preparation.initial_plan import make_request
+from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
+from overbrim.engine.preparation.precision import choose_precision
+from overbrim.engine.preparation.prequantized import find_records
+from overbrim.engine.preparation.quantizing import quantizable_ids, replace_quantized
+from overbrim.engine.prepared_models import engines
+from overbrim.engine.timeline import Wait
+from overbrim.engine.weights import managed, registry
+from overbrim.engine.weights.call_stack import CallStack
+from overbrim.engine.weights.input_casts import CastInputs, install_input_casts
+from overbrim.engine.weights.managed import Managed
+from overbrim.engine.weights.module_hooks import forward_without_call, module_hooks_of
+from overbrim.engine.weights.saved_weights import saving_weights
+
+__all__ = [
+    "CallStack",
+    "CastInputs",
+    "Engine",
+    "LongBatches",
+    "Managed",
+    "OptimizerStep",
+    "ParamInfo",
+    "PreparedOptimizer",
+    "ShardedGrad",
+    "Wait",
+    "as_list",
+    "check_config",
+    "choose_precision",
+    "deferred_master",
+    "engine_behind",
+    "engine_of",
+    "engines",
+    "find_inexact",
+    "find_records",
+    "forward_without_call",
+    "fuse_losses",
+    "give_state_to",
+    "initial_plan",
+    "inspect_model",
+    "install_input_casts",
+    "is_prepared",
+    "is_selective",
+    "make_request",
+    "managed",
+    "may_tile",
+    "module_hooks_of",
+    "params_of",
+    "prepare",
+    "prepare_with",
+    "quantizable_ids",
+    "read_master",
+    "registry",
+    "replace_quantized",
+    "saving_weights",
+    "stats",
+    "swap_optimizer",
+]

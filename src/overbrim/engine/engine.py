@@ -19,18 +19,19 @@ from overbrim.distributed.communicator import Communicator
 from overbrim.distributed.coordinator import Coordinator
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.barrier import Barrier
+from overbrim.engine.edits.edit_tracker import EditTracker
+from overbrim.engine.edits.loans import Loans
+from overbrim.engine.edits.master_access import MasterAccess
+from overbrim.engine.edits.state_values import StateValues
 from overbrim.engine.grads.grad_hooks import GradHooks
 from overbrim.engine.grads.grad_reducer import GradReducer
 from overbrim.engine.grads.grad_store import GradStore
-from overbrim.engine.migration import Migrator
-from overbrim.engine.params import registry
-from overbrim.engine.params.edit_tracker import EditTracker
-from overbrim.engine.params.loans import Loans
-from overbrim.engine.params.master_access import MasterAccess
-from overbrim.engine.params.param_fetcher import ParamFetcher
-from overbrim.engine.params.state_values import StateValues
 from overbrim.engine.phase import Phase, Phases
-from overbrim.engine.replanner import Replanner
+from overbrim.engine.placement.migration import Migrator
+from overbrim.engine.placement.replanner import Replanner
+from overbrim.engine.timeline import Listener, Timeline
+from overbrim.engine.weights import registry
+from overbrim.engine.weights.param_fetcher import ParamFetcher
 from overbrim.errors import DiskError, DoesNotFit, InvalidInput, OverbrimError, Unsupported
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.memory.ledger import Ledger
@@ -43,7 +44,6 @@ from overbrim.platform.devices import Event
 from overbrim.platform.forks import never_free_in_children
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
-from overbrim.profiling.timeline import Listener, Timeline
 
 
 @dataclass(frozen=True, kw_only=True)

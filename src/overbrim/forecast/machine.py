@@ -13,8 +13,7 @@ from torch import nn
 
 from overbrim.config import Config, format_size
 from overbrim.distributed.launch import count_ranks
-from overbrim.engine.init import initial_plan
-from overbrim.engine.init.precision import choose_precision
+from overbrim.engine import choose_precision, initial_plan
 from overbrim.errors import DoesNotFit
 from overbrim.kernels import kernels_for
 from overbrim.kernels.coefficients import adam_coefficients

@@ -14,30 +14,35 @@ import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
-from overbrim.activations import tiling
-from overbrim.activations.blocks import find_blocks
-from overbrim.activations.forward_wrapper import call_through
-from overbrim.activations.huggingface import checkpoints_itself
-from overbrim.activations.loss import slice_losses
+from overbrim.blocks import tiling
+from overbrim.blocks.compiling import pays
+from overbrim.blocks.forward_wrapper import call_through
+from overbrim.blocks.huggingface import checkpoints_itself
+from overbrim.blocks.search import find_blocks
 from overbrim.config import Config
-from overbrim.engine.init.fusing import fuse_losses, is_selective, may_tile
-from overbrim.engine.init.input_casts import CastInputs, install_input_casts
-from overbrim.engine.init.inspection import ParamInfo
-from overbrim.engine.long_batches import LongBatches
-from overbrim.engine.params.call_stack import CallStack
+from overbrim.engine import (
+    CallStack,
+    CastInputs,
+    LongBatches,
+    ParamInfo,
+    fuse_losses,
+    install_input_casts,
+    is_selective,
+    may_tile,
+)
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
 from overbrim.forecast.compiled import FP8_PRODUCT_TIME_SHARE, FUSED_TIME_SHARE, fuse_allocations
-from overbrim.forecast.costs import OperatorKind
 from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 from overbrim.forecast.machine import Machine
 from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_tracer import MetaTracer, tensors_in
 from overbrim.forecast.meta_values import MetaValues
-from overbrim.fusion.compiled_blocks import pays
-from overbrim.fusion.varlen import IN_PLACE_OF_SDPA, attention_setting, use_in_all_parts
+from overbrim.ops.attention.varlen import IN_PLACE_OF_SDPA, attention_setting, use_in_all_parts
+from overbrim.ops.sliced_loss import slice_losses
+from overbrim.planner.profile.costs import OperatorKind
+from overbrim.planner.profile.estimate import ActivationEstimator
 from overbrim.planner.request import Request
 from overbrim.platform.torch_private import meta_ops
-from overbrim.profiling.estimate import ActivationEstimator
 
 
 def trace_on_meta(

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from overbrim.errors import Unsupported
-from overbrim.forecast.costs import OperatorKind, operator_kind, operator_seconds
 from overbrim.forecast.meta_values import MetaValues
-from overbrim.fusion.lazy_logits import LazyLogits
+from overbrim.ops.lazy_logits import LazyLogits
+from overbrim.planner.profile.costs import OperatorKind, operator_kind, operator_seconds
 from overbrim.planner.rates import Rates
 from overbrim.platform.torch_private import meta_ops
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
-from overbrim.engine.init.inspection import ParamInfo
+from overbrim.engine import ParamInfo
 from overbrim.forecast.liveness import Liveness, MetaTrace
 from overbrim.forecast.meta_tracer import Allocation
 from overbrim.optim.state_size import state_size

@@ -13,10 +13,14 @@ from torch.optim import Optimizer
 from overbrim import lazy
 from overbrim.config import Config
 from overbrim.distributed.launch import count_ranks
-from overbrim.engine.init.exactness import find_inexact
-from overbrim.engine.init.initial_plan import make_request
-from overbrim.engine.init.inspection import ParamInfo, check_config, inspect_model
-from overbrim.engine.init.prepare import as_list
+from overbrim.engine import (
+    ParamInfo,
+    as_list,
+    check_config,
+    find_inexact,
+    inspect_model,
+    make_request,
+)
 from overbrim.errors import DoesNotFit, InvalidInput
 from overbrim.forecast.liveness import Liveness
 from overbrim.forecast.machine import PROCESS_BYTES, Machine, find_machine

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch.optim import Optimizer
 
-from overbrim.engine.init.inspection import ParamInfo
+from overbrim.engine import ParamInfo
 from overbrim.optim.support import has_fused_kernel
 from overbrim.planner.activation_profile import Profile
 from overbrim.planner.rates import Rates

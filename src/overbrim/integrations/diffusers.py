@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from overbrim import lazy
 from overbrim.chunks.storage_format import master_dtype
-from overbrim.engine.params import registry
+from overbrim.engine import registry
 from overbrim.errors import Unsupported
 
 if find_spec("diffusers") is None:

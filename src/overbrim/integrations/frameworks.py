@@ -18,10 +18,14 @@ from overbrim.checkpoints import generators
 from overbrim.checkpoints.loading import load_parts
 from overbrim.config import Config
 from overbrim.distributed.launch import count_ranks
-from overbrim.engine.init.optimizer_swap import swap_optimizer
-from overbrim.engine.init.prepare import engine_of, is_prepared, prepare
-from overbrim.engine.optimizer import PreparedOptimizer
-from overbrim.engine.optimizer_step import OptimizerStep
+from overbrim.engine import (
+    OptimizerStep,
+    PreparedOptimizer,
+    engine_of,
+    is_prepared,
+    prepare,
+    swap_optimizer,
+)
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.integrations import first_call, run_flags
 from overbrim.optim.support import check_optimizer

@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
-from overbrim.fusion import varlen
 from overbrim.integrations import first_call, stock_loaders
 from overbrim.integrations.pretrained_files import (
     file_names,
@@ -32,6 +31,7 @@ from overbrim.integrations.pretrained_quantized import (
     take_quantization,
 )
 from overbrim.lazy import is_uninitialized, lazy_init
+from overbrim.ops.attention import varlen
 
 _HUB_OPTIONS = (
     *("cache_dir", "force_download", "local_files_only"),

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from overbrim.config import Config, format_size
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine import engine_of
 
 # The fields of ``Config`` that were given as flags, in JSON.
 FLAGS = "OVERBRIM_RUN"

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from overbrim import lazy
 from overbrim.chunks.chunk import Slot
 from overbrim.chunks.storage_format import master_dtype
-from overbrim.engine.init.prepare import engine_of
-from overbrim.engine.state_dict import deferred_master, engine_behind
+from overbrim.engine import deferred_master, engine_behind, engine_of
 from overbrim.errors import CheckpointError
 from overbrim.platform.torch_private import internals
 

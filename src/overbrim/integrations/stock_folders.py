@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import nn
 
 from overbrim.checkpoints.collective_errors import DeferredError
-from overbrim.engine.state_dict import engine_behind
+from overbrim.engine import engine_behind
 from overbrim.errors import CheckpointError
 
 FROM_WEIGHTS = (

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim import lazy
-from overbrim.engine.optimizer import PreparedOptimizer, params_of
+from overbrim.engine import PreparedOptimizer, params_of
 from overbrim.errors import CheckpointError
 from overbrim.integrations import fsdp_files, low_bit_moments, stock_files
 from overbrim.integrations.stock_folders import FROM_WEIGHTS

@@ -11,11 +11,9 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from overbrim.engine.engine import Engine
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine import Engine, Wait, engine_of
 from overbrim.errors import InvalidInput
 from overbrim.platform.devices import Event
-from overbrim.profiling.timeline import Wait
 from overbrim.reporting.page import MemorySample, ReportData, StepTime, render
 
 

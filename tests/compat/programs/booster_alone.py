@@ -35,14 +35,14 @@ from transformers import AutoModelForCausalLM
 
 from overbrim import DoesNotFit, InvalidInput, Unsupported
 from overbrim.compat.booster.hints import HINTS
-from overbrim.fusion.lazy_logits import LazyLogits
+from overbrim.ops.lazy_logits import LazyLogits
 from tests.compat.applications import llama, lora
 from tests.compat.programs.booster_files import EXACT, folder, trained
 from tests.compat.programs.booster_names import boosted
 from tests.compat.programs.common import Net, batch, loss_of
-from tests.fusion.small_sizes import fusing_small_losses
 from tests.lazy import architectures
 from tests.support.metered import small_gpu
+from tests.support.small_sizes import fusing_small_losses
 
 
 def check_tensor_and_pipeline_parallelism_raise_when_used():

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.compat.devices import get_current_device
+from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.compat.loss_scale import DynamicScale
 from overbrim.compat.scaled_optimizer import ScaledOptimizer
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
-from overbrim.distributed.user_group import UserGroup
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine import engine_of
 
 
 class Autocast(nn.Module):

@@ -25,9 +25,7 @@ from overbrim.compat.gemini.optimizer import ZeroOptimizer
 from overbrim.compat.gemini.zero_ddp import ZeroDDP
 from overbrim.compat.model_parallel import refuse
 from overbrim.compat.wrappers import ModelWrapper, OptimizerWrapper
-from overbrim.engine.engine import Engine
-from overbrim.engine.init.prepare import engine_of, is_prepared
-from overbrim.engine.optimizer import PreparedOptimizer
+from overbrim.engine import Engine, PreparedOptimizer, engine_of, is_prepared
 from overbrim.errors import CheckpointError, InvalidInput, Unsupported
 
 _Path = str | os.PathLike[str]

@@ -25,9 +25,7 @@ from overbrim.compat.booster import lora
 from overbrim.compat.booster.reader import Reader
 from overbrim.compat.booster.tensor_files import small_blocks
 from overbrim.compat.wrappers import OptimizerWrapper
-from overbrim.engine.engine import Engine
-from overbrim.engine.init.quantizing import replace_quantized
-from overbrim.engine.optimizer import PreparedOptimizer, give_state_to, params_of
+from overbrim.engine import Engine, PreparedOptimizer, give_state_to, params_of, replace_quantized
 from overbrim.errors import CheckpointError
 from overbrim.kernels.quantized import Codec
 from overbrim.platform import signals

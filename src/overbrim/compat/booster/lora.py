@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from overbrim.checkpoints.huggingface import has_adapters
 from overbrim.compat.wrappers import ModelWrapper
-from overbrim.engine.init.quantizing import quantizable_ids
+from overbrim.engine import quantizable_ids
 from overbrim.errors import InvalidInput, Unsupported
 
 # On the model, so that a copy of it, or another Booster, knows too.

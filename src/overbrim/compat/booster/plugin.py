@@ -24,7 +24,7 @@ from overbrim.compat.memory import device_budget
 from overbrim.compat.scaled_optimizer import check_max_norm
 from overbrim.compat.wrappers import ModelWrapper, OptimizerWrapper
 from overbrim.config import Config
-from overbrim.engine.init.prepare import prepare
+from overbrim.engine import prepare
 from overbrim.errors import InvalidInput, Unsupported
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}

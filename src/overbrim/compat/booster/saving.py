@@ -23,9 +23,8 @@ from overbrim.chunks.chunk import Slot
 from overbrim.compat.booster import flat_state, layout, lora
 from overbrim.compat.booster.layout import ShardedLayout
 from overbrim.compat.booster.tensor_files import write_pickle, write_safetensors
-from overbrim.distributed.user_group import UserGroup
-from overbrim.engine.engine import Engine
-from overbrim.engine.optimizer import PreparedOptimizer
+from overbrim.compat.distributed.user_group import UserGroup
+from overbrim.engine import Engine, PreparedOptimizer
 from overbrim.errors import CheckpointError, InvalidInput, Unsupported
 from overbrim.memory.arrays import shifted
 from overbrim.optim.updater import SlotState

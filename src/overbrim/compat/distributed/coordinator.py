@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 
+from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.distributed.launch import count_ranks
-from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import InvalidInput
 
 _Group = dist.ProcessGroup | None

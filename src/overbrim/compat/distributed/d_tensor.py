@@ -11,7 +11,7 @@ from torch import Tensor
 
 from overbrim.compat.devices import DeviceLike, resolve
 from overbrim.compat.distributed.process_group import own_group
-from overbrim.distributed.user_group import UserGroup
+from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.errors import InvalidInput
 
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from overbrim.compat.distributed import seeds
 from overbrim.compat.distributed.coordinator import DistCoordinator
-from overbrim.distributed.rendezvous import join_at
+from overbrim.compat.distributed.rendezvous import join_at
 from overbrim.errors import InvalidInput, Unsupported
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overbrim.activations import rng_state
-from overbrim.activations.recompute.api import recompute
+from overbrim.blocks import rng_state
+from overbrim.blocks.recompute.api import recompute
 from overbrim.errors import InvalidInput
 
 

@@ -14,7 +14,7 @@ from overbrim.compat.distributed.initialize import print_rank_0
 from overbrim.compat.gemini.chunk_search import ChunkConfig, search_chunk_configuration
 from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
 from overbrim.compat.options import refuse_unless_neutral
-from overbrim.engine.engine import Engine
+from overbrim.engine import Engine
 from overbrim.errors import InvalidInput
 from overbrim.placement import Tier
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.compat.gemini.colo_ddp import is_ignored
-from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import InvalidInput
 
 ChunkConfig = dict[int, dict[str, Any]]

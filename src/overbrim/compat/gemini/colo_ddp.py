@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
+from overbrim.compat.distributed.buckets import BucketedAllReduce
 from overbrim.compat.distributed.process_group import ProcessGroup
+from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.compat.wrappers import ModelWrapper
-from overbrim.distributed.buckets import BucketedAllReduce
-from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import InvalidInput, Unsupported
 
 

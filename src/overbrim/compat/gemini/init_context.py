@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from overbrim.compat.built_modules import BuiltModules
 from overbrim.compat.devices import DeviceLike, resolve
 from overbrim.compat.options import refuse_unless_neutral
-from overbrim.engine.params import registry
+from overbrim.engine import registry
 
 _NEUTRAL = {"default_pg": None, "default_dist_spec": None, "lazy_memory_allocate": False}
 

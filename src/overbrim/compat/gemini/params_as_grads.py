@@ -15,9 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from overbrim.chunks.chunk import Chunk, Slot
-from overbrim.engine.engine import Engine
-from overbrim.engine.grads.sharded_grad import ShardedGrad
-from overbrim.engine.params import managed, registry
+from overbrim.engine import Engine, ShardedGrad, managed, registry
 from overbrim.platform.torch_private import absence, internals
 
 _NEEDS_NO_VALUES = managed.NEEDS_NO_VALUES | managed.accessors("untyped_storage")

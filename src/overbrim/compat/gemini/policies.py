@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from overbrim.compat.gemini.chunk_manager import ChunkManager
+from overbrim.compat.gemini.fixed_planner import FixedPlanner
 from overbrim.errors import InvalidInput
-from overbrim.planner.fixed import FixedPlanner
 
 _POLICIES = ("cuda", "cpu", "auto", "const", "static")
 _CONST_CAP_BYTES = 512 << 20

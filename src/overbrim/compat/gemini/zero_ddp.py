@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.chunks.storage_format import master_dtype
+from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.compat.gemini.colo_ddp import ColoDDP, is_ignored
 from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
 from overbrim.compat.gemini.policies import GeminiManager
@@ -20,11 +21,7 @@ from overbrim.compat.options import refuse_unless_neutral
 from overbrim.compat.scaled_optimizer import scaled_backward
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
 from overbrim.config import Config
-from overbrim.distributed.user_group import UserGroup
-from overbrim.engine.init.optimizer_swap import swap_optimizer
-from overbrim.engine.init.prepare import engine_of, prepare_with
-from overbrim.engine.optimizer import PreparedOptimizer
-from overbrim.engine.state_dict import read_master
+from overbrim.engine import PreparedOptimizer, engine_of, prepare_with, read_master, swap_optimizer
 from overbrim.errors import InvalidInput
 from overbrim.platform.torch_private import internals
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from overbrim.compat.distributed.user_group import as_bytes
 from overbrim.distributed.group import Group
-from overbrim.distributed.user_group import as_bytes
 
 
 def _shard_numel(whole: Tensor, group: Group) -> int:

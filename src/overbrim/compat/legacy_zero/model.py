@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from overbrim.compat.devices import get_current_device
+from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.compat.indexed_device import get_current_device as device_tier
 from overbrim.compat.legacy_zero import flat_shards
 from overbrim.compat.legacy_zero.init_context import ZeroInitContext
@@ -30,7 +31,6 @@ from overbrim.compat.legacy_zero.tensors import (
 from overbrim.compat.legacy_zero.zero_hook import OPHOOKS, stash_gradient
 from overbrim.compat.options import refuse_unless_neutral
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
-from overbrim.distributed.user_group import UserGroup
 from overbrim.errors import Unsupported
 
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from overbrim.compat.legacy_zero.tensors import ShardedTensor
-from overbrim.engine.params.saved_weights import saving_weights
+from overbrim.engine import saving_weights
 from overbrim.errors import OverbrimError
 from overbrim.platform.torch_private import internals
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 import torch.distributed as dist
 
+from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.compat.legacy_zero import flat_shards
 from overbrim.compat.legacy_zero.tensors import ShardedTensor
-from overbrim.distributed.user_group import UserGroup
 
 _ProcessGroup = dist.ProcessGroup | None
 

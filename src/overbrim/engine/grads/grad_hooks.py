@@ -13,9 +13,9 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.grads.grad_reducer import GradReducer
 from overbrim.engine.grads.grad_store import GradStore
-from overbrim.engine.params.param_fetcher import ParamFetcher
 from overbrim.engine.phase import Phase, Phases, PhaseToken
-from overbrim.engine.replanner import Replanner
+from overbrim.engine.placement.replanner import Replanner
+from overbrim.engine.weights.param_fetcher import ParamFetcher
 from overbrim.errors import OverbrimError
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale

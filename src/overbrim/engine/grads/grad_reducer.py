@@ -10,11 +10,11 @@ from torch import Tensor
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.distributed.agreement import ChunkOp, OpKind
 from overbrim.distributed.communicator import CommRequest, Communicator
+from overbrim.engine.timeline import Timeline
 from overbrim.memory.arrays import in_memory
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
 from overbrim.placement import TERMS_IN_A_SUM, Tier
-from overbrim.profiling.timeline import Timeline
 
 # With several ranks, under ``no_sync``. The shard then adds up such sums, and the errors of both
 # must stay small.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.params.managed import TAKES_POINTER, Managed, accessors
+from overbrim.engine.weights.managed import TAKES_POINTER, Managed, accessors
 from overbrim.errors import OverbrimError, Unsupported
 from overbrim.platform.torch_private import absence, compiler, internals
 

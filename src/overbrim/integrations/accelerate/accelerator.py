@@ -13,10 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.config import Config
-from overbrim.engine.engine import Engine
-from overbrim.engine.init.inspection import check_config
-from overbrim.engine.optimizer import PreparedOptimizer
-from overbrim.engine.state_dict import engine_behind
+from overbrim.engine import Engine, PreparedOptimizer, check_config, engine_behind
 from overbrim.errors import Unsupported
 from overbrim.integrations import other_backends, run_flags
 from overbrim.integrations.accelerate import checkpoints

@@ -18,9 +18,7 @@ from torch import Tensor, nn
 from overbrim.checkpoints import save
 from overbrim.checkpoints.exporting import write_tensors
 from overbrim.checkpoints.rival_files import MODEL_FILES, set_aside
-from overbrim.engine.init.prepare import engine_of
-from overbrim.engine.optimizer import PreparedOptimizer, params_of
-from overbrim.engine.prepared_models import engines
+from overbrim.engine import PreparedOptimizer, engine_of, engines, params_of
 from overbrim.errors import CheckpointError, Unsupported
 from overbrim.integrations import fsdp_files, stock_files, stock_folders, stock_optimizers
 from overbrim.integrations.accelerate.models import root_of

@@ -13,11 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim import lazy
-from overbrim.activations.blocks import find_blocks
+from overbrim.blocks.search import find_blocks
 from overbrim.config import Config
-from overbrim.engine.module_hooks import module_hooks_of
-from overbrim.engine.optimizer import PreparedOptimizer
-from overbrim.engine.state_dict import engine_behind
+from overbrim.engine import PreparedOptimizer, engine_behind, module_hooks_of
 from overbrim.integrations import first_call
 from overbrim.integrations.frameworks import prepare_once
 from overbrim.platform.ownership import internal

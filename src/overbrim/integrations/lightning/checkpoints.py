@@ -18,8 +18,7 @@ from overbrim.checkpoints import save
 from overbrim.checkpoints.arguments import as_folder
 from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.staging import sync
-from overbrim.engine.init.prepare import engine_of
-from overbrim.engine.optimizer import params_of
+from overbrim.engine import engine_of, params_of
 from overbrim.errors import CheckpointError, RankFailure
 from overbrim.integrations import fsdp_files, stock_files, stock_folders, stock_optimizers
 

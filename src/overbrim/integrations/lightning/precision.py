@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from overbrim.engine.init.prepare import engine_of
+from overbrim.engine import engine_of
 from overbrim.errors import Unsupported
 
 _NAMES = {

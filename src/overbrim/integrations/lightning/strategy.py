@@ -19,9 +19,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from overbrim.config import Config
-from overbrim.engine.init.inspection import check_config
-from overbrim.engine.init.prepare import engine_of, is_prepared
-from overbrim.engine.module_hooks import forward_without_call
+from overbrim.engine import check_config, engine_of, forward_without_call, is_prepared
 from overbrim.errors import Unsupported
 from overbrim.integrations import stock_files
 from overbrim.integrations.frameworks import (

@@ -13,9 +13,9 @@ from typing import Any
 
 from torch import nn
 
-from overbrim.fusion import varlen
 from overbrim.integrations import first_call, other_backends, stock_loaders
 from overbrim.integrations.subclassing import with_base
+from overbrim.ops.attention import varlen
 
 
 def _substitute(stock: Any, module_name: str, class_name: str) -> None:

@@ -9,8 +9,8 @@ if find_spec("transformers") is None or find_spec("accelerate") is None:
         "The Trainer needs Transformers and Accelerate: pip install 'overbrim[transformers]'"
     )
 
-from overbrim.fusion import varlen
 from overbrim.integrations.transformers.trainer import Trainer, TrainerMixin
+from overbrim.ops.attention import varlen
 
 varlen.register()
 

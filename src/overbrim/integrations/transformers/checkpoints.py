@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from overbrim.checkpoints import huggingface, save
-from overbrim.engine.optimizer import PreparedOptimizer
+from overbrim.engine import PreparedOptimizer
 from overbrim.errors import CheckpointError
 from overbrim.integrations import stock_files, stock_folders, stock_optimizers
 from overbrim.integrations.frameworks import load_state

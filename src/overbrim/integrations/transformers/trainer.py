@@ -15,8 +15,7 @@ from torch import nn
 from overbrim import lazy
 from overbrim.checkpoints import export, huggingface
 from overbrim.config import Config
-from overbrim.engine.init.inspection import check_config
-from overbrim.engine.init.prepare import is_prepared
+from overbrim.engine import check_config, is_prepared
 from overbrim.errors import CheckpointError
 from overbrim.integrations import first_call, run_flags, stock_files, stock_loaders
 from overbrim.integrations.accelerate.accelerator import Accelerator, unwrapped

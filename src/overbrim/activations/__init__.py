@@ -1,1 +1,0 @@
-"""What is kept for backward: recomputation, offloading, and the random streams they rely on."""

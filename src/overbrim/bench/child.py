@@ -1,0 +1,100 @@
+"""A fresh process for each contender, so that its peaks and its failures are its own."""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing
+import signal
+import time
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from overbrim.bench.workloads import Workload
+from overbrim.distributed.launch import destroy_group
+from overbrim.errors import DoesNotFit, OverbrimError
+
+PREDICTION = "prediction"  # In a contender's place: plan the workload, and train nothing.
+_EXIT_SECONDS = 60
+
+
+class Child:
+    """Starts importing at once, but leaves the device alone until ``run``."""
+
+    def __init__(self, contender: str, workload: Workload, warmup: int, laps: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs, contender, workload, warmup, laps)
+        )
+        self._process.start()
+        theirs.close()
+
+    def wait_until_idle(self, timeout_seconds: float) -> None:
+        """Return when the imports are over, and can no longer disturb another child's laps."""
+        self._pipe.poll(timeout_seconds)
+
+    def run(self, timeout_seconds: float) -> Iterator[dict[str, Any]]:
+        """Yield what the child measures. The last item, and only that, has a ``status``."""
+        deadline = time.monotonic() + timeout_seconds
+        try:
+            while self._pipe.poll(max(0.0, deadline - time.monotonic())):
+                facts = self._pipe.recv()
+                if facts is None:
+                    self._pipe.send("go")
+                    continue
+                yield facts
+                if "status" in facts:
+                    return
+        except (EOFError, ConnectionError):
+            self._process.join(_EXIT_SECONDS)
+            yield _death(self._process.exitcode)
+        else:
+            self._process.kill()
+            yield {"status": "timed out", "error": f"No result after {timeout_seconds:g} s."}
+
+    def wait_for_exit(self) -> None:
+        """Return when the child's memory is free for the next one."""
+        self._process.join(_EXIT_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+
+def _death(exit_code: int | None) -> dict[str, Any]:
+    if exit_code == -signal.SIGKILL:
+        return {"status": "killed", "error": "SIGKILL, which usually means host memory ran out."}
+    if exit_code is not None and exit_code < 0:
+        return {"status": "crashed", "error": f"{signal.strsignal(-exit_code)}."}
+    return {"status": "crashed", "error": f"The process ended with status {exit_code}."}
+
+
+def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, laps: int) -> None:
+    faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends us.
+    # Slow, and the parent never needs them.
+    from overbrim.bench.measure import measure
+    from overbrim.bench.prediction import predict
+
+    pipe.send(None)
+    pipe.recv()
+    try:
+        if contender == PREDICTION:
+            pipe.send(predict(workload))
+        else:
+            measure(contender, workload, warmup, laps, pipe.send)
+    except Exception as error:
+        if not isinstance(error, OverbrimError):
+            traceback.print_exc()
+        full = isinstance(error, torch.OutOfMemoryError | MemoryError | DoesNotFit)
+        status = "out of memory" if full else "failed"
+        pipe.send({"status": status, "error": f"{type(error).__name__}: {error}"})
+    else:
+        pipe.send({"status": "ok"})
+    destroy_group()

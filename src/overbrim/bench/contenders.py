@@ -1,0 +1,183 @@
+"""The ways of training a workload that are compared. Each builds its model on the device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+import overbrim
+from overbrim.bench import qlora
+from overbrim.bench.workloads import Workload
+from overbrim.engine import fuse_losses
+from overbrim.ops.attention import varlen
+from overbrim.ops.sliced_loss import slice_losses
+
+_STATE_BYTES_PER_PARAMETER = 14
+
+
+@dataclass(frozen=True)
+class Contender:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer | None  # The ceiling has none.
+    autocast: bool = False
+    packs_records: bool = True
+    muon: torch.optim.Optimizer | None = None
+
+
+def cap_bytes(workload: Workload, device: torch.device) -> int | None:
+    return workload.gpu_cap_bytes if device.type == "cuda" else workload.cpu_cap_bytes
+
+
+def config_for(workload: Workload, device: torch.device, **choices: Any) -> overbrim.Config:
+    return overbrim.Config(
+        device_memory=cap_bytes(workload, device),
+        host_memory=workload.host_cap_bytes,
+        moments=workload.moments,
+        quantize="nf4" if workload.qlora_rank else None,
+        **choices,
+    )
+
+
+def optimizers_for(workload: Workload, model: LlamaForCausalLM) -> list[torch.optim.Optimizer]:
+    if not workload.muon:
+        return [torch.optim.AdamW(model.parameters(), lr=workload.lr)]
+    matrices = dict.fromkeys(p for p in model.model.layers.parameters() if p.dim() == 2)
+    others = [param for param in model.parameters() if param not in matrices]
+    muon = torch.optim.Muon(list(matrices), lr=workload.lr, adjust_lr_fn="match_rms_adamw")
+    return [torch.optim.AdamW(others, lr=workload.lr), muon]
+
+
+def _working_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def stock_llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
+    shape = workload.shape
+    config = LlamaConfig(
+        hidden_size=shape.hidden,
+        intermediate_size=shape.mlp,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        vocab_size=shape.vocabulary,
+        max_position_embeddings=workload.seq_len,
+        tie_word_embeddings=False,
+        use_cache=False,
+    )
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
+    return model.train()
+
+
+def trained_model(workload: Workload, device: torch.device) -> nn.Module:
+    """Return the model that Overbrim is given."""
+    if workload.qlora_rank is None:
+        return stock_llama(workload, torch.float32)
+    return qlora.with_adapters(stock_llama(workload, _working_dtype(device)), workload.qlora_rank)
+
+
+def _llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
+    model = stock_llama(workload, dtype)
+    if workload.recompute:
+        # transformers renamed this method, and newer releases warn about the old name.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    return model
+
+
+def _ceiling(workload: Workload, device: torch.device) -> Contender:
+    with device:
+        model = _llama(workload, _working_dtype(device))
+    if device.type == "cuda":  # The loss is then computed as Overbrim computes it.
+        whole_bytes = torch.cuda.get_device_properties(device).total_memory
+        state_bytes = _STATE_BYTES_PER_PARAMETER * model.num_parameters()
+        slice_losses(model, "auto", (workload.gpu_cap_bytes or whole_bytes) - state_bytes)
+    return Contender(model, None)
+
+
+def _fused_ceiling(workload: Workload, device: torch.device) -> Contender:
+    with device:
+        model = stock_llama(workload, _working_dtype(device))
+    for block in model.model.layers:
+        block.compile()
+    slice_losses(model, "auto", None)
+    fuse_losses(model)
+    return Contender(model, None)
+
+
+def _pytorch(workload: Workload, device: torch.device) -> Contender:
+    with device:
+        model = _llama(workload, torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=workload.lr, fused=True)
+    return Contender(model, optimizer, autocast=device.type == "cuda")
+
+
+def _overbrim(workload: Workload, device: torch.device, **choices: Any) -> Contender:
+    with overbrim.lazy_init(), device:
+        model = trained_model(workload, device)
+    if workload.record_len:
+        varlen.use_where_possible(model)
+    optimizers = optimizers_for(workload, model)
+    overbrim.prepare(model, optimizers, config_for(workload, device, **choices))
+    return Contender(model, optimizers[0], muon=optimizers[1] if workload.muon else None)
+
+
+def _bitsandbytes(workload: Workload, device: torch.device) -> Contender:
+    assert workload.qlora_rank is not None
+    with overbrim.lazy_init(), device:
+        base = _llama(workload, _working_dtype(device))
+    qlora.load_in_four_bits(base, device)
+    with device:
+        model = qlora.with_adapters(base, workload.qlora_rank)
+    adapters = [param for param in model.parameters() if param.requires_grad]
+    optimizer = torch.optim.AdamW(adapters, lr=workload.lr, fused=True)
+    return Contender(model, optimizer, autocast=device.type == "cuda")
+
+
+def _one_sequence(workload: Workload, device: torch.device) -> Contender:
+    return replace(_overbrim(workload, device), packs_records=False)
+
+
+def _fsdp2(workload: Workload, device: torch.device, *, liger: bool = False) -> Contender:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+    on_gpu = device.type == "cuda"
+    # One rank needs no network. Gloo is there because offloaded gradients are clipped on the CPU.
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    settings: dict[str, Any] = {
+        "mesh": init_device_mesh(device.type, (1,)),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=_working_dtype(device)),
+        "offload_policy": CPUOffloadPolicy(pin_memory=on_gpu),
+    }
+    with device:
+        model = _llama(workload, torch.float32)
+    if liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model)
+    for module in (*model.model.layers, model):
+        fully_shard(module, **settings)
+    return Contender(model, torch.optim.AdamW(model.parameters(), lr=workload.lr, fused=True))
+
+
+BUILDERS: dict[str, Callable[[Workload, torch.device], Contender]] = {
+    "ceiling": _ceiling,
+    "pytorch": _pytorch,
+    "bitsandbytes": _bitsandbytes,
+    "overbrim": _overbrim,
+    "one-sequence": _one_sequence,
+    "fused-ceiling": _fused_ceiling,
+    "overbrim-fp8": partial(_overbrim, fp8=True),
+    "fsdp2": _fsdp2,
+    "fsdp2-liger": partial(_fsdp2, liger=True),
+}

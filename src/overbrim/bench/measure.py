@@ -1,0 +1,121 @@
+"""Builds one contender, trains it, and tells what it measures as soon as it is known."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import overbrim
+from overbrim.bench.contenders import BUILDERS, Contender, cap_bytes
+from overbrim.bench.laps import Stopwatch
+from overbrim.bench.machine import describe_gpu, gpu_peaks, peak_host_bytes
+from overbrim.bench.workloads import Workload
+from overbrim.forecast.machine import measure_rates
+
+_LONG_CONTEXT = 1 << 16
+Batch = dict[str, Tensor]
+Tell = Callable[[dict[str, Any]], None]
+
+
+def measure(name: str, workload: Workload, warmup: int, laps: int, tell: Tell) -> None:
+    started = time.perf_counter()
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        tell({"gpu": describe_gpu()})
+        if name.startswith("overbrim") and workload.seq_len >= _LONG_CONTEXT:
+            tell({"matrix_flops_per_second": measure_rates(device).half_flops_per_second})
+            started = time.perf_counter()
+    # The ceiling is a bound on speed, not a way to train, and its gradients may not fit the cap.
+    # bitsandbytes needs the whole card.
+    cap = None if name.endswith(("ceiling", "bitsandbytes")) else cap_bytes(workload, device)
+    if cap is not None and device.type == "cuda":
+        total_bytes = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total_bytes), device)
+    try:
+        torch.manual_seed(0)
+        contender = BUILDERS[name](workload, device)
+        _drain(device)
+        tell(
+            {
+                "prepare_seconds": time.perf_counter() - started,
+                "parameters": sum(p.numel() for p in contender.model.parameters()),
+                "prepare_gpu_peaks": gpu_peaks(),
+                **_stats(name, contender),
+            }
+        )
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        _train(contender, _batches(workload, device, contender.packs_records), warmup, laps, tell)
+        tell(_stats(name, contender))
+    finally:
+        tell({"peak_host_bytes": peak_host_bytes(), **gpu_peaks()})
+
+
+def _stats(name: str, contender: Contender) -> dict[str, Any]:
+    if not name.startswith("overbrim"):
+        return {}
+    return {"stats": asdict(overbrim.stats(contender.model))}
+
+
+def _drain(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _batches(workload: Workload, device: torch.device, packed: bool) -> list[Batch]:
+    """Every step sees the same tokens, so the loss must fall though they are random."""
+    size = workload.micro_batches, workload.batch_size, workload.seq_len
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(workload.shape.vocabulary, size, generator=generator).to(device)
+    extra = {}
+    if packed and workload.record_len:
+        places = torch.arange(workload.seq_len, device=device) % workload.record_len
+        extra["position_ids"] = places.repeat(workload.batch_size, 1)
+    return [{"input_ids": each, "labels": each, **extra} for each in tokens]
+
+
+def _train(contender: Contender, batches: list[Batch], warmup: int, laps: int, tell: Tell) -> None:
+    """A lap runs from one ``step()`` to the next.
+
+    The forward in between needs every updated weight, so the lap holds one whole update,
+    however much of it runs in the background.
+    """
+    model, optimizer = contender.model, contender.optimizer
+    device, started = batches[0]["labels"].device, time.perf_counter()
+    stopwatch, losses = Stopwatch(device), []
+    for step in range(1, warmup + laps + 1):
+        if step > 1 and optimizer is not None:
+            optimizer.step()
+            if contender.muon is not None:  # Second, so that it overlaps AdamW on the host.
+                contender.muon.step()
+                contender.muon.zero_grad()
+        (optimizer or model).zero_grad()
+        # With no update there is no plan to settle, so a short step warms everything up.
+        taken = batches[:2] if optimizer is None and step <= warmup else batches
+        losses.append(sum(_backward(contender, batch, len(taken)) for batch in taken))
+        if step == 1:
+            tell({"first_step_seconds": time.perf_counter() - started})
+        if optimizer is not None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if step == warmup:
+            gc.collect()  # What building and compiling left would otherwise fall on some lap.
+        if step >= warmup:
+            stopwatch.record_event()
+        tell({"steps_begun": step, "lap_seconds": stopwatch.lap_seconds()})
+    _drain(device)
+    tell({"lap_seconds": stopwatch.lap_seconds(), "losses": [float(loss) for loss in losses]})
+
+
+def _backward(contender: Contender, batch: Batch, micro_batches: int) -> Tensor:
+    with torch.autocast(batch["labels"].device.type, torch.bfloat16, enabled=contender.autocast):
+        loss = contender.model(**batch).loss / micro_batches
+    loss.backward()
+    return loss.detach()

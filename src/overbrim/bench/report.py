@@ -1,0 +1,136 @@
+"""Turns raw measurements into figures, a table and a JSON file."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from overbrim.bench.workloads import Workload
+from overbrim.config import format_size
+from overbrim.errors import InvalidInput
+
+Result = dict[str, Any]
+
+
+def conclude(name: str, workload: Workload, results: dict[str, Result]) -> None:
+    """Add the figures that follow from a contender's measurements."""
+    result = results[name]
+    if result["status"] != "ok":
+        return
+    # The mean, since background work that leaves one lap lands in another.
+    seconds = result["step_seconds"] = statistics.fmean(result["lap_seconds"])
+    result["tokens_per_second"] = workload.tokens_per_step / seconds
+    if workload.baseline and (baseline_seconds := results[workload.baseline].get("step_seconds")):
+        result["share_of_baseline"] = baseline_seconds / seconds
+    if rate := result.get("matrix_flops_per_second"):
+        result["share_of_matrix_speed"] = workload.flops_per_step / seconds / rate
+    if "stats" in result and workload.host_cap_bytes:
+        result["host_allowance_bytes"] = workload.host_cap_bytes + (4 << 30)
+    elif "stats" in result:
+        itemsize = 8 if workload.moments == "int8" else 14
+        result["host_allowance_bytes"] = itemsize * result["stats"]["host_parameters"] + (4 << 30)
+    losses = result["losses"]
+    result["losses"] = [loss if math.isfinite(loss) else None for loss in losses]  # Strict JSON.
+    if None in result["losses"] or (not name.endswith("ceiling") and losses[-1] >= losses[0]):
+        shown = ", ".join(f"{loss:.4f}" for loss in losses)
+        result.update(status="loss did not fall", error=f"The losses were {shown}.")
+
+
+def describe_progress(facts: Result, steps: int) -> str | None:
+    if "prepare_seconds" in facts:
+        line = f"{facts['parameters']:,} parameters ready in {facts['prepare_seconds']:.1f} s"
+        return f"{line}; {_describe_state(facts['stats'])}" if "stats" in facts else line
+    if "steps_begun" in facts:
+        laps = "".join(f" {seconds:.3f}" for seconds in facts["lap_seconds"][-1:])
+        return f"step {facts['steps_begun']}/{steps}" + (f", latest lap{laps} s" if laps else "")
+    return None
+
+
+def describe_result(result: Result) -> str:
+    if result["status"] != "ok":
+        return f"{result['status']}. {result['error']}"
+    laps = " ".join(f"{seconds:.3f}" for seconds in result["lap_seconds"])
+    losses = result["losses"]
+    parts = [f"{result['step_seconds']:.3f} s a step (laps {laps})"]
+    if "share_of_baseline" in result:
+        parts.append(f"{result['share_of_baseline']:.2f} of the baseline's speed")
+    if "share_of_matrix_speed" in result:
+        parts.append(f"{result['share_of_matrix_speed']:.0%} of the card's matrix speed")
+    parts.append(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+    if "stats" in result:
+        parts.append(_describe_state(result["stats"]))
+        parts.append(
+            f"host peak {format_size(result['peak_host_bytes'])} of an allowance of "
+            f"{format_size(result['host_allowance_bytes'])}"
+        )
+    return "; ".join(parts)
+
+
+def _describe_state(stats: dict[str, int]) -> str:
+    return (
+        f"state: device {format_size(stats['device_bytes'])} "
+        f"(peak {format_size(stats['peak_device_bytes'])}), "
+        f"host {format_size(stats['host_bytes'])} for {stats['host_parameters']:,} parameters, "
+        f"disk {format_size(stats['disk_bytes'])}"
+    )
+
+
+_COLUMNS = (
+    ("s a\nstep", "step_seconds", 1, ".3f"),
+    ("share", "share_of_baseline", 1, ".2f"),
+    ("tokens\n/s", "tokens_per_second", 1, ".0f"),
+    ("GPU\nGiB", "peak_gpu_allocated_bytes", 1 << 30, ".1f"),
+    ("reserved\nGiB", "peak_gpu_reserved_bytes", 1 << 30, ".1f"),
+    ("host\nGiB", "peak_host_bytes", 1 << 30, ".1f"),
+    ("ready\ns", "prepare_seconds", 1, ".1f"),
+)
+
+
+def table(name: str, results: dict[str, Result]) -> Table:
+    grid = Table(name, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for heading, *_ in _COLUMNS:
+        grid.add_column(heading, justify="right")
+    grid.add_column("status")
+    for contender, result in results.items():
+        cells = [
+            format(result[key] / unit, style) if key in result else "-"
+            for _, key, unit, style in _COLUMNS
+        ]
+        grid.add_row(contender, *cells, result["status"])
+    return grid
+
+
+_PREDICTED = (
+    ("GPU peak", "peak_device_bytes", "peak_gpu_allocated_bytes", format_size),
+    ("host peak", "peak_host_bytes", "peak_host_bytes", format_size),
+    ("step", "step_seconds", "step_seconds", "{:.3f} s".format),
+)
+
+
+def compare(predicted: Result, measured: Result) -> str:
+    """Set the planner's figures beside the measured ones, and add its errors to them."""
+    if predicted["status"] != "ok":
+        return f"no prediction. {predicted['error']}"
+    parts, errors = [], predicted.setdefault("relative_errors", {})
+    for label, key, measured_key, show in _PREDICTED:
+        parts.append(f"{label} {show(predicted[key])}")
+        if measured["status"] == "ok" and (actual := measured.get(measured_key)):
+            errors[key] = predicted[key] / actual - 1
+            parts[-1] += f" (measured {show(actual)}, {errors[key]:+.1%})"
+    return "predicted " + "; ".join(parts)
+
+
+def write_json(path: Path | None, report: dict[str, Any]) -> None:
+    if path is None:
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n")
+    except OSError as error:
+        raise InvalidInput(f"Cannot write --json {path}: {error.strerror}.") from error

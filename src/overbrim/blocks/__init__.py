@@ -1,0 +1,1 @@
+"""How a repeated block runs: kept, recomputed or offloaded; tiled; compiled; in fp8."""

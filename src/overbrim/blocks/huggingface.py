@@ -1,0 +1,85 @@
+"""Layers that Transformers checkpoints. The checkpoint stays the user's; only its inputs move."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim.blocks import offloaded_tensors
+from overbrim.blocks.forward_wrapper import Handler
+from overbrim.blocks.recompute.first_pass import FirstPass, is_checkpointed
+from overbrim.blocks.recompute.saved_tensors import fetch_from_host
+from overbrim.blocks.recompute.side_effects import VersionSnapshot
+
+CHECKPOINT = "_gradient_checkpointing_func"
+
+
+def checkpoints_itself(module: nn.Module) -> bool:
+    # A compiled module hands these attributes on to the layer within.
+    enabled = module.training and getattr(module, "gradient_checkpointing", False)
+    return bool(enabled) and hasattr(module, CHECKPOINT)
+
+
+def inside_checkpoint(handler: Handler) -> Handler:
+    """Newer layers checkpoint in their ``forward``. The handler must then run both times."""
+
+    def handle(layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        code = getattr(type(layer).forward, "__code__", None)
+        if not (code and CHECKPOINT in code.co_names and checkpoints_itself(layer)):
+            return handler(layer, forward, args, kwargs)
+        checkpoint = getattr(layer, CHECKPOINT)
+
+        def checkpointed(bare: functools.partial[Any], *args: Any) -> Any:
+            def run(*args: Any) -> Any:
+                with _with_attribute(layer, "gradient_checkpointing", False):
+                    return handler(
+                        layer, MethodType(type(layer).forward, layer), args, bare.keywords
+                    )
+
+            return checkpoint(run, *args)
+
+        if not torch.is_grad_enabled():
+            return handler(layer, forward, args, kwargs)
+        with _with_attribute(layer, CHECKPOINT, checkpointed):
+            return forward(*args, **kwargs)
+
+    return handle
+
+
+@contextmanager
+def _with_attribute(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    before = getattr(module, name)
+    vars(module)[name] = value
+    try:
+        yield
+    finally:
+        vars(module)[name] = before
+
+
+def offload_checkpoint(
+    layer: nn.Module, checkpoint: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Saved-tensor hooks around a checkpoint of either kind see just its inputs."""
+    hidden = next((each for each in args if isinstance(each, Tensor)), None)
+    idle = not torch.is_grad_enabled() or is_checkpointed()
+    if idle or hidden is None or not offloaded_tensors.can_offload(hidden):
+        return checkpoint(*args, **kwargs)
+    first, versions = FirstPass(), VersionSnapshot([hidden])
+    offloaded = offloaded_tensors.MultiDeviceOffload([hidden])
+    try:
+        result = first.run(checkpoint, args, kwargs)
+    finally:
+        offloaded.release_originals()
+    if versions.edited() is None:
+        fetch_from_host([t for t in first.saved() if _is_same(t.tensor, hidden)][:1], offloaded)
+    return result
+
+
+def _is_same(saved: Tensor | None, hidden: Tensor) -> bool:
+    return type(saved) is Tensor and saved.device == hidden.device and saved.is_set_to(hidden)

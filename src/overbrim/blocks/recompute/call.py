@@ -1,0 +1,89 @@
+"""One call whose activations are to leave the device, by recomputation or by offloading."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from overbrim.blocks.recompute.call_arguments import CallArguments
+from overbrim.blocks.recompute.first_pass import FirstPass, storages
+from overbrim.blocks.recompute.module_state import ModuleState
+from overbrim.blocks.recompute.second_pass import SecondPass
+from overbrim.blocks.recompute.side_effects import (
+    InputReads,
+    SideEffectDetector,
+    VersionSnapshot,
+)
+from overbrim.platform.torch_private import internals
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return internals.compiled_call(module) is not None or internals.has_compiled_forward(module)
+
+
+class RecomputedCall:
+    """Runs the first pass, and tells whether a second would give the same tensors.
+
+    Call ``run``, then ``drop`` if ``can_recompute()``, and else ``move_to_host``. All on one
+    thread.
+    """
+
+    def __init__(self, name: str, arguments: CallArguments, state: ModuleState) -> None:
+        self._name, self._arguments, self._state = name, arguments, state
+        self.first = FirstPass()
+        self.compiled = any(map(is_compiled, state.modules))
+        self._inputs = inputs = arguments.tensors
+        fixed = [*inputs, *state.shared]
+        nested = [t for i, t in enumerate(inputs) if i not in arguments.direct]
+        self._versions = VersionSnapshot(fixed)
+        self._reads = InputReads([] if self.compiled else nested)
+        self._side_effects = SideEffectDetector(fixed, state.generators, self._reads)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        again: Callable[..., Any],
+        own: list[int],
+        offload: bool,
+    ) -> Any:
+        """Return ``function``'s result. The second pass will call ``again`` in its place.
+
+        ``own`` lists the inputs that only this call holds, which ``offload`` moves to the host.
+        """
+        self._second_pass = SecondPass(
+            again,
+            self._name,
+            self._arguments,
+            self._state,
+            self._side_effects.other_weights,
+            own=own,
+            offload=offload,
+        )
+        try:
+            return self.first.run(
+                function, args, kwargs, None if self.compiled else self._side_effects
+            )
+        finally:
+            self._second_pass.offloaded.release_originals()
+
+    def saved_bytes(self) -> int:
+        """Return the size of what was saved, without inputs, weights and buffers."""
+        return self.first.saved_bytes(storages(self._inputs) | self._state.storages)
+
+    def can_recompute(self) -> bool:
+        unchanged = (
+            not self._side_effects.detected()
+            and self._versions.edited(self._reads.originals) is None
+        )
+        return unchanged and self._state.can_restore()
+
+    def drop(self) -> None:
+        self.first.drop(self._second_pass, self._reads)
+
+    def move_to_host(self) -> None:
+        self.first.move_to_host(self._state.storages)

@@ -1,0 +1,189 @@
+"""A snapshot of what modules hold, taken before their forward.
+
+The second pass runs on the snapshot, and the present state is put back after it. So statistics,
+counters and side losses change once, and a later ``eval()`` or change of adapter has no effect on
+it.
+"""
+
+from __future__ import annotations
+
+import operator
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from overbrim.blocks import offloaded_tensors
+from overbrim.blocks.recompute.call_arguments import ATOMS, is_record
+from overbrim.blocks.recompute.captured_variables import Variable, variables_of
+from overbrim.platform.torch_private import internals, module_fields
+
+_MOST_ITEMS = 4096  # A longer collection is data, and too slow to go through on every call.
+_COLLECTIONS = (dict, list, set, deque, tuple)
+_GENERATORS: tuple[Any, ...] = (
+    torch.Generator,
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+)
+
+
+def _read_state(holder: Any) -> Any:
+    if isinstance(holder, dict):
+        return dict(holder)
+    if isinstance(holder, list | set | deque):
+        return list(holder)
+    if isinstance(holder, Variable):
+        return holder.get()
+    if isinstance(holder, random.Random):
+        return holder.getstate()
+    if isinstance(holder, np.random.Generator):
+        return holder.bit_generator.state
+    return holder.get_state()
+
+
+def _write_state(holder: Any, state: Any) -> None:
+    if isinstance(holder, dict):
+        same_values = all(map(operator.is_, holder.values(), state.values()))
+        if same_values and list(holder) == list(state):
+            return
+        # Never emptied, as another thread may be reading a module's attributes.
+        for key in holder.keys() - state.keys():
+            del holder[key]
+        for key, value in state.items():
+            if key not in holder or holder[key] is not value:
+                holder[key] = value
+    elif isinstance(holder, list | set | deque):
+        if len(holder) != len(state) or not all(map(operator.is_, holder, state)):
+            holder.clear()
+            (holder.update if isinstance(holder, set) else holder.extend)(state)
+    elif isinstance(holder, Variable):
+        holder.set(state)
+    elif isinstance(holder, random.Random):
+        holder.setstate(state)
+    elif isinstance(holder, np.random.Generator):
+        holder.bit_generator.state = state
+    else:
+        holder.set_state(state)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if one is not other and type(one) is type(other) is dict:
+        return list(one) == list(other) and _is_same(list(one.values()), list(other.values()))
+    if one is not other and type(one) is type(other) is list:
+        return len(one) == len(other) and all(map(operator.is_, one, other))
+    return one is other
+
+
+class ModuleState:
+    """Attributes, containers, small buffers and generators that can be reached from ``roots``.
+
+    Forward's thread takes the snapshot. Autograd's thread enters ``restored``, which edits the
+    user's own objects: another thread that reads them meanwhile sees the old state.
+    """
+
+    def __init__(self, roots: Iterable[Any], *, with_variables: bool) -> None:
+        """``with_variables`` adds the globals and the like that the modules' code names."""
+        self.modules: list[nn.Module] = []
+        self.generators: set[int] = set()
+        self.shared: list[Tensor] = []  # must not change until the second pass
+        self.storages: set[int | None] = set()  # of all but parameters
+        self._copies: list[Tensor] = []
+        self._holders: list[tuple[Any, Any]] = []
+        self._lengths: list[tuple[Any, int]] = []
+        self._seen: dict[int, Any] = {}
+        for root in roots:
+            self._note(root)
+        for variable in variables_of(self.modules) if with_variables else ():
+            self._holders.append((variable, self._note(variable.get())))
+        self._seen.clear()
+
+    def _note(self, item: Any) -> Any:
+        """Return what stands for ``item`` in the second pass."""
+        if type(item) in ATOMS:
+            return item
+        if id(item) in self._seen:
+            return self._seen[id(item)]
+        self._seen[id(item)] = item
+        if issubclass(type(item), Tensor):
+            self._seen[id(item)] = self._preserve(item)
+        elif isinstance(item, nn.Module):
+            self.modules.append(item)
+            skipped, fields = module_fields.HOOK_FIELDS, vars(item)
+            noted = {k: self._note(v) for k, v in fields.items() if k not in skipped}
+            self._holders.append((fields, fields | noted))
+        elif isinstance(item, _COLLECTIONS) and len(item) > _MOST_ITEMS:
+            self._lengths.append((item, len(item)))
+        elif isinstance(item, dict):
+            self._holders.append((item, {k: self._note(v) for k, v in item.items()}))
+        elif isinstance(item, list | set | deque):
+            self._holders.append((item, [self._note(each) for each in item]))
+        elif isinstance(item, tuple):
+            parts = tuple(self._note(each) for each in item)
+            if not all(map(operator.is_, parts, item)):
+                kind: Any = type(item)
+                self._seen[id(item)] = kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+        elif isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
+            self.generators.add(id(item))
+            self._holders.append((item, _read_state(item)))
+        elif is_record(type(item)) and hasattr(item, "__dict__"):  # type: ignore[arg-type]
+            self._note(vars(item))
+        return self._seen[id(item)]
+
+    def _preserve(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter):
+            self.shared.append(tensor)
+            return tensor
+        storage = internals.storage_id_of(tensor)
+        is_alias = storage in self.storages
+        self.storages.add(storage)
+        if tensor.requires_grad and not tensor.is_leaf:
+            # Holding an earlier pass's graph would chain every step to the one before.
+            tensor = tensor.detach().requires_grad_()
+        elif not tensor.requires_grad and offloaded_tensors.is_small(tensor):
+            # Always: BatchNorm's kernels write without bumping a version.
+            copied = offloaded_tensors.duplicate(tensor)
+            self._copies.append(copied)
+            if is_alias:  # An edit of one copy would not reach the other.
+                self.shared.append(tensor)
+            return copied
+        self.shared.append(tensor)
+        return tensor
+
+    def can_restore(self) -> bool:
+        same_lengths = all(len(item) == length for item, length in self._lengths)
+        return same_lengths and not any(map(_draws_through_cudnn, self.modules))
+
+    def is_changed_by(self, action: Callable[[], object]) -> bool:
+        """Call it, undo what it did to the modules, and tell whether there was anything."""
+        with self.restored():
+            before = [_read_state(holder) for holder, _ in self._holders]
+            action()
+            after = [_read_state(holder) for holder, _ in self._holders]
+        return bool(self.generators) or not all(map(_is_same, before, after))
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        present = [(holder, _read_state(holder)) for holder, _ in self._holders]
+        # A retained graph is recomputed again, so the copies must be left as they are.
+        spares = [offloaded_tensors.duplicate(copied) for copied in self._copies]
+        try:
+            for holder, state in self._holders:
+                _write_state(holder, state)
+            yield
+        finally:
+            for holder, state in present:
+                _write_state(holder, state)
+            for copied, spare in zip(self._copies, spares, strict=True):
+                copied.data = spare  # Not in place: backward needs what the second pass left.
+
+
+def _draws_through_cudnn(module: nn.Module) -> bool:
+    """cuDNN keeps the random state of a recurrent layer's dropout to itself."""
+    drops = isinstance(module, nn.RNNBase) and module.training and module.dropout > 0
+    return drops and next(module.parameters()).is_cuda

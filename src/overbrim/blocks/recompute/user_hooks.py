@@ -1,0 +1,105 @@
+"""The user's forward hooks inside a block. They must run once, so the second pass skips them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim.blocks import rng_state
+from overbrim.blocks.recompute.first_pass import FirstPass
+from overbrim.blocks.recompute.side_effects import VersionSnapshot
+from overbrim.platform.ownership import is_internal
+from overbrim.platform.torch_private import internals, recomputation
+
+_Hook = Callable[..., Any]
+
+
+def _is_part_of_forward(hook: _Hook) -> bool:
+    """Ours fetch or cast weights, and torch's utilities compute them. Neither records anything."""
+    home = getattr(hook, "__module__", None) or ""
+    return is_internal(hook) or home.startswith("torch.nn.utils.")
+
+
+def _user_hooks(modules: Sequence[nn.Module]) -> list[tuple[dict[int, _Hook], int, _Hook]]:
+    return [
+        (table, key, hook)
+        for table in recomputation.forward_hook_tables(modules)
+        for key, hook in table.items()
+        if not _is_part_of_forward(hook)
+    ]
+
+
+@contextmanager
+def _replaced(modules: Sequence[nn.Module], replace: Callable[[_Hook], _Hook]) -> Iterator[None]:
+    hooks = _user_hooks(modules)
+    for table, key, hook in hooks:
+        table[key] = replace(hook)
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            if key in table:  # A hook may remove itself.
+                table[key] = hook
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+def without_hooks(function: Callable[..., Any], modules: Sequence[nn.Module]) -> Callable[..., Any]:
+    """Wrap ``function`` so that the user's hooks on these modules do not run."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with _replaced(modules, lambda hook: _nothing):
+            return function(*args, **kwargs)
+
+    return run
+
+
+class UserHooks:
+    """Finds out whether a hook changed the first pass, which then cannot be repeated without it.
+
+    ``probed`` swaps entries of torch's hook tables, global ones included, for the length of the
+    first pass. The wrappers run on whichever thread calls the modules.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module], first: FirstPass) -> None:
+        self._modules, self._first = modules, first
+        self.interfered = False
+
+    @contextmanager
+    def probed(self, *, compiled: bool) -> Iterator[None]:
+        if compiled:  # Other hooks would mean other code.
+            self.interfered = bool(_user_hooks(self._modules))
+            yield
+            return
+        with _replaced(self._modules, lambda hook: lambda *args: self._probe(hook, args)):
+            yield
+
+    def _probe(self, hook: _Hook, args: tuple[Any, ...]) -> Any:
+        saves, objects = self._first.save_count(), self._editable_objects(args)
+        draws = rng_state.capture()
+        versions = VersionSnapshot([each for each in objects if isinstance(each, Tensor)])
+        result = hook(*args)
+        self.interfered |= (
+            result is not None
+            or saves != self._first.save_count()
+            or list(map(id, objects)) != list(map(id, self._editable_objects(args)))
+            or versions.edited() is not None
+            or _have_drawn(draws)
+        )
+        return result
+
+    def _editable_objects(self, args: tuple[Any, ...]) -> list[Any]:
+        """Return what a hook could replace or edit to change the rest of the forward."""
+        fields = (value for module in self._modules for value in vars(module).values())
+        return [*internals.tree_leaves(args), *fields, *args[0].buffers(recurse=False)]
+
+
+def _have_drawn(before: rng_state.RngStreams) -> bool:
+    then, now = before.states[before.current], rng_state.capture().states[before.current]
+    return not all(map(torch.equal, (then.cpu, *then.cuda), (now.cpu, *now.cuda)))

@@ -1,0 +1,236 @@
+"""Run the token-wise parts of a block, such as its MLP and norms, on a tile of tokens at a time.
+
+A tiled part saves only its input. Backward runs each tile again, and sums the tiles' gradients, so
+a weight gets one gradient as usual.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from overbrim.blocks.execution_path import PathChoices, WeightHolder
+from overbrim.blocks.forward_wrapper import ForwardWrapper, Handler
+from overbrim.blocks.huggingface import inside_checkpoint
+from overbrim.blocks.recompute.execution_state import ExecutionState
+from overbrim.blocks.recompute.module_state import ModuleState
+from overbrim.blocks.recompute.side_effects import VersionSnapshot
+from overbrim.blocks.token_wise import is_token_wise
+from overbrim.errors import DoesNotFit
+from overbrim.placement import TERMS_IN_A_SUM
+from overbrim.planner.profile.widths import saved_bytes_per_row
+from overbrim.platform.torch_private import compiler, internals
+
+# Fewer rows would not fill a GPU. There are at most ``TERMS_IN_A_SUM`` tiles.
+TILE_ROWS = 4096
+# A block is tiled if it would save more than this share of a GPU, or this much on a CPU.
+TILED_SHARE, CPU_BYTES = 0.3, 1 << 30
+
+
+def is_long(rows: int) -> bool:
+    return rows >= 2 * TILE_ROWS
+
+
+def has_long_sequence(inputs: Iterable[Tensor]) -> bool:
+    return any(x.dim() > 1 and is_long(x.size(1)) for x in inputs)
+
+
+def _tile_length(hidden: Tensor) -> tuple[int, int]:
+    """Return the dimension to cut, and the length of a tile in it."""
+    leading = hidden.shape[:-1]
+    dim, count = leading.index(max(leading)), math.prod(leading) // TILE_ROWS
+    return dim, -(-leading[dim] // min(count, TERMS_IN_A_SUM))
+
+
+class Tiling:
+    """Decides for each call. The thread that runs a block calls it, and autograd's in backward.
+
+    ``limit_bytes()`` is the most that an untiled block may save. ``cast_hook`` is the one type of
+    the engine's hooks that runs for each tile.
+    """
+
+    def __init__(
+        self, limit_bytes: Callable[[], float], hold: WeightHolder, cast_hook: type
+    ) -> None:
+        self._limit_bytes, self.hold, self.cast_hook = limit_bytes, hold, cast_hook
+        self._paths = PathChoices()
+
+    def wrap(self, block: nn.Module, otherwise: Handler) -> None:
+        """Tile the block's large calls, and give the rest to ``otherwise``."""
+
+        def handle(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            run = self._run if self.applies_to(block, args) else otherwise
+            return run(block, forward, args, kwargs)
+
+        ForwardWrapper(block, "forward", inside_checkpoint(handle), breaks_graph=False)
+
+    def applies_to(self, block: nn.Module, args: Any) -> bool:
+        if not (args and _has_many_rows(hidden := args[0])):
+            return False
+        rows = math.prod(hidden.shape[:-1])
+
+        def is_large() -> bool:
+            return rows * saved_bytes_per_row(block, hidden.itemsize) > self._limit_bytes()
+
+        return self._paths.choose(block, hidden.shape, is_large)
+
+    def _run(self, block: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        busy: list[nn.Module] = []
+
+        def call(part: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if busy or kwargs or len(args) != 1 or not _has_many_rows(args[0]):
+                return forward(*args, **kwargs)
+            busy.append(part)
+            try:
+                tiled = self._try(_TiledCall(self, part, forward), args[0])
+            finally:
+                busy.clear()
+            return forward(*args) if tiled is None else tiled
+
+        with ExitStack() as wrappers:
+            for part in filter(_has_intermediates, list(block.modules())[1:]):
+                wrappers.callback(ForwardWrapper(part, "forward", call, breaks_graph=False).remove)
+            return function(*args, **kwargs)
+
+    def _try(self, call: _TiledCall, hidden: Tensor) -> Tensor | None:
+        with internals.no_subclasses():
+            needed = any(each.requires_grad for each in (hidden, *call.weights))
+        if not (
+            needed and self._paths.choose(call.part, hidden.shape, lambda: call.can_tile(hidden))
+        ):
+            return None
+        hidden.dim()  # A recomputation keeps the inputs that it has seen in use.
+        with call.holding(hidden):
+            return _Tiled.apply(
+                call, hidden.requires_grad, _Saved.apply(hidden, *call.weights), *call.weights
+            )
+
+
+def _has_many_rows(x: object) -> bool:
+    if type(x) is not Tensor or x.is_nested or not x.is_floating_point():
+        return False
+    return is_long(math.prod(x.shape[:-1]))
+
+
+def _has_intermediates(module: nn.Module) -> bool:
+    stock = type(module).__module__.startswith("torch.nn.") and type(module) is not nn.Sequential
+    return not stock and next(module.parameters(), None) is not None
+
+
+class _TiledCall:
+    """One call of a part, with what it takes to run its tiles again."""
+
+    def __init__(self, tiling: Tiling, part: nn.Module, forward: Callable[..., Any]) -> None:
+        self.part, self._forward, self._tiling = part, forward, tiling
+        self._modules = list(part.modules())
+        self._in_use = compiler.weights_in_use(self._modules)
+        self.weights = list(self._in_use.values())
+        self.state, self.settings = ModuleState([part], with_variables=True), ExecutionState()
+
+    @contextmanager
+    def holding(self, hidden: Tensor) -> Iterator[None]:
+        with compiler.without_function_modes(), self._tiling.hold(self.part, (hidden,)):
+            yield
+
+    def __call__(self, tile: Tensor, stand_ins: Sequence[Tensor]) -> Any:
+        """Stand-ins keep a weight's hooks from seeing each tile's gradient."""
+        by_id = dict(zip(self._in_use, stand_ins, strict=True))
+        # The caller's saved-tensor hooks would take a tile's tensors for the block's.
+        own = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with (
+            compiler.plain_modules(self._modules, self._tiling.cast_hook, by_id),
+            own,
+            torch.enable_grad(),
+        ):
+            return self._forward(tile)
+
+    def detached_weights(self) -> list[Tensor]:
+        return [weight.detach().requires_grad_(weight.requires_grad) for weight in self.weights]
+
+    def can_tile(self, hidden: Tensor) -> bool:
+        if not compiler.is_unwatched(self._modules):
+            return False
+        dim, length = _tile_length(hidden)
+        shapes = {tile.shape for tile in hidden.split(length, dim)}
+        verdicts = []
+
+        def check() -> None:
+            draws = _host_draws()
+            verdicts.append(is_token_wise(self, hidden, self.weights, [hidden.shape, *shapes]))
+            verdicts.append(draws == _host_draws())
+
+        try:
+            with self.holding(hidden[..., :0]), self.settings.restored():
+                return not self.state.is_changed_by(check) and all(verdicts)
+        except DoesNotFit:  # The budget has no room for all of its weights at once.
+            return False
+
+
+def _host_draws() -> tuple[Any, ...]:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), *state[2:]
+
+
+class _Saved(torch.autograd.Function):
+    """Saves before the tiles run, so a block's recomputation can stop short of its last part."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, *weights)
+        ctx.set_materialize_grads(False)
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+class _Tiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _TiledCall, for_input: bool, hidden: Tensor, *_: Tensor) -> Tensor:
+        ctx.call, ctx.for_input, ctx.saved = call, for_input, hidden.grad_fn
+        ctx.versions = VersionSnapshot(call.state.shared)
+        (dim, length), weights = _tile_length(hidden), call.detached_weights()
+        output: Any = None
+        for number, tile in enumerate(hidden.detach().split(length, dim)):
+            result = call(tile.contiguous(), weights).detach()
+            if output is None:
+                output = result.new_empty(*hidden.shape[:-1], result.size(-1))
+            output.narrow(dim, number * length, result.size(dim)).copy_(result)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        call, hidden, again = ctx.call, ctx.saved.saved_tensors[0], torch.is_grad_enabled()
+        ctx.versions.refuse_edits(type(call.part).__name__)
+        dim, length = _tile_length(hidden)
+        for_hidden = torch.empty_like(hidden) if ctx.for_input else None
+        sums: list[Tensor | None] = [None] * len(call.weights)
+        with call.holding(hidden), call.state.restored():
+            weights = [w.view_as(w) for w in call.weights] if again else call.detached_weights()
+            trained = [at for at, weight in enumerate(weights) if weight.requires_grad]
+            for start in range(0, hidden.size(dim), length):
+                span = dim, start, min(length, hidden.size(dim) - start)
+                tile = hidden.narrow(*span).contiguous()
+                tile = tile if again else tile.detach().requires_grad_(ctx.for_input)
+                with call.settings.restored():
+                    result = call(tile, weights)
+                if not result.requires_grad:  # Its code detaches it.
+                    return (None,) * len(ctx.needs_input_grad)
+                inputs = [weights[at] for at in trained] + [tile] * ctx.for_input
+                found = torch.autograd.grad(
+                    result, inputs, grad.narrow(*span), create_graph=again, allow_unused=True
+                )
+                for at, part in zip(trained, found, strict=False):
+                    sums[at] = part if (before := sums[at]) is None else before + part
+                if for_hidden is not None:
+                    for_hidden.narrow(*span).copy_(0 if found[-1] is None else found[-1])
+                del found, result
+        return None, None, for_hidden, *sums

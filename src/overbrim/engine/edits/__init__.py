@@ -1,0 +1,1 @@
+"""The program's reads and writes of weights, carried to and from the masters."""

@@ -1,0 +1,1 @@
+"""The user's optimizer after ``prepare``: its step and its state."""

@@ -1,0 +1,301 @@
+"""One optimizer's step and state, over the chunks and the rank-local parameters it holds."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.chunks.storage_format import StorageFormat, master_dtype
+from overbrim.engine.edits.adoption import refuse_overlap
+from overbrim.engine.engine import Engine
+from overbrim.engine.grads.sharded_grad import ShardedGrad
+from overbrim.engine.optimizer.aliasing import refuse_aliased_inputs
+from overbrim.engine.phase import Phase
+from overbrim.engine.weights.overlap import describe_overlap
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.memory.thread_pool import ThreadPool
+from overbrim.optim.adam import FusedAdamUpdater
+from overbrim.optim.generic_update import GenericUpdate
+from overbrim.optim.local_param import LocalParam
+from overbrim.optim.moments import MOMENTS, scale_numel
+from overbrim.optim.state_size import StateSize, state_size
+from overbrim.optim.stock import StockRule, StockUpdater
+from overbrim.optim.support import UpdatePath, update_path
+from overbrim.optim.updater import SlotState, UpdateJob, Updater, elementwise_keys, placed
+from overbrim.optim.whole import WholeUpdater
+from overbrim.platform.torch_private import internals
+
+_WORTH_TRIMMING_BYTES = 32 << 20
+_HOST = torch.device("cpu")
+
+
+class OptimizerStep:
+    """Used by the thread that runs the model. Updates on the host and on disk outlast ``step``."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        optimizer: Optimizer,
+        chunks: Sequence[Chunk],
+        threads: ThreadPool,
+        moments: str = "fp32",
+        gradients: str = "auto",
+    ) -> None:
+        self.engine, self._threads = engine, threads
+        self.moments, self.gradients = moments, gradients
+        self.state_bytes = dict.fromkeys(chunks, 0)  # reserved in each shard
+        self.generic: GenericUpdate | None = None
+        self.needs_hooks = False  # the plan has changed since the modules were hooked
+        self.reset(optimizer)
+
+    def reset(self, optimizer: Optimizer) -> None:
+        """Drop all state, and update by the rule of ``optimizer`` from now on."""
+        engine, chunks, path = self.engine, list(self.state_bytes), update_path(optimizer)
+        if self.generic is not None:
+            self.generic.store.free_all()
+        for chunk, nbytes in self.state_bytes.items():
+            chunk.shard.drop_optimizer_state()
+            chunk.shard.reserve_optimizer_state(-nbytes)
+        self.state_bytes, self.slots, self.generic = {}, list[Slot](), None
+        self._updaters: dict[Chunk, Updater] = {}
+        # Settings such as momentum decide the size of the state, and groups may yet be added.
+        self._optimizer = weakref.ref(optimizer)
+        self._kind = type(optimizer)
+        if path is UpdatePath.GENERIC:
+            params = (param for group in optimizer.param_groups for param in group["params"])
+            local = not any(map(engine.slot_of, params))
+            self.generic = GenericUpdate(engine, optimizer, self.state_bytes, local=local)
+        else:
+            self._rule = StockRule(optimizer)
+            room_bytes = engine.migrator.update_room_bytes
+            whole = path is UpdatePath.WHOLE
+            self._stock = (
+                WholeUpdater(self._rule, engine.tiers, room_bytes)
+                if whole
+                else StockUpdater(self._rule)
+            )
+        self.add_chunks(chunks)
+        self._local_states: dict[LocalParam, dict[str, Any]] = {}
+        # Whole state that ``optimizer.state`` gave out or was given. It overrides the shards'.
+        self.lent: dict[Tensor, dict[str, Any]] = {}
+
+    def serves(self, optimizer: Optimizer) -> bool:
+        """False once another optimizer has taken its place."""
+        return self._optimizer() is optimizer
+
+    def state_size(self, format: StorageFormat) -> StateSize:
+        """Return the size of the state that the optimizer keeps, with its groups as they are."""
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        if self.generic is None:  # It is known by the class that it had before prepare.
+            attributes, optimizer = vars(optimizer), object.__new__(self._kind)
+            vars(optimizer).update(attributes)
+        return state_size(optimizer, format, self.moments)
+
+    def add_chunks(self, chunks: Sequence[Chunk]) -> None:
+        """Keep state for these chunks too. The plan has room for it."""
+        sizes = {format: self.state_size(format) for format in {chunk.format for chunk in chunks}}
+        for chunk in chunks:
+            size = sizes[chunk.format]
+            scales = scale_numel(self.moments, chunk.shard_numel, len(chunk.slots)) * size.fused
+            self.state_bytes[chunk] = chunk.shard_numel * size.itemsize
+            chunk.shard.reserve_optimizer_state(self.state_bytes[chunk], scales)
+        ordered = sorted(self.state_bytes, key=lambda chunk: chunk.index)
+        self.slots = [slot for chunk in ordered for slot in chunk.slots]
+        if self.generic is None:
+            fused = [chunk for chunk in chunks if sizes[chunk.format].fused]
+            assist = self.engine.grad_reducer.gpu_assist
+            adam = FusedAdamUpdater(fused, self._threads, assist, self.moments)
+            self._updaters |= dict.fromkeys(chunks, self._stock) | dict.fromkeys(fused, adam)
+
+    def step(
+        self, param_groups: Sequence[Mapping[str, Any]], own_step: Callable[[], Any] | None = None
+    ) -> Any:
+        """``own_step`` runs a generic optimizer's code. Return its result, unless it is skipped."""
+        engine, result = self.engine, None
+        groups = {id(param): group for group in param_groups for param in group["params"]}
+        locals_ = [
+            local
+            for key, local in engine.locals.items()
+            if key in groups and local.param.grad is not None
+        ]
+        with internals.plain_torch():
+            for param in self.lent:
+                self.store_lent(param)
+            refuse_aliased_inputs(self.slots, self._lent_tensors())
+            engine.grad_store.reconcile()
+        with engine.at_rest("optimizer.step", phase=Phase.STEP), ExitStack() as at_end:
+            at_end.callback(engine.grad_store.return_borrowed, changed=False)
+            engine.grad_store.settle_in_barrier()
+            refuse_overlap(self.state_bytes.keys(), engine.loans)
+            slots = [slot for slot in self.slots if id(slot.param) in groups]
+            scales, broken = engine.grad_store.for_update(slots)
+            engine.param_fetcher.end_step()
+            engine.grad_reducer.end_step()
+            if engine.whole_weights_bytes() > _WORTH_TRIMMING_BYTES:
+                engine.device.trim()
+            engine.barrier.communicator.release_gradients()
+            if self._skip([slot.name for slot in broken] + self._broken_locals(locals_)):
+                return None
+            if engine.replanner is not None:
+                engine.replanner.before_update()
+            engine.device.synchronize()
+            engine.grad_reducer.gpu_assist.allowance_bytes = engine.grad_reducer.transit_bytes
+            if self.generic is not None:
+                assert own_step is not None
+                for first, second in engine.loans.tied_pairs():
+                    if first in scales and second in scales:
+                        raise Unsupported(describe_overlap(first.name, second.name))
+                result = self.generic.step(own_step)
+            else:
+                self._update(scales, locals_, groups)
+            if engine.replanner is not None:
+                engine.replanner.after_update()
+        return result
+
+    def _update(
+        self,
+        scales: Mapping[Slot, float],
+        locals_: Sequence[LocalParam],
+        groups: Mapping[int, Mapping[str, Any]],
+    ) -> None:
+        engine = self.engine
+        jobs: dict[Updater, list[UpdateJob]] = {each: [] for each in self._updaters.values()}
+        for slot, scale in scales.items():
+            jobs[self._updaters[slot.chunk]].append(UpdateJob(slot, groups[id(slot.param)], scale))
+        for updater, own in jobs.items():
+            updater.check(own)
+        in_order = filter(None, map(engine.slots.get, groups))
+        if any(isinstance(updater, WholeUpdater) for updater in jobs):
+            engine.evict_idle()  # It counts on the window's memory.
+        with engine.all_or_nothing("An earlier step"):
+            changed = list(scales)
+            try:
+                for turn in map(set, engine.loans.in_turns([s for s in in_order if s in scales])):
+                    for updater, own in jobs.items():
+                        updater.step([job for job in own if job.slot in turn])
+                    changed += engine.loans.share_updates(turn)
+            finally:
+                engine.weights_changed(changed)
+            for local in locals_:
+                self._step_local(local, groups[id(local.param)])
+
+    def _broken_locals(self, locals_: Sequence[LocalParam]) -> list[str]:
+        if not self.engine.barrier.has_local_parameters:
+            return []
+        grads = ((local.name, local.param.grad) for local in locals_)
+        mine = [name for name, grad in grads if grad is not None and not grad.isfinite().all()]
+        return [name for names in self.engine.mesh.world.exchange_objects(mine) for name in names]
+
+    def _skip(self, broken: Sequence[str]) -> bool:
+        scale, note = self.engine.scale, ""
+        if scale is not None and broken:
+            scale.overflowed(self.engine.grad_store.loss_scale)
+            note = f" The loss scale is now {scale.value:g}."
+        elif scale is not None:
+            scale.succeeded()
+        if broken:
+            self.engine.skipped_steps += 1  # In the text, or Python would show it only once.
+            warnings.warn(
+                f"The gradient of {broken[0]} is not finite, so every rank skips this step "
+                f"({self.engine.skipped_steps} skipped so far).{note}",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        return bool(broken)
+
+    def _step_local(self, local: LocalParam, group: Mapping[str, Any]) -> None:
+        master, grad = local.master(), local.param.grad
+        assert grad is not None
+        self._rule(master, grad.to(master.dtype), group, self._local_states.setdefault(local, {}))
+        local.write_master(master)
+
+    # --- State. The engine is at rest. ---
+
+    def has_state_for(self, slot: Slot) -> bool:
+        return slot.chunk in self.state_bytes
+
+    def is_empty(self, param: Tensor) -> bool:
+        if param in self.lent:
+            return not self.lent[param]
+        if (slot := self.engine.slots.get(id(param))) is None:
+            return not self._local_states.get(self.engine.locals[id(param)])
+        return slot.chunk not in self._updaters or self._updaters[slot.chunk].is_empty(slot)
+
+    def store_lent(self, param: Tensor) -> None:
+        """Copy lent state, with any edits, into this rank's shard. This needs no barrier."""
+        if (state := self.lent.get(param)) is not None:
+            with internals.plain_torch():
+                self.check_state(param, state)
+                self._store(param, state)
+
+    def _lent_tensors(self) -> dict[str, Tensor]:
+        """Without a generic optimizer's, whose own code may share them on purpose."""
+        return {
+            f"the {key} of {slot.name}": value
+            for param, state in self.lent.items()
+            if self.generic is None and (slot := self.engine.slots.get(id(param))) is not None
+            for key, value in state.items()
+            if isinstance(value, Tensor) and value.dim()
+        }
+
+    def slot_state(self, slot: Slot) -> SlotState:
+        self.store_lent(slot.param)
+        return self._updaters[slot.chunk].state(slot)
+
+    def load_slot_state(self, slot: Slot, state: SlotState) -> None:
+        self.lent.pop(slot.param, None)
+        self._updaters[slot.chunk].load(slot, state)
+
+    def whole_state(self, param: Tensor, where: torch.device = _HOST) -> dict[str, Any]:
+        """Return a copy of a parameter's state, as a plain optimizer would hold it."""
+        self.store_lent(param)
+        if (slot := self.engine.slots.get(id(param))) is None:
+            state = self._local_states.get(self.engine.locals[id(param)], {})
+            return {key: placed(value, where) for key, value in state.items()}
+        return self.slot_state(slot).assemble(slot, where) if slot.chunk in self._updaters else {}
+
+    def check_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
+        """Refuse state that this optimizer could not have made for this parameter."""
+        if any(isinstance(value, ShardedGrad) for value in state.values()):
+            raise Unsupported("A gradient cannot be optimizer state too. Assign p.grad.clone().")
+        slot = self.engine.slots.get(id(param))
+        fused = slot is not None and isinstance(self._updaters.get(slot.chunk), FusedAdamUpdater)
+        keys = {"step", *MOMENTS} if fused else set()
+        shapes = (value.shape for value in state.values() if isinstance(value, Tensor))
+        fits = all(
+            len(shape) in (0, param.dim())
+            and all(n in (1, size) for n, size in zip(shape, param.shape, strict=False))
+            for shape in shapes
+        )
+        if not fits or (state and not keys <= set(state)):
+            owner = slot or self.engine.locals[id(param)]
+            raise InvalidInput(
+                f"The state for {owner.name} ({', '.join(sorted(state))}) does not suit its "
+                "shape or this optimizer. Load it into the model and optimizer that saved it."
+            )
+
+    def load_whole_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
+        self.lent.pop(param, None)
+        self._store(param, state)
+
+    def _store(self, param: Tensor, state: Mapping[str, Any]) -> None:
+        slot = self.engine.slots.get(id(param))
+        if slot is None:
+            whole = elementwise_keys(param.shape, state)
+            self._local_states[self.engine.locals[id(param)]] = {
+                key: value.to(param.device, master_dtype(param.dtype), copy=True)
+                if key in whole
+                else placed(value, param.device)
+                for key, value in state.items()
+            }
+        elif slot.chunk in self._updaters:
+            self._updaters[slot.chunk].load(slot, SlotState.cut(slot, state))

@@ -1,0 +1,41 @@
+"""Give a prepared model an optimizer that did not exist yet at ``prepare``."""
+
+from __future__ import annotations
+
+from torch.optim import Optimizer
+
+from overbrim.engine.optimizer.prepared import PreparedOptimizer, convert
+from overbrim.engine.optimizer.step import OptimizerStep
+from overbrim.errors import DoesNotFit, InvalidInput
+from overbrim.optim.state_size import state_size
+from overbrim.optim.support import check_optimizer
+from overbrim.placement import Tier
+
+
+def swap_optimizer(step: OptimizerStep, optimizer: Optimizer) -> None:
+    """Let ``optimizer`` train the chunks of ``step``, starting from its own state. Collective.
+
+    The state that ``step`` held is dropped. A refusal changes nothing.
+    """
+    if isinstance(optimizer, PreparedOptimizer):
+        raise InvalidInput("This optimizer already trains a prepared model. Make a new one.")
+    check_optimizer(optimizer)
+    engine, old = step.engine, step.state_bytes
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        if engine.owner_of(param) is None:
+            raise InvalidInput(
+                f"The optimizer holds a parameter of shape {list(param.shape)} that is not in "
+                "the model. Build it from this model's parameters."
+            )
+    sizes = {f: state_size(optimizer, f, step.moments) for f in {chunk.format for chunk in old}}
+    for tier in Tier:
+        here = (chunk for chunk in old if chunk.shard.tier is tier)
+        more_bytes = sum(c.shard_numel * sizes[c.format].itemsize - old[c] for c in here)
+        if more_bytes > 0 and not engine.tiers.ledger(tier).fits(more_bytes):
+            raise DoesNotFit(
+                f"{type(optimizer).__name__} keeps more state than the {tier.value} has room "
+                "for in this model's plan. Use an optimizer with less state, such as AdamW."
+            )
+    with engine.at_rest("a change of optimizer", []):
+        step.reset(optimizer)
+        convert(optimizer, step)

@@ -1,1 +1,0 @@
-"""Fetching and releasing weights, and noticing edits of them."""

@@ -1,0 +1,231 @@
+"""Change a running engine over to another plan. Where a shard lives is each rank's own affair."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from torch import Tensor
+
+from overbrim.chunks.chunk import Chunk
+from overbrim.chunks.storage_format import StorageFormat
+from overbrim.chunks.transfers import Transfers
+from overbrim.distributed.mesh import Mesh
+from overbrim.engine.grads.grad_reducer import GradReducer
+from overbrim.engine.weights.param_fetcher import ParamFetcher
+from overbrim.memory.tiers import Tiers
+from overbrim.placement import Placement, Plan, Tier, held_once
+from overbrim.planner.request import ChunkCost, Request
+from overbrim.planner.spill import whole_pages
+from overbrim.platform.torch_private import internals
+
+
+class Migrator:
+    """Holds the plan in force, with the request that it answers, and moves chunks to a new one.
+
+    The thread that runs the model calls it. It drains every stream first, and holds
+    ``Transfers.lock`` while chunks move, which keeps the coordinator's thread out.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        plan: Plan,
+        chunks: Sequence[Chunk],
+        tiers: Tiers,
+        mesh: Mesh,
+        transfers: Transfers,
+        param_fetcher: ParamFetcher,
+        grad_reducer: GradReducer,
+    ) -> None:
+        self.request, self.plan = request, plan
+        self._budget_bytes = tiers.on_device.budget_bytes + request.reserve_bytes
+        self.chunks, self.tiers, self.mesh = chunks, tiers, mesh
+        self._transfers, self._fetcher, self._reducer = transfers, param_fetcher, grad_reducer
+        self._unfreezing: dict[Chunk, StorageFormat] = {}  # until the next plan is adopted
+        self._find_movable()
+
+    def _find_movable(self) -> None:
+        # With several ranks a frozen chunk is sharded or whole, and stays as it is.
+        trained = {chunk for chunk in self.chunks if chunk.shard.trainable} | set(self._unfreezing)
+        self._movable = [chunk for chunk in self.chunks if chunk in trained or self.mesh.size == 1]
+        self._fixed = self._share_of_plan(set(self.chunks) - set(self._movable))
+
+    @contextmanager
+    def widened(
+        self, costs: Sequence[ChunkCost], formats: Mapping[Chunk, StorageFormat]
+    ) -> Iterator[None]:
+        """Plan for these costs from now on, unless the block fails.
+
+        The next plan that is adopted gives the frozen chunks in ``formats`` those formats.
+        """
+        before = self.request, self._unfreezing, self._movable, self._fixed
+        self.request, self._unfreezing = replace(self.request, chunks=costs), dict(formats)
+        try:
+            self._find_movable()
+            yield
+        except BaseException:
+            self.request, self._unfreezing, self._movable, self._fixed = before
+            raise
+
+    def resize_state(self, chunk: Chunk, more_bytes: int, moving_bytes: int = 0) -> bool:
+        """Correct a shard's optimizer state, unless its tier has no room for more.
+
+        ``moving_bytes`` of the growth are on that tier's ledger already.
+        """
+        tier, field = chunk.shard.tier, f"{chunk.shard.tier.value}_bytes"
+        ledger, planned_bytes = self.tiers.ledger(tier), getattr(self.plan, field) + more_bytes
+        room_bytes = ledger.budget_bytes - ledger.claimed_by_others()
+        if more_bytes > 0 and (
+            planned_bytes > room_bytes or not ledger.fits(more_bytes - moving_bytes)
+        ):
+            return False
+        chunk.shard.reserve_optimizer_state(more_bytes)
+        costs = list(self.request.chunks)
+        state_bytes = costs[chunk.index].state_bytes + more_bytes * chunk.group.size
+        costs[chunk.index] = replace(costs[chunk.index], state_bytes=state_bytes)
+        self.request = replace(self.request, chunks=costs)
+        self.plan = replace(self.plan, **{field: planned_bytes})
+        self.tiers.claim(self.plan)
+        return True
+
+    def device_room_bytes(self) -> int:
+        """Return this model's part of the device, with its activations."""
+        ledger = self.tiers.on_device
+        left_bytes = self._budget_bytes - ledger.claimed_by_others()
+        return max(left_bytes, self.plan.device_bytes)
+
+    def update_room_bytes(self) -> int:
+        """Return what an update may take of the device, while there are no activations."""
+        ledger = self.tiers.on_device
+        # Half of their room: operators have temporaries of their own.
+        spare_bytes = max(0, self._budget_bytes - ledger.budget_bytes) // 2
+        least_bytes = max((cost.update_bytes for cost in self.request.chunks), default=0)
+        room_bytes = ledger.free_bytes + spare_bytes
+        if (meter := self.tiers.device.meter) is not None:  # The budget may be more than there is.
+            unmade_bytes = sum(chunk.shard.unallocated_bytes(Tier.DEVICE) for chunk in self.chunks)
+            room_bytes = min(room_bytes, (meter.free_bytes() - unmade_bytes) // 2)
+        return max(least_bytes, room_bytes)
+
+    def _share_of_plan(self, chunks: set[Chunk]) -> Plan:
+        """Return what these frozen chunks, and the buffers that they need, take of the plan."""
+        streams = any(not chunk.resident for chunk in chunks)
+        window, scratch = self.plan.window_bytes * streams, self.plan.scratch_bytes * streams
+        stored = dict.fromkeys(Tier, 0)
+        for chunk in chunks:
+            tier, nbytes = chunk.shard.tier, chunk.shard.weights.nbytes
+            stored[tier] += whole_pages(nbytes) if tier is Tier.DISK else nbytes
+            if (remainder := chunk.shard.remainder) is not None:
+                on_host = isinstance(remainder, Tensor)
+                stored[Tier.HOST if on_host else Tier.DISK] += remainder.nbytes
+        return replace(
+            self.plan,
+            window_bytes=window,
+            device_bytes=stored[Tier.DEVICE] + window + scratch,
+            host_bytes=stored[Tier.HOST],
+            disk_bytes=stored[Tier.DISK],
+        )
+
+    def movable_part(self, request: Request) -> Request:
+        """Return the request for the chunks that can move, in what the others leave."""
+        fixed, staging_bytes = self._fixed, self.tiers.staging_bytes
+        return replace(
+            request,
+            chunks=[self.request.chunks[chunk.index] for chunk in self._movable],
+            device_bytes=request.device_bytes - fixed.device_bytes,
+            host_bytes=request.host_bytes - fixed.host_bytes - staging_bytes,
+            disk_bytes=request.disk_bytes and request.disk_bytes - fixed.disk_bytes,
+            staged=staging_bytes > 0,
+        )
+
+    def with_fixed_part(self, plan: Plan) -> Plan:
+        """Add the bytes that ``movable_part`` left out. It still places movable chunks only."""
+        fixed = self._fixed
+        return replace(
+            plan,
+            window_bytes=max(plan.window_bytes, fixed.window_bytes),
+            scratch_bytes=max(plan.scratch_bytes, self.plan.scratch_bytes),
+            device_bytes=plan.device_bytes + fixed.device_bytes,
+            host_bytes=plan.host_bytes + fixed.host_bytes + self.tiers.staging_bytes,
+            disk_bytes=plan.disk_bytes + fixed.disk_bytes,
+        )
+
+    def may_adopt(self, plan: Plan) -> bool:
+        return self._is_safe(self._moves(dict(zip(self._movable, plan.placements, strict=True))))
+
+    def _moves(self, placements: Mapping[Chunk, Placement]) -> dict[Chunk, Placement]:
+        return {
+            c: new for c, new in placements.items() if new != c.placement or c in self._unfreezing
+        }
+
+    def _is_safe(self, moves: Mapping[Chunk, Placement]) -> bool:
+        if any(c.resident and not new.resident and c.in_a_graph() for c, new in moves.items()):
+            return False
+        return self.mesh.size > 1 or all(chunk.edited is None for chunk in moves)
+
+    def adopt(self, plan: Plan) -> bool:
+        """Change over to a result of ``with_fixed_part``. Return False if it is not safe now."""
+        meter = self.tiers.device.meter
+        with internals.plain_torch():
+            if meter is not None:
+                meter.release_cache()
+            if not self.migrate(dict(zip(self._movable, plan.placements, strict=True)), plan):
+                return False
+            if meter is not None:
+                meter.release_cache()
+        self.plan, self._reducer.sums_on_device = plan, plan.sums_on_device
+        self.tiers.claim(plan)
+        return True
+
+    def migrate(self, placements: Mapping[Chunk, Placement], plan: Plan) -> bool:
+        """Move chunks and resize the buffers. Return False, changing nothing, if it is not safe."""
+        fetcher, reducer, device = self._fetcher, self._reducer, self.tiers.device
+        if not self._is_safe(moves := self._moves(placements)):
+            return False
+        self.tiers.open_disk(plan)
+        reducer.flush()
+        reducer.retire_all()
+        reducer.gpu_assist.close()
+        fetcher.finish_arrivals()
+        # First without the lock: a collective of the user's may wait for a rank that needs us.
+        device.synchronize()
+        with self._transfers.lock:
+            fetcher.collect_edits(moves)
+            device.synchronize()
+            fetcher.window_bytes, reducer.transit_bytes = plan.window_bytes, plan.transit_bytes
+            while fetcher.evict_one():
+                pass
+            for chunk, new in sorted(moves.items(), key=lambda move: _order(*move)):
+                self._move(chunk, new)
+            self._transfers.ensure_scratch(plan.scratch_bytes)
+            device.synchronize()
+            self._transfers.fence = device.record_event()
+        return True
+
+    def _move(self, chunk: Chunk, new: Placement) -> None:
+        if chunk in self._unfreezing:
+            chunk.unfreeze(self._unfreezing.pop(chunk), self.mesh.shards, new)
+        else:
+            chunk.shard.move(new, spare_weights=chunk.held_once)
+        shard, fetcher = chunk.shard, self._fetcher
+        if chunk.quantized:  # Only its records move.
+            return
+        if chunk.resident and not new.resident:
+            fetcher.start_streaming(chunk)
+        elif new.resident and not chunk.resident:
+            fetcher.stop_streaming(chunk)
+        if self.mesh.size == 1 and held_once(new, shard.trainable, ranks=1):
+            fetcher.hold_once(chunk)
+        elif chunk.resident:
+            fetcher.track_edits(chunk)
+
+
+def _order(chunk: Chunk, new: Placement) -> int:
+    """What leaves a tier goes first, to make room for what comes."""
+    old = chunk.placement
+    if new.tier is Tier.DISK and not old.all_on_disk:
+        return 0
+    if new.tier is Tier.DEVICE:
+        return 2
+    return 3 if old.tier is Tier.DISK else 1

@@ -1,0 +1,69 @@
+"""Fit a new model into budgets that earlier models on the device already use."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from overbrim.engine.engine import Engine
+from overbrim.engine.prepared_models import engines
+from overbrim.engine.weights.module_hooks import hook_again
+from overbrim.memory.runtime import Runtime
+from overbrim.placement import Plan, Tier
+from overbrim.planner.search import find_plan
+
+# The shares of their device memory that earlier models may be asked to keep, in the order tried.
+KEPT_SHARES = (1.0, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01)
+
+
+class Sizes(NamedTuple):
+    device: int
+    host: int
+
+
+class EarlierModels:
+    """The live models that count against a new one's budgets. ``None`` stands for the machine's."""
+
+    def __init__(self, runtime: Runtime, device_bytes: int | None, host_bytes: int | None) -> None:
+        self._on_device = runtime.on_device.sharing(device_bytes)
+        self._on_host = runtime.on_host.sharing(host_bytes)
+        live = {model: reference() for model, reference in engines.items()}
+        self._engines = {m: e for m, e in live.items() if e and e.tiers.runtime is runtime}
+
+    def allocated(self) -> Sizes:
+        """Return what they have taken of the machine's free memory."""
+        everyone = self._engines.values()
+        return Sizes(
+            *(sum(e.allocated_bytes(t) for e in everyone) for t in (Tier.DEVICE, Tier.HOST))
+        )
+
+    def claimed(self, kept_share: float = 1.0) -> Sizes:
+        """Return what they would claim after ``shrink``."""
+        plans = {
+            e.tiers: plan for e in self._engines.values() if (plan := self._plan(e, kept_share))
+        }
+        planned = {tiers.on_device: plan.device_bytes for tiers, plan in plans.items()}
+        planned |= {tiers.on_host: plan.host_bytes for tiers, plan in plans.items()}
+        return Sizes(
+            sum(planned.get(ledger, ledger.claimed_bytes) for ledger in self._on_device),
+            sum(planned.get(ledger, ledger.claimed_bytes) for ledger in self._on_host),
+        )
+
+    def shrink(self, kept_share: float) -> None:
+        """Offload their state. One that is in the middle of a graph stays as it is."""
+        for engine in self._engines.values():
+            if (plan := self._plan(engine, kept_share)) is not None:
+                engine.migrator.adopt(plan)
+                hook_again(engine)
+
+    def _plan(self, engine: Engine, kept_share: float) -> Plan | None:
+        """Return a plan within that share, or else the nearest; None to keep the present one."""
+        migrator = engine.migrator
+        if not engine.may_replan or engine.tiers.on_device not in self._on_device:
+            return None
+        for share in sorted(share for share in KEPT_SHARES[1:] if share >= kept_share):
+            device_bytes = int(migrator.plan.device_bytes * share)
+            request = replace(migrator.request, device_bytes=device_bytes, reserve_bytes=0)
+            if (plan := find_plan(migrator.movable_part(request))) is not None:
+                return migrator.with_fixed_part(plan)
+        return None

@@ -1,0 +1,181 @@
+"""Let parameters train that were frozen, or in no optimizer, at ``prepare``.
+
+A chunk becomes trainable as a whole, and its other parameters simply stay frozen.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.chunks.storage_format import StorageFormat
+from overbrim.engine.engine import Engine
+from overbrim.engine.optimizer.step import OptimizerStep
+from overbrim.engine.phase import Phase
+from overbrim.engine.prepared_models import model_of
+from overbrim.engine.weights import registry
+from overbrim.engine.weights.module_hooks import hook_again
+from overbrim.errors import DoesNotFit, InvalidInput, Unsupported
+from overbrim.optim.local_param import LocalParam
+from overbrim.optim.moments import scale_nbytes
+from overbrim.optim.state_size import StateSize
+from overbrim.placement import Plan
+from overbrim.planner.request import ChunkCost, Request
+from overbrim.planner.search import make_plan, with_reserve
+from overbrim.platform.torch_private import internals
+
+
+def give_state(step: OptimizerStep, slots: Sequence[Slot]) -> None:
+    """Make room for these parameters' gradients, masters and state in ``step``. Collective.
+
+    A refusal changes nothing.
+    """
+    engine = step.engine
+    chunks = sorted({s.chunk for s in slots if not step.has_state_for(s)}, key=lambda c: c.index)
+    if not chunks:
+        return
+    for slot in slots:
+        if slot.chunk.format.stored_dtype != slot.chunk.dtype:
+            raise Unsupported(
+                f"{slot.name} is quantized, so it cannot train. Leave it trainable for prepare, "
+                "or leave Config.quantize unset."
+            )
+    formats = {
+        chunk: StorageFormat.dense(chunk.dtype, trainable=True, gradients=step.gradients)
+        for chunk in chunks
+        if not chunk.format.trainable
+    }
+    costs = list(engine.migrator.request.chunks)
+    for chunk in chunks:
+        format = formats.get(chunk, chunk.format)
+        size = step.state_size(format)
+        costs[chunk.index] = _cost(engine, chunk, format, size, step.moments)
+
+    call = f"unfreezing {len(chunks)} chunks from {chunks[0]} on"
+    with engine.at_rest(call):
+        with engine.migrator.widened(costs, formats):
+            request, plan = _plan(engine, slots[0].name)
+            moved = engine.migrator.may_adopt(plan)
+            if not all(engine.exchange_objects(moved)):
+                raise Unsupported(
+                    f"To train {slots[0].name}, weights must leave the device that a forward has "
+                    "just used. Unfreeze it between steps, when no backward is pending."
+                )
+        with engine.all_or_nothing("Unfreezing"):
+            engine.unfreeze(request, plan, formats)
+            step.add_chunks(chunks)
+    step.needs_hooks = True
+    if not engine.may_replan:
+        warnings.warn(
+            "Parameters have been unfrozen, and the given placement has no room for their state, "
+            "so Overbrim has chosen one.",
+            stacklevel=2,
+        )
+
+
+def _cost(
+    engine: Engine, chunk: Chunk, format: StorageFormat, size: StateSize, moments: str
+) -> ChunkCost:
+    old, numel, shards = (
+        engine.migrator.request.chunks[chunk.index],
+        chunk.numel,
+        engine.mesh.shards,
+    )
+    if not chunk.format.trainable:
+        old = replace(
+            old,
+            grad_bytes=format.grad_bytes(numel),
+            state_bytes=format.grad_bytes(numel) + format.remainder_bytes(numel),
+            arrays=format.array_count,
+            carry_bytes=format.carry_bytes(numel),
+            frozen_remainder_bytes=0,
+        )
+    scale_bytes = shards.size * scale_nbytes(moments, numel // shards.size, len(chunk.slots))
+    scale_bytes *= size.fused
+    largest = max(slot.numel for slot in chunk.slots)
+    return replace(
+        old,
+        state_bytes=old.state_bytes + numel * size.itemsize + scale_bytes,
+        scale_bytes=old.scale_bytes + scale_bytes,
+        arrays=old.arrays + size.arrays * (1 if size.fused else len(chunk.slots)),
+        update_bytes=max(old.update_bytes, largest * size.update_itemsize),
+    )
+
+
+def _plan(engine: Engine, name: str) -> tuple[Request, Plan]:
+    """Plan as ``prepare`` does: the activations are about to change too."""
+    migrator, tiers = engine.migrator, engine.tiers
+    host = tiers.on_host
+    request = replace(
+        migrator.request,
+        device_bytes=migrator.device_room_bytes(),
+        host_bytes=max(host.budget_bytes - host.claimed_by_others(), migrator.plan.host_bytes),
+        reserve_bytes=0,
+        alternatives={},
+    )
+    movable, plan, refusal = migrator.movable_part(request), migrator.plan, None
+    movable = with_reserve(movable) if engine.device.meter else movable
+    try:
+        plan = migrator.with_fixed_part(make_plan(movable))
+    except DoesNotFit as error:
+        refusal = f"There is no room to train {name} and the others that were unfrozen. {error}"
+    for found in filter(None, engine.exchange_objects(refusal)):
+        raise DoesNotFit(found)
+    return replace(request, reserve_bytes=movable.reserve_bytes), plan
+
+
+def refresh_hooks(step: OptimizerStep) -> None:
+    """More modules may have weights to fetch now. Until this runs, they fetch them on use."""
+    if step.needs_hooks and step.engine.phases.current is Phase.IDLE:
+        step.needs_hooks = False
+        hook_again(step.engine)
+
+
+def check_newcomers(engine: Engine, params: Sequence[Tensor]) -> None:
+    """Parameters that ``prepare`` never saw stay whole, and are not averaged over ranks."""
+    for param in params:
+        if engine.owner_of(param) is not None:
+            continue
+        shape = list(param.shape)
+        if engine.world_size > 1:
+            raise Unsupported(
+                f"A parameter of shape {shape} was made after prepare, so the ranks would not "
+                "average its gradient. Add it to the model before prepare, frozen if need be."
+            )
+        if id(param) in registry.by_param:
+            raise InvalidInput(
+                f"A parameter of shape {shape} belongs to another prepared model. Give it to that "
+                "model's optimizer."
+            )
+        if param.device != engine.where:
+            raise InvalidInput(
+                f"A new parameter of shape {shape} is on {param.device}. Move it to {engine.where}."
+            )
+
+
+def check_grads(engine: Engine, slots: Sequence[Slot]) -> None:
+    """These parameters got ordinary gradients, before they had a place in the shards."""
+    if slots and engine.world_size > 1:
+        raise Unsupported(
+            f"{slots[0].name} has a gradient that was not averaged over the ranks, since it was "
+            "frozen at prepare. Unfreeze it and give it to the optimizer before the model's "
+            "forward, or set its .grad to None."
+        )
+
+
+def take_newcomers(engine: Engine, params: Sequence[Tensor]) -> None:
+    model = model_of(engine)
+    names: Mapping[int, str] = (
+        {id(p): n for n, p in model.named_parameters()} if model is not None else {}
+    )
+    for param in params:
+        if engine.owner_of(param) is None:
+            name = names.get(id(param), f"added[{len(engine.locals)}]")
+            local = LocalParam(name, param)  # type: ignore[arg-type]
+            with internals.plain_torch():
+                local.write_master(param.detach())
+            engine.add_local(local)

@@ -1,0 +1,320 @@
+"""``prepare`` and ``stats``."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from overbrim.blocks.modes import Blocks, Mode
+from overbrim.blocks.search import find_blocks
+from overbrim.config import Config
+from overbrim.distributed.failure_messages import describe_break
+from overbrim.distributed.group import CollectiveError
+from overbrim.distributed.launch import choose_device, join_launched_ranks
+from overbrim.distributed.mesh import Mesh
+from overbrim.engine.edits.state_dict import StateDictHooks
+from overbrim.engine.engine import Engine, Stats
+from overbrim.engine.optimizer.prepared import convert, refuse_unprepared_optimizers
+from overbrim.engine.optimizer.step import OptimizerStep
+from overbrim.engine.placement.replanner import Replanner
+from overbrim.engine.placement.shared_budget import EarlierModels
+from overbrim.engine.preparation.accelerate_guard import refuse_saving_without
+from overbrim.engine.preparation.build import (
+    build_chunks,
+    build_locals,
+    place_buffers,
+    reporting_loss,
+    shared_memory,
+)
+from overbrim.engine.preparation.exactness import find_inexact
+from overbrim.engine.preparation.fusing import check_fusion, fuse_blocks, fuse_losses, may_tile
+from overbrim.engine.preparation.initial_plan import InitialPlan, make_initial_plan
+from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
+from overbrim.engine.preparation.precision import choose_precision
+from overbrim.engine.prepared_models import engines
+from overbrim.engine.weights import registry
+from overbrim.engine.weights.casting import Casts
+from overbrim.engine.weights.input_casts import install_input_casts
+from overbrim.engine.weights.module_hooks import ModuleHooks
+from overbrim.engine.weights.module_methods import make_copies_plain
+from overbrim.errors import InvalidInput, OverbrimError, RankFailure
+from overbrim.memory.diskfile import DiskFile
+from overbrim.memory.runtime import runtime_for
+from overbrim.memory.tiers import Budget, Tiers
+from overbrim.ops.attention import packing
+from overbrim.ops.sliced_loss import slice_losses
+from overbrim.optim.scaler import LossScale
+from overbrim.placement import Plan, Tier
+from overbrim.planner.profile.estimate import ActivationEstimator
+from overbrim.planner.rates import Rates
+from overbrim.planner.request import Request
+from overbrim.platform.heap import trim_heap
+from overbrim.platform.torch_private import internals
+
+_THREADS_TO_FILL_MEMORY = 12
+_Model = TypeVar("_Model", bound=nn.Module)
+_Result = TypeVar("_Result")
+
+
+def as_list(optimizer: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
+    if isinstance(optimizer, Sequence):
+        return list(optimizer)
+    return [] if optimizer is None else [optimizer]
+
+
+def prepare(
+    model: _Model,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    config: Config | None = None,
+) -> tuple[_Model, Any]:
+    """Spread a model and its optimizers over the device, the host and the ranks, in place.
+
+    The model keeps its class, parameter objects, names, shapes and dtypes, and the training loop
+    stays as it is. Models that are prepared with the same ``device_memory`` or ``host_memory``
+    share it. Under a launcher, every rank calls this, and all start from rank 0's weights.
+
+    Args:
+        model: Any module, built as usual, under ``lazy_init()`` or by ``from_pretrained``.
+        optimizer: A ``torch.optim`` optimizer over the model's parameters, or a list of them.
+            With none, the model is frozen.
+        config: Budgets and choices. By default they are detected.
+
+    Returns:
+        ``(model, optimizer)``: the same objects.
+
+    Raises:
+        InvalidInput: An argument is wrong, the model is already prepared, or the ranks differ.
+        Unsupported: Overbrim cannot promise plain PyTorch's result for this model or optimizer.
+        DoesNotFit: No plan keeps to the budgets. The message lists changes that would.
+        DiskError: ``disk_dir`` cannot be written.
+        RankFailure: Another rank died, or did not call ``prepare`` in time.
+
+    Example:
+        >>> optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+        >>> model, optimizer = overbrim.prepare(model, optimizer, Config(device_memory="24GiB"))
+        >>> model(**batch).loss.backward()
+        >>> optimizer.step()
+    """
+    prepare_with(model, optimizer, config, planner=None)
+    return model, optimizer
+
+
+def prepare_with(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] | None,
+    config: Config | None,
+    planner: Callable[[Request], Plan] | None,
+    *,
+    cast: bool = False,
+) -> None:
+    """``prepare``. A ``planner`` dictates the plan, which is then never changed.
+
+    With ``cast``, the program sees the parameters in the working dtype, as under Gemini.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidInput(f"prepare takes a torch.nn.Module, not a {type(model).__name__}.")
+    config = Config() if config is None else config
+    check_config(config)
+    if config.activations in ("recompute", "offload") and not find_blocks(model):
+        raise InvalidInput(
+            f"activations={config.activations!r} applies to a model's repeated blocks, and this "
+            "one has none. Leave it at 'auto', and call overbrim.recompute where you want it."
+        )
+    optimizers, where = as_list(optimizer), choose_device(model)
+    precision = choose_precision(config.precision, where)
+    check_fusion(model, config, where, precision)
+    join_launched_ranks(where, config._timeout_seconds())
+    mesh = Mesh(config.mesh, where, config._timeout_seconds())
+    tiers = None
+    try:
+        inexact = _inexact_on_first_rank(mesh, model, precision, trains=bool(optimizers))
+        infos, file = _together(
+            mesh, lambda: _inspect(model, optimizers, config, precision, inexact)
+        )
+        infos = [info.in_working_dtype(precision) for info in infos] if cast else infos
+        runtime = runtime_for(where)
+        initial = make_initial_plan(model, infos, optimizers, config, runtime, mesh)
+        if planner is not None:
+            request = replace(initial.request, reserve_bytes=0)
+            initial = replace(initial, request=request, plan=planner(request), dictated=True)
+        stated = config._bytes("device_memory"), config._bytes("host_memory")
+        EarlierModels(runtime, *stated).shrink(initial.kept_share)
+        device = Budget(initial.budgets.device - initial.request.reserve_bytes, stated[0])
+        tiers = Tiers(runtime, device, Budget(initial.budgets.host, stated[1]), file)
+        tiers.claim(initial.plan)
+        if initial.plan.disk_bytes:
+            _together(mesh, lambda: tiers.open_disk(initial.plan))
+        # This model has not changed so far, so a refusal leaves it usable.
+        with reporting_loss(infos):
+            _install(model, optimizers, infos, initial, precision, tiers, mesh, config)
+    except BaseException as error:
+        mesh.close(failed=True)
+        if tiers is not None:
+            tiers.leave_budgets()
+        if not isinstance(error, CollectiveError):
+            raise
+        reason, notes = describe_break(mesh, str(error)), getattr(error, "__notes__", [])
+        raise RankFailure(
+            " ".join([f"Rank {mesh.members[mesh.rank]} cannot complete prepare.", reason, *notes])
+        ) from None
+
+
+def _together(mesh: Mesh, attempt: Callable[[], _Result]) -> _Result:
+    """A refusal on one rank is raised on all."""
+    results, refusal = [], None
+    try:
+        results.append(attempt())
+    except OverbrimError as error:
+        refusal = error
+    for found in (refusal, *mesh.world.exchange_objects(refusal)):
+        if found is not None:
+            raise found
+    return results[0]
+
+
+def _inexact_on_first_rank(
+    mesh: Mesh, model: nn.Module, precision: torch.dtype, *, trains: bool
+) -> set[str]:
+    def find() -> set[str]:
+        return find_inexact(model, precision, trains=trains) if mesh.rank == 0 else set()
+
+    return mesh.world.exchange_objects(_together(mesh, find))[0]
+
+
+def _inspect(
+    model: nn.Module,
+    optimizers: list[Optimizer],
+    config: Config,
+    precision: torch.dtype,
+    inexact: set[str],
+) -> tuple[list[ParamInfo], DiskFile | None]:
+    if model in engines:
+        raise InvalidInput("This model is already prepared. Call prepare once for a model.")
+    infos = inspect_model(model, optimizers, config, precision, inexact)
+    folder = config._disk_folder()
+    return infos, None if folder is None else DiskFile(folder, config._bytes("disk_space"))
+
+
+def _install(
+    model: nn.Module,
+    optimizers: list[Optimizer],
+    infos: list[ParamInfo],
+    initial: InitialPlan,
+    precision: torch.dtype,
+    tiers: Tiers,
+    mesh: Mesh,
+    config: Config,
+) -> None:
+    device, where, activations = tiers.device, tiers.device.where, config.activations
+    replanner = None
+    if device.meter is not None:
+        device.meter.avoid_fragmentation()
+    if device.meter is not None and optimizers and not initial.dictated:
+        tiles = may_tile(config, on_gpu=True)
+        replanner = Replanner(_rates(initial.threads), activations, may_tile=tiles)
+    with torch.inference_mode(False), torch.no_grad():
+        place_buffers(model, mesh, where)
+        locals_ = build_locals(infos, where)
+        tied = shared_memory(infos, where)
+        chunks = build_chunks(initial, tiers, mesh)
+        scale = LossScale() if precision == torch.float16 else None
+        engine = Engine(
+            chunks, locals_, initial.request, initial.plan, tiers, mesh, scale, replanner
+        )
+        engine.may_replan = not initial.dictated
+        with internals.plain_torch():
+            for key, memory in tied.items():
+                engine.loans.lend(engine.slots[key], memory)
+
+        owners = [initial.infos[each.items[0]].optimizer for each in initial.packs]
+        for position, optimizer in enumerate(optimizers):
+            own = [chunk for chunk in chunks if owners[chunk.index] == position]
+            threads = tiers.runtime.thread_pool("update", initial.threads)
+            choices = config.moments, config.gradients
+            convert(optimizer, OptimizerStep(engine, optimizer, own, threads, *choices))
+    trim_heap()
+    if device.meter is not None:
+        device.meter.release_cache()
+
+    state_hooks, casts = StateDictHooks(engine), Casts(engine)
+    for module in model.modules():
+        state_hooks.install(module)
+        casts.install(module)
+        make_copies_plain(module)
+    by_id = {id(info.param): info for info in infos}
+    install_input_casts(model, by_id, precision, engine.param_fetcher.call_stack, where.type)
+    ModuleHooks(engine, model)
+    overflows = any(not p.resident or p.tier is not Tier.DEVICE for p in initial.plan.placements)
+    fuse_blocks(model, engine, config, overflows=overflows)
+    _manage_blocks(model, replanner, activations)
+    slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)
+    fuse_losses(model)
+    packing.guard(model)
+    if replanner is not None:
+        in_fp32 = (info.param for info in infos if info.dtype == torch.float32)
+        estimator = ActivationEstimator(model, precision.itemsize, in_fp32)
+        replanner.start(engine.migrator, initial.budgets.device, estimator)
+    if not hasattr(model, "no_sync"):
+        vars(model)["no_sync"] = engine.no_sync
+    engines[model] = weakref.ref(engine)
+    if mesh.size > 1:
+        registry.sharded[model] = set(engine.locals)
+    refuse_unprepared_optimizers()
+    for optimizer in optimizers:
+        refuse_saving_without(model, optimizer)
+
+
+def _manage_blocks(model: nn.Module, replanner: Replanner | None, activations: str) -> None:
+    forced = None if activations == "auto" else Mode(activations)
+    if replanner is not None and forced is not Mode.KEEP:
+        Blocks(model, replanner.choose, replanner.observe, forced=forced)
+    elif forced is not None and forced is not Mode.KEEP:
+        Blocks(model, lambda index: forced, lambda index, call: None, forced=forced)
+
+
+def _rates(threads: int) -> Rates:
+    """Nothing is measured here, so that equal machines get equal plans."""
+    usual = Rates().host_update_bytes_per_second
+    return Rates(host_update_bytes_per_second=usual * min(1, threads / _THREADS_TO_FILL_MEMORY))
+
+
+def engine_of(model: nn.Module, call: str) -> Engine:
+    """Return the engine of a prepared model, or of a wrapper around exactly one."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    found = [engine for m in modules if m in engines and (engine := engines[m]()) is not None]
+    if len(found) != 1:
+        raise InvalidInput(f"{call} takes one model that went through overbrim.prepare.")
+    return found[0]
+
+
+def is_prepared(model: nn.Module) -> bool:
+    try:
+        engine_of(model, "")
+    except InvalidInput:
+        return False
+    return True
+
+
+def stats(model: nn.Module) -> Stats:
+    """Return the bytes of a model's state that this rank holds in each tier.
+
+    Args:
+        model: A prepared model, or a wrapper around exactly one.
+
+    Returns:
+        ``device_bytes``, ``peak_device_bytes``, ``host_bytes``, ``disk_bytes`` and
+        ``host_parameters``. Activations and ignored parameters are not counted.
+
+    Raises:
+        InvalidInput: The model did not go through ``prepare``.
+
+    Example:
+        >>> print(overbrim.stats(model).host_bytes / 2**30, "GiB on the host")
+    """
+    return engine_of(model, "stats").stats()

@@ -1,0 +1,71 @@
+"""Find the frozen weights that the working dtype would round."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from overbrim import lazy
+from overbrim.chunks.shard import is_exact_in
+from overbrim.engine.weights.managed import ManagedParam
+from overbrim.lazy.history import Operand, Version
+from overbrim.lazy.storage import lazy_storage_of
+from overbrim.platform.torch_private import dispatch
+
+# A lazy tensor of at most this size is computed to find out.
+SMALL_NUMEL = 1 << 16
+_KEEP_VALUES = {
+    "aten._to_copy.default",
+    "aten.clone.default",
+    "aten.cat.default",
+    "aten.stack.default",
+}
+
+
+def find_inexact(
+    model: nn.Module, precision: torch.dtype, *, trains: bool, may_read: bool = True
+) -> set[str]:
+    """Return the names of those parameters. Without an optimizer, ``trains`` is False for all.
+
+    A large lazy parameter counts, unless it was cast from ``precision``. Without ``may_read``, no
+    lazy one is computed.
+    """
+    return {
+        name
+        for name, param in model.named_parameters()
+        if not (trains and param.requires_grad) and not _is_exact(param, precision, may_read)
+    }
+
+
+def _is_exact(param: Tensor, precision: torch.dtype, may_read: bool) -> bool:
+    if precision.itemsize > 2 or param.dtype == precision or not param.is_floating_point():
+        return True
+    if not lazy.is_lazy(param):
+        # The others have no values to look at.
+        dense = type(param).__torch_dispatch__ is Tensor.__torch_dispatch__ and not param.is_meta
+        if (
+            nn.parameter.is_lazy(param)
+            or isinstance(param, ManagedParam)
+            or not dense
+            or param.is_sparse
+        ):
+            return True
+    elif lazy.is_uninitialized(param) or _was_widened(lazy_storage_of(param).version, precision):
+        return True
+    elif param.numel() > SMALL_NUMEL:
+        return False
+    elif not may_read:
+        return True
+    return is_exact_in(lazy.compute(param).reshape(-1), precision)
+
+
+def _was_widened(version: Version | None, precision: torch.dtype) -> bool:
+    if version is None or str(version.recorded.function) not in _KEEP_VALUES:
+        return False
+    leaves = dispatch.tree_leaves(version.recorded.arguments)
+    return all(
+        isinstance(x, Operand)
+        and (x.geometry.dtype == precision or _was_widened(x.version, precision))
+        for x in leaves
+        if isinstance(x, Operand | Tensor)
+    )

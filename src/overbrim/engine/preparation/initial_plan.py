@@ -1,0 +1,352 @@
+"""From the inspected parameters and the machine to chunks and a plan that all ranks share."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import socket
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from overbrim import lazy
+from overbrim.blocks.compiling import LEAST_NUMEL
+from overbrim.blocks.search import find_blocks
+from overbrim.chunks.storage_format import StorageFormat
+from overbrim.config import Config
+from overbrim.distributed.mesh import Mesh
+from overbrim.engine.placement.shared_budget import KEPT_SHARES, EarlierModels, Sizes
+from overbrim.engine.preparation.alternatives import other_settings
+from overbrim.engine.preparation.inspection import ParamInfo
+from overbrim.errors import InvalidInput
+from overbrim.kernels.quantized import BLOCK_NUMEL
+from overbrim.memory.runtime import Runtime
+from overbrim.optim.moments import scale_nbytes
+from overbrim.optim.state_size import StateSize, state_size
+from overbrim.placement import Plan
+from overbrim.planner.packing import Item, Pack, pack, search_chunk_bytes
+from overbrim.planner.request import ChunkCost, Request
+from overbrim.planner.search import find_plan, make_plan, with_reserve
+from overbrim.platform import resources
+
+# Detected memory is not all ours: libraries and data loaders need some.
+HOST_SHARE = 0.95
+# Nor is a disk: logs need some, and a file system that is nearly full is slow.
+DISK_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class InitialPlan:
+    infos: Sequence[ParamInfo]  # those that go into chunks
+    packs: Sequence[Pack]
+    request: Request
+    plan: Plan
+    threads: int
+    budgets: Sizes  # with what other models have of them
+    kept_share: float  # of their device memory, that earlier models keep
+    dictated: bool = False  # the plan is the caller's, and stays
+
+
+class _Report(NamedTuple):
+    """What one rank tells the others."""
+
+    description: list[str]
+    machine: str
+    gpu: str
+    free_device: int
+    free_host: resources.Limits
+    free_disk: int | None
+    device_budget: int | None
+    host_budget: int | None
+    disk_budget: int | None
+    cpu_limits: resources.CpuLimits
+    # By the models that the rank prepared earlier.
+    allocated: Sizes = Sizes(0, 0)
+    claimed: Sizes = Sizes(0, 0)
+
+
+def make_initial_plan(
+    model: nn.Module,
+    infos: Sequence[ParamInfo],
+    optimizers: Sequence[Optimizer],
+    config: Config,
+    runtime: Runtime,
+    mesh: Mesh,
+) -> InitialPlan:
+    where = runtime.device.where
+    infos = [info for info in infos if not info.local]
+    stated = config._bytes("device_memory"), config._bytes("host_memory")
+    runtime.pinned.trim(runtime.pinned.nbytes)
+
+    def attempt(kept_share: float | None) -> InitialPlan | None:
+        """With no share, take the whole budgets or raise."""
+        earlier = EarlierModels(runtime, *stated)
+        mine = _report(model, infos, optimizers, config, where)
+        if kept_share is not None:
+            allocated = earlier.allocated()
+            mine = mine._replace(allocated=allocated, claimed=earlier.claimed(kept_share))
+        reports = mesh.world.exchange_objects(mine)
+        _check_alike(reports, mesh)
+        budgets, left = _budgets(reports)
+        sizes = {"device_bytes": max(left.device, 1), "host_bytes": max(left.host, 0)}
+        packs, request = make_request(
+            model,
+            infos,
+            optimizers,
+            config,
+            **sizes,
+            shards=mesh.shards.size,
+            ranks=mesh.size,
+            on_gpu=where.type == "cuda",
+        )
+        request = replace(request, disk_bytes=_disk_budget(reports))
+        if runtime.device.meter:
+            request = with_reserve(request)
+        shared = any(any(report.claimed) for report in reports)
+        if (plan := find_plan(request) if shared else make_plan(request)) is None:
+            return None
+        threads = _update_threads(reports, mesh.rank)
+        return InitialPlan(infos, packs, request, plan, threads, budgets, kept_share or 1.0)
+
+    if (found := attempt(1.0)) is not None:
+        return found
+    gc.collect()  # A dropped model holds its memory until then.
+    if (found := next(filter(None, map(attempt, KEPT_SHARES)), None)) is not None:
+        return found
+    found = attempt(None)
+    assert found is not None
+    warnings.warn(
+        "This model and those prepared before it cannot keep to one budget together, so it takes "
+        "a whole device_memory and host_memory of its own. Raise them, or drop a model.",
+        stacklevel=4,
+    )
+    return found
+
+
+def _update_threads(reports: Sequence[_Report], rank: int) -> int:
+    mine = reports[rank]
+    neighbours = [report.cpu_limits for report in reports if report.machine == mine.machine]
+    cores = resources.share_of_cores(mine.cpu_limits, neighbours)
+    return cores - cores // 8  # The next forward needs a core too.
+
+
+def make_request(
+    model: nn.Module,
+    infos: Sequence[ParamInfo],
+    optimizers: Sequence[Optimizer],
+    config: Config,
+    *,
+    device_bytes: int,
+    host_bytes: int,
+    shards: int,
+    ranks: int,
+    on_gpu: bool = True,
+) -> tuple[list[Pack], Request]:
+    """Pack the parameters that are not local, and describe them to the planner."""
+    infos = [info for info in infos if not info.local]
+
+    def packed(infos: Sequence[ParamInfo], config: Config) -> tuple[list[Pack], dict[str, Any]]:
+        items = [
+            Item(_padded(m.param.numel(), m), m.format.working_bytes(1), (m.format, m.optimizer))
+            for m in infos
+        ]
+        chunk_bytes = config._bytes("chunk_size") or search_chunk_bytes(items, device_bytes)
+        packs = [
+            replace(each, numel=_padded(each.numel, infos[each.items[0]], shards))
+            for each in pack(items, chunk_bytes, shards)
+        ]
+        costs = _costs(infos, packs, optimizers, config.moments, shards)
+        chunk_of = {id(infos[i].param): at for at, each in enumerate(packs) for i in each.items}
+        needs = [_together_bytes(each, chunk_of, costs, whole) for each in (model, *compiled)]
+        gives = [_grad_bytes(block, chunk_of, costs) for block in compiled]
+        return packs, {
+            "chunks": costs,
+            "together_bytes": needs[0],
+            "block_bytes": max(needs[1:], default=0),
+            "block_grad_bytes": max(gives, default=0),
+        }
+
+    # Only a block that is large enough to be compiled needs all its weights at once.
+    compiled = [
+        block
+        for block in find_blocks(model)
+        if config.compile is True
+        or (config.compile and on_gpu and sum(p.numel() for p in block.parameters()) >= LEAST_NUMEL)
+    ]
+    whole = set(compiled)
+    packs, sizes = packed(infos, config)
+    others = other_settings(model, infos, optimizers, config)
+    return packs, Request(
+        **sizes,
+        device_bytes=device_bytes,
+        host_bytes=host_bytes,
+        shards=shards,
+        ranks=ranks,
+        state=config.state,
+        weights=config.weights,
+        alternatives={words: packed(*changed)[1] for words, changed in others.items()},
+    )
+
+
+def _padded(numel: int, info: ParamInfo, shards: int = 1) -> int:
+    """No block of quantized weights spans two parameters or two shards."""
+    return numel if info.format.codec is None else numel + -numel % (BLOCK_NUMEL * shards)
+
+
+def _report(
+    model: nn.Module,
+    infos: Sequence[ParamInfo],
+    optimizers: Sequence[Optimizer],
+    config: Config,
+    where: torch.device,
+) -> _Report:
+    folder = config._disk_folder()
+    description = [
+        f"{f}={getattr(config, f)!r}"
+        for f in ("state", "weights", "moments", "gradients", "chunk_size", "quantize")
+    ]
+    description += ["a disk_dir" if folder else "no disk_dir"]
+    description += [f"optimizer {type(optimizer).__name__}" for optimizer in optimizers]
+    description += [
+        f"{m.name} {list(m.param.shape)} ({m.param.dtype} as {m.dtype}, "
+        f"{f'optimizer {m.optimizer}' if m.trainable else m.format.codec or 'frozen'})"
+        for m in infos
+    ]
+    description += [
+        f"buffer {name} {list(b.shape)} ({b.dtype})" for name, b in model.named_buffers()
+    ]
+
+    params = [info.param for info in infos]
+    held = held_bytes(params, "cpu")
+    host = {name: free * HOST_SHARE + held for name, free in resources.memory_limits().items()}
+    gpu, device_bytes = "", int(min(host.values()))
+    if where.type == "cuda":
+        gpu = str(torch.cuda.get_device_properties(where).uuid)
+        device_bytes = resources.free_gpu_bytes(where) + held_bytes(params, "cuda")
+    budgets = (
+        config._bytes("device_memory"),
+        config._bytes("host_memory"),
+        config._bytes("disk_space"),
+    )
+    disk_bytes = int(resources.free_disk_bytes(folder) * DISK_SHARE) if folder else None
+    machine, cpus = socket.gethostname(), resources.cpu_limits()
+    return _Report(description, machine, gpu, device_bytes, host, disk_bytes, *budgets, cpus)
+
+
+def held_bytes(params: Iterable[nn.Parameter], device_type: str) -> int:
+    """Return the present weights there, which are let go as their chunks are made."""
+    real = (p for p in params if not (lazy.is_lazy(p) or nn.parameter.is_lazy(p)))
+    return sum(param.nbytes for param in real if param.device.type == device_type)
+
+
+def _check_alike(reports: Sequence[_Report], mesh: Mesh) -> None:
+    for rank, report in zip(mesh.members, reports, strict=True):
+        for first, theirs in zip_longest(
+            reports[0].description, report.description, fillvalue="nothing"
+        ):
+            if first != theirs:
+                raise InvalidInput(
+                    f"The ranks differ: rank {mesh.members[0]} has {first} where rank {rank} has "
+                    f"{theirs}. Build the same model, optimizer and Config on every rank, and "
+                    "list rank-local parameters in Config.ignore."
+                )
+
+
+def _budgets(reports: Sequence[_Report]) -> tuple[Sizes, Sizes]:
+    """Return the budgets, and what earlier models leave of them.
+
+    Ranks that share a machine or a GPU split it, and all plan for the tightest rank.
+    """
+
+    def host_share(mine: _Report) -> int:
+        neighbours = [report.free_host for report in reports if report.machine == mine.machine]
+        return int(resources.fair_share(mine.free_host, neighbours))
+
+    on_gpu = Counter((report.machine, report.gpu) for report in reports)
+    whole = [
+        Sizes(
+            r.device_budget or r.free_device // on_gpu[r.machine, r.gpu] + r.allocated.device,
+            r.host_budget or host_share(r) + r.allocated.host,
+        )
+        for r in reports
+    ]
+    left = [
+        Sizes(sizes.device - r.claimed.device, sizes.host - r.claimed.host)
+        for sizes, r in zip(whole, reports, strict=True)
+    ]
+    return Sizes(*map(min, *whole, whole[0])), Sizes(*map(min, *left, left[0]))
+
+
+def _disk_budget(reports: Sequence[_Report]) -> int | None:
+    """``disk_space`` is a cap: unlike memory, more than is free can never be had."""
+    on_machine = Counter(report.machine for report in reports)
+    sizes = [
+        min(r.disk_budget, r.free_disk) if r.disk_budget else r.free_disk // on_machine[r.machine]
+        for r in reports
+        if r.free_disk is not None
+    ]
+    return min(sizes, default=None)
+
+
+def _costs(
+    infos: Sequence[ParamInfo],
+    packs: Sequence[Pack],
+    optimizers: Sequence[Optimizer],
+    moments: str,
+    shards: int,
+) -> list[ChunkCost]:
+    @functools.cache
+    def size_of(at: int, format: StorageFormat) -> StateSize:
+        return state_size(optimizers[at], format, moments)
+
+    costs = []
+    for each in packs:
+        first, numel = infos[each.items[0]], each.numel
+        format, scale_bytes = first.format, 0
+        state_bytes = format.grad_bytes(numel) + format.remainder_bytes(numel)
+        arrays, update_bytes = format.array_count, 0
+        inexact = any(infos[i].inexact for i in each.items)
+        if first.optimizer is not None:
+            size = size_of(first.optimizer, format)
+            state_bytes += numel * size.itemsize
+            arrays += size.arrays * (1 if size.fused else len(each.items))
+            update_bytes = size.update_itemsize * max(infos[i].param.numel() for i in each.items)
+            if size.fused:
+                scale_bytes = shards * scale_nbytes(moments, numel // shards, len(each.items))
+        costs.append(
+            ChunkCost(
+                weight_bytes=format.stored_bytes(numel),
+                grad_bytes=format.grad_bytes(numel),
+                state_bytes=state_bytes + scale_bytes,
+                scale_bytes=scale_bytes,
+                update_bytes=update_bytes,
+                arrays=arrays,
+                carry_bytes=format.carry_bytes(numel),
+                frozen_remainder_bytes=format.with_remainder().remainder_bytes(numel) * inexact,
+                dequantized_bytes=format.buffer_bytes(numel) if format.codec else 0,
+            )
+        )
+    return costs
+
+
+def _together_bytes(
+    model: nn.Module, chunk_of: Mapping[int, int], costs: Sequence[ChunkCost], whole: set[nn.Module]
+) -> int:
+    def most(module: nn.Module, held: frozenset[int]) -> int:
+        held |= {chunk_of[id(p)] for p in module.parameters(module in whole) if id(p) in chunk_of}
+        below = (most(child, held) for child in module.children())
+        return max([sum(costs[at].window_bytes for at in held), *below])
+
+    return most(model, frozenset())
+
+
+def _grad_bytes(block: nn.Module, chunk_of: Mapping[int, int], costs: Sequence[ChunkCost]) -> int:
+    touched = {chunk_of[id(p)] for p in block.parameters() if id(p) in chunk_of}
+    return sum(costs[at].grad_bytes for at in touched)

@@ -1,0 +1,142 @@
+"""Choose the frozen matrices that are stored quantized, and store them."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from overbrim import lazy
+from overbrim.blocks.search import find_blocks
+from overbrim.chunks.chunk import Slot
+from overbrim.distributed.group import Group
+from overbrim.distributed.mesh import Mesh
+from overbrim.engine.preparation.precision import adapter_ids, declared_fp32
+from overbrim.engine.preparation.prequantized import find_records
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.kernels.quantized import Codec
+from overbrim.memory.arrays import blocks, shifted, write
+
+# They have two dimensions without being matrices, or are small and decide much.
+_KEPT_MODULES = re.compile(r"Embedding|Norm|Router|Gate\b|Conv1d|ConvTranspose1d")
+_KEPT_NAMES = re.compile("bias|A_log|table")
+_DIGEST_MULTIPLIER = 0x2545F4914F6CDD1D
+
+
+def refuse_quantized_modules(model: nn.Module) -> None:
+    """Other libraries keep packed codes and scales in float tensors, which a cast would destroy."""
+    for name, module in model.named_modules():
+        kinds = [type(module), *map(type, module.parameters(recurse=False))]
+        if (quantizer := getattr(module, "hf_quantizer", None)) is not None:
+            method = quantizer.quantization_config.quant_method
+            library = getattr(method, "value", method)
+        elif any(map(_is_packed, kinds)):
+            library = "bitsandbytes"
+        else:
+            continue
+        raise Unsupported(
+            f"{name or 'The model'} is quantized with {library}, and Overbrim stores quantized "
+            "weights itself. Load the model with overbrim.from_pretrained(name), without "
+            "quantization_config, and set Config(quantize='nf4'), 'int8' or 'fp8'. A checkpoint "
+            "that is already quantized needs no setting."
+        )
+
+
+def _is_packed(kind: type) -> bool:
+    bases = (base for base in kind.__mro__ if base.__module__.startswith("bitsandbytes."))
+    return any(re.search("4bit|8bit|Int8", base.__name__) for base in bases)
+
+
+def quantizable_ids(model: nn.Module) -> set[int]:
+    """Return the matrices, and the stacks of them, that only the repeated blocks use."""
+    inside = {id(module) for block in find_blocks(model) for module in block.modules()}
+    found, kept = set(), adapter_ids(model) | set(map(id, declared_fp32(model, torch.bfloat16)))
+    for module in model.modules():
+        kinds = " ".join(kind.__name__ for kind in type(module).__mro__)
+        may = id(module) in inside and not _KEPT_MODULES.search(kinds)
+        for name, param in module.named_parameters(recurse=False):
+            is_matrix = param.dim() in (2, 3) and min(param.shape[-2:]) > 1
+            if may and is_matrix and not _KEPT_NAMES.search(name):
+                found.add(id(param))
+            else:
+                kept.add(id(param))
+    return found - kept
+
+
+def choose_codecs(
+    model: nn.Module, frozen: Mapping[str, nn.Parameter], kind: str | None
+) -> dict[int, Codec]:
+    """Return a codec for the ids of those ``frozen`` parameters that are to be quantized.
+
+    What a checkpoint has quantized keeps that form, or else stays dense: it is not rounded again.
+    """
+    codecs, dense, wanted = {}, [], quantizable_ids(model) if kind else set()
+    for name, param in frozen.items():
+        if (found := find_records(param)) is None:
+            if kind is not None and id(param) in wanted:
+                codecs[id(param)] = Codec(kind)
+        elif kind not in (None, found.codec.kind):
+            raise InvalidInput(
+                f"{name} is {found.codec.kind} in its checkpoint, and quantize={kind!r} would "
+                "round it a second time. Leave quantize unset, which keeps it as it is."
+            )
+        elif found.read is not None:
+            codecs[id(param)] = found.codec
+        else:
+            dense.append(name)
+    if dense:
+        warnings.warn(
+            f"{len(dense)} quantized matrices, such as {dense[0]}, are stored dense, which takes "
+            "more memory: they were rearranged or edited, or their rows are no multiple of 64.",
+            stacklevel=2,
+        )
+    return codecs
+
+
+def store_quantized(slot: Slot, mesh: Mesh, where: torch.device) -> None:
+    """Keep this rank's records of rank 0's values, and note a digest of all of them."""
+    codec = slot.chunk.format.codec
+    assert codec is not None
+    _store(slot, _records(slot, codec, where) if mesh.rank == 0 else None, mesh.world, where)
+
+
+def replace_quantized(slot: Slot, values: Tensor, where: torch.device) -> None:
+    """Store other values, which every rank has and rounds itself. The engine is at rest."""
+    codec, flat = slot.chunk.format.codec, values.reshape(-1)
+    assert codec is not None
+    records = (codec.quantize(flat[part].to(where)) for part in blocks(slice(0, slot.numel)))
+    _store(slot, records, Group(), where)
+
+
+def _store(slot: Slot, mine: Iterator[Tensor] | None, group: Group, where: torch.device) -> None:
+    chunk, codec = slot.chunk, slot.chunk.format.codec
+    assert codec is not None
+    place, digest = slot.record_range(), torch.zeros((), dtype=torch.int64, device=where)
+    for block in blocks(slice(0, slot.numel)):
+        first, last = codec.words(block.start), codec.words(block.stop)
+        records = digest.new_empty(last - first, dtype=torch.int32) if mine is None else next(mine)
+        group.broadcast(records)
+        digest += _digest(records, first)
+        part = slice(max(first, place.span.start), min(last, place.span.stop))
+        if part.start < part.stop:
+            write(chunk.shard.weights, place.in_shard(part), records[shifted(part, -first)])
+    slot.digest = int(digest)
+
+
+def _records(slot: Slot, codec: Codec, where: torch.device) -> Iterator[Tensor]:
+    parts = blocks(slice(0, slot.numel))
+    if (found := find_records(slot.param)) is not None and found.read is not None:
+        stored = found.read()
+        return (stored[codec.words(p.start) : codec.words(p.stop)].to(where) for p in parts)
+    flat = lazy.compute(slot.param).reshape(-1)
+    return (codec.quantize(flat[part].to(where)) for part in parts)
+
+
+def _digest(records: Tensor, first: int) -> Tensor:
+    """A sum that wraps around, so that it is the same on any device and in any order."""
+    mixed = torch.arange(first, first + len(records), device=records.device) << 32
+    mixed = mixed.add_(records).mul_(_DIGEST_MULTIPLIER)
+    return mixed.bitwise_xor_(mixed >> 32).sum()

@@ -1,0 +1,1 @@
+"""Whole weights on the device: fetch them for each use, and evict them after it."""

@@ -1,0 +1,109 @@
+"""``to``, ``float`` and their kin change the dtype that a prepared model's parameters have.
+
+Forward and backward go on in the working dtype.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim.chunks.chunk import Presence, Slot
+from overbrim.chunks.shard import is_exact_in
+from overbrim.engine.engine import Engine
+from overbrim.engine.phase import Phase
+from overbrim.engine.weights import working_weights
+from overbrim.engine.weights.managed import sharing_refused
+from overbrim.engine.weights.module_hooks import hook_again
+from overbrim.engine.weights.module_methods import override
+from overbrim.errors import Unsupported
+from overbrim.platform.torch_private import absence, internals, module_fields
+
+
+class Casts:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._doubled: dict[Slot, None] = {}  # cast to fp64, which their working weights are not
+        engine.before_forward.append(weakref.WeakMethod(self._refuse_doubled))
+
+    def _refuse_doubled(self) -> None:
+        for slot in self._doubled:
+            raise Unsupported(
+                f"{slot.name} was cast to float64 after prepare, but would still be used in "
+                f"{slot.chunk.dtype}. Cast it back, or cast the model before prepare."
+            )
+
+    def install(self, module: nn.Module) -> None:
+        override(module, module_fields.APPLY_METHOD, self._apply)
+
+    def _apply(self, module: nn.Module, fn: Callable[..., Tensor], recurse: bool = True) -> Any:
+        engine, dtypes = self._engine, {}
+        for param in module.parameters(recurse):
+            if (slot := engine.slot_of(param)) and (dtype := self._outcome(slot, fn)) != slot.dtype:
+                dtypes[slot] = dtype
+        if dtypes and engine.phases.current is not Phase.IDLE:
+            raise Unsupported(
+                "A prepared model cannot be cast in forward or backward. Cast it after."
+            )
+        with internals.plain_torch():
+            for slot, dtype in dtypes.items():
+                self._cast(slot, dtype)
+        if dtypes:
+            hook_again(engine)
+
+        def for_the_rest(tensor: Tensor) -> Tensor:
+            return tensor if engine.slot_of(tensor) else fn(tensor)
+
+        stock = getattr(type(module), module_fields.APPLY_METHOD)
+        return stock(module, for_the_rest, *([] if recurse else [recurse]))
+
+    def _outcome(self, slot: Slot, fn: Callable[..., Tensor]) -> torch.dtype:
+        """Return the dtype that ``fn`` gives a parameter. Refuse any other change."""
+        where = self._engine.where
+        result = fn(torch.empty([1] * len(slot.shape), dtype=slot.dtype, device=where))
+        if result.is_cpu and result.is_shared():
+            raise sharing_refused()
+        if result.device != where:
+            raise Unsupported(
+                f"A prepared model cannot be moved ({slot.name} would go to {result.device}). "
+                "model.state_dict() gives its weights on the CPU."
+            )
+        floating = result.dtype.is_floating_point and slot.dtype.is_floating_point
+        if result.dtype != slot.dtype and not (floating and result.itemsize > 1):
+            raise Unsupported(
+                f"A prepared model can be cast only between 16, 32 and 64 bits of floating point, "
+                f"and {slot.name} would go from {slot.dtype} to {result.dtype}. Cast it before "
+                "prepare, or cast a copy."
+            )
+        return result.dtype
+
+    def _cast(self, slot: Slot, dtype: torch.dtype) -> None:
+        engine, chunk, fetcher = self._engine, slot.chunk, self._engine.param_fetcher
+        engine.settle_edits([slot])
+        engine.state_values.let_go(slot)
+        rounds = dtype.itemsize <= slot.dtype.itemsize and not chunk.quantized
+        master_dtype = chunk.format.master_dtype
+        values = engine.master_access.read(slot, engine.where, master_dtype) if rounds else None
+        # As in torch, the parameter leaves its memory to the views that the program has of it.
+        fetcher.collect_edits([chunk])
+        chunk.adopted.pop(slot, None)
+        if not slot.is_split:
+            working_weights.split(slot)
+        engine.loans.end(slot)
+        absence.set_data(slot.param, slot.placeholder(dtype))
+        engine.grad_store.retype(slot)
+        (working_weights.join if dtype == chunk.dtype else working_weights.link)(slot)
+        if chunk.presence is Presence.PRESENT:
+            chunk.bind()
+            fetcher.leave_graphs(slot)
+        fetcher.register(slot)
+        fetcher.track_edits(chunk)
+        if values is not None and not is_exact_in(values.view(-1), dtype):
+            engine.master_access.write(slot, values.to(dtype).to(master_dtype))
+        self._doubled.pop(slot, None)
+        if dtype == torch.float64 != chunk.dtype:
+            self._doubled[slot] = None

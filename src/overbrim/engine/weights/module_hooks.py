@@ -1,0 +1,278 @@
+"""Module hooks: the fast path that fetches a module's weights and holds them while it runs."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.utils.hooks import RemovableHandle
+
+from overbrim.blocks.forward_wrapper import ForwardWrapper
+from overbrim.blocks.tiling import has_long_sequence
+from overbrim.chunks.chunk import Presence, Slot
+from overbrim.engine.engine import Engine
+from overbrim.engine.phase import Phase
+from overbrim.engine.prepared_models import model_of
+from overbrim.engine.timeline import labelled
+from overbrim.engine.weights.call_guard import CallGuard, guard_calls
+from overbrim.engine.weights.call_stack import CallStack
+from overbrim.engine.weights.parameter_table import ParameterTable, holding_working_weights
+from overbrim.engine.weights.saved_weights import needs_saver, saving_weights
+from overbrim.engine.weights.working_weights import link
+from overbrim.errors import Unsupported
+from overbrim.ops.attention import varlen
+from overbrim.platform import signals
+from overbrim.platform.ownership import internal
+from overbrim.platform.torch_private import internals
+
+
+def _managed_slots(
+    engine: Engine, params: Iterable[nn.Parameter], *, split: bool = True
+) -> list[Slot]:
+    """Return the slots of those parameters that may need a fetch, or with ``split``, a swap."""
+    slots = filter(None, map(engine.slot_of, params))
+    return [s for s in slots if engine.replanner or not s.chunk.held_once or (split and s.is_split)]
+
+
+@internal
+class _FetchHook:
+    def __init__(self, engine: Engine, module: nn.Module, *, compiled: bool) -> None:
+        self._engine, self._compiled = engine, compiled
+        own = _managed_slots(engine, module.parameters(recurse=False), split=False)
+        self._own = list(dict.fromkeys(slot.chunk for slot in own))
+        self._all = _managed_slots(engine, module.parameters())
+        used = module.parameters(recurse=compiled)
+        self._matrix_numel = sum(param.numel() for param in used if param.dim() > 1)
+        self._module = weakref.ref(module)
+        self._split = [slot for slot in self._all if slot.is_split]
+        self.is_root = False
+
+    def needed(self) -> bool:
+        """A module with split weights anywhere below it may use them in its own code."""
+        return bool(self._own or self._split)
+
+    def enter(self, module: nn.Module | None, args: tuple[Any, ...]) -> None:
+        # Reached while compiling only if the compiled code was not found beforehand.
+        if torch.compiler.is_compiling():
+            if self._all:
+                torch.compiler.disable(self._enter)(True)
+        elif not self._adds_nothing():
+            with signals.deferred:
+                self._enter(self._compiled)
+            if self._engine.replanner is not None and self._matrix_numel:
+                self._engine.replanner.tracer.count_work(self._matrix_numel, args)
+
+    def _adds_nothing(self) -> bool:
+        """With nothing to fetch, a call inside another module's needs no entry of its own."""
+        fetcher = self._engine.param_fetcher
+        calls = fetcher.call_stack
+        if self._own or self._compiled or self.is_root or not calls or calls.is_innermost(self):
+            return False
+        # Inside a checkpoint it must save weights as its recomputation will, which has no caller.
+        if needs_saver(fetcher.has_streamed_chunks):
+            return False
+        return calls[-1].with_grad == torch.is_grad_enabled()
+
+    def leave(self, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            if self._all:
+                torch.compiler.disable(self._leave)()
+        elif self.is_root or self._engine.param_fetcher.call_stack.is_innermost(self):
+            self._leave()
+
+    def _enter(self, compiled: bool) -> None:
+        param_fetcher = self._engine.param_fetcher
+        held = param_fetcher.call_stack.open(self).held
+        if self.is_root:
+            held.enter_context(self._engine.phases.during(Phase.FORWARD, "forward"))
+        param_fetcher.forget_pointers()
+        if internals.backward_id() < 0:
+            self._engine.timeline.passed("forward")
+        if self.is_root:
+            held.enter_context(labelled("forward"))
+        if compiled:  # It runs no hook and cannot fetch, so it gets all its weights at once.
+            param_fetcher.pin_plain(self._all, held, may_edit_unseen=True)
+        else:
+            for chunk in self._own:
+                param_fetcher.pin(chunk)
+                held.callback(param_fetcher.unpin, chunk)
+        if compiled and self._split and (module := self._module()) is not None:
+            held.enter_context(holding_working_weights(module.modules()))
+            held.enter_context(_refusing_edits(self._split))
+        held.enter_context(saving_weights(param_fetcher.has_streamed_chunks))
+
+    def _leave(self) -> None:
+        self._engine.param_fetcher.call_stack.close(self)
+        if self.is_root and sys.exception() is not None:
+            self._engine.barrier.communicator.expect_retry()
+
+    def install(self, module: nn.Module) -> list[RemovableHandle]:
+        guard_calls(module, self._engine.param_fetcher.call_stack)
+        return [
+            internals.add_first_pre_hook(module, self.enter),
+            module.register_forward_hook(self.leave, always_call=True),
+        ]
+
+
+@contextmanager
+def _refusing_edits(slots: list[Slot]) -> Iterator[None]:
+    """Compiled code would edit a working weight, in which a small change rounds away."""
+    with internals.no_subclasses():
+        before = [(internals.version(slot.working), slot.revision) for slot in slots]
+    yield
+    for slot, (version, revision) in zip(slots, before, strict=True):
+        with internals.no_subclasses():
+            rebound = slot.chunk.presence is Presence.PRESENT and not slot.chunk.is_bound(slot)
+            edited = rebound or internals.version(slot.working) != version
+        if edited and slot.revision == revision:
+            raise Unsupported(
+                f"Compiled code edited {slot.name}, of which it has only a copy in "
+                f"{slot.chunk.dtype}. Edit it in the training loop, or do not compile that module."
+            )
+
+
+class _HookedCall(CallGuard):
+    """Wraps what ``module.compile()`` made, since that swallows the module's own hooks."""
+
+    def __init__(self, module: nn.Module, call_stack: CallStack, hook: _FetchHook) -> None:
+        super().__init__(module, call_stack, internals.compiled_call(module))
+        self._hook = hook
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        self._hook.enter(None, args)
+        result = super()._run(args, kwargs)
+        self._hook.leave()
+        return result
+
+
+@internal
+class ModuleHooks:
+    """All fetch hooks of one model. It is also the root's first pre-hook."""
+
+    def __init__(self, engine: Engine, model: nn.Module) -> None:
+        self.engine = engine
+        # From the first long sequence on, since a mask grows with the square of the length.
+        self._may_have_masks = True
+        self._hooks = weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]()
+        self._compiled = weakref.WeakSet[nn.Module]()
+        self.hook_modules(model)
+        if any(slot.is_split for slot in engine.all_slots()):
+            for module in (each for each in model.modules() if hasattr(type(each), "generate")):
+                ForwardWrapper(module, "generate", self._generate, breaks_graph=False)
+
+    def _generate(self, module: nn.Module, generate: Any, args: Any, kwargs: Any) -> Any:
+        """Generation makes its cache in the model's ``dtype``, which has to be the working one."""
+        with self.engine.param_fetcher.call_stack.during(with_grad=False):
+            return generate(*args, **kwargs)
+
+    def hook_modules(self, model: nn.Module) -> None:
+        """Hook the modules whose weights may need a fetch. Call it again if more come to."""
+        for hook_handle in (each for handles in self._hooks.values() for each in handles):
+            hook_handle.remove()
+        self._hooks.clear()
+        self._compiled.clear()
+        for module in model.modules():
+            if isinstance(call := internals.compiled_call(module), _HookedCall):
+                internals.set_compiled_call(module, call.compiled)
+            hook = _FetchHook(self.engine, module, compiled=False)
+            # The root's hook covers views such as ``child.weight.T`` in any parent's code.
+            hook.is_root = module is model
+            if hook.needed():
+                call_stack = self.engine.param_fetcher.call_stack
+                internals.set_parameter_table(module, ParameterTable(module, call_stack))
+            # Reading a parametrized weight calls a module, but is no forward of the model.
+            if hook.is_root or (hook.needed() and not isinstance(module, ParametrizationList)):
+                self._hooks[module] = hook.install(module)
+        self._hooks[model].append(internals.add_first_pre_hook(model, self, with_kwargs=True))
+        self._stream = self.engine.device.current_stream_id()
+        self._fetches = bool(_managed_slots(self.engine, model.parameters()))
+        self._find_compiled(model)
+
+    def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if not torch.compiler.is_compiling():
+            has_labels = kwargs.get("labels") is not None
+            self._begin(model, tensors, has_labels)
+        where = self.engine.device.where
+        # A batch that is partly on the GPU was placed on purpose, as with sequence lengths.
+        if where.type == "cpu" or not tensors or any(tensor.is_cuda for tensor in tensors):
+            return args, kwargs
+        if self.engine.world_size > 1 and not torch.compiler.is_compiling():
+            # The copy waits for the stream anyway. Waiting here keeps that out of the driver, where
+            # a call behind the program's own collective can hold up ours.
+            self.engine.record_event().synchronize()
+        return internals.tree_map_only(Tensor, lambda tensor: tensor.to(where), (args, kwargs))
+
+    def _begin(self, model: nn.Module, inputs: list[Tensor], has_labels: bool) -> None:
+        engine = self.engine
+        engine.phases.check(Phase.FORWARD, "forward")
+        engine.settle_edits()
+        for listener in filter(None, [reference() for reference in engine.before_forward]):
+            listener()
+        if self._may_have_masks and has_long_sequence(inputs):
+            self._may_have_masks = False
+            varlen.use_in_all_parts(model)
+        if self._fetches:
+            self._find_compiled(model)
+        if internals.backward_id() < 0:
+            self._follow_stream()
+            with signals.deferred:
+                engine.grad_reducer.retire_all()  # Their memory is wanted for activations now.
+                if engine.replanner is not None and torch.is_grad_enabled():
+                    engine.replanner.before_forward(inputs, labelled=has_labels)
+                if torch.is_grad_enabled():
+                    engine.tiers.activations.begin_forward()
+
+    def _follow_stream(self) -> None:
+        """A gradient accumulator runs on the stream that it was made on, and links keep theirs."""
+        if (stream := self.engine.device.current_stream_id()) != self._stream:
+            self._stream = stream
+            for slot in (slot for slot in self.engine.all_slots() if slot.is_split):
+                link(slot)
+
+    def _find_compiled(self, parent: nn.Module) -> None:
+        """Move the hooks of each compiled block to its outside, where they break no graph."""
+        for module in parent.children():
+            call = internals.compiled_call(module)
+            if call is not None and not isinstance(call, _HookedCall):
+                calls, hook = self.engine.param_fetcher.call_stack, self._cover(module)
+                internals.set_compiled_call(module, _HookedCall(module, calls, hook))
+            elif call is None and not internals.has_compiled_forward(module):
+                self._find_compiled(module)
+            elif call is None and module not in self._compiled:
+                self._compiled.add(module)
+                self._hooks[module] = self._cover(module).install(module)
+
+    def _cover(self, block: nn.Module) -> _FetchHook:
+        for module in block.modules():
+            internals.set_parameter_table(module, dict(internals.parameter_table(module).items()))
+            internals.set_compiled_call(module, internals.compiled_call(module))  # No eager guard.
+            for hook in self._hooks.pop(module, []):
+                hook.remove()
+        return _FetchHook(self.engine, block, compiled=True)
+
+
+def module_hooks_of(model: nn.Module) -> ModuleHooks:
+    return next(h for h in internals.forward_pre_hooks(model) if isinstance(h, ModuleHooks))
+
+
+def hook_again(engine: Engine) -> None:
+    """More modules have weights to fetch now. No forward or backward may be under way."""
+    if (model := model_of(engine)) is not None:
+        module_hooks_of(model).hook_modules(model)
+
+
+@contextmanager
+def forward_without_call(model: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
+    """Treat the block as a forward of ``model``, for frameworks that bypass its ``__call__``."""
+    hooks = module_hooks_of(model)
+    hooks(model, args, kwargs)
+    fetcher = hooks.engine.param_fetcher
+    with fetcher.call_stack.during(), saving_weights(fetcher.has_streamed_chunks):
+        yield

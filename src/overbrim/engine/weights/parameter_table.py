@@ -1,0 +1,60 @@
+"""The table of a module's parameters, which gives working weights in forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from overbrim.engine.weights import registry
+from overbrim.engine.weights.call_stack import CallStack
+from overbrim.platform.torch_private import internals
+
+
+class ParameterTable(dict[str, Any]):
+    """``module.weight`` looks a name up here. ``parameters()`` iterates, and so bypasses that."""
+
+    def __init__(self, module: nn.Module, call_stack: CallStack) -> None:
+        super().__init__(internals.parameter_table(module).items())
+        self._call_stack = call_stack
+        slots = {name: registry.by_param.get(id(param)) for name, param in self.items()}
+        self._dtypes = {name: s.chunk.dtype for name, s in slots.items() if s and s.is_split}
+
+    def __getitem__(self, name: str) -> Any:
+        param = super().__getitem__(name)
+        if param is None or torch.compiler.is_compiling():
+            return param
+        slot, calls = registry.by_param.get(id(param)), self._call_stack
+        if not (calls.uses_working_weights() if slot and slot.is_split else calls.is_running()):
+            return param
+        if slot is None:
+            # ``torch.func.functional_call`` has put a tensor in a parameter's place.
+            return param.to(self._dtypes[name]) if name in self._dtypes else param
+        registry.fetcher_of(slot).looked_up(slot)
+        return slot.working
+
+    def __setitem__(self, name: str, param: Any) -> None:
+        slot = registry.by_param.get(id(param))
+        super().__setitem__(name, param if slot is None else slot.param)
+
+
+@contextmanager
+def holding_working_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Compiled code reads the tables directly, so store the working weights in them for a while."""
+    swapped = [
+        (table, name, slot)
+        for table in map(internals.parameter_table, modules)
+        for name, param in table.items()
+        if (slot := registry.by_param.get(id(param))) and param is not slot.working
+    ]
+    try:
+        for table, name, slot in swapped:
+            dict.__setitem__(table, name, slot.working)
+        yield
+    finally:
+        for table, name, slot in swapped:
+            if dict.get(table, name) is slot.working:
+                dict.__setitem__(table, name, slot.param)

@@ -1,0 +1,141 @@
+"""Let autograd save a reference to a streamed weight, where it would keep the weight's memory."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overbrim.chunks.chunk import Presence, Slot
+from overbrim.engine.weights import registry
+from overbrim.platform.torch_private import internals, recomputation
+
+_saved_views = weakref.WeakSet["_SavedWeight"]()
+
+
+def keep_saved_views(slot: Slot) -> None:
+    """The weight is about to get other memory. As in plain PyTorch, saved views keep the old."""
+    for saved in [saved for saved in _saved_views if saved.slot is slot]:
+        saved.keep()
+
+
+class _SavedWeight:
+    def __init__(self, slot: Slot, view: Tensor) -> None:
+        self.slot, self._param_fetcher = slot, registry.fetcher_of(slot)
+        self._version = internals.version(slot.working)
+        self._dtype, self._is_itself = view.dtype, view is slot.working
+        self._kept: Tensor | None = None
+        if not self._is_itself or slot.is_rounded_matrix:
+            _saved_views.add(self)
+        if not self._is_itself:
+            self._geometry = view.storage_offset(), view.shape, view.stride()
+
+    def carrier(self) -> Tensor:
+        """Return an empty tensor that refers to this from its storage, which outlasts a detach."""
+        with internals.plain_torch():
+            empty = torch.empty(0, device="cpu")
+            vars(empty.untyped_storage())["saved_weight"] = self
+        return empty
+
+    @staticmethod
+    def carried_by(tensor: Tensor) -> _SavedWeight | None:
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.numel():
+            return None
+        return vars(tensor.untyped_storage()).get("saved_weight")
+
+    def keep(self) -> None:
+        with internals.plain_torch():
+            self._kept = self._view()
+        _saved_views.discard(self)
+
+    def restore(self) -> Tensor:
+        with internals.plain_torch():
+            if self._kept is None or not self.slot.is_rounded_matrix:
+                internals.check_version(self.slot.name, self.slot.working, self._version)
+            self._param_fetcher.forget_pointers()
+            return self._view() if self._kept is None else self._kept
+
+    def _view(self) -> Tensor:
+        slot = self.slot
+        self._param_fetcher.acquire(slot.chunk)
+        if self._is_itself:  # It may have been given other memory since.
+            return slot.working.detach()
+        storage = slot.chunk.storages[slot]
+        empty = torch.empty(0, dtype=self._dtype, device=storage.device)
+        return empty.set_(storage, *self._geometry)
+
+
+def _streamed_slot(tensor: Tensor) -> Slot | None:
+    slot = registry.by_param.get(id(tensor))
+    if slot is None or tensor is not slot.working or slot.chunk.presence is Presence.PRESENT:
+        slot = registry.by_storage.get(internals.storage_id_of(tensor) or 0)
+    return None if slot is None or tensor.is_conj() or tensor.is_neg() else slot
+
+
+def _is_working_matrix(tensor: Tensor) -> bool:
+    slot = registry.by_param.get(id(tensor))
+    return slot is not None and tensor is slot.working and slot.is_rounded_matrix
+
+
+def _is_the_programs(pack: Callable[..., Any]) -> bool:
+    """Such a hook may keep the very tensor that it gets, and autograd checks no version then."""
+    module = getattr(pack, "__module__", None) or "overbrim."  # Built-in methods have none.
+    return not (module.startswith("overbrim.") or recomputation.is_checkpoint_hook(pack))
+
+
+class _Saver:
+    """Handles streamed weights, and leaves all else to the hooks that were active before.
+
+    torch's checkpoint uses what its second pass saves, and forward may have edited a weight by
+    then. So the checkpoint gets an empty tensor in the weight's place, which carries the reference.
+    """
+
+    def __init__(self, outer: tuple[Callable[..., Any], Callable[..., Any]] | None) -> None:
+        self._outer = outer
+        self._in_checkpoint = outer is not None and recomputation.is_checkpoint_hook(outer[0])
+        self._for_program = outer is not None and _is_the_programs(outer[0])
+
+    def __call__(self, tensor: Tensor) -> Any:
+        with internals.no_subclasses():
+            if (slot := _streamed_slot(tensor)) is not None:
+                saved = _SavedWeight(slot, tensor)
+                if not self._in_checkpoint:
+                    return saved
+                tensor = saved.carrier()
+            elif self._for_program and _is_working_matrix(tensor):
+                # An edit would show in the working weight itself. An alias keeps the old values.
+                tensor = nn.Parameter(tensor.detach(), tensor.requires_grad)
+        if self._outer is not None:
+            return self._outer[0](tensor)
+        return tensor.detach(), internals.version(tensor)
+
+    def unpack(self, packed: Any) -> Tensor:
+        if isinstance(packed, _SavedWeight):
+            return packed.restore()
+        if self._outer is not None:
+            tensor = self._outer[1](packed)
+            saved = _SavedWeight.carried_by(tensor) if self._in_checkpoint else None
+            return tensor if saved is None else saved.restore()
+        internals.check_version(f"a tensor of shape {list(packed[0].shape)}", *packed)
+        return packed[0]
+
+
+def needs_saver(streamed: bool) -> bool:
+    """Would ``saving_weights`` do anything here?"""
+    hooks = internals.saved_tensor_hooks()
+    if not (streamed or (hooks is not None and _is_the_programs(hooks[0]))):
+        return False
+    if not (torch.is_grad_enabled() and internals.saved_tensor_hooks_allowed()):
+        return False
+    return hooks is None or not isinstance(hooks[0], _Saver)
+
+
+def saving_weights(streamed: bool) -> AbstractContextManager[Any]:
+    if not needs_saver(streamed):
+        return nullcontext()
+    saver = _Saver(internals.saved_tensor_hooks())
+    return torch.autograd.graph.saved_tensors_hooks(saver, saver.unpack)

@@ -1,0 +1,118 @@
+"""The options that decide which tokens a run sees. ``finetune`` and ``data`` share them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from overbrim.cli.arguments import check_choice, count_option, option, split_names
+from overbrim.errors import InvalidInput
+from overbrim.finetune.corpus import Sequencing
+from overbrim.finetune.data.reading import Reading, column_key
+from overbrim.finetune.data.sources import Data
+from overbrim.finetune.data.tokenizing import Tokenizing
+
+if TYPE_CHECKING:
+    from overbrim.finetune.source import Source
+
+SeqLen = Annotated[
+    int | None, option("N", "Tokens a sequence. Default: 128, or what replies need.", min=2)
+]
+EvalData = Annotated[str | None, option("DATA", "Default: the end of DATA.")]
+EvalSplit = Annotated[str | None, option("NAME", "Of --eval-data, or of DATA.")]
+HeldOut = Annotated[int | None, count_option("Sequences to evaluate on.")]
+Split = Annotated[str | None, option("NAME", "Of a folder or data set: train.")]
+Subset = Annotated[str | None, option("NAME", "Of a data set that has several.")]
+Columns = Annotated[str | None, option("A[,B]", "The text, or prompt,completion.")]
+IgnoreColumns = Annotated[str | None, option("A,B", "Columns and message keys to leave out.")]
+Format = Annotated[str | None, option("KIND", "text, json, csv or parquet.")]
+Encoding = Annotated[str | None, option("NAME", "If the detected one is wrong.")]
+ChatTemplate = Annotated[str | None, option("FILE", "A Jinja file, or none.")]
+Packing = Annotated[bool, Option(help="Put several records in a sequence.")]
+TooLong = Annotated[str, option("WHAT", "For a reply beyond --seq-len: refuse, cut or skip.")]
+MaxRecords = Annotated[int | None, count_option("Read only the first records.")]
+MaxRecordChars = Annotated[int, option("N", "A larger record is refused.", min=1, max=2**31 - 1)]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run the code that comes with MODEL.")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    model: str
+    trust_remote_code: bool
+    chat_template: str | None
+    data: str | None
+    split: str | None
+    eval_data: str | None
+    eval_split: str | None
+    reading: Reading
+    sequencing: Sequencing
+
+    @staticmethod
+    def from_options(options: Mapping[str, Any]) -> Inputs:
+        def take(names: str) -> dict[str, Any]:
+            return {name: options[name] for name in names.split()}
+
+        check_choice("--format", options["format"], "text", "json", "csv", "parquet")
+        check_choice("--too-long", options["too_long"], "refuse", "cut", "skip")
+        columns = split_names("--columns", options["columns"]) or ()
+        if len(columns) > 2:
+            raise InvalidInput(
+                f"--columns {options['columns']} names too many. Give TEXT or PROMPT,COMPLETION."
+            )
+        ignored = split_names("--ignore-columns", options["ignore_columns"]) or ()
+        return Inputs(
+            **take("model trust_remote_code chat_template data split eval_data eval_split"),
+            reading=Reading(
+                **take("format encoding subset"),
+                columns=columns,
+                ignore_columns=frozenset(map(column_key, ignored)),
+                record_characters=options["max_record_chars"],
+            ),
+            sequencing=Sequencing(**take("seq_len packing held_out max_records too_long")),
+        )
+
+    def find_data(self) -> list[Data]:
+        """Return the training data, and then any evaluation data."""
+        if self.data is None and (self.split or (self.eval_split and not self.eval_data)):
+            raise InvalidInput("--split and --eval-split describe DATA, and none was given.")
+        found = [Data(self.data, self.split, self.reading)]
+        if self.eval_data is not None or self.eval_split is not None:
+            name = self.data if self.eval_data is None else self.eval_data
+            found.append(Data(name, self.eval_split, self.reading))
+            if shared := sorted(found[0].files() & found[1].files()):
+                raise InvalidInput(
+                    f"{shared[0]} is both training and evaluation data. Move it, or choose the "
+                    "training files with --split."
+                )
+        applicable = {name for each in found for name in each.applicable_options()}
+        for name, subject in {
+            "format": "data files",
+            "encoding": "text, JSON or CSV files",
+            "columns": "records with columns",
+            "ignore_columns": "records with columns",
+            "subset": "a data set with subsets",
+        }.items():
+            if getattr(self.reading, name) and name not in applicable:
+                flag = name.replace("_", "-")
+                raise InvalidInput(f"--{flag} is for {subject}, and none was given. Leave it out.")
+        return found
+
+    def open_source(self) -> Source:
+        from overbrim.finetune.source import Source  # Imports transformers, which is slow.
+
+        return Source(self.model, trust_remote_code=self.trust_remote_code)
+
+    def tokenizing(self, source: Source, *, legacy_chats: bool = False) -> Tokenizing:
+        return Tokenizing(
+            source.tokenizer,
+            self.reading.notes,
+            template_name=source.choose_template(self.chat_template),
+            most_tokens=source.sequence_lengths(self.sequencing.seq_len)[1],
+            too_long=self.sequencing.too_long,
+            legacy_chats=legacy_chats,
+        )

@@ -1,1 +1,0 @@
-"""Compiled blocks, the fused loss, fp8 products and attention over packed records."""

@@ -1,0 +1,1 @@
+"""Faster equals of a model's own code: the loss and attention."""

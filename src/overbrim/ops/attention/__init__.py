@@ -1,0 +1,1 @@
+"""Attention without a mask, over padded or packed sequences."""

@@ -1,1 +1,0 @@
-"""What a step does: the order in which it uses chunks, its memory and its time."""

@@ -1,0 +1,201 @@
+import copy
+import warnings
+from functools import partial
+
+import peft
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint as torch_checkpoint
+
+import overbrim
+from overbrim.forecast.predict import plan_for_gpu
+from tests.support import models
+from tests.support.small_sizes import counting_fused_losses, counting_graphs, fusing_small_losses
+from tests.support.training import STREAMED, Loop, adamw, check, on_ranks, prepare
+from tests.support.training_cases import Case, device
+
+pytestmark = pytest.mark.any_device
+
+
+def deep_llama():
+    return models.llama(num_hidden_layers=3)
+
+
+def lora_llama():
+    # With random adapters scaled by 4, one ulp in the weights moves plain PyTorch's second
+    # gradient norm by up to 1e-3, so no comparison at 1e-5 would mean anything.
+    config = peft.LoraConfig(
+        r=2, lora_alpha=2, target_modules="all-linear", init_lora_weights=False
+    )
+    return peft.get_peft_model(deep_llama(), config)
+
+
+def checkpointing_llama():
+    return models.MODELS["llama_recomputed"].build()
+
+
+def _train(build, options, generate_code=False):
+    with (
+        fusing_small_losses(),
+        counting_graphs(generate_code=generate_code) as graphs,
+        counting_fused_losses() as fused,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("error", ".*cannot be compiled")
+        check(Case("", "", build, models.language_loss), options | {"compile": True}, Loop(steps=2))
+    return len(graphs), fused.call_count
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "count", "graphs"),
+    [
+        (deep_llama, {}, 1, 1),
+        (deep_llama, STREAMED | {"activations": "offload"}, 2, 1),
+        # The first block's input needs no gradient.
+        (lora_llama, STREAMED | {"activations": "recompute"}, 1, 2),
+        (checkpointing_llama, STREAMED, 1, 1),
+    ],
+)
+def test_blocks_share_a_graph_and_train_as_eager_ones(ranks, build, options, count, graphs):
+    assert set(on_ranks(ranks, count, _train, build, options)) == {(graphs, 4)}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.drop = nn.Linear(8, 16), nn.Linear(16, 8), nn.Dropout(0.3)
+        self.scale = 1.0
+
+    def forward(self, x):
+        return x + self.scale * self.down(self.drop(self.up(x).tanh()))
+
+
+def _pair(block=Block, **options):
+    torch.manual_seed(0)
+    plain = nn.Sequential(block(), block(), block()).to(device())
+    ours = copy.deepcopy(plain)
+    return plain, *prepare(ours, adamw(ours), compile=True, **STREAMED | options)
+
+
+def _compare(plain, ours, *shapes):
+    results = []
+    for model in plain, ours:
+        torch.manual_seed(1)
+        model.zero_grad()
+        loss = sum(model(torch.randn(*s, 8, device=device())).square().mean() for s in shapes)
+        loss.backward()
+        grads = [p.grad.clone() for p in model.parameters()]
+        results.append((loss, grads, torch.rand(1, device=device())))
+    torch.testing.assert_close(*results)
+
+
+def test_generated_code_draws_eager_codes_numbers_also_when_recomputed():
+    plain, ours, _ = _pair(activations="recompute")
+    with counting_graphs(generate_code=True) as graphs:
+        _compare(plain, ours, (4,))
+    assert graphs
+
+
+def test_varying_shapes_do_not_recompile_without_end():
+    plain, ours, _ = _pair(activations="recompute")
+    with counting_graphs() as graphs:
+        _compare(plain, ours, (2, 3), (2, 4), (3, 5))
+        count = len(graphs)
+        _compare(plain, ours, *((2 + n % 3, n) for n in range(6, 16)))
+    assert len(graphs) == count
+
+
+def test_later_hooks_and_changes_take_effect():
+    plain, ours, _ = _pair()
+    seen = []
+    with counting_graphs():
+        _compare(plain, ours, (4,))
+        for model in plain, ours:
+            model[1].scale = 2.0
+            model[2].up.register_forward_hook(lambda m, a, out: seen.append(m) or out * 3)
+        _compare(plain, ours, (4,))
+    assert seen == [plain[2].up, ours[2].up]
+
+
+def hooked_between_forwards(model, part, x, checkpoint):
+    """Return the gradients of two pending forwards, of which only the second has a hook."""
+    model.zero_grad()
+    call = partial(torch_checkpoint, model, use_reentrant=checkpoint == "reentrant")
+    call = model if checkpoint is None else call
+    torch.manual_seed(1)
+    first = call(x).square().mean()
+    hook = part.register_forward_hook(lambda module, args, output: None)
+    second = call(2 * x).square().mean()
+    hook.remove()
+    with torch.no_grad():
+        model(x)
+    (first + second).backward()
+    return [p.grad.clone() for p in model.parameters()]
+
+
+@pytest.mark.parametrize("checkpoint", [None, "reentrant", "saved tensors"])
+def test_each_pending_forward_is_recomputed_as_it_ran(checkpoint):
+    *both, _ = _pair(activations="keep" if checkpoint else "recompute")
+    x = torch.randn(4, 8, device=device(), requires_grad=True)
+    with counting_graphs() as graphs:
+        results = [hooked_between_forwards(model, model[1].up, x, checkpoint) for model in both]
+    torch.testing.assert_close(*results)
+    assert graphs
+
+
+class Untraceable(Block):
+    def forward(self, x):
+        return super().forward(x) if x.sum() > 0 else -super().forward(x)
+
+
+def test_a_block_that_cannot_be_compiled_runs_eagerly_with_one_note():
+    plain, ours, _ = _pair(Untraceable)
+    with pytest.warns(UserWarning, match="cannot be compiled") as notes:
+        _compare(plain, ours, (4,), (5,))
+    assert sum("cannot be compiled" in str(note.message) for note in notes) == 1
+
+
+def test_a_compiled_run_resumes(tmp_path):
+    def step(model, optimizer):
+        torch.manual_seed(2)
+        model(torch.ones(4, 8, device=device())).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    plain, *first = _pair()
+    optimizer, second = adamw(plain), _pair()[1:]
+    with counting_graphs():
+        step(*first)
+        overbrim.save(tmp_path / "run", *first)
+        overbrim.load(tmp_path / "run", *second)
+        step(*second)
+    step(plain, optimizer)
+    step(plain, optimizer)
+    torch.testing.assert_close(second[0].state_dict(), plain.state_dict(), check_device=False)
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_the_plan_has_room_for_a_blocks_gradients_only_if_they_come_at_once(compile):
+    model, tokens, requests = deep_llama(), torch.zeros(1, 8, dtype=torch.long), []
+    plan_for_gpu(
+        None,
+        model,
+        adamw(model),
+        overbrim.Config(precision="fp32", compile=compile, chunk_size=64),
+        example_inputs={"input_ids": tokens, "labels": tokens},
+        ranks=1,
+        micro_batches=2,
+        observe=lambda request, _: requests.append(request),
+    )
+    block_bytes = sum(param.nbytes for param in model.model.layers[0].parameters())
+    assert requests[0].block_grad_bytes == block_bytes * compile
+
+
+def test_settings_that_cannot_apply_are_refused():
+    with pytest.raises(overbrim.InvalidInput, match="has none"):
+        prepare(nn.Linear(2, 2), compile=True)
+    with pytest.raises(overbrim.InvalidInput, match="compile='yes'"):
+        overbrim.Config(compile="yes")
+    with pytest.raises(overbrim.OverbrimError, match=r"(?i)leave fp8 at False"):
+        prepare(deep_llama(), fp8=True)
