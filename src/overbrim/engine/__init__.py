@@ -20,7 +20,7 @@ from overbrim.engine.preparation.exactness import find_inexact
 from overbrim.engine.preparation.fusing import fuse_losses, is_selective, may_tile
 from overbrim.engine.preparation.initial_plan import make_request
 from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
-from overbrim.engine.preparation.precision import choose_precision
+from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
 from overbrim.engine.preparation.prequantized import find_records
 from overbrim.engine.preparation.quantizing import quantizable_ids, replace_quantized
 from overbrim.engine.prepared_models import engines
@@ -33,6 +33,7 @@ from overbrim.engine.weights.module_hooks import forward_without_call, module_ho
 from overbrim.engine.weights.saved_weights import saving_weights
 
 __all__ = [
+    "PRECISION_NAMES",
     "CallStack",
     "CastInputs",
     "Engine",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, NoReturn
 
 import torch
@@ -39,30 +39,12 @@ from overbrim.memory.tiers import Tiers
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale
 from overbrim.placement import Plan, Tier
+from overbrim.planner.activation_profile import Mode
 from overbrim.planner.request import Request
 from overbrim.platform.devices import Event
 from overbrim.platform.forks import never_free_in_children
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stats:
-    """One model's state on this rank. Activations and ignored parameters are not counted.
-
-    Attributes:
-        device_bytes: What it holds on the device now, temporary buffers included.
-        peak_device_bytes: The most that ``device_bytes`` has been.
-        host_bytes: What it holds in host memory.
-        disk_bytes: What it holds under ``Config.disk_dir``.
-        host_parameters: How many trainable elements have all their state on the host.
-    """
-
-    device_bytes: int
-    peak_device_bytes: int
-    host_bytes: int
-    disk_bytes: int
-    host_parameters: int
 
 
 @internal
@@ -96,6 +78,9 @@ class Engine:
         # Each is told of a forward, since parameters may have been unfrozen.
         self.before_forward: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.may_replan = True  # False if the caller dictated the plan
+        # For ``stats``. ``fixed_modes`` has each block's mode, unless the replanner is to choose.
+        self.precision_name, self.fixed_modes = "", list[Mode]()
+        self.optimizer_names: dict[int, str] = {}  # by the id of the ``OptimizerStep``
         alone = mesh.size == 1
 
         transfers = self.transfers = Transfers(chunks, tiers, mesh, plan.scratch_bytes)
@@ -409,16 +394,6 @@ class Engine:
         """Return the ledger, less optimizer state that is charged but not yet allocated."""
         unmade = sum(chunk.shard.unallocated_bytes(tier) for chunk in self.chunks)
         return self.tiers.ledger(tier).used_bytes - unmade
-
-    def stats(self) -> Stats:
-        hosted = (s for s in self.grad_store.slots if s.chunk.shard.tier is Tier.HOST)
-        return Stats(
-            device_bytes=self.tiers.on_device.used_bytes,
-            peak_device_bytes=self.tiers.on_device.peak_bytes,
-            host_bytes=self.tiers.on_host.used_bytes,
-            disk_bytes=self.tiers.on_disk.used_bytes,
-            host_parameters=sum(slot.piece_numel for slot in hosted),
-        )
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise Unsupported(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -14,6 +13,7 @@ from overbrim import lazy
 from overbrim.config import Config
 from overbrim.distributed.launch import count_ranks
 from overbrim.engine import (
+    PRECISION_NAMES,
     ParamInfo,
     as_list,
     check_config,
@@ -39,8 +39,6 @@ from overbrim.planner.request import Request
 from overbrim.planner.search import make_plan, with_reserve
 from overbrim.planner.step import StepPlan, plan_step
 from overbrim.platform.gpu_models import GpuModel
-
-_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 _MODELLED = "Figures for several GPUs are modelled: the network's speed is assumed, not measured."
 _NO_INPUTS = "Without example_inputs, the room for activations is a guess, and no time is known."
@@ -213,7 +211,7 @@ def _forecast(
     return Forecast(
         parameters=sum(member.param.numel() for member in members),
         ranks=ranks,
-        precision=_PRECISIONS[machine.precision],
+        precision=PRECISION_NAMES[machine.precision],
         device_budget_bytes=machine.device_bytes,
         host_budget_bytes=machine.host_bytes,
         peak_device_bytes=step.peak_device_bytes,

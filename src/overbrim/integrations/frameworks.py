@@ -94,7 +94,7 @@ def prepare_once(
         signatures = [_state_signature(optimizer) for optimizer in optimizers]
         first_call.cancel(model)
         prepare(model, list(optimizers) or None, _with_outsiders(model, optimizers, config))
-        run_flags.announce(model, list(optimizers), config.precision)
+        run_flags.announce(model)
         prepared = [
             each.optimizer_step for each in optimizers if isinstance(each, PreparedOptimizer)
         ]

@@ -69,6 +69,7 @@ class OptimizerStep:
         # Settings such as momentum decide the size of the state, and groups may yet be added.
         self._optimizer = weakref.ref(optimizer)
         self._kind = type(optimizer)
+        engine.optimizer_names[id(self)] = self._kind.__name__
         if path is UpdatePath.GENERIC:
             params = (param for group in optimizer.param_groups for param in group["params"])
             local = not any(map(engine.slot_of, params))

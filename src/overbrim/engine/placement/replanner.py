@@ -208,6 +208,10 @@ class Replanner:
             return Mode.KEEP
         return Mode.RECOMPUTE if mode is Mode.KEEP and wanted + after > free_bytes else mode
 
+    def block_modes(self) -> list[Mode]:
+        """Return the planned mode of each block, or nothing until a step has been planned."""
+        return list(self._modes.values())
+
     def observe(self, index: int, call: BlockCall) -> None:
         self.tracer.end_block(index, call.mode, call.input_bytes, call.saved_bytes)
 

@@ -19,11 +19,12 @@ from overbrim.distributed.group import CollectiveError
 from overbrim.distributed.launch import choose_device, join_launched_ranks
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.edits.state_dict import StateDictHooks
-from overbrim.engine.engine import Engine, Stats
+from overbrim.engine.engine import Engine
 from overbrim.engine.optimizer.prepared import convert, refuse_unprepared_optimizers
 from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.engine.placement.replanner import Replanner
 from overbrim.engine.placement.shared_budget import EarlierModels
+from overbrim.engine.placement.stats import Stats, collect_stats
 from overbrim.engine.preparation.accelerate_guard import refuse_saving_without
 from overbrim.engine.preparation.build import (
     build_chunks,
@@ -36,7 +37,7 @@ from overbrim.engine.preparation.exactness import find_inexact
 from overbrim.engine.preparation.fusing import check_fusion, fuse_blocks, fuse_losses, may_tile
 from overbrim.engine.preparation.initial_plan import InitialPlan, make_initial_plan
 from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
-from overbrim.engine.preparation.precision import choose_precision
+from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
 from overbrim.engine.prepared_models import engines
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.casting import Casts
@@ -227,7 +228,10 @@ def _install(
         engine = Engine(
             chunks, locals_, initial.request, initial.plan, tiers, mesh, scale, replanner
         )
-        engine.may_replan = not initial.dictated
+        engine.may_replan, engine.precision_name = not initial.dictated, PRECISION_NAMES[precision]
+        if replanner is None or activations != "auto":
+            mode = Mode.KEEP if activations == "auto" else Mode(activations)
+            engine.fixed_modes = [mode] * len(find_blocks(model))
         with internals.plain_torch():
             for key, memory in tied.items():
                 engine.loans.lend(engine.slots[key], memory)
@@ -302,14 +306,15 @@ def is_prepared(model: nn.Module) -> bool:
 
 
 def stats(model: nn.Module) -> Stats:
-    """Return the bytes of a model's state that this rank holds in each tier.
+    """Return the bytes of a model's state that this rank holds in each tier, and its plan.
 
     Args:
         model: A prepared model, or a wrapper around exactly one.
 
     Returns:
         ``device_bytes``, ``peak_device_bytes``, ``host_bytes``, ``disk_bytes`` and
-        ``host_parameters``. Activations and ignored parameters are not counted.
+        ``host_parameters``. Activations and ignored parameters are not counted. ``plan`` is the
+        plan in force, which prints as one line.
 
     Raises:
         InvalidInput: The model did not go through ``prepare``.
@@ -317,4 +322,4 @@ def stats(model: nn.Module) -> Stats:
     Example:
         >>> print(overbrim.stats(model).host_bytes / 2**30, "GiB on the host")
     """
-    return engine_of(model, "stats").stats()
+    return collect_stats(engine_of(model, "stats"))

@@ -16,6 +16,7 @@ from overbrim.planner.profile.widths import adapter_modules
 from overbrim.platform.torch_private import internals
 
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+PRECISION_NAMES = {dtype: name for name, dtype in _PRECISIONS.items()}
 STOCK = "torch.nn."
 # Their models are written to run in half precision, and under autocast.
 LIBRARIES = ("transformers.", "diffusers.", "peft.")
