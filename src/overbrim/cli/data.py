@@ -4,7 +4,7 @@ import json
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -12,43 +12,35 @@ from rich.console import Console
 from typer import Argument, Option
 
 from overbrim.cli import terminal
-from overbrim.cli.arguments import count_option
-from overbrim.cli.extras import require_transformers
+from overbrim.cli.config_file import ConfigFile
+from overbrim.cli.options import (
+    count_option,
+    data_options,
+    model_options,
+    with_options,
+)
 from overbrim.errors import InvalidInput
-from overbrim.finetune import inputs, preview, settings
+from overbrim.finetune import inputs, preview
 from overbrim.finetune.corpus import Corpus, TooShort
-from overbrim.finetune.data.reading import RECORD_CHARACTERS, Notes
+from overbrim.finetune.data.reading import Notes
 from overbrim.finetune.data.store import Store
 from overbrim.finetune.progress import reading_ticker
+from overbrim.platform.extras import require_transformers
 
 _SHOWN = 3
 
 
+@with_options(data_options, model_options)
 def data(
     context: typer.Context,
     model: Annotated[
         str, Argument(metavar="MODEL", help="Only its tokenizer and config are read.")
     ],
     data: Annotated[str, Argument(metavar="DATA", help="A file, a folder or a Hub name.")],
-    config: settings.ConfigFile = None,
+    config: ConfigFile = None,
     show: Annotated[int | None, count_option("Records to print. Default: 3.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print each record as a line of JSON.")] = False,
-    seq_len: inputs.SeqLen = None,
-    eval_data: inputs.EvalData = None,
-    eval_split: inputs.EvalSplit = None,
-    held_out: inputs.HeldOut = None,
-    split: inputs.Split = None,
-    subset: inputs.Subset = None,
-    columns: inputs.Columns = None,
-    ignore_columns: inputs.IgnoreColumns = None,
-    format: inputs.Format = None,
-    encoding: inputs.Encoding = None,
-    chat_template: inputs.ChatTemplate = None,
-    packing: inputs.Packing = True,
-    too_long: inputs.TooLong = "refuse",
-    max_records: inputs.MaxRecords = None,
-    max_record_chars: inputs.MaxRecordChars = RECORD_CHARACTERS,
-    trust_remote_code: inputs.TrustRemoteCode = False,
+    **options: Any,
 ) -> None:
     """Show what finetune would see and learn, without loading any weights."""
     if as_json and show is not None:
@@ -65,7 +57,7 @@ def data(
             corpus.read(each, Path(tempfile.gettempdir()), cleanup, tick)
         source.check_vocabulary(max(store.largest_token for store in corpus.stores))
         try:
-            outline = corpus.pack(*source.sequence_lengths(seq_len))
+            outline = corpus.pack(*source.sequence_lengths(options["seq_len"]))
             sequences = outline.describe()
         except TooShort as error:
             sequences = f"Note: finetune would stop, since {error}"

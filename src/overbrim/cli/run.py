@@ -13,6 +13,9 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from overbrim.cli.launching import Command, launch
+from overbrim.cli.options import (
+    set_parameters,
+)
 from overbrim.config import Config
 from overbrim.engine import check_config
 from overbrim.integrations import other_backends, run_flags
@@ -66,9 +69,7 @@ def _with_a_flag_for_each_field() -> None:
     hints = typing.get_type_hints(Config)
     names = [field.name for field in dataclasses.fields(Config) if field.name not in _NO_FLAG]
     command = inspect.Parameter("command", inspect.Parameter.KEYWORD_ONLY, annotation=Command)
-    parameters = [command, *(_flag(name, hints[name]) for name in names)]
-    vars(run)["__signature__"] = inspect.Signature(parameters)
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    set_parameters(run, [command, *(_flag(name, hints[name]) for name in names)])
 
 
 _with_a_flag_for_each_field()

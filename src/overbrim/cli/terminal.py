@@ -8,14 +8,12 @@ import sys
 from rich.console import Console
 
 
-def console(*, stderr: bool = False, quiet: bool = False) -> Console:
+def console(*, stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     if isinstance(stream, io.TextIOWrapper) and stream.errors != "backslashreplace":
         # A file's name or text that the locale cannot spell must not end a run.
         stream.reconfigure(errors="backslashreplace")
-    return Console(
-        stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True
-    )
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def complain(message: str) -> None:

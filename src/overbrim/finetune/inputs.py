@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Option
-
-from overbrim.cli.arguments import check_choice, count_option, option, split_names
 from overbrim.errors import InvalidInput
+from overbrim.finetune.checks import (
+    check_choice,
+    split_names,
+)
 from overbrim.finetune.corpus import Sequencing
 from overbrim.finetune.data.reading import Reading, column_key
 from overbrim.finetune.data.sources import Data
@@ -17,27 +18,6 @@ from overbrim.finetune.data.tokenizing import Tokenizing
 
 if TYPE_CHECKING:
     from overbrim.finetune.source import Source
-
-SeqLen = Annotated[
-    int | None, option("N", "Tokens a sequence. Default: 128, or what replies need.", min=2)
-]
-EvalData = Annotated[str | None, option("DATA", "Default: the end of DATA.")]
-EvalSplit = Annotated[str | None, option("NAME", "Of --eval-data, or of DATA.")]
-HeldOut = Annotated[int | None, count_option("Sequences to evaluate on.")]
-Split = Annotated[str | None, option("NAME", "Of a folder or data set: train.")]
-Subset = Annotated[str | None, option("NAME", "Of a data set that has several.")]
-Columns = Annotated[str | None, option("A[,B]", "The text, or prompt,completion.")]
-IgnoreColumns = Annotated[str | None, option("A,B", "Columns and message keys to leave out.")]
-Format = Annotated[str | None, option("KIND", "text, json, csv or parquet.")]
-Encoding = Annotated[str | None, option("NAME", "If the detected one is wrong.")]
-ChatTemplate = Annotated[str | None, option("FILE", "A Jinja file, or none.")]
-Packing = Annotated[bool, Option(help="Put several records in a sequence.")]
-TooLong = Annotated[str, option("WHAT", "For a reply beyond --seq-len: refuse, cut or skip.")]
-MaxRecords = Annotated[int | None, count_option("Read only the first records.")]
-MaxRecordChars = Annotated[int, option("N", "A larger record is refused.", min=1, max=2**31 - 1)]
-TrustRemoteCode = Annotated[
-    bool, Option("--trust-remote-code", help="Run the code that comes with MODEL.")
-]
 
 
 @dataclass(frozen=True, kw_only=True)

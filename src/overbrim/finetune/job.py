@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -10,12 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import typer
 from rich.console import Console
 
 import overbrim
-from overbrim.cli import terminal
-from overbrim.cli.extras import require, require_transformers
 from overbrim.errors import InvalidInput
 from overbrim.finetune.corpus import Corpus, Outline
 from overbrim.finetune.data.sources import Data
@@ -32,6 +28,7 @@ from overbrim.finetune.recipe import Recipe
 from overbrim.finetune.sampling import Sampler
 from overbrim.finetune.settings import write_settings
 from overbrim.finetune.training import Training
+from overbrim.platform.extras import require, require_transformers
 from overbrim.reporting.collector import check_report_path
 
 if TYPE_CHECKING:
@@ -50,16 +47,19 @@ class Job:
     tensorboard: bool
     report: Path | None
     samples: Sequence[str]
+    console: Console
     # Every option by name, for the output folder to record.
     options: Mapping[str, Any]
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Return False if SIGTERM stopped the run, which a checkpoint then holds."""
         require_transformers("finetune")
         if self.lora is not None:
             require("peft", "--lora", "finetune")
         if self.tensorboard:
             require("tensorboard", "--tensorboard", "finetune")
         ranks = Ranks(self.config._timeout_seconds())
+        self.console.quiet = ranks.index > 0
         data: list[Data] = []
         ranks.on_first_rank(lambda: data.extend(self.inputs.find_data()))
         existed = self.output is not None and self.output.exists()
@@ -67,7 +67,7 @@ class Job:
         try:
             ranks.on_first_rank(self._check_report)
             with ExitStack() as cleanup:
-                self._run(data, folder, ranks, cleanup)
+                return self._run(data, folder, ranks, cleanup)
         except torch.OutOfMemoryError as error:
             raise overbrim.DoesNotFit(
                 "The GPU ran out of memory. Lower --batch-size and raise --accumulate, lower "
@@ -84,8 +84,8 @@ class Job:
                 raise InvalidInput(f"--report {self.report} must name an .html file.")
             check_report_path(self.report)
 
-    def _run(self, data: list[Data], folder: Path, ranks: Ranks, cleanup: ExitStack) -> None:
-        console, inputs = terminal.console(quiet=ranks.index > 0), self.inputs
+    def _run(self, data: list[Data], folder: Path, ranks: Ranks, cleanup: ExitStack) -> bool:
+        console, inputs = self.console, self.inputs
         source = inputs.open_source()
         if self.lora is not None and source.from_scratch:
             raise InvalidInput(f"--lora adapts weights, and {inputs.model} has none. Leave it out.")
@@ -104,14 +104,14 @@ class Job:
                 tick = reading_ticker(console, each.name, ranks.keep_waiting)
                 corpus.read(each, folder, cleanup, tick)
             outline = corpus.pack(*lengths)
-            self._describe_data(corpus, outline, ranks, console)
+            self._describe_data(corpus, outline, ranks)
             print_record(console, "Record 1", source.tokenizer, next(corpus.stores[0].records()))
             return replace(outline, fingerprint=f"{outline.fingerprint}-{self.lora}")
 
         outline = ranks.on_first_rank(read)
         source.check_vocabulary(outline.largest_token)
         sampler = Sampler(self.samples, tokenizing, outline.kinds, source.positions(lengths[1]))
-        model, output = self._build(source, outline, folder, ranks, console, began)
+        model, output = self._build(source, outline, folder, ranks, began)
         steps = self.recipe.total_steps(outline.training, ranks.count)
 
         def record_settings() -> None:
@@ -129,7 +129,7 @@ class Job:
                 training.begin()
             sampler.print(training.model, ranks.device, console, "before")
             if not training.run(folder, folder / "logs" if self.tensorboard else None, self.report):
-                raise typer.Exit(128 + signal.SIGTERM)
+                return False
             output.write(training.model, ranks)
             if self.merge:
                 tokens = ranks.on_first_rank(lambda: corpus.held_out(0, 1)[0])
@@ -149,44 +149,37 @@ class Job:
             console.print(f"Wrote the adapter to {folder / ADAPTER}")
         what = "merged model" if self.merge else "adapter" if self.lora else "model"
         console.print(f"Wrote the {what} to {folder}")
+        return True
 
-    def _describe_data(
-        self, corpus: Corpus, outline: Outline, ranks: Ranks, console: Console
-    ) -> None:
+    def _describe_data(self, corpus: Corpus, outline: Outline, ranks: Ranks) -> None:
         steps = self.recipe.total_steps(outline.training, ranks.count)
         size = self.recipe.step_sequences(ranks.count)
-        console.print(
+        self.console.print(
             f"Data: {corpus.describe()}\n{outline.describe()}; {steps:,} steps of {size} make "
             f"{steps * size / outline.training:.3g} epochs"
         )
         for line in self.inputs.reading.notes.lines():
-            console.print(f"Note: {line}")
+            self.console.print(f"Note: {line}")
 
     def _build(
-        self,
-        source: Source,
-        outline: Outline,
-        folder: Path,
-        ranks: Ranks,
-        console: Console,
-        began: dict[str, Any],
+        self, source: Source, outline: Outline, folder: Path, ranks: Ranks, began: dict[str, Any]
     ) -> tuple[Any, Output]:
         """Build the model as the run began, and add to ``began`` the targets of its adapters."""
         torch.manual_seed(self.recipe.seed)
         # Release 0.1 took the language model out of a multimodal one, and its runs go on so.
         model = source.build(ranks.device, text_only=began["text_only"])
-        console.print(
+        self.console.print(
             f"Model: {self.inputs.model}, {model.num_parameters():,} parameters, "
             f"{'from scratch' if source.from_scratch else 'pretrained'}, on {ranks.count} x "
             f"{ranks.device.type}"
         )
         for remark in source.remarks(model):
-            console.print(remark)
+            self.console.print(remark)
         if added := add_stop_tokens(model, outline.stop_tokens):
             names = " and ".join(source.tokenizer.convert_ids_to_tokens(added))
-            console.print(f"The tuned model will also stop at {names}, as the data does.")
+            self.console.print(f"The tuned model will also stop at {names}, as the data does.")
             if self.lora is not None and not self.merge:
-                console.print(
+                self.console.print(
                     "Note: with an adapter, Transformers uses the base's generation config. Give "
                     "generate the one in the output folder, or add --merge."
                 )
@@ -196,7 +189,7 @@ class Job:
                 began["lora_targets"] = self.lora.choose_targets(model)
             targets = began["lora_targets"] or unrecorded_targets(model, self.lora.targets)
             model = self.lora.apply(model, targets, ranks.device)
-            console.print(self.lora.describe(model))
+            self.console.print(self.lora.describe(model))
             # Before 0.3, a checkpoint held frozen weights rounded to the working dtype.
             if self.merge and began["lora_targets"] is None and self.config.quantize is None:
                 output.merge_into_source_weights(model)

@@ -5,23 +5,19 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from typer import Option
 
 import overbrim
-from overbrim.cli.arguments import count_option, option, split_names
 from overbrim.errors import InvalidInput
+from overbrim.finetune.checks import (
+    split_names,
+)
 from overbrim.finetune.lora_targets import adapted_names, choose_targets
 
-_RANK = 16
+DEFAULT_RANK = 16
 NEED_LORA = ("lora_rank", "lora_alpha", "lora_targets", "merge", "quantize")
-
-UseLora = Annotated[bool, Option(help="Train low-rank adapters only.")]
-LoraRank = Annotated[int | None, count_option(f"Default: {_RANK}.")]
-LoraTargets = Annotated[str | None, option("A,B", "Default: the projections of every block.")]
-Quantize = Annotated[str | None, option("KIND", "With --lora, the lossy nf4, int8 or fp8.")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +34,7 @@ class Lora:
                 flag = name.replace("_", "-")
                 raise InvalidInput(f"Options such as --{flag} need --lora. Add it.")
             return None
-        rank = options["lora_rank"] or _RANK
+        rank = options["lora_rank"] or DEFAULT_RANK
         targets = split_names("--lora-targets", options["lora_targets"])
         return Lora(rank=rank, alpha=options.get("lora_alpha") or 2 * rank, targets=targets)
 

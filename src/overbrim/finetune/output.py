@@ -16,11 +16,13 @@ import torch
 import overbrim
 from overbrim.checkpoints import adapter_keys, huggingface
 from overbrim.checkpoints.exporting import export_with
-from overbrim.cli.arguments import first_paragraph
 from overbrim.config import format_size
 from overbrim.engine import find_records, quantizable_ids
 from overbrim.errors import InvalidInput, OverbrimError
 from overbrim.finetune import merge_check
+from overbrim.finetune.checks import (
+    first_paragraph,
+)
 from overbrim.finetune.folder import CHECKPOINT
 from overbrim.finetune.ranks import Ranks
 from overbrim.integrations import stock_files

@@ -1,67 +1,28 @@
 """Options in a file: ``--config`` reads one, and a run leaves one in its output folder."""
 
-import difflib
 import os
 import tomllib
 import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from overbrim.cli.arguments import first_paragraph, option
-from overbrim.cli.extras import require
 from overbrim.errors import InvalidInput
+from overbrim.finetune.checks import (
+    first_paragraph,
+)
 from overbrim.finetune.data.decoding import text_blocks
-from overbrim.finetune.data.reading import Reading, excerpt
-from overbrim.finetune.lora import NEED_LORA
+from overbrim.finetune.data.reading import Reading
+from overbrim.platform.extras import require
 
 SETTINGS = "finetune.yaml"
 # They say where one run writes. Given again, they would overwrite it or be refused.
 _NOT_RECORDED = {"config", "output", "resume", "report"}
-_PATHS = ("model", "data", "eval_data", "chat_template", "disk_dir")
-_NAME_LISTS = {"columns", "ignore_columns", "lora_targets"}
+PATHS = ("model", "data", "eval_data", "chat_template", "disk_dir")
 _NULL = "tag:yaml.org,2002:null"
 
 
-def _load(context: typer.Context, path: Path | None) -> Path | None:
-    """Make the file's values the defaults, so that flags take precedence."""
-    if path is None:
-        return None
-    root: Any = context.find_root().command
-    own = {each.name: each for each in context.command.params}
-    # So that `data` takes the file of a run.
-    known = {each.name: each for each in root.commands["finetune"].params} | own
-    del known["config"]
-    values: dict[str, Any] = {}
-    for where, key, value in _entries(path.expanduser()):
-        name = key.strip().lstrip("-").replace("-", "_").lower()
-        if name not in known:
-            close = difflib.get_close_matches(name, list(map(str, known)), 1)
-            hint = f"Did you mean {close[0]}?" if close else "See overbrim finetune --help."
-            raise InvalidInput(f"{where}: {excerpt(key)} is not an option. {hint}")
-        if name in values:
-            raise InvalidInput(f"{where}: {name} is set twice. Remove one.")
-        if name in _PATHS and isinstance(value, str):
-            value = _as_on_disk(value, where)
-        values[name] = _checked(context, known[name], value, where)
-    if values.get("trust_remote_code"):
-        raise InvalidInput(
-            f"{path}: a file cannot allow a model's code to run. Remove trust_remote_code, and "
-            "give --trust-remote-code."
-        )
-    context.default_map = {k: v for k, v in values.items() if k in own and v is not None}
-    return path
-
-
-ConfigFile = Annotated[
-    Path | None,
-    option("FILE", "Options in YAML or TOML; flags win.", callback=_load, is_eager=True),
-]
-
-
-def _as_on_disk(path: str, where: str) -> str:
+def as_on_disk(path: str, where: str) -> str:
     """Return the spelling of the path that exists: macOS decomposes accents, and Linux does not."""
     try:
         os.fsencode(path)
@@ -73,22 +34,8 @@ def _as_on_disk(path: str, where: str) -> str:
     return next((each for each in spellings if os.path.exists(os.path.expanduser(each))), path)
 
 
-def _checked(context: typer.Context, parameter: Any, value: Any, where: str) -> Any:
-    """Check the value as if it were typed, so that neither 1.5 nor true passes for a count."""
-    if value in (None, []):
-        return None
-    items = value if isinstance(value, list) else [value]
-    several = parameter.multiple or parameter.name in _NAME_LISTS
-    if any(isinstance(item, list | dict) for item in items) or (items is value and not several):
-        raise InvalidInput(f"{where}: {parameter.name} takes a single value. Remove the nesting.")
-    texts = [str(item) for item in items]
-    try:
-        return parameter.process_value(context, texts if parameter.multiple else ",".join(texts))
-    except typer.BadParameter as error:
-        raise InvalidInput(f"{where}: {parameter.name} is wrong: {error.message}") from None
-
-
-def _entries(path: Path) -> Iterator[tuple[str, str, Any]]:
+def read_entries(path: Path) -> Iterator[tuple[str, str, Any]]:
+    """Yield the place, the key and the value of each option in a YAML or TOML file."""
     if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
         raise InvalidInput(f"--config {path} must name a .yaml, .yml or .toml file.")
     text = "".join(text_blocks(path, Reading()))
@@ -137,23 +84,6 @@ def _yaml_entries(path: Path, text: str) -> Iterator[tuple[str, str, Any]]:
         yield f"{path}, line {key.start_mark.line + 1}", str(plain(key)), plain(value)
 
 
-def resolve_conflicts(context: typer.Context) -> dict[str, Any]:
-    """Return the options, less those of the file that a flag contradicts."""
-    names = (str(each.name) for each in context.command.params)
-    options = {name: context.params[name] for name in names if name in context.params}
-
-    def source(name: str) -> str:
-        return getattr(context.get_parameter_source(name), "name", "")
-
-    overruled = {"steps": ["epochs"], "epochs": ["steps"]}
-    if not options["lora"]:
-        overruled["lora"] = list(NEED_LORA)
-    for flag, others in overruled.items():
-        if source(flag) == "COMMANDLINE":
-            options |= {name: None for name in others if source(name) == "DEFAULT_MAP"}
-    return options
-
-
 def write_settings(folder: Path, options: Mapping[str, Any]) -> None:
     import yaml
 
@@ -162,7 +92,7 @@ def write_settings(folder: Path, options: Mapping[str, Any]) -> None:
         for name, value in options.items()
         if name not in {*_NOT_RECORDED, "trust_remote_code"} and value not in (None, (), [])
     }
-    for name in recorded.keys() & _PATHS:
+    for name in recorded.keys() & PATHS:
         if os.path.exists(path := os.path.expanduser(recorded[name])):
             recorded[name] = os.path.abspath(path)
     heading = f"# To run this again: overbrim finetune --config {SETTINGS}\n"

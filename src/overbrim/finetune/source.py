@@ -16,15 +16,15 @@ from huggingface_hub.utils import enable_progress_bars
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import overbrim
-from overbrim.cli.arguments import (
-    check_model_name,
-    first_paragraph,
-    refuse_untrusted,
-    unbuildable_config,
-    unreadable_config,
-)
 from overbrim.errors import InvalidInput, OverbrimError
 from overbrim.finetune import architectures
+from overbrim.finetune.checks import (
+    check_model_name,
+    first_paragraph,
+    read_config,
+    refuse_untrusted,
+    unbuildable_config,
+)
 from overbrim.finetune.data.decoding import text_blocks
 from overbrim.finetune.data.reading import Reading
 from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
@@ -64,23 +64,12 @@ class Source:
         )
         self._folder = self._name if files is None else str(folder)
         self.text_only = False
-        self._config = self._read_config()
+        alternative = "Train it from Python, with overbrim.prepare."
+        self._config = read_config(self._name, trust_remote_code, alternative)
         has_tokenizer = files is None or any(map(_TOKENIZER.search, files))
         own = self._read_tokenizer(str(folder)) if has_tokenizer else None
         self.reads_bytes = own is None
         self.tokenizer = byte_tokenizer() if own is None else own
-
-    def _read_config(self) -> Any:
-        try:
-            config = transformers.AutoConfig.from_pretrained(self._name, **self._trust)
-        except Exception as error:  # The Hub's, JSON's and the config's own checks share no base.
-            refuse_untrusted(self._name, error, self._trust["trust_remote_code"])
-            raise unreadable_config(self._name, error) from error
-        if obstacle := architectures.obstacle(config):
-            raise InvalidInput(
-                f"{self._name} {obstacle}. Train it from Python, with overbrim.prepare."
-            )
-        return config
 
     def _read_tokenizer(self, where: str) -> Any:
         try:

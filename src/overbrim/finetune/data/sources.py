@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from overbrim.cli.extras import require
 from overbrim.errors import InvalidInput
 from overbrim.finetune.data import libraries
 from overbrim.finetune.data.csvfile import csv_rows
@@ -18,6 +17,7 @@ from overbrim.finetune.data.decoding import COMPRESSED, text_blocks
 from overbrim.finetune.data.jsonfile import json_rows
 from overbrim.finetune.data.reading import UNSEEN_SPACES, Reading
 from overbrim.finetune.data.records import Document, Record, interpret
+from overbrim.platform.extras import require
 
 _READERS = {"json": json_rows, "csv": csv_rows, "parquet": libraries.parquet_rows}
 _FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv"}

@@ -1,4 +1,4 @@
-"""Checks for the packages that only the command needs."""
+"""Checks for the packages that only the commands need."""
 
 from __future__ import annotations
 

@@ -1,25 +1,16 @@
-"""The arguments that ``finetune``, ``data`` and ``plan`` have in common."""
+"""Checks of option values and of MODEL, and the errors for a model that cannot be read."""
 
 from __future__ import annotations
 
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from overbrim.errors import InvalidInput
+from overbrim.finetune import architectures
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
-
-
-def option(metavar: str, text: str, **limits: Any) -> Any:
-    return Option(metavar=metavar, help=text, **limits)
-
-
-def count_option(text: str) -> Any:
-    return option("N", text, min=1)
 
 
 def check_choice(flag: str, value: str | None, *choices: str) -> None:
@@ -48,19 +39,31 @@ def check_model_name(name: str) -> None:
         raise InvalidInput(f"The folder {name} has no config.json, so it is not a model.")
 
 
+def read_config(name: str, trusted: bool, alternative: str) -> Any:
+    """Return the config of a causal language model. Any other is refused, with ``alternative``."""
+    import transformers  # Slow, and the other commands may not need it.
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            os.path.expanduser(name), trust_remote_code=trusted
+        )
+    except Exception as error:  # The Hub's, JSON's and the config's own checks share no base.
+        refuse_untrusted(name, error, trusted)
+        raise InvalidInput(
+            f"Cannot read the config of the model {name!r}. Check the path, or the name and the "
+            f"connection to the Hub. Cause: {first_paragraph(error)}"
+        ) from error
+    if obstacle := architectures.obstacle(config):
+        raise InvalidInput(f"{name} {obstacle}. {alternative}")
+    return config
+
+
 def refuse_untrusted(name: str, error: Exception, trusted: bool) -> None:
     if "trust_remote_code" in str(error) and not trusted:
         raise InvalidInput(
             f"{name} needs code of its own, which was not run. Read that code, and if you trust "
             "it, add --trust-remote-code."
         ) from error
-
-
-def unreadable_config(name: str, error: Exception) -> InvalidInput:
-    return InvalidInput(
-        f"Cannot read the config of the model {name!r}. Check the path, or the name and the "
-        f"connection to the Hub. Cause: {first_paragraph(error)}"
-    )
 
 
 def unbuildable_config(name: str, error: Exception) -> InvalidInput:
@@ -72,7 +75,3 @@ def unbuildable_config(name: str, error: Exception) -> InvalidInput:
 
 def first_paragraph(error: Exception) -> str:
     return str(error).strip().split("\n\n")[0] or type(error).__name__
-
-
-Compile = Annotated[bool | None, Option(help="Compile the blocks. Default: where it pays.")]
-Fp8 = Annotated[bool, Option(help="Lossy: the blocks' large products run in fp8.")]
