@@ -21,13 +21,13 @@ from overbrim.engine import PreparedOptimizer, params_of
 from overbrim.errors import CheckpointError
 from overbrim.memory import arrays
 from overbrim.memory.arrays import shifted
-from overbrim.optim.generic_update import GenericUpdate
+from overbrim.optim.generic_update import GenericUpdater
 from overbrim.optim.paging.attributes import GivenObjects, Restorer, Snapshot, find_class
 from overbrim.optim.paging.page import Page
 from overbrim.optim.paging.pager import PageRef
 
 
-def _update_of(optimizer: PreparedOptimizer) -> GenericUpdate:
+def _update_of(optimizer: PreparedOptimizer) -> GenericUpdater:
     assert optimizer.optimizer_step.generic is not None
     return optimizer.optimizer_step.generic
 

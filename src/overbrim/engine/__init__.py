@@ -3,7 +3,7 @@
 from overbrim.engine.edits.state_dict import deferred_master, engine_behind, read_master
 from overbrim.engine.engine import Engine
 from overbrim.engine.grads.sharded_grad import ShardedGrad
-from overbrim.engine.optimizer.prepared import PreparedOptimizer, give_state_to, params_of
+from overbrim.engine.optimizer.prepared import PreparedOptimizer, give_state_to
 from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.engine.optimizer.swap import swap_optimizer
 from overbrim.engine.placement.long_batches import LongBatches
@@ -31,6 +31,7 @@ from overbrim.engine.weights.input_casts import CastInputs, install_input_casts
 from overbrim.engine.weights.managed import Managed
 from overbrim.engine.weights.module_hooks import forward_without_call, module_hooks_of
 from overbrim.engine.weights.saved_weights import saving_weights
+from overbrim.optim.support import params_of
 
 __all__ = [
     "PRECISION_NAMES",

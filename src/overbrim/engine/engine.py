@@ -358,14 +358,16 @@ class Engine:
                 fetcher.refresh(prefetch=slots is None)
 
     @contextmanager
-    def all_or_nothing(self, what: str) -> Iterator[None]:
+    def all_or_nothing(
+        self, what: str, only_if: Callable[[], bool] = lambda: True
+    ) -> Iterator[None]:
         """If the block fails, stored state is a mixture, so refuse every later use of it."""
         try:
             yield
         except BaseException as error:
             kind = type(error) if isinstance(error, DiskError | DoesNotFit) else OverbrimError
             reason = f"{what} was left half done, so resume from the last checkpoint."
-            for chunk in self.chunks:
+            for chunk in self.chunks if only_if() else ():
                 chunk.shard.fail_with(kind(f"{reason} {str(error) or repr(error)}"))
             raise
 

@@ -19,7 +19,7 @@ from overbrim.memory.thread_pool import ThreadPool
 from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
 from overbrim.optim.host_update import HostUpdate, start_updates
 from overbrim.optim.moments import MOMENTS, Moments
-from overbrim.optim.updater import SlotState, UpdateJob, placed
+from overbrim.optim.updater import SlotState, UpdateJob, Updater, placed
 from overbrim.placement import Tier
 
 # The threads begin on the first few while the rest are being made ready.
@@ -35,8 +35,10 @@ class _Run(NamedTuple):
     step: int
 
 
-class FusedAdamUpdater:
+class FusedAdamUpdater(Updater):
     """The thread that calls ``step()`` counts the steps. A shard's ``updates`` guard its arrays."""
+
+    required_keys = ("step", *MOMENTS)
 
     def __init__(
         self,

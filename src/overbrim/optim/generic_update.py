@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,11 +18,9 @@ from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.distributed.common_randomness import first_ranks_randomness
 from overbrim.distributed.group import Group
-from overbrim.engine.engine import Engine
-from overbrim.engine.grads.sharded_grad import ShardedGrad
-from overbrim.engine.weights.working_weights import link
+from overbrim.distributed.mesh import Mesh
 from overbrim.errors import Unsupported
-from overbrim.memory import arrays
+from overbrim.memory.tiers import Tiers
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.paging.attributes import GivenObjects, Snapshot
 from overbrim.optim.paging.master_mode import MasterMode, Masters
@@ -32,7 +29,9 @@ from overbrim.optim.paging.pager import Pager, PageRef
 from overbrim.optim.paging.store import PageStore
 from overbrim.optim.paging.tensor import PagedTensor, become, is_worth_paging, whole_storage
 from overbrim.optim.pinning import StatePinner
-from overbrim.platform.torch_private import absence, dispatch, internals
+from overbrim.optim.support import params_of
+from overbrim.optim.updater import UpdateJob, Updater
+from overbrim.platform.torch_private import dispatch, internals
 
 _running = threading.local()
 
@@ -42,39 +41,77 @@ def running_call() -> str | None:
     return getattr(_running, "call", None)
 
 
-@contextmanager
-def _barrier(engine: Engine, slots: list[Slot]) -> Iterator[list[Slot]]:
-    changed: list[Slot] = []
-    with engine.at_rest("a use of the optimizer's tensors", slots):
-        try:
-            yield changed
-        finally:
-            engine.weights_changed(list(dict.fromkeys(changed)))
+class GradAccess(NamedTuple):
+    """How the optimizer's code reads and replaces the gradients of sharded parameters."""
+
+    # Gives a gradient's place in the shards, the plain tensor that the user assigned, or None.
+    find: Callable[[Slot], Backing | Tensor | None]
+    # Writes a whole gradient into the shards, if it lives there, and returns whether it did.
+    store: Callable[[Slot, Tensor], bool]
 
 
-class GenericUpdate:
-    """Every rank runs the optimizer's code on whole tensors, and keeps its part of the results.
+class UpdateHost(Protocol):
+    """What a ``GenericUpdater`` needs of the engine, which this package cannot import."""
 
-    Used by the thread that runs the model. ``reserved_bytes`` is what each chunk's shard has been
-    charged for this optimizer; it follows the measured size of the state.
+    tiers: Tiers
+    mesh: Mesh
+
+    def owner_of(self, tensor: Tensor) -> Slot | LocalParam | None:
+        """Return the holder of a parameter's master, or None for any other tensor."""
+
+    def names(self) -> dict[int, str]:
+        """Return the name of each parameter, by its id."""
+
+    def room_bytes(self) -> int:
+        """Return how much device memory the page cache may take during a step."""
+
+    def resize_state(self, chunk: Chunk, more_bytes: int, moving_bytes: int) -> bool:
+        """Change a shard's reserve for optimizer state. Return False if its tier has no room."""
+
+    def barrier(self, slots: list[Slot]) -> AbstractContextManager[list[Slot]]:
+        """Enter a barrier to use these masters. Add those written to the list that it yields."""
+
+    def refuse_tied(self, slots: Container[Slot]) -> None:
+        """Raise if two of these parameters are views of the same memory."""
+
+    def grads_between_steps(self) -> GradAccess:
+        """Return access to the gradients in which each read or write is a barrier of its own."""
+
+    def grads_in_step(self) -> GradAccess:
+        """Return access to the gradients for use inside the step's barrier. Collective."""
+
+    def typed_as_masters(self) -> AbstractContextManager[None]:
+        """Give each trainable parameter its master's dtype for the block.
+
+        torch groups tensors by dtype in C++, where ``MasterMode`` cannot substitute the master.
+        """
+
+
+class GenericUpdater(Updater):
+    """Runs an unknown optimizer's code on whole tensors on every rank, and shards the results.
+
+    The optimizer keeps its own ``state``, in paged tensors, so there is no state for each slot.
+    Only the model's thread uses this class.
     """
 
+    needs_device_room = True
+
     def __init__(
-        self, engine: Engine, optimizer: Optimizer, reserved_bytes: dict[Chunk, int], *, local: bool
+        self, host: UpdateHost, optimizer: Optimizer, reserved_bytes: dict[Chunk, int]
     ) -> None:
-        """``local``: its parameters are all ignored ones, so its state is each rank's own."""
-        self._engine, self._reserved_bytes, self.local = engine, reserved_bytes, local
-        shards, self._world = (
-            (Group(), Group()) if local else (engine.mesh.shards, engine.mesh.world)
-        )
-        self.store = PageStore(engine.tiers, shards, reserved_bytes)
-        self.pager = Pager(
-            engine.tiers, self.store, self._world, functools.partial(_barrier, engine)
-        )
-        self.masters = Masters(self.pager, StatePinner(engine.tiers.runtime))
+        """``reserved_bytes`` is the optimizer's reserve by shard; ``fit_plan`` edits it."""
+        self._host, self._reserved_bytes, mesh = host, reserved_bytes, host.mesh
+        # True if all its parameters are ignored ones, so that its state is not sharded.
+        self.local = not any(isinstance(host.owner_of(p), Slot) for p in params_of(optimizer))
+        shards, self._world = (Group(), Group()) if self.local else (mesh.shards, mesh.world)
+        self.store = PageStore(host.tiers, shards, reserved_bytes)
+        self.pager = Pager(host.tiers, self.store, self._world, host.barrier)
+        self.own_step: Callable[[], None] | None = None  # set by the optimizer around each step
+        self._written: list[Slot] = []
+        self.masters = Masters(self.pager, StatePinner(host.tiers.runtime))
         self._mode: MasterMode | None = None
         # Of the ranks that keep the same part of a page, the first does.
-        self.writes_checkpoints = local or engine.mesh.replicas.rank == 0
+        self.writes_checkpoints = self.local or mesh.replicas.rank == 0
         self._assigned: Mapping[Tensor, Tensor | None] = {}
         self._optimizer = weakref.ref(optimizer)
         self._given: GivenObjects | None = None
@@ -84,7 +121,7 @@ class GenericUpdate:
         if self._given is None:
             optimizer = self._optimizer()
             assert optimizer is not None
-            self._given = GivenObjects(optimizer, self.names())
+            self._given = GivenObjects(optimizer, self._host.names())
         return self._given
 
     @property
@@ -140,30 +177,15 @@ class GenericUpdate:
         if self._mode is not None:
             yield
             return
-        mode = MasterMode(self.masters, self._engine.owner_of, self._grad_between_steps)
+        mode = MasterMode(self.masters, self._host.owner_of, self._host.grads_between_steps().find)
         with self._own_code(call, mode):
             yield
         self._finish_method(mode)
 
     def _finish_method(self, mode: MasterMode) -> None:
         with internals.plain_torch():
-            self._assigned = mode.finish(self._store_between_steps)
+            self._assigned = mode.finish(self._host.grads_between_steps().store)
             self.assign_grads()
-
-    def _grad_between_steps(self, slot: Slot) -> Backing | Tensor | None:
-        grad, engine = slot.param.grad, self._engine
-        if not isinstance(grad, ShardedGrad) or grad.source.values is not None:
-            return grad
-        return Backing(
-            lambda: engine.read_grad(slot).view(-1).to(slot.chunk.format.master_dtype),
-            lambda values: engine.write_grad(slot, values),
-        )
-
-    def _store_between_steps(self, slot: Slot, grad: Tensor) -> bool:
-        in_shards = isinstance(self._grad_between_steps(slot), Backing)
-        if in_shards:
-            self._engine.write_grad(slot, grad.contiguous())
-        return in_shards
 
     def assign_grads(self) -> None:
         """Outside the barrier: do what the optimizer's code did to ``.grad``."""
@@ -173,110 +195,83 @@ class GenericUpdate:
 
     # --- The step, inside its barrier ---
 
-    def step(self, run: Callable[[], Any]) -> Any:
-        engine, changed = self._engine, list[Slot]()
-        scales, _ = engine.grad_store.for_update(engine.trainable_slots())
-        engine.evict_idle()
-        budget_bytes = min(self._world.exchange_objects(engine.migrator.update_room_bytes()))
+    def check(self, jobs: Sequence[UpdateJob]) -> None:
+        self._host.refuse_tied({job.slot for job in jobs})
 
-        def store_grad(slot: Slot, grad: Tensor) -> bool:
-            if slot in scales:
-                scales[slot] = engine.grad_store.overwrite(slot, slot.cut(grad))
-            return slot in scales
+    def step(self, jobs: Sequence[UpdateJob]) -> None:
+        """Run ``own_step`` in one paging session. The optimizer's code chooses what it updates."""
+        assert self.own_step is not None
+        host, self._written, self.pager.has_written = self._host, [], False
+        grads = host.grads_in_step()
+        budget_bytes = min(self._world.exchange_objects(host.room_bytes()))
+        mode = MasterMode(self.masters, host.owner_of, grads.find)
+        with self.pager.session(budget_bytes, self._written), self._in_lockstep():
+            with host.typed_as_masters(), internals.programs_torch(), torch.enable_grad():
+                autocast = torch.autocast(self.pager.where.type, enabled=False)
+                with autocast, self._own_code("optimizer.step", mode):
+                    self.own_step()
+            self._assigned = mode.finish(grads.store)
+        self.fit_plan([c for c in self._reserved_bytes if all(map(grads.find, c.slots))])
 
-        def grad_of(slot: Slot) -> Backing | Tensor | None:
-            if slot not in scales:
-                return None
-            # In fp16, an edited gradient may overflow or vanish under the loss scale.
-            write = None if engine.scale else functools.partial(store_grad, slot)
-            return Backing(lambda: self._read_grad(slot, scales[slot]), write)
+    def step_local(
+        self, local: LocalParam, group: Mapping[str, Any], state: dict[str, Any]
+    ) -> None:
+        """Do nothing: the optimizer's own ``step`` has updated the rank-local parameters too."""
 
-        mode = MasterMode(self.masters, engine.owner_of, grad_of)
-        try:
-            with self.pager.session(budget_bytes, changed), self._in_lockstep():
-                with self._typed_as_masters(), internals.programs_torch(), torch.enable_grad():
-                    autocast = torch.autocast(engine.where.type, enabled=False)
-                    with autocast, self._own_code("optimizer.step", mode):
-                        result = run()
-                self._assigned = mode.finish(store_grad)
-        except BaseException:
-            # Many optimizers check their settings first, and such an error has spoilt nothing.
-            with (
-                engine.all_or_nothing("An earlier step") if self.pager.has_written else ExitStack()
-            ):
-                raise
-        finally:
-            engine.weights_changed(list(dict.fromkeys(changed)))
-        self.fit_plan([c for c in self._reserved_bytes if all(s in scales for s in c.slots)])
-        return result
+    def has_written(self) -> bool:
+        # Many optimizers validate their settings first, and such an error leaves the state intact.
+        return self.pager.has_written
 
-    def _read_grad(self, slot: Slot, scale: float) -> Tensor:
-        whole = slot.assemble(arrays.read(slot.chunk.shard.grad, slot.piece), self._engine.where)
-        return whole.view(-1).to(slot.chunk.format.master_dtype).mul_(scale)
+    def written_slots(self, jobs: Sequence[UpdateJob]) -> list[Slot]:
+        return list(dict.fromkeys(self._written))
+
+    def close(self) -> None:
+        self.store.free_all()
 
     def _in_lockstep(self) -> AbstractContextManager[object]:
         """The ranks must draw the same numbers, and free each tensor at the same point."""
         stack = ExitStack()
         if self._world.size > 1:
-            stack.enter_context(first_ranks_randomness(self._world, self._engine.where))
+            stack.enter_context(first_ranks_randomness(self._world, self.pager.where))
             if gc.isenabled():
                 gc.disable()
                 stack.callback(gc.enable)
         return stack
-
-    @contextmanager
-    def _typed_as_masters(self) -> Iterator[None]:
-        """torch sorts tensors by dtype in C++, where no mode sees it."""
-        trained = self._engine.trainable_slots()
-        before = {s: s.param.data for s in trained if s.dtype != s.chunk.format.master_dtype}
-        try:
-            for slot in before:
-                absence.set_data(slot.param, slot.placeholder(slot.chunk.format.master_dtype))
-            yield
-        finally:
-            for slot, values in before.items():
-                absence.set_data(slot.param, values)
-                if slot.is_split:
-                    link(slot)
 
     # --- State ---
 
     def fit_plan(self, complete: Sequence[Chunk] = ()) -> None:
         """Reserve what the state has come to need. ``complete`` chunks have made all of theirs."""
         self.pager.collect()
-        store, migrator = self.store, self._engine.migrator
+        store = self.store
         needed, spilled, settled = store.needed_bytes(), store.spilled_pages(), set(complete)
         changes = {chunk: needed[chunk] - held for chunk, held in self._reserved_bytes.items()}
         for chunk, more_bytes in sorted(changes.items(), key=lambda change: change[1]):
             pages = spilled.get(chunk, [])
             wanted = more_bytes > 0 or (more_bytes < 0 and chunk in settled)
             moving_bytes = store.spilled_bytes(pages, chunk.shard.tier)
-            if wanted and migrator.resize_state(chunk, more_bytes, moving_bytes):
+            if wanted and self._host.resize_state(chunk, more_bytes, moving_bytes):
                 self._reserved_bytes[chunk] += more_bytes
             store.move_to_shards(pages)
         store.pin()
 
-    def names(self) -> dict[int, str]:
-        owners: list[Slot | LocalParam] = [*self._engine.all_slots(), *self._engine.local_params()]
-        return {id(owner.param): owner.name for owner in owners}
-
-    def adopt(self, optimizer: Optimizer) -> None:
+    def page_existing_state(self, optimizer: Optimizer) -> None:
         """Page the ordinary tensors that the optimizer has, from before ``prepare`` or a load."""
-        engine, pages = self._engine, dict[int | None, tuple[PageRef, object]]()
+        pages = dict[int | None, tuple[PageRef, object]]()
         first = next((chunk.slots[0] for chunk in self._reserved_bytes), None)
-        for tensor, param in Snapshot(optimizer, self.names()).tensors:
+        for tensor, param in Snapshot(optimizer, self._host.names()).tensors:
             if lazy.is_lazy(tensor):
                 lazy.become(tensor, lazy.compute(tensor))
             with internals.plain_torch():
                 if isinstance(tensor, PagedTensor) or tensor.layout != torch.strided:
                     continue
                 # It was made like a parameter, which has since moved, and has a wider master.
-                owner = None if param is None else engine.owner_of(param)
+                owner = None if param is None else self._host.owner_of(param)
                 widened = owner is not None and tensor.dtype == owner.dtype
                 dtype = master_dtype(tensor.dtype) if widened else tensor.dtype
                 if not is_worth_paging(tensor):
                     if tensor.dim() and tensor.dtype != torch.uint8:
-                        dispatch.set_data(tensor, tensor.to(engine.where, dtype))
+                        dispatch.set_data(tensor, tensor.to(self.pager.where, dtype))
                     continue
                 if (key := internals.storage_id_of(tensor)) not in pages:
                     flat, slot = whole_storage(tensor), owner if isinstance(owner, Slot) else first

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from overbrim.chunks.chunk import Slot
 from overbrim.memory import arrays
 from overbrim.memory.arrays import shifted
+from overbrim.optim.local_param import LocalParam
 from overbrim.optim.support import bare_step
-from overbrim.optim.updater import STATE_BLOCK_NUMEL, Piece, SlotState, UpdateJob, placed
+from overbrim.optim.updater import STATE_BLOCK_NUMEL, Piece, SlotState, UpdateJob, Updater, placed
 from overbrim.placement import Tier
 
 # These choose a kernel, never a result, and most of them work on one kind of device only.
@@ -67,7 +68,7 @@ def _number(setting: Any) -> Any:
     return setting.item() if isinstance(setting, Tensor) else setting
 
 
-class StockUpdater:
+class StockUpdater(Updater):
     def __init__(self, rule: StockRule) -> None:
         self._rule = rule
         self._shared: dict[Slot, dict[str, Any]] = {}
@@ -80,6 +81,14 @@ class StockUpdater:
     def step(self, jobs: Sequence[UpdateJob]) -> None:
         for job in jobs:
             self._step_piece(job)
+
+    def step_local(
+        self, local: LocalParam, group: Mapping[str, Any], state: dict[str, Any]
+    ) -> None:
+        master, grad = local.master(), local.param.grad
+        assert grad is not None
+        self._rule(master, grad.to(master.dtype), group, state)
+        local.write_master(master)
 
     def _step_piece(self, job: UpdateJob) -> None:
         slot, shard = job.slot, job.slot.chunk.shard

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from overbrim.errors import InvalidInput, Unsupported
@@ -27,6 +28,10 @@ _ELEMENTWISE = {
 _WHOLE = {"Adafactor", "Muon"}
 _REFUSED = {"LBFGS": "it needs a closure", "SparseAdam": "it takes sparse gradients"}
 _LION = "lion_pytorch.lion_pytorch"
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def _stock_class(optimizer: Optimizer) -> type | None:
@@ -101,7 +106,7 @@ def has_fused_kernel(optimizer: Optimizer, dtype: torch.dtype) -> bool:
 
 def check_one_kind(optimizer: Optimizer, ignored: Container[int], *, local: bool | None) -> None:
     """On several ranks, a generic optimizer has only ignored parameters, if ``local``, or none."""
-    params = [p for group in optimizer.param_groups for p in group["params"] if p.numel()]
+    params = [param for param in params_of(optimizer) if param.numel()]
     if len({id(param) in ignored for param in params} | ({local} - {None})) > 1:
         raise Unsupported(
             f"{type(optimizer).__name__} holds both sharded parameters and those of Config.ignore, "

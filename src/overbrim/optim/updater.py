@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
 from overbrim.memory import arrays
+from overbrim.optim.local_param import LocalParam
 
 # Counters look like any other state when the parameter itself has no dimensions.
 _COUNTERS = frozenset({"step", "eta", "mu", "mu_product"})
@@ -73,16 +74,48 @@ def placed(value: Any, where: torch.device) -> Any:
     return value.to(where if value.dim() else "cpu", copy=True)
 
 
-class Updater(Protocol):
+class Updater:
+    """The protocol of all updaters, with its defaults: step parameters, and keep their state.
+
+    There are four: ``FusedAdamUpdater``, ``StockUpdater`` (element-wise), ``WholeUpdater`` and
+    ``GenericUpdater`` (paged). The model's thread calls ``step`` inside the step's barrier.
+    """
+
+    required_keys: Collection[str] = ()  # of a parameter's state, unless it is empty
+    # True if the update runs on whole parameters, and so needs idle streamed chunks evicted first.
+    needs_device_room = False
+
     def check(self, jobs: Sequence[UpdateJob]) -> None:
-        """Raise for settings that ``step`` would fail on, while nothing has changed."""
+        """Raise for whatever ``step`` would fail on, before any state has changed."""
 
-    def step(self, jobs: Sequence[UpdateJob]) -> None: ...
+    def step(self, jobs: Sequence[UpdateJob]) -> None:
+        """Update the jobs' masters and state. Work that goes on is listed in ``Shard.updates``."""
+        raise NotImplementedError
 
-    def is_empty(self, slot: Slot) -> bool: ...
+    def step_local(
+        self, local: LocalParam, group: Mapping[str, Any], state: dict[str, Any]
+    ) -> None:
+        """Update a parameter that lives in no chunk, and its ``state``, in place."""
+        raise NotImplementedError
+
+    def has_written(self) -> bool:
+        """Return whether the last ``step`` may have changed stored state, even if it raised."""
+        return True
+
+    def written_slots(self, jobs: Sequence[UpdateJob]) -> list[Slot]:
+        """Return the slots whose masters the step of ``jobs`` may have changed."""
+        return [job.slot for job in jobs]
+
+    def is_empty(self, slot: Slot) -> bool:
+        """Return whether ``state(slot)`` would be empty, without waiting for an update."""
+        return True
 
     def state(self, slot: Slot) -> SlotState:
-        """Return the state, valid until it changes; empty before the parameter's first step."""
+        """Return this rank's state for a slot. It is valid until the next step or load."""
+        return SlotState()
 
     def load(self, slot: Slot, state: SlotState) -> None:
-        """Replace the stored state with a copy of ``state``."""
+        """Replace the slot's stored state with a copy of ``state``."""
+
+    def close(self) -> None:
+        """Free any state that is kept outside the shards, before the optimizer is replaced."""

@@ -46,6 +46,8 @@ class WholeUpdater(StockUpdater):
     and the last one's goes down, as far as ``room_bytes`` allow. All is done when ``step`` returns.
     """
 
+    needs_device_room = True
+
     def __init__(self, rule: StockRule, tiers: Tiers, room_bytes: Callable[[], int]) -> None:
         super().__init__(rule)
         self._tiers, self._device, self._room_bytes = tiers, tiers.device, room_bytes

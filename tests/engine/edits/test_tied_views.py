@@ -58,6 +58,35 @@ def test_views_train_save_and_resume(ranks, count, build, tmp_path):
     on_ranks(ranks, count, check_views, build, plans, tmp_path)
 
 
+class OwnStep(torch.optim.SGD):
+    """Overbrim runs a ``step`` that it does not know on paged tensors."""
+
+    def step(self):
+        return super().step()
+
+
+def check_frozen_view():
+    def build():
+        model = transposed()
+        model[2].weight.requires_grad_(False)
+        return model
+
+    def optimizer_for(model):
+        return OwnStep([param for param in model.parameters() if param.requires_grad], 0.05)
+
+    def program(model, optimizer):
+        train(model, optimizer, steps=3)
+        return model[2].weight.detach().clone()
+
+    for options in (PLANS["device-resident"], STREAMED):
+        assert_alike(program, options, build, optimizer_for, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_frozen_view_follows_the_step_of_a_generic_optimizer(ranks, count):
+    on_ranks(ranks, count, check_frozen_view)
+
+
 def test_lazy_views_train_as_eager_ones():
     results = []
     for context in (contextlib.nullcontext, overbrim.lazy_init):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,14 +18,14 @@ from overbrim.engine.edits.adoption import refuse_overlap
 from overbrim.engine.engine import Engine
 from overbrim.engine.grads.sharded_grad import ShardedGrad
 from overbrim.engine.optimizer.aliasing import refuse_aliased_inputs
+from overbrim.engine.optimizer.update_host import EngineHost
 from overbrim.engine.phase import Phase
-from overbrim.engine.weights.overlap import describe_overlap
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.memory.thread_pool import ThreadPool
 from overbrim.optim.adam import FusedAdamUpdater
-from overbrim.optim.generic_update import GenericUpdate
+from overbrim.optim.generic_update import GenericUpdater
 from overbrim.optim.local_param import LocalParam
-from overbrim.optim.moments import MOMENTS, scale_numel
+from overbrim.optim.moments import scale_numel
 from overbrim.optim.state_size import StateSize, state_size
 from overbrim.optim.stock import StockRule, StockUpdater
 from overbrim.optim.support import UpdatePath, update_path
@@ -35,6 +35,15 @@ from overbrim.platform.torch_private import internals
 
 _WORTH_TRIMMING_BYTES = 32 << 20
 _HOST = torch.device("cpu")
+
+
+def _choose_updater(engine: Engine, optimizer: Optimizer, state_bytes: dict[Chunk, int]) -> Updater:
+    path = update_path(optimizer)
+    if path is UpdatePath.GENERIC:
+        return GenericUpdater(EngineHost(engine), optimizer, state_bytes)
+    if path is UpdatePath.WHOLE:
+        return WholeUpdater(StockRule(optimizer), engine.tiers, engine.migrator.update_room_bytes)
+    return StockUpdater(StockRule(optimizer))
 
 
 class OptimizerStep:
@@ -51,42 +60,35 @@ class OptimizerStep:
     ) -> None:
         self.engine, self._threads = engine, threads
         self.moments, self.gradients = moments, gradients
-        self.state_bytes = dict.fromkeys(chunks, 0)  # reserved in each shard
-        self.generic: GenericUpdate | None = None
         self.needs_hooks = False  # the plan has changed since the modules were hooked
-        self.reset(optimizer)
+        self._set_optimizer(optimizer, chunks)
 
     def reset(self, optimizer: Optimizer) -> None:
         """Drop all state, and update by the rule of ``optimizer`` from now on."""
-        engine, chunks, path = self.engine, list(self.state_bytes), update_path(optimizer)
-        if self.generic is not None:
-            self.generic.store.free_all()
+        self._updater.close()
         for chunk, nbytes in self.state_bytes.items():
             chunk.shard.drop_optimizer_state()
             chunk.shard.reserve_optimizer_state(-nbytes)
-        self.state_bytes, self.slots, self.generic = {}, list[Slot](), None
+        self._set_optimizer(optimizer, list(self.state_bytes))
+
+    def _set_optimizer(self, optimizer: Optimizer, chunks: Sequence[Chunk]) -> None:
+        """Choose the updater for ``optimizer``, and reserve its state in the chunks' shards."""
+        self.state_bytes: dict[Chunk, int] = {}  # reserved in each shard
+        # Kept for ``state_size``, since settings such as momentum and later groups change the size.
+        self._optimizer, self._kind = weakref.ref(optimizer), type(optimizer)
+        # It steps the rank-local parameters, and each chunk that fused Adam does not.
+        self._updater = _choose_updater(self.engine, optimizer, self.state_bytes)
         self._updaters: dict[Chunk, Updater] = {}
-        # Settings such as momentum decide the size of the state, and groups may yet be added.
-        self._optimizer = weakref.ref(optimizer)
-        self._kind = type(optimizer)
-        engine.optimizer_names[id(self)] = self._kind.__name__
-        if path is UpdatePath.GENERIC:
-            params = (param for group in optimizer.param_groups for param in group["params"])
-            local = not any(map(engine.slot_of, params))
-            self.generic = GenericUpdate(engine, optimizer, self.state_bytes, local=local)
-        else:
-            self._rule = StockRule(optimizer)
-            room_bytes = engine.migrator.update_room_bytes
-            whole = path is UpdatePath.WHOLE
-            self._stock = (
-                WholeUpdater(self._rule, engine.tiers, room_bytes)
-                if whole
-                else StockUpdater(self._rule)
-            )
+        self.engine.optimizer_names[id(self)] = self._kind.__name__
         self.add_chunks(chunks)
         self._local_states: dict[LocalParam, dict[str, Any]] = {}
         # Whole state that ``optimizer.state`` gave out or was given. It overrides the shards'.
         self.lent: dict[Tensor, dict[str, Any]] = {}
+
+    @property
+    def generic(self) -> GenericUpdater | None:
+        """The updater, if the optimizer keeps its own state, which checkpoints store as a tree."""
+        return self._updater if isinstance(self._updater, GenericUpdater) else None
 
     def serves(self, optimizer: Optimizer) -> bool:
         """False once another optimizer has taken its place."""
@@ -111,17 +113,14 @@ class OptimizerStep:
             chunk.shard.reserve_optimizer_state(self.state_bytes[chunk], scales)
         ordered = sorted(self.state_bytes, key=lambda chunk: chunk.index)
         self.slots = [slot for chunk in ordered for slot in chunk.slots]
-        if self.generic is None:
-            fused = [chunk for chunk in chunks if sizes[chunk.format].fused]
-            assist = self.engine.grad_reducer.gpu_assist
-            adam = FusedAdamUpdater(fused, self._threads, assist, self.moments)
-            self._updaters |= dict.fromkeys(chunks, self._stock) | dict.fromkeys(fused, adam)
+        fused = [chunk for chunk in chunks if sizes[chunk.format].fused]
+        assist = self.engine.grad_reducer.gpu_assist
+        adam = FusedAdamUpdater(fused, self._threads, assist, self.moments)
+        self._updaters |= dict.fromkeys(chunks, self._updater) | dict.fromkeys(fused, adam)
 
-    def step(
-        self, param_groups: Sequence[Mapping[str, Any]], own_step: Callable[[], Any] | None = None
-    ) -> Any:
-        """``own_step`` runs a generic optimizer's code. Return its result, unless it is skipped."""
-        engine, result = self.engine, None
+    def step(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
+        """Update the parameters that have gradients, or skip if any is not finite. Collective."""
+        engine = self.engine
         groups = {id(param): group for group in param_groups for param in group["params"]}
         locals_ = [
             local
@@ -145,22 +144,14 @@ class OptimizerStep:
                 engine.device.trim()
             engine.barrier.communicator.release_gradients()
             if self._skip([slot.name for slot in broken] + self._broken_locals(locals_)):
-                return None
+                return
             if engine.replanner is not None:
                 engine.replanner.before_update()
             engine.device.synchronize()
             engine.grad_reducer.gpu_assist.allowance_bytes = engine.grad_reducer.transit_bytes
-            if self.generic is not None:
-                assert own_step is not None
-                for first, second in engine.loans.tied_pairs():
-                    if first in scales and second in scales:
-                        raise Unsupported(describe_overlap(first.name, second.name))
-                result = self.generic.step(own_step)
-            else:
-                self._update(scales, locals_, groups)
+            self._update(scales, locals_, groups)
             if engine.replanner is not None:
                 engine.replanner.after_update()
-        return result
 
     def _update(
         self,
@@ -169,25 +160,29 @@ class OptimizerStep:
         groups: Mapping[int, Mapping[str, Any]],
     ) -> None:
         engine = self.engine
-        jobs: dict[Updater, list[UpdateJob]] = {each: [] for each in self._updaters.values()}
+        jobs: dict[Updater, list[UpdateJob]] = {
+            each: [] for each in (*self._updaters.values(), self._updater)
+        }
         for slot, scale in scales.items():
             jobs[self._updaters[slot.chunk]].append(UpdateJob(slot, groups[id(slot.param)], scale))
         for updater, own in jobs.items():
             updater.check(own)
         in_order = filter(None, map(engine.slots.get, groups))
-        if any(isinstance(updater, WholeUpdater) for updater in jobs):
-            engine.evict_idle()  # It counts on the window's memory.
-        with engine.all_or_nothing("An earlier step"):
-            changed = list(scales)
+        if any(updater.needs_device_room for updater in jobs):
+            engine.evict_idle()
+        with engine.all_or_nothing("An earlier step", only_if=self._updater.has_written):
+            changed: list[Slot] = []
             try:
                 for turn in map(set, engine.loans.in_turns([s for s in in_order if s in scales])):
                     for updater, own in jobs.items():
                         updater.step([job for job in own if job.slot in turn])
                     changed += engine.loans.share_updates(turn)
             finally:
+                changed += (s for updater, own in jobs.items() for s in updater.written_slots(own))
                 engine.weights_changed(changed)
             for local in locals_:
-                self._step_local(local, groups[id(local.param)])
+                state = self._local_states.setdefault(local, {})
+                self._updater.step_local(local, groups[id(local.param)], state)
 
     def _broken_locals(self, locals_: Sequence[LocalParam]) -> list[str]:
         if not self.engine.barrier.has_local_parameters:
@@ -213,12 +208,6 @@ class OptimizerStep:
             )
         return bool(broken)
 
-    def _step_local(self, local: LocalParam, group: Mapping[str, Any]) -> None:
-        master, grad = local.master(), local.param.grad
-        assert grad is not None
-        self._rule(master, grad.to(master.dtype), group, self._local_states.setdefault(local, {}))
-        local.write_master(master)
-
     # --- State. The engine is at rest. ---
 
     def has_state_for(self, slot: Slot) -> bool:
@@ -243,7 +232,7 @@ class OptimizerStep:
         return {
             f"the {key} of {slot.name}": value
             for param, state in self.lent.items()
-            if self.generic is None and (slot := self.engine.slots.get(id(param))) is not None
+            if (slot := self.engine.slots.get(id(param))) is not None
             for key, value in state.items()
             if isinstance(value, Tensor) and value.dim()
         }
@@ -269,15 +258,14 @@ class OptimizerStep:
         if any(isinstance(value, ShardedGrad) for value in state.values()):
             raise Unsupported("A gradient cannot be optimizer state too. Assign p.grad.clone().")
         slot = self.engine.slots.get(id(param))
-        fused = slot is not None and isinstance(self._updaters.get(slot.chunk), FusedAdamUpdater)
-        keys = {"step", *MOMENTS} if fused else set()
+        updater = self._updaters.get(slot.chunk, self._updater) if slot else self._updater
         shapes = (value.shape for value in state.values() if isinstance(value, Tensor))
         fits = all(
             len(shape) in (0, param.dim())
             and all(n in (1, size) for n, size in zip(shape, param.shape, strict=False))
             for shape in shapes
         )
-        if not fits or (state and not keys <= set(state)):
+        if not fits or (state and not set(updater.required_keys) <= set(state)):
             owner = slot or self.engine.locals[id(param)]
             raise InvalidInput(
                 f"The state for {owner.name} ({', '.join(sorted(state))}) does not suit its "

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from torch.optim import Optimizer
 
-from overbrim.engine.optimizer.prepared import PreparedOptimizer, convert
+from overbrim.engine.optimizer.conversion import convert
+from overbrim.engine.optimizer.prepared import PreparedOptimizer
 from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.errors import DoesNotFit, InvalidInput
 from overbrim.optim.state_size import state_size
-from overbrim.optim.support import check_optimizer
+from overbrim.optim.support import check_optimizer, params_of
 from overbrim.placement import Tier
 
 
@@ -21,7 +22,7 @@ def swap_optimizer(step: OptimizerStep, optimizer: Optimizer) -> None:
         raise InvalidInput("This optimizer already trains a prepared model. Make a new one.")
     check_optimizer(optimizer)
     engine, old = step.engine, step.state_bytes
-    for param in (param for group in optimizer.param_groups for param in group["params"]):
+    for param in params_of(optimizer):
         if engine.owner_of(param) is None:
             raise InvalidInput(
                 f"The optimizer holds a parameter of shape {list(param.shape)} that is not in "

@@ -20,7 +20,7 @@ from overbrim.distributed.launch import choose_device, join_launched_ranks
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.edits.state_dict import StateDictHooks
 from overbrim.engine.engine import Engine
-from overbrim.engine.optimizer.prepared import convert, refuse_unprepared_optimizers
+from overbrim.engine.optimizer.conversion import convert, refuse_unprepared_optimizers
 from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.engine.placement.replanner import Replanner
 from overbrim.engine.placement.shared_budget import EarlierModels

@@ -33,6 +33,7 @@ from overbrim.optim.support import (
     check_one_kind,
     check_optimizer,
     has_fused_kernel,
+    params_of,
     update_path,
 )
 from overbrim.platform.torch_private import internals
@@ -255,7 +256,7 @@ def _owners(
         if isinstance(optimizer, PreparedOptimizer):
             raise InvalidInput("This optimizer is already prepared. Make a new one.")
         check_optimizer(optimizer)
-        for param in (param for group in optimizer.param_groups for param in group["params"]):
+        for param in params_of(optimizer):
             if id(param) not in names and id(param) not in ignored:
                 raise InvalidInput(
                     f"The optimizer holds a parameter of shape {list(param.shape)} that is not in "

@@ -1,0 +1,103 @@
+"""The engine's side of a generic update: barriers, gradients and the memory plan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from overbrim.chunks.chunk import Slot
+from overbrim.engine.engine import Engine
+from overbrim.engine.grads.sharded_grad import ShardedGrad
+from overbrim.engine.weights.overlap import describe_overlap
+from overbrim.engine.weights.working_weights import link
+from overbrim.errors import Unsupported
+from overbrim.memory import arrays
+from overbrim.optim.generic_update import GradAccess
+from overbrim.optim.local_param import LocalParam
+from overbrim.optim.paging.page import Backing
+from overbrim.platform.torch_private import absence
+
+
+class EngineHost:
+    """Implements ``UpdateHost``, which documents the methods, for one engine."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.tiers, self.mesh = engine, engine.tiers, engine.mesh
+        self.owner_of = engine.owner_of
+        self.room_bytes = engine.migrator.update_room_bytes
+        self.resize_state = engine.migrator.resize_state
+
+    def names(self) -> dict[int, str]:
+        owners: list[Slot | LocalParam] = [*self._engine.all_slots(), *self._engine.local_params()]
+        return {id(owner.param): owner.name for owner in owners}
+
+    @contextmanager
+    def barrier(self, slots: list[Slot]) -> Iterator[list[Slot]]:
+        written: list[Slot] = []
+        with self._engine.at_rest("a use of the optimizer's tensors", slots):
+            try:
+                yield written
+            finally:
+                self._engine.weights_changed(list(dict.fromkeys(written)))
+
+    def refuse_tied(self, slots: Container[Slot]) -> None:
+        for first, second in self._engine.loans.tied_pairs():
+            if first in slots and second in slots:
+                raise Unsupported(describe_overlap(first.name, second.name))
+
+    def grads_between_steps(self) -> GradAccess:
+        grad_store = self._engine.grad_store
+
+        def find(slot: Slot) -> Backing | Tensor | None:
+            grad = slot.param.grad
+            if not isinstance(grad, ShardedGrad) or grad.source.values is not None:
+                return grad
+            return Backing(
+                lambda: grad_store.read(slot).view(-1).to(slot.chunk.format.master_dtype),
+                functools.partial(grad_store.write, slot),
+            )
+
+        def store(slot: Slot, grad: Tensor) -> bool:
+            if in_shards := isinstance(find(slot), Backing):
+                grad_store.write(slot, grad.contiguous())
+            return in_shards
+
+        return GradAccess(find, store)
+
+    def grads_in_step(self) -> GradAccess:
+        engine = self._engine
+        scales, _ = engine.grad_store.for_update(engine.trainable_slots())
+
+        def read(slot: Slot) -> Tensor:
+            whole = slot.assemble(arrays.read(slot.chunk.shard.grad, slot.piece), engine.where)
+            return whole.view(-1).to(slot.chunk.format.master_dtype).mul_(scales[slot])
+
+        def store(slot: Slot, grad: Tensor) -> bool:
+            if slot in scales:
+                scales[slot] = engine.grad_store.overwrite(slot, slot.cut(grad))
+            return slot in scales
+
+        def find(slot: Slot) -> Backing | None:
+            # In fp16, keep an edited gradient out of the shards: under the loss scale it could
+            # overflow or underflow.
+            write = None if engine.scale else functools.partial(store, slot)
+            return Backing(functools.partial(read, slot), write) if slot in scales else None
+
+        return GradAccess(find, store)
+
+    @contextmanager
+    def typed_as_masters(self) -> Iterator[None]:
+        trained = self._engine.trainable_slots()
+        before = {s: s.param.data for s in trained if s.dtype != s.chunk.format.master_dtype}
+        try:
+            for slot in before:
+                absence.set_data(slot.param, slot.placeholder(slot.chunk.format.master_dtype))
+            yield
+        finally:
+            for slot, values in before.items():
+                absence.set_data(slot.param, values)
+                if slot.is_split:
+                    link(slot)
