@@ -15,6 +15,7 @@ import overbrim
 from overbrim.blocks import tiling
 from overbrim.memory.activation_store import ActivationStore
 from overbrim.memory.disk import Disk
+from overbrim.planner import block_plan
 from tests.blocks.test_compiling import (
     checkpointing_llama,
     hooked_between_forwards,
@@ -35,7 +36,7 @@ def small_tiles(rows=4, *, always=True):
     parts, real = [], tiling._Tiled.apply
     sizes = {"CPU_BYTES": 0, "TILED_SHARE": 0} if always else {}
     with (
-        mock.patch.multiple(tiling, TILE_ROWS=rows, **sizes),
+        mock.patch.multiple(block_plan, TILE_ROWS=rows, **sizes),
         mock.patch.object(tiling._Tiled, "apply", lambda *a: parts.append(a[0].part) or real(*a)),
     ):
         yield parts

@@ -25,17 +25,10 @@ from overbrim.blocks.recompute.side_effects import VersionSnapshot
 from overbrim.blocks.token_wise import is_token_wise
 from overbrim.errors import DoesNotFit
 from overbrim.placement import TERMS_IN_A_SUM
+from overbrim.planner import block_plan
+from overbrim.planner.block_plan import is_long
 from overbrim.planner.profile.widths import saved_bytes_per_row
 from overbrim.platform.torch_private import compiler, internals
-
-# Fewer rows would not fill a GPU. There are at most ``TERMS_IN_A_SUM`` tiles.
-TILE_ROWS = 4096
-# A block is tiled if it would save more than this share of a GPU, or this much on a CPU.
-TILED_SHARE, CPU_BYTES = 0.3, 1 << 30
-
-
-def is_long(rows: int) -> bool:
-    return rows >= 2 * TILE_ROWS
 
 
 def has_long_sequence(inputs: Iterable[Tensor]) -> bool:
@@ -45,7 +38,7 @@ def has_long_sequence(inputs: Iterable[Tensor]) -> bool:
 def _tile_length(hidden: Tensor) -> tuple[int, int]:
     """Return the dimension to cut, and the length of a tile in it."""
     leading = hidden.shape[:-1]
-    dim, count = leading.index(max(leading)), math.prod(leading) // TILE_ROWS
+    dim, count = leading.index(max(leading)), math.prod(leading) // block_plan.TILE_ROWS
     return dim, -(-leading[dim] // min(count, TERMS_IN_A_SUM))
 
 

@@ -39,6 +39,7 @@ from overbrim.forecast.meta_tracer import MetaTracer, tensors_in
 from overbrim.forecast.meta_values import MetaValues
 from overbrim.ops.attention.varlen import IN_PLACE_OF_SDPA, attention_setting, use_in_all_parts
 from overbrim.ops.sliced_loss import slice_losses
+from overbrim.planner import block_plan
 from overbrim.planner.profile.costs import OperatorKind
 from overbrim.planner.profile.estimate import ActivationEstimator
 from overbrim.planner.request import Request
@@ -73,7 +74,7 @@ def trace_on_meta(
         fuse_losses(meta_model)
         trace = MetaTrace(tracer.allocations, held_bytes, gradient_ticks=gradient_ticks)
         tiles = may_tile(config, on_gpu=True)
-        limit_bytes = tiling.TILED_SHARE * request.device_bytes if tiles else math.inf
+        limit_bytes = block_plan.TILED_SHARE * request.device_bytes if tiles else math.inf
         inputs, labelled = tensors_in([args, *kwargs.values()]), kwargs.get("labels") is not None
         in_fp32 = (param for param in meta_model.parameters() if param.dtype == torch.float32)
         estimator = ActivationEstimator(meta_model, machine.precision.itemsize, in_fp32)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from overbrim.blocks import tiling
 from overbrim.errors import DoesNotFit
+from overbrim.planner import block_plan
 from overbrim.planner.activation_profile import Profile
 from overbrim.planner.profile.estimate import ActivationEstimator
 from overbrim.planner.rates import Rates
@@ -31,7 +31,7 @@ class LongBatches:
 
     def is_tiled(self, rows: int, limit_bytes: float) -> bool:
         large = self._estimator.saved_bytes(rows) > limit_bytes
-        return self._may_tile and tiling.is_long(rows) and large
+        return self._may_tile and block_plan.is_long(rows) and large
 
     def estimate(self, rows: int, labelled: bool, limit_bytes: float) -> Profile:
         tiled = self.is_tiled(rows, limit_bytes)
@@ -39,7 +39,7 @@ class LongBatches:
         return self._estimator.timed(profile, rows, self._rates.half_flops_per_second)
 
     def is_long(self, rows: int, labelled: bool, device_bytes: int) -> bool:
-        if not (tiling.is_long(rows) and self._estimator.is_reliable):
+        if not (block_plan.is_long(rows) and self._estimator.is_reliable):
             return False
         return self.estimate(rows, labelled, math.inf).base_bytes > _LONG_SHARE * device_bytes
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from overbrim.blocks import tiling
 from overbrim.blocks.modes import BlockCall
 from overbrim.engine.placement.long_batches import LongBatches
 from overbrim.engine.placement.migration import Migrator
 from overbrim.placement import Tier
+from overbrim.planner import block_plan
 from overbrim.planner.activation_profile import Mode, Profile, grown, offloaded_bytes, peak_bytes
 from overbrim.planner.profile.estimate import ActivationEstimator
 from overbrim.planner.profile.tracer import MemoryTracer
@@ -119,7 +119,7 @@ class Replanner:
         failures = self._meter.read().out_of_memory_count
         failed, self._failures = failures > self._failures, failures
         rows = self._estimator.rows(inputs)
-        self.untiled_limit_bytes = tiling.TILED_SHARE * self._request.device_bytes
+        self.untiled_limit_bytes = block_plan.TILED_SHARE * self._request.device_bytes
         grew = size > self._size and not self._graph_pending
         if grew and self._long.is_long(rows, labelled, self._request.device_bytes):
             length = max(x.size(-1) for x in inputs if self._estimator.rows([x]) == rows)

@@ -22,6 +22,7 @@ from overbrim.engine.weights.saved_weights import saving_weights
 from overbrim.errors import InvalidInput
 from overbrim.ops import fused_loss
 from overbrim.ops.sliced_loss import SlicedLoss
+from overbrim.planner import block_plan
 from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
 
@@ -73,7 +74,7 @@ def fuse_blocks(model: nn.Module, engine: Engine, config: Config, *, overflows: 
         if not tiles:
             return math.inf
         replanner = reference().replanner
-        return tiling.CPU_BYTES if replanner is None else replanner.untiled_limit_bytes
+        return block_plan.CPU_BYTES if replanner is None else replanner.untiled_limit_bytes
 
     selective = is_selective(config, overflows=overflows)
     compiled = CompiledBlocks(setting, hold, CastInputs, selective=selective, in_fp8=config.fp8)

@@ -17,7 +17,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from overbrim import lazy
-from overbrim.blocks.compiling import LEAST_NUMEL
 from overbrim.blocks.search import find_blocks
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
@@ -31,6 +30,7 @@ from overbrim.memory.runtime import Runtime
 from overbrim.optim.moments import scale_nbytes
 from overbrim.optim.state_size import StateSize, state_size
 from overbrim.placement import Plan
+from overbrim.planner.block_plan import LEAST_NUMEL
 from overbrim.planner.packing import Item, Pack, pack, search_chunk_bytes
 from overbrim.planner.request import ChunkCost, Request
 from overbrim.planner.search import find_plan, make_plan, with_reserve
