@@ -147,7 +147,11 @@ class _SaveOperation:
             peers = engine.exchange_objects(commit_protocol.process_id())
             with deferred.catch():
                 self._protocol = commit_protocol.CommitProtocol(
-                    self._data.parents[1], self._data, engine.rank, peers, engine.timeout_seconds
+                    self._data.parents[1],
+                    self._data,
+                    engine.rank,
+                    peers,
+                    engine.mesh.timeout_seconds,
                 )
         if deferred.error is None:
             with deferred.catch():

@@ -23,18 +23,18 @@ from overbrim.engine.edits.edit_tracker import EditTracker
 from overbrim.engine.edits.loans import Loans
 from overbrim.engine.edits.master_access import MasterAccess
 from overbrim.engine.edits.state_values import StateValues
+from overbrim.engine.edits.weight_edits import WeightEdits
 from overbrim.engine.grads.grad_hooks import GradHooks
 from overbrim.engine.grads.grad_reducer import GradReducer
 from overbrim.engine.grads.grad_store import GradStore
 from overbrim.engine.phase import Phase, Phases
 from overbrim.engine.placement.migration import Migrator
 from overbrim.engine.placement.replanner import Replanner
-from overbrim.engine.timeline import Listener, Timeline
+from overbrim.engine.timeline import Timeline
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.param_fetcher import ParamFetcher
-from overbrim.errors import DiskError, DoesNotFit, InvalidInput, OverbrimError, Unsupported
+from overbrim.errors import DiskError, DoesNotFit, OverbrimError, Unsupported
 from overbrim.memory.buffer_pool import BufferPool
-from overbrim.memory.ledger import Ledger
 from overbrim.memory.tiers import Tiers
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale
@@ -67,7 +67,8 @@ class Engine:
         replanner: Replanner | None = None,
     ) -> None:
         self.chunks, self.tiers, self.mesh, self.scale = chunks, tiers, mesh, scale
-        self.device = tiers.device
+        self.device, self.where, self.host_ledger = tiers.device, tiers.device.where, tiers.on_host
+        self.rank, self.world_size = mesh.rank, mesh.size
         self.slots = {id(slot.param): slot for chunk in chunks for slot in chunk.slots}
         self.locals = {id(local.param): local for local in locals_}
         self._revised: set[Slot] = set()
@@ -83,7 +84,7 @@ class Engine:
         self.optimizer_names: dict[int, str] = {}  # by the id of the ``OptimizerStep``
         alone = mesh.size == 1
 
-        transfers = self.transfers = Transfers(chunks, tiers, mesh, plan.scratch_bytes)
+        transfers = Transfers(chunks, tiers, mesh, plan.scratch_bytes)
         communicator = (
             Communicator(transfers) if alone else Coordinator(transfers, mesh, self.device)
         )
@@ -91,69 +92,36 @@ class Engine:
         weakref.finalize(self, _close, chunks, communicator, tiers, hooks).atexit = False
         never_free_in_children(self)
 
-        self.timeline = Timeline()
+        timeline = self.timeline = Timeline()
         self.phases = Phases()
         buffer_pool = BufferPool(tiers)
-        self._edits = EditTracker(tiers, mesh)
         self.master_access, self.state_values = MasterAccess(self), StateValues(self)
         self.loans = Loans(self.master_access, tiers, self.state_values)
-        self.param_fetcher = ParamFetcher(
-            chunks,
-            buffer_pool,
-            transfers,
-            communicator,
-            self._edits,
-            self.timeline,
-            plan.window_bytes,
-            self.loans,
-            self.state_values,
+        self.edits = WeightEdits(EditTracker(tiers, mesh), self.loans, self.state_values)
+        fetcher = self.param_fetcher = ParamFetcher(
+            chunks, buffer_pool, transfers, communicator, self.edits, timeline, plan.window_bytes
         )
-        grad_reducer = self.grad_reducer = GradReducer(
-            buffer_pool, communicator, self.timeline, plan.transit_bytes, alone=alone
+        reducer = self.grad_reducer = GradReducer(
+            buffer_pool, communicator, timeline, plan.transit_bytes, alone=alone
         )
         buffer_pool.reclaim_by(
-            grad_reducer.retire_one,
-            self.param_fetcher.evict_one,
-            grad_reducer.gpu_assist.close,
-            grad_reducer.send_one,
+            reducer.retire_one, fetcher.evict_one, reducer.gpu_assist.close, reducer.send_one
         )
-        self.migrator = Migrator(
-            request, plan, chunks, tiers, mesh, transfers, self.param_fetcher, grad_reducer
-        )
+        self.migrator = Migrator(request, plan, chunks, tiers, mesh, transfers, fetcher, reducer)
         local_grads = any(local.param.numel() and local.param.requires_grad for local in locals_)
-        self.barrier = Barrier(
-            self.phases, mesh, communicator, self.device, transfers, self.grad_reducer, local_grads
+        barrier = self.barrier = Barrier(
+            self.phases, mesh, communicator, self.device, transfers, reducer, local_grads
         )
-        self.grad_store = GradStore(chunks, self.grad_reducer, self.barrier)
-        self.grad_hooks = GradHooks(
-            self.grad_store,
-            self.grad_reducer,
-            self.param_fetcher,
-            self.phases,
-            locals_,
-            scale,
-            replanner,
-            alone=alone,
-        )
-        hooks += self.grad_hooks.hooks
-        self.grad_hooks.hooks = hooks  # Those that it adds later are removed too.
+        self.grad_store = GradStore(chunks, barrier)
+        self.grad_hooks = GradHooks(self.grad_store, barrier, fetcher, scale, replanner, hooks)
+        self.grad_hooks.hook_slots(self.grad_store.slots)
+        for local in locals_:
+            self.grad_hooks.hook_local(local)
         for chunk in chunks:
             if chunk.resident:
-                self.param_fetcher.acquire(chunk)
+                fetcher.acquire(chunk)
 
     # --- Ranks. Collectives are for use at rest: at other times the coordinator has the groups. ---
-
-    @property
-    def rank(self) -> int:
-        return self.mesh.rank
-
-    @property
-    def world_size(self) -> int:
-        return self.mesh.size
-
-    @property
-    def where(self) -> torch.device:
-        return self.device.where
 
     def exchange_objects(self, mine: Any) -> list[Any]:
         """Return every rank's object, in rank order. Collective."""
@@ -162,10 +130,6 @@ class Engine:
     def broadcast(self, tensor: Tensor, root: int) -> None:
         """Overwrite a contiguous tensor with that of rank ``root``. Collective."""
         self.mesh.world.broadcast(tensor, root)
-
-    @property
-    def timeout_seconds(self) -> float:
-        return self.mesh.timeout_seconds
 
     def is_first_replica(self, slot: Slot) -> bool:
         """Of the ranks that hold the same elements of a parameter, is this the lowest?"""
@@ -210,11 +174,6 @@ class Engine:
             while self.param_fetcher.evict_one():
                 pass
 
-    def edit(self, slot: Slot, values: Tensor, *, versioned: bool) -> None:
-        """Copy ``values`` into a parameter on this rank, as the program's ``copy_`` would."""
-        with internals.programs_torch():
-            (slot.param.detach() if versioned else slot.param.data).copy_(values)
-
     def settle_edits(self, slots: Sequence[Slot] | None = None, *, undoable: bool = True) -> None:
         """Store what the program wrote to state dict values and lent masters."""
         self.state_values.settle(slots)
@@ -236,7 +195,7 @@ class Engine:
         ledger.budget_bytes = own_bytes + ledger.claimed_by_others()
         adopted = self.migrator.adopt(plan)
         assert adopted, "may_adopt was asked first"
-        self.grad_store.keep_for(self.chunks)
+        self.grad_store.follow_chunks(self.chunks)
         self.grad_hooks.hook_slots([slot for chunk in formats for slot in chunk.slots])
         if self.replanner is not None:
             self.replanner.restart()
@@ -271,10 +230,6 @@ class Engine:
 
     # --- Memory and time ---
 
-    @property
-    def host_ledger(self) -> Ledger:
-        return self.tiers.on_host
-
     def whole_weights_bytes(self) -> int:
         """Return the size of one unsharded copy of all the weights that can be edited."""
         return sum(chunk.nbytes for chunk in self.chunks if not chunk.quantized)
@@ -299,17 +254,6 @@ class Engine:
     def record_event(self, *, timed: bool = False) -> Event:
         """Record an event on the current stream."""
         return self.device.record_event(timed=timed)
-
-    @contextmanager
-    def observed_by(self, listener: Listener) -> Iterator[None]:
-        """Tell ``listener`` of each wait, pass and step inside the block."""
-        if self.timeline.listener is not None:
-            raise InvalidInput("This model is already being reported on. End that block first.")
-        self.timeline.listener = listener
-        try:
-            yield
-        finally:
-            self.timeline.listener = None
 
     # --- Stored state ---
 
@@ -347,11 +291,11 @@ class Engine:
             try:
                 with self.barrier.enter(call, phase):
                     if slots is None:
-                        fetcher.collect_edits(chunks, undoable=undoable)
+                        self.edits.collect(chunks, undoable=undoable)
                     else:
-                        fetcher.collect_before_writing(slots, undoable=undoable)
+                        self.edits.collect_before_writing(slots, undoable=undoable)
                     fetcher.invalidate(self.master_access.merge(chunks, undoable=undoable))
-                    fetcher.invalidate(self._edits.merge(chunks, undoable=undoable))
+                    fetcher.invalidate(self.edits.tracker.merge(chunks, undoable=undoable))
                     self.device.synchronize()
                     yield
             finally:
@@ -415,8 +359,7 @@ def _close(
             registry.by_param.pop(id(slot.param), None)
             registry.by_param.pop(id(slot.working), None)
             registry.fetchers.pop(slot, None)
-        for storage in chunk.storages.values():
-            registry.by_storage.pop(internals.storage_id(storage), None)
+        registry.forget_storages(chunk)
 
     def free() -> None:
         tiers.device.synchronize()  # The allocator knows nothing of the side streams.

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 
+from overbrim.errors import InvalidInput
 from overbrim.platform.torch_private import internals
 
 Wait = Literal["fetch", "update", "reduce"]
@@ -33,6 +34,17 @@ class Timeline:
 
     def __init__(self) -> None:
         self.listener: Listener | None = None
+
+    @contextmanager
+    def observed_by(self, listener: Listener) -> Iterator[None]:
+        """Tell ``listener`` of each wait, pass and step inside the block."""
+        if self.listener is not None:
+            raise InvalidInput("This model is already being reported on. End that block first.")
+        self.listener = listener
+        try:
+            yield
+        finally:
+            self.listener = None
 
     @contextmanager
     def wait(self, kind: Wait, what: object) -> Iterator[None]:

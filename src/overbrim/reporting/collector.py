@@ -140,7 +140,7 @@ def report(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[Report]:
     if engine.rank == 0:
         check_report_path(path)
     recording = Report(engine, type(model).__name__)
-    with engine.observed_by(recording):
+    with engine.timeline.observed_by(recording):
         try:
             yield recording
         finally:

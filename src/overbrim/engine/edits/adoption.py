@@ -15,7 +15,7 @@ from overbrim.platform.torch_private import internals
 _adopting = weakref.WeakSet[Chunk]()
 
 
-def adopt(chunk: Chunk, slots: Sequence[Slot]) -> None:
+def record_assigned(chunk: Chunk, slots: Sequence[Slot]) -> None:
     """These parameters point at other memory than they were bound to."""
     for slot in slots:
         chunk.adopted.pop(slot, None)
@@ -34,7 +34,7 @@ def is_in_own_buffer(chunk: Chunk) -> bool:
     return any(internals.storage_id_of(values) in own for values in chunk.adopted.values())
 
 
-def store(chunk: Chunk) -> None:
+def copy_to_buffer(chunk: Chunk) -> None:
     """Copy the adopted tensors into the buffer, and let go of those that nothing else uses."""
     assert chunk.buffer is not None
     ours, adopted = Counter[int | None](), {}

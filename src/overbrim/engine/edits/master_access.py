@@ -38,7 +38,7 @@ class MasterAccess:
         """Return a new tensor with this rank's view of a master, in the parameter's dtype."""
         chunk = slot.chunk
         with internals.plain_torch():
-            self._engine.param_fetcher.collect_edits_of(slot)
+            self._engine.edits.collect_slot(slot)
             if slot.edited is None:
                 whole = self.stored(slot, where)
             else:
@@ -73,11 +73,11 @@ class MasterAccess:
     def write(self, slot: Slot, values: Tensor, *, undoable: bool = True) -> None:
         """Store an edit. If ``values`` are narrower than the master, see ``Shard.edit_master``."""
         engine, chunk = self._engine, slot.chunk
-        fetcher = engine.param_fetcher
+        fetcher, edits = engine.param_fetcher, engine.edits
         if chunk.quantized:
             raise edit_refused(slot.name)
-        fetcher.collect_before_writing([slot])
-        fetcher.leave_graphs(slot)
+        edits.collect_before_writing([slot])
+        edits.leave_graphs(slot)
         if engine.world_size == 1:
             with engine.barrier_for("an edit of a weight", [slot]):
                 chunk.shard.edit_master(slot.piece, values.reshape(-1), undoable=undoable)
@@ -91,10 +91,12 @@ class MasterAccess:
             arrays.write(edited, arrays.ALL, values.reshape(-1))
             self._forget_edit(slot)
             slot.edited = edited
-            fetcher.show_edit(slot)
+            if chunk.edited is not None:  # An upload may be reading what ``show_edit`` writes.
+                fetcher.finish_arrival(chunk)
+            edits.show_edit(slot)
         if slot.is_rounded_matrix:  # Whatever holds the working weight itself must see the edit.
             link(slot, edited=True)
-            fetcher.track_edits(chunk)  # Or the new version would count as another edit.
+            edits.retrack(chunk)  # Or the new version would count as another edit.
         slot.edit_count += 1
         slot.revise()
 

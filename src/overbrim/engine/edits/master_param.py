@@ -68,7 +68,7 @@ class MasterParam(ManagedParam):
     def count_edits(self) -> int:
         """Tell recomputation of every edit so far. The version misses those through ``.data``."""
         slot = registry.slot_of(self)
-        registry.fetcher_of(slot).store_edits(slot)
+        registry.fetcher_of(slot).edits.store_master(slot)
         return slot.edit_count
 
     @classmethod
@@ -98,9 +98,9 @@ class MasterParam(ManagedParam):
         with signals.deferred, ExitStack() as lent:
             for slot in map(registry.slot_of, params):
                 fetcher = registry.fetcher_of(slot)
-                lent.enter_context(fetcher.loans.using(slot))
+                lent.enter_context(fetcher.edits.loans.using(slot))
                 if fetcher.call_stack.is_running():
-                    fetcher.loans.write_backs.note_loan(slot)
+                    fetcher.edits.loans.write_backs.note_loan(slot)
             if func == internals.SET_DATA and issubclass(type(args[0]), MasterParam):
                 args = args[0], _as_assigned(registry.slot_of(args[0]), args[1])
             result = _call(func, args, kwargs, params)
@@ -119,7 +119,7 @@ def _as_assigned(slot: Slot, values: Tensor) -> Tensor:
     is_rounded = values.dtype == slot.chunk.dtype and slot.is_rounded
     if not (is_rounded and fetcher.call_stack.is_running()):
         return values
-    fetcher.loans.write_backs.note_computation(slot)
+    fetcher.edits.loans.write_backs.note_computation(slot)
     return values.to(slot.dtype)
 
 
@@ -177,7 +177,7 @@ def _call(
     others = [x for x in operands if x.is_floating_point() and x.dim()]
     if func in _TELLS_ADDRESS:
         for fetcher in registry.live_fetchers():
-            fetcher.loans.keep_address(args[0])
+            fetcher.edits.loans.keep_address(args[0])
     with as_plain(masters):
         if others:
             return cast_on_refusal(func, args, kwargs, others[0].dtype)

@@ -63,11 +63,11 @@ class StateDictHooks:
         engine = self.engine
         save = getattr(type(module), module_fields.SAVE_METHOD)
         stock = save is getattr(nn.Module, module_fields.SAVE_METHOD)
-        engine.param_fetcher.in_state_dict = stock
+        engine.edits.in_state_dict = stock
         try:
             save(module, state, prefix, keep_vars)
         finally:
-            engine.param_fetcher.in_state_dict = False
+            engine.edits.in_state_dict = False
         if keep_vars:
             return
         params = module.named_parameters(recurse=False, remove_duplicate=False)

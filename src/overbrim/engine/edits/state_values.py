@@ -47,9 +47,9 @@ class _Mirror:
 
     def new_view(self) -> Tensor:
         self.refresh()
-        return self.adopt(self.memory.detach())
+        return self.add_view(self.memory.detach())
 
-    def adopt(self, view: Tensor) -> Tensor:
+    def add_view(self, view: Tensor) -> Tensor:
         view.__class__, vars(view)[_MIRROR], self.views[id(view)] = StateValue, self, view
         return view
 
@@ -61,7 +61,7 @@ class _Mirror:
         if isinstance(slot := self.source, Slot):
             engine: Any = self._engine()
             engine.loans.store(slot)
-            engine.param_fetcher.collect_edits_of(slot)
+            engine.edits.collect_slot(slot)
         if isinstance(slot := self.source, Slot):  # It may have turned out to be rebound.
             untracked = slot.chunk.held_once and not slot.is_split
             return slot.revision, fingerprint(slot.param) if untracked else 0
@@ -104,7 +104,8 @@ class _Mirror:
         if isinstance(source, Slot):
             try:
                 self._pushing = True
-                engine.edit(source, self.memory, versioned=versioned)
+                with internals.programs_torch():  # As if the user had called ``param.copy_``.
+                    (source.param.detach() if versioned else source.param.data).copy_(self.memory)
             finally:
                 self._pushing = False
         else:
@@ -155,7 +156,7 @@ class StateValue(Managed, metaclass=LikeAnyTensor):
                 if type(each) is Tensor and (
                     found := by_storage.get(internals.storage_id_of(each))
                 ):
-                    found.adopt(each)
+                    found.add_view(each)
             for mirror in mirrors:
                 mirror.has_been_exposed |= mirror.is_exposed()
             if func in REBINDS and any(value is args[0] for value in values):

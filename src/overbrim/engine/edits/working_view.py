@@ -55,7 +55,7 @@ class Origin:
         if (slot := registry.by_param.get(id(self.param))) is None:
             return False
         fetcher = registry.fetcher_of(slot)
-        fetcher.loans.store(slot)
+        fetcher.edits.loans.store(slot)
         return slot.revision != self.revision and not fetcher.call_stack.is_in_kernel()
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.grads.grad_reducer import GradReducer
+from overbrim.engine.barrier import Barrier
+from overbrim.engine.grads.grad_reconciler import GradReconciler
 from overbrim.engine.grads.grad_store import GradStore
-from overbrim.engine.phase import Phase, Phases, PhaseToken
+from overbrim.engine.phase import Phase, PhaseToken
 from overbrim.engine.placement.replanner import Replanner
 from overbrim.engine.weights.param_fetcher import ParamFetcher
 from overbrim.errors import OverbrimError
@@ -39,28 +40,20 @@ class GradHooks:
     def __init__(
         self,
         grad_store: GradStore,
-        grad_reducer: GradReducer,
+        barrier: Barrier,
         param_fetcher: ParamFetcher,
-        phases: Phases,
-        locals_: Sequence[LocalParam],
         scale: LossScale | None,
         replanner: Replanner | None,
-        *,
-        alone: bool,
+        hooks: list[RemovableHandle],
     ) -> None:
-        self._grad_store, self._grad_reducer, self._param_fetcher = (
-            grad_store,
-            grad_reducer,
-            param_fetcher,
-        )
-        self._scale, self._replanner, self._alone = scale, replanner, alone
-        self._phases, self._scaling = phases, False
+        """The handle of every hook is added to ``hooks``, for the engine to remove at its end."""
+        self._grad_store, self._param_fetcher, self._hooks = grad_store, param_fetcher, hooks
+        self._grad_reducer, self._phases = barrier.grad_reducer, barrier.phases
+        self._scale, self._replanner, self._alone = scale, replanner, barrier.mesh.size == 1
+        self._scaling = False
+        self.reconciler = GradReconciler(grad_store, barrier)
         self._backward_id = -1
         self._cleared: Slot | None = None
-        self.hooks: list[RemovableHandle] = []
-        self.hook_slots(grad_store.slots)
-        for local in locals_:
-            self.hook_local(local)
 
     def hook_slots(self, slots: Sequence[Slot]) -> None:
         with internals.no_subclasses():
@@ -68,17 +61,17 @@ class GradHooks:
                 param, trains = slot.param, slot.param.requires_grad
                 param.requires_grad_(True)  # torch hooks no frozen tensor.
                 find_accumulator = unserializable_hook(_weakly(self._hook_accumulator, slot))
-                self.hooks += [
+                self._hooks += [
                     param.register_hook(find_accumulator),
                     param.register_post_accumulate_grad_hook(_weakly(self._after_accumulate, slot)),
                 ]
-                internals.run_accumulate_hook_first(param, self.hooks[-1].id)
+                internals.run_accumulate_hook_first(param, self._hooks[-1].id)
                 param.requires_grad_(trains)
 
     def hook_local(self, local: LocalParam) -> None:
         param, trains = local.param, local.param.requires_grad
         if self._scale is not None and (trains or param.is_floating_point()):
-            self.hooks.append(param.requires_grad_(True).register_hook(_weakly(self._unscale)))
+            self._hooks.append(param.requires_grad_(True).register_hook(_weakly(self._unscale)))
             param.requires_grad_(trains)
 
     @contextmanager
@@ -113,7 +106,7 @@ class GradHooks:
                 "With precision='fp16' the loss must be scaled: call optimizer.backward(loss) "
                 "in place of loss.backward()."
             )
-        self._grad_store.reconcile(1.0 if self._scale is None else self._scale.value)
+        self.reconciler.reconcile(1.0 if self._scale is None else self._scale.value)
         if not self._alone:
             self._grad_store.expect_all()
         self._backward_id = internals.backward_id()
@@ -142,7 +135,7 @@ class GradHooks:
             if self._replanner is not None:
                 self._replanner.after_backward()
             self._grad_reducer.end_backward(outermost=autograd.running_node() is None)
-            self._grad_store.return_borrowed()
+            self.reconciler.return_borrowed()
             if self._alone:  # Several ranks raise together, when they next use the gradients.
                 self._grad_store.check_sums()
 

@@ -131,9 +131,9 @@ class OptimizerStep:
             for param in self.lent:
                 self.store_lent(param)
             refuse_aliased_inputs(self.slots, self._lent_tensors())
-            engine.grad_store.reconcile()
+            engine.grad_hooks.reconciler.reconcile()
         with engine.at_rest("optimizer.step", phase=Phase.STEP), ExitStack() as at_end:
-            at_end.callback(engine.grad_store.return_borrowed, changed=False)
+            at_end.callback(engine.grad_hooks.reconciler.return_borrowed, changed=False)
             engine.grad_store.settle_in_barrier()
             refuse_overlap(self.state_bytes.keys(), engine.loans)
             slots = [slot for slot in self.slots if id(slot.param) in groups]

@@ -191,7 +191,7 @@ class Migrator:
         # First without the lock: a collective of the user's may wait for a rank that needs us.
         device.synchronize()
         with self._transfers.lock:
-            fetcher.collect_edits(moves)
+            fetcher.edits.collect(moves)
             device.synchronize()
             fetcher.window_bytes, reducer.transit_bytes = plan.window_bytes, plan.transit_bytes
             while fetcher.evict_one():
@@ -218,7 +218,7 @@ class Migrator:
         if self.mesh.size == 1 and held_once(new, shard.trainable, ranks=1):
             fetcher.hold_once(chunk)
         elif chunk.resident:
-            fetcher.track_edits(chunk)
+            fetcher.edits.retrack(chunk)
 
 
 def _order(chunk: Chunk, new: Placement) -> int:

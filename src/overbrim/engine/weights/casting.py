@@ -82,14 +82,14 @@ class Casts:
         return result.dtype
 
     def _cast(self, slot: Slot, dtype: torch.dtype) -> None:
-        engine, chunk, fetcher = self._engine, slot.chunk, self._engine.param_fetcher
+        engine, chunk = self._engine, slot.chunk
         engine.settle_edits([slot])
         engine.state_values.let_go(slot)
         rounds = dtype.itemsize <= slot.dtype.itemsize and not chunk.quantized
         master_dtype = chunk.format.master_dtype
         values = engine.master_access.read(slot, engine.where, master_dtype) if rounds else None
         # As in torch, the parameter leaves its memory to the views that the program has of it.
-        fetcher.collect_edits([chunk])
+        engine.edits.collect([chunk])
         chunk.adopted.pop(slot, None)
         if not slot.is_split:
             working_weights.split(slot)
@@ -99,9 +99,9 @@ class Casts:
         (working_weights.join if dtype == chunk.dtype else working_weights.link)(slot)
         if chunk.presence is Presence.PRESENT:
             chunk.bind()
-            fetcher.leave_graphs(slot)
-        fetcher.register(slot)
-        fetcher.track_edits(chunk)
+            engine.edits.leave_graphs(slot)
+        engine.param_fetcher.register(slot)
+        engine.edits.retrack(chunk)
         if values is not None and not is_exact_in(values.view(-1), dtype):
             engine.master_access.write(slot, values.to(dtype).to(master_dtype))
         self._doubled.pop(slot, None)

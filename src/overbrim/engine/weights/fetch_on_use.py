@@ -49,7 +49,7 @@ class FetchOnUse(ManagedParam):
         for fetcher, slot in uses:  # Before any is pinned: storing an edit outdates its chunk.
             # A custom function's backward, compiled code's too, must get the matrix that it saved.
             if not (fetcher.call_stack.is_in_backward_node() and slot.is_rounded_matrix):
-                fetcher.loans.store(slot)
+                fetcher.edits.loans.store(slot)
         # These write without bumping a version.
         origin = getattr(func, "__module__", None) or ""
         writes_unseen = func in _KEEPS_STATISTICS or origin.startswith("torch.distributed")
@@ -62,11 +62,14 @@ class FetchOnUse(ManagedParam):
                 if func in REBINDS and slot.working is args[0]:
                     keep_saved_views(slot)
                 if writes_unseen:
-                    fetcher.expose(slot.chunk)
+                    fetcher.edits.expose(slot.chunk)
             with saving_weights(any(not slot.chunk.resident for _, slot in uses)):
                 result = func(*args, **kwargs)
+            by_pointer = func in _TAKES_POINTER
             for fetcher, slot in uses:
-                fetcher.touched(slot, by_pointer=func in _TAKES_POINTER, rebinds=func in REBINDS)
+                fetcher.edits.after_operation(slot, by_pointer=by_pointer, rebinds=func in REBINDS)
+                if by_pointer:
+                    fetcher.hold_for_pointer(slot.chunk)
             return result
         finally:
             for fetcher, slot in pinned:
@@ -117,7 +120,7 @@ def _may_be_written_back(operands: list[Tensor]) -> bool:
     needs_masters = False
     for slot in map(registry.slot_of, weights):
         fetcher = registry.fetcher_of(slot)
-        write_backs = fetcher.loans.write_backs
+        write_backs = fetcher.edits.loans.write_backs
         if slot in write_backs.known and not fetcher.call_stack.is_in_kernel():
             needs_masters = True
         else:
@@ -131,4 +134,4 @@ def _is_ready(operand: Tensor) -> bool:
         return type(operand) in (Tensor, nn.Parameter)
     slot = registry.slot_of(operand)
     resident = slot.chunk.resident and slot.chunk.presence is Presence.PRESENT
-    return resident and slot not in registry.fetcher_of(slot).loans
+    return resident and slot not in registry.fetcher_of(slot).edits.loans

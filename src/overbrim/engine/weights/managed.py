@@ -127,7 +127,7 @@ class ManagedParam(MixedIn, Managed):
         if (func is Tensor.copy_ or func in REBINDS) and len(args) == 2 and args[0] is args[1]:
             return args[0]
         # state_dict detaches each parameter, and our hook then lists the real values.
-        if func is Tensor.detach and registry.fetcher_of(registry.slot_of(args[0])).in_state_dict:
+        if func is Tensor.detach and _is_in_state_dict(args[0]):
             return torch.empty(0, device="cpu")
         return cls.run_with_values(func, args, kwargs)
 
@@ -142,6 +142,10 @@ class ManagedParam(MixedIn, Managed):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(copy.copy(self))
+
+
+def _is_in_state_dict(param: Tensor) -> bool:
+    return registry.fetcher_of(registry.slot_of(param)).edits.in_state_dict
 
 
 def sharing_refused() -> Unsupported:

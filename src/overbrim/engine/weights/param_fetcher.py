@@ -19,23 +19,20 @@ from overbrim.chunks.chunk import Chunk, Presence, Slot
 from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.agreement import ChunkOp, OpKind
 from overbrim.distributed.communicator import CommRequest, Communicator
-from overbrim.engine.edits import adoption
-from overbrim.engine.edits.edit_tracker import EditTracker
 from overbrim.engine.edits.master_param import MasterParam
-from overbrim.engine.edits.state_values import StateValues
+from overbrim.engine.edits.weight_edits import WeightEdits
 from overbrim.engine.timeline import Timeline
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.call_stack import CallStack
 from overbrim.engine.weights.fetch_on_use import FetchOnUse, WorkingWeight
 from overbrim.engine.weights.managed import POINTERS_IN_ONE_KERNEL, set_class
-from overbrim.engine.weights.saved_weights import keep_saved_views
 from overbrim.engine.weights.usage_order import UsageOrder
-from overbrim.engine.weights.working_weights import WatchedWeight, link
+from overbrim.engine.weights.working_weights import WatchedWeight
 from overbrim.errors import Unsupported
-from overbrim.memory.arrays import Array, in_memory, read, write
+from overbrim.memory.arrays import in_memory
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.platform.devices import Event
-from overbrim.platform.torch_private import autograd, internals
+from overbrim.platform.torch_private import internals
 
 
 class ParamFetcher:
@@ -53,16 +50,13 @@ class ParamFetcher:
         buffer_pool: BufferPool,
         transfers: Transfers,
         communicator: Communicator,
-        edits: EditTracker,
+        edits: WeightEdits,
         timeline: Timeline,
         window_bytes: int,
-        loans: registry.Lender,
-        mirrors: StateValues,
     ) -> None:
-        self.loans, self._mirrors = loans, mirrors
         self._chunks, self._buffer_pool, self._timeline = chunks, buffer_pool, timeline
         self._transfers, self._communicator = transfers, communicator
-        self._edits, self.window_bytes = edits, window_bytes
+        self.edits, self.window_bytes = edits, window_bytes
         self._device = buffer_pool.tiers.device
         self._pid = os.getpid()
         self._reorder()
@@ -79,12 +73,11 @@ class ParamFetcher:
         # Lately looked up by name, perhaps for C++ code that cannot fetch. These are evicted last.
         self._looked_up: deque[Chunk] = deque(maxlen=POINTERS_IN_ONE_KERNEL)
         self.call_stack = CallStack()
-        self.in_state_dict = False  # state_dict is walking the parameters
 
         for chunk in chunks:
             for slot in chunk.slots:
                 self.register(slot)
-            self.track_edits(chunk)
+            self.edits.retrack(chunk)
 
     def register(self, slot: Slot) -> None:
         registry.by_param[id(slot.param)] = registry.by_param[id(slot.working)] = slot
@@ -121,13 +114,13 @@ class ParamFetcher:
     def pin_plain(self, slots: Sequence[Slot], until: ExitStack, *, may_edit_unseen: bool) -> None:
         """Pin these slots' chunks, and make their working weights plain, for compiled code."""
         for slot in slots:  # Before any is pinned: storing an edit outdates its chunk.
-            self.loans.store(slot)
+            self.edits.loans.store(slot)
         for chunk in dict.fromkeys(slot.chunk for slot in slots):
             self.pin(chunk)
             until.callback(self.unpin, chunk)
             # A quantized chunk's fingerprint would make its eviction wait for the GPU.
             if may_edit_unseen and not chunk.quantized:
-                self.expose(chunk)
+                self.edits.expose(chunk)
         for slot in slots:
             watched = may_edit_unseen and slot.is_split
             self._plain_classes[slot].append(WatchedWeight if watched else None)
@@ -139,35 +132,18 @@ class ParamFetcher:
             self._plain_classes[slot].pop()
             self.restore_class(slot)
 
-    def expose(self, chunk: Chunk) -> None:
-        with internals.plain_torch():
-            self._edits.expose(chunk)
-
-    def touched(self, slot: Slot, *, by_pointer: bool, rebinds: bool) -> None:
-        """After an operation on a ``FetchOnUse``: did it hand out a way to the weight's memory?"""
-        chunk = slot.chunk
-        if chunk.quantized and (rebinds or self._edits.has_new_version(chunk)):
-            with internals.plain_torch():
-                self.collect_edits([chunk])  # It refuses them.
-        if not chunk.resident and (by_pointer or chunk.is_aliased(slot)):
-            self.expose(chunk)
-            if by_pointer and chunk not in self._pointed_at:
-                self._pointed_at.append(chunk)
-
-    def store_edits(self, slot: Slot) -> None:
-        """Store what the program wrote to this master, or to its value in a state dict."""
-        self._mirrors.push_exposed(slot)
-        self.loans.store(slot)
-
-    def looked_up(self, slot: Slot) -> None:
-        """In forward or backward, ``module.weight`` may go to C++ code, which cannot fetch."""
-        self.store_edits(slot)
-        chunk = slot.chunk
+    def acquire_for_lookup(self, chunk: Chunk) -> None:
+        """Fetch a chunk for ``module.weight``, which may go to C++ code that cannot fetch."""
         if self._pins[chunk] <= 0 and not (chunk.resident and chunk.presence is Presence.PRESENT):
             self.acquire(chunk)
             self._looked_up.append(chunk)
         elif chunk.presence is not Presence.PRESENT:
             self.acquire(chunk)
+
+    def hold_for_pointer(self, chunk: Chunk) -> None:
+        """Keep a streamed chunk on the device because a raw pointer into it was handed out."""
+        if not chunk.resident and chunk not in self._pointed_at:
+            self._pointed_at.append(chunk)
 
     def forget_pointers(self) -> None:
         self._pointed_at.clear()
@@ -208,36 +184,25 @@ class ParamFetcher:
         if moved_on:
             self._prefetch()
         self._refresh_updated()
-        if chunk.presence is Presence.ARRIVING:
-            self._arrive(chunk)
+        self.finish_arrival(chunk)
 
-    def _arrive(self, chunk: Chunk) -> None:
-        self._await(chunk)
-        chunk.dequantize()
-        for slot in chunk.slots if chunk.edited is None else ():
-            if slot.edited is not None:
-                _copy_edit(slot, chunk.buffer)
-        chunk.bind()
-        chunk.move_to(Presence.PRESENT)
-        self._edits.track(chunk)
-        self._set_class(chunk)
+    def finish_arrival(self, chunk: Chunk) -> None:
+        """If a chunk is ``ARRIVING``, make the compute stream wait for it, and bind its weights."""
+        if chunk.presence is Presence.ARRIVING:
+            self._await(chunk)
+            chunk.dequantize()
+            self.edits.apply_unmerged(chunk)
+            chunk.bind()
+            chunk.move_to(Presence.PRESENT)
+            self.edits.tracker.track(chunk)
+            self._set_class(chunk)
 
     def _attach(self, chunk: Chunk, buffer: Tensor) -> None:
-        self._forget_storages(chunk)
-        chunk.attach(buffer)
+        registry.attach_buffer(chunk, buffer)
         if chunk.presence is Presence.ABSENT:
             chunk.move_to(Presence.STALE)
         if not chunk.resident:
-            self._add_to_window(chunk)
-
-    def _add_to_window(self, chunk: Chunk) -> None:
-        self._window[chunk] = None
-        for slot, storage in chunk.storages.items():
-            registry.by_storage[internals.storage_id(storage)] = slot
-
-    def _forget_storages(self, chunk: Chunk) -> None:
-        for storage in chunk.storages.values():
-            registry.by_storage.pop(internals.storage_id(storage), None)
+            self._window[chunk] = None
 
     def _fetch(self, chunk: Chunk) -> None:
         assert chunk.buffer is not None
@@ -308,9 +273,9 @@ class ParamFetcher:
         soon |= {chunk.index: -1 for chunk in self._looked_up}
         for chunk in sorted(self._window, key=lambda c: -soon.get(c.index, math.inf)):
             if chunk.adopted and self._pins[chunk] <= 0:
-                self.collect_edits([chunk], evicting=True)
+                self.edits.collect([chunk], evicting=True)
             if chunk not in kept and self._is_idle(chunk) and not chunk.in_a_graph():
-                self.collect_edits([chunk], evicting=True)
+                self.edits.collect([chunk], evicting=True)
                 if not self._is_idle(chunk):  # It has just adopted a tensor.
                     continue
                 self._outdate(chunk)
@@ -328,7 +293,7 @@ class ParamFetcher:
         bound = chunk.presence is Presence.PRESENT
         if chunk.presence is not Presence.STALE:
             chunk.move_to(Presence.STALE)
-        self._edits.forget(chunk)
+        self.edits.tracker.forget(chunk)
         self._set_class(chunk)
         if bound:  # Last, so that wherever this stops, no placeholder is taken for an edit.
             chunk.unbind()
@@ -336,7 +301,7 @@ class ParamFetcher:
     def _release(self, chunk: Chunk) -> None:
         buffer = chunk.buffer
         assert buffer is not None
-        self._forget_storages(chunk)
+        registry.forget_storages(chunk)
         chunk.detach()
         chunk.move_to(Presence.ABSENT)
         del self._window[chunk]
@@ -344,97 +309,11 @@ class ParamFetcher:
 
     # --- Changes of the weights ---
 
-    def collect_edits(
-        self, chunks: Iterable[Chunk], *, evicting: bool = False, undoable: bool = True
-    ) -> None:
-        """``undoable``: no step follows at once, so the program may yet put old values back."""
-        present = [chunk for chunk in chunks if chunk.presence is Presence.PRESENT]
-        for chunk in present:
-            if rebound := [slot for slot in chunk.slots if not chunk.is_bound(slot)]:
-                self._rebind(chunk, rebound)
-            if chunk.adopted:
-                adoption.store(chunk)
-                self._edits.suspect(chunk)
-        self._edits.collect(present, evicting=evicting, undoable=undoable)
-
-    def collect_edits_of(self, slot: Slot) -> None:
-        """Asking after each of a chunk's parameters in turn costs one pass over it in all."""
-        chunk = slot.chunk
-        if chunk.presence is not Presence.PRESENT:
-            return
-        if slot in chunk.adopted or not (chunk.is_bound(slot) and self._edits.is_unedited(slot)):
-            self.collect_edits([chunk])
-            self._edits.track_slots(chunk)
-
-    def collect_before_writing(self, slots: Sequence[Slot], *, undoable: bool = True) -> None:
-        """These slots' masters may change, which outdates the edits in the rest of their chunks."""
-        for chunk in dict.fromkeys(slot.chunk for slot in slots):
-            if chunk.adopted or not self._edits.edits_in_place(chunk):
-                self.collect_edits([chunk], undoable=undoable)
-        for slot in slots:
-            if self._edits.edits_in_place(slot.chunk):
-                self.collect_edits_of(slot)
-
-    def _rebind(self, chunk: Chunk, rebound: list[Slot]) -> None:
-        if chunk.quantized:
-            self._edits.refuse(chunk, rebound[0].name)
-        for slot in rebound:
-            slot.check_unchanged()
-        for slot in rebound:
-            self._mirrors.rebound(
-                slot, chunk.adopted[slot] if slot in chunk.adopted else chunk.values(slot)
-            )
-        adoption.adopt(chunk, rebound)
-        # The old memory is someone's backup, or holds what is about to be copied into it.
-        if any(map(chunk.is_aliased, rebound)) or adoption.is_in_own_buffer(chunk):
-            self._move_to_new_buffer(chunk)
-
-    def _move_to_new_buffer(self, chunk: Chunk) -> None:
-        assert chunk.buffer is not None
-        held_once, buffer = chunk.held_once, chunk.buffer.clone()
-        for slot in chunk.slots:
-            if not (slot in chunk.adopted or slot.is_split) and chunk.is_aliased(slot):
-                chunk.adopted[slot] = slot.working.data  # Its views must go on following it.
-        for slot, values in chunk.adopted.items():
-            slot.within(buffer).copy_(values)
-        if held_once:
-            chunk.shard.weights = buffer
-        self._attach(chunk, buffer)
-        chunk.bind()
-
-    def leave_graphs(self, slot: Slot) -> None:
-        """A master is about to be edited. As under autocast, live graphs keep the old values."""
-        keep_saved_views(slot)
-        chunk = slot.chunk
-        if chunk.presence is not Presence.PRESENT:
-            return
-        # A graph that saved a working weight itself keeps the old tensor, which becomes an alias.
-        # All at once, so that editing the whole chunk copies its buffer only once.
-        for each in chunk.slots:
-            if autograd.is_saved(each.working) and each.is_rounded_matrix:
-                link(each)
-        if chunk.is_aliased(slot):
-            self.collect_edits([chunk])
-            self._move_to_new_buffer(chunk)
-
-    def show_edit(self, slot: Slot) -> None:
-        """Copy ``slot.edited`` to this rank's working weights, whose edits were just collected."""
-        chunk = slot.chunk
-        if chunk.edited is not None:
-            if chunk.presence is Presence.ARRIVING:
-                self._arrive(chunk)
-            _copy_edit(slot, chunk.edited)
-        if chunk.presence is Presence.PRESENT:
-            _copy_edit(slot, chunk.buffer)
-        self.track_edits(chunk)
-
     def invalidate(self, chunks: Iterable[Chunk]) -> None:
         """In a barrier: the stored weights of these chunks are changing."""
         for chunk in sorted(chunks, key=lambda chunk: chunk.index):
             if chunk.held_once:
-                if chunk.adopted:
-                    chunk.bind()
-                self._edits.track(chunk)
+                self.edits.restart_in_place(chunk)
             elif chunk.presence is not Presence.ABSENT and chunk not in self._outdated:
                 self._outdate(chunk)
                 if chunk.has_aliases():
@@ -451,7 +330,7 @@ class ParamFetcher:
         while self._viewed:
             chunk = next(iter(self._viewed))
             self.acquire(chunk)
-            self._edits.expose(chunk)
+            self.edits.tracker.expose(chunk)
             del self._viewed[chunk]
 
     def end_step(self) -> None:
@@ -462,26 +341,21 @@ class ParamFetcher:
 
     def finish_arrivals(self) -> None:
         for chunk in self._chunks:
-            if chunk.presence is Presence.ARRIVING:
-                self._arrive(chunk)
-
-    def track_edits(self, chunk: Chunk) -> None:
-        if chunk.presence is Presence.PRESENT:
-            self._edits.track(chunk)
-            self._edits.expose(chunk)
+            self.finish_arrival(chunk)
 
     def start_streaming(self, chunk: Chunk) -> None:
         chunk.resident = False
         self._outdated.pop(chunk, None)
-        self._add_to_window(chunk)
+        self._window[chunk] = None
+        registry.add_storages(chunk)
         self._reorder()
-        self.track_edits(chunk)
+        self.edits.retrack(chunk)
         self._set_class(chunk)
         self.evict_one()
 
     def stop_streaming(self, chunk: Chunk) -> None:
         chunk.resident = True
-        self._forget_storages(chunk)
+        registry.forget_storages(chunk)
         self._window.pop(chunk, None)
         self._awaiting_update.pop(chunk, None)
         self._reorder()
@@ -504,10 +378,5 @@ class ParamFetcher:
             self._outdated.pop(chunk, None)
         self._buffer_pool.tiers.give_back(stored)
         chunk.shard.weights = chunk.buffer
-        self.track_edits(chunk)
+        self.edits.retrack(chunk)
         self._set_class(chunk)
-
-
-def _copy_edit(slot: Slot, whole_chunk: Array | None) -> None:
-    assert slot.edited is not None and whole_chunk is not None
-    write(whole_chunk, slot.in_chunk, slot.chunk.shard.format.from_master(read(slot.edited))[0])

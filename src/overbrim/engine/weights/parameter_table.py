@@ -33,7 +33,9 @@ class ParameterTable(dict[str, Any]):
         if slot is None:
             # ``torch.func.functional_call`` has put a tensor in a parameter's place.
             return param.to(self._dtypes[name]) if name in self._dtypes else param
-        registry.fetcher_of(slot).looked_up(slot)
+        fetcher = registry.fetcher_of(slot)
+        fetcher.edits.store_master(slot)
+        fetcher.acquire_for_lookup(slot.chunk)
         return slot.working
 
     def __setitem__(self, name: str, param: Any) -> None:

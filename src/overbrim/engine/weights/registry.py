@@ -16,6 +16,7 @@ from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.engine.edits.write_backs import WriteBacks
 from overbrim.engine.weights.call_stack import CallStack
 from overbrim.errors import OverbrimError
+from overbrim.platform.torch_private import internals
 
 
 class Lender(Protocol):
@@ -29,20 +30,30 @@ class Lender(Protocol):
     def keep_address(self, tensor: Tensor) -> None: ...
 
 
-class Fetcher(Protocol):
-    """What hooks and parameters need of a ``ParamFetcher``."""
+class Edits(Protocol):
+    """The part of ``WeightEdits`` that tensor subclasses use. Importing it would be a cycle."""
 
     in_state_dict: bool
-    call_stack: CallStack
-    loans: Lender
 
+    @property
+    def loans(self) -> Lender: ...
+    def expose(self, chunk: Chunk) -> None: ...
+    def after_operation(self, slot: Slot, *, by_pointer: bool, rebinds: bool) -> None: ...
+    def store_master(self, slot: Slot) -> None: ...
+
+
+class Fetcher(Protocol):
+    """The part of ``ParamFetcher`` that tensor subclasses use. Importing it would be a cycle."""
+
+    call_stack: CallStack
+
+    @property
+    def edits(self) -> Edits: ...
     def acquire(self, chunk: Chunk) -> None: ...
+    def acquire_for_lookup(self, chunk: Chunk) -> None: ...
     def pin(self, chunk: Chunk) -> None: ...
     def unpin(self, chunk: Chunk) -> None: ...
-    def expose(self, chunk: Chunk) -> None: ...
-    def touched(self, slot: Slot, *, by_pointer: bool, rebinds: bool) -> None: ...
-    def store_edits(self, slot: Slot) -> None: ...
-    def looked_up(self, slot: Slot) -> None: ...
+    def hold_for_pointer(self, chunk: Chunk) -> None: ...
     def forget_pointers(self) -> None: ...
     def restore_class(self, slot: Slot) -> None: ...
 
@@ -73,3 +84,22 @@ def fetcher_of(slot: Slot) -> Fetcher:
 
 def live_fetchers() -> list[Fetcher]:
     return [fetcher for each in set(fetchers.values()) if (fetcher := each()) is not None]
+
+
+def attach_buffer(chunk: Chunk, buffer: Tensor) -> None:
+    """Give a chunk a new device buffer, and keep ``by_storage`` in step with it."""
+    forget_storages(chunk)
+    chunk.attach(buffer)
+    if not chunk.resident:
+        add_storages(chunk)
+
+
+def add_storages(chunk: Chunk) -> None:
+    """Enter a streamed chunk's storages in ``by_storage``, so that views of them are recognized."""
+    for slot, storage in chunk.storages.items():
+        by_storage[internals.storage_id(storage)] = slot
+
+
+def forget_storages(chunk: Chunk) -> None:
+    for storage in chunk.storages.values():
+        by_storage.pop(internals.storage_id(storage), None)
