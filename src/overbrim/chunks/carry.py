@@ -25,7 +25,7 @@ _BLOCK_NUMEL = 1 << 23
 
 
 class Carry:
-    """One shard's. It is used by whoever may write the shard's gradient, on that one's stream."""
+    """One shard's fp32 sum. Whoever may write the shard's gradient uses it, on the same stream."""
 
     def __init__(self, tiers: Tiers, numel: int, *, enabled: bool) -> None:
         self._tiers, self._numel, self._enabled = tiers, numel, enabled
@@ -34,25 +34,34 @@ class Carry:
         self.missing_bytes = 0  # what the current sum needed, and no tier had
         self._on_device = False
         self._terms = Counter[Hashable]()
-        # Since ``join``, the stored gradient is a long sum, and ``_values`` may be what it lacks.
+        # After ``join`` the stored gradient is a long sum, and ``_values`` may hold its rounding
+        # error.
         self._joined = self._has_residue = False
 
     def clear(self) -> None:
+        """Forget the sum, but keep its memory."""
         self.in_use = self._joined = self._has_residue = False
         self.missing_bytes = 0
         self._terms.clear()
 
     def drop_residue(self) -> None:
-        """The stored gradient is being edited."""
+        """Forget the last ``join``'s rounding error, as the stored gradient is being edited."""
         self._has_residue = False
 
     def is_due(self, key: Hashable, terms: int) -> bool:
-        """Count more terms for a slot, or for the whole shard. Must ``take`` come first?"""
+        """Count ``terms`` more for a slot or the whole shard.
+
+        Return whether ``take`` must come first.
+        """
         self._terms[key] += terms
         long = self._terms[key] > TERMS_IN_A_SUM or (self._joined and not self.in_use)
         return self._enabled and long and not self.missing_bytes and self._allocate()
 
     def _allocate(self) -> bool:
+        """Allocate the fp32 sum if need be.
+
+        Without room, set ``missing_bytes`` and return False.
+        """
         if self._values is not None:
             return True
         tiers, nbytes = self._tiers, self._numel * torch.float32.itemsize
@@ -65,7 +74,10 @@ class Carry:
         return self._values is not None
 
     def take(self, grad: Array, key: Hashable, terms: int) -> None:
-        """Add the stored gradient, which the caller then forgets. ``key`` gets the next terms."""
+        """Add the stored gradient to the fp32 sum; the caller then forgets the stored one.
+
+        Counting starts again, with the ``terms`` that ``key`` is about to add.
+        """
         for part in arrays.blocks(slice(0, self._numel), _BLOCK_NUMEL):
             total = arrays.read(grad, part).float()
             if self.in_use or self._has_residue:
@@ -80,7 +92,8 @@ class Carry:
             with arrays.editing(grad, part) as stored:
                 total = self._read(part, stored.device) + stored
                 stored.copy_(total)
-                # A program that looks after each micro-batch would otherwise round each time.
+                # Keep the rounding error, or reading ``.grad`` after each micro-batch would round
+                # the sum each time.
                 if self._joined:
                     self._write(part, total.sub_(stored))
         self.in_use, self._joined, self._has_residue = False, True, self._joined

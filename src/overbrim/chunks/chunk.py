@@ -19,6 +19,8 @@ from overbrim.platform.torch_private import absence, autograd, internals
 
 
 class Presence(enum.Enum):
+    """The state of a chunk's unsharded buffer on the device."""
+
     ABSENT = enum.auto()  # no buffer
     STALE = enum.auto()  # a buffer, whose values are out of date
     ARRIVING = enum.auto()  # an upload or all-gather into it has been requested
@@ -43,48 +45,54 @@ class Slot(ParamRange):
     def __init__(self, name: str, param: nn.Parameter, chunk: Chunk, offset: int) -> None:
         super().__init__(offset, param.shape, chunk.group, chunk.shard_numel)
         self.name, self.param, self.working, self.chunk = name, param, param, chunk
-        self.digest = 0  # of its records on all ranks, if it is quantized
+        self.digest = 0  # a checksum of all its blocks, if it is quantized
         self.revision = 0
         self.edit_count = 0  # of this rank's own writes to the master
-        self.revised: set[Slot] = set()  # The slots of a model share it.
+        self.revised: set[Slot] = set()  # slots revised since the last barrier; one set for a model
         # This rank's edited master, off the device, until the next barrier merges it.
         self.edited: Array | None = None
         self._placeholders: dict[torch.dtype, Tensor] = {}
-        # ``torch.utils.swap_tensors`` would go unseen, and it refuses a tensor that has one.
+        # See ``refuse_swaps``.
         self._weak_reference: object = None
 
     @property
     def is_split(self) -> bool:
+        """Whether the working weight is a separate tensor from the user's parameter."""
         return self.working is not self.param
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype that the program sees."""
+        """The dtype that the user sees."""
         with internals.no_subclasses():
             return self.param.dtype
 
     @property
     def is_rounded(self) -> bool:
-        """Is the working weight narrower than the parameter?"""
+        """Whether the working weight is narrower than the parameter."""
         return self.chunk.dtype.itemsize < self.dtype.itemsize
 
     @property
     def is_rounded_matrix(self) -> bool:
-        """Would a graph hold autocast's copy of this weight, and so miss later edits?"""
+        """Whether autocast would save a copy of this weight in a graph, which later edits miss."""
         return sum(size > 1 for size in self.shape) > 1 and self.is_rounded
 
     def revise(self) -> None:
-        """Note that this rank's view of the master may have changed."""
+        """Bump ``revision``, so that loans and mirrors see that the master may have changed."""
         self.revision += 1
         self.revised.add(self)
 
     def placeholder(self, dtype: torch.dtype) -> Tensor:
+        """Return a cached tensor of the parameter's shape with no values, for an absent weight."""
         if dtype not in self._placeholders:
             where = self.chunk.shard.tiers.device.where
             self._placeholders[dtype] = absence.placeholder(self.shape, dtype, where)
         return self._placeholders[dtype]
 
     def _changed(self) -> Tensor | None:
+        """Return the parameter or working weight if it got another shape or device, or else None.
+
+        For the working weight, another dtype counts too.
+        """
         param, working = self.param, self.working
         place = self.shape, self.chunk.shard.tiers.device.where
         with internals.no_subclasses():
@@ -97,6 +105,7 @@ class Slot(ParamRange):
         return self._changed() is None
 
     def check_unchanged(self) -> None:
+        """Raise if the user has assigned data that the chunk cannot hold."""
         if (tensor := self._changed()) is not None:
             raise Unsupported(
                 f"{self.name} was given data of another shape, dtype or device after prepare: "
@@ -105,13 +114,13 @@ class Slot(ParamRange):
             )
 
     def record_range(self) -> ParamRange:
-        """Return where a quantized parameter's records lie, in words of the stored array."""
+        """Return where a quantized parameter's blocks lie, in words of the stored array."""
         chunk, words = self.chunk, self.chunk.format.stored_numel
         shape = torch.Size([words(self.numel)])
         return ParamRange(words(self.offset), shape, chunk.group, words(chunk.shard_numel))
 
     def assemble_stored(self, where: torch.device) -> Tensor:
-        """Return the whole master, or a quantized one's records. Collective."""
+        """Gather the whole master, or a quantized parameter's blocks, on ``where``. Collective."""
         shard = self.chunk.shard
         if self.chunk.quantized:
             place = self.record_range()
@@ -121,16 +130,18 @@ class Slot(ParamRange):
         )
 
     def refuse_swaps(self) -> None:
+        """Hold a weak reference, so that ``swap_tensors``, which we could not see, raises."""
         self._weak_reference = weakref.ref(self.param)
 
 
 class Chunk:
     """Parameters in one flat buffer, which is the unit of every transfer and collective.
 
-    ``shard`` is this rank's stored part, and ``buffer`` the whole working weights on the device.
-    Only the thread that runs the model changes a chunk; the coordinator reads its sizes and its
-    shard. Between calls, the working weights point into ``buffer`` exactly if it is ``PRESENT``.
-    A quantized chunk is never ``resident``, even if its records stay on the device.
+    ``shard`` is this rank's stored part, and ``buffer`` the unsharded working weights on the
+    device. Only the thread that runs the model changes a chunk; the coordinator reads its sizes and
+    its shard. Between calls, the working weights point into ``buffer`` exactly if it is
+    ``PRESENT``. A quantized chunk is never ``resident``, even if its quantized blocks stay on the
+    device.
     """
 
     shard: Shard[Slot]
@@ -154,8 +165,8 @@ class Chunk:
         self.storages: dict[Slot, UntypedStorage] = {}
         # This rank's edited weights, off the device, until the next barrier merges them.
         self.edited: Array | None = None
-        # Tensors given as ``p.data = x``, while the program has another way to them. They are the
-        # parameters' memory, and the buffer is kept equal to them.
+        # Tensors assigned as ``p.data = x`` that the user still holds. They are the parameters'
+        # memory, and the buffer is kept equal to them.
         self.adopted: dict[Slot, Tensor] = {}
 
     def __str__(self) -> str:
@@ -169,17 +180,18 @@ class Chunk:
 
     @property
     def held_once(self) -> bool:
-        """Is the whole copy the stored one too, so that it is never fetched or written back?"""
+        """Whether the buffer is the stored weights too, and so is never fetched or written back."""
         return self.buffer is self.shard.weights
 
     @property
     def placement(self) -> Placement:
+        """Where the chunk is now, in the planner's terms."""
         whole = self.quantized and self.shard.tier is Tier.DEVICE and self.group.size == 1
         on_disk = self.shard.working_tier is Tier.DISK
         return Placement(self.shard.tier, self.resident or whole, on_disk)
 
     def stored_part(self) -> Tensor:
-        """Return the part of the buffer that the shards are copied to."""
+        """Return the part of the buffer that a fetch fills: all, or a quantized chunk's end."""
         assert self.buffer is not None
         if not self.quantized:
             return self.buffer
@@ -187,12 +199,12 @@ class Chunk:
         return behind[: self.format.stored_numel(self.numel)]
 
     def dequantize(self) -> None:
-        """Make the working weights, once ``stored_part`` has arrived."""
+        """Expand any quantized blocks in ``stored_part`` into the working weights."""
         if self.format.codec is not None and self.buffer is not None:
             self.format.codec.dequantize(self.stored_part(), self.buffer[: self.numel])
 
     def unfreeze(self, format: StorageFormat, group: Group, placement: Placement) -> None:
-        """Replace a frozen shard with a trainable one. A buffer stays, as the working weights."""
+        """Replace the frozen shard with a trainable one over ``group``. Any buffer is kept."""
         old, tiers = self.shard, self.shard.tiers
         weights = old.read_master(slice(0, self.shard_numel))
         weights = weights if group.size == self.group.size else group.part(weights)
@@ -204,16 +216,18 @@ class Chunk:
         self.shard_numel = len(weights)
         for slot in self.slots:
             slot.shard_over(group, self.shard_numel)
-        # The plan has room for it, but others may not have left yet.
+        # The plan has room for the shard, but other chunks may not have moved out yet.
         with tiers.overdrawing():
             self.shard = Shard(format, self.shard_numel, self.slots, tiers, placement)
         self.shard.write_master(slice(0, self.shard_numel), weights)
 
     def move_to(self, presence: Presence) -> None:
+        """Change ``presence``, and assert that the transition is legal."""
         assert presence in _MOVES[self.presence], f"{self}: {self.presence} -> {presence}"
         self.presence = presence
 
     def attach(self, buffer: Tensor) -> None:
+        """Take ``buffer`` as the chunk's, and make a storage object for each slot's part of it."""
         self.buffer, self.storages = buffer, {}
         whole, nbytes = buffer.untyped_storage(), self.format.working_bytes
         for slot in self.slots:
@@ -225,7 +239,10 @@ class Chunk:
         return self.buffer.new_empty(0).set_(self.storages[slot]).view(slot.shape)
 
     def bind(self) -> None:
-        """Point the parameters at the buffer. They are so only while its values are right."""
+        """Point the working weights at the buffer, whose values must be current.
+
+        An adopted tensor stays its parameter's memory, and receives a copy of the values.
+        """
         for slot in self.storages:
             values = self.values(slot)
             if slot in self.adopted:
@@ -233,6 +250,7 @@ class Chunk:
             absence.set_data(slot.working, values)
 
     def unbind(self) -> None:
+        """Point the working weights at placeholders."""
         for slot in self.slots:
             absence.set_data(slot.working, slot.placeholder(self.dtype))
 
@@ -240,17 +258,17 @@ class Chunk:
         self.buffer, self.storages = None, {}
 
     def free(self) -> None:
-        """Let go of all memory now: slots and chunks form cycles, which may linger."""
+        """Drop all memory now, since slots and chunks form reference cycles that may linger."""
         for slot in self.slots:
             slot.revised.clear()
-            # A working weight reaches its slot through autograd's hooks, unseen by the collector.
+            # Break the cycle through autograd's hooks, which the garbage collector cannot see.
             slot.edited, slot.working = None, slot.param
         self.slots, self.buffer, self.storages, self.edited = [], None, {}, None
         self.adopted = {}
         vars(self.shard).clear()
 
     def is_bound(self, slot: Slot) -> bool:
-        """False once the user has given the parameter other memory, as ``p.data = x`` does."""
+        """Return whether a weight still points where ``bind`` put it, and not at new data."""
         param = slot.working
         if slot in self.adopted:
             return param.dtype == self.dtype and param.is_set_to(self.adopted[slot])
@@ -266,13 +284,15 @@ class Chunk:
         return same_storage and same_layout and param.dtype == self.dtype
 
     def is_aliased(self, slot: Slot) -> bool:
+        """Return whether any tensor but the working weight views the slot's part of the buffer."""
         storage = self.storages[slot]
         own = internals.storage_id_of(slot.working) == internals.storage_id(storage)
         return internals.storage_users(storage) > own
 
     def in_a_graph(self) -> bool:
-        """Where no saved-tensor hook runs, autograd keeps the parameter itself."""
+        """Return whether autograd saved a working weight itself, as it does without our hooks."""
         return any(autograd.is_saved(slot.working) for slot in self.slots)
 
     def has_aliases(self) -> bool:
+        """Return whether the user holds a view of the chunk's weights, or an adopted tensor."""
         return bool(self.adopted) or any(map(self.is_aliased, self.storages))

@@ -20,7 +20,7 @@ class ParamRange:
         self.shard_over(group, shard_numel)
 
     def shard_over(self, group: Group, shard_numel: int) -> None:
-        """This changes only when a chunk that every rank held whole is unfrozen."""
+        """Work out this rank's elements. It is called again only when a whole chunk is unfrozen."""
         self._group, self._shard_numel = group, shard_numel
         # The elements that this rank keeps: ``span`` in the flat parameter, ``piece`` in the shard.
         self.span = self.span_of(group.rank)
@@ -29,6 +29,7 @@ class ParamRange:
         self.piece = slice(start, start + self.piece_numel)
 
     def span_of(self, rank: int) -> slice:
+        """Return the range of the flat parameter that ``rank`` stores, which may be empty."""
         first = rank * self._shard_numel - self.offset
         return slice(*(min(max(n, 0), self.numel) for n in (first, first + self._shard_numel)))
 
@@ -37,6 +38,7 @@ class ParamRange:
         return shifted(part, self.piece.start - self.span.start)
 
     def within(self, whole_chunk: Tensor) -> Tensor:
+        """Return the parameter's view of a flat, unsharded chunk."""
         return whole_chunk[self.in_chunk].view(self.shape)
 
     def cut(self, whole: Tensor) -> Tensor:

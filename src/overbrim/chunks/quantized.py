@@ -17,7 +17,8 @@ from overbrim.memory.arrays import Array, read, shifted
 class QuantizedLoader:
     """The loader of a lazy matrix that its file holds quantized.
 
-    A call gives the values. ``prepare`` finds it in a parameter's history, and takes the records.
+    A call gives the values. ``prepare`` finds it in a parameter's history, and takes the quantized
+    blocks instead.
     """
 
     codec: Codec
@@ -30,7 +31,7 @@ class QuantizedLoader:
 
 
 def read_values(codec: Codec, records: Array, part: slice, dtype: torch.dtype) -> Tensor:
-    """Return a range of the weights that these records hold."""
+    """Dequantize a range of the weights that the quantized blocks in ``records`` hold."""
     if part.start >= part.stop:
         return read(records, slice(0, 0)).to(dtype)
     start = part.start - part.start % BLOCK_NUMEL
@@ -39,6 +40,7 @@ def read_values(codec: Codec, records: Array, part: slice, dtype: torch.dtype) -
 
 
 def edit_refused(what: object) -> Unsupported:
+    """Return the error for an edit of the quantized weight ``what``."""
     return Unsupported(
         f"A quantized weight cannot be changed, so it keeps its values ({what}). Change it before "
         "prepare, or leave Config.quantize unset. To merge adapters, use overbrim.export with "

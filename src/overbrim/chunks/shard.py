@@ -1,4 +1,4 @@
-"""This rank's stored part of a chunk: weights, what completes their master, and gradients."""
+"""This rank's stored part of a chunk: weights, master remainder, gradient and optimizer state."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _scale_tier(tier: Tier) -> Tier:
+    """Return the tier for the scales of 8-bit moments, which are never put on disk."""
     return Tier.HOST if tier is Tier.DISK else tier
 
 
@@ -42,7 +43,7 @@ def differing(a: Tensor, b: Tensor) -> Tensor:
 
 
 def is_exact_in(values: Tensor, dtype: torch.dtype) -> bool:
-    """Can this half-precision dtype hold the flat ``values``? Any other dtype is taken to."""
+    """Return whether bf16 or fp16 holds the flat ``values`` exactly. Other dtypes give True."""
     if values.dtype == dtype or dtype not in (torch.bfloat16, torch.float16):
         return True
     parts = (values[part] for part in blocks(slice(0, len(values))))
@@ -67,11 +68,13 @@ class Shard(Generic[_Slot]):
         placement: Placement,
     ) -> None:
         self.format, self.tiers, self.trainable = format, tiers, format.trainable
-        # Of the optimizer's state, and of the weights and gradient. They differ only for a disk.
+        # ``tier`` holds the optimizer state, and ``working_tier`` the weights and gradient. They
+        # differ only for a shard on disk.
         self.tier, self.working_tier = placement.tier, placement.working_tier
         length = format.stored_numel(numel)
         self.weights = tiers.zeros(self.working_tier, length, format.stored_dtype, pinned=True)
-        # A frozen shard gets one, off the device, when it is given values that need it.
+        # The remainder completes the master. A frozen shard gets one, off the device, only when it
+        # is given values that its dtype would round.
         self.remainder: Array | None = None
         if format.remainder_dtype is not None:
             self.remainder = tiers.zeros(self.tier, numel, format.remainder_dtype)
@@ -99,28 +102,34 @@ class Shard(Generic[_Slot]):
         return self.tiers.device.where if self.tier is Tier.DEVICE else torch.device("cpu")
 
     def drop_optimizer_state(self) -> None:
+        """Free the optimizer's arrays and scales. The caller releases their reserve."""
         self.wait_for_update()
         self.optimizer_state = {}
         self.tiers.ledger(_scale_tier(self.tier)).release(self.scales.nbytes)
         self.scales = self._new_scales(0)
 
     def reserve_optimizer_state(self, more_bytes: int, scale_numel: int = 0) -> None:
-        """Charge the ledger for arrays that the plan has room for, or release them if negative."""
+        """Charge the ledger for optimizer state that the plan has room for, or release if negative.
+
+        The first call with a ``scale_numel`` allocates the scales of 8-bit moments.
+        """
         self.tiers.ledger(self.tier).charge(more_bytes, overdraw=True)
         self._optimizer_bytes += more_bytes
         if scale_numel and not len(self.scales):
             self.scales = self._new_scales(scale_numel)
 
     def _new_scales(self, numel: int) -> Tensor:
-        """The scales of 8-bit moments are too few to be worth a trip to the disk."""
+        """Allocate the scales of 8-bit moments in memory: they are too few to put on disk."""
         return in_memory(self.tiers.zeros(_scale_tier(self.tier), numel, torch.int16, pinned=True))
 
     def state_array(self, key: Hashable, numel: int, dtype: torch.dtype) -> Array:
+        """Return the optimizer's array for ``key``. A new one is zeros, from the reserve."""
         if key not in self.optimizer_state:
             self.optimizer_state[key] = self.tiers.uncharged_zeros(self.tier, numel, dtype)
         return self.optimizer_state[key]
 
     def unallocated_bytes(self, tier: Tier) -> int:
+        """Return the optimizer state that is reserved in ``tier`` but not yet allocated."""
         made = sum(array.nbytes for array in self.optimizer_state.values())
         return max(0, self._optimizer_bytes - made) if self.tier is tier else 0
 
@@ -129,13 +138,19 @@ class Shard(Generic[_Slot]):
         return self.remainder.nbytes if self.trainable and self.remainder is not None else 0
 
     def _charges(self) -> Counter[Tier]:
+        """Return this shard's bytes on each tier's ledger, without a frozen remainder."""
         charges = Counter({self.working_tier: self.weights.nbytes + self.grad.nbytes})
         charges[self.tier] += self._optimizer_bytes + self.trained_remainder_bytes
         charges[_scale_tier(self.tier)] += self.scales.nbytes
         return charges
 
     def move(self, placement: Placement, *, spare_weights: bool) -> None:
-        """``spare_weights``: the old weights stay, as the chunk's whole copy. No transfer runs."""
+        """Copy the arrays to the tiers of ``placement``, and move their charges.
+
+        No transfer may run.
+
+        With ``spare_weights``, the old weights stay allocated and charged, as the chunk's buffer.
+        """
         self.wait_for_update()
         tiers, tier, working = self.tiers, placement.tier, placement.working_tier
 
@@ -170,10 +185,11 @@ class Shard(Generic[_Slot]):
             tiers.ledger(each).charge(nbytes, overdraw=True)
 
     def updated(self) -> bool:
+        """Return whether the last optimizer update has finished, without blocking."""
         return all(update.done() for update in self.updates)
 
     def wait_for_update(self) -> None:
-        """Every reader and writer calls this first. A failed update raises each time."""
+        """Block until the optimizer update has finished. A failed update raises on every call."""
         started = time.monotonic()
         for update in self.updates:
             while not (update.done() or wait([update], _POLL_SECONDS).done):
@@ -182,7 +198,7 @@ class Shard(Generic[_Slot]):
         self.updates = []
 
     def fail_with(self, error: Exception) -> None:
-        """Refuse every later use, as after an update that failed."""
+        """Make every later ``wait_for_update`` raise ``error``, as after a failed update."""
         self.updates.insert(0, failed := Future[None]())
         failed.set_exception(error)
 
@@ -206,7 +222,11 @@ class Shard(Generic[_Slot]):
         return master
 
     def write_master(self, part: slice, values: Tensor, spare_tier: Tier | None = None) -> None:
-        """``spare_tier`` is where the plan has room for a frozen shard's remainder."""
+        """Store ``values`` as the masters of a range: rounded weights, and their remainder.
+
+        A frozen shard gets a remainder if the values need one, in ``spare_tier`` if the plan has
+        room there.
+        """
         assert self.format.codec is None, "quantized weights are never written"
         self.wait_for_update()
         if self.remainder is None and not is_exact_in(values, self.format.stored_dtype):
@@ -219,6 +239,7 @@ class Shard(Generic[_Slot]):
                 write(self.remainder, at, remainder)
 
     def _add_remainder(self, tier: Tier | None) -> None:
+        """Allocate a frozen shard's remainder in ``tier``, or with None, wherever there is room."""
         format, numel = self.format.with_remainder(), len(self.weights)
         if (dtype := format.remainder_dtype) is None:
             return
@@ -233,9 +254,10 @@ class Shard(Generic[_Slot]):
             write(self.remainder, part, read(self.weights, part))
 
     def edit_master(self, part: slice, values: Tensor, *, undoable: bool) -> None:
-        """Store the program's edit of masters that it sees in the dtype of ``values``.
+        """Store the user's edit of masters that the user sees in the dtype of ``values``.
 
-        If that is narrower, the elements that it left, or changed back, keep their whole master.
+        If that is narrower, elements that the user left alone, or changed back, keep their exact
+        master.
         """
         dtype = self.format.master_dtype
         if values.itemsize >= dtype.itemsize or not self.trainable:
@@ -256,9 +278,9 @@ class Shard(Generic[_Slot]):
         return differing(weights, self.format.to_working(read(self.weights)))
 
     def keep_for_undo(self, seen_as: torch.dtype) -> None:
-        """Copy the masters until the next step, if an edit in this dtype would lose bits of them.
+        """Copy the masters until the next step, if an edit in ``seen_as`` would lose bits.
 
-        A program may swap an EMA in, save it, and swap the weights back.
+        The user may swap an EMA in, save it, and swap the weights back.
         """
         parts = blocks(slice(0, len(self.weights)))
         if self._before_edits is not None or self.format.master_dtype == seen_as:
@@ -272,12 +294,16 @@ class Shard(Generic[_Slot]):
         self._before_edits = masters
 
     def forget_undo(self) -> None:
+        """Free the copy that ``keep_for_undo`` made."""
         if self._before_edits is not None:
             self.tiers.release_unplanned(self._before_edits)
             self._before_edits = None
 
     def take_edits(self, weights: Tensor, changed: Tensor) -> None:
-        """Adopt the changed elements. The others, and those changed back, keep their master."""
+        """Store the ``changed`` elements of edited working ``weights`` as the new masters.
+
+        The other elements, and those that were changed back, keep their exact master.
+        """
         if self.remainder is None:
             with editing(self.weights) as stored:
                 torch.where(changed, weights, stored, out=stored)
@@ -293,7 +319,7 @@ class Shard(Generic[_Slot]):
             self.write_master(part, master)
 
     def fill_grad(self) -> None:
-        """Make all of ``grad`` count, with zeros where there was no gradient."""
+        """Zero the pieces of ``grad`` that hold no gradient, so that the whole array is valid."""
         self.wait_for_update()
         for slot in self._slots:
             if slot not in self.filled:
@@ -301,11 +327,15 @@ class Shard(Generic[_Slot]):
         self.filled, self.norms_valid = set(self._slots), False
 
     def forget_grad(self) -> None:
+        """Mark all of ``grad`` as holding no gradient, without writing to it."""
         self.filled = set()
         self.carry.clear()
 
     def before_adding(self, key: Hashable, terms: int = 1) -> None:
-        """Call this before each term is added to ``grad``, for one slot or for all."""
+        """Count ``terms`` more additions to ``grad``, and move a long sum to the fp32 carry first.
+
+        ``key`` is the slot that they go to, or None for the whole shard.
+        """
         if self.carry.is_due(key, terms):
             self.reduced.synchronize()
             self.fill_grad()
@@ -313,7 +343,7 @@ class Shard(Generic[_Slot]):
             self.filled = set()
 
     def complete_grad(self) -> None:
-        """At a barrier: make ``grad`` the whole sum."""
+        """In a barrier, add the fp32 carry back, so that ``grad`` is the whole sum."""
         if self.carry.in_use:
             self.reduced.synchronize()
             self.fill_grad()

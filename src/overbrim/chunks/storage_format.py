@@ -26,7 +26,7 @@ class StorageFormat:
     grad_dtype: torch.dtype | None  # in which gradients are reduced and kept; None if frozen
     remainder_dtype: torch.dtype | None  # of what completes the master; None if nothing has to
     carries: bool = False  # long sums of gradients go on in a second, fp32 array
-    codec: Codec | None = None  # the shards hold its records, and not the weights
+    codec: Codec | None = None  # if set, the shards hold quantized blocks
 
     @staticmethod
     def quantized(dtype: torch.dtype, codec: Codec) -> StorageFormat:
@@ -56,13 +56,14 @@ class StorageFormat:
 
     @property
     def has_separate_master(self) -> bool:
-        """Is the remainder a whole master, which an edit of the stored weights would miss?"""
+        """Whether the remainder is a whole fp32 master, as in fp16, and not only its low bits."""
         return self.remainder_dtype is not None and self.remainder_dtype.is_floating_point
 
     # --- Bytes ---
 
     @property
     def array_count(self) -> int:
+        """How many arrays a shard has, apart from optimizer state."""
         return 1 + self.trainable + (self.remainder_dtype is not None)
 
     def stored_numel(self, numel: int) -> int:
@@ -72,7 +73,7 @@ class StorageFormat:
         return self.stored_numel(numel) * self.stored_dtype.itemsize
 
     def buffer_bytes(self, numel: int) -> int:
-        """Return the size of a chunk on the device. Records arrive behind its working weights."""
+        """Return the size of a chunk's device buffer, with room at its end for quantized blocks."""
         arriving = 0 if self.codec is None else -(-self.stored_bytes(numel) // 64) * 64
         return self.working_bytes(numel) + arriving
 
@@ -99,6 +100,7 @@ class StorageFormat:
         return stored.to(self.compute_dtype)
 
     def to_master(self, stored: Tensor, remainder: Tensor) -> Tensor:
+        """Return the fp32 master that stored weights and their remainder make up."""
         return remainder if self.has_separate_master else join(stored, remainder)
 
     def from_master(self, master: Tensor) -> tuple[Tensor, Tensor | None]:

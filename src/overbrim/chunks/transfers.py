@@ -42,21 +42,30 @@ class Transfers:
         self._without_norms: list[Chunk] = []
 
     def ensure_scratch(self, nbytes: int) -> None:
+        """Grow the scratch buffer, from which this rank serves other ranks' collectives."""
         if nbytes > len(self._scratch):
             self._tiers.give_back(self._scratch)
             self._scratch = self._tiers.borrow(nbytes, torch.uint8, overdraw=True)
 
     def upload(self, source: Array, into: Tensor, after: Sequence[Event]) -> Event:
+        """Queue a copy from the host or disk to the device, after ``after`` and the fence."""
         stream = source.disk.upload if isinstance(source, DiskArray) else self._device.upload
         return stream.run(lambda: self._copy(into, source), [*after, self.fence])
 
     def wait_for_disk(self) -> None:
-        """A stream cannot wait for these transfers, so ``Device.join`` leaves them out."""
+        """Block until the disk's transfers are done, which ``Device.join`` cannot wait for.
+
+        Norms that those transfers had no memory to measure are marked invalid.
+        """
         self._tiers.drain_disk_transfers()
         while self._without_norms:
             self._without_norms.pop().shard.norms_valid = False
 
     def gather(self, index: int, request: CommRequest | None) -> Event:
+        """Queue a chunk's all-gather.
+
+        Without a request of this rank's, it goes to the scratch buffer.
+        """
         chunk = self._chunks[index]
         self._await_update(chunk)
         nbytes, dtype = chunk.format.stored_bytes(chunk.numel), chunk.format.stored_dtype
@@ -69,7 +78,10 @@ class Transfers:
         return self._collective(work, request)
 
     def reduce(self, index: int, request: CommRequest | None) -> Event:
-        """Add a whole chunk of gradients, averaged over the ranks, to the stored ones."""
+        """Queue adding a chunk's gradients, averaged over the ranks, to the stored ones.
+
+        Without a request of its own, this rank contributes zeros.
+        """
         chunk = self._chunks[index]
         shard = chunk.shard
         self._await_update(chunk)  # The last update may still be reading the stored gradient.
@@ -83,7 +95,7 @@ class Transfers:
         return shard.reduced
 
     def assemble_master(self, index: int, request: CommRequest | None) -> Event:
-        """Join a parameter's master on the host, and append it to the request's buffers."""
+        """Gather the master of slot number ``index`` on the host, into the request's buffers."""
         slot = [slot for chunk in self._chunks for slot in chunk.slots][index]
         self._await_update(slot.chunk)
 
@@ -95,17 +107,22 @@ class Transfers:
         return self._collective(work, request)
 
     def discard(self) -> None:
+        """Forget the stored gradients of all chunks."""
         for chunk in self._chunks:
             chunk.shard.forget_grad()
 
     def _await_update(self, chunk: Chunk) -> None:
-        """One on disk may take minutes, which must not keep an interrupted rank alive."""
+        """Wait for a shard's update, but raise if this rank exits: a disk may take minutes."""
         while not chunk.shard.updated():
             self._check_exit()
             wait(chunk.shard.updates, _SLICE_SECONDS)
         chunk.shard.wait_for_update()
 
     def _copy(self, into: Array, source: Array) -> None:
+        """Copy an array on the current stream.
+
+        On several ranks, a disk copy first polls the stream.
+        """
         if self._mesh.size > 1 and DiskArray in (type(into), type(source)):
             # The disk waits for this stream, where a collective with a dead rank may be stuck.
             queued = self._device.record_event()
@@ -119,13 +136,18 @@ class Transfers:
             raise CollectiveError("this rank is exiting")
 
     def _collective(self, work: Callable[[], None], request: CommRequest | None) -> Event:
+        """Queue ``work`` on the collective stream, after the fence and the request's event."""
         after = [self.fence, request.after] if request else [self.fence]
         return self._device.collective.run(work, after, now=True)
 
     def _offload_grad(self, chunk: Chunk, request: CommRequest, adding: bool) -> Event:
+        """In a single process, queue the download of a bucket to its shard, and measure its norms.
+
+        If ``adding``, the stored gradient is uploaded and added first.
+        """
         shard, fresh = chunk.shard, request.buffers[0]
         total, after = fresh, [request.after, self.fence]
-        if adding:  # The upward link is idle in backward, so the sum is made on the device.
+        if adding:  # PCIe is idle upward in backward, so the sum is made on the device.
             total = request.buffers[1]
             after.append(self.upload(shard.grad, total, [request.after, shard.reduced]))
 
@@ -137,7 +159,8 @@ class Transfers:
             self._copy(shard.grad, total)
             try:
                 shard.record_norms(total)
-            except torch.OutOfMemoryError:  # On a thread it would be final, and a norm can wait.
+            # Raised on the disk's thread it would be fatal, so measure the norms later.
+            except torch.OutOfMemoryError:
                 if disk is None:
                     raise
                 self._without_norms.append(chunk)
@@ -145,6 +168,7 @@ class Transfers:
         return (self._device.download if disk is None else disk.download).run(work, after)
 
     def _average(self, chunk: Chunk, request: CommRequest | None) -> None:
+        """Reduce-scatter a chunk's gradients, and add their mean over all ranks to the shard."""
         shard, mesh = chunk.shard, self._mesh
         shard.before_adding(None)
         adding = bool(shard.filled)

@@ -1,4 +1,4 @@
-"""The moments when all ranks are at the same call, and stored state may be read or changed."""
+"""The barrier: all ranks are in the same call, so stored state may be read or changed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from overbrim.platform.devices import Device
 
 @dataclass
 class Barrier:
-    """Entered by the thread that runs the model. The coordinator's thread is paused inside."""
+    """Drains transfers and meets the other ranks.
+
+    The thread that runs the model enters it. The coordinator's thread is paused inside.
+    """
 
     phases: Phases
     mesh: Mesh
@@ -24,12 +27,16 @@ class Barrier:
     device: Device
     transfers: Transfers
     grad_reducer: GradReducer
-    # Rank-local gradients enter the norm, so each rank then clips by a factor of its own.
+    # True if rank-local gradients enter the clipping norm, so ranks may clip by different factors.
     has_local_parameters: bool
 
     @contextmanager
     def enter(self, call: str, phase: Phase = Phase.AT_REST) -> Iterator[None]:
-        """Device state is safe inside. Host state is, after ``device.synchronize()``."""
+        """Send the pending gradients, wait for all ranks to reach ``call``, and join the streams.
+
+        Inside, device state may be used on the compute stream at once, and host state after
+        ``device.synchronize()``. On exit, an event makes later transfers wait for the block's work.
+        """
         self.phases.check(phase, call)
         self.grad_reducer.flush()
         with self.communicator.barrier(call), self.phases.during(phase, call):

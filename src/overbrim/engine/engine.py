@@ -1,4 +1,4 @@
-"""The parts behind one prepared model, wired together."""
+"""Build and connect the parts behind one prepared model: weights, edits, gradients and the plan."""
 
 from __future__ import annotations
 
@@ -49,10 +49,10 @@ from overbrim.platform.torch_private import internals
 
 @internal
 class Engine:
-    """The parts behind one prepared model, and the few operations that other packages need.
+    """The parts behind one prepared model, and the operations that other packages call.
 
-    One thread calls it at a time: the user's, or autograd's while that one waits. The model's hooks
-    and its optimizers keep it alive; it does not keep them.
+    One thread calls it at a time: the user's, or autograd's while the user's waits in backward. The
+    model's hooks and its optimizers keep the engine alive, and the engine holds them weakly.
     """
 
     def __init__(
@@ -66,6 +66,11 @@ class Engine:
         scale: LossScale | None,
         replanner: Replanner | None = None,
     ) -> None:
+        """Connect the parts, hook the gradients, and fetch the resident chunks.
+
+        ``chunks`` already hold the weights. ``locals_`` are the parameters that live in no chunk,
+        ``plan`` is the planner's answer to ``request``, and ``scale`` is None except in fp16.
+        """
         self.chunks, self.tiers, self.mesh, self.scale = chunks, tiers, mesh, scale
         self.device, self.where, self.host_ledger = tiers.device, tiers.device.where, tiers.on_host
         self.rank, self.world_size = mesh.rank, mesh.size
@@ -76,7 +81,7 @@ class Engine:
             slot.revised = self._revised
         self.replanner = replanner
         self.skipped_steps, self.partly_loaded = 0, False
-        # Each is told of a forward, since parameters may have been unfrozen.
+        # Called before each forward, for example to notice parameters that were unfrozen.
         self.before_forward: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.may_replan = True  # False if the caller dictated the plan
         # For ``stats``. ``fixed_modes`` has each block's mode, unless the replanner is to choose.
@@ -121,7 +126,7 @@ class Engine:
             if chunk.resident:
                 fetcher.acquire(chunk)
 
-    # --- Ranks. Collectives are for use at rest: at other times the coordinator has the groups. ---
+    # --- Ranks. Call collectives only in a barrier; elsewhere the coordinator owns the groups. ---
 
     def exchange_objects(self, mine: Any) -> list[Any]:
         """Return every rank's object, in rank order. Collective."""
@@ -132,18 +137,18 @@ class Engine:
         self.mesh.world.broadcast(tensor, root)
 
     def is_first_replica(self, slot: Slot) -> bool:
-        """Of the ranks that hold the same elements of a parameter, is this the lowest?"""
+        """Return whether this is the lowest rank of those that store the same piece of a slot."""
         replicas = self.mesh.world if slot.chunk.group.size == 1 else self.mesh.replicas
         return replicas.rank == 0
 
     # --- Parameters ---
 
     def slot_of(self, tensor: Tensor) -> Slot | None:
-        """Return the place of a parameter that lives in a chunk."""
+        """Return a parameter's slot, or None if the tensor is in none of this model's chunks."""
         return self.slots.get(id(tensor))
 
     def owner_of(self, tensor: Tensor) -> Slot | LocalParam | None:
-        """Return what holds the master of a parameter, in a chunk or not."""
+        """Return a parameter's slot or ``LocalParam``, or None if it is not this model's."""
         return self.slots.get(id(tensor)) or self.locals.get(id(tensor))
 
     def all_slots(self) -> list[Slot]:
@@ -154,6 +159,7 @@ class Engine:
         return list(self.locals.values())
 
     def trainable_slots(self) -> list[Slot]:
+        """Return the slots of all trainable chunks, even those whose parameter is frozen now."""
         return self.grad_store.slots
 
     def compute_dtypes(self) -> set[torch.dtype]:
@@ -161,7 +167,7 @@ class Engine:
         return {chunk.format.compute_dtype for chunk in self.chunks}
 
     def pin(self, chunk: Chunk) -> None:
-        """Keep a chunk's whole weights on the device until ``unpin``."""
+        """Fetch a chunk's working weights, and keep them on the device until ``unpin``."""
         with internals.plain_torch():
             self.param_fetcher.pin(chunk)
 
@@ -169,19 +175,25 @@ class Engine:
         self.param_fetcher.unpin(chunk)
 
     def evict_idle(self) -> None:
-        """Release every streamed chunk that nothing uses."""
+        """Evict every streamed chunk that is not pinned, viewed or saved in a graph."""
         with internals.plain_torch():
             while self.param_fetcher.evict_one():
                 pass
 
     def settle_edits(self, slots: Sequence[Slot] | None = None, *, undoable: bool = True) -> None:
-        """Store what the program wrote to state dict values and lent masters."""
+        """Store what the user wrote to ``state_dict()`` values and lent masters.
+
+        ``slots=None`` means all parameters; outside forward and backward that also ends the pass of
+        Note [write-backs]. ``undoable`` keeps the exact masters in case the user restores the
+        values.
+        """
         self.state_values.settle(slots)
         self.loans.settle(slots, undoable=undoable)
         if slots is None and not self.param_fetcher.call_stack and internals.backward_id() < 0:
             self.loans.write_backs.end_pass()
 
     def add_local(self, local: LocalParam) -> None:
+        """Register a parameter that was made after ``prepare``, and so lives in no chunk."""
         self.locals[id(local.param)] = local
         self.barrier.has_local_parameters = True
         self.grad_hooks.hook_local(local)
@@ -189,7 +201,11 @@ class Engine:
     def unfreeze(
         self, request: Request, plan: Plan, formats: Mapping[Chunk, StorageFormat]
     ) -> None:
-        """At rest, after ``Migrator.widened``: adopt a plan in which these chunks train."""
+        """Migrate to ``plan``, in which the chunks of ``formats`` train, and hook their gradients.
+
+        Call it inside a barrier, after ``Migrator.widened``. The device budget is reset to
+        ``request``, and the replanner starts over because the activations will change.
+        """
         ledger = self.tiers.on_device
         own_bytes = request.device_bytes - request.reserve_bytes
         ledger.budget_bytes = own_bytes + ledger.claimed_by_others()
@@ -203,7 +219,7 @@ class Engine:
     # --- Gradients ---
 
     def read_grad(self, slot: Slot) -> Tensor:
-        """Return a whole copy of a gradient. Collective."""
+        """Return an unsharded copy of a gradient, with pending scaling applied. Collective."""
         return self.grad_store.read(slot)
 
     def write_grad(self, slot: Slot, whole: Tensor) -> None:
@@ -219,11 +235,11 @@ class Engine:
         return self.grad_hooks.scaled()
 
     def loss_scale_state(self) -> dict[str, Any] | None:
-        """Return ``value`` and ``good_steps``, or None unless the precision is fp16."""
+        """Return the loss scale's ``value`` and ``good_steps``, or None unless in fp16."""
         return None if self.scale is None else asdict(self.scale)
 
     def set_loss_scale(self, value: float, good_steps: int | None = None) -> None:
-        """Does nothing unless the precision is fp16."""
+        """Set the fp16 loss scale, and optionally its count of steps without overflow."""
         if self.scale is not None:
             self.scale.value = value
             self.scale.good_steps = self.scale.good_steps if good_steps is None else good_steps
@@ -231,11 +247,11 @@ class Engine:
     # --- Memory and time ---
 
     def whole_weights_bytes(self) -> int:
-        """Return the size of one unsharded copy of all the weights that can be edited."""
+        """Return the size of one unsharded copy of all working weights, except quantized ones."""
         return sum(chunk.nbytes for chunk in self.chunks if not chunk.quantized)
 
     def weight_bytes(self) -> tuple[int, int]:
-        """Return the bytes of this rank's working weights and masters: on the device, and off."""
+        """Return the bytes of this rank's working weights and masters: (on device, off device)."""
         sizes = {True: 0, False: 0}
         for chunk in self.chunks:
             shard = chunk.shard
@@ -246,7 +262,7 @@ class Engine:
         return sizes[True], sizes[False]
 
     def sample_memory(self) -> tuple[int, int, int]:
-        """Return the bytes of model state on the device, of all else there, and on the host."""
+        """Return the bytes of model state on the device, of all else there, and of host state."""
         state_bytes, meter = self.allocated_bytes(Tier.DEVICE), self.device.meter
         other_bytes = max(0, meter.read().allocated_bytes - state_bytes) if meter else 0
         return state_bytes, other_bytes, self.host_ledger.used_bytes
@@ -261,9 +277,12 @@ class Engine:
     def at_rest(
         self, call: str, slots: Sequence[Slot] | None = None, *, phase: Phase = Phase.AT_REST
     ) -> Iterator[None]:
-        """Enter a barrier, with every edit of these parameters stored and no transfer running.
+        """Enter a barrier in which the block may read and write stored state. Collective.
 
-        Whoever then changes stored weights calls ``weights_changed``.
+        First the user's edits of ``slots`` (None means all) are stored, and transfers are drained.
+        Afterwards, lent masters and ``state_dict()`` values are refreshed. ``call`` names the
+        barrier, and must be the same on all ranks. A block that writes weights must call
+        ``weights_changed``.
         """
         self.phases.check(phase, call)
         outermost = self.phases.current is not Phase.AT_REST
@@ -272,7 +291,7 @@ class Engine:
         with self.barrier_for(call, slots, phase):
             yield
         if outermost:
-            # In one order on all ranks, so that their reads meet.
+            # Sort, so that all ranks read the masters in one order and their collectives match.
             revised = sorted(self._revised, key=lambda slot: (slot.chunk.index, slot.offset))
             self._revised.clear()
             with internals.plain_torch():
@@ -283,7 +302,12 @@ class Engine:
     def barrier_for(
         self, call: str, slots: Sequence[Slot] | None, phase: Phase = Phase.AT_REST
     ) -> Iterator[None]:
-        """``at_rest``, without regard to the whole copies of masters that the program holds."""
+        """Enter a barrier, and merge all ranks' edits of the slots' chunks into the shards.
+
+        Unlike ``at_rest``, this leaves lent masters and ``state_dict()`` values alone, so the code
+        that stores their edits can call it. On exit, outdated chunks that the user has views of are
+        fetched again.
+        """
         chunks = self.chunks if slots is None else list(dict.fromkeys(s.chunk for s in slots))
         fetcher, undoable = self.param_fetcher, phase is not Phase.STEP
         self.phases.check(phase, call)
@@ -305,7 +329,12 @@ class Engine:
     def all_or_nothing(
         self, what: str, only_if: Callable[[], bool] = lambda: True
     ) -> Iterator[None]:
-        """If the block fails, stored state is a mixture, so refuse every later use of it."""
+        """If the block raises, make every later use of the shards raise too.
+
+        The block may have updated some shards and not others, and training on that mixture would be
+        silently wrong. ``what`` names the work in the message. ``only_if`` is called after the
+        error, and returns False if nothing had been written.
+        """
         try:
             yield
         except BaseException as error:
@@ -316,6 +345,11 @@ class Engine:
             raise
 
     def weights_changed(self, slots: Sequence[Slot], *, undoable: bool = False) -> None:
+        """In a barrier: announce that the stored weights of ``slots`` were written.
+
+        This bumps their versions and revisions, and marks their chunks' device copies stale. Unless
+        ``undoable``, it also drops the masters that were kept for undoing a half-precision edit.
+        """
         # The version bump lets autograd refuse a graph that was built on the old values.
         tensors = [slot.param for slot in slots] + [s.working for s in slots if s.is_split]
         torch.autograd.graph.increment_version(tensors)
@@ -328,7 +362,7 @@ class Engine:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Keep gradients on this rank, as far as the budget allows, until a later backward."""
+        """Like DDP's: defer gradient reduction to a later backward, as far as memory allows."""
         held = self.mesh.size > 1
         self.grad_reducer.no_sync_depth += held
         try:
@@ -337,7 +371,7 @@ class Engine:
             self.grad_reducer.no_sync_depth -= held
 
     def allocated_bytes(self, tier: Tier) -> int:
-        """Return the ledger, less optimizer state that is charged but not yet allocated."""
+        """Return a tier's charged bytes, less optimizer state reserved but not yet allocated."""
         unmade = sum(chunk.shard.unallocated_bytes(tier) for chunk in self.chunks)
         return self.tiers.ledger(tier).used_bytes - unmade
 
@@ -351,6 +385,7 @@ class Engine:
 def _close(
     chunks: Sequence[Chunk], communicator: Communicator, tiers: Tiers, hooks: list[RemovableHandle]
 ) -> None:
+    """Finalize a dropped engine: remove its hooks, and free its memory once collectives stop."""
     tiers.leave_budgets()
     for hook in hooks:
         hook.remove()
@@ -362,7 +397,8 @@ def _close(
         registry.forget_storages(chunk)
 
     def free() -> None:
-        tiers.device.synchronize()  # The allocator knows nothing of the side streams.
+        # Side streams may still use these buffers, and the allocator does not know that.
+        tiers.device.synchronize()
         for chunk in chunks:
             chunk.free()
         tiers.close_disk()

@@ -1,4 +1,4 @@
-"""What a prepared model is doing, checked at each change."""
+"""Track whether a model is in forward, backward or a barrier, and refuse illegal nesting."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ class Phase(enum.Enum):
 
 
 _ANY = frozenset(Phase) - {Phase.IDLE}
-# What may begin inside each phase. The user's hooks run in forward and backward, and may do
-# anything: recompute, take a gradient, step, or save. A barrier has paused all transfers.
+# Which phases may begin inside each phase. The user's hooks run in forward and backward, and may
+# recompute, take a gradient, step or save. A barrier has paused all transfers, so nothing that
+# needs one may begin there.
 _MAY_BEGIN = {
     Phase.IDLE: _ANY,
     Phase.FORWARD: _ANY,
@@ -34,17 +35,18 @@ _MAY_BEGIN = {
 
 @dataclass(eq=False)
 class PhaseToken:
-    """A phase lasts until it is ended, or until nothing refers to its token."""
+    """One running phase. It ends with ``Phases.end``, or when the token is garbage collected."""
 
     phase: Phase
     call: str
 
 
 class Phases:
-    """The phases under way, outermost first.
+    """The stack of running phases, outermost first.
 
-    The thread that runs the model changes them, or autograd's while that one waits. Tokens are
-    held weakly: autograd says nothing when a backward fails, but it does drop its callbacks.
+    The user's thread changes it, or autograd's while the user's waits. Tokens are held weakly,
+    because autograd does not report a failed backward but does drop its callbacks, which hold the
+    token.
     """
 
     def __init__(self) -> None:
@@ -55,11 +57,12 @@ class Phases:
 
     @property
     def current(self) -> Phase:
+        """The innermost running phase, or ``IDLE``."""
         live = self._live()
         return live[-1].phase if live else Phase.IDLE
 
     def check(self, phase: Phase, call: str) -> None:
-        """Raise unless ``phase`` may begin now."""
+        """Raise if ``phase`` may not begin inside the current one. ``call`` names the caller."""
         live = self._live()
         if signals.deferred.interrupting:
             raise Unsupported(
@@ -74,6 +77,7 @@ class Phases:
             )
 
     def begin(self, phase: Phase, call: str) -> PhaseToken:
+        """Check and push a phase. The caller must keep the token for as long as the phase runs."""
         self.check(phase, call)
         token = PhaseToken(phase, call)
         self._tokens = [weakref.ref(each) for each in (*self._live(), token)]

@@ -12,4 +12,5 @@ engines = weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]]()
 
 
 def model_of(engine: Engine) -> nn.Module | None:
+    """Return the model that an engine serves, or None if the model has been dropped."""
     return next((model for model, reference in engines.items() if reference() is engine), None)

@@ -1,4 +1,4 @@
-"""Where a step's time and memory go: labels for torch.profiler, and samples for a report."""
+"""Report the engine's waits and phases, as torch.profiler labels and to a report's listener."""
 
 from __future__ import annotations
 
@@ -15,21 +15,24 @@ Wait = Literal["fetch", "update", "reduce"]
 
 
 class Listener(Protocol):
+    """Receives the calls of ``Timeline.wait``, ``passed`` and ``stepped``."""
+
     def waiting(self, kind: Wait, what: object) -> AbstractContextManager[Any]: ...
     def passed(self, phase: str) -> None: ...
     def stepped(self) -> None: ...
 
 
 def labelled(phase: str) -> AbstractContextManager[Any]:
+    """Label the block ``overbrim.<phase>`` if torch.profiler is running."""
     if internals.profiling():
         return torch.profiler.record_function(f"overbrim.{phase}")
     return nullcontext()
 
 
 class Timeline:
-    """Passes the engine's waits and phases on to a listener, while a report is being recorded.
+    """Forwards the engine's waits and phases to a listener, while a report is being recorded.
 
-    The training thread and autograd's call it, and the listener runs on the caller's thread.
+    The user's thread and autograd's call it, and the listener runs on the caller's thread.
     """
 
     def __init__(self) -> None:
@@ -37,7 +40,7 @@ class Timeline:
 
     @contextmanager
     def observed_by(self, listener: Listener) -> Iterator[None]:
-        """Tell ``listener`` of each wait, pass and step inside the block."""
+        """Make ``listener`` the timeline's only listener for the block."""
         if self.listener is not None:
             raise InvalidInput("This model is already being reported on. End that block first.")
         self.listener = listener
@@ -48,14 +51,16 @@ class Timeline:
 
     @contextmanager
     def wait(self, kind: Wait, what: object) -> Iterator[None]:
-        """Compute cannot go on during this block."""
+        """Mark the block as time in which compute waits for a fetch, an update or a reduce."""
         with labelled(kind), self.listener.waiting(kind, what) if self.listener else nullcontext():
             yield
 
     def passed(self, phase: str) -> None:
+        """Tell the listener that forward reached a module, or that backward made a gradient."""
         if self.listener is not None:
             self.listener.passed(phase)
 
     def stepped(self) -> None:
+        """Tell the listener that an optimizer step has returned."""
         if self.listener is not None:
             self.listener.stepped()

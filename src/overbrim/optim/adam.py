@@ -22,12 +22,12 @@ from overbrim.optim.moments import MOMENTS, Moments
 from overbrim.optim.updater import SlotState, UpdateJob, Updater, placed
 from overbrim.placement import Tier
 
-# The threads begin on the first few while the rest are being made ready.
+# Host work is submitted in batches, so that the threads start while the rest is prepared.
 _RUNS_IN_A_BATCH = 8
 
 
 class _Run(NamedTuple):
-    """Neighbouring elements of a shard that take the same step."""
+    """A range of a shard that one kernel call can step, because its coefficients are equal."""
 
     part: slice
     coefficients: AdamCoefficients
@@ -36,7 +36,10 @@ class _Run(NamedTuple):
 
 
 class FusedAdamUpdater(Updater):
-    """The thread that calls ``step()`` counts the steps. A shard's ``updates`` guard its arrays."""
+    """Steps Adam's chunks with our own kernels: on the device, on host threads or from disk.
+
+    The thread that calls ``step()`` counts the steps. A shard's ``updates`` guard its arrays.
+    """
 
     required_keys = ("step", *MOMENTS)
 
@@ -50,9 +53,10 @@ class FusedAdamUpdater(Updater):
         self._threads, self._gpu_assist = threads, gpu_assist
         self._moments = {chunk: Moments(chunk, moments) for chunk in chunks}
         self._steps: dict[Slot, int] = {}
-        self._other_values: dict[Slot, dict[str, Any]] = {}  # what the program keeps in the state
+        self._other_values: dict[Slot, dict[str, Any]] = {}  # the user's extra keys in the state
 
     def check(self, jobs: Sequence[UpdateJob]) -> None:
+        """Raise if amsgrad has been turned on, or if a group's settings give no coefficients."""
         for group in {id(job.group): job.group for job in jobs}.values():
             if group["amsgrad"]:
                 raise Unsupported("amsgrad was turned on after prepare. Turn it on before prepare.")
@@ -79,6 +83,10 @@ class FusedAdamUpdater(Updater):
                 job.slot.chunk.shard.wait_for_update()
 
     def _start(self, updates: dict[HostUpdate, Shard]) -> None:
+        """Submit a batch of updates to the host threads, and to the GPU if it assists.
+
+        Each update's future is added to its shard, and ``updates`` is emptied.
+        """
         queue = start_updates(self._threads, list(updates))
         for update, shard in updates.items():
             shard.updates.append(update.future)
@@ -87,7 +95,7 @@ class FusedAdamUpdater(Updater):
         updates.clear()
 
     def _step_in_memory(self, chunk: Chunk, runs: list[_Run]) -> Iterator[HostUpdate]:
-        """Launch what is on a GPU, and yield what is left for the host threads."""
+        """Launch the kernel for each run of a GPU shard, or yield a ``HostUpdate`` for each run."""
         shard, moments = chunk.shard, self._moments[chunk]
         stored = shard.weights, shard.remainder, shard.grad, *moments.stored()
         weights = in_memory(shard.weights)
@@ -104,6 +112,7 @@ class FusedAdamUpdater(Updater):
                 )
 
     def _step_on_disk(self, chunk: Chunk, runs: list[_Run]) -> None:
+        """Queue a shard's update on the disk's threads, to read, step and write it in windows."""
         shard, moments = chunk.shard, self._moments[chunk]
         adam = kernels_for(shard.scales).adam
 
@@ -120,7 +129,11 @@ class FusedAdamUpdater(Updater):
         shard.updates.append(shard.tiers.disk.update(stored, shard.grad, parts, kernel))
 
     def _runs(self, chunk: Chunk, jobs: list[UpdateJob]) -> Iterator[_Run]:
-        """Count the step, and join neighbouring parameters that take the same one."""
+        """Advance the jobs' step counts, and yield this rank's ranges with equal coefficients.
+
+        Neighbouring parameters are merged, except with 8-bit moments, where each has its own
+        scales.
+        """
         wanted: dict[Slot, AdamCoefficients] = {}
         for slot, group, grad_scale in jobs:
             self._steps[slot] = self._steps.get(slot, 0) + 1
@@ -137,6 +150,7 @@ class FusedAdamUpdater(Updater):
         return slot not in self._steps
 
     def state(self, slot: Slot) -> SlotState:
+        """Wait for the slot's update, and return its moments, as fp32, and its step count."""
         if slot not in self._steps:
             return SlotState()
         slot.chunk.shard.wait_for_update()
@@ -145,6 +159,7 @@ class FusedAdamUpdater(Updater):
         return SlotState(pieces, {"step": step, **self._other_values.get(slot, {})})
 
     def load(self, slot: Slot, state: SlotState) -> None:
+        """Replace a slot's moments and step count. An empty ``state`` resets them."""
         keys = {*state.pieces, *state.shared}
         if keys and (set(state.pieces) != set(MOMENTS) or "step" not in keys):
             raise InvalidInput(

@@ -37,7 +37,7 @@ _running = threading.local()
 
 
 def running_call() -> str | None:
-    """Name the method of a generic optimizer that this thread is in, if any."""
+    """Return the name of the generic optimizer's method that this thread is in, or None."""
     return getattr(_running, "call", None)
 
 
@@ -110,14 +110,17 @@ class GenericUpdater(Updater):
         self._written: list[Slot] = []
         self.masters = Masters(self.pager, StatePinner(host.tiers.runtime))
         self._mode: MasterMode | None = None
-        # Of the ranks that keep the same part of a page, the first does.
+        # Of the replicas that store the same part of a page, only the first saves it.
         self.writes_checkpoints = self.local or mesh.replicas.rank == 0
         self._assigned: Mapping[Tensor, Tensor | None] = {}
         self._optimizer = weakref.ref(optimizer)
         self._given: GivenObjects | None = None
 
     def note_given_objects(self) -> GivenObjects:
-        """Call this before the optimizer's code or a load changes it. The first call counts."""
+        """Return the objects that the optimizer was built with, as of the first call.
+
+        Call it before the optimizer's code or a load can change them.
+        """
         if self._given is None:
             optimizer = self._optimizer()
             assert optimizer is not None
@@ -126,10 +129,15 @@ class GenericUpdater(Updater):
 
     @property
     def is_stepping(self) -> bool:
+        """Whether the optimizer's own code is running inside a paging session, as in a step."""
         return self._mode is not None and self.pager.in_session
 
     def replaying(self, loss: Any, name: str) -> Callable[[], Any]:
-        """Return a closure that repeats the loss of one that has run, if no more is needed."""
+        """Return a stand-in closure that returns ``loss``, from a closure that has already run.
+
+        It raises if it is called twice, or after the optimizer ``name`` has read a gradient or
+        written a tensor, since the model would then have to run again.
+        """
         losses = [loss]
 
         def closure() -> Any:
@@ -145,7 +153,11 @@ class GenericUpdater(Updater):
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """One of the optimizer's methods may call ``step``, which is then a call of its own."""
+        """Leave the running method's ``MasterMode`` for the block, after applying its edits.
+
+        One of the optimizer's methods may call ``step``, which needs a mode and a barrier of its
+        own.
+        """
         if (mode := self._mode) is None:
             yield
             return
@@ -160,6 +172,7 @@ class GenericUpdater(Updater):
 
     @contextmanager
     def _own_code(self, call: str, mode: MasterMode) -> Iterator[None]:
+        """Run the block as the optimizer's code: eagerly, under ``mode``, paging new tensors."""
         self.note_given_objects()
         outer, _running.call = running_call(), call
         self._mode, self.pager.in_method = mode, True
@@ -174,6 +187,10 @@ class GenericUpdater(Updater):
 
     @contextmanager
     def method(self, call: str) -> Iterator[None]:
+        """Run the block as a method other than ``step``, with parameters reading as masters.
+
+        Inside another such call, it adds nothing.
+        """
         if self._mode is not None:
             yield
             return
@@ -183,12 +200,13 @@ class GenericUpdater(Updater):
         self._finish_method(mode)
 
     def _finish_method(self, mode: MasterMode) -> None:
+        """Apply what a method did to gradients and rank-local parameters."""
         with internals.plain_torch():
             self._assigned = mode.finish(self._host.grads_between_steps().store)
             self.assign_grads()
 
     def assign_grads(self) -> None:
-        """Outside the barrier: do what the optimizer's code did to ``.grad``."""
+        """Outside the barrier, make the assignments to ``.grad`` that the optimizer's code made."""
         assigned, self._assigned = self._assigned, {}
         for param, grad in assigned.items():
             param.grad = None if grad is None else grad.to(param.dtype)
@@ -229,7 +247,11 @@ class GenericUpdater(Updater):
         self.store.free_all()
 
     def _in_lockstep(self) -> AbstractContextManager[object]:
-        """The ranks must draw the same numbers, and free each tensor at the same point."""
+        """Return a context with rank 0's random state and no garbage collection, on several ranks.
+
+        Paging is collective, so all ranks must draw the same numbers and free tensors at the same
+        points.
+        """
         stack = ExitStack()
         if self._world.size > 1:
             stack.enter_context(first_ranks_randomness(self._world, self.pager.where))
@@ -241,7 +263,10 @@ class GenericUpdater(Updater):
     # --- State ---
 
     def fit_plan(self, complete: Sequence[Chunk] = ()) -> None:
-        """Reserve what the state has come to need. ``complete`` chunks have made all of theirs."""
+        """Resize each shard's reserve to the measured state, and move spilled pages into it.
+
+        A reserve shrinks only for ``complete`` chunks, all of whose parameters have been stepped.
+        """
         self.pager.collect()
         store = self.store
         needed, spilled, settled = store.needed_bytes(), store.spilled_pages(), set(complete)
@@ -256,7 +281,11 @@ class GenericUpdater(Updater):
         store.pin()
 
     def page_existing_state(self, optimizer: Optimizer) -> None:
-        """Page the ordinary tensors that the optimizer has, from before ``prepare`` or a load."""
+        """Page the plain tensors that the optimizer has from before ``prepare``, or from a load.
+
+        The objects change in place, and views of one storage share a page. Tensors too small to
+        page move to the device, except scalars and uint8 ones.
+        """
         pages = dict[int | None, tuple[PageRef, object]]()
         first = next((chunk.slots[0] for chunk in self._reserved_bytes), None)
         for tensor, param in Snapshot(optimizer, self._host.names()).tensors:
@@ -265,7 +294,7 @@ class GenericUpdater(Updater):
             with internals.plain_torch():
                 if isinstance(tensor, PagedTensor) or tensor.layout != torch.strided:
                     continue
-                # It was made like a parameter, which has since moved, and has a wider master.
+                # State in its parameter's dtype is widened to the dtype of the master.
                 owner = None if param is None else self._host.owner_of(param)
                 widened = owner is not None and tensor.dtype == owner.dtype
                 dtype = master_dtype(tensor.dtype) if widened else tensor.dtype

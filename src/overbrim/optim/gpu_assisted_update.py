@@ -1,7 +1,7 @@
-"""Let the GPU take slices of the host's update, over a link that is otherwise almost idle.
+"""Let the GPU take slices of the host's Adam update, over PCIe, which is almost idle then.
 
 Its threads draw on the same queue as the host's, so each side does as much as it can. The two
-kernels round alike, so it makes no difference which one takes a slice.
+kernels round alike, so the result does not depend on which one takes a slice.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ from overbrim.optim import host_update
 from overbrim.optim.host_update import GpuKernel, SliceQueue
 from overbrim.platform.devices import Device, Event, Stream
 
-# One slice goes up while another comes down. More would only hold up the weights behind them.
+# One slice is uploaded while another is downloaded. More would only delay the weights' uploads.
 _STREAMS = 2
 _MOST_ITEMSIZE, _ALIGNMENT, _ARRAYS = 16, 256, 6
-# Less is done sooner on the host than it could be sent.
+# The host steps a smaller run sooner than it could be sent.
 _LEAST_NUMEL = 1 << 21
 
 
@@ -36,14 +36,16 @@ def is_gpu(device: Device) -> bool:
 
 
 def _buffer_bytes() -> int:
+    """Return the size of a device buffer that holds all the arrays of one slice."""
     return host_update.TASK_NUMEL * _MOST_ITEMSIZE + _ARRAYS * _ALIGNMENT
 
 
 class GpuAssistedUpdate:
-    """Its buffers use the budget of gradients in transit, of which there are none until backward.
+    """Steps host slices on the GPU, in buffers from the budget of gradients in transit.
 
-    The thread that runs the model calls it. From ``join`` until ``close``, two pool threads copy
-    and update slices, each on a stream of its own, and finish each slice before they report it.
+    That budget is free until backward. The thread that runs the model calls this class. From
+    ``join`` until ``close``, two pool threads copy and update slices, each on its own stream, and
+    finish each slice before they report it.
     """
 
     def __init__(self, tiers: Tiers, *, alone: bool) -> None:
@@ -62,7 +64,11 @@ class GpuAssistedUpdate:
         coefficients: AdamCoefficients,
         blocks: Blocks | None,
     ) -> GpuKernel | None:
-        """Return a way to step these host tensors on the GPU. Nothing may be using them now."""
+        """Pin these host tensors, and return a function that steps a slice of them on the GPU.
+
+        Return None if the GPU cannot help, or the run is too small. Nothing may be using the
+        tensors.
+        """
         present = [tensor for tensor in tensors if tensor is not None]
         worthwhile = len(present[0]) >= _LEAST_NUMEL and self.allowance_bytes >= _buffer_bytes()
         if not (self._usable and worthwhile):
@@ -73,7 +79,7 @@ class GpuAssistedUpdate:
         return partial(_step_in_buffer, tensors, coefficients, blocks)
 
     def join(self, queue: SliceQueue) -> None:
-        """Take a share of the slices that the host's threads have been given."""
+        """Start the GPU's threads on a queue of slices that the host's threads also draw on."""
         if self._threads is None:
             self._streams = [self._device.new_stream() for _ in range(_STREAMS)]
             self._threads = self._tiers.runtime.thread_pool("gpu-update", _STREAMS)
@@ -83,6 +89,7 @@ class GpuAssistedUpdate:
         self._running.append(self._threads.submit(serve, len(self._pipeline.buffers)))
 
     def _borrow(self) -> list[Tensor]:
+        """Allocate a device buffer for each stream, as far as the allowance and memory permit."""
         nbytes, buffers = _buffer_bytes(), []
         with contextlib.suppress(torch.OutOfMemoryError):
             for _ in range(min(_STREAMS, self.allowance_bytes // nbytes)):
@@ -91,7 +98,10 @@ class GpuAssistedUpdate:
         return buffers
 
     def close(self) -> bool:
-        """Leave the remaining tasks to the host. Return whether that freed any memory."""
+        """Wait for the GPU's current slices, and leave the rest to the host.
+
+        Return whether that freed any device buffer.
+        """
         buffers: Sequence[Tensor] = ()
         if self._pipeline is not None:
             self._pipeline.closing = True
@@ -99,13 +109,13 @@ class GpuAssistedUpdate:
             buffers, self._pipeline, self._running = self._pipeline.buffers, None, []
         for buffer in buffers:
             self._tiers.give_back(buffer)
-        if not self._usable:  # The system limits pinning, and weights cannot do without it.
+        if not self._usable:  # Pinning was refused, so leave pinned memory to the weights.
             self._tiers.runtime.pinned.unpin(self)
         return bool(buffers)
 
 
 class _Pipeline:
-    """Pairs of a stream and a buffer. One thread has a pair at a time."""
+    """Pairs of a stream and a device buffer. Each pair serves one thread at a time."""
 
     def __init__(
         self, streams: Sequence[Stream], buffers: Sequence[Tensor], allocated: Event
@@ -116,6 +126,10 @@ class _Pipeline:
             self._free.put(pair)
 
     def serve(self, queue: SliceQueue, *_: int) -> None:
+        """On a pool thread, step slices from ``queue`` until it is empty or the pipeline closes.
+
+        A slice without a GPU kernel runs on the host, in this thread.
+        """
         pair = self._free.get()
         try:
             while not self.closing and (task := next(queue, None)):
@@ -127,6 +141,7 @@ class _Pipeline:
             self._free.put(pair)
 
     def _run(self, stream: Stream, buffer: Tensor, gpu_kernel: GpuKernel, part: slice) -> None:
+        """Step one slice on ``stream``, and block until its results are back on the host."""
         try:
             stream.run(partial(gpu_kernel, buffer, part), [self._allocated])
         finally:
@@ -140,6 +155,10 @@ def _step_in_buffer(
     buffer: Tensor,
     part: slice,
 ) -> None:
+    """Upload ``part`` of Adam's host arrays into ``buffer``, step it, and download the results.
+
+    All is queued on the current stream, with no sync.
+    """
     if blocks is not None:
         part, blocks = blocks.within(part)
     on_host = [None if tensor is None else tensor[part] for tensor in tensors]

@@ -12,7 +12,7 @@ from overbrim.chunks.storage_format import master_dtype
 
 @dataclass(eq=False, repr=False)
 class LocalParam:
-    """It keeps the dtype that it came with. One in half precision has an fp32 master beside it."""
+    """A parameter in no chunk. It keeps its dtype, and in half precision has an fp32 master."""
 
     name: str
     param: nn.Parameter
@@ -23,10 +23,10 @@ class LocalParam:
         return self.param.dtype
 
     def master(self) -> Tensor:
-        """Return the master, after taking in any edit of the parameter."""
+        """Return the master, after copying in the elements that the user has edited."""
         weights = self.param.detach()
         if master_dtype(self.dtype) == self.dtype:
-            self._master = None  # It may have been cast.
+            self._master = None  # The parameter may have been cast from half precision.
             return weights
         if self._master is None:
             self._master = weights.to(master_dtype(self.dtype))
@@ -34,6 +34,7 @@ class LocalParam:
         return torch.where(unedited, self._master, weights, out=self._master)
 
     def write_master(self, values: Tensor) -> None:
+        """Set the master to ``values``, and the parameter to their rounding."""
         if master_dtype(self.dtype) != self.dtype:
             values = self._master = values.to(
                 self.param.device, master_dtype(self.dtype), copy=True

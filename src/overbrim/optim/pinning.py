@@ -16,10 +16,13 @@ class StatePinner:
         self._runtime, self._refused = runtime, False
 
     def pin(self, array: Array | None) -> None:
-        """Nothing may be writing ``array``, unless it is pinned already."""
+        """Page-lock a host array in place, if possible.
+
+        Nothing may be writing an unpinned array.
+        """
         if self._refused or not isinstance(array, Tensor) or not array.is_cpu:
             return
         pool = self._runtime.pinned
         if mapping_of(array.untyped_storage()) and not pool.pin_in_place(array, self):
             self._refused = True
-            pool.unpin(self)  # Weights and gradients cannot do without pinned memory.
+            pool.unpin(self)  # Leave the pinned memory to weights and gradients.

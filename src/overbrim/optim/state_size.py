@@ -11,8 +11,8 @@ from overbrim.optim.moments import MOMENTS, moments_itemsize
 from overbrim.optim.stock import StockRule
 from overbrim.optim.support import UpdatePath, has_fused_kernel, update_path
 
-# A generic optimizer's code is never run on trial, since it may have effects of any kind. So its
-# state is estimated, as tensors shaped like the parameter, and measured after each step.
+# A generic optimizer gets no trial step, since its code may have any side effect. Its state is
+# estimated, as a number of tensors shaped like the parameter, and measured after each step.
 _USUAL_ARRAYS = 2
 _ARRAYS_BY_NAME = {"Adafactor": 0, "Lion": 1, "SGDScheduleFree": 1, "AdEMAMix": 3, "Prodigy": 4}
 # Whole tensors that one operation has on the device, such as addcdiv's three and its result.
@@ -27,6 +27,7 @@ class StateSize(NamedTuple):
 
 
 def state_size(optimizer: Optimizer, format: StorageFormat, moments: str = "fp32") -> StateSize:
+    """Return how much state an optimizer keeps for each element stored in ``format``."""
     if has_fused_kernel(optimizer, format.compute_dtype):
         return StateSize(moments_itemsize(moments), len(MOMENTS), fused=True)
     path = update_path(optimizer)

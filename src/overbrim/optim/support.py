@@ -1,4 +1,7 @@
-"""Which optimizers run, and by which path. Only a class that is known gets a faster one."""
+"""Decide whether an optimizer is supported, and which updater runs it.
+
+Only a class whose update is known gets a faster path than the generic one.
+"""
 
 from __future__ import annotations
 
@@ -53,11 +56,13 @@ def bare_step(kind: type[Optimizer]) -> Any:
 
 
 def _is_schedulers(patch: object, optimizer: Optimizer) -> bool:
+    """Return whether a ``step`` set on the instance is only an LR scheduler's wrapper."""
     wraps_own = getattr(patch, "__wrapped__", None) is type(optimizer).step
     return wraps_own and hasattr(patch, "_wrapped_by_lr_sched")
 
 
 def check_optimizer(optimizer: object) -> None:
+    """Raise unless this is an optimizer that some updater can run."""
     if not isinstance(optimizer, Optimizer):
         raise InvalidInput(
             f"prepare takes a torch.optim.Optimizer or a list of them, not a "
@@ -79,6 +84,7 @@ def check_optimizer(optimizer: object) -> None:
 
 
 def update_path(optimizer: Optimizer) -> UpdatePath:
+    """Return how an optimizer's update runs, judged by its class."""
     name = getattr(_stock_class(optimizer), "__name__", None)
     if name in _ELEMENTWISE or _is_plain_lion(optimizer):
         return UpdatePath.ELEMENTWISE
@@ -90,12 +96,13 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 
 def _is_plain_lion(optimizer: Optimizer) -> bool:
-    """Its other update is a Triton kernel, which cannot run on the host."""
+    """Return whether this is lion-pytorch's Lion without its Triton kernel, which needs a GPU."""
     update = vars(optimizer).get("update_fn")
     return type(optimizer).__module__ == _LION == getattr(update, "__module__", None)
 
 
 def has_fused_kernel(optimizer: Optimizer, dtype: torch.dtype) -> bool:
+    """Return whether our Adam kernel can step this optimizer's parameters of this working dtype."""
     return (
         isinstance(optimizer, torch.optim.Adam)
         and _stock_class(optimizer) is not None
@@ -105,7 +112,11 @@ def has_fused_kernel(optimizer: Optimizer, dtype: torch.dtype) -> bool:
 
 
 def check_one_kind(optimizer: Optimizer, ignored: Container[int], *, local: bool | None) -> None:
-    """On several ranks, a generic optimizer has only ignored parameters, if ``local``, or none."""
+    """Raise if an optimizer holds both sharded parameters and the ``ignored`` ids.
+
+    With ``local`` True they must all be ignored, and with False all sharded. This limit is for
+    generic optimizers on several ranks.
+    """
     params = [param for param in params_of(optimizer) if param.numel()]
     if len({id(param) in ignored for param in params} | ({local} - {None})) > 1:
         raise Unsupported(
@@ -116,15 +127,16 @@ def check_one_kind(optimizer: Optimizer, ignored: Container[int], *, local: bool
 
 
 def _foreach_is_a_kernel(optimizer: Optimizer) -> bool:
+    """Return whether ``foreach`` is known to choose only a kernel in this optimizer's package."""
     owners = {kind.__module__ for kind in type(optimizer).__mro__} - {Optimizer.__module__}
     return any(name.startswith(("torch.optim.", "schedulefree.")) for name in owners)
 
 
 @contextmanager
 def one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
-    """Turn ``foreach`` off where it is known to choose only a kernel.
+    """Turn ``foreach`` off for the block, in the groups where it only chooses a kernel.
 
-    It would pass over the whole model for each operator, and keep a temporary as large.
+    With it, each operator would page the whole model in, and keep a temporary of that size.
     """
     inner = (each for each in vars(optimizer).values() if isinstance(each, Optimizer))
     groups = [

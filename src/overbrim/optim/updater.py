@@ -1,4 +1,4 @@
-"""What every way of stepping stored state has in common."""
+"""The protocol of updaters, which step stored state, and the types that they exchange."""
 
 from __future__ import annotations
 
@@ -13,20 +13,22 @@ from overbrim.chunks.chunk import Slot
 from overbrim.memory import arrays
 from overbrim.optim.local_param import LocalParam
 
-# Counters look like any other state when the parameter itself has no dimensions.
+# Keys that are never element-wise, though for a scalar parameter they have its shape.
 _COUNTERS = frozenset({"step", "eta", "mu", "mu_product"})
 # State is loaded in blocks, so that none of it exists twice.
 STATE_BLOCK_NUMEL = 1 << 22
 
 
 class UpdateJob(NamedTuple):
+    """One parameter to step. Its true gradient is the stored one times ``grad_scale``."""
+
     slot: Slot
     group: Mapping[str, Any]
     grad_scale: float
 
 
 class Piece(NamedTuple):
-    """The flat elements that a rank keeps of some state. What ``read`` gives is only to be read."""
+    """This rank's flat part of one state tensor. Do not write to what ``read`` returns."""
 
     dtype: torch.dtype
     read: Callable[[slice], Tensor]
@@ -47,12 +49,16 @@ class SlotState:
 
     @staticmethod
     def cut(slot: Slot, whole: Mapping[str, Any]) -> SlotState:
+        """Return this rank's part of a parameter's unsharded state, as views where possible."""
         keys = elementwise_keys(slot.shape, whole)
         pieces = {key: Piece.of(slot.cut(whole[key])) for key in keys}
         return SlotState(pieces, {key: whole[key] for key in whole if key not in pieces})
 
     def assemble(self, slot: Slot, where: torch.device) -> dict[str, Any]:
-        """Return a copy of the state as a plain optimizer would hold it. Collective."""
+        """Gather a copy of the state on ``where``, as a plain optimizer would hold it.
+
+        Collective.
+        """
         whole = {key: placed(value, where) for key, value in self.shared.items()}
         for key in sorted(self.pieces):
             whole[key] = slot.assemble(self.pieces[key].read(slice(0, slot.piece_numel)), where)
@@ -60,6 +66,7 @@ class SlotState:
 
 
 def elementwise_keys(shape: torch.Size, state: Mapping[str, Any]) -> list[str]:
+    """Return the keys of the state tensors that have a value for each element of the parameter."""
     return [
         key
         for key, value in state.items()
@@ -68,7 +75,7 @@ def elementwise_keys(shape: torch.Size, state: Mapping[str, Any]) -> list[str]:
 
 
 def placed(value: Any, where: torch.device) -> Any:
-    """Copy shared state. Counters stay on the host, where reading them costs no sync."""
+    """Copy a state tensor to ``where``; a scalar goes to the host, where reading needs no sync."""
     if not isinstance(value, Tensor):
         return value
     return value.to(where if value.dim() else "cpu", copy=True)

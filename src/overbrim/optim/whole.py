@@ -19,14 +19,14 @@ from overbrim.optim.updater import UpdateJob, elementwise_keys, placed
 from overbrim.placement import Tier
 from overbrim.platform.devices import Event
 
-# Of a shard's own arrays, beside the optimizer's keys.
+# Keys for a shard's own arrays, which cannot clash with the optimizer's keys.
 _WEIGHTS, _REMAINDER, _GRAD = object(), object(), object()
 _UPLOADS_AHEAD = 2
 
 
 @dataclass(eq=False)
 class _Transfer:
-    """Pieces on the device, which a side stream uses until ``done``."""
+    """One parameter's pieces on the device, which a side stream uses until ``done``."""
 
     buffers: dict[Hashable, Tensor] = field(default_factory=dict)
     done: Event = field(default_factory=Event)
@@ -42,8 +42,10 @@ def _copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 
 class WholeUpdater(StockUpdater):
-    """While the compute stream updates one parameter, the next ones' state comes up from the host
-    and the last one's goes down, as far as ``room_bytes`` allow. All is done when ``step`` returns.
+    """Gathers each parameter and its state on the device, and runs the rule on it whole.
+
+    While the compute stream updates one parameter, the next ones' state is uploaded and the last
+    one's is downloaded, as far as ``room_bytes`` allows. All is done when ``step`` returns.
     """
 
     needs_device_room = True
@@ -54,6 +56,7 @@ class WholeUpdater(StockUpdater):
         self._pinner = StatePinner(tiers.runtime)
 
     def step(self, jobs: Sequence[UpdateJob]) -> None:
+        """Update the parameters in order, overlapping the transfers of those stored on the host."""
         hosted = deque(job for job in jobs if job.slot.chunk.shard.tier is Tier.HOST)
         for job in hosted:
             job.slot.chunk.shard.wait_for_update()
@@ -83,6 +86,7 @@ class WholeUpdater(StockUpdater):
             self._device.synchronize()
 
     def _stored(self, job: UpdateJob) -> dict[Hashable, tuple[Array, slice]]:
+        """Return the array and range of a job's weights, remainder, gradient and state, by key."""
         slot, shard = job.slot, job.slot.chunk.shard
         own = {_WEIGHTS: shard.weights, _REMAINDER: shard.remainder, _GRAD: shard.grad}
         found: dict[Hashable, tuple[Array, slice]] = {
@@ -92,14 +96,16 @@ class WholeUpdater(StockUpdater):
         return found | {key: (shard.optimizer_state[slot, key], arrays.ALL) for key in keys}
 
     def _nbytes(self, job: UpdateJob) -> int:
+        """Return the bytes that ``_upload`` would take on the device for a job."""
         return job.slot.piece_numel * sum(a.dtype.itemsize for a, _ in self._stored(job).values())
 
     def _working_bytes(self, job: UpdateJob) -> int:
-        """The whole master, gradient and state, and one temporary of the rule."""
+        """Return the bytes of the whole master, gradient and state, and of one temporary."""
         count = 3 + len(self._piece_keys.get(job.slot, []))
         return job.slot.chunk.format.master_bytes(job.slot.numel * count)
 
     def _upload(self, job: UpdateJob) -> _Transfer:
+        """Start copying a job's pieces from the host, on the upload stream."""
         sources = {k: arrays.read(array, part) for k, (array, part) in self._stored(job).items()}
         where = self._device.where
         transfer = _Transfer({k: torch.empty_like(x, device=where) for k, x in sources.items()})
@@ -110,12 +116,18 @@ class WholeUpdater(StockUpdater):
         return transfer
 
     def _retire(self, transfer: _Transfer) -> dict[Hashable, Tensor]:
+        """Make the compute stream wait for a transfer, uncharge its buffers, and return them."""
         transfer.done.wait()
         self._tiers.on_device.release(transfer.nbytes)
         buffers, transfer.buffers = transfer.buffers, {}
         return buffers
 
     def _update(self, job: UpdateJob, uploaded: _Transfer | None) -> _Transfer | None:
+        """Step one parameter, and store this rank's results. Collective.
+
+        If its pieces were ``uploaded``, return the running download. State on the device or on disk
+        is read and written here directly.
+        """
         slot, shard, where = job.slot, job.slot.chunk.shard, self._device.where
         if uploaded is None:
             shard.wait_for_update()
@@ -143,7 +155,10 @@ class WholeUpdater(StockUpdater):
         return _Transfer(results, done)
 
     def _apply_rule(self, job: UpdateJob, pieces: dict[Hashable, Tensor]) -> dict[Hashable, Tensor]:
-        """Return this rank's new pieces. Collective."""
+        """Gather a parameter from ``pieces``, run the rule, and return this rank's new pieces.
+
+        Collective.
+        """
         slot, format, where = job.slot, job.slot.chunk.format, self._device.where
 
         def whole(piece: Tensor) -> Tensor:
@@ -160,7 +175,9 @@ class WholeUpdater(StockUpdater):
         self._rule(master, grad, job.group, state)
 
         keys = elementwise_keys(slot.shape, state)
-        self._keep(slot, keys, {k: placed(v, where) for k, v in state.items() if k not in keys})
+        self._record_state(
+            slot, keys, {k: placed(v, where) for k, v in state.items() if k not in keys}
+        )
         stored, remainder = format.from_master(slot.cut(master))
         results: dict[Hashable, Tensor] = {_WEIGHTS: stored}
         results |= {} if remainder is None else {_REMAINDER: remainder}

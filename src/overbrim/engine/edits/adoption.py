@@ -1,4 +1,8 @@
-"""``p.data = x`` and ``p.set_(x)``: the parameter shares ``x``'s memory while anyone has ``x``."""
+"""Support ``p.data = x`` and ``p.set_(x)`` on a working weight.
+
+The chunk *adopts* ``x``: the parameter shares the memory of ``x`` for as long as the user has
+another reference to it, and the chunk's buffer is kept equal to it.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +15,17 @@ from overbrim.engine.weights.overlap import describe_overlap, overlapping_pairs
 from overbrim.errors import Unsupported
 from overbrim.platform.torch_private import internals
 
-# Slices of one vector may be adopted by many chunks, and none of those counts as the program.
+# Chunks that have adopted tensors. Several may hold slices of one vector, and those references must
+# not count as the user's.
 _adopting = weakref.WeakSet[Chunk]()
 
 
 def record_assigned(chunk: Chunk, slots: Sequence[Slot]) -> None:
-    """These parameters point at other memory than they were bound to."""
+    """Record in ``chunk.adopted`` the tensors that these parameters now point at."""
     for slot in slots:
         chunk.adopted.pop(slot, None)
         values = slot.working.data
-        # An expanded tensor cannot be written to, and plain PyTorch could not step it either.
+        # Clone an expanded tensor: it cannot be written to, in plain PyTorch either.
         if 0 in values.stride():
             values = values.clone()
             slot.working.data = values
@@ -29,13 +34,16 @@ def record_assigned(chunk: Chunk, slots: Sequence[Slot]) -> None:
 
 
 def is_in_own_buffer(chunk: Chunk) -> bool:
-    """Is an adopted tensor in the chunk's own buffer, as after ``p.t_()`` or a swap?"""
+    """Return whether an adopted tensor lies in the chunk's buffer, as after ``t_()`` or a swap."""
     own = {internals.storage_id(storage) for storage in chunk.storages.values()}
     return any(internals.storage_id_of(values) in own for values in chunk.adopted.values())
 
 
 def copy_to_buffer(chunk: Chunk) -> None:
-    """Copy the adopted tensors into the buffer, and let go of those that nothing else uses."""
+    """Copy a chunk's adopted tensors into its buffer, and drop those that the user has dropped.
+
+    Their parameters then point at the buffer again.
+    """
     assert chunk.buffer is not None
     ours, adopted = Counter[int | None](), {}
     for each in _adopting:
@@ -47,7 +55,8 @@ def copy_to_buffer(chunk: Chunk) -> None:
         > ours[internals.storage_id_of(values)]
         for slot, values in chunk.adopted.items()
     }
-    if not all(shared.values()):  # Two parameters on the same memory must not come apart.
+    # Keep tensors that overlap another parameter's, so the two stay tied.
+    if not all(shared.values()):
         pairs = overlapping_pairs(adopted, internals.storage_id_of)
         shared |= {slot: True for pair in pairs for slot in pair if slot in shared}
     for slot, values in chunk.adopted.items():
@@ -58,7 +67,11 @@ def copy_to_buffer(chunk: Chunk) -> None:
 
 
 def refuse_overlap(chunks: Collection[Chunk], lent: Iterable[Slot]) -> None:
-    """Before these are updated. Plain PyTorch would make both updates, and here one would win."""
+    """Before a step, raise if ``p.data = x`` has put two of the parameters on the same memory.
+
+    Plain PyTorch would apply both updates, and here one would overwrite the other. ``lent`` lists
+    the slots with a loan.
+    """
     adopted = {slot: x for chunk in chunks for slot, x in chunk.adopted.items()}
     adopted |= {slot: slot.param for slot in lent if slot.chunk in chunks}
     if not adopted:
@@ -73,5 +86,5 @@ def refuse_overlap(chunks: Collection[Chunk], lent: Iterable[Slot]) -> None:
         if values.numel() and (key := internals.storage_id_of(values)) in bound:
             pairs.append((bound[key], slot))
     for first, second in pairs:
-        if not (first.is_split and second.is_split):  # Those take turns.
+        if not (first.is_split and second.is_split):  # See ``Loans.in_turns``.
             raise Unsupported(describe_overlap(first.name, second.name))

@@ -1,7 +1,7 @@
-"""Notice edits of the whole copy of a chunk, and carry them to the stored weights.
+"""Detect the user's edits of a chunk's working weights, and carry them to the shards.
 
-``p.data.clamp_()`` bumps no version counter, so whatever could have been edited unseen is
-fingerprinted too.
+Most edits bump a version counter. ``p.data.clamp_()`` does not, so a chunk that the user could have
+written that way is also fingerprinted, which means that its bits are hashed.
 """
 
 from __future__ import annotations
@@ -26,12 +26,13 @@ from overbrim.platform.torch_private import internals
 
 
 def _fingerprint(buffer: Tensor | None) -> Tensor:
+    """Hash a flat buffer on its own device, without a host sync."""
     assert buffer is not None
     return kernels_for(buffer).fingerprint(buffer)
 
 
 def fingerprint(tensor: Tensor) -> int:
-    """Hash the bits of any dense tensor. It waits for the device."""
+    """Return a hash of the bits of any dense tensor. This syncs with the device."""
     raw = dense(tensor.detach().reshape(-1)).view(torch.uint8)
     if len(raw) % 4 or raw.data_ptr() % 4 or raw.storage_offset() % 4:
         raw = torch.cat([raw, raw.new_zeros(-len(raw) % 4)])
@@ -46,10 +47,11 @@ def agreed_edit(
     span: slice,
     stored: Tensor,
 ) -> Tensor:
-    """Return ``stored`` with each element as the lowest rank that changed it has it. Collective.
+    """Merge the ranks' edits into ``stored``; for each element, the lowest editing rank wins.
 
-    Each rank that edited has a whole copy of ``numel`` elements, and ``stored`` is this rank's
-    ``span`` of them. ``marks`` gives each rank's fingerprint and dtype, or None.
+    Collective. ``mine`` is this rank's edited copy of all ``numel`` elements, or None, and
+    ``stored`` is this rank's ``span`` of them. ``marks`` has each rank's fingerprint and dtype, or
+    None if it made no edit. If all marks are equal, nothing is broadcast.
     """
     editors = {marks.index(mark): mark for mark in marks if mark is not None}
     dtypes = {dtype for _, dtype in editors.values()}
@@ -71,32 +73,34 @@ def _versions(chunk: Chunk) -> list[int]:
 
 
 def _slot_mark(slot: Slot) -> tuple[int, Tensor]:
+    """Return the version and fingerprint of one slot's working weight."""
     assert slot.chunk.buffer is not None
     start, stop = slot.offset // 4 * 4, -(-(slot.offset + slot.numel) // 4) * 4  # whole words
     return internals.version(slot.working), _fingerprint(slot.chunk.buffer[start:stop])
 
 
 class EditTracker:
-    """Used by whichever thread runs the ``ParamFetcher``, on the compute stream.
+    """Holds the versions and fingerprints that each present chunk had when last unedited.
 
-    A present chunk is in ``_versions`` unless an edit of it is an edit of the master itself. It is
-    in ``_fingerprints`` too once the program can write to it unseen.
+    The thread that runs the model uses it, on the compute stream. A present chunk is in
+    ``_versions`` unless its buffer is the master itself. It is in ``_fingerprints`` too once the
+    user can write to it without bumping a version.
     """
 
     def __init__(self, tiers: Tiers, mesh: Mesh) -> None:
         self._tiers, self._mesh = tiers, mesh
         self._versions: dict[Chunk, list[int] | None] = {}
         self._fingerprints: dict[Chunk, Tensor] = {}
-        # Made on demand, so that asking after each parameter in turn costs one pass in all.
+        # Made on demand, so that checking each parameter in turn costs one pass in total.
         self._by_slot: dict[Chunk, dict[Slot, tuple[int, Tensor]]] = {}
 
     @staticmethod
     def edits_in_place(chunk: Chunk) -> bool:
-        """Is an edit of the working weights an edit of the master, with nothing to collect?"""
+        """Return whether the chunk's buffer is its master too, so that edits need no collecting."""
         return chunk.held_once and not chunk.shard.format.has_separate_master
 
     def track(self, chunk: Chunk) -> None:
-        """Start from a copy that has just arrived."""
+        """Take a chunk's current values as unedited. A resident chunk is fingerprinted at once."""
         self.forget(chunk)
         if not self.edits_in_place(chunk):
             self._versions[chunk] = _versions(chunk)
@@ -104,24 +108,27 @@ class EditTracker:
                 self.expose(chunk)
 
     def forget(self, chunk: Chunk) -> None:
+        """Stop tracking a chunk whose buffer is stale or gone."""
         self._versions.pop(chunk, None)
         self._fingerprints.pop(chunk, None)
         self._by_slot.pop(chunk, None)
 
     def expose(self, chunk: Chunk) -> None:
-        """Note that the program can now write to the copy without an operation on a parameter."""
+        """Fingerprint a tracked chunk, because the user can now write to it unseen."""
         if chunk in self._versions and chunk not in self._fingerprints:
             self._fingerprints[chunk] = _fingerprint(chunk.buffer)
 
-    def suspect(self, chunk: Chunk) -> None:
+    def mark_edited(self, chunk: Chunk) -> None:
+        """Make the next ``collect`` treat a tracked chunk as edited."""
         if chunk in self._versions:
             self._versions[chunk] = None
 
     def has_new_version(self, chunk: Chunk) -> bool:
+        """Return whether any weight of a tracked chunk has had its version bumped."""
         return chunk in self._versions and self._versions[chunk] != _versions(chunk)
 
     def refuse(self, chunk: Chunk, what: object) -> NoReturn:
-        """Undo the edits of a quantized chunk, whose records are still in its buffer."""
+        """Undo an edit of a quantized chunk by dequantizing its buffer again, and raise."""
         chunk.dequantize()
         chunk.bind()
         self.track(chunk)
@@ -129,7 +136,10 @@ class EditTracker:
         raise edit_refused(what)
 
     def is_unedited(self, slot: Slot) -> bool:
-        """False also if that is unknown: collect the chunk then, and call ``track_slots``."""
+        """Return True only if a slot is known to have no edit to collect.
+
+        After False, collect its chunk and call ``track_slots``.
+        """
         if slot.chunk not in self._versions:
             return True
         if self._versions[slot.chunk] is None or slot.chunk not in self._by_slot:
@@ -138,11 +148,15 @@ class EditTracker:
         return version == now[0] and torch.equal(before, now[1])
 
     def track_slots(self, chunk: Chunk) -> None:
+        """Record a version and a fingerprint for each slot of a chunk, for ``is_unedited``."""
         if chunk in self._versions:
             self._by_slot[chunk] = {slot: _slot_mark(slot) for slot in chunk.slots}
 
     def collect(self, chunks: Sequence[Chunk], *, evicting: bool, undoable: bool) -> None:
-        """Save the edits in these present chunks."""
+        """Save those of these present chunks whose versions or fingerprints have changed.
+
+        All fingerprints are compared in one device sync. An edited quantized chunk raises.
+        """
         chunks = [chunk for chunk in chunks if chunk in self._versions]
         edited = {chunk for chunk in chunks if self._versions[chunk] != _versions(chunk)}
         if fingerprinted := [c for c in chunks if c in self._fingerprints and c not in edited]:
@@ -161,15 +175,20 @@ class EditTracker:
                 self.expose(chunk)
 
     def _temporaries(self, chunk: Chunk) -> AbstractContextManager[None]:
-        """Storing an edit takes a copy of the weights, another of the shard, and a mask."""
+        """Charge the ledger for storing an edit: copies of the weights and shard, and a mask."""
         runtime = self._tiers.runtime
         ledger = runtime.on_device if chunk.shard.tier is Tier.DEVICE else runtime.on_host
         return ledger.temporarily(chunk.nbytes + chunk.shard.weights.nbytes + chunk.shard_numel)
 
     def _save(self, chunk: Chunk, evicting: bool, undoable: bool) -> None:
+        """Store the changed elements of a chunk's buffer in its shard, or set the buffer aside.
+
+        It is set aside in ``chunk.edited``, until ``merge``, on several ranks or if the edit may
+        yet be undone. ``undoable`` first copies the exact masters, for the same case.
+        """
         assert chunk.buffer is not None
         shard = chunk.shard
-        # An edit may be undone before the step, as in SAM, and then the master must survive it.
+        # SAM and the like undo an edit before the step, and the exact master must survive that.
         may_undo = (
             evicting
             and shard.remainder is not None
@@ -188,17 +207,20 @@ class EditTracker:
             with self._temporaries(chunk):
                 weights = chunk.buffer.to(shard.where)
                 shard.take_edits(weights, shard.differs(weights))
-            # The next fetch reads it from another stream.
+            # Wait, since the next fetch reads the shard from another stream.
             self._tiers.device.record_event().synchronize()
         else:
-            # Not into the shard yet: a rank that has still to make this edit would make it twice.
+            # Not into the shard yet: a slower rank would fetch this edit, and then repeat it.
             if chunk.edited is None:
                 purpose = f"an edit of {chunk} until the next step"
                 chunk.edited = self._tiers.unplanned_zeros(chunk.numel, chunk.dtype, purpose)
             copy(chunk.edited, chunk.buffer)
 
     def merge(self, chunks: Sequence[Chunk], *, undoable: bool) -> list[Chunk]:
-        """In a barrier, store all ranks' edits. Return the chunks that changed."""
+        """In a barrier, store all ranks' ``chunk.edited`` in the shards. Return those chunks.
+
+        Collective: the ranks exchange a fingerprint for each chunk, with 0 for no edit.
+        """
         mine = [0 if c.edited is None else int(_fingerprint(read(c.edited))) | 1 for c in chunks]
         if not chunks or (self._mesh.size == 1 and not any(mine)):
             return []
@@ -214,6 +236,7 @@ class EditTracker:
         return [chunk for chunk, _ in merged]
 
     def _merge(self, chunk: Chunk, fingerprints: list[int]) -> None:
+        """Write this rank's part of the agreed edit to its shard, and free ``chunk.edited``."""
         shard, numel = chunk.shard, chunk.shard_numel
         shard.wait_for_update()
         marks = [(each, chunk.dtype) if each else None for each in fingerprints]

@@ -1,4 +1,4 @@
-"""Read and write whole masters on one rank, while the others are anywhere in their programs."""
+"""Read and write unsharded masters on one rank, while the other ranks run on."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ HOST = torch.device("cpu")
 
 
 class MasterAccess:
-    """The thread that runs the model uses it. The other ranks' coordinator threads answer reads.
+    """The thread that runs the model uses it. The other ranks' coordinator threads serve reads.
 
-    With several ranks, a write waits in ``slot.edited`` for the next barrier, which merges all
-    ranks' edits. In the shards at once, it would be made twice by a rank that had yet to make it.
+    On several ranks, a write waits in ``slot.edited`` until the next barrier merges all ranks'
+    edits. If it went to the shards at once, a slower rank would read the edit and then repeat it.
     """
 
     def __init__(self, engine: Any) -> None:
@@ -35,7 +35,11 @@ class MasterAccess:
         self._indices = {slot: index for index, slot in enumerate(engine.all_slots())}
 
     def read(self, slot: Slot, where: torch.device = HOST, dtype: Any = None) -> Tensor:
-        """Return a new tensor with this rank's view of a master, in the parameter's dtype."""
+        """Return a new tensor with a master and this rank's unmerged edits of it.
+
+        It is on ``where``, and in ``dtype`` or else the parameter's dtype. One rank may call it
+        alone.
+        """
         chunk = slot.chunk
         with internals.plain_torch():
             self._engine.edits.collect_slot(slot)
@@ -50,7 +54,11 @@ class MasterAccess:
             return whole.to(dtype or slot.param.dtype)
 
     def stored(self, slot: Slot, where: torch.device) -> Tensor:
-        """Return a new tensor with what the shards hold. Inside a barrier it is collective."""
+        """Gather a master from the shards into a new tensor, ignoring unmerged edits.
+
+        Inside a barrier this is collective; outside, the coordinators serve it. A quantized weight
+        is dequantized.
+        """
         engine, chunk = self._engine, slot.chunk
         if chunk.group.size == 1 or engine.phases.current in (Phase.AT_REST, Phase.STEP):
             whole = slot.assemble_stored(where)
@@ -64,6 +72,7 @@ class MasterAccess:
         return codec.values(whole, chunk.dtype)[: slot.numel].view(slot.shape)
 
     def check_phase(self, slot: Slot) -> None:
+        """Raise if a step is running, since a master cannot be lent inside its barrier."""
         if self._engine.phases.current is Phase.STEP:
             raise Unsupported(
                 f"The optimizer used {slot.name} through set_, TorchScript or torch.tensor, which "
@@ -71,18 +80,23 @@ class MasterAccess:
             )
 
     def write(self, slot: Slot, values: Tensor, *, undoable: bool = True) -> None:
-        """Store an edit. If ``values`` are narrower than the master, see ``Shard.edit_master``."""
+        """Store this rank's edit of a master, so that the next use of its working weight sees it.
+
+        A single process writes the shard in a barrier. Several ranks keep the values in
+        ``slot.edited`` for ``merge``. If ``values`` are narrower than the master, see
+        ``Shard.edit_master``.
+        """
         engine, chunk = self._engine, slot.chunk
         fetcher, edits = engine.param_fetcher, engine.edits
         if chunk.quantized:
             raise edit_refused(slot.name)
         edits.collect_before_writing([slot])
-        edits.leave_graphs(slot)
+        edits.preserve_saved_values(slot)
         if engine.world_size == 1:
             with engine.barrier_for("an edit of a weight", [slot]):
                 chunk.shard.edit_master(slot.piece, values.reshape(-1), undoable=undoable)
                 fetcher.invalidate([chunk])
-        elif chunk.held_once:  # It is frozen, and each rank's own.
+        elif chunk.held_once:  # The chunk is frozen, and each rank has its own copy.
             chunk.shard.edit_master(slot.piece, values.reshape(-1), undoable=undoable)
         else:
             edited = engine.tiers.unplanned_zeros(
@@ -94,19 +108,23 @@ class MasterAccess:
             if chunk.edited is not None:  # An upload may be reading what ``show_edit`` writes.
                 fetcher.finish_arrival(chunk)
             edits.show_edit(slot)
-        if slot.is_rounded_matrix:  # Whatever holds the working weight itself must see the edit.
+        if slot.is_rounded_matrix:  # Bump the version, for graphs that hold the working weight.
             link(slot, edited=True)
-            edits.retrack(chunk)  # Or the new version would count as another edit.
+            edits.retrack(chunk)  # Or the new version would look like another edit.
         slot.edit_count += 1
         slot.revise()
 
     def _forget_edit(self, slot: Slot) -> None:
+        """Free a slot's unmerged edit, if it has one."""
         if slot.edited is not None:
             self._engine.tiers.release_unplanned(slot.edited)
             slot.edited = None
 
     def merge(self, chunks: Sequence[Chunk], *, undoable: bool) -> list[Chunk]:
-        """In a barrier, store all ranks' edits. Return the chunks that changed."""
+        """In a barrier, store all ranks' ``slot.edited`` in the shards. Collective.
+
+        Return the chunks that changed. ``agreed_edit`` decides between ranks that disagree.
+        """
         engine = self._engine
         if engine.world_size == 1 or not chunks:
             return []

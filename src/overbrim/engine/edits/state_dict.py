@@ -28,14 +28,17 @@ from overbrim.platform.torch_private import module_fields
 
 
 def _write_masters(engine: Engine, pieces: Mapping[Slot, Tensor]) -> None:
-    """Replace this rank's pieces of some masters. The engine is at rest."""
+    """In a barrier, replace this rank's pieces of some masters. Collective.
+
+    A quantized weight accepts only the values that it already has.
+    """
     dense = {slot: piece for slot, piece in pieces.items() if not slot.chunk.quantized}
     for slot in (slot for slot in pieces if slot not in dense):
         stored = slot.chunk.shard.read_master(slot.piece)
         if not all(engine.exchange_objects(torch.equal(stored, pieces[slot].to(stored)))):
             raise edit_refused(slot.name)
     for slot, piece in dense.items():
-        if piece.dtype == slot.dtype:  # A half-precision model's own state dict may come back.
+        if piece.dtype == slot.dtype:  # Keep the exact master where the rounded value is unchanged.
             slot.chunk.shard.edit_master(slot.piece, piece, undoable=True)
         else:
             slot.chunk.shard.write_master(slot.piece, piece)
@@ -44,9 +47,11 @@ def _write_masters(engine: Engine, pieces: Mapping[Slot, Tensor]) -> None:
 
 @internal
 class StateDictHooks:
+    """Saves and loads each module's own parameters through the engine."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        # The lazy values of quantized parameters, with the history that they were given out with.
+        # The lazy values given out for quantized parameters, with their storage and version then.
         self._quantized: dict[Slot, tuple[weakref.ref[Tensor], LazyStorage, Version | None]] = {}
         engine.before_forward.append(weakref.WeakMethod(self._refuse_quantized_edits))
 
@@ -55,11 +60,16 @@ class StateDictHooks:
         module.register_load_state_dict_pre_hook(self._load_own)
 
     def _own_slots(self, module: nn.Module, prefix: str) -> dict[str, Slot]:
+        """Return the slots of a module's direct parameters, by their state dict keys."""
         params = module.named_parameters(recurse=False, remove_duplicate=False)
         slots = self.engine.slots
         return {prefix + name: slots[id(p)] for name, p in params if id(p) in slots}
 
     def _save_own(self, module: nn.Module, state: Any, prefix: str, keep_vars: bool) -> None:
+        """Run a module's ``_save_to_state_dict``, then replace its values with host mirrors.
+
+        With torch's own method no weight is fetched. A quantized parameter gets a lazy tensor.
+        """
         engine = self.engine
         save = getattr(type(module), module_fields.SAVE_METHOD)
         stock = save is getattr(nn.Module, module_fields.SAVE_METHOD)
@@ -77,12 +87,18 @@ class StateDictHooks:
                 state[prefix + name] = engine.state_values.of_tensor(tensor)
         for key, slot in self._own_slots(module, prefix).items():
             if key in state and (stock or _is_weight_itself(state[key], slot)):
-                state[key] = None  # A view left here would make its chunk look in use.
+                state[key] = None  # Drop the view first, or its chunk would look in use.
                 quantized = slot.chunk.quantized
-                state[key] = self._lazy(slot) if quantized else engine.state_values.of_slot(slot)
+                state[key] = (
+                    self._lazy_value(slot) if quantized else engine.state_values.of_slot(slot)
+                )
 
-    def _lazy(self, slot: Slot) -> Tensor:
-        """peft lists the whole base model to save an adapter, which would take 7 times its size."""
+    def _lazy_value(self, slot: Slot) -> Tensor:
+        """Return a lazy tensor that dequantizes a parameter only if it is used.
+
+        peft lists the whole base model to save an adapter, which in full would take 7 times the
+        quantized size.
+        """
         self._refuse_quantized_edits()
         if slot in self._quantized and (value := self._quantized[slot][0]()) is not None:
             return value
@@ -92,6 +108,7 @@ class StateDictHooks:
         return value
 
     def _refuse_quantized_edits(self) -> None:
+        """Raise if the user has edited a result of ``_lazy_value``, and forget the dropped ones."""
         for slot, (value, storage, version) in list(self._quantized.items()):
             edited = storage.version is not None and storage.version is not version
             if edited or value() is None:
@@ -100,6 +117,11 @@ class StateDictHooks:
                 raise edit_refused(f"state_dict()[{slot.name!r}]")
 
     def _load_own(self, module: nn.Module, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
+        """As a pre-hook of ``load_state_dict``, write a module's own values to their masters.
+
+        Each loaded entry is replaced with the parameter itself, so that torch's copy does nothing.
+        Collective.
+        """
         if metadata.get("assign_to_params_buffers"):
             raise Unsupported("A prepared model keeps its own parameters. Drop assign=True.")
         # Whatever is missing or misshapen is left for torch to report.
@@ -117,13 +139,13 @@ class StateDictHooks:
             call = f"load_state_dict (at {next(iter(values)).name})"
             with self.engine.at_rest(call, list(values)):
                 _write_masters(
-                    self.engine, {s: s.cut(self._agreed(s, v)) for s, v in values.items()}
+                    self.engine, {s: s.cut(self._from_first_rank(s, v)) for s, v in values.items()}
                 )
             for key, slot in slots.items():
                 state[key] = slot.param  # torch then copies it onto itself, which is free.
 
-    def _agreed(self, slot: Slot, value: Tensor) -> Tensor:
-        """All ranks take rank 0's values, as in ``prepare``."""
+    def _from_first_rank(self, slot: Slot, value: Tensor) -> Tensor:
+        """Return rank 0's ``value`` on every rank, as ``prepare`` does. Collective."""
         world = self.engine.mesh.world
         if world.size > 1:
             dtype, layout = world.exchange_objects(value.dtype)[0], torch.contiguous_format
@@ -133,13 +155,16 @@ class StateDictHooks:
 
 
 def _plain_values(value: Tensor) -> Tensor:
-    """A value that mirrors a prepared model stays present while this view of it lives."""
+    """Return a state dict value as a plain tensor.
+
+    A mirror stays present while this alias lives.
+    """
     values = lazy.compute(value)
     return values if type(values) is Tensor else plain_alias(values)
 
 
 def deferred_master(engine: Engine, slot: Slot, dtype: torch.dtype) -> Tensor:
-    """Return a lazy tensor that reads a master when it is used, on any rank alone."""
+    """Return a lazy tensor that calls ``read_master`` when it is used."""
     return lazy.deferred(functools.partial(read_master, engine, slot, dtype), slot.shape, dtype)
 
 
@@ -150,12 +175,15 @@ def read_master(engine: Engine, slot: Slot, dtype: torch.dtype) -> Tensor:
 
 
 def engine_behind(model: nn.Module) -> Engine | None:
-    """Return the one engine that serves ``model``, which may be a part of a prepared model."""
+    """Return the engine of ``model``, which may be part of a prepared model or wrap one.
+
+    Return None unless its modules belong to exactly one engine.
+    """
     methods = (vars(module).get(module_fields.SAVE_METHOD) for module in model.modules())
     found = {method.owner.engine for method in methods if isinstance(method, ModuleMethod)}
     return found.pop() if len(found) == 1 else None
 
 
 def _is_weight_itself(value: object, slot: Slot) -> bool:
-    """A module that saves itself its own way may have put something else under that name."""
+    """Return whether a module's custom save method listed the weight itself under its key."""
     return isinstance(value, Tensor) and any(map(value.is_set_to, {slot.param, slot.working}))

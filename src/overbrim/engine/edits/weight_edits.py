@@ -81,18 +81,25 @@ class WeightEdits:
     def collect(
         self, chunks: Iterable[Chunk], *, evicting: bool = False, undoable: bool = True
     ) -> None:
-        """``undoable``: no step follows at once, so the program may yet put old values back."""
+        """Find and save the user's edits of these chunks' working weights, if they are present.
+
+        That covers in-place writes and ``p.data = x``. ``evicting`` says that the buffer is about
+        to be freed. An edit of a quantized chunk is undone, and raises.
+        """
         present = [chunk for chunk in chunks if chunk.presence is Presence.PRESENT]
         for chunk in present:
             if rebound := [slot for slot in chunk.slots if not chunk.is_bound(slot)]:
-                self._rebind(chunk, rebound)
+                self._take_assigned_data(chunk, rebound)
             if chunk.adopted:
                 adoption.copy_to_buffer(chunk)
-                self.tracker.suspect(chunk)
+                self.tracker.mark_edited(chunk)
         self.tracker.collect(present, evicting=evicting, undoable=undoable)
 
     def collect_slot(self, slot: Slot) -> None:
-        """Asking after each of a chunk's parameters in turn costs one pass over it in all."""
+        """Collect the edits of a slot's chunk, unless the slot is known to be unedited.
+
+        Per-slot fingerprints make a loop over all of a chunk's parameters cost one pass in total.
+        """
         chunk = slot.chunk
         if chunk.presence is not Presence.PRESENT:
             return
@@ -101,7 +108,11 @@ class WeightEdits:
             self.tracker.track_slots(chunk)
 
     def collect_before_writing(self, slots: Sequence[Slot], *, undoable: bool = True) -> None:
-        """These slots' masters may change, which outdates the edits in the rest of their chunks."""
+        """Collect the edits that a write to these slots' masters would otherwise lose.
+
+        The write makes the whole chunk stale, so the whole chunk is collected. If the buffer is the
+        master itself, only an assignment to ``.data`` needs collecting.
+        """
         for chunk in dict.fromkeys(slot.chunk for slot in slots):
             if chunk.adopted or not self.tracker.edits_in_place(chunk):
                 self.collect([chunk], undoable=undoable)
@@ -109,7 +120,11 @@ class WeightEdits:
             if self.tracker.edits_in_place(slot.chunk):
                 self.collect_slot(slot)
 
-    def _rebind(self, chunk: Chunk, rebound: list[Slot]) -> None:
+    def _take_assigned_data(self, chunk: Chunk, rebound: list[Slot]) -> None:
+        """Record the tensors that the user assigned with ``p.data = x`` to the ``rebound`` slots.
+
+        Raise if the chunk is quantized, or if a tensor has another shape, dtype or device.
+        """
         if chunk.quantized:
             self.tracker.refuse(chunk, rebound[0].name)
         for slot in rebound:
@@ -119,16 +134,21 @@ class WeightEdits:
                 slot, chunk.adopted[slot] if slot in chunk.adopted else chunk.values(slot)
             )
         adoption.record_assigned(chunk, rebound)
-        # The old memory is someone's backup, or holds what is about to be copied into it.
+        # Leave the old buffer alone if the user holds a view of it as a backup, or if an assigned
+        # tensor lies in it and would be overwritten.
         if any(map(chunk.is_aliased, rebound)) or adoption.is_in_own_buffer(chunk):
             self._move_to_new_buffer(chunk)
 
     def _move_to_new_buffer(self, chunk: Chunk) -> None:
+        """Point a chunk's weights at a copy of its buffer, and leave the old one to its views.
+
+        An unsplit parameter that was not reassigned stays on the old memory while it has views.
+        """
         assert chunk.buffer is not None
         held_once, buffer = chunk.held_once, chunk.buffer.clone()
         for slot in chunk.slots:
             if not (slot in chunk.adopted or slot.is_split) and chunk.is_aliased(slot):
-                chunk.adopted[slot] = slot.working.data  # Its views must go on following it.
+                chunk.adopted[slot] = slot.working.data  # Its views must keep following it.
         for slot, values in chunk.adopted.items():
             slot.within(buffer).copy_(values)
         if held_once:
@@ -136,14 +156,17 @@ class WeightEdits:
         registry.attach_buffer(chunk, buffer)
         chunk.bind()
 
-    def leave_graphs(self, slot: Slot) -> None:
-        """A master is about to be edited. As under autocast, live graphs keep the old values."""
+    def preserve_saved_values(self, slot: Slot) -> None:
+        """Before a master is edited, let live graphs keep the old values, as under autocast.
+
+        If anything still views the working weight, the chunk moves to a new buffer.
+        """
         keep_saved_views(slot)
         chunk = slot.chunk
         if chunk.presence is not Presence.PRESENT:
             return
-        # A graph that saved a working weight itself keeps the old tensor, which becomes an alias.
-        # All at once, so that editing the whole chunk copies its buffer only once.
+        # Relinking leaves a graph with the old tensor, which is then an alias. Relink all slots at
+        # once, so that editing the whole chunk copies its buffer only once.
         for each in chunk.slots:
             if autograd.is_saved(each.working) and each.is_rounded_matrix:
                 link(each)
@@ -152,7 +175,11 @@ class WeightEdits:
             self._move_to_new_buffer(chunk)
 
     def show_edit(self, slot: Slot) -> None:
-        """Copy ``slot.edited`` to this rank's working weights, whose edits were just collected."""
+        """Copy the unmerged ``slot.edited`` into this rank's working weights.
+
+        The chunk's own edits must have been collected, and no upload may be reading
+        ``chunk.edited``.
+        """
         chunk = slot.chunk
         if chunk.edited is not None:
             _copy_edit(slot, chunk.edited)
@@ -162,5 +189,6 @@ class WeightEdits:
 
 
 def _copy_edit(slot: Slot, whole_chunk: Array | None) -> None:
+    """Round ``slot.edited`` to the working dtype, and write it to its place in ``whole_chunk``."""
     assert slot.edited is not None and whole_chunk is not None
     write(whole_chunk, slot.in_chunk, slot.chunk.shard.format.from_master(read(slot.edited))[0])

@@ -1,4 +1,4 @@
-"""Views of a working weight, which must edit and follow the master as views of a parameter do."""
+"""Views of a working weight. Like views of a parameter, they edit and follow the master."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from overbrim.platform.torch_private import absence, dispatch, internals
 
 @dataclass(frozen=True)
 class Origin:
-    """What a view of a working weight stands for."""
+    """How a view of a working weight was made. ``view_master()`` takes that view of the master."""
 
     param: nn.Parameter
     revision: int  # of the slot, when the working weight was read
@@ -36,11 +36,12 @@ class Origin:
 
     @staticmethod
     def of(slot: Slot) -> Origin:
+        """Return the origin of a slot's whole working weight."""
         param = slot.param
         return Origin(param, slot.revision, lambda: param)
 
     def after(self, func: Any, rest: tuple[Any, ...], kwargs: Any, index: int | None) -> Origin:
-        """Return the origin of ``func(view, *rest, **kwargs)``, or of one of its results."""
+        """Return the origin of ``func(view, *rest, **kwargs)``, or of its result at ``index``."""
         with_grad = torch.is_grad_enabled()
 
         def view_master() -> Tensor:
@@ -51,7 +52,11 @@ class Origin:
         return Origin(self.param, self.revision, view_master)
 
     def is_outdated(self) -> bool:
-        """Has the master changed? Not for a kernel, which needs the working dtype."""
+        """Store pending edits, and return whether the master has changed since the view was taken.
+
+        Inside a custom autograd function it is always False, because a kernel needs the working
+        dtype.
+        """
         if (slot := registry.by_param.get(id(self.param))) is None:
             return False
         fetcher = registry.fetcher_of(slot)
@@ -60,15 +65,16 @@ class Origin:
 
 
 class WorkingView(Managed, metaclass=LikeAnyTensor):
-    """``self.weight.T``, ``[0]`` or ``.detach()`` in forward. Its memory is real.
+    """A real tensor such as ``self.weight.T``, ``[0]`` or ``.detach()``, taken in forward.
 
-    It turns into the same view of the master if the program edits it, or once the master changes.
+    It turns into the same view of the master if the user edits it, or once the master changes.
     """
 
     origin: Origin
 
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call ``func`` on the working values, or on masters if it edits or a view is outdated."""
         if func == internals.GET_DATA:
             return args[0].origin.view_master().data
         if func in REBINDS and type(args[0]) is WorkingView:
@@ -90,9 +96,10 @@ class WorkingView(Managed, metaclass=LikeAnyTensor):
         super().become(kind)
 
     def to_master(self) -> Tensor:
+        """Turn this very object into the same view of the lent master, and return it."""
         master = self.origin.view_master()
         self.become(MasterView)
-        if self.requires_grad and not master.requires_grad:  # The program made it a leaf.
+        if self.requires_grad and not master.requires_grad:  # The user made it a leaf.
             absence.set_data(self, master)
         else:
             dispatch.replace_impl(self, master, MasterView)
@@ -117,5 +124,6 @@ def mark_views(result: Any, origin: Origin, func: Any, args: tuple[Any, ...], kw
 
 
 def _is_view(tensor: Tensor, base: Tensor) -> bool:
+    """Return whether ``tensor`` has the storage and dtype of ``base``."""
     storage = internals.storage_id_of(tensor) if tensor.dtype == base.dtype else None
     return storage is not None and storage == internals.storage_id_of(base)

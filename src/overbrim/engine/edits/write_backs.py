@@ -20,7 +20,10 @@ from overbrim.memory.tiers import Tiers
 
 
 class WriteBacks:
-    """Used by the thread that runs the model. A pass lasts until the next forward or step."""
+    """Detects write-backs, and keeps them from rounding masters. See Note [write-backs].
+
+    The thread that runs the model uses it. A pass lasts until the next forward or step.
+    """
 
     def __init__(self, read_master: Callable[[Slot], Tensor], tiers: Tiers) -> None:
         self._read_master, self._tiers = read_master, tiers
@@ -30,18 +33,22 @@ class WriteBacks:
         self._before: dict[Slot, arrays.Array] = {}  # masters, before this pass's write-backs
 
     def note_computation(self, slot: Slot) -> None:
-        """The program computes with this working weight."""
+        """Record that this pass computed with the slot's working weight."""
         self._computed_with.add(slot)
 
     def note_loan(self, slot: Slot) -> None:
-        """Forward or backward uses this master, and so may edit it."""
+        """Record that this pass used the slot's master, and so may have edited it."""
         self._lent.add(slot)
 
     def unround(self, slot: Slot, edited: Tensor) -> None:
-        """Before an edit is stored, put the master back where it holds the working value."""
+        """If ``edited`` is a write-back, restore its full precision in place before it is stored.
+
+        Each element that equals the rounded master gets the exact master from before this pass.
+        """
         if not (slot in self._computed_with and slot in self._lent and slot.is_rounded):
             return
-        if slot not in self._before:  # Kept, since forward may perturb a weight and restore it.
+        # Keep a copy, since forward may perturb a weight and restore it.
+        if slot not in self._before:
             purpose = f"the master of {slot.name}, which forward edits,"
             master = self._read_master(slot).reshape(-1)
             self._before[slot] = self._tiers.unplanned_zeros(slot.numel, master.dtype, purpose)
@@ -51,7 +58,10 @@ class WriteBacks:
         edited.copy_(torch.where(edited == working, master, edited))
 
     def end_pass(self) -> None:
-        """Call it outside forward and backward, once all edits are stored."""
+        """Add this pass's write-backs to ``known``, and free the masters kept for them.
+
+        Call it outside forward and backward, once all edits are stored.
+        """
         self._computed_with.clear()
         self._lent.clear()
         while self._before:

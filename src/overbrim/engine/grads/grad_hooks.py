@@ -25,7 +25,10 @@ from overbrim.platform.torch_private import autograd, internals
 
 
 def _weakly(method: Callable[..., Any], *first: Any) -> Callable[..., Any]:
-    """autograd's references are invisible to the collector, so a strong one would leak."""
+    """Wrap a bound method as a hook that holds its object weakly, and passes ``first`` first.
+
+    The garbage collector cannot see autograd's references, so a strong one would leak the engine.
+    """
     reference = weakref.WeakMethod(method)
 
     def hook(*args: Any) -> Any:
@@ -35,7 +38,10 @@ def _weakly(method: Callable[..., Any], *first: Any) -> Callable[..., Any]:
 
 
 class GradHooks:
-    """They run on autograd's thread and on the compute stream, while the user's thread waits."""
+    """Moves each parameter's gradient to the ``GradStore``, and marks the ends of a backward.
+
+    The hooks run on autograd's thread and the compute stream, while the user's thread waits.
+    """
 
     def __init__(
         self,
@@ -56,10 +62,14 @@ class GradHooks:
         self._cleared: Slot | None = None
 
     def hook_slots(self, slots: Sequence[Slot]) -> None:
+        """Hook these parameters, even frozen ones, to take their gradients as they accumulate.
+
+        Our post-accumulate hook runs before the user's, which therefore see the ``ShardedGrad``.
+        """
         with internals.no_subclasses():
             for slot in slots:
                 param, trains = slot.param, slot.param.requires_grad
-                param.requires_grad_(True)  # torch hooks no frozen tensor.
+                param.requires_grad_(True)  # torch refuses to hook a frozen tensor.
                 find_accumulator = unserializable_hook(_weakly(self._hook_accumulator, slot))
                 self._hooks += [
                     param.register_hook(find_accumulator),
@@ -69,6 +79,7 @@ class GradHooks:
                 param.requires_grad_(trains)
 
     def hook_local(self, local: LocalParam) -> None:
+        """In fp16, hook a rank-local parameter to divide its gradient by the loss scale."""
         param, trains = local.param, local.param.requires_grad
         if self._scale is not None and (trains or param.is_floating_point()):
             self._hooks.append(param.requires_grad_(True).register_hook(_weakly(self._unscale)))
@@ -76,6 +87,7 @@ class GradHooks:
 
     @contextmanager
     def scaled(self) -> Iterator[None]:
+        """Declare that a backward inside the block starts from a loss times the loss scale."""
         self._scaling = True
         try:
             yield
@@ -83,7 +95,10 @@ class GradHooks:
             self._scaling = False
 
     def _hook_accumulator(self, slot: Slot, grad: Tensor | None) -> None:
-        """``set_`` and ``.data =`` replace a parameter's accumulator, so find it just in time."""
+        """As a tensor hook, put our hooks on the parameter's ``AccumulateGrad`` node, once.
+
+        It is done this late because ``set_`` and ``.data =`` replace the node.
+        """
         node = autograd.running_node()
         if autograd.is_accumulator(node) and id(slot) not in (notes := autograd.node_notes(node)):
             with signals.deferred:
@@ -92,7 +107,11 @@ class GradHooks:
                 node.register_hook(_weakly(self._after_node, slot))
 
     def _before_accumulate(self, slot: Slot, grads: tuple[Tensor | None, ...]) -> None:
-        """With no ``.grad``, autograd hands over its own tensor instead of adding to ours."""
+        """Set ``.grad`` to None, so that autograd hands over its tensor and does not add to ours.
+
+        ``_begin`` runs first, at a backward's first gradient or if the user has touched any
+        ``.grad``.
+        """
         with internals.plain_torch():
             slot.check_unchanged()
             if self._backward_id != internals.backward_id() or self._grad_store.may_be_edited:
@@ -100,6 +119,10 @@ class GradHooks:
             slot.param.grad, self._cleared = None, slot
 
     def _begin(self) -> None:
+        """Enter the backward phase, reconcile the gradients, and queue ``_end`` with autograd.
+
+        In fp16, raise unless the loss was scaled.
+        """
         token = self._phases.begin(Phase.BACKWARD, "backward")
         if self._scale is not None and not self._scaling:
             raise OverbrimError(
@@ -113,6 +136,7 @@ class GradHooks:
         internals.after_backward(_weakly(self._end, token))
 
     def _after_accumulate(self, slot: Slot, param: Tensor) -> None:
+        """Move the gradient that autograd has just put in ``.grad`` to the ``GradStore``."""
         with internals.plain_torch():
             self._param_fetcher.forget_pointers()
             if self._replanner is not None:
@@ -124,12 +148,13 @@ class GradHooks:
             self._cleared = None
 
     def _after_node(self, slot: Slot, *_: Any) -> None:
-        """An accumulator that was given no gradient skips ``_after_accumulate``."""
+        """Restore ``.grad`` if the node got no gradient, and so skipped ``_after_accumulate``."""
         if self._cleared is slot:
             with internals.plain_torch():
                 self._grad_store.restore_sharded_grad(slot)
 
     def _end(self, token: PhaseToken) -> None:
+        """End a backward: flush the buckets if due, and put back any assigned ``.grad``."""
         with internals.plain_torch():
             self._phases.end(token)
             if self._replanner is not None:
@@ -140,5 +165,6 @@ class GradHooks:
                 self._grad_store.check_sums()
 
     def _unscale(self, grad: Tensor) -> Tensor | None:
+        """Divide a rank-local gradient by the loss scale, if this backward was scaled."""
         with internals.plain_torch():
             return grad / self._scale.value if self._scale and self._scaling else None

@@ -27,6 +27,11 @@ class GradNorms:
         self.ready: dict[Slot, Tensor] = {}  # fp32 and unscaled; each is handed out once
 
     def measure(self, with_grad: Container[Slot], loss_scale: float) -> None:
+        """Fill ``values`` and ``ready``, with one all-reduce. Collective.
+
+        First each shard's sum is completed, and a slot ``with_grad`` that received nothing is
+        zeroed.
+        """
         for chunk in self._chunks:
             shard = chunk.shard
             wanted = [slot for slot in chunk.slots if slot in with_grad]
@@ -43,12 +48,15 @@ class GradNorms:
             self._shards.all_reduce(norms.square_())
             norms.sqrt_()
         self.values = norms
-        # Clipping asks for each once, and a kernel for each would keep the update waiting.
+        # Convert all at once: a kernel for each of clipping's requests would delay the update.
         ready = norms.float().div_(loss_scale).unbind()
         self.ready = dict(zip(self._slots, ready, strict=True))
 
     def remeasure_overflowed(self) -> None:
-        """The squares of a finite gradient can overflow fp32. Take such norms again, in fp64."""
+        """Measure infinite norms again in fp64, since finite squares can overflow fp32.
+
+        Collective.
+        """
         assert self.values is not None
         for number in self.values.isinf().nonzero().flatten().tolist():
             slot, square = self._slots[number], self.values.new_zeros(1)

@@ -35,8 +35,13 @@ class GradReconciler:
         self._borrowed: dict[Slot, tuple[Tensor, int]] = {}
 
     def reconcile(self, loss_scale: float | None = None) -> None:
-        """Apply clearing and assignment. Before a backward, which names its scale, all else too."""
-        assigned = self._take_in(loss_scale)
+        """Apply the user's clearing and assignments of ``.grad`` to the shards.
+
+        Before a backward, pass its ``loss_scale``: pending factors and a change of scale are then
+        applied too, so that new gradients can be added. Backward refuses a tensor that is the
+        ``.grad`` of two parameters.
+        """
+        assigned = self._apply_changes(loss_scale)
         if not assigned:
             return
         for slot, weak in assigned.items():
@@ -56,7 +61,10 @@ class GradReconciler:
                 )
 
     def return_borrowed(self, *, changed: bool = True) -> None:
-        """Make the program's own tensors ``.grad`` again, with what backward has added."""
+        """Make the tensors that the user assigned ``.grad`` again.
+
+        With ``changed``, first copy the stored sum into them, which is collective.
+        """
         store = self._store
         while self._borrowed:
             slot = next(iter(self._borrowed))
@@ -68,10 +76,15 @@ class GradReconciler:
                 store.set_grad(slot, tensor)
             del self._borrowed[slot]
 
-    def _take_in(self, loss_scale: float | None) -> dict[Slot, WeakTensor]:
-        """Return the tensors that were assigned, which are all in the shards afterwards."""
+    def _apply_changes(self, loss_scale: float | None) -> dict[Slot, WeakTensor]:
+        """Drop cleared gradients, rescale if a backward follows, and shard the assigned ones.
+
+        Return weak references to the assigned tensors, which tell whether the user still holds
+        them.
+        """
         store = self._store
-        for slot, (tensor, version) in list(self._borrowed.items()):  # A backward has failed.
+        # Borrowed tensors are left only if a backward failed.
+        for slot, (tensor, version) in list(self._borrowed.items()):
             entry = store.entries.get(slot)
             if entry is None or slot.param.grad is not entry.sharded_grad:
                 del self._borrowed[slot]
@@ -115,8 +128,12 @@ class GradReconciler:
         }
 
     def _rewrite(self, cleared: set[Slot], scaled: set[Slot], ratio: float) -> None:
+        """In a barrier, zero the ``cleared`` stored gradients and multiply the ``scaled`` ones.
+
+        The multiplier is the pending factors times ``ratio``, the new loss scale over the old.
+        """
         store = self._store
-        # The ranks' lists must be the same, so they are part of the barrier's name.
+        # Put a checksum of both sets in the barrier's name, so that ranks which differ raise.
         flags = bytes((slot in cleared) + 2 * (slot in scaled) for slot in store.slots)
         call = f"backward or step after clearing {len(cleared)} and scaling {len(scaled)} gradients"
         with self._barrier.enter(f"{call} (#{zlib.crc32(flags):x})"):

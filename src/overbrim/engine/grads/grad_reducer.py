@@ -1,4 +1,7 @@
-"""Collect each chunk's gradients in a bucket during backward, and send it to the shard."""
+"""Collect each chunk's gradients in a bucket during backward, and send it to the shard.
+
+Sending is a reduce-scatter on several ranks, and a download in a single process.
+"""
 
 from __future__ import annotations
 
@@ -16,27 +19,32 @@ from overbrim.memory.buffer_pool import BufferPool
 from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
 from overbrim.placement import TERMS_IN_A_SUM, Tier
 
-# With several ranks, under ``no_sync``. The shard then adds up such sums, and the errors of both
-# must stay small.
+# The most micro-batches that a half-precision bucket sums under ``no_sync`` on several ranks. The
+# shard then adds up such sums, and both rounding errors must stay small.
 _TERMS_IN_A_BUCKET = 8
 
 
 @dataclass
 class _Bucket:
+    """An unsharded device buffer for one chunk's gradients.
+
+    ``terms`` counts each slot's additions.
+    """
+
     buffer: Tensor
     arrived: set[Slot] = field(default_factory=set)
     terms: Counter[Slot] = field(default_factory=Counter)
-    # The slots that the latest backward has reached. It is full when they are all of them.
+    # ``fresh`` has the slots that backward number ``backward`` has reached. With all, it is full.
     backward: int = -1
     fresh: set[Slot] = field(default_factory=set)
 
 
 class GradReducer:
-    """A gradient may arrive several times, so everything here adds, and may repeat.
+    """Accumulates gradients in buckets, and bounds the memory of those in flight.
 
-    Autograd's thread fills buckets on the compute stream; the user's thread flushes them. A bucket
-    is in ``_filling`` until it is sent, and then in ``_in_flight`` until the compute stream waits
-    for its transfer. Side streams use it only in between.
+    Autograd's thread fills buckets on the compute stream, and the user's thread flushes them. A
+    bucket is in ``_filling`` until it is sent, and then in ``_in_flight`` until the compute stream
+    waits for its transfer. Side streams use it only while it is in flight.
     """
 
     def __init__(
@@ -50,31 +58,42 @@ class GradReducer:
     ) -> None:
         self._buffer_pool, self._communicator, self._timeline = buffer_pool, communicator, timeline
         self.transit_bytes, self._alone = transit_bytes, alone
-        # It uses ``transit_bytes`` from the step until the next backward.
+        # The GPU-assisted update borrows ``transit_bytes`` from the step until the next backward.
         self.gpu_assist = GpuAssistedUpdate(buffer_pool.tiers, alone=alone)
         self._filling: dict[Chunk, _Bucket] = {}
         self._in_flight: deque[CommRequest] = deque()
         self.no_sync_depth = 0  # how many ``no_sync`` blocks are open
         self.sums_on_device = False
-        # Backwards in this step, and in the one before. A wrong guess costs time, never a result.
+        # Backward passes so far in this step, and in the previous step, which predicts this one.
         self._backwards = self._expected_backwards = 0
 
     @property
     def keeps_buckets(self) -> bool:
-        """Is another backward expected to add to them?"""
+        """Whether full buckets stay unsent, because another backward is expected to add to them."""
         more = self._backwards + 1 < self._expected_backwards
         return self.no_sync_depth > 0 or (self.sums_on_device and more)
 
     def end_backward(self, *, outermost: bool) -> None:
+        """Flush the buckets unless they are being kept, and count an ``outermost`` backward.
+
+        A nested backward, as in reentrant checkpointing, does not flush sums that stay on the
+        device.
+        """
         if not self.keeps_buckets and (outermost or not self.sums_on_device):
             self.flush()
         self._backwards += outermost
 
     def end_step(self) -> None:
+        """Take this step's number of backward passes as the prediction for the next step."""
         if self._backwards:  # A second optimizer's step has none.
             self._expected_backwards, self._backwards = self._backwards, 0
 
     def add(self, slot: Slot, grad: Tensor) -> None:
+        """Add a gradient to its chunk's bucket, and send the bucket once all slots have arrived.
+
+        A single process adds straight to a shard that is on the device. A half-precision bucket is
+        sent early once it has summed too many terms.
+        """
         chunk, shard = slot.chunk, slot.chunk.shard
         self._timeline.passed("backward")
         if self._alone and shard.tier is Tier.DEVICE:
@@ -98,6 +117,7 @@ class GradReducer:
             self._send(chunk)
 
     def _borrow(self, chunk: Chunk) -> Tensor:
+        """Allocate a gradient buffer, after freeing sent ones that are done or over budget."""
         self.gpu_assist.close()
         while self._in_flight and (
             self._is_done(self._in_flight[0])
@@ -114,7 +134,12 @@ class GradReducer:
         return request.event is not None and request.event.query()
 
     def _send(self, chunk: Chunk) -> None:
-        bucket = self._filling.pop(chunk)  # First, so that making room cannot send it as well.
+        """Post a chunk's bucket for reduction, to start once the compute stream has filled it.
+
+        In a single process, a second buffer receives the stored gradient, to add the two on the
+        device.
+        """
+        bucket = self._filling.pop(chunk)  # Pop first, so that making room cannot send it too.
         buffers = [bucket.buffer]
         if self._alone and chunk.shard.filled:
             try:
@@ -137,7 +162,10 @@ class GradReducer:
             raise
 
     def retire_one(self) -> bool:
-        """Free the oldest buffers. The compute stream waits for their transfer; the host not."""
+        """Free the oldest sent bucket, and return False if there is none.
+
+        The compute stream waits for its transfer. The host waits only until that is launched.
+        """
         if not self._in_flight:
             return False
         with self._timeline.wait("reduce", self._in_flight[0].call):
@@ -147,13 +175,14 @@ class GradReducer:
         return True
 
     def send_one(self) -> bool:
+        """Send the oldest bucket, even if it is not full. Return False if there is none."""
         if not self._filling:
             return False
         self._send(next(iter(self._filling)))
         return True
 
     def flush(self) -> None:
-        """Send what is still filling, and wait until the ranks have agreed on all of it."""
+        """Send all buckets, and block until each reduce has been launched."""
         while self.send_one():
             pass
         for request in self._in_flight:
@@ -161,10 +190,12 @@ class GradReducer:
                 self._communicator.wait(request)
 
     def retire_all(self) -> None:
+        """Free all sent buckets, making the compute stream wait for their transfers."""
         while self.retire_one():
             pass
 
     def discard(self) -> None:
+        """Drop the unsent buckets and all stored gradients, after the user has cleared them all."""
         while self._filling:
             self._buffer_pool.tiers.give_back(self._filling.popitem()[1].buffer)
         self._communicator.discard()
@@ -172,6 +203,7 @@ class GradReducer:
 
 
 def _accumulate(slot: Slot, buffer: Tensor, arrived: set[Slot], grad: Tensor) -> None:
+    """Add ``grad`` to the slot's part of ``buffer``, or copy it there if it is the first."""
     target = slot.within(buffer)
     if slot in arrived:
         target.add_(grad)

@@ -1,7 +1,7 @@
-"""Keep the stored gradients in step with what the program does to ``.grad``.
+"""The bookkeeping behind every ``.grad`` of one model, whose values live in the shards.
 
-``zero_grad`` of a model or an optimizer only sets attributes, so clearing is found afterwards:
-by the next backward or step. Scaling is noted, and applied inside the update.
+Scaling and zeroing a gradient are only recorded here. The update applies them, or
+``GradReconciler`` does before the next backward.
 """
 
 from __future__ import annotations
@@ -31,18 +31,22 @@ _READ = "clip_grad_norm_ (or another use of .grad)"
 
 @dataclass(eq=False)
 class _Entry:
+    """One parameter's gradient, from its first arrival until it is cleared."""
+
     sharded_grad: ShardedGrad
-    used: bool = False  # by this rank; after a settle, by any
+    used: bool = False  # this rank computed it; once settled, any rank did
     zeroed: bool = False
     has_graph: bool = False
     factors: list[Any] = field(default_factory=list)
 
 
 def has_left_shards(grad: Tensor) -> bool:
+    """Return whether ``grad`` is a ``ShardedGrad`` whose values are now a plain tensor."""
     return isinstance(grad, ShardedGrad) and grad.source.values is not None
 
 
 def _refuse_drifting_sum(missing_bytes: int) -> None:
+    """Raise if a long half-precision sum lacked ``missing_bytes`` to continue in fp32."""
     if missing_bytes:
         raise DoesNotFit(
             f"A half-precision sum of more than {TERMS_IN_A_SUM} micro-batches drifts, and neither "
@@ -54,10 +58,10 @@ def _refuse_drifting_sum(missing_bytes: int) -> None:
 
 
 class GradStore:
-    """The bookkeeping behind every ``.grad`` of one model.
+    """Receives gradients from backward, and serves what each ``ShardedGrad`` is asked.
 
     Autograd's thread calls it in backward, and the user's at other times. A gradient's true value
-    is the stored one times its entry's ``factors``, over ``loss_scale``; or zero if it is
+    is the stored one times its entry's ``factors``, divided by ``loss_scale``; or zero if it is
     ``zeroed``. Stored gradients are read and written only inside a barrier.
     """
 
@@ -67,10 +71,13 @@ class GradStore:
         self.follow_chunks(chunks)
         self.entries: dict[Slot, _Entry] = {}
         self._last_assigned: Slot | None = None
-        self.loss_scale = 1.0  # that of the stored values
+        self.loss_scale = 1.0  # the scale that the stored values carry
 
     def follow_chunks(self, chunks: Sequence[Chunk]) -> None:
-        """Keep the gradients of those chunks that are trainable. More may become so."""
+        """Keep gradients for the trainable ones among ``chunks``.
+
+        Call it again after unfreezing.
+        """
         self.chunks = [chunk for chunk in chunks if chunk.shard.trainable]
         self.slots = [slot for chunk in self.chunks for slot in chunk.slots]
         self.norms = GradNorms(self.chunks, self._mesh.shards, self._device.where)
@@ -80,13 +87,15 @@ class GradStore:
     # --- Backward ---
 
     def receive(self, slot: Slot, grad: Tensor) -> None:
+        """Hand a new local gradient to the reducer, and set ``.grad`` to the ``ShardedGrad``."""
         entry = self.entries.get(slot) or self._open(slot)
         entry.used, self.norms.values, self.use_is_shared = True, None, False
         entry.has_graph |= grad.requires_grad
-        slot.param.grad = entry.sharded_grad  # First: after an error, zero_grad must find it.
+        slot.param.grad = entry.sharded_grad  # Set first, so that zero_grad works after an error.
         self._grad_reducer.add(slot, grad.to_dense() if grad.layout != torch.strided else grad)
 
     def restore_sharded_grad(self, slot: Slot) -> None:
+        """Put the ``ShardedGrad`` back in ``.grad``, if the slot has a stored gradient."""
         if slot in self.entries:
             slot.param.grad = self.entries[slot].sharded_grad
 
@@ -98,13 +107,17 @@ class GradStore:
         return sum(chunk.shard.carry.missing_bytes for chunk in self.chunks)
 
     def expect_all(self) -> None:
-        """Another rank may use what this one does not, and clipping must count that too."""
+        """Give every parameter that requires grad a ``ShardedGrad``, used by this rank or not.
+
+        Another rank may use it, and clipping must then count it here too.
+        """
         self.norms.values, self.use_is_shared = None, False
         for slot in self.slots:
             if slot not in self.entries and slot.param.requires_grad:
                 slot.param.grad = self._open(slot).sharded_grad
 
     def _open(self, slot: Slot) -> _Entry:
+        """Create and return the entry for a slot's gradient."""
         slot.check_unchanged()
         self.entries[slot] = _Entry(self._new_sharded_grad(slot))
         return self.entries[slot]
@@ -113,10 +126,14 @@ class GradStore:
         like = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
         return ShardedGrad(GradSource(self, slot), like, self._device.where)
 
-    # --- Catching up with the program ---
+    # --- Gradients that become plain tensors ---
 
     def assign(self, slot: Slot, grad: Tensor) -> None:
-        """``grad`` has left its shards. The one that did so before returns, if it is unused."""
+        """Make ``grad``, whose values have left the shards, the parameter's ``.grad``.
+
+        The previous such gradient is re-sharded if the user has dropped it, so that a loop over all
+        gradients holds few unsharded ones.
+        """
         with internals.plain_torch():
             if self._last_assigned is not None and self._last_assigned is not slot:
                 self._return_to_shards(self._last_assigned)
@@ -124,7 +141,7 @@ class GradStore:
             self._last_assigned = slot
 
     def retype(self, slot: Slot) -> None:
-        """The parameter has been cast, and its ``.grad`` follows."""
+        """Give ``.grad`` the dtype that its parameter has just been cast to."""
         grad, entry = slot.param.grad, self.entries.get(slot)
         if entry is not None and grad is entry.sharded_grad:
             slot.param.grad = entry.sharded_grad = self._new_sharded_grad(slot)
@@ -132,11 +149,16 @@ class GradStore:
             slot.param.grad = values_of(grad).to(slot.dtype)
 
     def set_grad(self, slot: Slot, grad: Tensor) -> None:
+        """Set ``.grad`` to the user's tensor, and give the entry a fresh ``ShardedGrad``."""
         slot.param.grad, self.may_be_edited = grad, True
-        if slot in self.entries:  # The old one may refer to the program's tensor.
+        if slot in self.entries:  # The old one may keep the user's tensor alive.
             self.entries[slot].sharded_grad = self._new_sharded_grad(slot)
 
     def _return_to_shards(self, slot: Slot) -> None:
+        """Re-shard an unsharded gradient if ``.grad`` is the only reference to it. Collective.
+
+        To find out, it clears ``.grad`` and sees whether weak references to the tensor survive.
+        """
         grad: Any = slot.param.grad
         if slot not in self.entries or not (has_left_shards(grad) and slot.is_unchanged()):
             return
@@ -149,6 +171,10 @@ class GradStore:
             self.write(slot, values)
 
     def writable(self, slot: Slot) -> arrays.Array:
+        """In a barrier, return the shard's gradient array, ready for an edit.
+
+        Its norms are reset.
+        """
         shard = slot.chunk.shard
         if shard.tier is not Tier.DEVICE:
             shard.reduced.synchronize()
@@ -160,17 +186,22 @@ class GradStore:
     # --- Settled: all reduces are done, and the ranks know each gradient's use and norm ---
 
     def settle_in_barrier(self) -> None:
-        self._claim()
+        """Agree with the other ranks on which gradients exist, and measure their norms."""
+        self._agree_on_use()
         if self.norms.values is None or self._mesh.size > 1:
             self.norms.measure(self.entries, self.loss_scale)
 
-    def _claim(self) -> None:
+    def _agree_on_use(self) -> None:
+        """In a barrier, keep the stored gradients from being discarded, and agree on which exist.
+
+        All ranks raise if any rank's long sum had no room to continue in fp32.
+        """
         self._barrier.communicator.claim_gradients()
         self.may_be_edited = True
         if self._mesh.size == 1:
             self.check_sums()
             return
-        # Two numbers first, or a loop over the gradients would send the list of uses for each.
+        # Exchange a flag first, or a loop over the gradients would send the whole list each time.
         mine = torch.tensor([self.use_is_shared, self._missing_carry_bytes()], device="cpu")
         use_is_shared, missing_bytes = self._mesh.world.exchange(mine).unbind(1)
         _refuse_drifting_sum(int(missing_bytes.max()))
@@ -178,6 +209,7 @@ class GradStore:
             self._share_use()
 
     def _share_use(self) -> None:
+        """Exchange which gradients each rank computed. Set ``.grad`` to None where no rank did."""
         self.use_is_shared = True
         mine = [slot in self.entries and self.entries[slot].used for slot in self.slots]
         used = self._mesh.world.exchange(torch.tensor(mine, device="cpu")).any(0).tolist()
@@ -189,10 +221,14 @@ class GradStore:
             if entry is not None and anywhere:
                 entry.used = True
             elif entry is not None and slot.param.grad is self.entries.pop(slot).sharded_grad:
-                slot.param.grad = None  # The ShardedGrad, which clipping may hold, reads as zeros.
+                slot.param.grad = None  # If clipping holds the ShardedGrad, it reads as zeros.
 
     def agreed_factors(self, slots: Sequence[Slot]) -> dict[Slot, float]:
-        """Return the pending scale of each gradient. Collective; waits for the device."""
+        """Return the product of each gradient's pending factors. Collective; syncs with the device.
+
+        The least over the ranks is taken. Ranks that differ raise, unless rank-local parameters
+        explain it.
+        """
         tensors = [f for s in slots for f in self.entries[s].factors if isinstance(f, Tensor)]
         values: dict[int, float] = {}
         for where in {tensor.device for tensor in tensors}:
@@ -211,7 +247,12 @@ class GradStore:
         return dict(zip(slots, least.tolist(), strict=True))
 
     def for_update(self, slots: Sequence[Slot]) -> tuple[dict[Slot, float], list[Slot]]:
-        """While settled: return each gradient's true scale, and those that are not finite."""
+        """Once settled, return each gradient's scale, and the slots that are not finite.
+
+        Collective.
+
+        Stored value times scale is the true gradient. Slots without a gradient are left out.
+        """
         assert self.norms.values is not None
         slots = [slot for slot in slots if slot in self.entries]
         norms = self.norms.values.tolist()
@@ -224,7 +265,7 @@ class GradStore:
         return {slot: factors[slot] / self.loss_scale for slot in slots}, broken
 
     def overwrite(self, slot: Slot, piece: Tensor) -> float:
-        """Within a step's barrier: store this rank's piece of a gradient, and return its scale."""
+        """In a step's barrier, replace this rank's piece of a gradient. Return its new scale."""
         self.entries[slot].factors = []
         arrays.write(self.writable(slot), slot.piece, piece * self.loss_scale)
         return 1 / self.loss_scale
@@ -232,11 +273,19 @@ class GradStore:
     # --- What a ShardedGrad asks for ---
 
     def settle(self) -> None:
+        """Finish all reduces and measure the norms in a barrier, unless that is done.
+
+        Collective.
+        """
         if self.norms.values is None:
             with internals.plain_torch(), self._barrier.enter(_READ):
                 self.settle_in_barrier()
 
     def norm(self, slot: Slot) -> Tensor:
+        """Return the L2 norm of a true gradient, from the stored norms.
+
+        Collective unless settled.
+        """
         self.settle()
         norms, index = self.norms.values, self.norms.index_of[slot]
         assert norms is not None
@@ -251,6 +300,10 @@ class GradStore:
             return self._true_values(slot, norms[index].clone(), magnitude=True).to(dtype.to_real())
 
     def _true_values(self, slot: Slot, stored: Tensor, *, magnitude: bool = False) -> Tensor:
+        """Apply pending zeroing, factors and unscaling to ``stored``, in place.
+
+        ``magnitude`` drops the factors' signs, for a norm.
+        """
         entry = self.entries.get(slot)
         if entry is None or entry.zeroed:
             return stored.zero_()
@@ -259,13 +312,15 @@ class GradStore:
         return stored if self.loss_scale == 1 else stored.div_(self.loss_scale)
 
     def zero(self, slot: Slot) -> None:
+        """Record that a gradient is zero. The stored values are cleared later."""
         if (entry := self.entries.get(slot)) is not None:
             entry.zeroed, entry.factors, self.may_be_edited = True, [], True
 
     def scale_by(self, slot: Slot, factor: Any, *, invert: bool) -> None:
+        """Record that a gradient is multiplied by ``factor``, or with ``invert``, divided by it."""
         if (entry := self.entries.get(slot)) is None or entry.zeroed:
             return
-        if isinstance(factor, Tensor):  # A copy: its owner may edit it before the step.
+        if isinstance(factor, Tensor):  # Copy it, since the user may edit it before the step.
             factor = factor.detach().to(torch.float64, copy=True)
         if invert:
             factor = torch.as_tensor(factor, dtype=torch.float64).reciprocal()
@@ -273,14 +328,14 @@ class GradStore:
         self.may_be_edited = True
 
     def read(self, slot: Slot) -> Tensor:
-        """Return a whole copy of a gradient. Collective."""
+        """Return an unsharded copy of a true gradient, in the parameter's dtype. Collective."""
         if slot in self.entries and self.entries[slot].has_graph:
             raise Unsupported(
                 f"The gradient of {slot.name} came from backward(create_graph=True), and its "
                 "graph is not kept. To differentiate gradients, use torch.autograd.grad."
             )
         with internals.plain_torch(), self._barrier.enter(f"a use of {slot.name}.grad"):
-            self._claim()
+            self._agree_on_use()
             shard = slot.chunk.shard
             shard.complete_grad()
             shard.reduced.synchronize()
@@ -291,6 +346,10 @@ class GradStore:
             return self._true_values(slot, whole).to(slot.dtype)
 
     def write(self, slot: Slot, whole: Tensor) -> None:
+        """Replace a stored gradient with rank 0's ``whole``, and drop pending factors.
+
+        Collective.
+        """
         with internals.plain_torch(), self._barrier.enter(f"an edit of {slot.name}.grad"):
             if (entry := self.entries.get(slot)) is not None:
                 entry.zeroed, entry.factors = False, []

@@ -1,8 +1,8 @@
 """What ``.grad`` holds: a tensor of the true shape whose values live in the shards.
 
-Clipping takes a norm and multiplies, and neither moves a gradient. Any other operation runs on
-a whole copy, which is written back if the operation changed it. If the operation hands out a way to
-that copy's memory, the copy becomes ``.grad``, as if the program had assigned it.
+Clipping takes a norm and multiplies, and neither gathers the gradient. Any other operation runs on
+an unsharded copy, which is written back if the operation changed it. If the operation exposes that
+copy's memory, the copy becomes ``.grad``, as if the user had assigned it.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ from overbrim.platform.torch_private import absence, compiler, internals
 
 _NORMS = {torch.linalg.vector_norm, torch.norm, Tensor.norm}
 _NORM_ORDERS = (2, "fro", None)
-_PRODUCTS = accessors("mul_ __imul__") | {internals.foreach_mul_}
-_QUOTIENTS = accessors("div_ __itruediv__ __idiv__") | {internals.foreach_div_}
+_MULTIPLIES = accessors("mul_ __imul__") | {internals.foreach_mul_}
+_DIVIDES = accessors("div_ __itruediv__ __idiv__") | {internals.foreach_div_}
 _COPIES = accessors("tolist __repr__ __reduce_ex__")
 _EXPORTS = accessors("numpy __array__ __dlpack__ untyped_storage storage share_memory_")
 
 
 class StoredGrads(Protocol):
-    """What a ``ShardedGrad`` needs of the ``GradStore``."""
+    """The part of ``GradStore`` that a ``ShardedGrad`` uses. Importing it would be a cycle."""
 
     def norm(self, slot: Slot) -> Tensor: ...
     def zero(self, slot: Slot) -> None: ...
@@ -39,15 +39,16 @@ class StoredGrads(Protocol):
 
 
 class GradSource:
-    """One parameter's gradient, from its first arrival until it is cleared."""
+    """One parameter's gradient until it is cleared, shared by all ``ShardedGrad`` views of it."""
 
     def __init__(self, grad_store: StoredGrads, slot: Slot) -> None:
         self.slot, self.live = slot, True
         self._grad_store = weakref.ref(grad_store)
-        self.values: Tensor | None = None  # Once set, these are the gradient, and no shard is.
+        self.values: Tensor | None = None  # Once set, it replaces the shards' values.
         self.tensors = weakref.WeakValueDictionary[int, Tensor]()
 
     def leave_shards(self, whole: Tensor | None = None) -> None:
+        """Keep the gradient as a plain tensor from now on: ``whole``, or else a gathered copy."""
         if self.values is None:
             self.slot.check_unchanged()
             self.values = self.grad_store().read(self.slot) if whole is None else whole
@@ -55,6 +56,7 @@ class GradSource:
                 self.grad_store().assign(self.slot, grad)
 
     def grad_store(self) -> StoredGrads:
+        """Return the store that holds this gradient. Raise if the gradient has been cleared."""
         if not self.live or (grad_store := self._grad_store()) is None:
             raise OverbrimError(
                 f"This gradient of {self.slot.name} has been cleared. To keep a gradient past "
@@ -64,11 +66,14 @@ class GradSource:
 
 
 class ShardedGrad(absence.Shell):
+    """A tensor without memory that stands for a gradient in the shards, or for a view of one."""
+
     source: GradSource
     is_whole: bool  # False for a view of part of the gradient, or in another shape
 
     @staticmethod
     def __new__(cls, source: GradSource, like: Tensor, where: torch.device) -> ShardedGrad:
+        """Return a view of ``source`` on ``where``, with the geometry and dtype of ``like``."""
         sharded_grad = absence.shell(cls, like, where)
         sharded_grad.source = source
         source.tensors[id(sharded_grad)] = sharded_grad
@@ -81,10 +86,11 @@ class ShardedGrad(absence.Shell):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        """Serve norms, scaling, exports and ``.data =`` here. The rest go on to dispatch."""
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return compiler.call_eagerly(func, args, kwargs)
-        if args and (result := _without_moving(func, args, kwargs)) is not NotImplemented:
+        if args and (result := _without_gathering(func, args, kwargs)) is not NotImplemented:
             return result
         if func in _COPIES:
             return func(args[0].clone(), *args[1:], **kwargs)
@@ -105,6 +111,7 @@ class ShardedGrad(absence.Shell):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        """Answer a view operator with a ``ShardedGrad``, and run others on gathered copies."""
         if op.is_view and args[0].source.values is None:
             return _view(op, args, kwargs or {})
         return _on_whole_copies(op, args, kwargs or {})
@@ -113,8 +120,11 @@ class ShardedGrad(absence.Shell):
         return self.clone()
 
 
-def _without_moving(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Serve norms, scaling and zeroing of whole gradients from the bookkeeping alone."""
+def _without_gathering(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Serve a norm, scaling or zeroing of whole gradients from the bookkeeping alone.
+
+    Return ``NotImplemented`` for any other call.
+    """
     many = isinstance(args[0], list | tuple)
     targets, rest = args[0] if many else [args[0]], [*args[1:], *kwargs.values()]
     if not all(
@@ -129,15 +139,16 @@ def _without_moving(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if func in (Tensor.zero_, internals.foreach_zero_):
         for source in sources:
             source.grad_store().zero(source.slot)
-    elif (func in _PRODUCTS or func in _QUOTIENTS) and len(rest) == 1 and _is_number(rest[0]):
+    elif (func in _MULTIPLIES or func in _DIVIDES) and len(rest) == 1 and _is_number(rest[0]):
         for source in sources:
-            source.grad_store().scale_by(source.slot, rest[0], invert=func in _QUOTIENTS)
+            source.grad_store().scale_by(source.slot, rest[0], invert=func in _DIVIDES)
     else:
         return NotImplemented
     return args[0]
 
 
 def _is_plain_norm(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a norm's options ask for the L2 norm of all elements, and nothing else."""
     options = dict(kwargs)
     order = args[0] if args else options.pop("ord", options.pop("p", 2))
     unset = all(value is None or value is False for value in (*args[1:], *options.values()))
@@ -145,13 +156,18 @@ def _is_plain_norm(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _is_number(value: Any) -> bool:
+    """Return whether ``value`` is a real scalar: a Python number or a tensor with no dimensions."""
     if type(value) is Tensor:
         return value.dim() == 0 and not value.is_complex()
     return isinstance(value, int | float)
 
 
 def _view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A view is another ShardedGrad, so that an edit through it reaches the gradient."""
+    """Run a view operator on a meta tensor, and return ``ShardedGrad``s of that geometry.
+
+    An edit through them reaches the gradient. Views in another dtype, and conjugate or negated
+    ones, need a gathered copy.
+    """
     base = args[0]
     whole = torch.empty(base.source.slot.shape, dtype=base.dtype, device="meta")
     views = op(_viewed_as(whole, base), *args[1:], **kwargs)
@@ -169,11 +185,12 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _viewed_as(whole: Tensor, sharded_grad: ShardedGrad) -> Tensor:
+    """Return the view of the unsharded gradient ``whole`` that ``sharded_grad`` stands for."""
     return whole.detach() if sharded_grad.is_whole else whole.as_strided(*_geometry(sharded_grad))
 
 
 def values_of(grad: Tensor) -> Tensor:
-    """Return an ordinary tensor: a copy, if the values are in the shards. Collective."""
+    """Return a gradient as a plain tensor. If it is in the shards, gather a copy. Collective."""
     if not isinstance(grad, ShardedGrad):
         return grad
     source = grad.source
@@ -182,13 +199,18 @@ def values_of(grad: Tensor) -> Tensor:
 
 
 def outside_shards(grad: Tensor) -> Tensor:
-    """Return an ordinary tensor that shares memory with the gradient from now on. Collective."""
+    """Return a plain tensor that shares memory with the gradient from now on. Collective."""
     if isinstance(grad, ShardedGrad):
         grad.source.leave_shards()
     return values_of(grad)
 
 
 def _set_data(target: Tensor, data: Tensor) -> None:
+    """Do ``target.data = data`` where either is a ``ShardedGrad``.
+
+    The two share memory afterwards, so the values leave the shards. As in torch, other views of
+    ``target`` keep the old values.
+    """
     if not isinstance(target, ShardedGrad):
         target.data = outside_shards(data)
         return
@@ -219,6 +241,7 @@ def _set_data(target: Tensor, data: Tensor) -> None:
 
 
 def _changed_layout(slot: Slot) -> Unsupported:
+    """Return the error for an in-place change of a sharded gradient's layout."""
     return Unsupported(
         f"The gradient of {slot.name} lives in its shards, so its shape, strides, dtype and memory "
         "cannot change in place. Assign a new tensor to .grad instead."
@@ -226,6 +249,11 @@ def _changed_layout(slot: Slot) -> Unsupported:
 
 
 def _on_whole_copies(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator on gathered copies of its ``ShardedGrad`` operands. Collective.
+
+    A copy that it wrote to goes back to the shards. A copy whose memory it returned becomes the
+    gradient. Changing an operand's layout in place raises.
+    """
     copies: dict[GradSource, Tensor] = {}
     stand_ins: dict[int, tuple[ShardedGrad, Tensor, Any]] = {}
 

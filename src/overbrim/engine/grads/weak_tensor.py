@@ -1,4 +1,4 @@
-"""Find out whether the program still has a way to a tensor's memory."""
+"""Find out whether the user still holds a tensor, or any view of its memory."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from overbrim.platform.torch_private import internals
 
 
 class WeakTensor:
-    """Unlike a weak reference, it lasts as long as any view of the tensor does."""
+    """A weak reference to a tensor that stays alive as long as any view of the tensor does."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._dtype, self._storage = weakref.ref(tensor), tensor.dtype, None
@@ -20,6 +20,7 @@ class WeakTensor:
             self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def __call__(self) -> Tensor | None:
+        """Return the tensor, an equal view of its storage if only that is left, or None."""
         if (tensor := self._tensor()) is not None or self._storage is None:
             return tensor
         if (storage := self._storage()) is None:

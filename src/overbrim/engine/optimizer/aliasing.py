@@ -15,9 +15,11 @@ from overbrim.platform.torch_private import absence, internals
 
 
 def refuse_aliased_inputs(slots: Sequence[Slot], state: Mapping[str, Tensor]) -> None:
-    """Check the gradients that the program assigned, and the ``state`` that it holds, by name.
+    """Raise if an assigned gradient or a ``state`` tensor shares memory with what a step writes.
 
-    The step reads copies of them. Gradients are only read, so those may share with each other.
+    ``state`` has the tensors that the user holds, by name. The step works on copies of them, so it
+    could not reproduce the sharing. Two gradients may share, since they are only read.
+    ``refuse_overlap`` checks pairs of weights.
     """
     grads = {
         f"{slot.name}.grad": values_of(grad)

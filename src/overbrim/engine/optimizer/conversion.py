@@ -24,15 +24,17 @@ from overbrim.platform.torch_private import internals
 def _prepared_class(
     kind: type[Optimizer], base: type[PreparedOptimizer]
 ) -> type[PreparedOptimizer]:
+    """Return a cached subclass of the user's class ``kind``, with the methods of ``base`` first."""
     members = {"__module__": __name__, **base._overbrim_wrap_methods(kind)}
-    # A wrapper that never ran Optimizer.__init__ runs no step hooks of its own.
+    # Run the user's step hooks only if the class did. One that skips Optimizer.__init__ has none.
     if hasattr(kind.step, "hooked"):
         members["step"] = Optimizer.profile_hook_step(base.step)
         members["step"].hooked = True
     ours = base.__mro__[: base.__mro__.index(Optimizer)]
 
-    # Python changes an object's class only if the first bases agree in layout, which ours and an
-    # ABC do not. So ``kind`` is the only base, and ours are put before it in the order of methods.
+    # Python allows assigning ``__class__`` only if the first bases agree in layout, which ours and
+    # an ABC do not. So ``kind`` is the only base, and a metaclass puts our classes before it in the
+    # MRO.
     def mro(cls: type) -> list[type]:
         return [cls, *ours, *kind.__mro__] if cls.__bases__ == (kind,) else type.mro(cls)
 
@@ -40,15 +42,15 @@ def _prepared_class(
 
 
 def convert(optimizer: Optimizer, optimizer_step: OptimizerStep) -> None:
-    """Move any state the optimizer already has into the shards, and take over its methods."""
+    """Move the optimizer's existing state into the shards, and change its class in place."""
     base = KnownOptimizer if optimizer_step.generic is None else GenericOptimizer
     base._overbrim_take_state(optimizer, optimizer_step)
-    # A scheduler wraps the old class's step, which would now update nothing.
+    # Remove a scheduler's wrapper of the old class's step, which would now update nothing.
     wrapped = vars(optimizer).pop("step", None)
     kind: type = type(optimizer)
     optimizer.__class__ = _prepared_class(kind, base)
     vars(optimizer)["optimizer_step"] = optimizer_step
-    # Or GradScaler would leave its unscaling to a fused kernel that never runs.
+    # Make GradScaler unscale, and not leave that to torch's fused kernel, which never runs.
     vars(optimizer)[internals.STEP_UNSCALES] = False
     if wrapped is not None:
         vars(optimizer)["step"] = _step_for_scheduler(optimizer)
@@ -57,6 +59,7 @@ def convert(optimizer: Optimizer, optimizer_step: OptimizerStep) -> None:
 
 
 def _step_for_scheduler(optimizer: Optimizer) -> Callable[..., Any]:
+    """Return a weak wrapper of ``optimizer.step``, marked as an LR scheduler expects its own."""
     reference = weakref.WeakMethod(optimizer.step)
 
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -69,10 +72,11 @@ def _step_for_scheduler(optimizer: Optimizer) -> Callable[..., Any]:
 
 
 def _refuse_unprepared(optimizer: Optimizer, *_: Any) -> None:
+    """As a global step pre-hook, raise if an unprepared optimizer holds a prepared weight."""
     # A generic optimizer may step others that it wraps.
     if isinstance(optimizer, PreparedOptimizer) or not registry.by_param or running_call():
         return
-    # A parameter added to a sharded model is not averaged, so its ranks would drift apart.
+    # Parameters added to a sharded model count too: unaveraged, their ranks would drift apart.
     added = {
         id(param): name
         for model, local_ids in registry.sharded.items()
@@ -92,4 +96,5 @@ def _refuse_unprepared(optimizer: Optimizer, *_: Any) -> None:
 
 @functools.cache
 def refuse_unprepared_optimizers() -> None:
+    """Install ``_refuse_unprepared`` for all optimizers, once in a process."""
     internals.register_optimizer_step_pre_hook(_refuse_unprepared)

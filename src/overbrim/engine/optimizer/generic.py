@@ -22,7 +22,7 @@ from overbrim.platform.torch_private import internals
 
 
 class GenericOptimizer(PreparedOptimizer):
-    """For any other class. It keeps its own ``state`` and attributes, whose tensors are paged."""
+    """An optimizer that keeps its own ``step``, ``state`` and attributes, on paged tensors."""
 
     _overbrim_own_step: Callable[..., Any]
 
@@ -34,6 +34,7 @@ class GenericOptimizer(PreparedOptimizer):
 
     @classmethod
     def _overbrim_wrap_methods(cls, kind: type[Optimizer]) -> dict[str, Any]:
+        """Keep the class's own ``step``, and make its other own methods run on the masters."""
         members = {"_overbrim_own_step": bare_step(kind)}
         for name in set(dir(kind)) - set(dir(cls)):
             method = inspect.getattr_static(kind, name)
@@ -52,6 +53,11 @@ class GenericOptimizer(PreparedOptimizer):
         return self.optimizer_step.generic
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the class's own ``step`` on the masters, inside the step's barrier.
+
+        The model cannot run there, so a closure is run beforehand, and the optimizer gets a
+        stand-in that returns its loss. A nested call goes straight to the class's ``step``.
+        """
         update = self._overbrim_update
         if update.is_stepping:
             return self._overbrim_own_step(*args, **kwargs)
@@ -80,15 +86,16 @@ class GenericOptimizer(PreparedOptimizer):
         return loss
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Return a copy of the optimizer's own, with whole tensors on the CPU. Collective."""
+        """Return a copy of the optimizer's own state dict, unsharded and on the CPU. Collective."""
         with self._overbrim_update.method("optimizer.state_dict"):
             state = super().state_dict(*args, **kwargs)
-        # Parameters stay themselves, where the optimizer uses them as keys.
+        # Do not copy the parameters, which the optimizer may use as keys.
         return copy.deepcopy(state, {COPY_TO_HOST: True} | {id(p): p for p in params_of(self)})
 
     def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Take the state of a plain or a prepared optimizer. Collective."""
-        # Its tensors are about to be paged in place, and the caller's must stay ordinary.
+        """Load a plain or a prepared optimizer's state dict, and page its tensors. Collective."""
+        # Copy it, since its tensors are about to be paged in place and the caller's must stay
+        # plain.
         state_dict = copy.deepcopy(state_dict, {id(p): p for p in params_of(self)})
         with self._overbrim_update.method("optimizer.load_state_dict"):
             result = super().load_state_dict(state_dict, *args, **kwargs)
@@ -97,7 +104,11 @@ class GenericOptimizer(PreparedOptimizer):
 
 
 def _on_masters(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap one of a generic optimizer's own methods, such as ``eval``, which may edit weights."""
+    """Wrap a generic optimizer's own method, such as ``eval``, so that it sees the masters.
+
+    If the method is a ``contextmanager``, its entry and exit see them too, but not the block
+    between.
+    """
 
     @contextmanager
     def managed(update: GenericUpdater, manager: Any) -> Iterator[Any]:

@@ -20,9 +20,9 @@ from overbrim.platform.torch_private import internals
 
 
 class KnownOptimizer(PreparedOptimizer):
-    """For a class whose update Overbrim knows, and runs on state that lies beside the masters."""
+    """An optimizer whose ``step`` our updaters replace. Its state lives in the shards."""
 
-    _whole_state: dict[Tensor, Any] | None = None  # only while torch's own methods need it
+    _whole_state: dict[Tensor, Any] | None = None  # see ``_with_plain_state``
 
     @staticmethod
     def _overbrim_take_state(optimizer: Optimizer, step: OptimizerStep) -> None:
@@ -33,6 +33,7 @@ class KnownOptimizer(PreparedOptimizer):
 
     @property
     def state(self) -> Any:
+        """A mapping that gathers each parameter's state on demand."""
         if self._whole_state is not None:
             return self._whole_state
         return OptimizerState(self.optimizer_step, self.param_groups)
@@ -45,7 +46,8 @@ class KnownOptimizer(PreparedOptimizer):
                 sharded[param] = states.get(param, {})
 
     @contextmanager
-    def _showing(self, states: dict[Tensor, Any]) -> Iterator[None]:
+    def _with_plain_state(self, states: dict[Tensor, Any]) -> Iterator[None]:
+        """Make ``self.state`` the plain dict ``states`` for the block, for torch's own methods."""
         self._whole_state = states
         try:
             yield
@@ -53,6 +55,7 @@ class KnownOptimizer(PreparedOptimizer):
             self._whole_state = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Run the closure, if any, then update the shards, and return the closure's loss."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with self._overbrim_stepping():
@@ -64,11 +67,11 @@ class KnownOptimizer(PreparedOptimizer):
         """Return the whole state on the CPU, as a plain optimizer would. Collective."""
         with self.optimizer_step.engine.at_rest("optimizer.state_dict", []):
             states = {param: self.optimizer_step.whole_state(param) for param in params_of(self)}
-        with self._showing({param: state for param, state in states.items() if state}):
+        with self._with_plain_state({param: state for param, state in states.items() if state}):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take the state of a plain or a prepared optimizer. Collective."""
+        """Load the state dict of a plain or a prepared optimizer into the shards. Collective."""
         saved, params = state_dict["param_groups"], params_of(self)
         if [len(g["params"]) for g in saved] != [len(g["params"]) for g in self.param_groups]:
             raise InvalidInput(
@@ -79,8 +82,9 @@ class KnownOptimizer(PreparedOptimizer):
         for param, state in zip(params, states, strict=True):
             self.optimizer_step.check_state(param, state)
         give_state_to(self, [param for param, state in zip(params, states, strict=True) if state])
-        # torch would cast the state to the working dtype, so it gets the settings only.
-        with self._showing({}):
+        # Give torch only the groups' settings, since it would cast the state to each parameter's
+        # dtype.
+        with self._with_plain_state({}):
             super().load_state_dict({"state": {}, "param_groups": saved})
         with self.optimizer_step.engine.at_rest("optimizer.load_state_dict", []):
             for param, state in zip(params, states, strict=True):
@@ -88,4 +92,5 @@ class KnownOptimizer(PreparedOptimizer):
 
 
 def _computed(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return one parameter's state with its lazy tensors computed."""
     return {key: lazy.compute(x) if lazy.is_lazy(x) else x for key, x in state.items()}

@@ -22,7 +22,10 @@ from overbrim.platform.torch_private import internals
 
 
 class PreparedOptimizer(Optimizer):
-    """Mixed into the optimizer's class."""
+    """The methods that ``prepare`` mixes into the class of every optimizer.
+
+    Private names start with ``_overbrim_``, so that they cannot clash with the user's class.
+    """
 
     optimizer_step: OptimizerStep
 
@@ -82,7 +85,11 @@ class PreparedOptimizer(Optimizer):
             raise
 
     def _overbrim_follow_groups(self) -> None:
-        """Make state for what has joined the groups or been unfrozen. Collective, if any has."""
+        """Make room for parameters that were unfrozen or added to the groups. Collective, if any.
+
+        A parameter in a chunk gets gradient and optimizer state in its shard. One that ``prepare``
+        never saw becomes rank-local.
+        """
         step, engine = self.optimizer_step, self.optimizer_step.engine
         with internals.no_subclasses():
             strangers = [p for p in params_of(self) if engine.slot_of(p) is None]
@@ -100,7 +107,11 @@ class PreparedOptimizer(Optimizer):
             unfreezing.take_newcomers(engine, newcomers)
 
     def _overbrim_check_new(self, slots: Sequence[Slot]) -> None:
-        """Optimizers that share a chunk share its arrays, each for parameters of its own."""
+        """Raise if another optimizer holds one of these newly trained slots, or has state for it.
+
+        Optimizers that share a chunk share its state arrays, so each parameter needs a single
+        owner.
+        """
         listeners = (reference() for reference in self.engine.before_forward)
         owners = (getattr(listener, "__self__", None) for listener in listeners)
         others = [owner for owner in owners if isinstance(owner, PreparedOptimizer)]
@@ -114,6 +125,10 @@ class PreparedOptimizer(Optimizer):
                     )
 
     def _overbrim_before_forward(self) -> None:
+        """Before a training forward, take on newly unfrozen parameters.
+
+        Raise if a generic optimizer's own code is what runs the model.
+        """
         if (call := running_call()) is not None:
             raise Unsupported(
                 f"{call} ran the model, whose parameters it sees as their masters. Run forward and "
@@ -125,6 +140,7 @@ class PreparedOptimizer(Optimizer):
 
     @contextmanager
     def _overbrim_stepping(self) -> Iterator[None]:
+        """Wrap a step: defer signals, time it, and take on newly unfrozen parameters first."""
         vars(self)[internals.OPTIMIZER_HAS_STEPPED] = True
         timeline = self.optimizer_step.engine.timeline
         with signals.deferred, timeline.wait("update", "optimizer.step"):
@@ -134,10 +150,10 @@ class PreparedOptimizer(Optimizer):
         timeline.stepped()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"optimizer_step": self.optimizer_step}  # Its engine refuses, with the reason.
+        return {"optimizer_step": self.optimizer_step}  # Pickling the engine raises a clear error.
 
 
 def give_state_to(optimizer: PreparedOptimizer, params: Iterable[Tensor]) -> None:
-    """Before state is loaded for parameters, which may be frozen at present. Collective."""
+    """Reserve optimizer state for ``params``, even frozen ones, before a load. Collective."""
     slots = [slot for param in params if (slot := optimizer.engine.slot_of(param))]
     unfreezing.give_state(optimizer.optimizer_step, slots)

@@ -1,7 +1,7 @@
-"""``optimizer.state`` of a prepared optimizer: ordinary dicts of ordinary tensors, made on demand.
+"""``optimizer.state`` of a prepared optimizer: plain dicts of plain tensors, made on demand.
 
-A parameter's state is assembled when it is looked up, and is then *lent*: it goes back into the
-shards before each step or save, and follows each step for as long as the program refers to it.
+A parameter's state is gathered when it is looked up, and is then *lent*: it is copied back to the
+shards before each step or save, and refreshed after each step while the user holds it.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from overbrim.platform.torch_private import internals
 
 
 def _references(container: dict[Any, Any], key: Any) -> int:
+    """Return the reference count of ``container[key]``, to compare with ``_UNSHARED``."""
     return sys.getrefcount(container[key])
 
 
@@ -27,6 +28,7 @@ _UNSHARED = _references({0: object()}, 0)
 
 
 def _is_in_use(lent: dict[Tensor, dict[str, Any]], param: Tensor) -> bool:
+    """Return whether the user holds a parameter's lent dict, a tensor in it, or a view of one."""
     if _references(lent, param) > _UNSHARED:
         return True
     state = lent[param]
@@ -38,7 +40,7 @@ def _is_in_use(lent: dict[Tensor, dict[str, Any]], param: Tensor) -> bool:
 
 
 class OptimizerState(MutableMapping[Tensor, Any]):
-    """Looking up a parameter is collective. ``len``, ``in`` and the keys are not."""
+    """A mapping over sharded state. A lookup is collective; ``len``, ``in`` and keys are not."""
 
     def __init__(self, optimizer_step: OptimizerStep, groups: list[dict[str, Any]]) -> None:
         self.optimizer_step, self._groups = optimizer_step, groups
@@ -55,7 +57,10 @@ class OptimizerState(MutableMapping[Tensor, Any]):
         return known and not self.optimizer_step.is_empty(param)
 
     def __getitem__(self, param: Tensor) -> dict[str, Any]:
-        """As in torch's ``defaultdict``, a parameter with no state yet gets an empty dict."""
+        """Gather and lend a parameter's state.
+
+        As in torch, one without state gets an empty dict.
+        """
         self._check_key(param)
         if param not in self._lent:
             self._release_unused()
@@ -63,6 +68,7 @@ class OptimizerState(MutableMapping[Tensor, Any]):
         return self._lent[param]
 
     def __setitem__(self, param: Tensor, state: dict[str, Any]) -> None:
+        """Check ``state``, and treat it as lent. It reaches the shards by the next step."""
         self._check_key(param)
         self._release_unused()
         if state:
@@ -70,6 +76,7 @@ class OptimizerState(MutableMapping[Tensor, Any]):
         self._lent[param] = state
 
     def __delitem__(self, param: Tensor) -> None:
+        """Clear a parameter's state in this rank's shard."""
         if param not in self and param not in self._lent:
             raise KeyError(param)
         with internals.plain_torch():
@@ -97,7 +104,10 @@ class OptimizerState(MutableMapping[Tensor, Any]):
         return f"<the sharded state of {len(self)} parameters>"
 
     def follow_step(self) -> None:
-        """After a step, bring what the program still has up to date. Collective, if it has any."""
+        """After a step, refresh in place the lent state that the user holds, and forget the rest.
+
+        Collective, if the user holds any.
+        """
         for param in list(self._lent):
             in_use, state = _is_in_use(self._lent, param), self._lent.pop(param)
             if not in_use:
@@ -110,24 +120,30 @@ class OptimizerState(MutableMapping[Tensor, Any]):
             self._lent[param] = state
 
     def _assemble(self, param: Tensor) -> dict[str, Any]:
+        """Gather a copy of a parameter's state on the device, in a barrier if it is sharded."""
         owner = self._engine.owner_of(param)
         assert owner is not None
         if self._engine.slot_of(param) is None:
             return self.optimizer_step.whole_state(param, param.device)
         with self._engine.at_rest(f"a use of optimizer.state[{owner.name}]", []):
             state = self.optimizer_step.whole_state(param, self._engine.where)
-        # torch's own are not views, which refuse some edits.
+        # Take ``.data``: torch's own state tensors are not views, and views refuse some edits.
         return {key: x.data if type(x) is Tensor else x for key, x in state.items()}
 
     def _release_unused(self) -> None:
-        """The latest few only: all of them each time would be quadratic. A step looks at all."""
+        """Store and free recently lent state that the user has dropped.
+
+        Only the last four are checked, or a loop over all parameters would be quadratic. A step
+        checks all.
+        """
         for param in list(itertools.islice(reversed(self._lent), 4)):
             if not _is_in_use(self._lent, param):
-                with contextlib.suppress(InvalidInput):  # It may be only half built.
+                with contextlib.suppress(InvalidInput):  # The user may still be filling it.
                     self.optimizer_step.store_lent(param)
                     del self._lent[param]
 
     def _check_key(self, param: object) -> None:
+        """Raise unless ``param`` is a parameter of the prepared model."""
         if not isinstance(param, Tensor) or self._engine.owner_of(param) is None:
             raise Unsupported(
                 "The keys of a prepared optimizer's state are the model's parameters. Keep other "

@@ -38,6 +38,7 @@ _HOST = torch.device("cpu")
 
 
 def _choose_updater(engine: Engine, optimizer: Optimizer, state_bytes: dict[Chunk, int]) -> Updater:
+    """Return the updater for the optimizer's class. ``add_chunks`` adds fused Adam beside it."""
     path = update_path(optimizer)
     if path is UpdatePath.GENERIC:
         return GenericUpdater(EngineHost(engine), optimizer, state_bytes)
@@ -47,7 +48,11 @@ def _choose_updater(engine: Engine, optimizer: Optimizer, state_bytes: dict[Chun
 
 
 class OptimizerStep:
-    """Used by the thread that runs the model. Updates on the host and on disk outlast ``step``."""
+    """Steps one optimizer through its updaters, and reads and loads the optimizer's state.
+
+    The thread that runs the model uses it. Fused Adam's updates on the host and on disk are still
+    running when ``step`` returns.
+    """
 
     def __init__(
         self,
@@ -58,13 +63,17 @@ class OptimizerStep:
         moments: str = "fp32",
         gradients: str = "auto",
     ) -> None:
+        """``threads`` run the host's updates.
+
+        ``moments`` and ``gradients`` are those of ``Config``.
+        """
         self.engine, self._threads = engine, threads
         self.moments, self.gradients = moments, gradients
         self.needs_hooks = False  # the plan has changed since the modules were hooked
         self._set_optimizer(optimizer, chunks)
 
     def reset(self, optimizer: Optimizer) -> None:
-        """Drop all state, and update by the rule of ``optimizer`` from now on."""
+        """Drop all optimizer state, and train the same chunks with ``optimizer`` from now on."""
         self._updater.close()
         for chunk, nbytes in self.state_bytes.items():
             chunk.shard.drop_optimizer_state()
@@ -82,7 +91,7 @@ class OptimizerStep:
         self.engine.optimizer_names[id(self)] = self._kind.__name__
         self.add_chunks(chunks)
         self._local_states: dict[LocalParam, dict[str, Any]] = {}
-        # Whole state that ``optimizer.state`` gave out or was given. It overrides the shards'.
+        # Unsharded state that ``optimizer.state`` gave out or was given. It overrides the shards'.
         self.lent: dict[Tensor, dict[str, Any]] = {}
 
     @property
@@ -91,20 +100,24 @@ class OptimizerStep:
         return self._updater if isinstance(self._updater, GenericUpdater) else None
 
     def serves(self, optimizer: Optimizer) -> bool:
-        """False once another optimizer has taken its place."""
+        """Return whether this step is still ``optimizer``'s, which ``reset`` may have replaced."""
         return self._optimizer() is optimizer
 
     def state_size(self, format: StorageFormat) -> StateSize:
-        """Return the size of the state that the optimizer keeps, with its groups as they are."""
+        """Return the size of the optimizer's state for a format, with its groups as they are."""
         optimizer = self._optimizer()
         assert optimizer is not None
-        if self.generic is None:  # It is known by the class that it had before prepare.
+        # Undo the class change of ``prepare`` on a copy, or the optimizer would look generic.
+        if self.generic is None:
             attributes, optimizer = vars(optimizer), object.__new__(self._kind)
             vars(optimizer).update(attributes)
         return state_size(optimizer, format, self.moments)
 
     def add_chunks(self, chunks: Sequence[Chunk]) -> None:
-        """Keep state for these chunks too. The plan has room for it."""
+        """Reserve optimizer state in these chunks' shards, and give each chunk its updater.
+
+        The plan must already have room for the state.
+        """
         sizes = {format: self.state_size(format) for format in {chunk.format for chunk in chunks}}
         for chunk in chunks:
             size = sizes[chunk.format]
@@ -119,7 +132,11 @@ class OptimizerStep:
         self._updaters |= dict.fromkeys(chunks, self._updater) | dict.fromkeys(fused, adam)
 
     def step(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
-        """Update the parameters that have gradients, or skip if any is not finite. Collective."""
+        """Update the parameters that have gradients, or skip if any is not finite. Collective.
+
+        First the user's edits of state and gradients are stored. The rest runs in one barrier,
+        where the replanner may also move chunks.
+        """
         engine = self.engine
         groups = {id(param): group for group in param_groups for param in group["params"]}
         locals_ = [
@@ -143,7 +160,7 @@ class OptimizerStep:
             if engine.whole_weights_bytes() > _WORTH_TRIMMING_BYTES:
                 engine.device.trim()
             engine.barrier.communicator.release_gradients()
-            if self._skip([slot.name for slot in broken] + self._broken_locals(locals_)):
+            if self._decide_skip([slot.name for slot in broken] + self._nonfinite_locals(locals_)):
                 return
             if engine.replanner is not None:
                 engine.replanner.before_update()
@@ -159,6 +176,11 @@ class OptimizerStep:
         locals_: Sequence[LocalParam],
         groups: Mapping[int, Mapping[str, Any]],
     ) -> None:
+        """Run each updater on its slots, and then update the rank-local parameters.
+
+        ``scales`` has each gradient's multiplier, and ``groups`` each parameter's group by its id.
+        Tied parameters are updated in turns. A failure part of the way makes the shards unusable.
+        """
         engine = self.engine
         jobs: dict[Updater, list[UpdateJob]] = {
             each: [] for each in (*self._updaters.values(), self._updater)
@@ -184,14 +206,19 @@ class OptimizerStep:
                 state = self._local_states.setdefault(local, {})
                 self._updater.step_local(local, groups[id(local.param)], state)
 
-    def _broken_locals(self, locals_: Sequence[LocalParam]) -> list[str]:
+    def _nonfinite_locals(self, locals_: Sequence[LocalParam]) -> list[str]:
+        """Return the names of all ranks' rank-local gradients that are not finite. Collective."""
         if not self.engine.barrier.has_local_parameters:
             return []
         grads = ((local.name, local.param.grad) for local in locals_)
         mine = [name for name, grad in grads if grad is not None and not grad.isfinite().all()]
         return [name for names in self.engine.mesh.world.exchange_objects(mine) for name in names]
 
-    def _skip(self, broken: Sequence[str]) -> bool:
+    def _decide_skip(self, broken: Sequence[str]) -> bool:
+        """Return whether to skip the step, and warn if so. In fp16, also adjust the loss scale.
+
+        ``broken`` names the gradients that are not finite.
+        """
         scale, note = self.engine.scale, ""
         if scale is not None and broken:
             scale.overflowed(self.engine.grad_store.loss_scale)
@@ -199,7 +226,7 @@ class OptimizerStep:
         elif scale is not None:
             scale.succeeded()
         if broken:
-            self.engine.skipped_steps += 1  # In the text, or Python would show it only once.
+            self.engine.skipped_steps += 1  # The count varies the text, or Python would warn once.
             warnings.warn(
                 f"The gradient of {broken[0]} is not finite, so every rank skips this step "
                 f"({self.engine.skipped_steps} skipped so far).{note}",
@@ -208,12 +235,14 @@ class OptimizerStep:
             )
         return bool(broken)
 
-    # --- State. The engine is at rest. ---
+    # --- State. What gathers it, or loads it on all ranks, needs a barrier. ---
 
     def has_state_for(self, slot: Slot) -> bool:
+        """Return whether this optimizer has reserved state in the slot's chunk."""
         return slot.chunk in self.state_bytes
 
     def is_empty(self, param: Tensor) -> bool:
+        """Return whether a parameter has no optimizer state yet. This is not collective."""
         if param in self.lent:
             return not self.lent[param]
         if (slot := self.engine.slots.get(id(param))) is None:
@@ -221,14 +250,17 @@ class OptimizerStep:
         return slot.chunk not in self._updaters or self._updaters[slot.chunk].is_empty(slot)
 
     def store_lent(self, param: Tensor) -> None:
-        """Copy lent state, with any edits, into this rank's shard. This needs no barrier."""
+        """Copy a parameter's lent state, with any edits, into this rank's shard.
+
+        It is not collective.
+        """
         if (state := self.lent.get(param)) is not None:
             with internals.plain_torch():
                 self.check_state(param, state)
                 self._store(param, state)
 
     def _lent_tensors(self) -> dict[str, Tensor]:
-        """Without a generic optimizer's, whose own code may share them on purpose."""
+        """Return the state tensors that the user holds for sharded parameters, by a description."""
         return {
             f"the {key} of {slot.name}": value
             for param, state in self.lent.items()
@@ -238,15 +270,17 @@ class OptimizerStep:
         }
 
     def slot_state(self, slot: Slot) -> SlotState:
+        """Return this rank's piece of a parameter's state, after storing the user's edits of it."""
         self.store_lent(slot.param)
         return self._updaters[slot.chunk].state(slot)
 
     def load_slot_state(self, slot: Slot, state: SlotState) -> None:
+        """Replace this rank's piece of a parameter's state, and drop any lent copy."""
         self.lent.pop(slot.param, None)
         self._updaters[slot.chunk].load(slot, state)
 
     def whole_state(self, param: Tensor, where: torch.device = _HOST) -> dict[str, Any]:
-        """Return a copy of a parameter's state, as a plain optimizer would hold it."""
+        """Gather a copy of a parameter's state, as a plain optimizer would hold it. Collective."""
         self.store_lent(param)
         if (slot := self.engine.slots.get(id(param))) is None:
             state = self._local_states.get(self.engine.locals[id(param)], {})
@@ -254,7 +288,10 @@ class OptimizerStep:
         return self.slot_state(slot).assemble(slot, where) if slot.chunk in self._updaters else {}
 
     def check_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
-        """Refuse state that this optimizer could not have made for this parameter."""
+        """Raise if ``state`` lacks a key that the updater needs, or does not suit the parameter.
+
+        Each tensor must be a scalar, or have the parameter's dimensions, of which any may be 1.
+        """
         if any(isinstance(value, ShardedGrad) for value in state.values()):
             raise Unsupported("A gradient cannot be optimizer state too. Assign p.grad.clone().")
         slot = self.engine.slots.get(id(param))
@@ -273,10 +310,12 @@ class OptimizerStep:
             )
 
     def load_whole_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
+        """Replace a parameter's state with this rank's piece of ``state``; drop any lent copy."""
         self.lent.pop(param, None)
         self._store(param, state)
 
     def _store(self, param: Tensor, state: Mapping[str, Any]) -> None:
+        """Copy unsharded state into this rank's shard, or in full for a rank-local parameter."""
         slot = self.engine.slots.get(id(param))
         if slot is None:
             whole = elementwise_keys(param.shape, state)

@@ -14,9 +14,10 @@ from overbrim.placement import Tier
 
 
 def swap_optimizer(step: OptimizerStep, optimizer: Optimizer) -> None:
-    """Let ``optimizer`` train the chunks of ``step``, starting from its own state. Collective.
+    """Make ``optimizer`` train the chunks of ``step``, starting from its own state. Collective.
 
-    The state that ``step`` held is dropped. A refusal changes nothing.
+    The previous optimizer's state is dropped. It raises, and changes nothing, if the optimizer is
+    unsupported or its state would not fit the plan.
     """
     if isinstance(optimizer, PreparedOptimizer):
         raise InvalidInput("This optimizer already trains a prepared model. Make a new one.")

@@ -22,7 +22,7 @@ from overbrim.platform.torch_private import absence
 
 
 class EngineHost:
-    """Implements ``UpdateHost``, which documents the methods, for one engine."""
+    """Implements the ``UpdateHost`` protocol for one engine."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self.tiers, self.mesh = engine, engine.tiers, engine.mesh
@@ -31,11 +31,13 @@ class EngineHost:
         self.resize_state = engine.migrator.resize_state
 
     def names(self) -> dict[int, str]:
+        """Return the name of each parameter, by its id."""
         owners: list[Slot | LocalParam] = [*self._engine.all_slots(), *self._engine.local_params()]
         return {id(owner.param): owner.name for owner in owners}
 
     @contextmanager
     def barrier(self, slots: list[Slot]) -> Iterator[list[Slot]]:
+        """Enter a barrier to use these masters, and invalidate those added to the yielded list."""
         written: list[Slot] = []
         with self._engine.at_rest("a use of the optimizer's tensors", slots):
             try:
@@ -44,11 +46,13 @@ class EngineHost:
                 self._engine.weights_changed(list(dict.fromkeys(written)))
 
     def refuse_tied(self, slots: Container[Slot]) -> None:
+        """Raise if two of these parameters share memory, as paged masters cannot."""
         for first, second in self._engine.loans.tied_pairs():
             if first in slots and second in slots:
                 raise Unsupported(describe_overlap(first.name, second.name))
 
     def grads_between_steps(self) -> GradAccess:
+        """Return access to the gradients in which each read or write is a barrier of its own."""
         grad_store = self._engine.grad_store
 
         def find(slot: Slot) -> Backing | Tensor | None:
@@ -68,6 +72,7 @@ class EngineHost:
         return GradAccess(find, store)
 
     def grads_in_step(self) -> GradAccess:
+        """Return access to the true gradients for use inside the step's barrier. Collective."""
         engine = self._engine
         scales, _ = engine.grad_store.for_update(engine.trainable_slots())
 
@@ -90,6 +95,7 @@ class EngineHost:
 
     @contextmanager
     def typed_as_masters(self) -> Iterator[None]:
+        """For the block, point trainable parameters at placeholders in their master's dtype."""
         trained = self._engine.trainable_slots()
         before = {s: s.param.data for s in trained if s.dtype != s.chunk.format.master_dtype}
         try:

@@ -1,4 +1,4 @@
-"""The stock ``Accelerator.save_state`` saves only the models that it prepared itself."""
+"""Guard against the stock ``Accelerator.save_state``, which saves only models it prepared."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from overbrim.errors import Unsupported
 
 
 def refuse_saving_without(model: nn.Module, optimizer: Optimizer) -> None:
-    """Keep it from writing the optimizer's state into a checkpoint that lacks the weights."""
+    """Make ``save_state`` raise if it would save this optimizer without the model's weights.
+
+    A pre-hook of ``optimizer.state_dict`` looks for Accelerate's checkpoint code on the call stack.
+    """
     reference = weakref.ref(model)
 
     def check(_: Optimizer) -> None:

@@ -31,6 +31,7 @@ from overbrim.platform.torch_private import absence, internals
 
 
 def _replace(param: Tensor, data: Tensor) -> None:
+    """Point the user's parameter object at ``data``, whether it is lazy, managed or plain."""
     if lazy.is_lazy(param):
         lazy.become(param, data)
     else:
@@ -42,7 +43,10 @@ def _replace(param: Tensor, data: Tensor) -> None:
 
 @contextmanager
 def reporting_loss(infos: Sequence[ParamInfo]) -> Iterator[None]:
-    """Weights are let go as they are stored, so after a failure say so, and make them unusable."""
+    """If the block fails after weights were released, make those unusable, and say so.
+
+    ``prepare`` frees each weight as it stores it, so a failure cannot be rolled back.
+    """
     before = [
         None if lazy.is_lazy(info.param) else weakref.ref(info.param.untyped_storage())
         for info in infos
@@ -74,9 +78,14 @@ def reporting_loss(infos: Sequence[ParamInfo]) -> Iterator[None]:
 
 
 def build_chunks(initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> list[Chunk]:
+    """Allocate the plan's chunks, and move rank 0's weights into their shards. Collective.
+
+    Each parameter's own memory is freed as soon as it is stored. A parameter that is tied, or has
+    another dtype than its chunk, is split. Resident chunks get a buffer, which the engine fills.
+    """
     chunks: dict[int, Chunk] = {}
     placements = initial.plan.placements
-    # Host chunks first: if the model is on the GPU, they make room there for the others.
+    # Build off-device chunks first: if the model is on the GPU, that frees room for the rest.
     for index in sorted(range(len(placements)), key=lambda i: placements[i].tier is Tier.DEVICE):
         each, placement = initial.packs[index], placements[index]
         infos = [initial.infos[item] for item in each.items]
@@ -111,7 +120,10 @@ def build_chunks(initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> list[Chunk]:
 
 
 def _store(slot: Slot, mesh: Mesh, where: torch.device, spare_tier: Tier | None) -> None:
-    """Keep this rank's piece of rank 0's values."""
+    """Broadcast rank 0's values of a parameter in blocks, and store this rank's piece.
+
+    ``spare_tier`` is where a frozen weight keeps the bits that its working dtype would round off.
+    """
     flat = lazy.compute(slot.param).reshape(-1) if mesh.rank == 0 else None
     for block in blocks(slice(0, slot.numel)):
         if flat is None:
@@ -126,7 +138,7 @@ def _store(slot: Slot, mesh: Mesh, where: torch.device, spare_tier: Tier | None)
 
 
 def shared_memory(infos: Sequence[ParamInfo], where: torch.device) -> dict[int, Tensor]:
-    """For the id of each tied parameter, return new memory that overlaps as the parameters do."""
+    """Return, by the id of each tied parameter, a new tensor that overlaps as the parameters do."""
     by_storage = defaultdict[object, list[Tensor]](list)
     for info in (info for info in infos if info.tied):
         by_storage[memory_of(info.param)].append(info.param)
@@ -142,6 +154,7 @@ def shared_memory(infos: Sequence[ParamInfo], where: torch.device) -> dict[int, 
 
 
 def build_locals(infos: Sequence[ParamInfo], where: torch.device) -> list[LocalParam]:
+    """Move the parameters that stay outside the chunks to the device, and give them masters."""
     locals_ = []
     for info in (info for info in infos if info.local):
         local = LocalParam(info.name, info.param)
@@ -153,6 +166,7 @@ def build_locals(infos: Sequence[ParamInfo], where: torch.device) -> list[LocalP
 
 
 def place_buffers(model: nn.Module, mesh: Mesh, where: torch.device) -> None:
+    """Move the model's buffers to the device, and give all ranks rank 0's values. Collective."""
     lazy.materialize_rest(model)
     for buffer in model.buffers():
         if buffer.device != where:
@@ -160,5 +174,5 @@ def place_buffers(model: nn.Module, mesh: Mesh, where: torch.device) -> None:
         if mesh.size > 1 and buffer.layout == torch.strided:
             shared = buffer.detach().clone(memory_format=torch.contiguous_format)
             mesh.world.broadcast(shared)
-            if not torch.equal(shared, buffer):  # An expanded buffer cannot be written to.
+            if not torch.equal(shared, buffer):  # Rebind it: an expanded buffer cannot be written.
                 buffer.data = shared

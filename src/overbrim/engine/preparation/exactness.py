@@ -12,7 +12,7 @@ from overbrim.lazy.history import Operand, Version
 from overbrim.lazy.storage import lazy_storage_of
 from overbrim.platform.torch_private import dispatch
 
-# A lazy tensor of at most this size is computed to find out.
+# A lazy tensor of at most this size is computed to see whether it is exact.
 SMALL_NUMEL = 1 << 16
 _KEEP_VALUES = {
     "aten._to_copy.default",
@@ -25,10 +25,11 @@ _KEEP_VALUES = {
 def find_inexact(
     model: nn.Module, precision: torch.dtype, *, trains: bool, may_read: bool = True
 ) -> set[str]:
-    """Return the names of those parameters. Without an optimizer, ``trains`` is False for all.
+    """Return the names of the frozen parameters that a cast to ``precision`` would change.
 
-    A large lazy parameter counts, unless it was cast from ``precision``. Without ``may_read``, no
-    lazy one is computed.
+    With ``trains=False`` all parameters count as frozen. A large lazy parameter is taken to change,
+    unless it was cast from ``precision``. Without ``may_read``, small lazy ones are not computed,
+    and are taken to be exact.
     """
     return {
         name
@@ -38,10 +39,11 @@ def find_inexact(
 
 
 def _is_exact(param: Tensor, precision: torch.dtype, may_read: bool) -> bool:
+    """Return whether ``precision`` holds a parameter's values, by the rules of ``find_inexact``."""
     if precision.itemsize > 2 or param.dtype == precision or not param.is_floating_point():
         return True
     if not lazy.is_lazy(param):
-        # The others have no values to look at.
+        # Meta, sparse, uninitialized and managed parameters have no plain values to check.
         dense = type(param).__torch_dispatch__ is Tensor.__torch_dispatch__ and not param.is_meta
         if (
             nn.parameter.is_lazy(param)
@@ -60,6 +62,7 @@ def _is_exact(param: Tensor, precision: torch.dtype, may_read: bool) -> bool:
 
 
 def _was_widened(version: Version | None, precision: torch.dtype) -> bool:
+    """Return whether a lazy tensor was made only by casting or joining tensors in ``precision``."""
     if version is None or str(version.recorded.function) not in _KEEP_VALUES:
         return False
     leaves = dispatch.tree_leaves(version.recorded.arguments)

@@ -1,4 +1,4 @@
-"""Look at a model and its optimizers, changing nothing, and refuse what cannot be trained."""
+"""Decide how each parameter will be stored, and refuse what cannot train. Nothing is changed."""
 
 from __future__ import annotations
 
@@ -41,17 +41,17 @@ from overbrim.platform.torch_private import internals
 
 @dataclass(frozen=True, eq=False)
 class ParamInfo:
-    """A parameter, and what is to become of it."""
+    """A parameter, and how ``prepare`` will store it."""
 
     name: str
     param: nn.Parameter
     format: StorageFormat
-    optimizer: int | None  # its position in the list
+    optimizer: int | None  # the index of the optimizer that trains it
     local: bool  # it stays outside the chunks
-    given_dtype: torch.dtype  # which the program goes on seeing
-    inexact: bool = False  # it is frozen, and the working dtype of most would round it
-    stays_wide: bool = False  # it works in fp32, though it would not if it were trained in a chunk
-    tied: bool = False  # another parameter is on some of its memory
+    given_dtype: torch.dtype  # the dtype that the user goes on seeing
+    inexact: bool = False  # it is frozen, and the model's precision would round it
+    stays_wide: bool = False  # it works in a wider dtype than it would if trained in a chunk
+    tied: bool = False  # it shares memory with another parameter
 
     @property
     def dtype(self) -> torch.dtype:
@@ -62,7 +62,10 @@ class ParamInfo:
         return self.format.trainable
 
     def in_working_dtype(self, precision: torch.dtype) -> ParamInfo:
-        """Return it as it would be if the program had cast the model, but with its exact master."""
+        """Return this info as if the user had cast the model to its working dtypes.
+
+        The master stays exact. A rank-local parameter that was kept wide goes to ``precision``.
+        """
         if not (self.local and self.stays_wide):
             return replace(self, given_dtype=self.dtype)
         format = StorageFormat.dense(precision, trainable=self.trainable)
@@ -70,6 +73,7 @@ class ParamInfo:
 
 
 def check_config(config: object) -> None:
+    """Raise unless ``config`` is a ``Config`` that has a ``disk_dir`` if it needs one."""
     if not isinstance(config, Config):
         raise InvalidInput(f"config must be an overbrim.Config, not a {type(config).__name__}.")
     needs = {"state='disk'": config.state == "disk", "disk_space": config.disk_space is not None}
@@ -84,7 +88,10 @@ def inspect_model(
     precision: torch.dtype,
     inexact: Container[str],
 ) -> list[ParamInfo]:
-    """``inexact`` is what ``find_inexact`` gave on rank 0, whose weights all ranks take."""
+    """Check the model and optimizers, and return a ``ParamInfo`` for each parameter.
+
+    ``inexact`` is the result of ``find_inexact`` on rank 0, whose weights all ranks take.
+    """
     refuse_quantized_modules(model)
     named = dict(model.named_parameters())
     for name, param in named.items():
@@ -151,7 +158,10 @@ def inspect_model(
 
 
 def with_codecs(model: nn.Module, infos: Sequence[ParamInfo], kind: str | None) -> list[ParamInfo]:
-    """Return the parameters as ``Config.quantize`` and their checkpoint would store them."""
+    """Return ``infos`` with quantized formats for what ``kind`` or the checkpoint quantizes.
+
+    Only frozen parameters in chunks and in the model's most common dtype qualify.
+    """
     numels = Counter[torch.dtype]()
     for info in (m for m in infos if m.dtype in (torch.float32, torch.bfloat16, torch.float16)):
         numels[info.dtype] += info.param.numel()
@@ -169,6 +179,7 @@ def with_codecs(model: nn.Module, infos: Sequence[ParamInfo], kind: str | None) 
 def _check_generic(
     optimizer: Optimizer, named: dict[str, nn.Parameter], ignored: Container[int], config: Config
 ) -> None:
+    """Raise if a generic optimizer mixes sharded and ignored parameters, or keeps a view of one."""
     if (count_ranks() if config.mesh is None else config.mesh.size()) > 1:
         check_one_kind(optimizer, ignored, local=None)
     names = {memory_of(param): name for name, param in named.items() if param.numel()}
@@ -182,13 +193,17 @@ def _check_generic(
 
 
 def memory_of(tensor: Tensor) -> int | None:
+    """Return an id of a tensor's storage, lazy or real, or None if it has none."""
     return id(lazy_storage_of(tensor)) if lazy.is_lazy(tensor) else internals.storage_id_of(tensor)
 
 
 def _check_int8(
     infos: Sequence[ParamInfo], optimizers: Sequence[Optimizer], precision: torch.dtype
 ) -> None:
-    """Other optimizers may stand beside an Adam, but no Adam may go without it."""
+    """Raise unless ``moments="int8"`` applies to every stock Adam, and to some parameter.
+
+    Other optimizers may stand beside the Adams.
+    """
     known = [each for each in optimizers if update_path(each) is not UpdatePath.GENERIC]
     adams = [optimizer for optimizer in known if isinstance(optimizer, torch.optim.Adam)]
     stepped = [(optimizers[m.optimizer], m) for m in infos if m.optimizer is not None]
@@ -207,6 +222,7 @@ def _check_int8(
 
 
 def _check_parameter(name: str, param: nn.Parameter) -> None:
+    """Raise unless a parameter is lazy, or is dense with values, and is not yet prepared."""
     if id(param) not in registry.by_param and isinstance(param, ManagedParam):
         raise InvalidInput(
             f"The values of {name} were lost in an earlier prepare that failed, or whose model "
@@ -234,6 +250,7 @@ def _check_parameter(name: str, param: nn.Parameter) -> None:
 
 
 def _ignored(model: nn.Module, config: Config) -> dict[int, nn.Parameter]:
+    """Return the parameters that ``Config.ignore`` lists or names, by their ids."""
     by_name = dict(model.named_parameters(remove_duplicate=False))
     ignored = {}
     for item in config.ignore:
@@ -251,6 +268,7 @@ def _ignored(model: nn.Module, config: Config) -> dict[int, nn.Parameter]:
 def _owners(
     optimizers: Sequence[Optimizer], names: dict[int, str], ignored: dict[int, nn.Parameter]
 ) -> dict[int, int]:
+    """Check the optimizers, and return the index of each parameter's optimizer, by its id."""
     owners: dict[int, int] = {}
     for position, optimizer in enumerate(optimizers):
         if isinstance(optimizer, PreparedOptimizer):
@@ -273,7 +291,7 @@ def _owners(
 
 
 def _with_ties(infos: Sequence[ParamInfo], optimizers: Sequence[Optimizer]) -> list[ParamInfo]:
-    """Mark the parameters that are views of one another. Refuse those that would come apart."""
+    """Return ``infos`` with ``tied`` set where memory is shared. Raise if a tie cannot be kept."""
     tied = set[ParamInfo]()
     for pair in overlapping_pairs({info: info.param for info in infos}, memory_of):
         first, second = pair

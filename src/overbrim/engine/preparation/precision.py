@@ -1,4 +1,4 @@
-"""Which dtype each parameter works in."""
+"""Choose each parameter's working dtype: the one that forward and backward see."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from overbrim.platform.torch_private import internals
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PRECISION_NAMES = {dtype: name for name, dtype in _PRECISIONS.items()}
 STOCK = "torch.nn."
-# Their models are written to run in half precision, and under autocast.
+# Libraries whose models are written to run in half precision, and under autocast.
 LIBRARIES = ("transformers.", "diffusers.", "peft.")
 _MATMUL_LAYERS = (nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _MATMUL_LAYERS += (internals.Convolution,)  # type: ignore[assignment]
@@ -26,6 +26,7 @@ _MATMUL_NAMES = re.compile("^Conv1D$|Experts$")
 
 
 def choose_precision(name: str, where: torch.device) -> torch.dtype:
+    """Return the dtype for ``Config.precision``: by default bf16 if the GPU has it, else fp32."""
     has_bf16 = where.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if name == "bf16" and where.type == "cuda" and not has_bf16:
         raise Unsupported("This GPU has no bf16. Choose precision='fp16' or 'fp32'.")
@@ -33,7 +34,11 @@ def choose_precision(name: str, where: torch.device) -> torch.dtype:
 
 
 def working_dtypes(model: nn.Module, precision: torch.dtype) -> dict[int, torch.dtype]:
-    """Return a dtype for the id of each parameter, if it is trained."""
+    """Return the working dtype that each parameter would have if it trained, by its id.
+
+    That is ``precision``, except for fp64 and other dtypes, weights that the model keeps in fp32,
+    and norms with running statistics.
+    """
     dtypes = {
         id(param): precision if param.dtype in _PRECISIONS.values() else param.dtype
         for param in model.parameters()
@@ -42,17 +47,17 @@ def working_dtypes(model: nn.Module, precision: torch.dtype) -> dict[int, torch.
         kept = (*declared_fp32(model, precision), *_left_in_fp32(model))
         dtypes |= {id(param): torch.float32 for param in kept if dtypes[id(param)] == precision}
     for module in model.modules():
-        # These kernels take half-precision inputs, but need weights like their statistics.
+        # These norms take half-precision inputs, but need weights in their statistics' dtype.
         if isinstance(module, internals.RunningNorm):
             dtypes |= {id(param): param.dtype for param in module.parameters()}
     return dtypes
 
 
 def declared_fp32(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Parameter]:
-    """Yield what Transformers or diffusers would load in fp32, if asked for this precision."""
+    """Yield the parameters that Transformers or diffusers keep in fp32 at this precision."""
     adapters = adapter_ids(model)
     for module in model.modules():
-        # Statically, since a wrapper hands on its model's patterns, and they may match its prefix.
+        # Look up statically: a wrapper forwards its model's patterns, which may match its prefix.
         patterns = list(getattr_static(module, "_keep_in_fp32_modules_strict", None) or ())
         if precision == torch.float16 or not hasattr(module, "_keep_in_fp32_modules_strict"):
             patterns += getattr_static(module, "_keep_in_fp32_modules", None) or ()
@@ -64,11 +69,11 @@ def declared_fp32(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Param
 
 
 def frozen_in_fp32(model: nn.Module, inexact: Container[str]) -> Iterator[nn.Parameter]:
-    """Yield the frozen fp32 parameters that no matmul rounds under autocast, such as frequencies.
+    """Yield the frozen fp32 parameters that should keep working in fp32, such as frequencies.
 
-    Those whose values survive rounding, and so are not named in ``inexact``, are left out if they
-    are large or their module's code is known to work in half precision. It is not known to after
-    an fp32 embedding, whose dtype it may expect of all that it computes.
+    Matmul weights and adapters never do, since autocast would round them. The others do if rounding
+    would change them, as ``inexact`` tells. Small exact ones do too, unless their module is known
+    to work in half precision. After an inexact fp32 embedding, no module is known to.
     """
     rounded, known = adapter_ids(model), set[int]()
     for module in model.modules():
@@ -92,7 +97,7 @@ def frozen_in_fp32(model: nn.Module, inexact: Container[str]) -> Iterator[nn.Par
 
 
 def spectrally_normed(model: nn.Module) -> Iterator[nn.Parameter]:
-    """Yield the weights whose power iteration needs them in the dtype of its buffers."""
+    """Yield the weights under spectral norm, whose power iteration needs its buffers' dtype."""
     for module in model.modules():
         if isinstance(module, ParametrizationList) and hasattr(module[0], "n_power_iterations"):
             yield from module.parameters(recurse=False)
@@ -101,7 +106,7 @@ def spectrally_normed(model: nn.Module) -> Iterator[nn.Parameter]:
 
 
 def is_matmul_layer(module: nn.Module) -> bool:
-    """Would autocast round all of this module's own parameters?"""
+    """Return whether autocast would round all of this module's own parameters."""
     return isinstance(module, _MATMUL_LAYERS) or bool(_MATMUL_NAMES.search(type(module).__name__))
 
 
@@ -111,11 +116,12 @@ def home_of(module: nn.Module) -> str:
 
 
 def _is_holder(module: nn.Module) -> bool:
+    """Return whether a module only holds parameters for its parent's code."""
     return isinstance(module, nn.ParameterList | nn.ParameterDict | ParametrizationList)
 
 
 def direct_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """Return a module's own parameters, with those in holders that have no forward."""
+    """Return a module's own parameters, with those in its parameter lists and parametrizations."""
     found = list(module.parameters(recurse=False))
     for name, child in module.named_children():
         if isinstance(child, nn.ParameterList | nn.ParameterDict) or name == "parametrizations":
@@ -124,7 +130,7 @@ def direct_parameters(module: nn.Module) -> list[nn.Parameter]:
 
 
 def _left_in_fp32(model: nn.Module) -> list[nn.Parameter]:
-    """In a model that is mostly in half precision already, fp32 is a choice."""
+    """Return the fp32 parameters of a mostly half-precision model, where fp32 is deliberate."""
     adapters = adapter_ids(model)
     params = [p for p in model.parameters() if p.dtype in _PRECISIONS.values()]
     wide = [p for p in params if p.dtype == torch.float32 and id(p) not in adapters]
@@ -133,5 +139,9 @@ def _left_in_fp32(model: nn.Module) -> list[nn.Parameter]:
 
 
 def adapter_ids(model: nn.Module) -> set[int]:
-    """peft widens adapters so that small updates survive, which the masters see to here."""
+    """Return the ids of the parameters of peft's adapters.
+
+    peft keeps them in fp32 so that small updates survive. Here masters do that, so their dtype is
+    no request for fp32.
+    """
     return {id(p) for each in adapter_modules(model.modules()) for p in each.parameters(False)}

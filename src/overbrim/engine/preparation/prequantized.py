@@ -1,4 +1,7 @@
-"""Find, in a lazy parameter's history, the records of a checkpoint that is already quantized."""
+"""Find the quantized blocks of an already quantized checkpoint in a lazy parameter's history.
+
+Names here call a quantization block, which is one scale and its codes, a *record*.
+"""
 
 from __future__ import annotations
 
@@ -16,18 +19,20 @@ from overbrim.lazy.history import Geometry, Version
 from overbrim.lazy.storage import lazy_storage_of
 
 _Read = Callable[[], Tensor]
-# A cast or a move leaves the codes as they are, and experts are joined from several matrices.
+# Operators that keep the codes valid: casts and moves, and the joins that stack experts.
 _COPIES = {"aten._to_copy.default", "aten.clone.default"}
 _JOINS = {"aten.cat.default", "aten.stack.default"}
 
 
 class Records(NamedTuple):
+    """A checkpoint's quantization of a parameter, and a function that reads its blocks."""
+
     codec: Codec
     read: _Read | None  # None if the values were rearranged or edited after they were read
 
 
 def find_records(param: Tensor) -> Records | None:
-    """Return None unless some of the parameter's values come from quantized ones."""
+    """Return how the checkpoint quantized a lazy parameter, or None if no part of it is."""
     if not lazy.is_lazy(param) or (version := lazy_storage_of(param).version) is None:
         return None
     codecs, seen, waiting = [], {version}, [version]
@@ -44,7 +49,10 @@ def find_records(param: Tensor) -> Records | None:
 
 
 def _reader(version: Version | None, view: Geometry) -> _Read | None:
-    """Return what reads the flat records of this view."""
+    """Return a function that reads the quantized blocks of ``view``, flat and in order.
+
+    Return None if its history has more than casts, copies and joins along block boundaries.
+    """
     if version is None or version.geometry is None or version.geometry.dtype != view.dtype:
         return None
     if not (_is_whole(view, version.nbytes) and _is_whole(version.geometry, version.nbytes)):
@@ -66,7 +74,7 @@ def _reader(version: Version | None, view: Geometry) -> _Read | None:
 
 
 def _is_whole(view: Geometry, nbytes: int) -> bool:
-    """Is it all of its storage, in order?"""
+    """Return whether a floating view covers all ``nbytes`` of its storage, in order."""
     strides = [stride for stride, size in zip(view.stride, view.shape, strict=True) if size > 1]
     in_order = strides == sorted(strides, reverse=True) and view.covers(nbytes)
     return in_order and view.dtype.is_floating_point and not view.neg

@@ -20,14 +20,14 @@ from overbrim.errors import InvalidInput, Unsupported
 from overbrim.kernels.quantized import Codec
 from overbrim.memory.arrays import blocks, shifted, write
 
-# They have two dimensions without being matrices, or are small and decide much.
+# Never quantized: weights with two dimensions that are no matmul's, and small, sensitive ones.
 _KEPT_MODULES = re.compile(r"Embedding|Norm|Router|Gate\b|Conv1d|ConvTranspose1d")
 _KEPT_NAMES = re.compile("bias|A_log|table")
 _DIGEST_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 def refuse_quantized_modules(model: nn.Module) -> None:
-    """Other libraries keep packed codes and scales in float tensors, which a cast would destroy."""
+    """Raise if another library has quantized the model: a cast would destroy its packed codes."""
     for name, module in model.named_modules():
         kinds = [type(module), *map(type, module.parameters(recurse=False))]
         if (quantizer := getattr(module, "hf_quantizer", None)) is not None:
@@ -46,12 +46,17 @@ def refuse_quantized_modules(model: nn.Module) -> None:
 
 
 def _is_packed(kind: type) -> bool:
+    """Return whether a module or parameter class is one of bitsandbytes' 4-bit or 8-bit ones."""
     bases = (base for base in kind.__mro__ if base.__module__.startswith("bitsandbytes."))
     return any(re.search("4bit|8bit|Int8", base.__name__) for base in bases)
 
 
 def quantizable_ids(model: nn.Module) -> set[int]:
-    """Return the matrices, and the stacks of them, that only the repeated blocks use."""
+    """Return the ids of the matrices and expert stacks that ``Config.quantize`` applies to.
+
+    Only the repeated blocks may use them. Adapters, embeddings, norms, routers and weights declared
+    as fp32 are left out.
+    """
     inside = {id(module) for block in find_blocks(model) for module in block.modules()}
     found, kept = set(), adapter_ids(model) | set(map(id, declared_fp32(model, torch.bfloat16)))
     for module in model.modules():
@@ -69,9 +74,10 @@ def quantizable_ids(model: nn.Module) -> set[int]:
 def choose_codecs(
     model: nn.Module, frozen: Mapping[str, nn.Parameter], kind: str | None
 ) -> dict[int, Codec]:
-    """Return a codec for the ids of those ``frozen`` parameters that are to be quantized.
+    """Return a codec, by id, for each ``frozen`` parameter that is to be stored quantized.
 
-    What a checkpoint has quantized keeps that form, or else stays dense: it is not rounded again.
+    ``kind`` is ``Config.quantize``. A weight that its checkpoint has quantized keeps that codec, or
+    is stored dense if its blocks cannot be reused. It is never quantized twice.
     """
     codecs, dense, wanted = {}, [], quantizable_ids(model) if kind else set()
     for name, param in frozen.items():
@@ -97,14 +103,14 @@ def choose_codecs(
 
 
 def store_quantized(slot: Slot, mesh: Mesh, where: torch.device) -> None:
-    """Keep this rank's records of rank 0's values, and note a digest of all of them."""
+    """Quantize a parameter on rank 0, and store each rank's piece in its shard. Collective."""
     codec = slot.chunk.format.codec
     assert codec is not None
     _store(slot, _records(slot, codec, where) if mesh.rank == 0 else None, mesh.world, where)
 
 
 def replace_quantized(slot: Slot, values: Tensor, where: torch.device) -> None:
-    """Store other values, which every rank has and rounds itself. The engine is at rest."""
+    """In a barrier, replace a quantized weight with ``values``, which each rank quantizes."""
     codec, flat = slot.chunk.format.codec, values.reshape(-1)
     assert codec is not None
     records = (codec.quantize(flat[part].to(where)) for part in blocks(slice(0, slot.numel)))
@@ -112,6 +118,10 @@ def replace_quantized(slot: Slot, values: Tensor, where: torch.device) -> None:
 
 
 def _store(slot: Slot, mine: Iterator[Tensor] | None, group: Group, where: torch.device) -> None:
+    """Broadcast the quantized blocks that ``mine`` yields, and store this rank's piece of them.
+
+    ``mine`` is None on ranks that receive. ``slot.digest`` becomes a checksum of all the blocks.
+    """
     chunk, codec = slot.chunk, slot.chunk.format.codec
     assert codec is not None
     place, digest = slot.record_range(), torch.zeros((), dtype=torch.int64, device=where)
@@ -127,6 +137,7 @@ def _store(slot: Slot, mine: Iterator[Tensor] | None, group: Group, where: torch
 
 
 def _records(slot: Slot, codec: Codec, where: torch.device) -> Iterator[Tensor]:
+    """Yield a parameter's quantized blocks in parts: the checkpoint's own, or newly quantized."""
     parts = blocks(slice(0, slot.numel))
     if (found := find_records(slot.param)) is not None and found.read is not None:
         stored = found.read()
@@ -136,7 +147,10 @@ def _records(slot: Slot, codec: Codec, where: torch.device) -> Iterator[Tensor]:
 
 
 def _digest(records: Tensor, first: int) -> Tensor:
-    """A sum that wraps around, so that it is the same on any device and in any order."""
+    """Return a checksum of int32 words that start at index ``first``.
+
+    It is a wrapping integer sum, so it is the same on any device and for any split into parts.
+    """
     mixed = torch.arange(first, first + len(records), device=records.device) << 32
     mixed = mixed.add_(records).mul_(_DIGEST_MULTIPLIER)
     return mixed.bitwise_xor_(mixed >> 32).sum()

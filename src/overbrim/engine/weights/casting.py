@@ -1,6 +1,7 @@
-"""``to``, ``float`` and their kin change the dtype that a prepared model's parameters have.
+"""Implement ``to``, ``float``, ``half`` and the like for a prepared model.
 
-Forward and backward go on in the working dtype.
+They change the dtype in which the user sees the parameters. Forward and backward go on in the
+working dtype.
 """
 
 from __future__ import annotations
@@ -25,12 +26,15 @@ from overbrim.platform.torch_private import absence, internals, module_fields
 
 
 class Casts:
+    """Overrides ``Module._apply`` on each module of one model."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._doubled: dict[Slot, None] = {}  # cast to fp64, which their working weights are not
+        self._doubled: dict[Slot, None] = {}  # cast to fp64, though they work in less
         engine.before_forward.append(weakref.WeakMethod(self._refuse_doubled))
 
     def _refuse_doubled(self) -> None:
+        """Raise before a forward that would run a parameter cast to fp64 in a narrower dtype."""
         for slot in self._doubled:
             raise Unsupported(
                 f"{slot.name} was cast to float64 after prepare, but would still be used in "
@@ -41,9 +45,12 @@ class Casts:
         override(module, module_fields.APPLY_METHOD, self._apply)
 
     def _apply(self, module: nn.Module, fn: Callable[..., Tensor], recurse: bool = True) -> Any:
+        """Cast the parameters in chunks as ``fn`` would, and let torch apply it to all the rest."""
         engine, dtypes = self._engine, {}
         for param in module.parameters(recurse):
-            if (slot := engine.slot_of(param)) and (dtype := self._outcome(slot, fn)) != slot.dtype:
+            if (slot := engine.slot_of(param)) and (
+                dtype := self._dtype_after(slot, fn)
+            ) != slot.dtype:
                 dtypes[slot] = dtype
         if dtypes and engine.phases.current is not Phase.IDLE:
             raise Unsupported(
@@ -61,8 +68,11 @@ class Casts:
         stock = getattr(type(module), module_fields.APPLY_METHOD)
         return stock(module, for_the_rest, *([] if recurse else [recurse]))
 
-    def _outcome(self, slot: Slot, fn: Callable[..., Tensor]) -> torch.dtype:
-        """Return the dtype that ``fn`` gives a parameter. Refuse any other change."""
+    def _dtype_after(self, slot: Slot, fn: Callable[..., Tensor]) -> torch.dtype:
+        """Return the dtype that ``fn`` would give a parameter, by trying it on one element.
+
+        Raise if it would move or share the parameter, or give it an unsupported dtype.
+        """
         where = self._engine.where
         result = fn(torch.empty([1] * len(slot.shape), dtype=slot.dtype, device=where))
         if result.is_cpu and result.is_shared():
@@ -82,13 +92,18 @@ class Casts:
         return result.dtype
 
     def _cast(self, slot: Slot, dtype: torch.dtype) -> None:
+        """Change the dtype in which the user sees one parameter and its gradient.
+
+        The slot ends up split unless ``dtype`` is the working dtype. A narrowing cast also rounds
+        the master, as it would round the values in torch.
+        """
         engine, chunk = self._engine, slot.chunk
         engine.settle_edits([slot])
-        engine.state_values.let_go(slot)
+        engine.state_values.detach_for_cast(slot)
         rounds = dtype.itemsize <= slot.dtype.itemsize and not chunk.quantized
         master_dtype = chunk.format.master_dtype
         values = engine.master_access.read(slot, engine.where, master_dtype) if rounds else None
-        # As in torch, the parameter leaves its memory to the views that the program has of it.
+        # As in torch, views that the user holds keep the old memory, and stop following.
         engine.edits.collect([chunk])
         chunk.adopted.pop(slot, None)
         if not slot.is_split:
@@ -99,7 +114,7 @@ class Casts:
         (working_weights.join if dtype == chunk.dtype else working_weights.link)(slot)
         if chunk.presence is Presence.PRESENT:
             chunk.bind()
-            engine.edits.leave_graphs(slot)
+            engine.edits.preserve_saved_values(slot)
         engine.param_fetcher.register(slot)
         engine.edits.retrack(chunk)
         if values is not None and not is_exact_in(values.view(-1), dtype):

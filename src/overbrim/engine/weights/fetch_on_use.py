@@ -1,4 +1,4 @@
-"""The parameter subclasses of working weights, which fetch their chunk on use."""
+"""The subclasses of working weights, which fetch their chunk when an operation uses them."""
 
 from __future__ import annotations
 
@@ -37,20 +37,25 @@ _OF_THE_PARAMETER = SETS_REQUIRES_GRAD | accessors(
 
 
 class FetchOnUse(ManagedParam):
-    """A parameter has this class only while it is streamed or awaits its update."""
+    """The class of a weight while it is streamed, or is stale after an optimizer step."""
 
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Pin each operand's chunk, call ``func`` on the plain weights, and unpin.
+
+        Pending edits of lent masters are stored first. If ``func`` may write unseen, or returns a
+        view or a pointer, the chunk is fingerprinted so that later edits are found.
+        """
         slots = map(registry.slot_of, operands_of(FetchOnUse, args, kwargs))
         uses = [(registry.fetcher_of(slot), slot) for slot in slots]
         if not uses:
             with internals.no_subclasses():
                 return func(*args, **kwargs)
-        for fetcher, slot in uses:  # Before any is pinned: storing an edit outdates its chunk.
-            # A custom function's backward, compiled code's too, must get the matrix that it saved.
+        for fetcher, slot in uses:  # Store edits first, since storing one makes its chunk stale.
+            # Not in a backward node, compiled ones included: it must get the matrix that it saved.
             if not (fetcher.call_stack.is_in_backward_node() and slot.is_rounded_matrix):
                 fetcher.edits.loans.store(slot)
-        # These write without bumping a version.
+        # Running statistics and collectives write without bumping a version.
         origin = getattr(func, "__module__", None) or ""
         writes_unseen = func in _KEEPS_STATISTICS or origin.startswith("torch.distributed")
         pinned = []
@@ -78,12 +83,17 @@ class FetchOnUse(ManagedParam):
 
 
 class WorkingWeight(FetchOnUse):
-    """What a module sees in place of a ``MasterParam``. Edits and gradients are that one's."""
+    """What a module sees in place of a ``MasterParam``. Edits and ``.grad`` go to the master."""
 
     plain_fields = accessors("shape device dtype")
 
     @classmethod
     def run(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run ``func`` on the working weight, or on the master where the result must reach it.
+
+        The master serves edits, ``.data``, ``.grad``, hooks and known write-backs. A view of the
+        working weight that ``func`` returns becomes a ``WorkingView``.
+        """
         if func in _OF_THE_PARAMETER or edits_a_weight(func, args, kwargs):
             return MasterParam.run(func, *with_masters(args, kwargs))
         if func in NEEDS_NO_VALUES:
@@ -110,10 +120,14 @@ class WorkingWeight(FetchOnUse):
 
 
 def _may_be_written_back(operands: list[Tensor]) -> bool:
-    """Record a computation on weights, and say if it needs masters. See Note [write-backs]."""
+    """Return whether an operation must use masters, as its result was written back before.
+
+    For any other weight among the operands, record that forward computed with it. See Note
+    [write-backs].
+    """
     weights = [x for x in operands if issubclass(type(x), WorkingWeight)]
     with internals.no_subclasses():
-        # A weight that is broadcast over a batch, as in a norm, gives an activation.
+        # A weight broadcast over a batch, as in a norm, gives an activation and no new weight.
         dims = max((x.dim() for x in operands), default=0)
         if not any(weight.dim() == dims for weight in weights):
             return False
@@ -129,7 +143,7 @@ def _may_be_written_back(operands: list[Tensor]) -> bool:
 
 
 def _is_ready(operand: Tensor) -> bool:
-    """Can an operation use it as it is?"""
+    """Return whether an operand needs no fetch: a plain tensor, or a resident, unlent weight."""
     if not issubclass(type(operand), WorkingWeight):
         return type(operand) in (Tensor, nn.Parameter)
     slot = registry.slot_of(operand)

@@ -1,4 +1,4 @@
-"""What the tensor subclasses that fetch their values for each operation have in common."""
+"""Base classes and helpers for the tensor subclasses that fetch their values on each use."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _METHODS = (
 
 
 def accessors(names: str) -> set[Any]:
-    """Return what ``__torch_function__`` is given for these space-separated tensor attributes."""
+    """Return the ``func`` objects that ``__torch_function__`` gets for these tensor attributes.
+
+    ``names`` is space-separated. A property gives its getter and setter; unknown names are skipped.
+    """
     found = set()
     for member in (getattr(Tensor, name) for name in names.split() if hasattr(Tensor, name)):
         found |= {member} if callable(member) else {member.__get__, member.__set__}
@@ -50,26 +53,30 @@ _UNHOOKED = ("set_", "as_subclass", *(n for n in dir(Tensor) if n.startswith("to
 
 
 class Managed(Tensor):
-    """Other subclasses give way to it, since its values may have to be fetched first."""
+    """A tensor whose values may have to be fetched before an operation.
 
-    # Attributes that need nothing of ours. Loops over all parameters read them in every step.
+    Our other subclasses, such as ``ShardedGrad``, let its ``__torch_function__`` run first.
+    """
+
+    # Attributes that take a fast path, since loops over all parameters read them in every step.
     plain_fields: ClassVar[set[Any]] = accessors("shape device grad")
 
     def become(self, kind: type[Tensor]) -> None:
-        """Be an ordinary tensor of this class from now on."""
+        """Change this tensor's class to ``kind``, and drop any state of the old class."""
         self.__class__ = kind  # type: ignore[assignment]
 
     def to_master(self) -> Tensor:
-        """Return the master that a working weight or a view of one stands for. Else, itself."""
+        """Return the master behind a working weight or a view of one. Others return themselves."""
         return self
 
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Make the operands of this kind present, and call ``func`` on them as plain tensors."""
+        """Fetch the operands of this class, and call ``func`` on them as plain tensors."""
         raise NotImplementedError
 
     @classmethod
     def run(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call ``func`` directly if it needs only metadata, else through ``run_with_values``."""
         if func in NEEDS_NO_VALUES:
             with internals.no_subclasses(), absence.ignored():
                 return func(*args, **kwargs)
@@ -79,6 +86,7 @@ class Managed(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        """Send a torch function to ``run``. Under dynamo, break the graph and run it eagerly."""
         if torch.compiler.is_dynamo_compiling():
             return compiler.call_eagerly(func, args, kwargs or {})
         if func in cls.plain_fields:
@@ -88,6 +96,7 @@ class Managed(Tensor):
 
 
 def _hooked(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a tensor method that skips ``__torch_function__``, so that it goes through ``run``."""
     return lambda self, *args, **kwargs: type(self).run(method, (self, *args), kwargs)
 
 
@@ -96,25 +105,29 @@ for _name in _UNHOOKED:
 
 
 class LikeAnyTensor(type(Tensor)):  # type: ignore[misc]
-    """A metaclass. ``torch.testing`` compares two tensors only if one is of the other's class."""
+    """A metaclass under which every tensor counts as an instance of the class.
+
+    ``torch.testing`` compares two tensors only if one is an instance of the other's class.
+    """
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Tensor)
 
 
 class MixedIn(nn.Parameter):
-    """The base of what ``set_class`` mixes in. ``plain`` is the class that the program gave."""
+    """The base of the classes that ``set_class`` mixes in. ``plain`` is the user's own class."""
 
     plain: type[nn.Parameter]
 
 
 class ManagedParam(MixedIn, Managed):
-    """A parameter whose operations go through the engine."""
+    """A parameter whose operations go through the engine. Its copies are plain parameters."""
 
     __torch_function__ = vars(Managed)["__torch_function__"]
 
     @classmethod
     def run(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Handle the functions that must not fetch, or that are refused, and fetch for the rest."""
         if func in SETS_REQUIRES_GRAD:
             _refuse_training(*args, **kwargs)
         if func in NEEDS_NO_VALUES:
@@ -123,10 +136,10 @@ class ManagedParam(MixedIn, Managed):
             return _grad_by_edges(*args, **kwargs)
         if func is Tensor.share_memory_:
             raise sharing_refused()
-        # ``module.to`` sets each weight to itself, as peft's parametrization of experts does.
+        # Skip assigning a weight to itself, as ``module.to`` and peft's parametrized experts do.
         if (func is Tensor.copy_ or func in REBINDS) and len(args) == 2 and args[0] is args[1]:
             return args[0]
-        # state_dict detaches each parameter, and our hook then lists the real values.
+        # state_dict detaches each parameter. Return a dummy, which our hook then replaces.
         if func is Tensor.detach and _is_in_state_dict(args[0]):
             return torch.empty(0, device="cpu")
         return cls.run_with_values(func, args, kwargs)
@@ -149,6 +162,7 @@ def _is_in_state_dict(param: Tensor) -> bool:
 
 
 def sharing_refused() -> Unsupported:
+    """Return the error for ``share_memory_`` on a prepared model's weight."""
     return Unsupported(
         "A prepared model's weights cannot be shared with other processes. Share a copy, such as "
         "copy.deepcopy(model)."
@@ -156,6 +170,7 @@ def sharing_refused() -> Unsupported:
 
 
 def _refuse_training(param: Tensor, requires_grad: bool = True) -> None:
+    """Raise if ``requires_grad`` is being turned on for a quantized parameter."""
     if requires_grad and (slot := registry.by_param.get(id(param))) and slot.chunk.quantized:
         raise Unsupported(
             f"{slot.name} is quantized, so it cannot be trained. Train adapters, or leave it "
@@ -164,7 +179,7 @@ def _refuse_training(param: Tensor, requires_grad: bool = True) -> None:
 
 
 def _grad_by_edges(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | None, ...]:
-    """``autograd.grad`` names its inputs without reading them, and must not fetch them all."""
+    """Run ``autograd.grad`` on the inputs' gradient edges, so that no input is fetched."""
     with internals.no_subclasses(), absence.ignored():
         edges = [get_gradient_edge(x) if isinstance(x, ManagedParam) else x for x in inputs]
     zeros = options.pop("materialize_grads", False)
@@ -177,11 +192,13 @@ def _grad_by_edges(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | 
 
 @functools.cache
 def _mixed_class(kind: type[MixedIn], plain: type[nn.Parameter]) -> type[MixedIn]:
+    """Return a cached subclass of both ``kind`` and ``plain``, with the name of ``plain``."""
     bases = (kind,) if plain is nn.Parameter else (kind, plain)
     return type(plain.__name__, bases, {"plain": plain})
 
 
 def plain_class(param: Tensor) -> type[nn.Parameter]:
+    """Return a parameter's class without what ``set_class`` has mixed in."""
     kind: Any = type(param)
     return kind.plain if issubclass(kind, MixedIn) else kind
 
@@ -194,7 +211,7 @@ def set_class(param: Tensor, kind: type[MixedIn] | None) -> None:
 
 
 def operands_of(kind: type[_Kind], args: Iterable[Any], kwargs: dict[str, Any]) -> list[_Kind]:
-    """Return each instance of ``kind`` among a torch function's arguments, once."""
+    """Return each distinct ``kind`` among a torch function's arguments, in lists and slices too."""
     found: dict[int, _Kind] = {}
     waiting = [*args, *kwargs.values()]
     for value in waiting:
@@ -216,13 +233,13 @@ def edit_target(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def with_masters(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return the arguments with masters in place of working weights and their views."""
+    """Return ``(args, kwargs)`` with masters in place of working weights and their views."""
     return internals.tree_map_only(Managed, lambda each: each.to_master(), (args, kwargs))
 
 
 @contextmanager
 def as_plain(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Take these tensors' subclass off, so that a function goes on to the other operands'."""
+    """Remove these tensors' subclass for the block, so that a call does not dispatch to it."""
     kinds = [type(tensor) for tensor in tensors]
     try:
         for tensor, kind in zip(tensors, kinds, strict=True):
@@ -234,6 +251,6 @@ def as_plain(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def plain_alias(tensor: Tensor) -> Tensor:
-    """Return an ordinary tensor on the memory of one that is present."""
+    """Return a plain, detached tensor on the memory of a managed one, which must be present."""
     with internals.no_subclasses():
         return tensor.detach()

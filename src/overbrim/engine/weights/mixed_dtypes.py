@@ -1,4 +1,4 @@
-"""Run an operation again on cast operands, if it refuses a mixture of floating dtypes."""
+"""Retry an operation on cast operands if it fails on mixed floating dtypes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def map_floats(value: Any, cast: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, list | tuple) or type(value) is dict:
         items = list(value.values() if isinstance(value, dict) else value)
         mapped = [map_floats(item, cast) for item in items]
-        # An untouched container stays the same object: the module may append to it.
+        # Return an unchanged container itself, since the module may append to it.
         if all(new is old for new, old in zip(mapped, items, strict=True)):
             return value
         if isinstance(value, dict):
@@ -30,7 +30,10 @@ def map_floats(value: Any, cast: Callable[[Tensor], Tensor]) -> Any:
 def cast_on_refusal(
     func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype
 ) -> Any:
-    """The second try is in ``dtype``, or for an in-place operation, in that of its target."""
+    """Call ``func``, and if it raises on mixed floating dtypes, cast the operands and retry.
+
+    They are cast to ``dtype``, or for an in-place operation to the dtype of its target.
+    """
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:

@@ -1,7 +1,8 @@
-"""Keep whole weights on the device while they are used: fetch, prefetch and evict.
+"""Keep working weights on the device while they are used: fetch, prefetch and evict chunks.
 
-A buffer is never taken from under a tensor. Eviction only repoints the parameters, and skips
-any chunk that something else still points into.
+A resident chunk always has a device buffer. Streamed chunks share a *window* of ``window_bytes``.
+Memory is never freed under a live tensor: eviction points the parameters at placeholders, and skips
+any chunk that another tensor still views.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from overbrim.platform.torch_private import internals
 
 
 class ParamFetcher:
-    """Owns each chunk's whole copy on the device.
+    """Owns each chunk's unsharded buffer on the device.
 
     The user's thread calls it in forward and autograd's in backward, never both at once. Uploads
     and all-gathers run on side streams, and the compute stream waits for a chunk's event before the
@@ -54,23 +55,27 @@ class ParamFetcher:
         timeline: Timeline,
         window_bytes: int,
     ) -> None:
+        """Register every slot, and start tracking edits of the chunks that are already present."""
         self._chunks, self._buffer_pool, self._timeline = chunks, buffer_pool, timeline
         self._transfers, self._communicator = transfers, communicator
         self.edits, self.window_bytes = edits, window_bytes
         self._device = buffer_pool.tiers.device
         self._pid = os.getpid()
-        self._reorder()
+        self._reset_usage_order()
         self._window: dict[Chunk, None] = {}  # streamed chunks with a buffer, oldest use first
         self._arriving: dict[Chunk, CommRequest] = {}
-        self._outdated: dict[Chunk, None] = {}  # resident chunks that await their update
-        # Streamed ones that await it in a buffer, which compute has not used since the event.
+        self._outdated: dict[Chunk, None] = {}  # stale resident chunks, to be fetched again
+        # Streamed chunks that have a buffer but whose fetch waits for their optimizer update. The
+        # compute stream has not used the buffer since the event.
         self._awaiting_update: dict[Chunk, Event] = {}
-        self._viewed: dict[Chunk, None] = {}  # outdated ones that the program has a view of
+        self._viewed: dict[Chunk, None] = {}  # stale chunks that the user holds a view of
         self._pins: Counter[Chunk] = Counter()
-        self._plain_classes = defaultdict[Slot, list[type[WatchedWeight] | None]](list)  # by pin
-        # A raw pointer keeps nothing alive, and its kernel may not have been launched yet.
+        # For each slot, a stack with the class that each open ``pin_plain`` asked for.
+        self._plain_classes = defaultdict[Slot, list[type[WatchedWeight] | None]](list)
+        # The last chunks whose ``data_ptr()`` was taken. They are not evicted, because a raw
+        # pointer keeps nothing alive and its kernel may not have been launched yet.
         self._pointed_at: deque[Chunk] = deque(maxlen=POINTERS_IN_ONE_KERNEL)
-        # Lately looked up by name, perhaps for C++ code that cannot fetch. These are evicted last.
+        # The last chunks read as ``module.weight``, perhaps for C++ code. They are evicted last.
         self._looked_up: deque[Chunk] = deque(maxlen=POINTERS_IN_ONE_KERNEL)
         self.call_stack = CallStack()
 
@@ -80,6 +85,7 @@ class ParamFetcher:
             self.edits.retrack(chunk)
 
     def register(self, slot: Slot) -> None:
+        """Enter a slot in the registry, and give its parameter and working weight their classes."""
         registry.by_param[id(slot.param)] = registry.by_param[id(slot.working)] = slot
         registry.fetchers[slot] = weakref.ref(self)
         slot.refuse_swaps()
@@ -87,14 +93,15 @@ class ParamFetcher:
             set_class(slot.param, MasterParam)
         self.restore_class(slot)
 
-    def _reorder(self) -> None:
+    def _reset_usage_order(self) -> None:
+        """Restart the prefetch prediction, because the set of streamed chunks has changed."""
         self._order = UsageOrder([chunk.index for chunk in self._chunks if not chunk.resident])
         self.has_streamed_chunks = any(not chunk.resident for chunk in self._chunks)
 
     # --- Use ---
 
     def acquire(self, chunk: Chunk) -> None:
-        """Make a chunk present for the current stream, and look ahead."""
+        """Fetch a chunk if need be, make the current stream wait for it, and prefetch the next."""
         if chunk.resident and chunk.presence is Presence.PRESENT:
             return
         with internals.plain_torch():
@@ -105,6 +112,7 @@ class ParamFetcher:
                 self._pins[chunk] -= 1
 
     def pin(self, chunk: Chunk) -> None:
+        """Acquire a chunk, and keep it from eviction until a matching ``unpin``."""
         self.acquire(chunk)
         self._pins[chunk] += 1
 
@@ -112,13 +120,18 @@ class ParamFetcher:
         self._pins[chunk] -= 1
 
     def pin_plain(self, slots: Sequence[Slot], until: ExitStack, *, may_edit_unseen: bool) -> None:
-        """Pin these slots' chunks, and make their working weights plain, for compiled code."""
-        for slot in slots:  # Before any is pinned: storing an edit outdates its chunk.
+        """Pin the slots' chunks, and remove the fetching subclass from their working weights.
+
+        Compiled code needs plain tensors. All is undone when ``until`` closes. ``may_edit_unseen``
+        says that the code is the user's and may write to the weights, so the chunks are
+        fingerprinted and a split slot's weight becomes a ``WatchedWeight``.
+        """
+        for slot in slots:  # Store edits first, since storing one makes its chunk stale.
             self.edits.loans.store(slot)
         for chunk in dict.fromkeys(slot.chunk for slot in slots):
             self.pin(chunk)
             until.callback(self.unpin, chunk)
-            # A quantized chunk's fingerprint would make its eviction wait for the GPU.
+            # Skip quantized chunks: checking a fingerprint at eviction would sync with the GPU.
             if may_edit_unseen and not chunk.quantized:
                 self.edits.expose(chunk)
         for slot in slots:
@@ -128,6 +141,7 @@ class ParamFetcher:
         until.callback(self._unpin_plain, slots)
 
     def _unpin_plain(self, slots: Sequence[Slot]) -> None:
+        """Give the working weights back the classes that they had before ``pin_plain``."""
         for slot in slots:
             self._plain_classes[slot].pop()
             self.restore_class(slot)
@@ -146,11 +160,17 @@ class ParamFetcher:
             self._pointed_at.append(chunk)
 
     def forget_pointers(self) -> None:
+        """Stop sparing the chunks of recent pointers and lookups: their kernels have launched."""
         self._pointed_at.clear()
         self._looked_up.clear()
 
     def restore_class(self, slot: Slot) -> None:
-        """Streamed weights stay ``FetchOnUse`` while present, so that autograd never keeps them."""
+        """Give a slot's working weight the class that suits its chunk's state.
+
+        A present weight is plain if it is resident and not split, or is under ``pin_plain``. Any
+        other weight fetches on use. That includes present streamed ones, so that autograd saves a
+        reference in their place.
+        """
         chunk, pinned = slot.chunk, self._plain_classes.get(slot)
         needs_no_fetch = pinned or (chunk.resident and not slot.is_split)
         if needs_no_fetch and chunk.presence is Presence.PRESENT:
@@ -158,13 +178,17 @@ class ParamFetcher:
         else:
             set_class(slot.working, WorkingWeight if slot.is_split else FetchOnUse)
 
-    def _set_class(self, chunk: Chunk) -> None:
+    def _restore_classes(self, chunk: Chunk) -> None:
         for slot in chunk.slots:
             self.restore_class(slot)
 
     # --- Fetching ---
 
     def _make_present(self, chunk: Chunk) -> None:
+        """Take a chunk from any state to ``PRESENT``, evicting others for room if need be.
+
+        Prefetches are queued after this chunk's fetch and before the wait for it, so they overlap.
+        """
         if os.getpid() != self._pid:
             raise Unsupported(
                 "A forked process, such as a DataLoader worker, cannot use a prepared model's "
@@ -183,7 +207,7 @@ class ParamFetcher:
             self._window[chunk] = self._window.pop(chunk)
         if moved_on:
             self._prefetch()
-        self._refresh_updated()
+        self._fetch_updated_residents()
         self.finish_arrival(chunk)
 
     def finish_arrival(self, chunk: Chunk) -> None:
@@ -195,9 +219,10 @@ class ParamFetcher:
             chunk.bind()
             chunk.move_to(Presence.PRESENT)
             self.edits.tracker.track(chunk)
-            self._set_class(chunk)
+            self._restore_classes(chunk)
 
     def _attach(self, chunk: Chunk, buffer: Tensor) -> None:
+        """Give an absent chunk a buffer, which is ``STALE`` until it is fetched."""
         registry.attach_buffer(chunk, buffer)
         if chunk.presence is Presence.ABSENT:
             chunk.move_to(Presence.STALE)
@@ -205,8 +230,14 @@ class ParamFetcher:
             self._window[chunk] = None
 
     def _fetch(self, chunk: Chunk) -> None:
+        """Start the upload or all-gather that fills a stale chunk's buffer.
+
+        An unsharded chunk first blocks for its optimizer update. If this rank has unmerged edits of
+        the chunk, the edited copy is uploaded in place of the stored weights.
+        """
         assert chunk.buffer is not None
-        # A resident buffer has lain unused since the barrier that outdated it.
+        # The transfer must follow the buffer's last use by compute. For a resident chunk that was
+        # the barrier that made it stale.
         after = self._awaiting_update.pop(chunk, None) or (
             self._transfers.fence if chunk.resident else self._device.record_event()
         )
@@ -227,14 +258,17 @@ class ParamFetcher:
         chunk.move_to(Presence.ARRIVING)
 
     def _await(self, chunk: Chunk) -> None:
+        """Block until a chunk's transfer is launched, and make the compute stream wait for it."""
         with self._timeline.wait("fetch", chunk):
             self._communicator.wait(self._arriving[chunk]).wait()
             self._arriving[chunk].buffers = []
 
     def _can_fetch_at_once(self, chunk: Chunk) -> bool:
+        """Return whether ``_fetch`` would not block. For all-gathers, the coordinator waits."""
         return chunk.group.size > 1 or chunk.shard.updated()
 
-    def _refresh_updated(self) -> None:
+    def _fetch_updated_residents(self) -> None:
+        """Start fetching stale resident chunks in order, up to the first that would block."""
         while self._outdated and self._can_fetch_at_once(chunk := next(iter(self._outdated))):
             self._fetch(chunk)
 
@@ -242,18 +276,24 @@ class ParamFetcher:
         return sum(c.nbytes for c in self._window) + chunk.nbytes <= self.window_bytes
 
     def _prefetch(self) -> None:
+        """Start fetching the chunks that are predicted next, until one finds no room."""
         upcoming = [self._chunks[index] for index in self._order.upcoming()]
         for position, chunk in enumerate(upcoming):
             if chunk.presence is Presence.ABSENT:
                 if not self._make_room(chunk, upcoming[:position]):
                     return
-                # Even before its update, so that the upload need not wait for later compute.
+                # Allocate even if the chunk's update is still running, so that its upload waits
+                # only for the compute that is queued so far.
                 self._attach(chunk, self._buffer_pool.tiers.borrow(chunk.buffer_numel, chunk.dtype))
                 self._awaiting_update[chunk] = self._device.record_event()
             if chunk in self._awaiting_update and self._can_fetch_at_once(chunk):
                 self._fetch(chunk)
 
     def _make_room(self, chunk: Chunk, sooner: Sequence[Chunk]) -> bool:
+        """Evict for a prefetch until ``chunk`` fits, and return whether it does.
+
+        Chunks that are needed ``sooner``, were just looked up, or await their all-gather are kept.
+        """
         while not (
             self._window_has_room(chunk) and self._buffer_pool.tiers.on_device.fits(chunk.nbytes)
         ):
@@ -262,12 +302,17 @@ class ParamFetcher:
         return True
 
     def _unsent(self) -> list[Chunk]:
+        """Return the arriving chunks whose all-gather the coordinator has not launched yet."""
         return [chunk for chunk, request in self._arriving.items() if request.event is None]
 
     # --- Releasing ---
 
     def evict_one(self, spare: Iterable[Chunk] = ()) -> bool:
-        """Evict the streamed chunk that is needed furthest ahead."""
+        """Evict the idle streamed chunk that is needed furthest ahead. Return False if none is.
+
+        Its edits are collected first. Chunks in ``spare``, behind a raw pointer or saved in an
+        autograd graph are kept.
+        """
         kept = {*spare, *self._pointed_at}
         soon = {index: place for place, index in enumerate(self._order.upcoming())}
         soon |= {chunk.index: -1 for chunk in self._looked_up}
@@ -276,17 +321,19 @@ class ParamFetcher:
                 self.edits.collect([chunk], evicting=True)
             if chunk not in kept and self._is_idle(chunk) and not chunk.in_a_graph():
                 self.edits.collect([chunk], evicting=True)
-                if not self._is_idle(chunk):  # It has just adopted a tensor.
+                if not self._is_idle(chunk):  # Collecting found a ``p.data = x``.
                     continue
-                self._outdate(chunk)
+                self._mark_stale(chunk)
                 self._release(chunk)
                 return True
         return False
 
     def _is_idle(self, chunk: Chunk) -> bool:
+        """Return whether a chunk is unpinned, and the user holds no view of its weights."""
         return self._pins[chunk] <= 0 and not chunk.has_aliases()
 
-    def _outdate(self, chunk: Chunk) -> None:
+    def _mark_stale(self, chunk: Chunk) -> None:
+        """Make a chunk ``STALE``: wait out its transfer, and point its weights at placeholders."""
         self._awaiting_update.pop(chunk, None)
         if chunk.presence is Presence.ARRIVING:
             self._await(chunk)
@@ -294,11 +341,12 @@ class ParamFetcher:
         if chunk.presence is not Presence.STALE:
             chunk.move_to(Presence.STALE)
         self.edits.tracker.forget(chunk)
-        self._set_class(chunk)
-        if bound:  # Last, so that wherever this stops, no placeholder is taken for an edit.
+        self._restore_classes(chunk)
+        if bound:  # Unbind last, so that after an interrupt no placeholder looks like an edit.
             chunk.unbind()
 
     def _release(self, chunk: Chunk) -> None:
+        """Free a stale streamed chunk's buffer, which makes the chunk ``ABSENT``."""
         buffer = chunk.buffer
         assert buffer is not None
         registry.forget_storages(chunk)
@@ -310,12 +358,16 @@ class ParamFetcher:
     # --- Changes of the weights ---
 
     def invalidate(self, chunks: Iterable[Chunk]) -> None:
-        """In a barrier: the stored weights of these chunks are changing."""
+        """In a barrier: mark the device copies of chunks stale, as their stored weights change.
+
+        Resident chunks are queued for a new fetch, and idle streamed ones are released. A chunk
+        whose buffer is the stored weights needs neither.
+        """
         for chunk in sorted(chunks, key=lambda chunk: chunk.index):
             if chunk.held_once:
                 self.edits.restart_in_place(chunk)
             elif chunk.presence is not Presence.ABSENT and chunk not in self._outdated:
-                self._outdate(chunk)
+                self._mark_stale(chunk)
                 if chunk.has_aliases():
                     self._viewed[chunk] = None
                 if chunk.resident:
@@ -324,9 +376,12 @@ class ParamFetcher:
                     self._release(chunk)
 
     def refresh(self, *, prefetch: bool) -> None:
-        """After a barrier. A view that the user holds cannot fetch on use, so fetch for it now."""
+        """After a barrier: fetch the stale chunks that the user has views of, as views cannot.
+
+        With ``prefetch``, also start fetching the resident chunks whose update has finished.
+        """
         if prefetch:
-            self._refresh_updated()
+            self._fetch_updated_residents()
         while self._viewed:
             chunk = next(iter(self._viewed))
             self.acquire(chunk)
@@ -334,41 +389,45 @@ class ParamFetcher:
             del self._viewed[chunk]
 
     def end_step(self) -> None:
+        """Record an optimizer step in the usage history. Prefetching never looks past one."""
         self._order.step()
         self.forget_pointers()
 
-    # --- Changes of plan. Edits have been collected, and no transfer is running. ---
+    # --- For the Migrator. All but the first need edits collected and no transfer running. ---
 
     def finish_arrivals(self) -> None:
+        """Complete every fetch that is in flight."""
         for chunk in self._chunks:
             self.finish_arrival(chunk)
 
     def start_streaming(self, chunk: Chunk) -> None:
+        """Turn a resident chunk into a streamed one, and evict one chunk to free its memory."""
         chunk.resident = False
         self._outdated.pop(chunk, None)
         self._window[chunk] = None
         registry.add_storages(chunk)
-        self._reorder()
+        self._reset_usage_order()
         self.edits.retrack(chunk)
-        self._set_class(chunk)
+        self._restore_classes(chunk)
         self.evict_one()
 
     def stop_streaming(self, chunk: Chunk) -> None:
+        """Turn a streamed chunk into a resident one. If it is stale, it is fetched later."""
         chunk.resident = True
         registry.forget_storages(chunk)
         self._window.pop(chunk, None)
         self._awaiting_update.pop(chunk, None)
-        self._reorder()
+        self._reset_usage_order()
         if chunk.presence is Presence.ABSENT:
             self._attach(
                 chunk, self._buffer_pool.tiers.borrow(chunk.numel, chunk.dtype, overdraw=True)
             )
         if chunk.presence is Presence.STALE:
             self._outdated[chunk] = None
-        self._set_class(chunk)
+        self._restore_classes(chunk)
 
     def hold_once(self, chunk: Chunk) -> None:
-        """Let the resident copy replace the stored weights, which are on the device too."""
+        """Make a resident chunk's buffer its stored weights too, and free the other device copy."""
         assert chunk.buffer is not None
         stored = in_memory(chunk.shard.weights)
         if chunk.presence is Presence.STALE:
@@ -379,4 +438,4 @@ class ParamFetcher:
         self._buffer_pool.tiers.give_back(stored)
         chunk.shard.weights = chunk.buffer
         self.edits.retrack(chunk)
-        self._set_class(chunk)
+        self._restore_classes(chunk)

@@ -1,4 +1,4 @@
-"""The table of a module's parameters, which gives working weights in forward and backward."""
+"""Replace a module's ``_parameters``, so that forward and backward get the working weights."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from overbrim.platform.torch_private import internals
 
 
 class ParameterTable(dict[str, Any]):
-    """``module.weight`` looks a name up here. ``parameters()`` iterates, and so bypasses that."""
+    """``module.weight`` looks its name up here. ``parameters()`` iterates, and bypasses that."""
 
     def __init__(self, module: nn.Module, call_stack: CallStack) -> None:
         super().__init__(internals.parameter_table(module).items())
@@ -24,6 +24,7 @@ class ParameterTable(dict[str, Any]):
         self._dtypes = {name: s.chunk.dtype for name, s in slots.items() if s and s.is_split}
 
     def __getitem__(self, name: str) -> Any:
+        """Return the fetched working weight inside forward and backward, and else the parameter."""
         param = super().__getitem__(name)
         if param is None or torch.compiler.is_compiling():
             return param
@@ -39,13 +40,14 @@ class ParameterTable(dict[str, Any]):
         return slot.working
 
     def __setitem__(self, name: str, param: Any) -> None:
+        """Store the parameter itself, even if its working weight is assigned."""
         slot = registry.by_param.get(id(param))
         super().__setitem__(name, param if slot is None else slot.param)
 
 
 @contextmanager
 def holding_working_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Compiled code reads the tables directly, so store the working weights in them for a while."""
+    """Put working weights in the modules' tables for the block, for compiled code to read."""
     swapped = [
         (table, name, slot)
         for table in map(internals.parameter_table, modules)

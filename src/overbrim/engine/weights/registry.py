@@ -1,7 +1,7 @@
-"""Find the engine behind a parameter or a storage.
+"""Find the slot and the fetcher behind a parameter or a storage.
 
-torch calls ``__torch_function__`` and saved-tensor hooks with nothing but tensors, so the way back
-needs a table. It holds engines weakly, and nothing is stuck on the parameters.
+torch calls ``__torch_function__`` and saved-tensor hooks with tensors alone, so the engine is found
+through these tables. They hold fetchers weakly, and put no attribute on the parameters.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from overbrim.platform.torch_private import internals
 
 
 class Lender(Protocol):
-    """What parameters need of the ``Loans``."""
+    """The part of ``Loans`` that tensor subclasses use. Importing it would be a cycle."""
 
     write_backs: WriteBacks
 
@@ -71,18 +71,21 @@ _DROPPED = (
 
 
 def slot_of(param: object) -> Slot:
+    """Return the slot of a parameter or working weight. Raise if its model was dropped."""
     if (slot := by_param.get(id(param))) is None:
         raise OverbrimError(_DROPPED)
     return slot
 
 
 def fetcher_of(slot: Slot) -> Fetcher:
+    """Return the ``ParamFetcher`` of a slot's model. Raise if the model was dropped."""
     if slot not in fetchers or (fetcher := fetchers[slot]()) is None:
         raise OverbrimError(_DROPPED)
     return fetcher
 
 
 def live_fetchers() -> list[Fetcher]:
+    """Return the fetcher of every prepared model that is still alive."""
     return [fetcher for each in set(fetchers.values()) if (fetcher := each()) is not None]
 
 
@@ -101,5 +104,6 @@ def add_storages(chunk: Chunk) -> None:
 
 
 def forget_storages(chunk: Chunk) -> None:
+    """Remove a chunk's storages from ``by_storage``, before their ids can be reused."""
     for storage in chunk.storages.values():
         by_storage.pop(internals.storage_id(storage), None)

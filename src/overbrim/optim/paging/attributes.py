@@ -31,12 +31,13 @@ _LEAVES = (type(None), bool, int, float, complex, str, bytes, range, np.ndarray)
 _TORCH_LEAVES = (torch.dtype, torch.device, torch.Size)
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
-# With functions, the values that hold nothing that a resumed run needs.
+# These types, and functions, hold no state that a resumed run needs.
 _STATELESS = (type, functools.partial, enum.Enum, torch.Stream, torch.Event)
 _ABSENT = object()
 
 
 def _packages(optimizer: Optimizer) -> set[str]:
+    """Return the top-level packages that define the optimizer's classes, except torch and ours."""
     kinds = (kind for kind in type(optimizer).__mro__ if issubclass(kind, Optimizer))
     return {kind.__module__.partition(".")[0] for kind in kinds} - {"torch", "overbrim"}
 
@@ -55,21 +56,21 @@ class Unsaved(NamedTuple):
 
 
 class GivenObjects:
-    """The objects that an optimizer had before its code first ran, and that no tree describes.
+    """The objects that an optimizer had before its code first ran, and that a tree leaves out.
 
-    Its constructor or the program made them, so a new optimizer will have them too. An object that
+    Its constructor or the user made them, so a new optimizer will have them too. An object that
     appears later is state, which a checkpoint must hold.
     """
 
     def __init__(self, optimizer: Optimizer, names: Mapping[int, str]) -> None:
         snapshot = Snapshot(optimizer, names)
         self._in_state = {id(each.value) for each in snapshot.unsaved if each.in_state}
-        # By id: each object, with all that it refers to. The references keep those ids taken.
+        # By id: each object, with all that it refers to. Holding them keeps their ids from reuse.
         self._reached = {id(each.value): snapshot.reach(each.value) for each in snapshot.unsaved}
         self._ids = {id(value) for values in self._reached.values() for value in values}
 
     def is_unchanged(self, reached: list[Any]) -> bool:
-        """Return whether the result of ``Snapshot.reach`` is what it was for a given object."""
+        """Return whether ``Snapshot.reach`` of a given object lists the same values as at first."""
         return list(map(id, self._reached.get(id(reached[0]), ()))) == list(map(id, reached))
 
     def is_lost(self, unsaved: Unsaved) -> bool:
@@ -94,18 +95,26 @@ class Snapshot:
     def __init__(
         self, optimizer: Optimizer, names: Mapping[int, str], given: GivenObjects | None = None
     ) -> None:
-        """With ``given``, a helper that is new or has changed is walked even without tensors."""
+        """Walk the optimizer now. ``names`` gives each parameter's name by its id.
+
+        With ``given``, a helper object that is new or has changed is walked even if it has no
+        tensors.
+        """
         self._names, self._packages, self._given = names, _packages(optimizer), given
         self._path: list[Any] = []  # the keys that lead to the value being walked
         self.unsaved: list[Unsaved] = []
         self._seen: dict[int, int] = {}
-        self._alive: list[Any] = []  # Or their ids could be used again.
+        self._alive: list[Any] = []  # keeps the ids in ``_seen`` from reuse
         self.pages: dict[Page, int] = {}
         self.tensors: list[tuple[Tensor, Tensor | None]] = []
         self.classes: set[tuple[str, str]] = set()
         self.tree = self._node(optimizer, None)
 
     def _node(self, value: Any, param: Tensor | None) -> Node:
+        """Return the node for a value in the state of ``param``.
+
+        A repeated object becomes ``same``.
+        """
         if isinstance(value, Tensor) and id(value) in self._names:
             return ["param", self._names[id(value)]]
         if type(value) is int and value in self._names:
@@ -122,6 +131,7 @@ class Snapshot:
         return [kind, number, *content]
 
     def _content(self, value: Any, param: Tensor | None) -> Node:
+        """Return the kind and contents of an object's node, and record its tensors and pages."""
         if hasattr(value, "__tensor_flatten__") and self._is_own(type(value)):
             names, context = value.__tensor_flatten__()  # Such as quantized moments.
             inner = self._node(({name: getattr(value, name) for name in names}, context), param)
@@ -169,6 +179,7 @@ class Snapshot:
         return ["unsaved", type(value).__name__]
 
     def _pairs(self, mapping: Mapping[Any, Any], param: Tensor | None) -> list[Node]:
+        """Return a key node and a value node for each item. A parameter as key owns its value."""
         pairs = []
         for key, value in mapping.items():
             owner = key if isinstance(key, Tensor) and id(key) in self._names else param
@@ -178,6 +189,7 @@ class Snapshot:
         return pairs
 
     def _is_own(self, kind: type) -> bool:
+        """Return whether a load could find this class in the optimizer's own packages."""
         own = kind.__module__.partition(".")[0] in self._packages
         return kind is types.SimpleNamespace or (own and "<locals>" not in kind.__qualname__)
 
@@ -191,13 +203,16 @@ class Snapshot:
         return reached
 
     def _may_be_helper(self, value: Any) -> bool:
-        """A model or a trainer, which an optimizer refers to, is not its own."""
+        """Return whether an object is of the optimizer's package, with no model or optimizer."""
         if not (self._is_own(type(value)) and hasattr(value, "__dict__")):
             return False
         return not any(isinstance(x, nn.Module | Optimizer) for x in (value, *vars(value).values()))
 
     def _is_helper(self, value: Any, param: Tensor | None) -> bool:
-        """An object that was given, has no tensors and never changes is the program's settings."""
+        """Return whether to save an object's attributes, because they may be state.
+
+        A given object that has no tensors and has not changed is taken for the user's settings.
+        """
         if not self._may_be_helper(value):
             return False
         held = internals.tree_leaves(vars(value))
@@ -206,12 +221,13 @@ class Snapshot:
         return self._given is not None and not self._given.is_unchanged(self.reach(value))
 
     def _name_of(self, kind: type) -> tuple[str, str]:
+        """Record a class that restoring must find, and return its module and name."""
         self.classes.add(name := (kind.__module__, kind.__qualname__))
         return name
 
 
 def find_class(optimizer: Optimizer, module: str, name: str) -> Any:
-    """Return None unless it is imported already, and of the optimizer's own package."""
+    """Return a saved class if it is already imported and in the optimizer's package, else None."""
     if (module, name) == ("types", "SimpleNamespace"):
         return types.SimpleNamespace
     inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
@@ -224,7 +240,10 @@ def find_class(optimizer: Optimizer, module: str, name: str) -> Any:
 
 
 class Restorer:
-    """Puts a tree back. Containers are refilled in place, since schedulers refer to the groups."""
+    """Rebuilds a tree's values. Containers are refilled in place, since schedulers hold the groups.
+
+    ``restore`` calls the method ``_<kind>_node`` for each kind of node.
+    """
 
     def __init__(
         self,
@@ -239,12 +258,13 @@ class Restorer:
         self.lost: list[str] = []  # the types of values that were not saved, and are not here
 
     def restore(self, node: Node, current: Any = _ABSENT) -> Any:
+        """Return the value of ``node``, reusing the ``current`` object where possible."""
         kind, first, *content = node
         if kind in ("param", "id"):
             return self._params[first] if kind == "param" else id(self._params[first])
         if kind in ("value", "same"):
             return first if kind == "value" else self._made[first]
-        if id(current) in self._refilled:  # Two values were one object here, and not when saved.
+        if id(current) in self._refilled:  # It is shared here, but was two objects when saved.
             current = _ABSENT
         if kind in _SEQUENCES:
             return self._sequence(_SEQUENCES[kind], first, current, *content)
@@ -252,6 +272,7 @@ class Restorer:
         return self._made[first]
 
     def _sequence(self, kind: Any, number: Any, current: Any, nodes: Any, maxlen: Any) -> Any:
+        """Restore a list, set or deque in place if possible, or build a new tuple or frozenset."""
         olds = list(current) if type(current) is kind else []
         olds += [_ABSENT] * len(nodes)
         items = (self.restore(node, old) for node, old in zip(nodes, olds, strict=False))
@@ -265,6 +286,7 @@ class Restorer:
         return current
 
     def _claim(self, number: int, container: Any) -> Any:
+        """Record ``container`` as the value of node ``number``, before its contents refer to it."""
         self._made[number] = container
         self._refilled.add(id(container))
         return container
@@ -272,6 +294,7 @@ class Restorer:
     def _refill(
         self, mapping: MutableMapping[Any, Any], pairs: list[Node], kept: Collection[str] = ()
     ) -> None:
+        """Replace a mapping's items with the restored ``pairs``, except for the ``kept`` keys."""
         olds = {key: mapping.pop(key) for key in list(mapping) if key not in kept}
         for key_node, node in pairs:
             key = self.restore(key_node)
@@ -314,6 +337,7 @@ class Restorer:
         return on_page(ref, flat.as_strided(*layout))
 
     def _tensor_node(self, number: int, current: Any, saved: Tensor) -> Any:
+        """Copy ``saved`` into a ``current`` that matches and is no parameter, or else return it."""
         alike = type(current) in (Tensor, nn.Parameter) and current.shape == saved.shape
         if not (alike and current.dtype == saved.dtype and current.is_contiguous()):
             return saved
@@ -330,6 +354,7 @@ class Restorer:
         return random_state.restore(kind, state, current)
 
     def _unsaved_node(self, number: int, current: Any, name: str) -> Any:
+        """Keep the current value for one that was not saved. If there is none, record the loss."""
         if current is _ABSENT or current is None:
             self.lost.append(name)
         return current

@@ -44,19 +44,21 @@ _OF_THE_PARAMETER = {
 
 
 class Masters:
-    """The page of each master. There is one for as long as any tensor views it."""
+    """Makes a page for each master on demand, which lasts as long as any tensor views it."""
 
     def __init__(self, pager: Pager, pinner: StatePinner) -> None:
         self.pager, self._pinner = pager, pinner
         self._refs = weakref.WeakValueDictionary[Slot, PageRef]()
 
     def ref(self, slot: Slot) -> PageRef:
+        """Return the handle of a master's page, which is made if need be."""
         if (ref := self._refs.get(slot)) is None:
             page = Page(slot.numel, slot.chunk.format.master_dtype, slot, self._backing(slot))
             ref = self._refs[slot] = self.pager.track(page)
         return ref
 
     def whole(self, slot: Slot) -> PagedTensor:
+        """Return a paged tensor of the parameter's shape that views its master."""
         dtype = slot.chunk.format.master_dtype
         return on_page(self.ref(slot), torch.empty(slot.shape, dtype=dtype, device="meta"))
 
@@ -69,7 +71,11 @@ class Masters:
         )
 
     def replace(self, slot: Slot, data: Tensor) -> None:
-        """``param.data = data``. Views of the old values keep them. Collective."""
+        """Do ``param.data = data`` on a master. Views of the old values keep them. Collective.
+
+        If ``data`` is a whole page without a backing, that page becomes the master's. Else it is
+        copied.
+        """
         pager, dtype = self.pager, slot.chunk.format.master_dtype
         if data.shape != slot.shape:
             raise Unsupported(
@@ -101,12 +107,14 @@ class Masters:
 
 
 def _is_stored_whole(slot: Slot) -> bool:
+    """Return whether a master lies unsharded on the device, in its own dtype."""
     chunk = slot.chunk
     exact = chunk.format.stored_dtype == chunk.format.master_dtype
     return exact and chunk.shard.tier is Tier.DEVICE and chunk.group.size == 1
 
 
 def _read_master(slot: Slot, pinner: StatePinner) -> Tensor:
+    """Gather a flat master on the device, or return the stored memory if that is it. Collective."""
     shard, format = slot.chunk.shard, slot.chunk.format
     where = shard.tiers.device.where
     if _is_stored_whole(slot):
@@ -120,6 +128,7 @@ def _read_master(slot: Slot, pinner: StatePinner) -> Tensor:
 
 
 def _write_master(slot: Slot, values: Tensor) -> None:
+    """Store this rank's piece of a whole, flat master. Raise if the weight is quantized."""
     format = slot.chunk.format
     if not (format.trainable or format.stored_dtype == format.compute_dtype):
         raise Unsupported(
@@ -129,9 +138,10 @@ def _write_master(slot: Slot, values: Tensor) -> None:
 
 
 class MasterMode(TorchFunctionMode):
-    """One call of an optimizer's own method. The parameters stay the objects that they are.
+    """Substitutes paged masters and gradients for parameters, during one optimizer method.
 
-    ``grad_of`` gives where a gradient is stored; or the ordinary tensor that it is; or None.
+    The parameter objects are not changed. ``grad_of`` returns a gradient's backing in the shards,
+    the plain tensor that it is, or None.
     """
 
     def __init__(
@@ -151,9 +161,15 @@ class MasterMode(TorchFunctionMode):
 
     @property
     def has_used_grads(self) -> bool:
+        """Whether the optimizer's code has read or set any ``.grad``."""
         return bool(self._grads)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Serve ``.grad`` and ``.data =`` on parameters, and run all else on their masters.
+
+        A result that is a master's stand-in, as after an in-place operation, becomes the parameter
+        again.
+        """
         kwargs = kwargs or {}
         if args and (owner := self._owner_of(args[0])) is not None:
             if func in _OF_THE_PARAMETER:
@@ -174,6 +190,7 @@ class MasterMode(TorchFunctionMode):
         return self._params.get(id(result), result)
 
     def _substituted(self, value: Any) -> Any:
+        """Return ``value`` with each parameter replaced by its master, in lists and dicts too."""
         if type(value) in (list, tuple):
             return type(value)(map(self._substituted, value))
         if type(value) is dict:
@@ -187,7 +204,7 @@ class MasterMode(TorchFunctionMode):
         return self._values[owner]
 
     def _page_if_new(self, result: Tensor, args: Any, kwargs: Any) -> None:
-        """``torch.zeros(shape)`` and its kin involve no paged tensor, and may be state too."""
+        """Page a large new device tensor, such as ``torch.zeros(shape)``, since it may be state."""
         if result.device != self._pager.where or not is_worth_paging(result):
             return
         if internals.has_views(result) or not result.untyped_storage().resizable():
@@ -197,6 +214,7 @@ class MasterMode(TorchFunctionMode):
                 become(result, self._pager.add(whole_storage(result)), result)
 
     def _set_data(self, owner: Slot | LocalParam, data: Tensor) -> None:
+        """Do ``param.data = data`` on the master of a sharded or rank-local parameter."""
         if data is self._values.get(owner):
             return
         if owner in self._values:
@@ -209,6 +227,7 @@ class MasterMode(TorchFunctionMode):
                 owner.write_master(plain_copy(data))
 
     def _grad(self, owner: Slot | LocalParam) -> Tensor | None:
+        """Return the value of ``.grad``, in the master's dtype, and paged if it is sharded."""
         if owner not in self._grads:
             with internals.plain_torch():
                 found = self._grad_of(owner) if isinstance(owner, Slot) else owner.param.grad
@@ -222,9 +241,10 @@ class MasterMode(TorchFunctionMode):
         return self._grads[owner]
 
     def finish(self, store_grad: Callable[[Slot, Tensor], bool]) -> Mapping[Tensor, Tensor | None]:
-        """Carry out the call's edits, and return what each ``.grad`` is to become. Collective.
+        """Apply the call's edits, and return the values still to assign to ``.grad``. Collective.
 
-        ``store_grad`` puts a gradient in the shards if it can, and says so.
+        ``store_grad`` writes a replaced gradient to the shards if it can, and returns whether it
+        did.
         """
         assigned: dict[Tensor, Tensor | None] = {}
         for owner, values in self._values.items():
@@ -233,7 +253,8 @@ class MasterMode(TorchFunctionMode):
         replaced = {o: g for o, g in self._grads.items() if not self._is_as_stored(o, g)}
         self._grads.clear()
         for _, reference in self._backings.values():
-            # The optimizer has kept this gradient, and the shards will soon hold another.
+            # The optimizer has kept this gradient, so give it storage of its own: the next backward
+            # overwrites the shards'.
             if (ref := reference()) is not None and ref.page.backing is not None:
                 self._pager.rebind(ref.page, None, flush=True)
         self._pager.collect()
@@ -246,6 +267,7 @@ class MasterMode(TorchFunctionMode):
         return assigned
 
     def _is_as_stored(self, owner: Slot | LocalParam, grad: Tensor | None) -> bool:
+        """Return whether ``grad`` needs no assigning: it is the same, and any edits are stored."""
         if not isinstance(owner, Slot) or owner not in self._backings:
             return owner not in self._assigned
         backing = self._backings[owner][0]

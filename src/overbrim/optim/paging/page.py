@@ -15,19 +15,19 @@ from overbrim.chunks.chunk import Slot
 
 @dataclass(eq=False)
 class Backing:
-    """A master or a gradient in the shards, as the place where a page is stored."""
+    """A master or a gradient in the shards, serving as the place where a page is stored."""
 
-    read: Callable[[], Tensor]  # gives it whole and flat, on the device; collective
-    write: Callable[[Tensor], object] | None  # None if the shards cannot hold an edit well enough
+    read: Callable[[], Tensor]  # gathers the flat values on the device; collective
+    write: Callable[[Tensor], object] | None  # None if the shards would lose an edit's precision
     is_master: bool = False
     in_place: Callable[[], bool] = lambda: False  # ``read`` gives the stored memory itself
 
 
 @dataclass(eq=False)
 class Page:
-    """Flat values. They are in ``values`` while cached, and else in a backing or a ``PageStore``.
+    """A flat array. It is in ``values`` while cached, and else in its backing or a ``PageStore``.
 
-    ``owner`` is the parameter whose shard stores the page, and whose moves it follows.
+    ``owner`` is the parameter whose shard stores the page, so the page moves between tiers with it.
     """
 
     numel: int

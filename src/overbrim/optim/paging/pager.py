@@ -19,25 +19,25 @@ from overbrim.optim.paging.store import PageStore
 
 _POINTERS_IN_ONE_KERNEL = 8
 _FINISHED = -1, -1, -1
-# Enters a barrier in which these parameters' masters may be used. The list that it yields is filled
-# with those that were changed.
+# Enters a barrier in which these parameters' masters may be used. The caller adds those that it
+# changes to the yielded list.
 EnterBarrier = Callable[[list[Slot]], AbstractContextManager[list[Slot]]]
 
 
 class PageRef:
-    """What tensors hold of a page. The page is freed once its reference is gone."""
+    """The handle that tensors hold on a page. The page is freed once the handle is gone."""
 
     def __init__(self, pager: Pager, page: Page) -> None:
         self.pager, self.page = pager, page
 
 
 class Pager:
-    """Pages are cached only inside a *session*, which lies within a barrier.
+    """Loads pages for operations, and writes edited ones back when it evicts them.
 
-    A step is one session. At other times each operation has one of its own. Loading a page is
-    collective, so every rank must load the same ones in the same order: the cache's size is agreed,
-    it starts empty, and each load is checked. Only the thread that runs the model calls this;
-    finalizers just append to ``_dropped``.
+    Pages are cached only inside a *session*, which lies within a barrier. A step is one session,
+    and at other times each operation is one. Loading a page is collective, so every rank must load
+    the same pages in the same order: the cache's size is agreed, it starts empty, and each load is
+    checked. Only the thread that runs the model calls this; finalizers just append to ``_dropped``.
     """
 
     def __init__(
@@ -62,7 +62,10 @@ class Pager:
 
     @contextmanager
     def session(self, budget_bytes: int, changed: list[Slot]) -> Iterator[None]:
-        """Cache pages inside the block, and add to ``changed`` the masters that get written."""
+        """Cache up to ``budget_bytes`` of pages inside the block, and write all back at its end.
+
+        The slots whose masters get written are added to ``changed``.
+        """
         self._changed, self._budget_bytes, self._owner = changed, budget_bytes, None
         self.has_written = self._diverged = False
         try:
@@ -84,7 +87,12 @@ class Pager:
 
     @contextmanager
     def using(self, pages: Sequence[Page], *, result_bytes: int = 0) -> Iterator[None]:
-        """Give these pages their ``values`` for the block. Collective."""
+        """Load these pages for the block, in a barrier and session of its own if need be.
+
+        Collective.
+
+        ``result_bytes`` is the room to leave for the operation's result.
+        """
         if self.in_session:
             self._load(pages, result_bytes)
             yield
@@ -95,6 +103,7 @@ class Pager:
             yield
 
     def _load(self, pages: Sequence[Page], result_bytes: int) -> None:
+        """Make room, gather the pages that are not cached, and mark all as most recently used."""
         self.collect()
         absent = [page for page in dict.fromkeys(pages) if page.values is None]
         sizes = [0 if self._in_place(page) else page.nbytes for page in absent]
@@ -111,9 +120,11 @@ class Pager:
             self._owner = page.owner or self._owner
 
     def _in_place(self, page: Page) -> bool:
+        """Return whether a page is stored whole on the device, so that loading copies nothing."""
         return self.store.in_place(page) if page.backing is None else page.backing.in_place()
 
     def _check_ranks(self, doing: tuple[int, ...]) -> None:
+        """Raise unless all ranks pass the same ``doing``: the page being loaded, or the end."""
         if self._world.size == 1 or self._diverged:
             return
         rows = self._world.exchange(torch.tensor(doing, device="cpu"))
@@ -126,18 +137,24 @@ class Pager:
             )
 
     def _cache_values(self, page: Page, values: Tensor, nbytes: int) -> None:
+        """Put a page in the cache, and charge ``nbytes`` to the device's ledger."""
         page.values, page.cached_bytes, self._cache[page] = values, nbytes, None
         self._cached_bytes += nbytes
         self._ledger.charge(nbytes, overdraw=True)
 
     def _uncache(self, page: Page) -> None:
+        """Drop a page from the cache without writing it back."""
         self._cached_bytes -= page.cached_bytes
         self._ledger.release(page.cached_bytes)
         page.values, page.cached_bytes, page.dirty, page.exports = None, 0, False, []
         del self._cache[page]
 
     def _make_room(self, nbytes: int, kept: Sequence[Page]) -> None:
-        """One operation's operands must be whole at once, even if that passes the budget."""
+        """Evict the least recently used pages until ``nbytes`` fit the budget, if possible.
+
+        Pages that are ``kept``, or behind a pointer or a numpy array, stay even if that passes the
+        budget.
+        """
         if self._cached_bytes + nbytes <= self._budget_bytes:
             return
         spared = {*kept, *self._pointed_at}
@@ -152,6 +169,7 @@ class Pager:
         self._uncache(page)
 
     def _write_back(self, page: Page) -> None:
+        """Write a dirty page to its backing, or to the store if it has no writable backing."""
         if not page.dirty:
             return
         assert page.values is not None and self._changed is not None
@@ -167,7 +185,7 @@ class Pager:
             page.backing.write(page.values)
 
     def collect(self) -> None:
-        """Free the pages that no tensor refers to any more."""
+        """Free the pages that no tensor refers to, after writing any edits to their backings."""
         while self._dropped:
             page = self._dropped.popleft()
             if page in self._cache and page.backing is not None:
@@ -179,12 +197,17 @@ class Pager:
     # --- Making and changing pages ---
 
     def track(self, page: Page) -> PageRef:
+        """Return a handle for a new page, whose end queues the page for ``collect``."""
         reference = PageRef(self, page)
         weakref.finalize(reference, self._dropped.append, page).atexit = False
         return reference
 
     def add(self, values: Tensor, owner: Slot | None = None) -> PageRef:
-        """Make a page of flat values that nothing else uses."""
+        """Make a page of flat ``values`` that nothing else uses, and return its handle.
+
+        Without an ``owner``, it gets that of the page used last. Outside a session it is stored at
+        once.
+        """
         page = Page(len(values), values.dtype, owner or self._owner)
         if self.in_session:
             self._make_room(page.nbytes, ())
@@ -196,14 +219,20 @@ class Pager:
         return self.track(page)
 
     def edited(self, page: Page, *, by_pointer: bool = False) -> None:
+        """Mark a page dirty.
+
+        ``by_pointer`` also spares it from eviction, for a kernel yet to launch.
+        """
         page.dirty = self.has_written = True
         if by_pointer and page not in self._pointed_at:
             self._pointed_at.append(page)
 
     def rebind(self, page: Page, backing: Backing | None, *, flush: bool = False) -> None:
-        """Keep a page's values, and store them in another place from now on. Collective.
+        """Keep a page's values, but store them in ``backing``, or the store, from now on.
 
-        ``flush``: its edits so far go to the old place too.
+        Collective.
+
+        With ``flush``, its edits so far also go to the old place.
         """
         with self.using([page]):
             assert page.values is not None
@@ -218,6 +247,6 @@ class Pager:
             self.edited(page)
 
     def abandon(self, page: Page) -> None:
-        """Forget a page that nothing refers to, without writing it to its backing."""
+        """Drop a page that nothing refers to from the cache, without writing it back."""
         if page in self._cache:
             self._uncache(page)

@@ -27,7 +27,7 @@ def capture(value: Any) -> tuple[str, Any] | None:
 
 
 def restore(kind: str, state: Any, current: Any) -> Any:
-    """Return a generator in that state. It is ``current``, if that is of the same kind."""
+    """Return a generator of ``kind`` in ``state``, reusing ``current`` if it is of that kind."""
     found = capture(current)
     if kind == "Random":
         generator: Any = current if found and found[0] == kind else random.Random()

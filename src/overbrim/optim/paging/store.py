@@ -22,10 +22,10 @@ from overbrim.placement import Tier
 
 
 class PageStore:
-    """A page lies in its owner's shard, within the bytes that the plan has reserved there.
+    """Stores each rank's part of a page in its owner's shard, within the bytes reserved there.
 
-    What passes them is *spilled*: it is charged by itself, on the host or the disk. Only the thread
-    that runs the model uses this, and where a page lies is each rank's own affair.
+    A page that does not fit is *spilled*: it gets its own allocation on the host or the disk. Only
+    the thread that runs the model uses this class, and ranks may place a page differently.
     """
 
     def __init__(self, tiers: Tiers, group: Group, reserved_bytes: dict[Chunk, int]) -> None:
@@ -36,17 +36,19 @@ class PageStore:
         self._pinner, self._warned = StatePinner(tiers.runtime), False
 
     def span(self, page: Page) -> slice:
-        """Return the elements that this rank keeps. Its array starts with them."""
+        """Return the range of a page that this rank stores, at the start of its array."""
         first = self._part_numel(page) * self.group.rank
         return slice(min(first, page.numel), min(first + self._part_numel(page), page.numel))
 
     def _part_numel(self, page: Page) -> int:
+        """Return the length of each rank's array for a page, padding included."""
         return -(-page.numel // self.group.size)
 
     def _part_bytes(self, page: Page) -> int:
         return self._part_numel(page) * page.dtype.itemsize
 
     def array(self, page: Page) -> Array:
+        """Return this rank's array for a stored page. Raise if its optimizer was replaced."""
         if page in self._spilled:
             return self._spilled[page][0]
         chunk = self._in_shards.get(page)
@@ -59,12 +61,12 @@ class PageStore:
         return chunk.shard.optimizer_state[page]
 
     def in_place(self, page: Page) -> bool:
-        """Is the stored array the whole page, on the device?"""
+        """Return whether the stored array is the whole page, on the device."""
         chunk = self._in_shards.get(page)
         return chunk is not None and chunk.shard.tier is Tier.DEVICE and self.group.size == 1
 
     def read(self, page: Page) -> Tensor:
-        """Return the whole page on the device. Collective."""
+        """All-gather a page on the device, or return its array if that is whole and there."""
         if self.in_place(page):
             return arrays.in_memory(self.array(page))
         numel = self._part_numel(page) * self.group.size
@@ -74,11 +76,12 @@ class PageStore:
         return whole[: page.numel]
 
     def write(self, page: Page, values: Tensor) -> None:
+        """Store this rank's part of a whole page's ``values``."""
         mine = values[self.span(page)]
         arrays.write(self.allocate(page), slice(0, len(mine)), mine)
 
     def allocate(self, page: Page) -> Array:
-        """Return the page's array, which is made if need be."""
+        """Return a page's array. A new one goes in the owner's shard, or is spilled."""
         if page in self._in_shards or page in self._spilled:
             return self.array(page)
         numel, nbytes = self._part_numel(page), self._part_bytes(page)
@@ -94,13 +97,14 @@ class PageStore:
         return array
 
     def _chunk_with_room(self, page: Page) -> Chunk | None:
+        """Return the chunk of a page's owner if its reserve has room for the page, or else None."""
         if page.owner is None or (chunk := page.owner.chunk) not in self._reserved_bytes:
             return None
         fits = self._held_bytes[chunk] + self._part_bytes(page) <= self._reserved_bytes[chunk]
         return chunk if fits else None
 
     def _over_budget(self) -> Tier:
-        """Stopping in the middle of a step would lose the run, so go over."""
+        """Warn once, and spill beyond the host's budget: raising mid-step would lose the run."""
         if not self._warned:
             self._warned = True
             warnings.warn(
@@ -112,6 +116,7 @@ class PageStore:
         return Tier.HOST
 
     def free(self, page: Page) -> None:
+        """Release a page's array, if it has one."""
         if (chunk := self._in_shards.pop(page, None)) is not None:
             chunk.shard.optimizer_state.pop(page, None)
             self._held_bytes[chunk] -= self._part_bytes(page)
@@ -123,7 +128,7 @@ class PageStore:
             self.free(page)
 
     def needed_bytes(self) -> Counter[Chunk]:
-        """Return the reserve with which each chunk would have nothing spilled."""
+        """Return the reserve that each chunk would need for none of its pages to be spilled."""
         needed = self._held_bytes.copy()
         for page in self._spilled:
             if page.owner is not None:
@@ -131,6 +136,7 @@ class PageStore:
         return needed
 
     def spilled_pages(self) -> dict[Chunk, list[Page]]:
+        """Return the spilled pages that have an owner, by the owner's chunk."""
         by_chunk: dict[Chunk, list[Page]] = {}
         for page in self._spilled:
             if page.owner is not None:
@@ -138,10 +144,11 @@ class PageStore:
         return by_chunk
 
     def spilled_bytes(self, pages: Sequence[Page], tier: Tier) -> int:
+        """Return the bytes that these spilled pages take in ``tier``."""
         return sum(self._part_bytes(page) for page in pages if self._spilled[page][1] is tier)
 
     def move_to_shards(self, pages: Sequence[Page]) -> None:
-        """Move those of these spilled pages whose shards have room now."""
+        """Move these spilled pages into their owners' shards, where those have room now."""
         for page in pages:
             if self._chunk_with_room(page) is not None:
                 values = arrays.read(self.array(page))
@@ -149,5 +156,6 @@ class PageStore:
                 arrays.write(self.allocate(page), arrays.ALL, values)
 
     def pin(self) -> None:
+        """Page-lock the arrays that are on the host, for faster copies in later steps."""
         for page in [*self._in_shards, *self._spilled]:
             self._pinner.pin(self.array(page))

@@ -33,6 +33,7 @@ class PagedTensor(absence.Shell):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        """Serve reads, copies, pointers and ``.data =``, which never reach the dispatcher."""
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return compiler.call_eagerly(func, args, kwargs)
@@ -53,6 +54,7 @@ class PagedTensor(absence.Shell):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        """Answer a view operator without loading, and run any other on the loaded pages."""
         kwargs = kwargs or {}
         if any(kind is not cls for kind in types):
             return NotImplemented
@@ -75,6 +77,7 @@ def on_page(ref: PageRef, like: Tensor) -> PagedTensor:
 
 
 def _viewed(flat: Tensor, like: Tensor) -> Tensor:
+    """Return a view of ``flat`` with the dtype, geometry and sign bits of ``like``."""
     flat = flat.view(like.dtype)
     view = flat.as_strided(like.shape, like.stride(), flat.storage_offset() + like.storage_offset())
     dispatch.set_sign_bits(view, like.is_conj(), like.is_neg())
@@ -82,17 +85,19 @@ def _viewed(flat: Tensor, like: Tensor) -> Tensor:
 
 
 def _layout(tensor: PagedTensor) -> Tensor:
+    """Return a meta tensor that views its page as ``tensor`` does, for computing views."""
     page = tensor.ref.page
     return _viewed(torch.empty(page.numel, dtype=page.dtype, device="meta"), tensor)
 
 
 def _loaded(tensor: PagedTensor) -> Tensor:
+    """Return the plain tensor that a paged one stands for. Its page must be cached."""
     assert tensor.ref.page.values is not None
     return _viewed(tensor.ref.page.values, tensor)
 
 
 def plain_copy(tensor: Tensor, where: torch.device | None = None) -> Tensor:
-    """Return the values in an ordinary tensor. Collective, if they are paged."""
+    """Return a copy of the values in a plain tensor. Collective, if they are paged."""
     with internals.plain_torch():
         if not isinstance(tensor, PagedTensor):
             return tensor.to(where or tensor.device, copy=True)
@@ -101,6 +106,7 @@ def plain_copy(tensor: Tensor, where: torch.device | None = None) -> Tensor:
 
 
 def is_worth_paging(tensor: Tensor) -> bool:
+    """Return whether a tensor is plain, dense, outside autograd, and large enough to page."""
     ordinary = type(tensor) is Tensor and tensor.layout == torch.strided
     if not ordinary or tensor.is_quantized or tensor.is_meta or tensor.requires_grad:
         return False
@@ -108,17 +114,18 @@ def is_worth_paging(tensor: Tensor) -> bool:
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
+    """Return a flat tensor over all of a tensor's storage."""
     return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
 def become(tensor: Tensor, ref: PageRef, like: Tensor) -> None:
-    """Turn this very object into a view of a page, so that every holder of it follows."""
+    """Turn this very object into a view of a page, so that all its holders see the change."""
     dispatch.replace_impl(tensor, on_page(ref, like), PagedTensor)
     vars(tensor)["ref"] = ref
 
 
 def set_data(pager: Pager, target: Tensor, source: Tensor) -> None:
-    """``target.data = source``, where at least one of them is paged."""
+    """Do ``target.data = source``, where at least one of the two is paged."""
     with internals.plain_torch():
         if isinstance(source, PagedTensor):
             become(target, source.ref, source)
@@ -131,7 +138,11 @@ def set_data(pager: Pager, target: Tensor, source: Tensor) -> None:
 
 
 def _hand_out(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Give a way to the memory, as Triton kernels and numpy need. It is valid within a step."""
+    """Return a pointer or a numpy array into a page, for Triton kernels and numpy.
+
+    In a step the page is loaded and marked dirty. Outside one, numpy gets a read-only copy, and a
+    request for a pointer raises.
+    """
     tensor = args[0]
     pager, page = tensor.ref.pager, tensor.ref.page
     with internals.plain_torch():
@@ -152,7 +163,7 @@ def _hand_out(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _one_by_one(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """An operator over lists of tensors would need all of them on the device at once."""
+    """Run a foreach or fused operator on one list entry at a time, so few pages are loaded."""
     count = len(next(arg for arg in args if isinstance(arg, list | tuple)))
 
     def item(arg: Any, index: int) -> Any:
@@ -169,6 +180,10 @@ def _one_by_one(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Load the operands' pages, run ``op`` on the plain tensors, and mark written pages dirty.
+
+    Inside the optimizer's own code, large new results become pages too.
+    """
     tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     paged = {id(x): x for x in tensors if isinstance(x, PagedTensor)}
     if not paged:
@@ -182,7 +197,8 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op.namespace == "c10d":  # Collectives declare no writes.
         written = tensors
     elif op is not torch.ops.aten.copy_.default:
-        # A scalar made like a parameter before that moved, which ``adopt`` took for a counter.
+        # Move a written CPU scalar to the device. It was made like a parameter before ``prepare``,
+        # and then mistaken for a counter.
         for x in (x for x in written if type(x) is Tensor and x.is_cpu and not x.dim()):
             dispatch.set_data(x, x.to(pager.where))
     pages = [x.ref.page for x in paged.values()]
@@ -211,7 +227,10 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _with_own_pages(pager: Pager, op: Any, args: Any, kwargs: Any) -> Any:
-    """Another optimizer's tensors are read through copies."""
+    """Return the arguments with plain copies in place of other optimizers' paged tensors.
+
+    The tensors that stay paged are those of the pager that is written to, or else of ``pager``.
+    """
     written = internals.tree_leaves(internals.written_arguments(op, args, kwargs))
     pager = next((x.ref.pager for x in written if isinstance(x, PagedTensor)), pager)
     return internals.tree_map_only(
@@ -220,7 +239,7 @@ def _with_own_pages(pager: Pager, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _follow_layout(tensor: PagedTensor, loaded: Tensor) -> None:
-    """``t_``, ``unsqueeze_`` and their kin change a tensor's shape in place."""
+    """Give a paged tensor the shape that ``t_``, ``unsqueeze_`` or the like gave ``loaded``."""
     values = tensor.ref.page.values
     assert values is not None
     if (loaded.shape, loaded.stride()) == (tensor.shape, tensor.stride()):
