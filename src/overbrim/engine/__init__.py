@@ -6,7 +6,7 @@ from overbrim.engine.grads.sharded_grad import ShardedGrad
 from overbrim.engine.optimizer.prepared import PreparedOptimizer, give_state_to
 from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.engine.optimizer.swap import swap_optimizer
-from overbrim.engine.placement.long_batches import LongBatches
+from overbrim.engine.placement.long_batches import LongBatches, estimator_for
 from overbrim.engine.preparation import initial_plan
 from overbrim.engine.preparation.api import (
     as_list,
@@ -52,6 +52,7 @@ __all__ = [
     "engine_behind",
     "engine_of",
     "engines",
+    "estimator_for",
     "find_inexact",
     "find_records",
     "forward_without_call",

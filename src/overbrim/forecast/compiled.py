@@ -6,9 +6,6 @@ from bisect import bisect_right
 
 from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 
-# The share of their eager time that fused operators still take, and that products take in fp8.
-FUSED_TIME_SHARE, FP8_PRODUCT_TIME_SHARE = 0.25, 0.62
-
 
 def fuse_allocations(trace: MetaTrace, call: TracedBlockCall, *, selective: bool) -> None:
     """Only what a product gives or takes is ever stored. ``selective`` saves just the former."""

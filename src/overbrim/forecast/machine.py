@@ -19,15 +19,15 @@ from overbrim.kernels import kernels_for
 from overbrim.kernels.coefficients import adam_coefficients
 from overbrim.memory.host import host_zeros
 from overbrim.optim.host_update import TASK_NUMEL
-from overbrim.planner.rates import Rates
-from overbrim.platform import gpu_rates, resources
-from overbrim.platform.gpu_models import H100, GpuModel
+from overbrim.planner.rates import Rates, rates_for
+from overbrim.platform import gpu_models, gpu_rates, resources
+from overbrim.platform.gpu_models import GpuModel
 
 # Python, torch, the CUDA libraries and the compilers, in a process that trains on a GPU.
 PROCESS_BYTES = 1792 << 20
 # What the CUDA context and the engine's slack take of a card.
 _CONTEXT_GIB = 1.1
-_H100_HOST_BYTES = 125 << 30
+_H100_HOST_BYTES, _H100_HOST_CORES = 125 << 30, 16
 _MOST_TASKS, _ROUNDS = 16, 4
 
 
@@ -39,8 +39,8 @@ class Machine:
     host_bytes: int
     disk_bytes: int | None
     precision: torch.dtype
-    rates: Rates
-    measured: bool
+    rates: Rates  # that plans are chosen with, here as in training
+    measured: Rates | None = None  # that times are reported with, if the GPU is here
     assumptions: tuple[str, ...]
 
 
@@ -49,7 +49,8 @@ def find_machine(
 ) -> Machine:
     if gpu is None and torch.cuda.is_available():
         return _this_machine(model, config, ranks)
-    card = gpu or H100
+    host = torch.device("cpu")
+    card = gpu or gpu_models.model_at(host)
     free_bytes = int(round(card.memory_gib - _CONTEXT_GIB, 1) * 2**30)
     device_bytes, host_bytes = _budgets(config, free_bytes, _H100_HOST_BYTES - PROCESS_BYTES)
     if gpu is None:
@@ -75,27 +76,9 @@ def find_machine(
         device_bytes=device_bytes,
         host_bytes=host_bytes,
         disk_bytes=_disk_budget(config, 1),
-        precision=choose_precision(precision, torch.device("cpu")),
-        rates=_published_rates(card),
-        measured=False,
+        precision=choose_precision(precision, host),
+        rates=rates_for(card, _H100_HOST_CORES, Rates()),
         assumptions=tuple(notes),
-    )
-
-
-def _published_rates(card: GpuModel) -> Rates:
-    """Assume that the card reaches the share of each published figure that an H100 does."""
-    h100 = Rates()
-    link = 2.0 ** (card.pcie_generation - H100.pcie_generation)
-    half = card.half_teraflops / H100.half_teraflops
-    single = card.single_teraflops / H100.single_teraflops
-    memory = card.memory_gigabytes_per_second / H100.memory_gigabytes_per_second
-    return replace(
-        h100,
-        half_flops_per_second=h100.half_flops_per_second * half,
-        single_flops_per_second=h100.single_flops_per_second * single,
-        device_bytes_per_second=h100.device_bytes_per_second * memory,
-        link_bytes_per_second=h100.link_bytes_per_second * link,
-        duplex_bytes_per_second=h100.duplex_bytes_per_second * link,
     )
 
 
@@ -122,32 +105,36 @@ def _this_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
     free_device = resources.free_gpu_bytes(where) + held("cuda")
     free_host = (resources.free_host_bytes() + held("cpu")) // neighbours
     device_bytes, host_bytes = _budgets(config, free_device, free_host)
+    card, cores = gpu_models.model_at(where), _cores_of_a_rank(neighbours)
     try:
-        found, measured = measure_rates(where), True
+        found = measure_rates(where)
+        host_rate = found.host_update_bytes_per_second * cores / resources.usable_cores()
+        measured = replace(found, host_update_bytes_per_second=host_rate)
         note = f"Speeds were measured on this machine ({torch.cuda.get_device_name(where)})."
-        share = found.host_update_bytes_per_second * _share_of_usable_cores(neighbours)
-        found = replace(found, host_update_bytes_per_second=share)
     except (torch.OutOfMemoryError, DoesNotFit):
-        found, measured = Rates(), False
-        note = "Too little memory is free to measure this machine, so speeds are those of an H100."
+        measured = None
+        note = (
+            "Too little memory is free to measure this machine, so speeds are estimated from the "
+            f"figures of the {card.name}."
+        )
     return Machine(
         device_bytes=device_bytes,
         host_bytes=host_bytes,
         disk_bytes=_disk_budget(config, neighbours),
         precision=choose_precision(config.precision, where),
-        rates=found,
+        rates=rates_for(card, max(1, int(cores)), Rates()),
         measured=measured,
         assumptions=(note,),
     )
 
 
-def _share_of_usable_cores(neighbours: int) -> float:
-    """A launcher may have bound this rank to its share already. The ranks split what it has."""
+def _cores_of_a_rank(neighbours: int) -> float:
+    """Split the cores among the ranks here. A launcher may have bound this one to its share."""
     mine = to_split = resources.usable_cores()
     if count_ranks() > 1:
         with contextlib.suppress(OSError):
             to_split = max(mine, resources.usable_cores(os.getppid()))
-    return min(1.0, to_split / neighbours / mine)
+    return min(mine, to_split / neighbours)
 
 
 @functools.cache

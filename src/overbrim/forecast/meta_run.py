@@ -25,13 +25,14 @@ from overbrim.engine import (
     CastInputs,
     LongBatches,
     ParamInfo,
+    estimator_for,
     fuse_losses,
     install_input_casts,
     is_selective,
     may_tile,
 )
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
-from overbrim.forecast.compiled import FP8_PRODUCT_TIME_SHARE, FUSED_TIME_SHARE, fuse_allocations
+from overbrim.forecast.compiled import fuse_allocations
 from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 from overbrim.forecast.machine import Machine
 from overbrim.forecast.meta_copy import MetaCopy
@@ -40,8 +41,7 @@ from overbrim.forecast.meta_values import MetaValues
 from overbrim.ops.attention.varlen import IN_PLACE_OF_SDPA, attention_setting, use_in_all_parts
 from overbrim.ops.sliced_loss import slice_losses
 from overbrim.planner import block_plan
-from overbrim.planner.profile.costs import OperatorKind
-from overbrim.planner.profile.estimate import ActivationEstimator
+from overbrim.planner.profile.costs import CostModel
 from overbrim.planner.request import Request
 from overbrim.platform.torch_private import meta_ops
 
@@ -77,10 +77,11 @@ def trace_on_meta(
         limit_bytes = block_plan.TILED_SHARE * request.device_bytes if tiles else math.inf
         inputs, labelled = tensors_in([args, *kwargs.values()]), kwargs.get("labels") is not None
         in_fp32 = (param for param in meta_model.parameters() if param.dtype == torch.float32)
-        estimator = ActivationEstimator(meta_model, machine.precision.itemsize, in_fp32)
+        estimator = estimator_for(meta_model, machine.precision.itemsize, in_fp32)
         long = LongBatches(estimator, machine.rates, config.activations, may_tile=tiles)
-        if long.is_long(rows := estimator.rows(inputs), labelled, request.device_bytes):
-            trace.estimate = long.estimate(rows, labelled, limit_bytes)
+        rows, length = estimator.batch_shape(inputs)
+        if long.is_long(rows, labelled, request.device_bytes):
+            trace.estimate = long.estimate(rows, length, labelled, limit_bytes)
         tiled = tiling.Tiling(lambda: limit_bytes, lambda *_: contextlib.nullcontext(), CastInputs)
         for block in find_blocks(meta_model):
             _trace_block(block, tracer, trace, config, tiled)
@@ -158,10 +159,8 @@ def _trace_block(
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
         entered.append((tracer.tick, tracer.seconds))
         # It stays for the rest of the trace, since little but products runs outside the blocks.
-        if is_compiled(args, kwargs):
-            tracer.time_shares[OperatorKind.OTHER] = FUSED_TIME_SHARE
-        if config.fp8:
-            tracer.time_shares[OperatorKind.PRODUCT] = FP8_PRODUCT_TIME_SHARE
+        compiled = tracer.costs.compiled or is_compiled(args, kwargs)
+        tracer.costs = CostModel(tracer.costs.rates, compiled, config.fp8)
 
     def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         tick, seconds = entered.pop()

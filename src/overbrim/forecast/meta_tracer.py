@@ -13,8 +13,9 @@ from torch import Tensor, UntypedStorage, nn
 
 from overbrim.errors import Unsupported
 from overbrim.forecast.meta_values import MetaValues
+from overbrim.forecast.operator_costs import kernel_of
 from overbrim.ops.lazy_logits import LazyLogits
-from overbrim.planner.profile.costs import OperatorKind, operator_kind, operator_seconds
+from overbrim.planner.profile.costs import CostModel, Kernel, KernelKind
 from overbrim.planner.rates import Rates
 from overbrim.platform.torch_private import meta_ops
 
@@ -66,19 +67,18 @@ class MetaTracer(meta_ops.TorchDispatchMode):
     """A dispatch mode that counts one tick for each operator that a GPU would run.
 
     One thread uses it, since autograd runs meta nodes on the caller's. Between operators,
-    ``allocations`` is in order of allocation, and ``seconds`` is the predicted time so far.
+    ``allocations`` is in order of allocation, and ``seconds`` is the predicted time so far. The
+    caller replaces ``costs`` where code runs compiled or in fp8.
     """
 
     def __init__(self, rates: Rates, meta_values: MetaValues) -> None:
         super().__init__()
-        self._rates, self._meta_values = rates, meta_values
+        self.costs, self._meta_values = CostModel(rates), meta_values
         self.tick, self.seconds = 0, 0.0
-        # The share of its time that each kind of operator is charged.
-        self.time_shares = dict.fromkeys(OperatorKind, 1.0)
         self.allocations: list[Allocation] = []
         self._allocation_of = weakref.WeakKeyDictionary[UntypedStorage, Allocation]()
         # Most meta kernels are slow Python, and a model repeats the same few hundred calls.
-        self._seen: dict[Hashable, tuple[Any, float, OperatorKind]] = {}
+        self._seen: dict[Hashable, tuple[Any, Kernel | None]] = {}
 
     def allocations_in(self, tree: Any) -> set[Allocation]:
         tensors = (each for each in meta_ops.tree_leaves(tree) if isinstance(each, Tensor))
@@ -112,50 +112,52 @@ class MetaTracer(meta_ops.TorchDispatchMode):
         if target is not None:
             kwargs = kwargs | {"device": _META}
         self.tick += 1
-        self._kind = OperatorKind.OTHER
-        result = self._compute(op, args, kwargs, inputs)
+        result, kernel = self._compute(op, args, kwargs, inputs)
+        kind = KernelKind.POINTWISE if kernel is None else kernel.kind
         if not traits.writes:
             self._record_allocations(tensors_in((result,)), inputs)
-        if self._kind is not OperatorKind.OTHER:
+        if kind is not KernelKind.POINTWISE:
             for allocation in self.allocations_in(result):
                 allocation.from_product = True
-        for allocation in self.allocations_in(inputs) if self._kind is OperatorKind.PRODUCT else ():
+        for allocation in self.allocations_in(inputs) if kind is KernelKind.MATMUL else ():
             allocation.into_product = True
         return result
 
     def _compute(
         self, op: meta_ops.OpOverload, args: Any, kwargs: Any, inputs: list[Tensor]
-    ) -> Any:
+    ) -> tuple[Any, Kernel | None]:
+        """Run an operator on meta tensors and add its time. Return its result and its kernel."""
         traits = meta_ops.traits(op)
         if traits.name == "index":
             args = args[0], [each for index in args[1] for each in self._positions(index)]
         elif traits.shaped_by_values:
             real, guessed = self._meta_values.read(op, args, kwargs, inputs)
-            self.seconds += self._rates.launch_seconds
-            return meta_ops.tree_map_only(Tensor, lambda each: self._to_meta(each, guessed), real)
+            self.seconds += self.costs.rates.launch_seconds
+            return meta_ops.tree_map_only(
+                Tensor, lambda each: self._to_meta(each, guessed), real
+            ), None
 
         key = op, _signature((args, tuple(kwargs.items())))
         if key in self._seen:
-            blanks, seconds, self._kind = self._seen[key]
+            blanks, kernel = self._seen[key]
             result = blanks.make() if isinstance(blanks, _ResultShape) else _made(blanks)
             outputs = tensors_in((result,))
         else:
             result = meta_ops.run_meta(op, _on_meta(args), kwargs)
             outputs = tensors_in((result,))
-            seconds = operator_seconds(op, args, kwargs, result, inputs, outputs, self._rates)
-            self._kind = operator_kind(op, args, kwargs, result)
+            kernel = kernel_of(op, args, kwargs, result, inputs, outputs)
             if not traits.writes and len(self._fresh(outputs, inputs)) == len(outputs):
                 blanks = meta_ops.tree_map_only(Tensor, _ResultShape, result)
-                self._seen[key] = blanks, seconds, self._kind
-        self.seconds += seconds * self.time_shares[self._kind]
+                self._seen[key] = blanks, kernel
+        self.seconds += 0 if kernel is None else self.costs.kernel_seconds(kernel)
         self._meta_values.follow(op, args, kwargs, inputs, outputs)
-        return result
+        return result, kernel
 
     def _positions(self, index: Tensor | None) -> Iterable[Tensor | None]:
         """Turn a mask into positions, so that the masked tensor needs no values."""
         if index is None or index.dtype != torch.bool:
             return [index]
-        return self._compute(torch.ops.aten.nonzero.default, (index,), {}, [index]).unbind(1)
+        return self._compute(torch.ops.aten.nonzero.default, (index,), {}, [index])[0].unbind(1)
 
     def _to_meta(self, real: Tensor, guessed: bool) -> Tensor:
         meta = torch.empty_like(real, device=_META)

@@ -28,16 +28,16 @@ from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_run import trace_on_meta
 from overbrim.forecast.peaks import Peaks, place
 from overbrim.forecast.result import Forecast
-from overbrim.forecast.stock_update import has_stock_update, with_stock_time
 from overbrim.lazy.tensor import adopt
 from overbrim.optim.state_size import state_size
 from overbrim.placement import Tier
-from overbrim.planner.activation_profile import Mode, Profile
+from overbrim.planner.activation_profile import Mode, Profile, slowed
 from overbrim.planner.packing import Pack
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.planner.search import make_plan, with_reserve
 from overbrim.planner.step import StepPlan, plan_step
+from overbrim.planner.timing import spill_seconds, step_seconds
 from overbrim.platform.gpu_models import GpuModel
 
 _MODELLED = "Figures for several GPUs are modelled: the network's speed is assumed, not measured."
@@ -129,26 +129,43 @@ def plan_for_gpu(
         else:
             trace = trace_on_meta(model, members, example_inputs, machine, config, request)
             trace.held_bytes += sum(_local_bytes(m, optimizers) for m in members if m.local)
-            stock, rates = has_stock_update(members, optimizers), machine.rates
-            notes += [_GUESSED] * trace.guessed + [_STOCK] * stock
+            unfused = sum(c.grad_bytes * (-1 if c.fused else 1) for c in request.chunks)
+            notes += [_GUESSED] * trace.guessed + [_STOCK] * (unfused > 0)
             liveness = Liveness(trace, config.activations)
             profile = liveness.profile(micro_batches)
             notes += [_NO_BLOCKS] * (config.activations != "auto" and not profile.blocks)
             if observe is not None:
                 observe(request, profile)
-            step = plan_step(request, profile, rates, config.activations)
-            step = with_stock_time(step, request, profile, rates) if stock else step
+            step = plan_step(request, profile, machine.rates, config.activations)
             peaks = Peaks(members, packs, optimizers, config, request, trace, liveness)
             activation_bytes = liveness.simulate_peak_bytes(step.modes)
             step = replace(
                 step,
                 peak_device_bytes=peaks.device_bytes(step, activation_bytes, micro_batches),
-                peak_host_bytes=peaks.host_bytes(step, rates),
+                peak_host_bytes=peaks.host_bytes(step, machine.rates),
+                step_seconds=_measured_seconds(step, request, profile, machine),
             )
     except DoesNotFit as error:
         raise DoesNotFit(" ".join([str(error), *notes])) from None
     notes += [_DISK] * bool(step.plan.disk_bytes and step.step_seconds)
     return _forecast(members, packs, step, activation_bytes, machine, ranks, notes)
+
+
+def _measured_seconds(
+    step: StepPlan, request: Request, profile: Profile, machine: Machine
+) -> float:
+    """Time the chosen plan with this machine's measured rates, if it has any.
+
+    The meta run used the published rates, so its compute is scaled by the ratio of matmul speeds.
+    """
+    if (rates := machine.measured) is None:
+        return step.step_seconds
+    itemsize = machine.precision.itemsize
+    profile = slowed(
+        profile, machine.rates.flops_per_second(itemsize) / rates.flops_per_second(itemsize)
+    )
+    seconds = step_seconds(request, step.plan, profile, step.modes, rates)
+    return seconds + spill_seconds(profile, step.spilled_bytes, rates)
 
 
 def _check_count(name: str, count: object) -> None:
@@ -229,7 +246,7 @@ def _forecast(
         offloaded_blocks=step.modes.count(Mode.OFFLOAD),
         spilled_activation_bytes=step.spilled_bytes,
         step_seconds=step.step_seconds or None,
-        rates_measured=machine.measured,
+        rates_measured=machine.measured is not None,
         modelled=ranks > 1,
         notes=tuple(notes),
     )

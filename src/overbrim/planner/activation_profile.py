@@ -41,8 +41,8 @@ class Profile:
     # What offloading cannot bring the peak below, where that is known.
     floor_bytes: int = 0
     blocks: tuple[Block, ...] = ()
-    forward_seconds: float
-    backward_seconds: float
+    forward_seconds: float = 0.0
+    backward_seconds: float = 0.0
     micro_batches: int = 1
 
 
@@ -74,17 +74,23 @@ def least_base_bytes(blocks: Sequence[Block]) -> int:
     return sum(block.input_bytes for block in blocks) + 2 * largest_bytes
 
 
-def grown(profile: Profile, factor: float) -> Profile:
-    """Predict the profile of a batch ``factor`` times the size."""
-    blocks = tuple(
-        Block(int(b.saved_bytes * factor), int(b.input_bytes * factor), b.forward_seconds * factor)
-        for b in profile.blocks
-    )
+def slowed(profile: Profile, factor: float) -> Profile:
+    """Return the profile with every time multiplied by ``factor``."""
     return replace(
         profile,
-        base_bytes=int(profile.base_bytes * factor),
-        floor_bytes=int(profile.floor_bytes * factor),
-        blocks=blocks,
+        blocks=tuple(
+            replace(b, forward_seconds=b.forward_seconds * factor) for b in profile.blocks
+        ),
         forward_seconds=profile.forward_seconds * factor,
         backward_seconds=profile.backward_seconds * factor,
     )
+
+
+def grown(profile: Profile, factor: float) -> Profile:
+    """Predict the profile of a batch ``factor`` times the size."""
+    blocks = tuple(
+        Block(int(b.saved_bytes * factor), int(b.input_bytes * factor), b.forward_seconds)
+        for b in profile.blocks
+    )
+    base, floor = int(profile.base_bytes * factor), int(profile.floor_bytes * factor)
+    return slowed(replace(profile, base_bytes=base, floor_bytes=floor, blocks=blocks), factor)

@@ -1,21 +1,26 @@
-"""How fast a machine is."""
+"""How fast a machine is. Training and the forecast both plan with the result of ``rates_for``."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from overbrim.platform.gpu_models import H100, GpuModel
+
+# With this many threads, the host's update is bound by memory bandwidth.
+_THREADS_TO_FILL_MEMORY = 12
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
-    """What one rank gets. The defaults are those of an H100 with 16 host cores."""
+    """What one rank gets. The defaults were measured on an H100 with 16 host cores."""
 
-    # Large matrix products, under sustained load.
+    # Large matmuls, under sustained load.
     half_flops_per_second: float = 720e12
     single_flops_per_second: float = 50e12
     # Memory traffic, reads and writes together, of a kernel that passes over its data once.
     device_bytes_per_second: float = 2.6e12
     host_update_bytes_per_second: float = 125e9
-    # Between host and device: one way alone, and each way when both are busy.
+    # PCIe: one direction alone, and each direction when both are busy.
     link_bytes_per_second: float = 41e9
     duplex_bytes_per_second: float = 25.6e9
     # Direct reads and writes in turn, as an update makes them.
@@ -24,5 +29,35 @@ class Rates:
     network_bytes_per_second: float = 150e9
     # From one operator's launch to the next, in eager PyTorch.
     launch_seconds: float = 10e-6
-    # How many times the optimizer passes over its state.
-    update_passes: float = 1
+    # How often an optimizer with no fused kernel passes over its state: once for each operator.
+    update_passes: float = 10
+
+    def flops_per_second(self, itemsize: int) -> float:
+        return self.half_flops_per_second if itemsize <= 2 else self.single_flops_per_second
+
+
+def update_threads(cores: int) -> int:
+    """Return how many of a rank's cores run the host's update. The next forward needs the rest."""
+    return cores - cores // 8
+
+
+def rates_for(card: GpuModel, cores: int, h100: Rates) -> Rates:
+    """Scale the rates of an H100 by a card's published figures, and by a rank's host cores.
+
+    Nothing is measured, so equal machines get equal plans. The optimizer is described by each
+    chunk's ``ChunkCost``, since a model may have several.
+    """
+    pcie = 2.0 ** (card.pcie_generation - H100.pcie_generation)
+    half = card.half_teraflops / H100.half_teraflops
+    single = card.single_teraflops / H100.single_teraflops
+    memory = card.memory_gigabytes_per_second / H100.memory_gigabytes_per_second
+    host = min(1, update_threads(cores) / _THREADS_TO_FILL_MEMORY)
+    return replace(
+        h100,
+        half_flops_per_second=h100.half_flops_per_second * half,
+        single_flops_per_second=h100.single_flops_per_second * single,
+        device_bytes_per_second=h100.device_bytes_per_second * memory,
+        host_update_bytes_per_second=h100.host_update_bytes_per_second * host,
+        link_bytes_per_second=h100.link_bytes_per_second * pcie,
+        duplex_bytes_per_second=h100.duplex_bytes_per_second * pcie,
+    )

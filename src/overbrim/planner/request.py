@@ -1,4 +1,4 @@
-"""What the planner is given, and the bytes that a placement costs."""
+"""What the planner is given, and the bytes that a chunk's placement costs in each tier."""
 
 from __future__ import annotations
 
@@ -11,38 +11,46 @@ from overbrim.placement import TERMS_IN_A_SUM, Placement, Tier, held_once
 
 @dataclass(frozen=True)
 class ChunkCost:
-    """Bytes of one whole chunk, as its storage format and its optimizer give them."""
+    """What one unsharded chunk costs, given its storage format and its optimizer."""
 
     weight_bytes: int
     grad_bytes: int
-    state_bytes: int  # all but the weights, so with the gradient; 0 if frozen
-    scale_bytes: int = 0  # of the state: the scales of 8-bit moments, which never go to disk
-    update_bytes: int = 0  # on the device in the step, if the optimizer needs whole tensors there
-    arrays: int = 5  # that it is stored as; on disk, each is padded to whole pages
-    carry_bytes: int = 0  # on the host, once a step has more than ``TERMS_IN_A_SUM`` micro-batches
+    state_bytes: int  # the gradient, the rest of the master and optimizer state; 0 if frozen
+    scale_bytes: int = 0  # the part of those that scales 8-bit moments, and never goes to disk
+    # Its optimizer runs Overbrim's Adam kernel, which passes over the state once.
+    fused: bool = True
+    # If its optimizer works on whole tensors: their bytes on the device, and its matmuls' FLOPs.
+    update_bytes: int = 0
+    update_flops: int = 0
+    arrays: int = 5  # how many arrays store it; on disk, each is padded to whole pages
+    # The host memory of fp32 gradient sums, for steps of over ``TERMS_IN_A_SUM`` micro-batches.
+    carry_bytes: int = 0
     # If it is quantized, the buffer that each use needs, even where ``weight_bytes`` are resident.
     dequantized_bytes: int = 0
-    # Off the device, wherever the chunk is: what completes frozen weights that would be rounded.
+    # The low bits of frozen weights that the working dtype rounds. They are never on the device.
     frozen_remainder_bytes: int = 0
 
     @property
     def window_bytes(self) -> int:
+        """The device memory that its weights take while they are fetched for a use."""
         return self.dequantized_bytes or self.weight_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """A model's chunks, one rank's budgets, and the user's choices."""
+
     chunks: Sequence[ChunkCost]
     # The most weight bytes that one module and its ancestors need at the same time.
     together_bytes: int
-    block_bytes: int = 0  # the most that a compiled block needs, all of it before it starts
-    block_grad_bytes: int = 0  # the most that a compiled block gives, all of it as it ends
+    block_bytes: int = 0  # a compiled block's weights, which are all fetched before it starts
+    block_grad_bytes: int = 0  # a compiled block's gradients, which all arrive as it ends
     device_bytes: int
     host_bytes: int
     disk_bytes: int | None = None  # None without a disk_dir
-    staged: bool = False  # the disk has its host memory already, outside ``host_bytes``
-    reserve_bytes: int = 0
-    shards: int = 1
+    staged: bool = False  # the disk's staging buffers exist already, outside ``host_bytes``
+    reserve_bytes: int = 0  # of ``device_bytes``, for activations
+    shards: int = 1  # the ranks that one copy of the state is sharded over
     ranks: int = 1
     state: str = "auto"
     weights: str = "auto"
@@ -58,7 +66,7 @@ class Request:
         return self.device_bytes - stored // self.shards
 
     def carry_bytes(self, micro_batches: int) -> int:
-        """Return the host memory that a step of this many micro-batches needs for its sums."""
+        """Return the host memory of fp32 gradient sums, in a step of this many micro-batches."""
         needed = micro_batches > TERMS_IN_A_SUM
         return needed * sum(chunk.carry_bytes for chunk in self.chunks) // self.shards
 
@@ -70,11 +78,12 @@ class Bytes(NamedTuple):
 
 
 def frozen_remainder_bytes(request: Request, chunk: ChunkCost, placement: Placement) -> int:
+    """Return one rank's part of those bytes: a resident frozen chunk is not sharded."""
     return chunk.frozen_remainder_bytes // (1 if placement.resident else request.shards)
 
 
 def stored_bytes(request: Request, chunk: ChunkCost, placement: Placement) -> Bytes:
-    """Return a chunk's lasting bytes on one rank."""
+    """Return the bytes that a chunk holds between steps, on one rank."""
     remainder = frozen_remainder_bytes(request, chunk, placement)
     stored = chunk.state_bytes + chunk.weight_bytes
     if held_once(placement, chunk.state_bytes > 0, request.ranks):

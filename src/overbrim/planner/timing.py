@@ -1,8 +1,8 @@
 """How long a step takes under a plan.
 
-The host's update, the disk, the links and the device work side by side. The first forward of a step
-is followed chunk by chunk, since it waits for the update; any other pass takes as long as its
-busiest resource.
+The host's update, the disk, PCIe, the network and the GPU work side by side. The first forward of
+a step is simulated chunk by chunk, since each chunk waits for its own update. Any other pass takes
+as long as its busiest resource.
 """
 
 from __future__ import annotations
@@ -10,89 +10,102 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from overbrim.placement import Plan, Tier
+from overbrim.placement import Placement, Plan, Tier
 from overbrim.planner.activation_profile import Mode, Profile, offloaded_bytes
 from overbrim.planner.rates import Rates
-from overbrim.planner.request import Request, stored_bytes
+from overbrim.planner.request import ChunkCost, Request, stored_bytes
 
-# Copies that run beside kernels take a little memory bandwidth and launch time from them.
+# Copies that run beside kernels slow them by this share of the copies' time.
 _COPY_INTERFERENCE = 0.12
 # A gradient on the device is zeroed or added to, copied into its chunk, and read for its norm.
 _GRADIENT_PASSES = 4
-# Launches for each chunk in a pass: hooks, copies, norms, the update.
+# Kernel launches for each chunk in a pass: hooks, copies, norms, the update.
 _LAUNCHES_PER_CHUNK = 4
-# With 8-bit moments the host is bound by arithmetic, and takes this much longer for a byte.
-_CODED_SLOWDOWN = 2.4
-# The GPU-assisted update adds this share of the link's rate to the host's. It is fitted to steps on
-# an H100.
+# With 8-bit moments the host's update is bound by arithmetic, and takes this much longer a byte.
+_INT8_SLOWDOWN = 2.4
+# The GPU-assisted update adds this share of PCIe's rate to the host's. Fitted on an H100.
 _ASSIST_EFFICIENCY = 0.35
 
 
 class _Load(NamedTuple):
-    """The bytes that one chunk moves, on one rank."""
+    """The work that one chunk causes on one rank. What has no other unit is in bytes."""
 
     weights: int
-    update: float  # memory traffic of its update
+    upload: float  # over PCIe, to make its weights whole
+    gather: float  # from other ranks, for the same
+    disk_weights: float  # to read its weights from disk, or to write their gradient there
+    disk_update: int  # the disk traffic of its update
+    device_seconds: float  # of its update
+    host_seconds: float  # of its update, if the GPU does not assist
+    assisted: float  # the memory traffic of the host's update, if the GPU may take slices of it
     on_host: bool
-    host_seconds: float  # of its update, with no help
-    upload: float  # to make its weights whole: over the link,
-    gather: float  # and from other ranks
     streamed: bool
     trainable: bool
-    disk_update: int  # traffic of its update, on the disk
-    disk_weights: float  # to read its weights from there, or to write their gradient
 
 
-def _loads(request: Request, plan: Plan, rates: Rates) -> list[_Load]:
-    loads, share = [], 1 / request.shards
-    for chunk, placement in zip(request.chunks, plan.placements, strict=True):
-        weights, trainable = chunk.weight_bytes, chunk.state_bytes > 0
-        on_host = placement.tier is not Tier.DEVICE
-        # Everything is read and written back, but for the gradient, which is only read.
-        touched = 2 * (chunk.state_bytes + weights) - chunk.grad_bytes
-        update = touched * share * trainable * rates.update_passes
-        upload, gather = weights * share * on_host, weights * (1 - share)
-        spilled = 0
-        if trainable and placement.tier is Tier.DISK:
-            spilled = stored_bytes(request, chunk, placement).disk
-        on_disk = 2 * spilled, upload * placement.all_on_disk
-        slowdown = _CODED_SLOWDOWN if chunk.scale_bytes else 1
-        hosted = on_host, on_host * slowdown * update / rates.host_update_bytes_per_second
-        streamed = not placement.resident
-        loads.append(_Load(weights, update, *hosted, upload, gather, streamed, trainable, *on_disk))
-    return loads
+def _load(request: Request, chunk: ChunkCost, placement: Placement, rates: Rates) -> _Load:
+    weights, trainable, share = chunk.weight_bytes, chunk.state_bytes > 0, 1 / request.shards
+    on_host, on_disk = placement.tier is not Tier.DEVICE, placement.tier is Tier.DISK
+    # An update reads and writes everything, but for the gradient, which it only reads.
+    touched = (2 * (chunk.state_bytes + weights) - chunk.grad_bytes) * share if trainable else 0
+    traffic = touched if chunk.fused else touched * rates.update_passes
+    device_seconds = traffic / rates.device_bytes_per_second
+    device_seconds += chunk.update_flops / rates.half_flops_per_second
+    if not on_host:
+        host_seconds = 0.0
+    elif chunk.update_bytes:  # The device updates it, so its state crosses PCIe once each way.
+        host_seconds = touched / (2 * rates.duplex_bytes_per_second)
+    else:
+        slowdown = _INT8_SLOWDOWN if chunk.scale_bytes else 1
+        device_seconds, host_seconds = 0, slowdown * traffic / rates.host_update_bytes_per_second
+    upload = weights * share if on_host else 0
+    return _Load(
+        weights,
+        upload,
+        weights * (1 - share),
+        upload if placement.all_on_disk else 0,
+        2 * stored_bytes(request, chunk, placement).disk if trainable and on_disk else 0,
+        device_seconds,
+        host_seconds,
+        traffic if on_host and chunk.fused and not on_disk else 0,
+        on_host,
+        not placement.resident,
+        trainable,
+    )
 
 
 def _share_left_to_host(request: Request, loads: Sequence[_Load], rates: Rates) -> float:
-    """The GPU takes slices of the host's update, until the link is as busy as the host."""
-    assisted = [load for load in loads if load.on_host and not load.disk_update]
-    host = sum(load.host_seconds for load in assisted)
-    uploads = (
-        sum(x.upload for x in loads if x.streamed or x.trainable) / rates.link_bytes_per_second
-    )
-    if request.ranks > 1 or rates.update_passes > 1 or host <= uploads:
+    """Return the share of its update that the host does itself.
+
+    The GPU takes slices of that update, until PCIe is as busy as the host.
+    """
+    host = sum(load.host_seconds for load in loads if load.assisted)
+    uploaded_bytes = sum(load.upload for load in loads if load.streamed or load.trainable)
+    uploads = uploaded_bytes / rates.link_bytes_per_second
+    if request.ranks > 1 or host <= uploads:
         return 1.0
     assist_bytes_per_second = _ASSIST_EFFICIENCY * 2 * rates.duplex_bytes_per_second
-    link = sum(load.update for load in assisted) / assist_bytes_per_second
-    return (link + uploads) / (link + host)
+    pcie = sum(load.assisted for load in loads) / assist_bytes_per_second
+    return (pcie + uploads) / (pcie + host)
 
 
 def _first_forward(
     request: Request, loads: Sequence[_Load], forward_seconds: float, rates: Rates
 ) -> float:
-    """From ``step()`` to the end of the next forward."""
+    """Return the time from ``step()`` to the end of the next forward."""
     seconds_per_byte = forward_seconds / max(1, sum(load.weights for load in loads))
-    device = sum(load.update for load in loads if not load.on_host) / rates.device_bytes_per_second
-    host = disk = link = network = 0.0
+    # When each resource has finished its work for the chunks so far.
+    device, host = sum(load.device_seconds for load in loads), 0.0
+    disk = pcie = network = 0.0
     share = _share_left_to_host(request, loads, rates)
     for load in loads:
-        host += load.host_seconds * share
+        host += load.host_seconds * (share if load.assisted or load.disk_update else 1)
         if load.streamed or load.trainable:
-            # An update only reads the gradient, which leaves just the time to fetch the weights.
+            # An update's disk traffic covers the weights too.
             traffic = load.disk_update or load.disk_weights
             disk += traffic / rates.disk_bytes_per_second
-            link = max(link, host, disk * bool(traffic)) + load.upload / rates.link_bytes_per_second
-            network = max(network, link * load.on_host)
+            pcie = max(pcie, host, disk * bool(traffic)) + load.upload / rates.link_bytes_per_second
+            network = max(network, pcie * load.on_host)
             network += load.gather / rates.network_bytes_per_second
             device = max(device, network)
         device += load.weights * seconds_per_byte
@@ -100,15 +113,16 @@ def _first_forward(
 
 
 def _pass(compute: float, up: float, down: float, between: float, rates: Rates) -> float:
+    """Return the time of a pass of ``compute`` seconds, with these bytes over PCIe and network."""
     both = min(up, down)
-    link = both / rates.duplex_bytes_per_second
-    link += (max(up, down) - both) / rates.link_bytes_per_second
+    pcie = both / rates.duplex_bytes_per_second
+    pcie += (max(up, down) - both) / rates.link_bytes_per_second
     network = between / rates.network_bytes_per_second
-    return max(compute + _COPY_INTERFERENCE * min(compute, link + network), link, network)
+    return max(compute + _COPY_INTERFERENCE * min(compute, pcie + network), pcie, network)
 
 
 def spill_seconds(profile: Profile, spilled_bytes: int, rates: Rates) -> float:
-    """Return what spilled inputs add to a step. A block hides its own input's write and read."""
+    """Return the time that inputs on disk add to a step, less what their blocks' compute hides."""
     if not spilled_bytes:
         return 0.0
     seconds = spilled_bytes / rates.disk_bytes_per_second
@@ -121,7 +135,9 @@ def spill_seconds(profile: Profile, spilled_bytes: int, rates: Rates) -> float:
 def step_seconds(
     request: Request, plan: Plan, profile: Profile, modes: Sequence[Mode], rates: Rates
 ) -> float:
-    loads = _loads(request, plan, rates)
+    """Return the time of one step: all its micro-batches, and the update."""
+    chunks = zip(request.chunks, plan.placements, strict=True)
+    loads = [_load(request, chunk, placement, rates) for chunk, placement in chunks]
     streamed = [load for load in loads if load.streamed]
     trained = [load for load in loads if load.trainable]
     fetched, gathered = sum(x.upload for x in streamed), sum(x.gather for x in streamed)
@@ -146,7 +162,7 @@ def step_seconds(
     first = max(later_forward, _first_forward(request, loads, later_forward, rates))
     between = gathered + reduced
     first += max(reading + writing, _pass(backward, fetched + inputs, leaving, between, rates))
-    # Accumulating brings each host gradient up, to be added to.
+    # Each later micro-batch uploads the host's gradients, adds to them, and sends them back.
     later = _pass(backward, fetched + inputs + leaving, leaving, between, rates)
     later = max(reading + 2 * writing, later)
     if plan.sums_on_device:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+import torch
+
 from overbrim.errors import InvalidInput
 
 
@@ -13,7 +15,7 @@ class GpuModel:
     name: str
     # What the driver reports, which is less than the box says where error correction takes some.
     memory_gib: float
-    # Dense products in bf16 that are summed in fp32, and products in fp32 without tensor cores.
+    # Dense bf16 matmuls that accumulate in fp32, and matmuls in fp32 without tensor cores.
     half_teraflops: float
     single_teraflops: float
     memory_gigabytes_per_second: float
@@ -34,16 +36,48 @@ GPU_MODELS = (
 )
 
 
+def _normalized(name: str) -> str:
+    """Make ``RTX 4090``, ``rtx-4090``, ``4090`` and ``NVIDIA GeForce RTX 4090`` equal."""
+    name = re.sub(r"nvidia|geforce|rtx|sxm\d?(?!\d)|[\W_]", "", name.lower())
+    return re.sub(r"(?<=[ah]100)80gb?(hbm3)?$", "", name)
+
+
+_BY_NAME = {_normalized(model.name): model for model in GPU_MODELS}
+# From each compute capability on: the FLOPs of one multiprocessor in a cycle, in half precision
+# and in fp32, and the usual generation of PCIe. GeForce cards reach half of the first figure.
+_ARCHITECTURES = {
+    (0, 0): (256, 256, 3),
+    (7, 0): (1024, 128, 3),
+    (8, 0): (2048, 128, 4),
+    (8, 6): (1024, 256, 4),
+    (9, 0): (4096, 256, 5),
+    (10, 0): (8192, 256, 5),
+    (12, 0): (1024, 256, 5),
+}
+
+
+def model_at(where: torch.device) -> GpuModel:
+    """Return the card of a device: by its name, or else from its properties. A CPU gets an H100."""
+    if where.type != "cuda":
+        return H100
+    card = torch.cuda.get_device_properties(where)
+    if (known := _BY_NAME.get(_normalized(card.name))) is not None:
+        return known
+    nearest = max(each for each in _ARCHITECTURES if each <= (card.major, card.minor))
+    half, single, pcie = _ARCHITECTURES[nearest]
+    half //= 2 if "GeForce" in card.name else 1
+    # Clocks are in kHz, and memory transfers twice in a cycle. Some drivers report no clock.
+    teracycles = card.multi_processor_count * (getattr(card, "clock_rate", 0) or 1.5e6) / 1e9
+    bits = getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0)
+    memory = 2 * bits / 8e6 or 500
+    flops = half * teracycles, single * teracycles
+    return GpuModel(card.name, card.total_memory / 2**30, *flops, memory, pcie)
+
+
 def find_gpu_model(name: str) -> GpuModel:
-    """Take ``RTX 4090``, ``rtx-4090``, ``4090`` and ``NVIDIA GeForce RTX 4090`` alike."""
-
-    def key(text: str) -> str:
-        text = re.sub(r"nvidia|geforce|rtx|sxm\d?(?!\d)|[\W_]", "", text.lower())
-        return re.sub(r"(?<=[ah]100)80gb?(hbm3)?$", "", text)
-
-    for model in GPU_MODELS:
-        if key(model.name) == key(name):
-            return model
+    """Return the listed card of this name, or raise ``InvalidInput``."""
+    if (known := _BY_NAME.get(_normalized(name))) is not None:
+        return known
     raise InvalidInput(
         f"--gpu {name} is unknown. Choose one of: {', '.join(each.name for each in GPU_MODELS)}. "
         "For another card, name the nearest and give --device-memory."

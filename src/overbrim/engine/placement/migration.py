@@ -127,6 +127,12 @@ class Migrator:
             disk_bytes=stored[Tier.DISK],
         )
 
+    def movable_now(self, request: Request) -> Request:
+        """Return ``movable_part`` of the request, with the host memory that other models leave."""
+        host = self.tiers.on_host
+        host_bytes = max(host.budget_bytes - host.claimed_by_others(), self.plan.host_bytes)
+        return self.movable_part(replace(request, host_bytes=host_bytes))
+
     def movable_part(self, request: Request) -> Request:
         """Return the request for the chunks that can move, in what the others leave."""
         fixed, staging_bytes = self._fixed, self.tiers.staging_bytes

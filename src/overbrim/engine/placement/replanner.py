@@ -1,312 +1,278 @@
-"""Fit the plan to the activations that the tracer sees, and choose each block's mode.
-
-The first step is cautious: state is offloaded to fit an estimate of the batch, optimizer state is
-not allocated until its end, and blocks are recomputed as soon as they take much of the free memory.
-A long batch is planned from its shape for one step. From then on the plan changes only when a batch
-grows, batches stay far smaller, memory runs short, or a guess proves too large.
-"""
+"""Gather each step's facts, apply the rules of ``planner/replanning.py``, and adopt new plans."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from overbrim.blocks.modes import BlockCall
 from overbrim.engine.placement.long_batches import LongBatches
 from overbrim.engine.placement.migration import Migrator
 from overbrim.placement import Tier
-from overbrim.planner import block_plan
-from overbrim.planner.activation_profile import Mode, Profile, grown, offloaded_bytes, peak_bytes
+from overbrim.planner import block_plan, replanning
+from overbrim.planner.activation_profile import Mode, offloaded_bytes, peak_bytes
+from overbrim.planner.profile.costs import CostModel
 from overbrim.planner.profile.estimate import ActivationEstimator
 from overbrim.planner.profile.tracer import MemoryTracer
 from overbrim.planner.rates import Rates
+from overbrim.planner.replanning import Basis, Forward, History, Proposal, Report, Step, Trace
 from overbrim.planner.request import Request
-from overbrim.planner.step import StepPlan, best_effort_step
+from overbrim.planner.step import best_effort_step
 
-# The shares of free memory past which a block of the first step is recomputed, and offloaded.
-_CAUTIOUS_KEEP, _CAUTIOUS_RECOMPUTE = 0.35, 0.5
-# Less than the planner's margin, so that a fresh plan is not replaced at once.
-_TIGHT = 1.02
-_GROWTH_HEADROOM, _AFTER_OUT_OF_MEMORY, _TOO_LOOSE = 1.1, 1.5, 0.8
-# Steps of batches under half the planned size, after which the plan is made for those. The number
-# doubles each time, so that state does not move to and fro.
-_PATIENCE = 4
 # Under a plan for tiled blocks, the share of its free memory that an untiled block may save.
 _UNTILED_SHARE = 0.4
 
 
-class _Trace(NamedTuple):
-    size: int  # in input elements, of its largest batch
-    profile: Profile
-    indices: list[int]
-
-
 class Replanner:
-    """The thread that runs the model calls it, or autograd's while that one waits.
+    """Fits one model's plan to its activations, and chooses each block's mode.
 
-    It changes the plan only before a forward with no graph pending, or inside the step's barrier.
+    The thread that runs the model calls it, or autograd's while that one waits. The plan changes
+    only in ``_adopt``: before a forward, or inside the step's barrier. ``untiled_limit_bytes`` is
+    the most that a block of the present forward may save without being tiled.
     """
 
     def __init__(self, rates: Rates, activations: str, *, may_tile: bool) -> None:
         self._rates, self._setting, self._may_tile = rates, activations, may_tile
         self.untiled_limit_bytes = 0.0
-        self._planned_tiled = self._ran_tiled = self._is_short = False
-        self._step_size = self._short_steps = 0
-        self._patience = _PATIENCE
-        self._profile: Profile | None = None  # what the plan was made for,
-        self._size = 0  # and the number of input elements that gave it
-        self._heaviest: _Trace | None = None
-        self._indices: list[int] = []
-        self._modes: dict[int, Mode] = {}
-        self._guessed = self._from_shape = self._graph_pending = self._traced = False
-        self._largest = self._last_count = self._backwards = self._failures = 0
+        self._basis, self._history = Basis(), History()
+        self._heaviest: Trace | None = None
+        self._batch_size = math.inf  # of the latest forward
+        self._step_size = self._micro_batches = 0  # of this step: its largest batch, and how many
+        self._graph_pending = False  # a forward awaits its backward
+        self._retrace = False  # restart the tracer after this update
+        self._longest = 0, math.inf  # the largest batch so far: its size, and its sequences' length
 
     def start(self, migrator: Migrator, budget_bytes: int, estimator: ActivationEstimator) -> None:
-        """``budget_bytes`` includes activations, and what other models have of it."""
-        # Until there is a trace: the estimate for the largest batch so far, and its peak.
-        self._estimator, self._estimate, self._estimated_bytes = estimator, estimator.profile([]), 0
-        self._long = LongBatches(estimator, self._rates, self._setting, may_tile=self._may_tile)
-        self._migrator, self._tiers, self._chunks = migrator, migrator.tiers, migrator.chunks
+        """Finish construction. ``budget_bytes`` includes activations, and other models' part."""
+        self._migrator, self._tiers, self._request = migrator, migrator.tiers, migrator.request
         assert self._tiers.device.meter is not None
         self._meter, self._budget_bytes = self._tiers.device.meter, budget_bytes
-        self._request = migrator.request
-        self._models: list[int] = []  # the ids of the ledgers on the device at the last forward
-        self._failures = self._meter.read().out_of_memory_count
-        self._count_unmade()
-        half = any(chunk.dtype.itemsize == 2 for chunk in self._chunks)
-        flops = self._rates.half_flops_per_second if half else self._rates.single_flops_per_second
-        self.tracer = MemoryTracer(self._meter, self._model_bytes, flops)
+        self._estimator = estimator
+        self._long = LongBatches(estimator, self._rates, self._setting, self._may_tile)
+        self._out_of_memory_count = self._meter.read().out_of_memory_count
+        self._count_unallocated()
+        self._tracer = MemoryTracer(self._meter, self._model_bytes)
+        self.restart()
 
     def restart(self) -> None:
-        """Be as cautious as in the first step: other parameters train now."""
-        self._profile = self._heaviest = None
-        self._modes, self._models, self._size, self._estimated_bytes = {}, [], 0, 0
-        self._count_unmade()
-        self._trace_afresh()
-
-    def _count_unmade(self) -> None:
-        self._unmade_bytes = sum(
-            chunk.shard.unallocated_bytes(Tier.DEVICE) for chunk in self._chunks
-        )
-
-    def _model_bytes(self) -> int:
-        return self._tiers.on_device.used_bytes - self._unmade_bytes
-
-    def _reach_bytes(self) -> int:
-        left_bytes = self._budget_bytes - self._tiers.on_device.claimed_by_others()
-        return min(left_bytes, self.tracer.reach_bytes())
-
-    def _free_bytes(self) -> int:
-        return self._request.device_bytes - self._migrator.plan.device_bytes + self._unmade_bytes
-
-    def _trace_afresh(self) -> None:
-        self.tracer.restart()
-        self._largest, self._ran_tiled = 0, False
-
-    # --- During a step ---
-
-    def before_forward(self, inputs: Sequence[Tensor], *, labelled: bool) -> None:
-        """A forward with gradients begins. ``labelled``: the model is to compute its loss."""
-        size = sum(tensor.numel() for tensor in inputs)
-        self._count_unmade()
-        models = [id(ledger) for ledger in self._tiers.runtime.on_device.parts]
-        if models != self._models and not self._graph_pending:
-            self._models = models
-            self._rebase()
-        failures = self._meter.read().out_of_memory_count
-        failed, self._failures = failures > self._failures, failures
-        rows = self._estimator.rows(inputs)
-        self.untiled_limit_bytes = block_plan.TILED_SHARE * self._request.device_bytes
-        grew = size > self._size and not self._graph_pending
-        if grew and self._long.is_long(rows, labelled, self._request.device_bytes):
-            length = max(x.size(-1) for x in inputs if self._estimator.rows([x]) == rows)
-            self._plan_long(size, rows, length if rows % length == 0 else rows, labelled)
-        elif failed or (self._profile and grew and self._size):
-            self._anticipate(size, failed)
-        elif self._profile is None and not self._graph_pending:
-            self._fit_estimate(self._estimator.profile(inputs, labelled=labelled))
-        if self._planned_tiled:
-            most_bytes = _UNTILED_SHARE * self._free_bytes()
-            self.untiled_limit_bytes = min(self.untiled_limit_bytes, most_bytes)
-        self._ran_tiled |= self._long.is_tiled(rows, self.untiled_limit_bytes)
-        self._largest, self._step_size = max(self._largest, size), max(self._step_size, size)
-        self._is_short, self._graph_pending = 4 * size <= self._size, True
-        self.tracer.begin_forward()
-
-    def _plan_long(self, size: int, rows: int, length: int, labelled: bool) -> None:
-        """A trace of a far shorter batch, or of an untiled one, says less than the shape does."""
-        limit_bytes = self.untiled_limit_bytes
-        tiled = self._long.is_tiled(rows, limit_bytes)
-        self._long.check(self._movable(self._request), rows, length, labelled, limit_bytes)
-        if self._profile and size <= 2 * self._size and tiled == self._planned_tiled:
-            self._anticipate(size, failed=False)
-            return
-        profile = self._long.estimate(rows, labelled, limit_bytes)
-        profile = replace(profile, micro_batches=max(1, self._last_count))
-        if self._replan(profile, list(range(len(profile.blocks))), self._request):
-            self._size, self._guessed, self._planned_tiled = size, True, tiled
-            self._heaviest, self._from_shape = None, True
-            self._trace_afresh()
-
-    def _rebase(self) -> None:
-        """Plan for what the device has now: at the first forward, and as models come or go."""
-        self.tracer.rebase()
-        self._request = replace(self._request, device_bytes=self._reach_bytes())
-        if self._profile is not None:
-            self._replan(self._profile, self._indices, self._request)
-            self._trace_afresh()
-
-    def _fit_estimate(self, estimate: Profile) -> None:
-        mode = Mode.KEEP if self._setting == "keep" else Mode.RECOMPUTE
-        needed_bytes = peak_bytes(estimate, [mode] * len(estimate.blocks))
-        if needed_bytes <= self._estimated_bytes:
-            return
-        self._estimate, self._estimated_bytes = estimate, needed_bytes
-        if needed_bytes > self._free_bytes():
-            base_bytes = min(needed_bytes, self._request.device_bytes)
-            guess = Profile(base_bytes=base_bytes, forward_seconds=0, backward_seconds=0)
-            if self._move(guess, self._request):
-                self._trace_afresh()
-
-    def _anticipate(self, size: int, failed: bool) -> None:
-        profile, indices = self._profile, self._indices
-        if profile is None:
-            profile, indices = self.tracer.profile(1)
-        factor = max(1.0, size / self._size) if self._size else 1.0
-        if failed:
-            profile = replace(profile, base_bytes=int(self._free_bytes() * _AFTER_OUT_OF_MEMORY))
-        elif self._fits(grown(profile, factor)):
-            return
-        else:
-            profile, size = grown(profile, factor * _GROWTH_HEADROOM), int(size * _GROWTH_HEADROOM)
-        if self._replan(profile, indices, self._request):
-            self._size, self._guessed = max(size, self._size), not failed
-            self._trace_afresh()
-
-    def _fits(self, profile: Profile) -> bool:
-        modes = [self._modes[index] for index in self._indices]
-        return peak_bytes(profile, modes) * _TIGHT <= self._free_bytes()
-
-    def choose(self, index: int) -> Mode:
-        held_bytes, free_bytes = self.tracer.begin_block(), self._free_bytes()
-        if self._setting != "auto":
-            return Mode(self._setting)
-        wanted = held_bytes + self.tracer.latest_saved_bytes
-        if self._profile is None:
-            spare = free_bytes - self._estimate.floor_bytes
-            if wanted <= min(_CAUTIOUS_KEEP * free_bytes, free_bytes - self._estimated_bytes):
-                return Mode.KEEP
-            stays = held_bytes <= min(_CAUTIOUS_RECOMPUTE * free_bytes, spare)
-            return Mode.RECOMPUTE if stays else Mode.OFFLOAD
-        # What comes after the blocks needs room too, whatever made these larger than planned.
-        after = self._profile.base_bytes - sum(block.input_bytes for block in self._profile.blocks)
-        mode = self._modes.get(index, Mode.KEEP)
-        if self._is_short and wanted + after // 2 <= _CAUTIOUS_KEEP * free_bytes:
-            return Mode.KEEP
-        return Mode.RECOMPUTE if mode is Mode.KEEP and wanted + after > free_bytes else mode
+        """Forget what was traced, and be cautious as in a first step: other parameters train."""
+        self._basis, self._heaviest = Basis(tiled=self._basis.tiled), None
+        self._models: list[int] = []  # the ids of the ledgers on the device at the last forward
+        # Until a step is planned: the highest estimated peak of a batch, and that batch's floor.
+        self._estimate = 0, 0
+        self._count_unallocated()
+        self._tracer.restart()
 
     def block_modes(self) -> list[Mode]:
         """Return the planned mode of each block, or nothing until a step has been planned."""
-        return list(self._modes.values())
+        return list(self._basis.modes.values())
+
+    # --- Memory ---
+
+    def _count_unallocated(self) -> None:
+        """Note the optimizer state that is on the ledger, but that only an update will allocate."""
+        shards = (chunk.shard for chunk in self._migrator.chunks)
+        self._unallocated_bytes = sum(shard.unallocated_bytes(Tier.DEVICE) for shard in shards)
+
+    def _model_bytes(self) -> int:
+        """Return the model state that the device's allocator holds now."""
+        return self._tiers.on_device.used_bytes - self._unallocated_bytes
+
+    def _reach_bytes(self) -> int:
+        """Return the device memory that this model may use, by its budget and physically."""
+        left_bytes = self._budget_bytes - self._tiers.on_device.claimed_by_others()
+        return min(left_bytes, self._tracer.reach_bytes())
+
+    def _free_bytes(self) -> int:
+        """Return the device memory that the plan in force leaves for activations."""
+        planned_bytes = self._migrator.plan.device_bytes - self._unallocated_bytes
+        return self._request.device_bytes - planned_bytes
+
+    # --- During a step ---
+
+    def before_forward(
+        self, inputs: Sequence[Tensor], *, labelled: bool, positions: object = None
+    ) -> None:
+        """Make room for a forward with gradients, or raise ``DoesNotFit`` if it is too long.
+
+        ``labelled``: the model is to compute its loss. ``positions`` are its position ids, if any.
+        """
+        self._count_unallocated()
+        self._follow_other_models()
+        size, (rows, length) = sum(x.numel() for x in inputs), self._estimator.batch_shape(inputs)
+        if size > self._longest[0]:  # Only then, since reading positions waits for the GPU.
+            self._longest = size, _sequence_length(positions)
+        self.untiled_limit_bytes = block_plan.TILED_SHARE * self._request.device_bytes
+        forward = self._forward_facts(size, rows, length, labelled)
+        proposal = replanning.decide_forward(self._basis, forward)
+        if proposal is not None and self._adopt(proposal, self._request):
+            self._tracer.restart()
+            if proposal.profile is forward.long:  # Traces of shorter batches no longer count.
+                self._heaviest = None
+        if self._basis.tiled:
+            most_bytes = _UNTILED_SHARE * self._free_bytes()
+            self.untiled_limit_bytes = min(self.untiled_limit_bytes, most_bytes)
+        self._batch_size, self._step_size = size, max(size, self._step_size)
+        self._graph_pending = True
+        self._tracer.begin_forward(size, self._long.is_tiled(rows, self.untiled_limit_bytes))
+
+    def _follow_other_models(self) -> None:
+        """Plan for the memory that is there now, at the first forward and as models come or go."""
+        models = [id(ledger) for ledger in self._tiers.runtime.on_device.parts]
+        if models != self._models and not self._graph_pending:
+            self._models = models
+            self._tracer.rebase()
+            self._request = replace(self._request, device_bytes=self._reach_bytes())
+            if self._basis.profile is not None:
+                self._adopt(Proposal(self._basis.profile, self._basis), self._request)
+                self._tracer.restart()
+
+    def _forward_facts(self, size: int, rows: int, length: int, labelled: bool) -> Forward:
+        """Gather what ``decide_forward`` needs. Refuse a long batch that no plan could fit."""
+        count, earlier_count = self._meter.read().out_of_memory_count, self._out_of_memory_count
+        self._out_of_memory_count, device_bytes = count, self._request.device_bytes
+        forward = Forward(
+            size=size,
+            device_bytes=device_bytes,
+            free_bytes=self._free_bytes(),
+            graph_pending=self._graph_pending,
+            failed=self._tracer.trace(1) if count > earlier_count else None,
+        )
+        if self._graph_pending or (self._basis.profile and size <= self._basis.size):
+            return forward
+        if self._long.is_long(rows, labelled, device_bytes):
+            limit_bytes, request = (
+                self.untiled_limit_bytes,
+                self._migrator.movable_now(self._request),
+            )
+            self._long.check(request, rows, length, labelled, limit_bytes)
+            length = int(min(length, self._longest[1]))
+            profile = self._long.estimate(rows, length, labelled, limit_bytes)
+            profile = replace(profile, micro_batches=max(1, self._history.micro_batches))
+            return replace(forward, long=profile, tiled=self._long.is_tiled(rows, limit_bytes))
+        if self._basis.profile is None and forward.failed is None:
+            estimate = self._estimator.for_rows(rows, labelled=labelled)
+            mode = Mode.KEEP if self._setting == "keep" else Mode.RECOMPUTE
+            estimated_bytes = peak_bytes(estimate, [mode] * len(estimate.blocks))
+            if estimated_bytes > self._estimate[0]:
+                self._estimate = estimated_bytes, estimate.floor_bytes
+                return replace(forward, estimated_bytes=estimated_bytes)
+        return forward
+
+    def choose(self, index: int) -> Mode:
+        """Return the mode of the block that is about to run."""
+        held_bytes, free_bytes = self._tracer.begin_block(), self._free_bytes()
+        if self._setting != "auto":
+            return Mode(self._setting)
+        saved_bytes = self._tracer.latest_saved_bytes  # Blocks are alike.
+        if self._basis.profile is None:
+            return replanning.cautious_mode(held_bytes, saved_bytes, free_bytes, *self._estimate)
+        size, kept_bytes = self._batch_size, held_bytes + saved_bytes
+        return replanning.planned_mode(self._basis, index, size, kept_bytes, free_bytes)
 
     def observe(self, index: int, call: BlockCall) -> None:
-        self.tracer.end_block(index, call.mode, call.input_bytes, call.saved_bytes)
+        """Record what the block that just ran holds for backward."""
+        self._tracer.end_block(index, call.mode, call.input_bytes, call.saved_bytes)
+
+    def count_work(
+        self,
+        module: nn.Module,
+        inputs: Sequence[object],
+        *,
+        whole: bool = False,
+        compiled: bool = False,
+        fp8: bool = False,
+    ) -> None:
+        """Add a module's call to the trace. With ``whole``, add its submodules', which run no hook.
+
+        The time comes from the cost model: a first step's clock is distorted by warm-up, and would
+        make plans vary from run to run.
+        """
+        x = inputs[0] if inputs else None
+        if isinstance(x, Tensor) and x.is_floating_point() and x.dim() and x.numel():
+            costs, longest = CostModel(self._rates, compiled, fp8), self._longest[1]
+            seconds = self._estimator.call_seconds(module, x, costs, longest, whole=whole)
+            self._tracer.add_seconds(seconds)
 
     def gradient_arrived(self) -> None:
-        if self._profile is None or self._guessed:
-            self.tracer.sample()
+        """Sample the memory in backward, while the plan has yet to be checked by a trace."""
+        if self._basis.profile is None or self._basis.guessed:
+            self._tracer.sample()
 
     def after_backward(self) -> None:
-        self.tracer.end_backward()
-        self._backwards += self._graph_pending
+        self._tracer.end_backward()
+        self._micro_batches += self._graph_pending
         self._graph_pending = False
 
-    # --- At its end, inside the barrier ---
+    # --- At the end of a step, inside its barrier ---
 
     def before_update(self) -> None:
-        self._count_unmade()
-        spare_bytes = self._request.device_bytes - self.tracer.total_peak_bytes()
-        short = spare_bytes < (_TIGHT - 1) * self.tracer.peak_bytes
-        micro_batches, self._backwards = self._backwards, 0
-        # Twice in a row, since an epoch's last step is often a short one.
-        steady, self._last_count = (
-            micro_batches == self._last_count > 0,
-            micro_batches or self._last_count,
+        """Vote on whether to replan, and if the vote passes, plan from the traces. Collective."""
+        self._count_unallocated()
+        tracer, exchange = self._tracer, self._migrator.mesh.world.exchange_objects
+        step = Step(
+            size=self._step_size,
+            micro_batches=self._micro_batches,
+            peak_bytes=tracer.peak_bytes,
+            spare_bytes=self._request.device_bytes - tracer.total_peak_bytes(),
+            traced_size=tracer.largest_size,
         )
-        recounted = bool(steady and self._profile and self._profile.micro_batches != micro_batches)
-        reason = self._profile is None or self._guessed or short or recounted
-        self._short_steps = (self._short_steps + 1) * (2 * self._step_size <= self._size)
-        self._traced, self._step_size = self._short_steps == 1, 0
-        mine = reason, self._short_steps >= self._patience and self._largest > 0
-        reasons, shrunk = zip(*self._migrator.mesh.world.exchange_objects(mine), strict=True)
-        if all(shrunk):
-            self._heaviest, self._short_steps, self._patience = None, 0, 2 * self._patience
-            self._planned_tiled = self._ran_tiled
-        elif not any(reasons):
+        self._step_size = self._micro_batches = 0
+        self._history, mine = replanning.review(self._basis, self._history, step)
+        result = replanning.tally(exchange(mine))
+        # After the first of a run of small steps, the tracer starts again and so sees only those.
+        self._retrace = any(result) or self._history.small_steps == 1
+        if not any(result):
             return
-        size, profile, indices = self._heaviest_trace(micro_batches)
-        unchanged = (
-            self._profile is not None
-            and not (short or recounted or self._from_shape or all(shrunk))
-            and indices == self._indices
-            and profile.base_bytes > _TOO_LOOSE * self._profile.base_bytes
-            and self._fits(profile)
+        if result.shrunk:
+            patience = 2 * self._history.patience
+            self._history = replace(self._history, small_steps=0, patience=patience)
+            self._basis, self._heaviest = replace(self._basis, tiled=tracer.saw_tiled), None
+        trace = self._heaviest = replanning.heavier(
+            self._heaviest, tracer.trace(step.micro_batches)
         )
-        budget = self._reach_bytes()
-        # All ranks plan for the tightest, so that they ask for the same chunks.
-        reports = self._migrator.mesh.world.exchange_objects((profile, indices, budget, unchanged))
-        self._guessed = self._from_shape = False
-        if not all(report[3] for report in reports):
-            profile, indices, *_ = max(reports, key=lambda report: report[0].base_bytes)
-            request = replace(self._request, device_bytes=min(report[2] for report in reports))
-            if self._replan(profile, indices, request):
-                self._size = size
-        self._traced = True
-
-    def _heaviest_trace(self, micro_batches: int) -> _Trace:
-        """Another rank may call for a plan when this one has lately had only small batches."""
-        old, new = self._heaviest, _Trace(self._largest, *self.tracer.profile(micro_batches))
-        if old is None or new.size >= old.size or new.profile.base_bytes > old.profile.base_bytes:
-            old = self._heaviest = new
-        return old._replace(profile=replace(old.profile, micro_batches=new.profile.micro_batches))
+        serves = replanning.still_serves(self._basis, trace, self._free_bytes())
+        report = Report(trace, self._reach_bytes(), serves and not (mine.outdated or result.shrunk))
+        decision = replanning.decide_step(exchange(report))
+        self._basis = replace(self._basis, guessed=False, from_shape=False)
+        if decision is not None:
+            (_, profile, indices), device_bytes = decision
+            basis = replace(self._basis, profile=profile, indices=indices, size=trace.size)
+            self._adopt(Proposal(profile, basis), replace(self._request, device_bytes=device_bytes))
 
     def after_update(self) -> None:
-        # The step survived these: cuDNN and the GPU-assisted update both try for memory, and do
-        # without.
-        self._failures = self._meter.read().out_of_memory_count
-        if self._traced:
-            self._traced = False
-            self._count_unmade()
-            self._trace_afresh()
+        # The step survived these failures: cuDNN and the GPU-assisted update both try to allocate,
+        # and do without.
+        self._out_of_memory_count = self._meter.read().out_of_memory_count
+        if self._retrace:
+            self._retrace = False
+            self._count_unallocated()
+            self._tracer.restart()
 
-    def _replan(self, profile: Profile, indices: list[int], request: Request) -> bool:
-        if (step := self._move(profile, request)) is None:
-            return False
-        self._profile, self._indices = profile, indices
-        self._modes = dict(zip(indices, step.modes, strict=True))
-        return True
-
-    def _movable(self, request: Request) -> Request:
-        migrator = self._migrator
-        others_bytes = self._tiers.on_host.claimed_by_others()
-        host_bytes = max(self._tiers.on_host.budget_bytes - others_bytes, migrator.plan.host_bytes)
-        return migrator.movable_part(replace(request, host_bytes=host_bytes))
-
-    def _move(self, profile: Profile, request: Request) -> StepPlan | None:
-        migrator, pool = self._migrator, self._tiers.runtime.pinned
-        step = best_effort_step(self._movable(request), profile, self._rates, self._setting)
+    def _adopt(self, proposal: Proposal, request: Request) -> bool:
+        """Plan for a proposal and move the chunks. Return False if no plan fits, or is safe now."""
+        (profile, basis), migrator, pool = proposal, self._migrator, self._tiers.runtime.pinned
+        step = best_effort_step(migrator.movable_now(request), profile, self._rates, self._setting)
         if step is None:
-            return None
-        # State may be about to take the place of offloaded inputs.
+            return False
+        # Free the pinned memory that offloaded inputs will not need: state may take its place.
         pool.trim(pool.nbytes - offloaded_bytes(profile, step.modes) + step.spilled_bytes)
         if not migrator.adopt(plan := migrator.with_fixed_part(step.plan)):
-            return None
+            return False
         ledger = self._tiers.on_device
         own_bytes = max(plan.device_bytes, request.device_bytes - step.reserve_bytes)
         ledger.budget_bytes = own_bytes + ledger.claimed_by_others()
         self._request, self._tiers.activations.planned_spill_bytes = request, step.spilled_bytes
-        self._count_unmade()
-        return step
+        self._basis = replace(basis, modes=dict(zip(basis.indices, step.modes, strict=True)))
+        self._count_unallocated()
+        return True
+
+
+def _sequence_length(positions: object) -> float:
+    """Return the typical length of the sequences that these position ids count through."""
+    if not isinstance(positions, Tensor) or positions.is_nested or not positions.numel():
+        return math.inf
+    return 2 * int(positions.sum()) // positions.numel() + 1

@@ -11,20 +11,19 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.chunks.chunk import Slot
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.engine.engine import Engine
 from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.engine.phase import Phase
+from overbrim.engine.placement.chunk_costs import format_cost, with_optimizer_state
 from overbrim.engine.prepared_models import model_of
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.module_hooks import hook_again
 from overbrim.errors import DoesNotFit, InvalidInput, Unsupported
 from overbrim.optim.local_param import LocalParam
-from overbrim.optim.moments import scale_nbytes
-from overbrim.optim.state_size import StateSize
 from overbrim.placement import Plan
-from overbrim.planner.request import ChunkCost, Request
+from overbrim.planner.request import Request
 from overbrim.planner.search import make_plan, with_reserve
 from overbrim.platform.torch_private import internals
 
@@ -52,8 +51,11 @@ def give_state(step: OptimizerStep, slots: Sequence[Slot]) -> None:
     costs = list(engine.migrator.request.chunks)
     for chunk in chunks:
         format = formats.get(chunk, chunk.format)
-        size = step.state_size(format)
-        costs[chunk.index] = _cost(engine, chunk, format, size, step.moments)
+        cost = format_cost(format, chunk.numel) if chunk in formats else costs[chunk.index]
+        sizes = chunk.numel, [slot.numel for slot in chunk.slots], engine.mesh.shards.size
+        costs[chunk.index] = with_optimizer_state(
+            cost, step.state_size(format), step.moments, *sizes
+        )
 
     call = f"unfreezing {len(chunks)} chunks from {chunks[0]} on"
     with engine.at_rest(call):
@@ -77,47 +79,12 @@ def give_state(step: OptimizerStep, slots: Sequence[Slot]) -> None:
         )
 
 
-def _cost(
-    engine: Engine, chunk: Chunk, format: StorageFormat, size: StateSize, moments: str
-) -> ChunkCost:
-    old, numel, shards = (
-        engine.migrator.request.chunks[chunk.index],
-        chunk.numel,
-        engine.mesh.shards,
-    )
-    if not chunk.format.trainable:
-        old = replace(
-            old,
-            grad_bytes=format.grad_bytes(numel),
-            state_bytes=format.grad_bytes(numel) + format.remainder_bytes(numel),
-            arrays=format.array_count,
-            carry_bytes=format.carry_bytes(numel),
-            frozen_remainder_bytes=0,
-        )
-    scale_bytes = shards.size * scale_nbytes(moments, numel // shards.size, len(chunk.slots))
-    scale_bytes *= size.fused
-    largest = max(slot.numel for slot in chunk.slots)
-    return replace(
-        old,
-        state_bytes=old.state_bytes + numel * size.itemsize + scale_bytes,
-        scale_bytes=old.scale_bytes + scale_bytes,
-        arrays=old.arrays + size.arrays * (1 if size.fused else len(chunk.slots)),
-        update_bytes=max(old.update_bytes, largest * size.update_itemsize),
-    )
-
-
 def _plan(engine: Engine, name: str) -> tuple[Request, Plan]:
     """Plan as ``prepare`` does: the activations are about to change too."""
-    migrator, tiers = engine.migrator, engine.tiers
-    host = tiers.on_host
-    request = replace(
-        migrator.request,
-        device_bytes=migrator.device_room_bytes(),
-        host_bytes=max(host.budget_bytes - host.claimed_by_others(), migrator.plan.host_bytes),
-        reserve_bytes=0,
-        alternatives={},
-    )
-    movable, plan, refusal = migrator.movable_part(request), migrator.plan, None
+    migrator = engine.migrator
+    device_bytes = migrator.device_room_bytes()
+    request = replace(migrator.request, device_bytes=device_bytes, reserve_bytes=0, alternatives={})
+    movable, plan, refusal = migrator.movable_now(request), migrator.plan, None
     movable = with_reserve(movable) if engine.device.meter else movable
     try:
         plan = migrator.with_fixed_part(make_plan(movable))

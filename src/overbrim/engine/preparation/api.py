@@ -22,6 +22,7 @@ from overbrim.engine.edits.state_dict import StateDictHooks
 from overbrim.engine.engine import Engine
 from overbrim.engine.optimizer.conversion import convert, refuse_unprepared_optimizers
 from overbrim.engine.optimizer.step import OptimizerStep
+from overbrim.engine.placement.long_batches import estimator_for
 from overbrim.engine.placement.replanner import Replanner
 from overbrim.engine.placement.shared_budget import EarlierModels
 from overbrim.engine.placement.stats import Stats, collect_stats
@@ -52,13 +53,10 @@ from overbrim.ops.attention import packing
 from overbrim.ops.sliced_loss import slice_losses
 from overbrim.optim.scaler import LossScale
 from overbrim.placement import Plan, Tier
-from overbrim.planner.profile.estimate import ActivationEstimator
-from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.platform.heap import trim_heap
 from overbrim.platform.torch_private import internals
 
-_THREADS_TO_FILL_MEMORY = 12
 _Model = TypeVar("_Model", bound=nn.Module)
 _Result = TypeVar("_Result")
 
@@ -218,7 +216,7 @@ def _install(
         device.meter.avoid_fragmentation()
     if device.meter is not None and optimizers and not initial.dictated:
         tiles = may_tile(config, on_gpu=True)
-        replanner = Replanner(_rates(initial.threads), activations, may_tile=tiles)
+        replanner = Replanner(initial.rates, activations, may_tile=tiles)
     with torch.inference_mode(False), torch.no_grad():
         place_buffers(model, mesh, where)
         locals_ = build_locals(infos, where)
@@ -262,7 +260,7 @@ def _install(
     packing.guard(model)
     if replanner is not None:
         in_fp32 = (info.param for info in infos if info.dtype == torch.float32)
-        estimator = ActivationEstimator(model, precision.itemsize, in_fp32)
+        estimator = estimator_for(model, precision.itemsize, in_fp32)
         replanner.start(engine.migrator, initial.budgets.device, estimator)
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
@@ -280,12 +278,6 @@ def _manage_blocks(model: nn.Module, replanner: Replanner | None, activations: s
         Blocks(model, replanner.choose, replanner.observe, forced=forced)
     elif forced is not None and forced is not Mode.KEEP:
         Blocks(model, lambda index: forced, lambda index, call: None, forced=forced)
-
-
-def _rates(threads: int) -> Rates:
-    """Nothing is measured here, so that equal machines get equal plans."""
-    usual = Rates().host_update_bytes_per_second
-    return Rates(host_update_bytes_per_second=usual * min(1, threads / _THREADS_TO_FILL_MEMORY))
 
 
 def engine_of(model: nn.Module, call: str) -> Engine:

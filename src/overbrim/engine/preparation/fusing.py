@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,9 +26,6 @@ from overbrim.ops.sliced_loss import SlicedLoss
 from overbrim.planner import block_plan
 from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
-
-# A compiled block's time, as a share of the eager one's.
-COMPILED_TIME_SHARE, FP8_TIME_SHARE = 0.9, 0.66
 
 
 def check_fusion(model: nn.Module, config: Config, where: torch.device, dtype: torch.dtype) -> None:
@@ -65,10 +63,9 @@ def fuse_blocks(model: nn.Module, engine: Engine, config: Config, *, overflows: 
     if not (config.fp8 or setting or tiles):
         return
     reference: Any = weakref.ref(engine)
-    share = FP8_TIME_SHARE if config.fp8 else COMPILED_TIME_SHARE
 
-    def hold(block: nn.Module, inputs: tuple[Any, ...]) -> Any:
-        return _holding(reference(), block, inputs, share)
+    def hold(block: nn.Module, inputs: tuple[Any, ...], compiled: bool = True) -> Any:
+        return _holding(reference(), block, inputs, compiled, config.fp8)
 
     def limit_bytes() -> float:
         if not tiles:
@@ -78,14 +75,14 @@ def fuse_blocks(model: nn.Module, engine: Engine, config: Config, *, overflows: 
 
     selective = is_selective(config, overflows=overflows)
     compiled = CompiledBlocks(setting, hold, CastInputs, selective=selective, in_fp8=config.fp8)
-    tiled = tiling.Tiling(limit_bytes, hold, CastInputs)
+    tiled = tiling.Tiling(limit_bytes, partial(hold, compiled=False), CastInputs)
     for block in find_blocks(model):
         tiled.wrap(block, compiled if setting or config.fp8 else call_through)
 
 
 @contextmanager
 def _holding(
-    engine: Any, block: nn.Module, inputs: tuple[Any, ...], share: float
+    engine: Any, block: nn.Module, inputs: tuple[Any, ...], compiled: bool, fp8: bool
 ) -> Iterator[None]:
     """Compiled code runs no hook and cannot fetch, so it gets all its weights at once."""
     fetcher, params = engine.param_fetcher, list(block.parameters())
@@ -95,11 +92,10 @@ def _holding(
             fetcher.forget_pointers()
             held.enter_context(fetcher.call_stack.during())
             fetcher.pin_plain(slots, held, may_edit_unseen=False)
-            matrix_numel = sum(param.numel() for param in params if param.dim() > 1)
         with saving_weights(fetcher.has_streamed_chunks):
             yield
         if engine.replanner is not None:
-            engine.replanner.tracer.count_work(int(matrix_numel * share), inputs)
+            engine.replanner.count_work(block, inputs, whole=True, compiled=compiled, fp8=fp8)
 
 
 def fuse_losses(model: nn.Module) -> None:

@@ -21,20 +21,22 @@ from overbrim.blocks.search import find_blocks
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.config import Config
 from overbrim.distributed.mesh import Mesh
+from overbrim.engine.placement.chunk_costs import format_cost, update_flops, with_optimizer_state
 from overbrim.engine.placement.shared_budget import KEPT_SHARES, EarlierModels, Sizes
 from overbrim.engine.preparation.alternatives import other_settings
 from overbrim.engine.preparation.inspection import ParamInfo
 from overbrim.errors import InvalidInput
 from overbrim.kernels.quantized import BLOCK_NUMEL
 from overbrim.memory.runtime import Runtime
-from overbrim.optim.moments import scale_nbytes
 from overbrim.optim.state_size import StateSize, state_size
 from overbrim.placement import Plan
 from overbrim.planner.block_plan import LEAST_NUMEL
 from overbrim.planner.packing import Item, Pack, pack, search_chunk_bytes
+from overbrim.planner.rates import Rates, rates_for, update_threads
 from overbrim.planner.request import ChunkCost, Request
 from overbrim.planner.search import find_plan, make_plan, with_reserve
-from overbrim.platform import resources
+from overbrim.platform import gpu_models, resources
+from overbrim.platform.gpu_models import GpuModel
 
 # Detected memory is not all ours: libraries and data loaders need some.
 HOST_SHARE = 0.95
@@ -48,7 +50,8 @@ class InitialPlan:
     packs: Sequence[Pack]
     request: Request
     plan: Plan
-    threads: int
+    threads: int  # of this rank, for the host's update
+    rates: Rates  # the same on all ranks
     budgets: Sizes  # with what other models have of them
     kept_share: float  # of their device memory, that earlier models keep
     dictated: bool = False  # the plan is the caller's, and stays
@@ -67,6 +70,7 @@ class _Report(NamedTuple):
     host_budget: int | None
     disk_budget: int | None
     cpu_limits: resources.CpuLimits
+    card: GpuModel
     # By the models that the rank prepared earlier.
     allocated: Sizes = Sizes(0, 0)
     claimed: Sizes = Sizes(0, 0)
@@ -112,8 +116,10 @@ def make_initial_plan(
         shared = any(any(report.claimed) for report in reports)
         if (plan := find_plan(request) if shared else make_plan(request)) is None:
             return None
-        threads = _update_threads(reports, mesh.rank)
-        return InitialPlan(infos, packs, request, plan, threads, budgets, kept_share or 1.0)
+        cores = [_cores(report, reports) for report in reports]
+        slowest = min((report.card for report in reports), key=lambda card: card.half_teraflops)
+        threads, rates = update_threads(cores[mesh.rank]), rates_for(slowest, min(cores), Rates())
+        return InitialPlan(infos, packs, request, plan, threads, rates, budgets, kept_share or 1.0)
 
     if (found := attempt(1.0)) is not None:
         return found
@@ -130,11 +136,10 @@ def make_initial_plan(
     return found
 
 
-def _update_threads(reports: Sequence[_Report], rank: int) -> int:
-    mine = reports[rank]
+def _cores(mine: _Report, reports: Sequence[_Report]) -> int:
+    """Return one rank's share of its machine's cores."""
     neighbours = [report.cpu_limits for report in reports if report.machine == mine.machine]
-    cores = resources.share_of_cores(mine.cpu_limits, neighbours)
-    return cores - cores // 8  # The next forward needs a core too.
+    return resources.share_of_cores(mine.cpu_limits, neighbours)
 
 
 def make_request(
@@ -236,8 +241,8 @@ def _report(
         config._bytes("disk_space"),
     )
     disk_bytes = int(resources.free_disk_bytes(folder) * DISK_SHARE) if folder else None
-    machine, cpus = socket.gethostname(), resources.cpu_limits()
-    return _Report(description, machine, gpu, device_bytes, host, disk_bytes, *budgets, cpus)
+    machine, cpus, card = socket.gethostname(), resources.cpu_limits(), gpu_models.model_at(where)
+    return _Report(description, machine, gpu, device_bytes, host, disk_bytes, *budgets, cpus, card)
 
 
 def held_bytes(params: Iterable[nn.Parameter], device_type: str) -> int:
@@ -308,31 +313,15 @@ def _costs(
 
     costs = []
     for each in packs:
-        first, numel = infos[each.items[0]], each.numel
-        format, scale_bytes = first.format, 0
-        state_bytes = format.grad_bytes(numel) + format.remainder_bytes(numel)
-        arrays, update_bytes = format.array_count, 0
-        inexact = any(infos[i].inexact for i in each.items)
+        members = [infos[index] for index in each.items]
+        first, numels = members[0], [member.param.numel() for member in members]
+        cost = format_cost(first.format, each.numel, inexact=any(m.inexact for m in members))
         if first.optimizer is not None:
-            size = size_of(first.optimizer, format)
-            state_bytes += numel * size.itemsize
-            arrays += size.arrays * (1 if size.fused else len(each.items))
-            update_bytes = size.update_itemsize * max(infos[i].param.numel() for i in each.items)
-            if size.fused:
-                scale_bytes = shards * scale_nbytes(moments, numel // shards, len(each.items))
-        costs.append(
-            ChunkCost(
-                weight_bytes=format.stored_bytes(numel),
-                grad_bytes=format.grad_bytes(numel),
-                state_bytes=state_bytes + scale_bytes,
-                scale_bytes=scale_bytes,
-                update_bytes=update_bytes,
-                arrays=arrays,
-                carry_bytes=format.carry_bytes(numel),
-                frozen_remainder_bytes=format.with_remainder().remainder_bytes(numel) * inexact,
-                dequantized_bytes=format.buffer_bytes(numel) if format.codec else 0,
-            )
-        )
+            size = size_of(first.optimizer, first.format)
+            cost = with_optimizer_state(cost, size, moments, each.numel, numels, shards)
+            shapes = (member.param.shape for member in members)
+            cost = replace(cost, update_flops=update_flops(optimizers[first.optimizer], shapes))
+        costs.append(cost)
     return costs
 
 

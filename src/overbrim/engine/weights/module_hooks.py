@@ -47,8 +47,6 @@ class _FetchHook:
         own = _managed_slots(engine, module.parameters(recurse=False), split=False)
         self._own = list(dict.fromkeys(slot.chunk for slot in own))
         self._all = _managed_slots(engine, module.parameters())
-        used = module.parameters(recurse=compiled)
-        self._matrix_numel = sum(param.numel() for param in used if param.dim() > 1)
         self._module = weakref.ref(module)
         self._split = [slot for slot in self._all if slot.is_split]
         self.is_root = False
@@ -65,8 +63,9 @@ class _FetchHook:
         elif not self._adds_nothing():
             with signals.deferred:
                 self._enter(self._compiled)
-            if self._engine.replanner is not None and self._matrix_numel:
-                self._engine.replanner.tracer.count_work(self._matrix_numel, args)
+            replanner, module, whole = self._engine.replanner, self._module(), self._compiled
+            if replanner is not None and module is not None:
+                replanner.count_work(module, args, whole=whole, compiled=whole)
 
     def _adds_nothing(self) -> bool:
         """With nothing to fetch, a call inside another module's needs no entry of its own."""
@@ -197,8 +196,7 @@ class ModuleHooks:
     def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not torch.compiler.is_compiling():
-            has_labels = kwargs.get("labels") is not None
-            self._begin(model, tensors, has_labels)
+            self._begin(model, tensors, kwargs)
         where = self.engine.device.where
         # A batch that is partly on the GPU was placed on purpose, as with sequence lengths.
         if where.type == "cpu" or not tensors or any(tensor.is_cuda for tensor in tensors):
@@ -209,7 +207,7 @@ class ModuleHooks:
             self.engine.record_event().synchronize()
         return internals.tree_map_only(Tensor, lambda tensor: tensor.to(where), (args, kwargs))
 
-    def _begin(self, model: nn.Module, inputs: list[Tensor], has_labels: bool) -> None:
+    def _begin(self, model: nn.Module, inputs: list[Tensor], kwargs: Any) -> None:
         engine = self.engine
         engine.phases.check(Phase.FORWARD, "forward")
         engine.settle_edits()
@@ -225,7 +223,10 @@ class ModuleHooks:
             with signals.deferred:
                 engine.grad_reducer.retire_all()  # Their memory is wanted for activations now.
                 if engine.replanner is not None and torch.is_grad_enabled():
-                    engine.replanner.before_forward(inputs, labelled=has_labels)
+                    labels, positions = kwargs.get("labels"), kwargs.get("position_ids")
+                    engine.replanner.before_forward(
+                        inputs, labelled=labels is not None, positions=positions
+                    )
                 if torch.is_grad_enabled():
                     engine.tiers.activations.begin_forward()
 

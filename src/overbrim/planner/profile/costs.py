@@ -1,95 +1,92 @@
-"""How long one operator takes on a GPU: by its arithmetic, its memory traffic or its launch."""
+"""The cost model: how long a GPU kernel takes, and from that a module's forward.
+
+All three sources of a ``Profile`` get their times here. The meta run knows every kernel, and calls
+``kernel_seconds``. The estimate and the tracer know only the modules' matrices, and call
+``forward_seconds``, which assumes a typical number of pointwise kernels around each matmul.
+"""
 
 from __future__ import annotations
 
 import enum
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from torch import Tensor
-
+from overbrim.planner.profile.widths import Matmul
 from overbrim.planner.rates import Rates
-from overbrim.platform.torch_private import meta_ops
 
-# Fused attention interleaves its products with a softmax, and so falls short of a pure product.
-# Each tile of queries also has a fixed cost, as of this many keys. Both are fitted on an H100.
+# Backward runs two matmuls for each one of forward: the input's gradient and the weight's.
+BACKWARD_RATIO = 2
+# Fused attention interleaves its matmuls with a softmax, so it reaches only this share of their
+# speed. Each tile of queries also has a fixed cost, as of this many keys. Fitted on an H100.
 _ATTENTION_EFFICIENCY, _OVERHEAD_KEYS = 0.73, 450
-# torch vectorises its loads only when the operands have one dense layout.
-_STRIDED_EFFICIENCY = 0.6
-
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-# These read no more of an input than they write.
-_PICKS = {"embedding", "gather", "index", "index_select", "nll_loss_forward", "nll_loss_backward"}
-_PICKS |= {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+# The share of their eager time that pointwise kernels take when compiled, and matmuls in fp8.
+_COMPILED_POINTWISE_SHARE, _FP8_MATMUL_SHARE = 0.25, 0.62
+# Norms, activations and additions for each matmul, each with the traffic of its input and output.
+# Meta runs of Llama, Qwen3, GPT-2 and Mixtral layers come to between 4.4 and 7.1.
+_POINTWISE_PER_MATMUL = 5
 
 
-def _distinct_bytes(tensor: Tensor) -> int:
-    sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
-    return math.prod(sizes) * tensor.itemsize
-
-
-def _attention_flops(name: str, args: Any) -> float:
-    backward = name.endswith("_backward")
-    query, key, value = args[backward : backward + 3]
-    pairs = math.prod(query.shape[:3]) * (key.size(2) + _OVERHEAD_KEYS)
-    causal_at = {"flash": (4, 11), "efficient": (6, 11)}[name.split("_")[4]][backward]
-    if len(args) > causal_at and args[causal_at]:
-        pairs /= 2
-    # Backward makes the scores again, and two gradients for each of forward's products.
-    return 2 * pairs * (query.size(3) + value.size(3)) * (2.5 if backward else 1)
-
-
-def _flops(op: meta_ops.OpOverload, args: Any, kwargs: Any, result: Any) -> float:
-    name = meta_ops.traits(op).name
-    if name.startswith(meta_ops.FUSED_ATTENTION):
-        return _attention_flops(name, args) / _ATTENTION_EFFICIENCY
-    if name == "addmm_":
-        return 2 * args[1].numel() * args[2].size(1)
-    if "grouped_mm" in name:
-        # Each row meets one expert.
-        left, right = args[:2]
-        return 2 * left.numel() * right.size(-1) * (2 if name.endswith("_backward") else 1)
-    return meta_ops.counted_flops(op, args, kwargs, result)
-
-
-class OperatorKind(enum.Enum):
-    PRODUCT = "product"
+class KernelKind(enum.Enum):
+    MATMUL = "matmul"
     ATTENTION = "attention"
-    OTHER = "other"
+    POINTWISE = "pointwise"  # also reductions and copies: whatever is bound by memory
 
 
-def operator_kind(op: meta_ops.OpOverload, args: Any, kwargs: Any, result: Any) -> OperatorKind:
-    if meta_ops.traits(op).name.startswith(meta_ops.FUSED_ATTENTION):
-        return OperatorKind.ATTENTION
-    return OperatorKind.PRODUCT if _flops(op, args, kwargs, result) else OperatorKind.OTHER
+class Kernel(NamedTuple):
+    kind: KernelKind
+    flops: float
+    traffic_bytes: float  # reads and writes of GPU memory
+    itemsize: int  # of its operands
 
 
-def operator_seconds(
-    op: meta_ops.OpOverload,
-    args: Any,
-    kwargs: Any,
-    result: Any,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    rates: Rates,
-) -> float:
-    traits = meta_ops.traits(op)
-    if traits.only_views or traits.name in _ALLOCATIONS:
-        return 0.0
-    written = sum(map(_distinct_bytes, outputs))
-    most = written if traits.name in _PICKS else math.inf
-    moved = written + sum(min(_distinct_bytes(each), most) for each in inputs)
-    seconds = moved / rates.device_bytes_per_second
-    if flops := _flops(op, args, kwargs, result):
-        half = inputs[0].itemsize <= 2
-        rate = rates.half_flops_per_second if half else rates.single_flops_per_second
-        seconds = max(seconds, flops / rate)
-    elif _is_strided(inputs):
-        seconds /= _STRIDED_EFFICIENCY
-    return max(seconds, rates.launch_seconds)
+def attention(queries: int, keys: float, width: int, itemsize: int, *, causal: bool) -> Kernel:
+    """Describe fused attention's forward. ``width`` is the number of heads times their size."""
+    pairs = queries * (keys + _OVERHEAD_KEYS) / (2 if causal else 1)
+    flops = 4 * pairs * width / _ATTENTION_EFFICIENCY
+    return Kernel(KernelKind.ATTENTION, flops, 4 * queries * width * itemsize, itemsize)
 
 
-def _is_strided(inputs: Sequence[Tensor]) -> bool:
-    operands = [each for each in inputs if each.dim() and each.is_floating_point()]
-    return any(not each.is_contiguous() or each.shape != operands[0].shape for each in operands)
+@dataclass(frozen=True)
+class CostModel:
+    """The times of work on one GPU, in code that runs eagerly or compiled, with or without fp8."""
+
+    rates: Rates
+    compiled: bool = False
+    fp8: bool = False
+
+    def kernel_seconds(self, kernel: Kernel) -> float:
+        """Return the time of the kernel's arithmetic, traffic or launch, whichever is longest."""
+        rates = self.rates
+        seconds = max(
+            kernel.flops / rates.flops_per_second(kernel.itemsize),
+            kernel.traffic_bytes / rates.device_bytes_per_second,
+            rates.launch_seconds,
+        )
+        if self.compiled and kernel.kind is KernelKind.POINTWISE:
+            return seconds * _COMPILED_POINTWISE_SHARE
+        if self.fp8 and kernel.kind is KernelKind.MATMUL:
+            return seconds * _FP8_MATMUL_SHARE
+        return seconds
+
+    def forward_seconds(
+        self, matmuls: Iterable[Matmul], rows: int, length: float, itemsize: int
+    ) -> float:
+        """Return the time of these matmuls and the kernels around them, on ``rows`` tokens.
+
+        ``length`` is that of a sequence, which only attention depends on.
+        """
+        seconds = 0.0
+        for each in matmuls:
+            routed_rows = rows * each.uses
+            rows_bytes = routed_rows * (each.wide + each.narrow) * itemsize
+            traffic_bytes = rows_bytes + each.stacked * each.numel * itemsize
+            flops = 2 * routed_rows * each.numel
+            pointwise = Kernel(KernelKind.POINTWISE, 0, rows_bytes, itemsize)
+            seconds += _POINTWISE_PER_MATMUL * self.kernel_seconds(pointwise)
+            kernels = [Kernel(KernelKind.MATMUL, flops, traffic_bytes, itemsize)]
+            if (heads := each.after_attention) is not None:
+                keys = min(length, heads.most_keys)
+                kernels.append(attention(rows, keys, heads.width, itemsize, causal=heads.causal))
+            seconds += sum(map(self.kernel_seconds, kernels))
+        return seconds

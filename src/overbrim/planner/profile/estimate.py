@@ -1,110 +1,149 @@
-"""Guess the ``Profile`` of a batch from the widths of the model's matrices.
+"""Estimate the ``Profile`` of a batch from the dimensions of the model's weight matrices.
 
-It serves before anything has been traced, and for a batch far longer than the traced one: a meta
-run would run the user's code twice. The guess leans high, which only slows that step.
+Training uses it before any step has been traced, and for a batch far longer than the traced one,
+where a meta run would run the user's code twice. The memory leans high, which only slows one step.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from overbrim.blocks.search import find_blocks
-from overbrim.ops.sliced_loss import WHOLE_BYTES_PER_LOGIT, SlicedLoss
 from overbrim.placement import TERMS_IN_A_SUM
 from overbrim.planner.activation_profile import Block, Profile
-from overbrim.planner.profile.widths import SAVED, matrices
+from overbrim.planner.profile.costs import BACKWARD_RATIO, CostModel
+from overbrim.planner.profile.widths import SAVED, Matmul, find_matmuls, matmuls_in, total_width
 
-# Tensors as wide as a matrix that are alive at the peak of a block's backward.
-_AT_WORK = 5
-# In a tiled block, tensors of its input's size: those saved, and those alive at that peak.
-_TILED_SAVED, _TILED_AT_WORK = 8, 14
-# A fused loss holds tensors of its weight's size, and of its input's.
+# At the peak of a block's backward, this many tensors as wide as each of its matmuls are alive.
+_LIVE_IN_BACKWARD = 5
+# For a tiled block, counted in tensors of its input's size: those saved, and those at that peak.
+_TILED_SAVED, _TILED_LIVE_IN_BACKWARD = 8, 14
+# A fused loss holds this many tensors of the output layer's size, and of its input's size.
 _FUSED_WEIGHTS, _FUSED_INPUTS = 5, 8
 
 
 class ActivationEstimator:
-    """Knows the sizes for one row (a token or a feature vector), and scales them to a batch.
+    """Knows a model's sizes for one row (a token or a feature vector), and scales them to a batch.
 
-    ``in_fp32`` lists the parameters that work in fp32. An embedding among them makes the residual
-    stream fp32, while the matmuls' results keep ``itemsize``.
+    It holds no reference to the model.
+
+    Args:
+        blocks: The model's repeated blocks.
+        itemsize: That of the working dtype.
+        in_fp32: The parameters that work in fp32. An embedding among them makes the residual
+            stream fp32, while the matmuls' results keep ``itemsize``.
+        loss_bytes_per_logit: What a loss over whole logits holds, beside the logits.
+        fuses_loss: The model computes its own loss without whole logits.
     """
 
-    def __init__(self, model: nn.Module, itemsize: int, in_fp32: Iterable[Tensor] = ()) -> None:
-        found, self._itemsize = find_blocks(model), itemsize
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        itemsize: int,
+        in_fp32: Iterable[Tensor],
+        loss_bytes_per_logit: int,
+        *,
+        fuses_loss: bool,
+    ) -> None:
+        self._itemsize, self._fuses_loss = itemsize, fuses_loss
+        self._bytes_per_logit = itemsize + loss_bytes_per_logit
         tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
         embeddings = {id(param) for table in tables for param in table.parameters()}
         self._stream_itemsize = itemsize if embeddings.isdisjoint(map(id, in_fp32)) else 4
-        inside = {module for block in found for module in block.modules()}
-        shapes = [list(matrices(block.modules())) for block in found]
-        self._widths = [sum(map(max, sides)) for sides in shapes]
-        self._inputs = [max(map(min, sides), default=0) for sides in shapes]
-        self._numels = [sum(map(torch.Size.numel, sides)) for sides in shapes]
-        outside = sorted(matrices(set(model.modules()) - inside), key=max)
-        self._head = outside.pop() if outside else torch.Size([0, 0])
-        self._other_widths = sum(map(max, outside))
-        self._features = {size for matrix in matrices(model.modules()) for size in matrix}
         self._takes_tokens = bool(tables)
-        self._is_dense = all(p.dim() < 3 for block in found for p in block.parameters())
-        losses = (vars(module).get("_loss_function") for module in model.modules())
-        self._fuses = any(isinstance(loss, SlicedLoss) and loss.fused for loss in losses)
-        # Then every block sees every token, and backward passes through them all.
+
+        found = find_matmuls(model)
+        # The matmuls of a module's own weights, and those of all the modules in it.
+        self._own = weakref.WeakKeyDictionary(found)
+        self._whole = weakref.WeakKeyDictionary[nn.Module, list[Matmul]]()
+        self._blocks = [matmuls_in(block) for block in blocks]
+        self._widths = [total_width(matmuls) for matmuls in self._blocks]
+        self._input_widths = [max([0, *(m.narrow for m in each)]) for each in self._blocks]
+        inside = {module for block in blocks for module in block.modules()}
+        self._outside = [m for module, own in found.items() if module not in inside for m in own]
+        layers = (each for each in self._outside if not each.is_adapter)
+        self._head = max(layers, key=lambda each: each.wide, default=Matmul(0, 0, 0))
+        layers = (each for own in found.values() for each in own if not each.is_adapter)
+        self._features = {size for each in layers for size in (each.wide, each.narrow)}
+        self._is_dense = all(p.dim() < 3 for block in blocks for p in block.parameters())
+        # Reliable: every block sees every token, and backward passes through them all.
         self.is_reliable = (
             self._takes_tokens
-            and len(set(map(type, found))) == 1
+            and len(set(map(type, blocks))) == 1
             and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-            and any(param.requires_grad for param in found[0].parameters())
+            and any(param.requires_grad for param in blocks[0].parameters())
         )
 
-    def profile(self, inputs: Sequence[Tensor], *, labelled: bool = False) -> Profile:
-        """Return the profile of a forward on these inputs. It has sizes, and no times."""
-        return self.for_rows(self.rows(inputs), labelled=labelled)
-
     def saved_bytes(self, rows: int) -> int:
-        """Return what the largest block would save untiled, as ``Tiling`` counts it."""
+        """Return what the largest block would save untiled, as ``saved_bytes_per_row`` counts."""
         return SAVED * max(self._widths, default=0) * rows * self._stream_itemsize
 
     def for_rows(self, rows: int, *, labelled: bool, tiled: bool = False) -> Profile:
-        """``labelled``: the model computes its own loss."""
+        """Return a batch's memory, with no times. ``labelled``: the model computes its own loss."""
         unit = rows * self._itemsize
-        inputs = [width * rows * self._stream_itemsize for width in self._inputs]
+        inputs = [width * rows * self._stream_itemsize for width in self._input_widths]
         saved = [SAVED * width * unit for width in self._widths]
-        input_bytes, block_bytes = max([0, *inputs]), _AT_WORK * max([0, *self._widths]) * unit
+        input_bytes = max(inputs, default=0)
+        block_bytes = _LIVE_IN_BACKWARD * max(self._widths, default=0) * unit
         if tiled and self._is_dense:
             saved = [_TILED_SAVED * nbytes for nbytes in inputs]
-            block_bytes = _TILED_AT_WORK * input_bytes + block_bytes // TERMS_IN_A_SUM
-        loss_bytes = max(self._head) * rows * (self._itemsize + WHOLE_BYTES_PER_LOGIT)
-        if labelled and self._fuses:
-            weights_bytes = _FUSED_WEIGHTS * self._head.numel() * self._itemsize
+            block_bytes = _TILED_LIVE_IN_BACKWARD * input_bytes + block_bytes // TERMS_IN_A_SUM
+        loss_bytes = self._head.wide * rows * self._bytes_per_logit
+        if labelled and self._fuses_loss:
+            weights_bytes = _FUSED_WEIGHTS * self._head.numel * self._itemsize
             loss_bytes = min(loss_bytes, weights_bytes + _FUSED_INPUTS * input_bytes)
         # Whatever is offloaded, one block's backward or the loss must fit.
         floor_bytes = max(block_bytes, loss_bytes)
+        other_width = total_width(self._outside) - self._head.wide
         return Profile(
-            base_bytes=sum(inputs) + SAVED * self._other_widths * unit + floor_bytes,
+            base_bytes=sum(inputs) + SAVED * other_width * unit + floor_bytes,
             floor_bytes=floor_bytes,
             blocks=tuple(Block(*sizes, 0) for sizes in zip(saved, inputs, strict=True)),
-            forward_seconds=0,
-            backward_seconds=0,
         )
 
-    def timed(self, profile: Profile, rows: int, flops_per_second: float) -> Profile:
-        """Add the times of the blocks' products."""
-        times = [2 * numel * rows / flops_per_second for numel in self._numels]
-        pairs = zip(profile.blocks, times, strict=True)
-        blocks = tuple(replace(block, forward_seconds=seconds) for block, seconds in pairs)
-        total = sum(times)
-        return replace(profile, blocks=blocks, forward_seconds=total, backward_seconds=2 * total)
+    def timed(self, profile: Profile, costs: CostModel, rows: int, length: int) -> Profile:
+        """Add times to a result of ``for_rows``, for sequences of ``length`` tokens."""
+        times = [
+            costs.forward_seconds(matmuls, rows, length, self._itemsize)
+            for matmuls in (*self._blocks, self._outside)
+        ]
+        pairs = zip(profile.blocks, times, strict=False)
+        return replace(
+            profile,
+            blocks=tuple(replace(block, forward_seconds=seconds) for block, seconds in pairs),
+            forward_seconds=sum(times),
+            backward_seconds=BACKWARD_RATIO * sum(times),
+        )
 
-    def rows(self, inputs: Sequence[Tensor]) -> int:
-        return max(map(self._rows, inputs), default=0)
+    def call_seconds(
+        self, module: nn.Module, x: Tensor, costs: CostModel, longest: float, *, whole: bool
+    ) -> float:
+        """Return the time of a module's call on ``x``, with its submodules' work if ``whole``.
+
+        Attention is taken to span at most ``longest`` tokens, since rows may be packed.
+        """
+        if not whole:  # An expert that is a module is given only the rows routed to it.
+            matmuls = [m._replace(uses=max(1, m.uses)) for m in self._own.get(module, ())]
+        elif module in self._whole:
+            matmuls = self._whole[module]
+        else:
+            matmuls = self._whole[module] = matmuls_in(module)
+        length = min(x.size(-2), longest) if x.dim() > 2 else 0
+        return costs.forward_seconds(matmuls, x.numel() // x.size(-1), length, self._itemsize)
+
+    def batch_shape(self, inputs: Sequence[Tensor]) -> tuple[int, int]:
+        """Return the number of rows in the model's inputs, and the length of a sequence."""
+        dense = (x for x in inputs if not x.is_nested and x.numel() and 1 <= x.dim() <= 3)
+        rows, length = max(((self._rows(x), x.size(-1)) for x in dense), default=(0, 1))
+        return rows, length if rows % length == 0 else rows
 
     def _rows(self, x: Tensor) -> int:
-        """Only tokens and feature vectors are understood: masks, images and sound count none."""
-        if x.is_nested or not x.numel() or not 1 <= x.dim() <= 3:
-            return 0
+        """Count the tokens or feature vectors in one input. Masks, images and sound count none."""
         if x.is_floating_point():
             return x.numel() // x.size(-1) * (x.size(-1) in self._features)
         are_tokens = self._takes_tokens and x.dim() < 3 and x.dtype in (torch.int32, torch.int64)

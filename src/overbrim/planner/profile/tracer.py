@@ -1,55 +1,50 @@
-"""Trace a real step into a ``Profile``: how much device memory is not model state."""
+"""Trace a real step into a ``Profile``: how much device memory is not model state, and when."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch import Tensor
-
 from overbrim.planner.activation_profile import Block, Mode, Profile, least_base_bytes
+from overbrim.planner.profile.costs import BACKWARD_RATIO
+from overbrim.planner.replanning import Trace
 from overbrim.platform.meter import Meter
 from overbrim.platform.torch_private import internals
 
-# The share of a forward that its matrix products take, and a module's least time in eager mode.
-_MATRIX_SHARE, _LAUNCH_SECONDS = 0.72, 60e-6
-
 
 class MemoryTracer:
-    """Samples the allocator's counters. Between two samples, its peak covers every operation.
+    """Samples the allocator's counters. Its peak counter covers the operations between samples.
 
     The training thread calls it in forward, and autograd's thread in backward, while the training
-    thread waits. It reads counters on the host, and touches no stream. Between calls,
-    ``peak_bytes`` is the peak since ``restart``, of which kept blocks held ``_kept_at_peak``.
+    thread waits. It reads counters on the host, and touches no stream. *Activations* here are all
+    device memory that is neither model state nor someone else's. Between calls, ``peak_bytes`` is
+    their peak since ``restart``, of which kept blocks held ``_kept_at_peak``.
     """
 
-    def __init__(
-        self, meter: Meter, model_bytes: Callable[[], int], flops_per_second: float
-    ) -> None:
+    def __init__(self, meter: Meter, model_bytes: Callable[[], int]) -> None:
         self._meter, self._model_bytes = meter, model_bytes
-        self._flops_per_second = flops_per_second * _MATRIX_SHARE
-        # Each block's largest call: micro-batches may differ, and the peak is the largest one's.
-        self._blocks: dict[int, Block] = {}
-        self._modes: dict[int, Mode] = {}  # in which those calls ran
-        self._begun = 0, 0.0
+        # Each block's largest call and its mode, since the largest micro-batch sets the peak.
+        self._blocks: dict[int, tuple[Block, Mode]] = {}
+        self._block_start = 0, 0.0  # the activations' bytes and the time as the present block began
         self.latest_saved_bytes = 0
         self.rebase()
 
     def rebase(self) -> None:
-        """Take what is on the device now to be someone else's, and not part of a step."""
+        """Count whatever else is on the device now as someone else's, and restart."""
         self._others_bytes = self._meter.read().allocated_bytes - self._model_bytes()
         self.restart()
 
     def restart(self) -> None:
-        """Forget the peak and the times. A block keeps its sizes until it next runs."""
+        """Forget the peak, times and batches. A block keeps its sizes until it next runs."""
         self._meter.reset_peak()
         self._last_peak, self._last_model = self._meter.read().peak_bytes, self._model_bytes()
         self.peak_bytes = self._kept_at_peak = self._kept_bytes = 0
+        self.largest_size, self.saw_tiled = 0, False
         self._stale = set(self._blocks)
-        self._longest = 0.0, 0.0
+        self._slowest = 0.0, 0.0  # the forward's and the recomputation's time of one micro-batch
         self._forward_seconds = self._recompute_seconds = 0.0
 
     def sample(self) -> int:
-        """Return the present bytes that are not model state."""
+        """Update the peak, and return the present bytes of activations."""
         reading, model = self._meter.read(), self._model_bytes()
         highest = now = reading.allocated_bytes - self._others_bytes - model
         if reading.peak_bytes > self._last_peak:
@@ -57,70 +52,67 @@ class MemoryTracer:
         self._last_peak, self._last_model = reading.peak_bytes, model
         if highest > self.peak_bytes:
             self.peak_bytes, self._kept_at_peak = highest, self._kept_bytes
-        self._kept_bytes = min(self._kept_bytes, now)  # Backward frees them.
+        self._kept_bytes = min(self._kept_bytes, now)  # Backward frees what blocks have kept.
         return now
 
     def total_peak_bytes(self) -> int:
+        """Return the peak of model state and activations together, since ``restart``."""
         return self._meter.read().peak_bytes - self._others_bytes
 
     def reach_bytes(self) -> int:
         """Return the most that model state and activations could physically take."""
         return self._meter.free_bytes() + self._meter.read().allocated_bytes - self._others_bytes
 
-    def begin_forward(self) -> None:
+    def begin_forward(self, size: int, tiled: bool) -> None:
+        """Start a micro-batch of ``size`` input elements. ``tiled``: its blocks will be."""
         self.sample()
+        self.largest_size = max(size, self.largest_size)
+        self.saw_tiled |= tiled
         self._kept_bytes = 0
         self._forward_seconds = self._recompute_seconds = 0.0
 
     def end_backward(self) -> None:
-        self._longest = max(self._longest, (self._forward_seconds, self._recompute_seconds))
+        self._slowest = max(self._slowest, (self._forward_seconds, self._recompute_seconds))
 
-    def count_work(self, matrix_numel: int, inputs: tuple[object, ...]) -> None:
-        """Times come from sizes: a first step's clock is distorted, and would make plans vary."""
-        x = inputs[0] if inputs else None
-        if not (isinstance(x, Tensor) and x.is_floating_point() and x.dim() and x.numel()):
-            return
-        flops = 2 * matrix_numel * (x.numel() // x.size(-1))
-        seconds = max(flops / self._flops_per_second, _LAUNCH_SECONDS)
+    def add_seconds(self, seconds: float) -> None:
+        """Count a module's forward. Inside backward, it is a recomputation."""
         if internals.backward_id() >= 0:
             self._recompute_seconds += seconds
         else:
             self._forward_seconds += seconds
 
     def begin_block(self) -> int:
-        """Return the bytes that are not model state as the block starts."""
-        self._begun = self.sample(), self._forward_seconds
-        return self._begun[0]
+        """Return the bytes of activations as a block starts."""
+        self._block_start = self.sample(), self._forward_seconds
+        return self._block_start[0]
 
     def end_block(self, index: int, mode: Mode, input_bytes: int, saved_bytes: int | None) -> None:
         """Record a block's call. If ``saved_bytes`` is None, measure them."""
-        before, start = self._begun
-        if saved_bytes is None:  # Its output is counted as the next block's input.
-            saved_bytes = max(0, self.sample() - before - input_bytes)
-        block = Block(saved_bytes, input_bytes, self._forward_seconds - start)
-        old = None if index in self._stale else self._blocks.get(index)
-        if old is None or saved_bytes + input_bytes >= old.saved_bytes + old.input_bytes:
-            self._blocks[index], self._modes[index] = block, mode
+        start_bytes, start_seconds = self._block_start
+        if saved_bytes is None:  # The block's output is counted as the next block's input.
+            saved_bytes = max(0, self.sample() - start_bytes - input_bytes)
+        block = Block(saved_bytes, input_bytes, self._forward_seconds - start_seconds)
+        old = block if index in self._stale else self._blocks.get(index, (block, mode))[0]
+        if saved_bytes + input_bytes >= old.saved_bytes + old.input_bytes:
+            self._blocks[index] = block, mode
             self._stale.discard(index)
         self.latest_saved_bytes = saved_bytes
         self._kept_bytes += block.extra_bytes(mode)
 
-    def profile(self, micro_batches: int) -> tuple[Profile, list[int]]:
-        """Return the step so far, and which block each of its entries is."""
+    def trace(self, micro_batches: int) -> Trace:
+        """Return what has been seen since ``restart``."""
         self.sample()
-        indices = sorted(self._blocks)
-        blocks = tuple(self._blocks[index] for index in indices)
-        # The planner adds the time of the recomputation that it chooses, so leave that out.
-        ours = sum(
-            self._blocks[i].forward_seconds for i in indices if self._modes[i] is not Mode.KEEP
-        )
+        indices = tuple(sorted(self._blocks))
+        blocks = tuple(self._blocks[index][0] for index in indices)
         unfinished = self._forward_seconds, self._recompute_seconds
-        forward_seconds, recompute_seconds = self._longest if any(self._longest) else unfinished
+        forward_seconds, recompute_seconds = self._slowest if any(self._slowest) else unfinished
+        # The planner adds the recomputation that it chooses, so count only the user's checkpoints.
+        ours = sum(b.forward_seconds for b, mode in self._blocks.values() if mode is not Mode.KEEP)
         profile = Profile(
             base_bytes=max(self.peak_bytes - self._kept_at_peak, least_base_bytes(blocks), 1),
             blocks=blocks,
             forward_seconds=forward_seconds,
-            backward_seconds=2 * forward_seconds + max(0.0, recompute_seconds - ours),
+            backward_seconds=BACKWARD_RATIO * forward_seconds + max(0.0, recompute_seconds - ours),
             micro_batches=max(1, micro_batches),
         )
-        return profile, indices
+        return Trace(self.largest_size, profile, indices)

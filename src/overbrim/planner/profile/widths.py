@@ -1,36 +1,95 @@
-"""Guess the size of a module's activations from the sides of its matrices."""
+"""Read from a module's weights which matmuls each token goes through, and how wide they are."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-import torch
 from torch import nn
 
-# How many tensors as wide as a matrix forward saves for it.
+# Forward saves about this many tensors for each matmul, each as wide as its larger dimension.
 SAVED = 2
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
+_CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)  # Their weights are 3-D, like stacked experts.
+
+
+class Attention(NamedTuple):
+    width: int  # the number of heads times their size
+    causal: bool
+    most_keys: float  # under a sliding window, the longest sequence that costs in full
+
+
+class Matmul(NamedTuple):
+    """One weight matrix, or one stack of experts' matrices."""
+
+    numel: int  # of one matrix
+    wide: int  # its larger dimension; 0 for a 2-D or 3-D convolution, whose rows are not tokens
+    narrow: int
+    # How many of its matrices a token meets: top-k of a stack, and on average top-k over the
+    # number of experts for an expert that is a module of its own.
+    uses: float = 1
+    stacked: int = 1
+    is_adapter: bool = False
+    after_attention: Attention | None = None  # set on an attention layer's output projection
 
 
 def adapter_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
-    """Yield what peft has added to these modules."""
+    """Yield the modules that peft has added to these modules."""
     for module in modules:
         for name in getattr(type(module), "adapter_layer_names", ()):
             if isinstance(holder := getattr(module, name, None), nn.Module):
                 yield from holder.modules()
 
 
-def matrices(modules: Iterable[nn.Module]) -> Iterator[torch.Size]:
-    """Experts are stacked along a third dimension, and a token meets few of them.
+def _top_k(module: nn.Module) -> int | None:
+    """Return how many experts a token is routed to, if the module or its router says so."""
+    stated = [vars(each).get("top_k") for each in (module, *module.children())]
+    stated.append(getattr(vars(module).get("config"), "num_experts_per_tok", None))
+    return next((count for count in stated if type(count) is int and count > 0), None)
 
-    Adapters are left out: they share their layer's input, and add to its output.
-    """
-    modules = list(modules)
-    adapters = set(adapter_modules(modules))
-    for module in modules:
-        if not isinstance(module, _TABLES) and module not in adapters:
-            yield from (p.shape[-2:] for p in module.parameters(False) if p.dim() in (2, 3))
+
+def find_matmuls(root: nn.Module) -> dict[nn.Module, list[Matmul]]:
+    """Return the matmuls of each module's own weights, for ``root`` and all modules below it."""
+    adapters, found = set(adapter_modules(root.modules())), dict[nn.Module, list[Matmul]]()
+
+    def visit(module: nn.Module, top_k: int | None, share: float) -> None:
+        top_k, found[module] = _top_k(module) or top_k, []
+        for weight in () if isinstance(module, _TABLES) else module.parameters(recurse=False):
+            if len(shape := weight.shape) > 1:
+                count = shape[0] if len(shape) == 3 and not isinstance(module, _CONVOLUTIONS) else 1
+                narrow, wide = sorted(shape[-2:]) if len(shape) < 4 else (0, 0)
+                numel, uses = shape.numel() // max(count, 1), share * min(top_k or 1, count)
+                found[module].append(Matmul(numel, wide, narrow, uses, count, module in adapters))
+        for name, child in module.named_children():
+            listed = name == "experts" and isinstance(child, nn.ModuleList | nn.ModuleDict)
+            routed = top_k / max(top_k, len(child)) if listed and top_k else 1  # type: ignore[arg-type]
+            visit(child, top_k, share * routed)
+        # Transformers' attention layers say whether they are causal, and project their output last.
+        if isinstance(causal := vars(module).get("is_causal"), bool):
+            for last in [m for m in module.modules() if found[m] and m not in adapters][-1:]:
+                window = vars(module).get("sliding_window")
+                heads = Attention(
+                    next(p for p in last.parameters(recurse=False) if p.dim() > 1).shape[-1],
+                    causal,
+                    2 * window if isinstance(window, int) else math.inf,
+                )
+                found[last][0] = found[last][0]._replace(after_attention=heads)
+
+    visit(root, None, 1)
+    return found
+
+
+def matmuls_in(root: nn.Module) -> list[Matmul]:
+    """Return all the matmuls of a module and the modules below it."""
+    return [matmul for own in find_matmuls(root).values() for matmul in own]
+
+
+def total_width(matmuls: Iterable[Matmul]) -> int:
+    """Sum the widths that one token meets. An adapter shares its layer's input, and adds none."""
+    return round(sum(each.wide * each.uses for each in matmuls if not each.is_adapter))
 
 
 def saved_bytes_per_row(block: nn.Module, itemsize: int) -> int:
-    return SAVED * sum(map(max, matrices(block.modules()))) * itemsize
+    """Estimate what a block's forward saves for backward, for each token."""
+    return SAVED * total_width(matmuls_in(block)) * itemsize
