@@ -172,6 +172,7 @@ class Engine:
             self.param_fetcher.pin(chunk)
 
     def unpin(self, chunk: Chunk) -> None:
+        """Undo one ``pin``, so that the chunk may be evicted again."""
         self.param_fetcher.unpin(chunk)
 
     def evict_idle(self) -> None:

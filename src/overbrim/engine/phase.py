@@ -53,6 +53,7 @@ class Phases:
         self._tokens: list[weakref.ref[PhaseToken]] = []
 
     def _live(self) -> list[PhaseToken]:
+        """Return the tokens of the running phases, outermost first."""
         return [token for reference in self._tokens if (token := reference()) is not None]
 
     @property
@@ -88,6 +89,7 @@ class Phases:
 
     @contextmanager
     def during(self, phase: Phase, call: str) -> Iterator[None]:
+        """Run the block in ``phase``, or raise if that may not begin now."""
         token = self.begin(phase, call)
         try:
             yield

@@ -1,7 +1,8 @@
 """Block-wise quantization of frozen weights.
 
-Each run of 64 weights is one record of int32 words: an fp32 scale, then a code for each weight.
-A weight is ``levels[code] * scale``. Records stand alone, so a chunk may be cut between any two.
+Each block of 64 weights is stored as int32 words: an fp32 scale, then a code for each weight. Names
+here call such a stored block a *record*. A weight is ``levels[code] * scale``. Blocks are
+independent, so a chunk may be sharded between any two.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _LARGEST_LEVELS = {"nf4": 1, "int8": 127, "fp8": 448}
 
 @dataclass(frozen=True)
 class Codec:
-    """One kind of record: ``nf4``, ``int8``, ``fp8``, or ``fp4``, which only checkpoints bring.
+    """A block format: ``nf4``, ``int8``, ``fp8``, or ``fp4``, which only checkpoints bring.
 
     Of two 4-bit codes in a byte, the first is in the high half.
     """
@@ -49,14 +50,14 @@ class Codec:
         return 1 + BLOCK_NUMEL * self.bits // 32
 
     def words(self, numel: int) -> int:
-        """Return the length of the records of this many weights."""
+        """Return how many int32 words store this many weights."""
         return -(-numel // BLOCK_NUMEL) * self.record_words
 
     def levels(self, where: torch.device) -> Tensor:
         return _levels(self.kind, where)
 
     def records(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """Return flat records, from the bytes of the codes and a scale for each block."""
+        """Pack the bytes of the codes, and a scale for each block, into flat stored blocks."""
         codes = codes.contiguous().view(torch.uint8).view(scales.numel(), -1).view(torch.int32)
         return torch.cat([scales.float().reshape(-1, 1).view(torch.int32), codes], 1).view(-1)
 
@@ -76,7 +77,7 @@ class Codec:
         return self.records(rounded.to(_BYTE_DTYPES[self.kind]), scales)
 
     def dequantize(self, records: Tensor, into: Tensor) -> Tensor:
-        """Fill and return ``into``, which has 64 elements for each record."""
+        """Expand stored blocks into ``into``, which has 64 elements for each, and return it."""
         if into.is_cuda and kernels_for(into) is not fallback:
             from overbrim.kernels import gpu_dequantize  # Triton is absent on CPU builds.
 

@@ -25,10 +25,11 @@ def store_in_use(runtime: Runtime) -> ActivationStore | None:
 
 
 class ActivationStore:
-    """Only the thread that runs forward calls it.
+    """Decides whether each offloaded activation goes to the host or to disk.
 
     Each forward sends its first ``planned_spill_bytes`` to disk, since backward needs them last.
-    The file is not that of the state, so that its failure loses no weights.
+    They have a file of their own, so that its failure loses no weights. Only the thread that runs
+    forward calls this class.
     """
 
     def __init__(self, runtime: Runtime, host: Ledger, state_file: DiskFile | None) -> None:
@@ -37,6 +38,7 @@ class ActivationStore:
         self.planned_spill_bytes = self._left_bytes = 0
 
     def begin_forward(self) -> None:
+        """Make this the runtime's store in use, and restart the count of bytes to spill."""
         _in_use[self._runtime], self._left_bytes = weakref.ref(self), self.planned_spill_bytes
 
     def place(self, nbytes: int) -> DiskArray | None:
@@ -56,6 +58,7 @@ class ActivationStore:
         return None
 
     def _open(self, state_file: DiskFile) -> Disk:
+        """Return the activations' disk, opened if need be, and limited to what state leaves."""
         if self._disk is None or self._disk.file.has_failed:
             staging_bytes = activation_staging_bytes(self._host.budget_bytes)
             file = DiskFile(state_file.folder, None, holds_state=False)

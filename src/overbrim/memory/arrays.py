@@ -28,7 +28,7 @@ def shifted(part: slice, by: int) -> slice:
 
 
 def dense(flat: Tensor) -> Tensor:
-    """Return the values so that they can be viewed as bytes."""
+    """Return a flat tensor with stride 1 and no sign bits, so that it can be viewed as bytes."""
     flat = flat.resolve_conj().resolve_neg()
     return flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
 
@@ -67,6 +67,10 @@ def zero(array: Array, part: slice) -> None:
 
 @contextmanager
 def editing(array: Array, part: slice = ALL) -> Iterator[Tensor]:
+    """Yield a range to edit in place.
+
+    For an array on disk it is a copy, written back at the end.
+    """
     values = read(array, part)
     yield values
     if isinstance(array, DiskArray):

@@ -26,10 +26,11 @@ class BufferPool:
         self._warned = False
 
     def reclaim_by(self, *reclaimers: Callable[[], bool]) -> None:
-        """Each frees one buffer if it can, and says so. The cheapest comes first."""
+        """Set the methods that make room, cheapest first. Each returns whether it made progress."""
         self._reclaimers = [weakref.WeakMethod(reclaimer) for reclaimer in reclaimers]
 
     def _make_room(self, nbytes: int, purpose: object) -> None:
+        """Call the reclaimers until ``nbytes`` fit the budget, or warn if none can help."""
         ledger = self.tiers.on_device
         while not ledger.fits(nbytes):
             reclaimers = (reference() for reference in self._reclaimers)
@@ -39,6 +40,10 @@ class BufferPool:
                 return
 
     def borrow(self, numel: int, dtype: torch.dtype, purpose: object) -> Tensor:
+        """Make room, and allocate a device buffer.
+
+        ``purpose`` names it in an over-budget warning.
+        """
         self._make_room(numel * dtype.itemsize, purpose)
         return self.tiers.borrow(numel, dtype, overdraw=True)
 

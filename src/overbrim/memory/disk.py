@@ -1,7 +1,7 @@
 """Flat arrays on disk, and the threads that read, update and write them.
 
-Each thread owns one slab of host memory, and takes a window of an array through it. While one
-computes, the others are reading the windows ahead or writing those behind.
+Each thread owns one slab of host memory, through which it moves a window of an array at a time.
+While one thread computes, the others read the windows ahead or write those behind.
 """
 
 from __future__ import annotations
@@ -26,7 +26,10 @@ _TRANSFER_BYTES = 4 << 20
 
 
 class DiskArray:
-    """It cannot be indexed, so that nobody edits a copy by mistake. See ``arrays``."""
+    """A flat array in a ``DiskFile``, used through ``memory.arrays``.
+
+    It cannot be indexed, so that nobody edits a copy by mistake.
+    """
 
     def __init__(self, disk: Disk, extents: list[Extent], numel: int, dtype: torch.dtype) -> None:
         self.disk, self._extents, self._numel, self.dtype = disk, extents, numel, dtype
@@ -39,6 +42,7 @@ class DiskArray:
         self._file.freed.extend(self._extents)
 
     def move(self, pages: Tensor, first_byte: int, *, writing: bool) -> None:
+        """Read ``pages`` from the array, or write them to it, starting at ``first_byte``."""
         left = pages.numpy().data
         for offset, nbytes in self._extents:
             if first_byte < nbytes and left:
@@ -69,6 +73,7 @@ class Disk:
         return DiskArray(self, self.file.take(numel * dtype.itemsize)[0], numel, dtype)
 
     def zeros(self, numel: int, dtype: torch.dtype) -> DiskArray:
+        """Allocate an array of zeros. Only reused pages need to be written."""
         extents, used_bytes = self.file.take(numel * dtype.itemsize)
         array = DiskArray(self, extents, numel, dtype)
 
@@ -90,6 +95,7 @@ class Disk:
         self._each_window(start, start + len(target), fetch)
 
     def write(self, array: DiskArray, first: int, values: Tensor) -> None:
+        """Write flat ``values`` from element ``first`` on. Partly covered pages are read first."""
         if values.device != self._device.where:  # Our streams order nothing on another GPU.
             values = values.cpu()
         source, start = self._as_bytes(array, first, values)
@@ -148,6 +154,7 @@ class Disk:
         self.download.drain()
 
     def _as_bytes(self, array: DiskArray, first: int, flat: Tensor) -> tuple[Tensor, int]:
+        """Wait until ``flat`` is ready. Return its bytes, and the byte offset of ``first``."""
         assert flat.dtype == array.dtype and 0 <= first <= len(array) - len(flat)
         if flat.device == self._device.where:  # The threads know nothing of the caller's stream.
             self._device.record_event().synchronize()
@@ -155,7 +162,7 @@ class Disk:
         return flat.view(torch.uint8), first * array.dtype.itemsize
 
     def _each_window(self, start: int, stop: int, visit: Callable[[Tensor, int], None]) -> None:
-        """Visit the pages that hold these bytes, with a slab of the same length, and wait."""
+        """Call ``visit(slab, first_byte)`` on the disk's threads over a byte range, and wait."""
         step = min(self._slab_bytes, _TRANSFER_BYTES)
         firsts = range(start - start % PAGE_BYTES, stop, step) if start < stop else range(0)
 
@@ -166,6 +173,8 @@ class Disk:
         await_result(self._threads.submit(task, len(firsts), urgent=True))
 
     def _copy(self, into: Tensor, source: Tensor) -> None:
+        """Copy between a slab and a tensor on any device, and block until that is done."""
+
         def work() -> None:
             if into.is_cpu and source.is_cpu:  # torch would start OpenMP threads for each of ours.
                 np.copyto(into.numpy(), source.numpy())

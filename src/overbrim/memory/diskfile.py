@@ -32,6 +32,8 @@ class Extent(NamedTuple):
 
 
 class DiskFile:
+    """An unnamed file in ``folder``, read and written in whole pages, by direct I/O if possible."""
+
     def __init__(self, folder: Path, limit_bytes: int | None, *, holds_state: bool = True) -> None:
         self._holds_state, self._contents = (
             holds_state,
@@ -69,7 +71,7 @@ class DiskFile:
     # --- Space ---
 
     def reserve(self, nbytes: int) -> None:
-        """Claim the blocks now, so that a disk that others fill later cannot stop training."""
+        """Grow the file to ``nbytes`` now, so that a disk that fills later cannot stop training."""
         if nbytes <= self.size_bytes:
             return
         if nbytes > self.limit_bytes:
@@ -94,7 +96,7 @@ class DiskFile:
         self.size_bytes = nbytes
 
     def take(self, nbytes: int) -> tuple[list[Extent], int]:
-        """Return whole pages, and how many bytes at their start hold old values and not zeros."""
+        """Allocate whole pages. Return them, and how many leading bytes are reused and not zero."""
         extents: list[Extent] = []
         left = wanted = whole_pages(nbytes)
         while left and self.freed:
@@ -116,7 +118,10 @@ class DiskFile:
     # --- Reading and writing whole pages, from any thread ---
 
     def move(self, pages: memoryview, offset: int, *, writing: bool) -> None:
-        """After one failure the state is no longer of one step, so every later call fails too."""
+        """Read or write whole pages at ``offset``.
+
+        After one failure the state may mix two steps, so every later call fails too.
+        """
         if self._failure is None:
             try:
                 return self._move_all(pages, offset, writing)
@@ -134,6 +139,7 @@ class DiskFile:
         ) from cause
 
     def _move_all(self, pages: memoryview, offset: int, writing: bool) -> None:
+        """Read or write all of ``pages``, with buffered I/O if direct I/O is refused."""
         call, done, direct = os.pwritev if writing else os.preadv, 0, self.direct
         try:
             while done < len(pages):
@@ -155,6 +161,7 @@ class DiskFile:
 
 
 def _fix(error: OSError) -> str:
+    """Return the advice for a disk error's message."""
     if error.errno in NO_ROOM:
         return "Free some space there, or choose another disk_dir."
     return "Check that disk, or choose another disk_dir."

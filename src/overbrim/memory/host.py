@@ -26,11 +26,12 @@ _staggers = itertools.cycle(range(0, 7 * 21248, 21248))
 
 
 class Mapping(mmap.mmap):
-    """Lives as long as any tensor on it, and unpins itself before it is unmapped."""
+    """Anonymous host memory. It lives as long as any tensor on it, and is unpinned at its end."""
 
     pinned: tuple[int, torch.device] | None = None
 
     def pin(self, buffer: Tensor, device: torch.device) -> None:
+        """Page-lock ``buffer``, which lies in this mapping, or raise ``DoesNotFit``."""
         status = torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _PORTABLE)
         if int(status) != 0:
             with contextlib.suppress(RuntimeError):  # Or the user's next kernel would report it.
@@ -87,6 +88,10 @@ def keep_heap_small() -> None:
 
 
 def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagger: int) -> Tensor:
+    """Return zeros in a new mapping, on huge pages if large, and pinned if ``pin_for`` is a GPU.
+
+    A large buffer starts ``stagger`` bytes past a huge page's boundary.
+    """
     nbytes = numel * dtype.itemsize
     if nbytes >= _CHECKED_BYTES and nbytes + _SPARED_BYTES > (free := resources.free_host_bytes()):
         raise DoesNotFit(

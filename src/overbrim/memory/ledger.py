@@ -66,11 +66,13 @@ class Ledger:
         return max(self.planned_bytes, self.used_bytes)
 
     def claimed_by_others(self) -> int:
+        """Return the bytes that other models on this budget use or have planned."""
         others = self.total.sharing(self.stated_bytes)
         return sum(other.claimed_bytes for other in others if other is not self)
 
     @property
     def free_bytes(self) -> int:
+        """What this model may still allocate: the rest of the budget, or at least of its plan."""
         left = self.budget_bytes - self.claimed_by_others() - self.total.common_bytes
         return max(left, min(self.planned_bytes, self.budget_bytes)) - self.used_bytes
 
@@ -78,6 +80,7 @@ class Ledger:
         return nbytes <= self.free_bytes
 
     def charge(self, nbytes: int, *, overdraw: bool = False) -> None:
+        """Count ``nbytes`` as in use. Without ``overdraw``, assert that they fit."""
         assert overdraw or self.fits(nbytes), f"{nbytes} more bytes would pass {self}"
         self.used_bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)

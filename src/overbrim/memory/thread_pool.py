@@ -28,7 +28,7 @@ Task = Callable[[int, int], object]
 
 
 class TaskGroup:
-    """Tasks with one future. It ends with the last, so that none still uses the caller's memory."""
+    """Tasks that share one future. It completes with the last task, even after an error."""
 
     def __init__(self, count: int) -> None:
         self.future: Future[None] = Future()
@@ -36,6 +36,7 @@ class TaskGroup:
         self._count, self._finished = count, itertools.count(1)
 
     def finish_one(self) -> None:
+        """Count one task as finished. The last one completes the future, with any error."""
         if next(self._finished) < self._count:
             return
         if self.error is None:
@@ -50,6 +51,7 @@ class _Batch(TaskGroup):
         self._task, self._begun = task, itertools.count()
 
     def run_next(self, thread: int) -> None:
+        """Run the batch's next task on this thread, or skip it if an earlier one failed."""
         try:
             if self.error is None:
                 self._task(next(self._begun), thread)
@@ -77,12 +79,14 @@ class _TaskQueue:
             thread.start()
 
     def _serve(self, number: int, device: Device) -> None:
+        """Run one task for each True token, until a False one ends this thread."""
         device.bind_thread()
         with internals.plain_torch():
             while self.tokens.get():
                 self._run_one(number)
 
     def _run_one(self, number: int) -> None:
+        """Run one queued task, urgent ones first. After ``close`` it fails without running."""
         try:
             batch = self.urgent.popleft()
         except IndexError:
@@ -97,12 +101,13 @@ class _TaskQueue:
         self.end_threads()
 
     def end_threads(self) -> None:
-        """They finish the queue first: a model may outlive the optimizer that is updating it."""
+        """End the threads once the queue is empty: a model may outlive its optimizer's pool."""
         for _ in self.threads:
             self.tokens.put(False)
 
 
 def _too_late() -> Unsupported:
+    """Return the error for work submitted in a forked process, or at shutdown."""
     return Unsupported(
         "State on the host or on disk cannot be used from a forked process, or once Python is "
         "shutting down. Use the model in the process that prepared it."
@@ -138,12 +143,17 @@ class ThreadPool:
 
 
 def await_result(future: Future[None]) -> None:
-    """Raise a copy of any error: the kept one would gain the caller's frames, and so its model."""
+    """Wait for a future, and raise a copy of its error, if any.
+
+    The original would gain the caller's frames in its traceback, and so keep the model alive.
+    """
     if (error := future.exception()) is not None:
         raise copy.copy(error) from error
 
 
 class _FutureEvent(Event):
+    """An ``Event`` for work on a thread. Waiting for it blocks the host."""
+
     def __init__(self, future: Future[None]) -> None:
         self.future = future
 
@@ -180,14 +190,14 @@ class ThreadStream(Stream):
         return self._last or Event()
 
     def drain(self) -> None:
-        """Wait for all the work. An error is left for whoever needs its result."""
+        """Block until all queued work is done. Errors are left for whoever awaits the events."""
         if self._last is not None:
             wait([self._last.future])
 
 
 @atexit.register
 def _close_all() -> None:
-    """A daemon that is stopped inside torch aborts the process, so each finishes its task."""
+    """At exit, let each thread finish its task: stopping a daemon inside torch would abort."""
     queues = [queue for queue in _queues if queue.pid == os.getpid()]
     wait([queue.must_finish for queue in queues if queue.must_finish is not None])
     deadline = time.monotonic() + _EXIT_SECONDS

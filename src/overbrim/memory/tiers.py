@@ -53,7 +53,7 @@ class Tiers:
         return self._disk
 
     def claim(self, plan: Plan) -> None:
-        """Keep a plan's bytes from the models that share the budgets."""
+        """Reserve a plan's bytes, so that other models that share the budgets cannot take them."""
         self.on_device.planned_bytes = plan.device_bytes
         self.on_host.planned_bytes = plan.host_bytes
 
@@ -62,7 +62,10 @@ class Tiers:
         self.on_host.close()
 
     def open_disk(self, plan: Plan) -> None:
-        """Make room for what a plan puts on disk. Its threads and their memory then stay."""
+        """Reserve a plan's disk space.
+
+        The first call starts the disk's threads and staging memory.
+        """
         if not plan.disk_bytes:
             return
         assert self._file is not None
@@ -78,7 +81,7 @@ class Tiers:
             self._disk.drain_transfers()
 
     def close_disk(self) -> None:
-        """The file goes with the last array on it."""
+        """Drop our references to the file, which is deleted once the last array on it is."""
         self._disk = self._file = self.activations.state_file = None
 
     def ledger(self, tier: Tier) -> Ledger:
@@ -87,7 +90,7 @@ class Tiers:
         return self.on_device if tier is Tier.DEVICE else self.on_host
 
     def off_device_tier_for(self, nbytes: int) -> Tier | None:
-        """Return where something unplanned fits. A plan that spills leaves the host full."""
+        """Return the host, or else a disk in use, if it has room for unplanned bytes; else None."""
         tiers = [Tier.HOST, Tier.DISK] if self.staging_bytes else [Tier.HOST]
         return next((tier for tier in tiers if self.ledger(tier).fits(nbytes)), None)
 
@@ -136,14 +139,14 @@ class Tiers:
                 self.ledger(tier).budget_bytes = nbytes
 
     def zeros(self, tier: Tier, numel: int, dtype: torch.dtype, *, pinned: bool = False) -> Array:
-        """Allocate lasting state. Pin only what is copied to or from the device."""
+        """Allocate and charge lasting state. Pin only what is copied to or from the device."""
         self.ledger(tier).charge(numel * dtype.itemsize)
         return self.uncharged_zeros(tier, numel, dtype, pinned=pinned)
 
     def uncharged_zeros(
         self, tier: Tier, numel: int, dtype: torch.dtype, *, pinned: bool = False
     ) -> Array:
-        """For memory that the caller charges at another time."""
+        """Allocate zeros in a tier. The caller charges the ledger for them."""
         if tier is Tier.DEVICE:
             return self.device.empty(numel, dtype).zero_()
         if tier is Tier.DISK:
@@ -158,6 +161,9 @@ class Tiers:
         return buffer
 
     def give_back(self, buffer: Tensor) -> None:
-        """The compute stream must already wait for every stream that used ``buffer``."""
+        """Free a borrowed buffer.
+
+        The compute stream must already wait for all streams that used it.
+        """
         self.on_device.release(buffer.nbytes)
         self.device.retire(buffer)

@@ -214,6 +214,7 @@ class GenericUpdater(Updater):
     # --- The step, inside its barrier ---
 
     def check(self, jobs: Sequence[UpdateJob]) -> None:
+        """Raise if two of the jobs' parameters share memory, which their pages cannot."""
         self._host.refuse_tied({job.slot for job in jobs})
 
     def step(self, jobs: Sequence[UpdateJob]) -> None:

@@ -69,6 +69,7 @@ def agreed_edit(
 
 
 def _versions(chunk: Chunk) -> list[int]:
+    """Return autograd's version counter of each working weight in a chunk."""
     return [internals.version(slot.working) for slot in chunk.slots]
 
 

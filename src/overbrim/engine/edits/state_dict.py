@@ -56,6 +56,7 @@ class StateDictHooks:
         engine.before_forward.append(weakref.WeakMethod(self._refuse_quantized_edits))
 
     def install(self, module: nn.Module) -> None:
+        """Route the saving and loading of a module's own parameters through this object."""
         override(module, module_fields.SAVE_METHOD, self._save_own)
         module.register_load_state_dict_pre_hook(self._load_own)
 

@@ -104,6 +104,7 @@ class GradStore:
         _refuse_drifting_sum(self._missing_carry_bytes())
 
     def _missing_carry_bytes(self) -> int:
+        """Return the memory that this rank's long sums lacked to continue in fp32."""
         return sum(chunk.shard.carry.missing_bytes for chunk in self.chunks)
 
     def expect_all(self) -> None:

@@ -258,6 +258,7 @@ def _on_whole_copies(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     stand_ins: dict[int, tuple[ShardedGrad, Tensor, Any]] = {}
 
     def real(sharded_grad: ShardedGrad) -> Tensor:
+        """Return the plain tensor for an operand, gathering each gradient only once."""
         source = sharded_grad.source
         if source.values is None and source not in copies:
             copies[source] = source.grad_store().read(source.slot)

@@ -28,6 +28,7 @@ class GenericOptimizer(PreparedOptimizer):
 
     @staticmethod
     def _overbrim_take_state(optimizer: Optimizer, step: OptimizerStep) -> None:
+        """Page the optimizer's tensors in place, and give it torch's hook tables if it has none."""
         assert step.generic is not None
         step.generic.page_existing_state(optimizer)
         internals.add_hook_tables(optimizer)
@@ -43,6 +44,7 @@ class GenericOptimizer(PreparedOptimizer):
         return members
 
     def _overbrim_check_new(self, slots: Sequence[Slot]) -> None:
+        """On several ranks, also refuse a mixture of sharded and ignored parameters."""
         if self.engine.world_size > 1:
             check_one_kind(self, self.engine.locals, local=self._overbrim_update.local)
         super()._overbrim_check_new(slots)

@@ -26,6 +26,7 @@ class KnownOptimizer(PreparedOptimizer):
 
     @staticmethod
     def _overbrim_take_state(optimizer: Optimizer, step: OptimizerStep) -> None:
+        """Move each parameter's state out of ``optimizer.state``, and into the shards."""
         for param in list(optimizer.state):
             state = optimizer.state.pop(param)
             with internals.no_subclasses():

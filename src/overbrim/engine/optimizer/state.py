@@ -47,6 +47,7 @@ class OptimizerState(MutableMapping[Tensor, Any]):
         self._engine, self._lent = optimizer_step.engine, optimizer_step.lent
 
     def __iter__(self) -> Iterator[Tensor]:
+        """Iterate over the parameters that have state, in the order of the groups."""
         return iter([p for group in self._groups for p in group["params"] if p in self])
 
     def __len__(self) -> int:
@@ -83,6 +84,7 @@ class OptimizerState(MutableMapping[Tensor, Any]):
             self.optimizer_step.load_whole_state(param, {})
 
     def get(self, param: Tensor, default: Any = None) -> Any:
+        """Return a parameter's state, or ``default`` if it has none. No entry is created."""
         return super().get(param) if param in self else default
 
     def pop(self, param: Tensor, *default: Any) -> Any:
@@ -94,6 +96,7 @@ class OptimizerState(MutableMapping[Tensor, Any]):
         return self[param]
 
     def clear(self) -> None:
+        """Clear every parameter's state, lent or in the shards."""
         for param in {*self, *self._lent}:
             del self[param]
 

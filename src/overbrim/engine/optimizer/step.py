@@ -235,7 +235,7 @@ class OptimizerStep:
             )
         return bool(broken)
 
-    # --- State. What gathers it, or loads it on all ranks, needs a barrier. ---
+    # --- Optimizer state. The caller enters the barrier for the collective methods. ---
 
     def has_state_for(self, slot: Slot) -> bool:
         """Return whether this optimizer has reserved state in the slot's chunk."""

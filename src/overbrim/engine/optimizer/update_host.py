@@ -56,6 +56,7 @@ class EngineHost:
         grad_store = self._engine.grad_store
 
         def find(slot: Slot) -> Backing | Tensor | None:
+            """Return a backing for a sharded gradient, or else ``.grad`` as it is."""
             grad = slot.param.grad
             if not isinstance(grad, ShardedGrad) or grad.source.values is not None:
                 return grad
@@ -65,6 +66,7 @@ class EngineHost:
             )
 
         def store(slot: Slot, grad: Tensor) -> bool:
+            """Write ``grad`` to the shards if the gradient lives there, and say if so."""
             if in_shards := isinstance(find(slot), Backing):
                 grad_store.write(slot, grad.contiguous())
             return in_shards
@@ -77,15 +79,18 @@ class EngineHost:
         scales, _ = engine.grad_store.for_update(engine.trainable_slots())
 
         def read(slot: Slot) -> Tensor:
+            """Gather the true gradient, flat and in the master's dtype."""
             whole = slot.assemble(arrays.read(slot.chunk.shard.grad, slot.piece), engine.where)
             return whole.view(-1).to(slot.chunk.format.master_dtype).mul_(scales[slot])
 
         def store(slot: Slot, grad: Tensor) -> bool:
+            """Overwrite the stored gradient if the slot has one, and say if so."""
             if slot in scales:
                 scales[slot] = engine.grad_store.overwrite(slot, slot.cut(grad))
             return slot in scales
 
         def find(slot: Slot) -> Backing | None:
+            """Return a backing for the slot's stored gradient, or None if it has none."""
             # In fp16, keep an edited gradient out of the shards: under the loss scale it could
             # overflow or underflow.
             write = None if engine.scale else functools.partial(store, slot)

@@ -19,6 +19,7 @@ def refuse_saving_without(model: nn.Module, optimizer: Optimizer) -> None:
     reference = weakref.ref(model)
 
     def check(_: Optimizer) -> None:
+        """Raise if Accelerate is saving, and has prepared no part of the model."""
         frame = inspect.currentframe()
         while frame and frame.f_globals.get("__name__") != "accelerate.checkpointing":
             frame = frame.f_back

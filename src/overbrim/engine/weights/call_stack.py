@@ -79,6 +79,7 @@ class CallStack(list[ActiveCall]):
         return not self and not torch.is_grad_enabled() and internals.backward_id() >= 0
 
     def is_innermost(self, owner: object) -> bool:
+        """Return whether ``owner`` opened the innermost running call."""
         return bool(self) and self[-1].owner is owner
 
     def close(self, owner: object) -> None:

@@ -179,6 +179,7 @@ class ParamFetcher:
             set_class(slot.working, WorkingWeight if slot.is_split else FetchOnUse)
 
     def _restore_classes(self, chunk: Chunk) -> None:
+        """Call ``restore_class`` for all of a chunk's slots, after its state has changed."""
         for slot in chunk.slots:
             self.restore_class(slot)
 
@@ -273,6 +274,7 @@ class ParamFetcher:
             self._fetch(chunk)
 
     def _window_has_room(self, chunk: Chunk) -> bool:
+        """Return whether ``chunk`` fits in ``window_bytes`` beside the streamed buffers."""
         return sum(c.nbytes for c in self._window) + chunk.nbytes <= self.window_bytes
 
     def _prefetch(self) -> None:
