@@ -28,7 +28,7 @@ from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_run import trace_on_meta
 from overbrim.forecast.peaks import Peaks, place
 from overbrim.forecast.result import Forecast
-from overbrim.lazy.tensor import adopt
+from overbrim.lazy.tensor import make_lazy_subclass
 from overbrim.optim.state_size import state_size
 from overbrim.placement import Tier
 from overbrim.planner.activation_profile import Mode, Profile, slowed
@@ -192,7 +192,7 @@ def _lazy_if_meta(tensor: Tensor) -> Tensor:
     if not (isinstance(tensor, nn.Parameter) and tensor.is_meta) or nn.parameter.is_lazy(tensor):
         return tensor
     blank = lazy.deferred(tensor.detach, tensor.shape, tensor.dtype)
-    return adopt(nn.Parameter, blank, tensor.requires_grad)
+    return make_lazy_subclass(nn.Parameter, blank, tensor.requires_grad)
 
 
 def _plan_state(request: Request) -> StepPlan:

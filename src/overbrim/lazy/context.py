@@ -12,11 +12,11 @@ from overbrim.lazy.operators import describe
 from overbrim.lazy.recording import dispatch_operator
 from overbrim.lazy.replay import ReplayCache, active_cache
 from overbrim.lazy.storage import is_lazy, peek, realize
-from overbrim.lazy.tensor import LazyTensor, adopt
+from overbrim.lazy.tensor import LazyTensor, make_lazy_subclass
 from overbrim.platform.torch_private import absence, dispatch, internals
 from overbrim.platform.torch_private.dispatch import OpOverload, TorchDispatchMode
 
-_subclass_hook = dispatch.SubclassHook(LazyTensor, adopt)
+_subclass_hook = dispatch.SubclassHook(LazyTensor, make_lazy_subclass)
 
 
 @contextlib.contextmanager

@@ -97,7 +97,7 @@ class LazyTensor(LazyTensorBase):
     def as_subclass(self, cls: Any) -> Any:
         if cls is Tensor:
             return self.view_as(self)
-        return adopt(cls, self, self.requires_grad)
+        return make_lazy_subclass(cls, self, self.requires_grad)
 
     def is_shared(self) -> bool:
         memory = lazy_storage_of(self).memory
@@ -179,8 +179,8 @@ def become(tensor: Tensor, data: Tensor) -> None:
         tensor.grad = compute(grad).to(data.device, data.dtype)
 
 
-def adopt(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
-    """What ``Tensor._make_subclass`` gives, for lazy data."""
+def make_lazy_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
+    """Return lazy ``data`` as a ``cls``, like ``Tensor._make_subclass``. Realize it if need be."""
     if issubclass(cls, LazyTensor):
         cls = cls.eager_class or nn.Parameter
     if cls not in (Tensor, nn.Parameter) and not _only_adds_methods(cls):

@@ -63,7 +63,7 @@ class Masters:
         return on_page(self.ref(slot), torch.empty(slot.shape, dtype=dtype, device="meta"))
 
     def _backing(self, slot: Slot) -> Backing:
-        """Return the backing through which a master's page is read from and written to its shard."""
+        """Return the backing that reads a master's page from its shard, and writes it back."""
         return Backing(
             functools.partial(_read_master, slot, self._pinner),
             functools.partial(_write_master, slot),

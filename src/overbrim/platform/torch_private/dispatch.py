@@ -114,15 +114,15 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
 
 
 class SubclassHook:
-    """Lets ``adopt(cls, data, requires_grad)`` make tensor subclasses from a ``kind`` of data.
+    """Lets ``make(cls, data, requires_grad)`` make tensor subclasses from a ``kind`` of data.
 
     No mode sees ``nn.Parameter()`` or ``Tensor._make_subclass``, so both are replaced for the whole
     process. Calls on other data go through unchanged. Any thread may enter, under the lock, and the
     replacements are installed exactly while ``_users`` is positive.
     """
 
-    def __init__(self, kind: type[Tensor], adopt: Callable[[Any, Any, bool], Tensor]) -> None:
-        self._kind, self._adopt = kind, adopt
+    def __init__(self, kind: type[Tensor], make: Callable[[Any, Any, bool], Tensor]) -> None:
+        self._kind, self._make = kind, make
         self._lock, self._users = threading.Lock(), 0
 
     def __enter__(self) -> None:
@@ -146,12 +146,12 @@ class SubclassHook:
         def make_subclass(cls: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
             flags = [*args, *kwargs.values()]
             if isinstance(data, self._kind) and len(flags) <= 1:
-                return self._adopt(cls, data, any(flags))
+                return self._make(cls, data, any(flags))
             return _C.TensorBase._make_subclass(cls, data, *args, **kwargs)
 
         def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
             if isinstance(data, self._kind):
-                return self._adopt(cls, data, requires_grad)
+                return self._make(cls, data, requires_grad)
             return self._stock_new(cls, data, requires_grad)
 
         Tensor._make_subclass = staticmethod(make_subclass)  # type: ignore[assignment]
