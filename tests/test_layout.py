@@ -10,6 +10,7 @@ import pytest
 import overbrim
 
 SOURCE = Path(overbrim.__file__).parent
+TESTS = Path(__file__).parent
 
 
 def lines_matching(pattern, *, outside):
@@ -42,3 +43,11 @@ def test_private_torch_modules_are_named_in_one_package():
         and re.match(r"(from |import )?(torch|nn|Tensor)\b[\w. ]*[. ]_[a-zA-Z]", ast.unparse(node))
     ]
     assert not found
+
+
+def test_test_folders_mirror_the_source_packages():
+    """Folders of support code, programs and data hold no test files, and so are exempt."""
+    packages = {path.parent.relative_to(SOURCE) for path in SOURCE.rglob("__init__.py")}
+    folders = {path.parent.relative_to(TESTS) for path in TESTS.rglob("test_*.py")}
+    assert folders - packages == {Path("release")}
+    assert {package for package in packages if len(package.parts) == 1} <= folders
