@@ -99,13 +99,20 @@ MODULE_METHODS += ["parameters", "buffers", "modules", "extra_repr", "__repr__",
 SHARE = 0.05
 
 
+def _seed_torch(seed):
+    """Like ``torch.manual_seed``, which also formats a traceback for each kind of absent device."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed(seed)
+
+
 class Run:
     """One model, and what the program has kept. Each statement draws from ``self.random``."""
 
     def __init__(self, seed, precision, options=None, where=None):
         self.where, self.precision = torch.device(where or device()), precision
         self.random = random.Random(seed)
-        torch.manual_seed(seed)
+        _seed_torch(seed)
         layers = [layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
         self.model = nn.Sequential(*layers).to(self.where)
         self.model[2].requires_grad_(self.random.random() < 0.7)
@@ -149,7 +156,7 @@ class Run:
         self.text.append(f"{name}#{CALLS.index(call)}")
         if self.is_reference and name.startswith(("as_strided", "slice_inverse")):
             self.check_own_storage(tensor)
-        torch.manual_seed(self.random.getrandbits(32))
+        _seed_torch(self.random.getrandbits(32))
         # Our state dict values are on the CPU, whose generator draws other numbers than a GPU's.
         must_not_draw = self.kind == "listed" and tensor.is_cuda
         drawn = torch.cuda.get_rng_state() if must_not_draw else None
