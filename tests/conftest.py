@@ -1,16 +1,37 @@
 import gc
 import os
+import sys
 from contextlib import suppress
 
 import pytest
 import torch
 
 from tests.support.command import command  # noqa: F401
-from tests.support.ranks import Ranks, collect_and_freeze
+from tests.support.ranks import Ranks, collect_and_freeze, collect_less_often
+
+# The sweeps over many cases, whose CPU ranks use tests/support/socket_groups.py. All other tests
+# run on gloo, and so do these with --gloo.
+OVER_SOCKETS = (
+    "tests/blocks/",
+    "tests/engine/edits/",
+    "tests/engine/grads/",
+    "tests/engine/optimizer/",
+    "tests/engine/placement/",
+    "tests/engine/weights/",
+    "tests/engine/test_cases.py",
+    "tests/engine/test_loop.py",
+    "tests/engine/test_random.py",
+    "tests/hooks/",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gloo", action="store_true", help="run all CPU collectives through gloo")
 
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # Or files of one long test would come last, alone.
+    collect_less_often()
     # On few cores, a gloo thread that wakes would take the core of the one whose lock it spins on.
     # Batch threads wait their turn, which halves the time of the tests on several ranks.
     with suppress(AttributeError, OSError):
@@ -21,8 +42,20 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
-def pytest_collection_finish():
-    collect_and_freeze()  # Or each full collection would walk all of torch and transformers again.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Imports make millions of objects, and hardly any garbage.
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+        collect_and_freeze()  # Or each full collection would walk torch and transformers again.
+
+
+def pytest_runtest_setup(item):
+    possible = sys.platform == "linux" and not torch.cuda.is_available()
+    wanted = item.nodeid.startswith(OVER_SOCKETS) and not item.config.getoption("gloo")
+    Ranks.over_sockets = possible and wanted
 
 
 def pytest_runtest_logfinish():

@@ -4,13 +4,14 @@ import gc
 import multiprocessing
 import os
 import pickle
-import tempfile
 import time
 import traceback
 from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+
+from tests.support.socket_groups import with_socket_groups
 
 
 def share_one_gpu(rank):
@@ -33,12 +34,24 @@ def collect_and_freeze():
     gc.freeze()
 
 
-def _serve(rank, count, folder, pipe):
+def collect_less_often():
+    """Each test ends with a collection. On a GPU, garbage that waits would hold its memory."""
+    if not torch.cuda.is_available():
+        gc.set_threshold(10_000)
+
+
+def _serve(rank, count, pipe):
     torch.set_num_threads(1)
+    collect_less_often()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     share_one_gpu(rank)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count)
+    # As under torchrun. A FileStore polls, which would add sleeps of 10 ms to every prepare.
+    port = pipe.recv() if rank else 0
+    store = dist.TCPStore("127.0.0.1", port, count, is_master=rank == 0, wait_for_workers=False)
+    if rank == 0:
+        pipe.send(store.port)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
     while task := pickle.loads(pipe.recv_bytes()):
         function, args, kwargs = task
         try:
@@ -58,25 +71,30 @@ def _serve(rank, count, folder, pipe):
 class Ranks:
     """Processes that form one process group. A failure ends them all."""
 
+    over_sockets = False  # Whether models prepared in ``run`` use ``socket_groups``, or gloo.
+
     def __init__(self, count):
         spawn = torch.cuda.is_available()
         context = multiprocessing.get_context("spawn") if spawn else forking_context()
-        self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes, self.alive = [], [], True
         for rank in range(count):
             ours, theirs = context.Pipe()
-            arguments = rank, count, self.folder.name, theirs
+            arguments = rank, count, theirs
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
+        port = self.pipes[0].recv()
+        for pipe in self.pipes[1:]:
+            pipe.send(port)
 
     def run(self, function, *args, **kwargs):
         """Call a module-level function on every rank; return the results in rank order."""
         results, deadline = {}, time.monotonic() + 580
+        call = (with_socket_groups, (function, *args)) if self.over_sockets else (function, args)
         try:
             for pipe in self.pipes:
-                pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+                pipe.send_bytes(pickle.dumps((*call, kwargs)))
             while waiting := [pipe for pipe in self.pipes if pipe not in results]:
                 ready = wait(waiting, deadline - time.monotonic())
                 assert ready, f"{function.__name__} hung"
@@ -96,4 +114,3 @@ class Ranks:
         for process in self.processes:
             process.join(grace)
             process.kill()
-        self.folder.cleanup()
