@@ -14,8 +14,11 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from overbrim.blocks.modes import Blocks, Mode
+from overbrim.blocks.host import BlockCall, BlockHost
+from overbrim.blocks.runner import install_runners
 from overbrim.memory.runtime import runtimes
+from overbrim.planner.activation_profile import Mode
+from overbrim.planner.block_plan import BlockPolicy
 
 GIB = 2**30
 
@@ -61,7 +64,17 @@ def main() -> None:
     model = build(options.layers, options.tokens)
     ids = torch.randint(model.config.vocab_size, (1, options.tokens), device="cuda")
     chosen, done = [], []
-    Blocks(model, lambda index: chosen[-1], lambda index, call: done.append(call.mode))
+
+    class Host(BlockHost):
+        chooses_modes = True
+
+        def choose(self, index: int) -> Mode:
+            return chosen[-1]
+
+        def observe(self, index: int, call: BlockCall) -> None:
+            done.append(call.mode)
+
+    install_runners(model, BlockPolicy(), Host())
 
     laps = {Mode.RECOMPUTE: [], Mode.OFFLOAD: [], Mode.KEEP: []}
     for _ in range(1 + options.rounds):  # The first round pins memory and picks kernels.

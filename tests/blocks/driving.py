@@ -1,15 +1,22 @@
-"""Drive ``Blocks`` with one mode, and see what it does."""
+"""Drive a model's block runners with one mode, and see what they do."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from overbrim.blocks.modes import Blocks
+from overbrim.blocks.host import BlockHost
+from overbrim.blocks.runner import install_runners
+from overbrim.planner.block_plan import BlockPolicy
 
 
-class Driver:
-    def __init__(self, model, mode, **options):
+class Driver(BlockHost):
+    chooses_modes = True
+
+    def __init__(self, model, mode, forced=None):
         self.mode, self.asked, self.calls = mode, [], []
-        self.blocks = Blocks(model, self.choose, lambda i, call: self.calls.append(call), **options)
+        install_runners(model, BlockPolicy(forced_mode=forced), self)
+
+    def observe(self, index, call):
+        self.calls.append(call)
 
     def choose(self, index):
         self.asked.append(index)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from overbrim.blocks.modes import Mode
 from overbrim.blocks.search import find_blocks
+from overbrim.planner.activation_profile import Mode
 from tests.blocks.driving import Driver, assert_identical
 from tests.support import awkward_cases, training, training_cases
 from tests.support.models import MODELS

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 import overbrim
 from overbrim.bench import qlora
 from overbrim.bench.workloads import Workload
-from overbrim.engine import fuse_losses
 from overbrim.ops.attention import varlen
+from overbrim.ops.fused_loss import fuse_losses
 from overbrim.ops.sliced_loss import slice_losses
 
 _STATE_BYTES_PER_PARAMETER = 14

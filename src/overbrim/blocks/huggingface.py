@@ -1,4 +1,4 @@
-"""Layers that Transformers checkpoints. The checkpoint stays the user's; only its inputs move."""
+"""Transformers' layers. If the user turned their checkpointing on, only their inputs are moved."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from overbrim.blocks import offloaded_tensors
-from overbrim.blocks.forward_wrapper import Handler
 from overbrim.blocks.recompute.first_pass import FirstPass, is_checkpointed
 from overbrim.blocks.recompute.saved_tensors import fetch_from_host
 from overbrim.blocks.recompute.side_effects import VersionSnapshot
+from overbrim.hooks.forward_wrapper import Handler
 
 CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -26,30 +26,35 @@ def checkpoints_itself(module: nn.Module) -> bool:
     return bool(enabled) and hasattr(module, CHECKPOINT)
 
 
-def inside_checkpoint(handler: Handler) -> Handler:
-    """Newer layers checkpoint in their ``forward``. The handler must then run both times."""
+def has_fused_attention(block: nn.Module) -> bool:
+    """Is this a Transformers layer whose attention is SDPA or the variable-length kernel?"""
+    configs = (getattr(module, "config", None) for module in block.modules())
+    names = (str(getattr(config, "_attn_implementation", None)) for config in configs)
+    return any(name.startswith(("sdpa", "varlen")) for name in names)
 
-    def handle(layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        code = getattr(type(layer).forward, "__code__", None)
-        if not (code and CHECKPOINT in code.co_names and checkpoints_itself(layer)):
-            return handler(layer, forward, args, kwargs)
-        checkpoint = getattr(layer, CHECKPOINT)
 
-        def checkpointed(bare: functools.partial[Any], *args: Any) -> Any:
-            def run(*args: Any) -> Any:
-                with _with_attribute(layer, "gradient_checkpointing", False):
-                    return handler(
-                        layer, MethodType(type(layer).forward, layer), args, bare.keywords
-                    )
+def checkpoints_in_forward(layer: nn.Module) -> bool:
+    """Newer layers call their checkpoint from ``forward``, and older ones from ``__call__``."""
+    code = getattr(type(layer).forward, "__code__", None)
+    named = code is not None and CHECKPOINT in code.co_names
+    return named and torch.is_grad_enabled() and checkpoints_itself(layer)
 
-            return checkpoint(run, *args)
 
-        if not torch.is_grad_enabled():
-            return handler(layer, forward, args, kwargs)
-        with _with_attribute(layer, CHECKPOINT, checkpointed):
-            return forward(*args, **kwargs)
+def run_inside_checkpoint(
+    handler: Handler, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Call ``forward``, with ``handler`` moved inside its checkpoint so that both passes run it."""
+    checkpoint = getattr(layer, CHECKPOINT)
 
-    return handle
+    def checkpointed(bare: functools.partial[Any], *args: Any) -> Any:
+        def run(*args: Any) -> Any:
+            with _with_attribute(layer, "gradient_checkpointing", False):
+                return handler(layer, MethodType(type(layer).forward, layer), args, bare.keywords)
+
+        return checkpoint(run, *args)
+
+    with _with_attribute(layer, CHECKPOINT, checkpointed):
+        return forward(*args, **kwargs)
 
 
 @contextmanager
@@ -65,7 +70,10 @@ def _with_attribute(module: nn.Module, name: str, value: Any) -> Iterator[None]:
 def offload_checkpoint(
     layer: nn.Module, checkpoint: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Saved-tensor hooks around a checkpoint of either kind see just its inputs."""
+    """Run a layer's checkpoint, and move its hidden input to the host until backward.
+
+    Saved-tensor hooks around a checkpoint, reentrant or not, see just its inputs.
+    """
     hidden = next((each for each in args if isinstance(each, Tensor)), None)
     idle = not torch.is_grad_enabled() or is_checkpointed()
     if idle or hidden is None or not offloaded_tensors.can_offload(hidden):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,9 +75,19 @@ def duplicate(tensor: Tensor) -> Tensor:
 _newest = weakref.WeakKeyDictionary[Runtime, weakref.ref["OffloadedTensors"]]()
 
 
-def newest() -> list[weakref.ref[OffloadedTensors]]:
-    """Return each device's latest offload, which backward will need first."""
-    return list(_newest.values())
+def prefetch_when_backward_starts(args: Any, output: Any) -> None:
+    """Hook a model's output to prefetch the latest offload, which backward needs first."""
+    waiting = [ref for ref in _newest.values() if ref() is not None]
+
+    def prefetch(grad: Tensor) -> None:
+        while waiting:
+            if (group := waiting.pop()()) is not None:
+                group.prefetch()
+
+    for value in internals.tree_leaves(output) if waiting else ():
+        if isinstance(value, Tensor) and value.grad_fn is not None:
+            with internals.no_subclasses():  # Or lazy logits would compute their whole gradient.
+                value.register_hook(prefetch)
 
 
 class OffloadedTensors:

@@ -9,16 +9,16 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from overbrim.blocks.execution_path import PathChoices, WeightHolder
-from overbrim.blocks.forward_wrapper import ForwardWrapper, Handler
-from overbrim.blocks.huggingface import inside_checkpoint
+from overbrim.blocks.history import ChoiceHistory
+from overbrim.blocks.host import BlockHost
+from overbrim.blocks.parts import run_with_parts
 from overbrim.blocks.recompute.execution_state import ExecutionState
 from overbrim.blocks.recompute.module_state import ModuleState
 from overbrim.blocks.recompute.side_effects import VersionSnapshot
@@ -27,7 +27,6 @@ from overbrim.errors import DoesNotFit
 from overbrim.placement import TERMS_IN_A_SUM
 from overbrim.planner import block_plan
 from overbrim.planner.block_plan import is_long
-from overbrim.planner.profile.widths import saved_bytes_per_row
 from overbrim.platform.torch_private import compiler, internals
 
 
@@ -36,70 +35,46 @@ def has_long_sequence(inputs: Iterable[Tensor]) -> bool:
 
 
 def _tile_length(hidden: Tensor) -> tuple[int, int]:
-    """Return the dimension to cut, and the length of a tile in it."""
+    """Return the dimension to cut, and a tile's length, for at most ``TERMS_IN_A_SUM`` tiles."""
     leading = hidden.shape[:-1]
     dim, count = leading.index(max(leading)), math.prod(leading) // block_plan.TILE_ROWS
     return dim, -(-leading[dim] // min(count, TERMS_IN_A_SUM))
 
 
-class Tiling:
-    """Decides for each call. The thread that runs a block calls it, and autograd's in backward.
+class Tiler:
+    """Tiles the parts of one block. The thread that runs the block calls it."""
 
-    ``limit_bytes()`` is the most that an untiled block may save. ``cast_hook`` is the one type of
-    the engine's hooks that runs for each tile.
-    """
+    def __init__(self, host: BlockHost) -> None:
+        self._host, self._verdicts = host, ChoiceHistory[bool]()
 
-    def __init__(
-        self, limit_bytes: Callable[[], float], hold: WeightHolder, cast_hook: type
-    ) -> None:
-        self._limit_bytes, self.hold, self.cast_hook = limit_bytes, hold, cast_hook
-        self._paths = PathChoices()
+    def run(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call ``forward``, with the outermost parts that treat each token alone run in tiles."""
+        busy: list[nn.Module] = []  # the part being checked or tiled, whose own parts are not
 
-    def wrap(self, block: nn.Module, otherwise: Handler) -> None:
-        """Tile the block's large calls, and give the rest to ``otherwise``."""
-
-        def handle(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            run = self._run if self.applies_to(block, args) else otherwise
-            return run(block, forward, args, kwargs)
-
-        ForwardWrapper(block, "forward", inside_checkpoint(handle), breaks_graph=False)
-
-    def applies_to(self, block: nn.Module, args: Any) -> bool:
-        if not (args and _has_many_rows(hidden := args[0])):
-            return False
-        rows = math.prod(hidden.shape[:-1])
-
-        def is_large() -> bool:
-            return rows * saved_bytes_per_row(block, hidden.itemsize) > self._limit_bytes()
-
-        return self._paths.choose(block, hidden.shape, is_large)
-
-    def _run(self, block: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        busy: list[nn.Module] = []
-
-        def call(part: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def run_part(part: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if busy or kwargs or len(args) != 1 or not _has_many_rows(args[0]):
                 return forward(*args, **kwargs)
             busy.append(part)
             try:
-                tiled = self._try(_TiledCall(self, part, forward), args[0])
+                tiled = self._try(_TiledCall(self._host, part, forward), args[0])
             finally:
                 busy.clear()
             return forward(*args) if tiled is None else tiled
 
-        with ExitStack() as wrappers:
-            for part in filter(_has_intermediates, list(block.modules())[1:]):
-                wrappers.callback(ForwardWrapper(part, "forward", call, breaks_graph=False).remove)
-            return function(*args, **kwargs)
+        return run_with_parts(run_part, list(block.modules())[1:], forward, args, kwargs)
 
     def _try(self, call: _TiledCall, hidden: Tensor) -> Tensor | None:
+        """Return the part's result, or None if it cannot be tiled."""
         with internals.no_subclasses():
             needed = any(each.requires_grad for each in (hidden, *call.weights))
+        key = id(call.part), hidden.shape
         if not (
-            needed and self._paths.choose(call.part, hidden.shape, lambda: call.can_tile(hidden))
+            needed
+            and torch.is_grad_enabled()
+            and self._verdicts.choose(key, lambda: call.can_tile(hidden))
         ):
             return None
-        hidden.dim()  # A recomputation keeps the inputs that it has seen in use.
+        hidden.dim()  # Touch the input: a recomputation keeps only those that were read.
         with call.holding(hidden):
             return _Tiled.apply(
                 call, hidden.requires_grad, _Saved.apply(hidden, *call.weights), *call.weights
@@ -112,16 +87,11 @@ def _has_many_rows(x: object) -> bool:
     return is_long(math.prod(x.shape[:-1]))
 
 
-def _has_intermediates(module: nn.Module) -> bool:
-    stock = type(module).__module__.startswith("torch.nn.") and type(module) is not nn.Sequential
-    return not stock and next(module.parameters(), None) is not None
-
-
 class _TiledCall:
     """One call of a part, with what it takes to run its tiles again."""
 
-    def __init__(self, tiling: Tiling, part: nn.Module, forward: Callable[..., Any]) -> None:
-        self.part, self._forward, self._tiling = part, forward, tiling
+    def __init__(self, host: BlockHost, part: nn.Module, forward: Callable[..., Any]) -> None:
+        self.part, self._forward, self._host = part, forward, host
         self._modules = list(part.modules())
         self._in_use = compiler.weights_in_use(self._modules)
         self.weights = list(self._in_use.values())
@@ -129,16 +99,19 @@ class _TiledCall:
 
     @contextmanager
     def holding(self, hidden: Tensor) -> Iterator[None]:
-        with compiler.without_function_modes(), self._tiling.hold(self.part, (hidden,)):
+        with (
+            compiler.without_function_modes(),
+            self._host.hold(self.part, (hidden,), compiled=False),
+        ):
             yield
 
     def __call__(self, tile: Tensor, stand_ins: Sequence[Tensor]) -> Any:
-        """Stand-ins keep a weight's hooks from seeing each tile's gradient."""
+        """Run the part on one tile. Stand-ins keep the weights' hooks from seeing its gradients."""
         by_id = dict(zip(self._in_use, stand_ins, strict=True))
-        # The caller's saved-tensor hooks would take a tile's tensors for the block's.
+        # Shadow the caller's saved-tensor hooks, which would count a tile's tensors as the block's.
         own = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with (
-            compiler.plain_modules(self._modules, self._tiling.cast_hook, by_id),
+            compiler.plain_modules(self._modules, by_id),
             own,
             torch.enable_grad(),
         ):
@@ -148,6 +121,7 @@ class _TiledCall:
         return [weight.detach().requires_grad_(weight.requires_grad) for weight in self.weights]
 
     def can_tile(self, hidden: Tensor) -> bool:
+        """Run the part on fake tensors. Does it treat each token alone, with no side effect?"""
         if not compiler.is_unwatched(self._modules):
             return False
         dim, length = _tile_length(hidden)
@@ -167,12 +141,16 @@ class _TiledCall:
 
 
 def _host_draws() -> tuple[Any, ...]:
+    """Return the states of Python's and NumPy's generators, in a form that compares."""
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), *state[2:]
 
 
 class _Saved(torch.autograd.Function):
-    """Saves before the tiles run, so a block's recomputation can stop short of its last part."""
+    """Saves a part's input and weights before any tile runs.
+
+    A block's recomputation stops at its last saved tensor, and so skips the tiles of its last part.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> Tensor:
@@ -186,6 +164,8 @@ class _Saved(torch.autograd.Function):
 
 
 class _Tiled(torch.autograd.Function):
+    """Forward joins the tiles' results. Backward runs each tile again, and sums the gradients."""
+
     @staticmethod
     def forward(ctx: Any, call: _TiledCall, for_input: bool, hidden: Tensor, *_: Tensor) -> Tensor:
         ctx.call, ctx.for_input, ctx.saved = call, for_input, hidden.grad_fn

@@ -17,7 +17,6 @@ from overbrim.engine.preparation.api import (
     stats,
 )
 from overbrim.engine.preparation.exactness import find_inexact
-from overbrim.engine.preparation.fusing import fuse_losses, is_selective, may_tile
 from overbrim.engine.preparation.initial_plan import make_request
 from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
@@ -56,16 +55,13 @@ __all__ = [
     "find_inexact",
     "find_records",
     "forward_without_call",
-    "fuse_losses",
     "give_state_to",
     "initial_plan",
     "inspect_model",
     "install_input_casts",
     "is_prepared",
-    "is_selective",
     "make_request",
     "managed",
-    "may_tile",
     "module_hooks_of",
     "params_of",
     "prepare",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -15,33 +14,26 @@ from torch import Tensor, nn
 
 from overbrim import lazy
 from overbrim.blocks import tiling
-from overbrim.blocks.compiling import pays
-from overbrim.blocks.forward_wrapper import call_through
-from overbrim.blocks.huggingface import checkpoints_itself
-from overbrim.blocks.search import find_blocks
 from overbrim.config import Config
 from overbrim.engine import (
     CallStack,
-    CastInputs,
     LongBatches,
     ParamInfo,
     estimator_for,
-    fuse_losses,
     install_input_casts,
-    is_selective,
-    may_tile,
 )
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
 from overbrim.forecast.compiled import fuse_allocations
-from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
+from overbrim.forecast.liveness import MetaTrace
 from overbrim.forecast.machine import Machine
+from overbrim.forecast.meta_blocks import trace_blocks
 from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_tracer import MetaTracer, tensors_in
 from overbrim.forecast.meta_values import MetaValues
-from overbrim.ops.attention.varlen import IN_PLACE_OF_SDPA, attention_setting, use_in_all_parts
+from overbrim.ops.attention.varlen import use_in_all_parts
+from overbrim.ops.fused_loss import fuse_losses
 from overbrim.ops.sliced_loss import slice_losses
 from overbrim.planner import block_plan
-from overbrim.planner.profile.costs import CostModel
 from overbrim.planner.request import Request
 from overbrim.platform.torch_private import meta_ops
 
@@ -73,18 +65,16 @@ def trace_on_meta(
         slice_losses(meta_model, config.activations, spare_bytes)
         fuse_losses(meta_model)
         trace = MetaTrace(tracer.allocations, held_bytes, gradient_ticks=gradient_ticks)
-        tiles = may_tile(config, on_gpu=True)
-        limit_bytes = block_plan.TILED_SHARE * request.device_bytes if tiles else math.inf
+        policy = block_plan.block_policy(config, on_gpu=True, overflows=spare_bytes < 0)
+        limit_bytes = block_plan.TILED_SHARE * request.device_bytes
         inputs, labelled = tensors_in([args, *kwargs.values()]), kwargs.get("labels") is not None
         in_fp32 = (param for param in meta_model.parameters() if param.dtype == torch.float32)
         estimator = estimator_for(meta_model, machine.precision.itemsize, in_fp32)
-        long = LongBatches(estimator, machine.rates, config.activations, may_tile=tiles)
+        long = LongBatches(estimator, machine.rates, config.activations, may_tile=policy.may_tile)
         rows, length = estimator.batch_shape(inputs)
         if long.is_long(rows, labelled, request.device_bytes):
             trace.estimate = long.estimate(rows, length, labelled, limit_bytes)
-        tiled = tiling.Tiling(lambda: limit_bytes, lambda *_: contextlib.nullcontext(), CastInputs)
-        for block in find_blocks(meta_model):
-            _trace_block(block, tracer, trace, config, tiled)
+        trace_blocks(meta_model, policy, limit_bytes, tracer, trace)
         if tiling.has_long_sequence(inputs):
             use_in_all_parts(meta_model)
         kernels, autocast = meta_ops.kernels_of_a_gpu(), meta_ops.autocast_on_meta()
@@ -94,9 +84,8 @@ def trace_on_meta(
             if training:
                 torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
     trace.backward_seconds = tracer.seconds - trace.forward_seconds
-    selective = is_selective(config, overflows=spare_bytes < 0)
     for call in (call for call in trace.calls if call.compiled):
-        fuse_allocations(trace, call, selective=selective)
+        fuse_allocations(trace, call, selective=policy.selective)
     trace.guessed = meta_values.read_a_guess
     return trace
 
@@ -146,53 +135,6 @@ def _copy_to_meta(
     meta_model, args, kwargs = MetaCopy(convert, uncompile=True)((model, args, kwargs))
     install_input_casts(meta_model, infos, precision, CallStack(), None)
     return meta_model, args, kwargs, sum(tensor.nbytes for tensor in others)
-
-
-def _trace_block(
-    block: nn.Module, tracer: MetaTracer, trace: MetaTrace, config: Config, tiled: tiling.Tiling
-) -> None:
-    entered: list[tuple[int, float]] = []
-
-    def is_compiled(args: Any, kwargs: Any) -> bool:
-        return _is_compiled(block, config, (args, kwargs)) and not tiled.applies_to(block, args)
-
-    def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-        entered.append((tracer.tick, tracer.seconds))
-        # It stays for the rest of the trace, since little but products runs outside the blocks.
-        compiled = tracer.costs.compiled or is_compiled(args, kwargs)
-        tracer.costs = CostModel(tracer.costs.rates, compiled, config.fp8)
-
-    def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        tick, seconds = entered.pop()
-        if tracer.tick >= trace.backward_start:
-            return  # The user's checkpoint is running it again.
-        inputs, outputs = tracer.allocations_in((args, kwargs)), tracer.allocations_in(output)
-        seconds, own = tracer.seconds - seconds, checkpoints_itself(block)
-        call = TracedBlockCall(id(block), tick, tracer.tick, seconds, inputs, outputs, own)
-        call.compiled = is_compiled(args, kwargs)
-        trace.calls.append(call)
-
-        def reached(_: Tensor) -> None:
-            call.reached = min(call.reached, tracer.tick + 1)
-
-        for tensor in meta_ops.tree_leaves(output):
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
-                tensor.register_hook(reached)
-
-    tiled.wrap(block, call_through)
-    block.register_forward_pre_hook(enter, with_kwargs=True)
-    block.register_forward_hook(leave, with_kwargs=True)
-
-
-def _is_compiled(block: nn.Module, config: Config, inputs: Any) -> bool:
-    """Under ``auto``, only Transformers' dense layers are taken to compile."""
-    hidden = next((x for x in meta_ops.tree_leaves(inputs) if isinstance(x, Tensor)), None)
-    if hidden is None or not (config.compile and torch.is_grad_enabled()):
-        return False
-    settings = {attention_setting(getattr(m, "config", None)) for m in block.modules()}
-    dense = all(param.dim() < 3 for param in block.parameters())
-    fused = dense and bool(settings & {"sdpa", "varlen", IN_PLACE_OF_SDPA})
-    return config.compile is True or (fused and pays(block, hidden))
 
 
 def _roots(output: Any, training: bool) -> list[Tensor]:

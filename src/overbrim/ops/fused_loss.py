@@ -17,8 +17,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from overbrim.hooks.forward_wrapper import ForwardWrapper
 from overbrim.kernels import cross_entropy_kernel
 from overbrim.ops.lazy_logits import LazyLogits, Recipe, lazy_linear
+from overbrim.ops.sliced_loss import SlicedLoss
 from overbrim.platform.torch_private import compiler, internals, recomputation
 
 LEAST_LOGITS = 1 << 25
@@ -27,7 +29,17 @@ _SLICE_NUMEL, _KERNEL_SLICE_NUMEL = 1 << 24, 1 << 28
 _SLICES_IN_A_SUM, _MOST_FRAMES, _ROWS_TO_ALIGN = 8, 12, 128
 
 
-class OutputLayer:
+def fuse_losses(model: nn.Module) -> None:
+    """Fuse the output layer into each loss that ``slice_losses`` has installed."""
+    for module in model.modules():
+        if isinstance(loss := vars(module).get("_loss_function"), SlicedLoss):
+            find_layer: Callable[[], Any] = module.get_output_embeddings  # type: ignore[assignment]
+            if type(layer := find_layer()) is nn.Linear:
+                ForwardWrapper(layer, "forward", _OutputLayer(module))
+                loss.fused = _fused_if_possible
+
+
+class _OutputLayer:
     """The handler of the output layer's ``ForwardWrapper``."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -45,7 +57,7 @@ class OutputLayer:
         return lazy_linear(hidden, layer.weight, layer.bias)
 
     def _has_labels(self, frame: FrameType | None) -> bool:
-        """peft calls the model's ``forward`` directly, so no hook would see its arguments."""
+        """Find the model's ``labels`` on the stack. peft calls ``forward`` directly, past hooks."""
         for _ in range(_MOST_FRAMES):
             if frame is None:
                 break
@@ -56,12 +68,12 @@ class OutputLayer:
 
 
 def _is_worthwhile(hidden: Tensor, layer: nn.Linear) -> bool:
-    """In fp16 the gradient would underflow: it is made before the loss scale is known."""
+    """Are the logits large? Not in fp16: the gradient is made unscaled, and would underflow."""
     kind, rows = hidden.device.type, hidden.numel() // layer.in_features
     casts = not hidden.is_meta and torch.is_autocast_enabled(kind)
     return (
         rows * layer.out_features > LEAST_LOGITS
-        and rows * 4 > layer.in_features  # Or the weights' copy would outweigh the logits.
+        and rows * 4 > layer.in_features  # Or a copy of the weight would outweigh the logits.
         and hidden.dtype == layer.weight.dtype
         and hidden.dtype in (torch.bfloat16, torch.float32)
         and (not casts or torch.get_autocast_dtype(kind) == hidden.dtype)
@@ -69,10 +81,12 @@ def _is_worthwhile(hidden: Tensor, layer: nn.Linear) -> bool:
     )
 
 
-def can_fuse(logits: object) -> bool:
+def _fused_if_possible(*args: Any, **kwargs: Any) -> Tensor | None:
+    """Return None if the logits were read, or were made a leaf that needs its own gradient."""
+    logits = args[0] if args else kwargs.get("logits")
     if not isinstance(logits, LazyLogits) or logits.values_ is not None:
-        return False
-    return not (logits.requires_grad and logits.is_leaf)
+        return None
+    return None if logits.requires_grad and logits.is_leaf else causal_loss(*args, **kwargs)
 
 
 def causal_loss(
@@ -89,7 +103,11 @@ def causal_loss(
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     targets = shift_labels.reshape(-1).to(logits.device, copy=True)
-    if (len(targets), vocab_size, targets.dtype) != (*_sides(recipe), torch.int64):
+    if (len(targets), vocab_size, targets.dtype) != (
+        len(recipe.hidden),
+        len(recipe.weight),
+        torch.int64,
+    ):
         return None
     wanted = torch.is_grad_enabled() and logits.requires_grad
     inputs = [recipe.hidden, recipe.weight, recipe.bias]
@@ -102,22 +120,18 @@ def causal_loss(
     return torch.where(count == 0, total.detach() / count, total / count.masked_fill(count == 0, 1))
 
 
-def _sides(recipe: Recipe) -> tuple[int, int]:
-    return len(recipe.hidden), len(recipe.weight)
-
-
 def _summed(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     return F.cross_entropy(logits.float(), targets, ignore_index=ignore_index, reduction="sum")
 
 
 def _by_operators(
-    recipe: Recipe, product: Tensor, targets: Tensor, ignore_index: int, wanted: bool
+    recipe: Recipe, raw_logits: Tensor, targets: Tensor, ignore_index: int, wanted: bool
 ) -> tuple[Tensor, Tensor]:
     # The caller's saved-tensor hooks would take these for the model's activations.
     plain = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.set_grad_enabled(wanted), plain:
-        loss = _summed(recipe.finish(product.requires_grad_(wanted)), targets, ignore_index)
-    return loss.detach(), torch.autograd.grad(loss, product)[0] if wanted else product
+        loss = _summed(recipe.finish(raw_logits.requires_grad_(wanted)), targets, ignore_index)
+    return loss.detach(), torch.autograd.grad(loss, raw_logits)[0] if wanted else raw_logits
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -141,7 +155,7 @@ class _FusedLoss(torch.autograd.Function):
             compiler.assert_async(known.all(), "A label is outside the vocabulary.")
         for_hidden = torch.empty_like(hidden) if needs[0] else None
         for_bias = weight.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
-        for_weight, losses = _SumOfProducts(), []
+        for_weight, losses = _SumOfMatmuls(), []
         with internals.no_autocast():
             for start in range(0, len(hidden), height):
                 at = slice(start, start + height)
@@ -191,7 +205,7 @@ def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype, *, in_place: bool) 
     return torch.mul(grad, scale.reshape(1), out=out)
 
 
-class _SumOfProducts:
+class _SumOfMatmuls:
     """A few terms are summed in their own dtype, and those sums in fp32."""
 
     def __init__(self) -> None:

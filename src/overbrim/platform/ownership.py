@@ -28,3 +28,8 @@ def is_internal(value: object) -> bool:
 @internal
 class CastingMode(TorchFunctionMode):
     """Base of the modes that cast a model's operands. A recomputation must enter them again."""
+
+
+@internal
+class CastingHook:
+    """Base of the one kind of pre-hook that compiled and tiled code still runs. It has no state."""

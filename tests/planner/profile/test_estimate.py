@@ -4,7 +4,8 @@ import transformers
 from torch import nn
 
 import overbrim
-from overbrim.engine import estimator_for, fuse_losses
+from overbrim.engine import estimator_for
+from overbrim.ops.fused_loss import fuse_losses
 from overbrim.ops.sliced_loss import slice_losses
 from overbrim.planner.activation_profile import Block, Mode, peak_bytes
 from tests.support.quantized import wide_llama, with_lora

@@ -16,6 +16,9 @@ from overbrim.blocks.recompute.side_effects import (
     SideEffectDetector,
     VersionSnapshot,
 )
+from overbrim.blocks.recompute.user_hooks import UserHooks, without_hooks
+from overbrim.hooks.forward_wrapper import outermost_attribute
+from overbrim.planner.activation_profile import Mode
 from overbrim.platform.torch_private import internals
 
 
@@ -87,3 +90,29 @@ class RecomputedCall:
 
     def move_to_host(self) -> None:
         self.first.move_to_host(self._state.storages)
+
+
+def run_block(
+    mode: Mode, block: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Any, Mode, int | None]:
+    """Run a block that is to be recomputed or offloaded, or do the nearest thing that is right.
+
+    Return its result, the mode that was applied, and the bytes that it saved unless it was kept.
+    """
+    arguments = CallArguments(args, kwargs)
+    state = ModuleState([block, *arguments.modules, *arguments.generators], with_variables=True)
+    call = RecomputedCall(type(block).__name__, arguments, state)
+    # A wrapper of ``forward`` is inside the block's own hooks, so a second pass never meets them.
+    hooked = state.modules if outermost_attribute(block) != "forward" else state.modules[1:]
+    hooks, again = UserHooks(hooked, call.first), without_hooks(function, hooked)
+    own, offload = arguments.owned_indices(), mode is Mode.OFFLOAD
+    with hooks.probed(compiled=call.compiled):
+        result = call.run(function, args, kwargs, again=again, own=own, offload=offload)
+    if call.first.checkpoints_inside and not offload:
+        return result, Mode.KEEP, None
+    saved_bytes = call.saved_bytes()
+    if call.first.checkpoints_inside or hooks.interfered or not call.can_recompute():
+        call.move_to_host()
+        return result, Mode.OFFLOAD, saved_bytes
+    call.drop()
+    return result, mode, saved_bytes

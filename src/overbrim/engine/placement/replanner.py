@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from overbrim.blocks.modes import BlockCall
+from overbrim.blocks.host import BlockCall
 from overbrim.engine.placement.long_batches import LongBatches
 from overbrim.engine.placement.migration import Migrator
 from overbrim.placement import Tier

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from overbrim.blocks.modes import Blocks, Mode
+from overbrim.blocks.runner import install_runners
 from overbrim.blocks.search import find_blocks
 from overbrim.config import Config
 from overbrim.distributed.failure_messages import describe_break
@@ -27,6 +27,7 @@ from overbrim.engine.placement.replanner import Replanner
 from overbrim.engine.placement.shared_budget import EarlierModels
 from overbrim.engine.placement.stats import Stats, collect_stats
 from overbrim.engine.preparation.accelerate_guard import refuse_saving_without
+from overbrim.engine.preparation.block_settings import check_block_settings
 from overbrim.engine.preparation.build import (
     build_chunks,
     build_locals,
@@ -35,12 +36,12 @@ from overbrim.engine.preparation.build import (
     shared_memory,
 )
 from overbrim.engine.preparation.exactness import find_inexact
-from overbrim.engine.preparation.fusing import check_fusion, fuse_blocks, fuse_losses, may_tile
 from overbrim.engine.preparation.initial_plan import InitialPlan, make_initial_plan
 from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
 from overbrim.engine.prepared_models import engines
 from overbrim.engine.weights import registry
+from overbrim.engine.weights.block_host import EngineHost
 from overbrim.engine.weights.casting import Casts
 from overbrim.engine.weights.input_casts import install_input_casts
 from overbrim.engine.weights.module_hooks import ModuleHooks
@@ -50,9 +51,12 @@ from overbrim.memory.diskfile import DiskFile
 from overbrim.memory.runtime import runtime_for
 from overbrim.memory.tiers import Budget, Tiers
 from overbrim.ops.attention import packing
+from overbrim.ops.fused_loss import fuse_losses
 from overbrim.ops.sliced_loss import slice_losses
 from overbrim.optim.scaler import LossScale
 from overbrim.placement import Plan, Tier
+from overbrim.planner.activation_profile import Mode
+from overbrim.planner.block_plan import block_policy
 from overbrim.planner.request import Request
 from overbrim.platform.heap import trim_heap
 from overbrim.platform.torch_private import internals
@@ -120,14 +124,9 @@ def prepare_with(
         raise InvalidInput(f"prepare takes a torch.nn.Module, not a {type(model).__name__}.")
     config = Config() if config is None else config
     check_config(config)
-    if config.activations in ("recompute", "offload") and not find_blocks(model):
-        raise InvalidInput(
-            f"activations={config.activations!r} applies to a model's repeated blocks, and this "
-            "one has none. Leave it at 'auto', and call overbrim.recompute where you want it."
-        )
     optimizers, where = as_list(optimizer), choose_device(model)
     precision = choose_precision(config.precision, where)
-    check_fusion(model, config, where, precision)
+    check_block_settings(model, config, where, precision)
     join_launched_ranks(where, config._timeout_seconds())
     mesh = Mesh(config.mesh, where, config._timeout_seconds())
     tiers = None
@@ -211,12 +210,13 @@ def _install(
     config: Config,
 ) -> None:
     device, where, activations = tiers.device, tiers.device.where, config.activations
+    overflows = any(not p.resident or p.tier is not Tier.DEVICE for p in initial.plan.placements)
+    policy = block_policy(config, on_gpu=device.meter is not None, overflows=overflows)
     replanner = None
     if device.meter is not None:
         device.meter.avoid_fragmentation()
     if device.meter is not None and optimizers and not initial.dictated:
-        tiles = may_tile(config, on_gpu=True)
-        replanner = Replanner(initial.rates, activations, may_tile=tiles)
+        replanner = Replanner(initial.rates, activations, may_tile=policy.may_tile)
     with torch.inference_mode(False), torch.no_grad():
         place_buffers(model, mesh, where)
         locals_ = build_locals(infos, where)
@@ -252,9 +252,7 @@ def _install(
     by_id = {id(info.param): info for info in infos}
     install_input_casts(model, by_id, precision, engine.param_fetcher.call_stack, where.type)
     ModuleHooks(engine, model)
-    overflows = any(not p.resident or p.tier is not Tier.DEVICE for p in initial.plan.placements)
-    fuse_blocks(model, engine, config, overflows=overflows)
-    _manage_blocks(model, replanner, activations)
+    install_runners(model, policy, EngineHost(engine, policy))
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)
     fuse_losses(model)
     packing.guard(model)
@@ -270,14 +268,6 @@ def _install(
     refuse_unprepared_optimizers()
     for optimizer in optimizers:
         refuse_saving_without(model, optimizer)
-
-
-def _manage_blocks(model: nn.Module, replanner: Replanner | None, activations: str) -> None:
-    forced = None if activations == "auto" else Mode(activations)
-    if replanner is not None and forced is not Mode.KEEP:
-        Blocks(model, replanner.choose, replanner.observe, forced=forced)
-    elif forced is not None and forced is not Mode.KEEP:
-        Blocks(model, lambda index: forced, lambda index, call: None, forced=forced)
 
 
 def engine_of(model: nn.Module, call: str) -> Engine:

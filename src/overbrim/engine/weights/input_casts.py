@@ -26,16 +26,15 @@ from overbrim.engine.weights.call_guard import guard_calls
 from overbrim.engine.weights.call_stack import CallStack
 from overbrim.engine.weights.mixed_dtypes import cast_on_refusal, map_floats
 from overbrim.platform import signals
-from overbrim.platform.ownership import CastingMode, internal
+from overbrim.platform.ownership import CastingHook, CastingMode, internal
 from overbrim.platform.torch_private import compiler, internals
 
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
-@internal
 @dataclass(frozen=True)
-class CastInputs:
+class CastInputs(CastingHook):
     """A forward pre-hook. It holds no state, so compiled code can trace it."""
 
     dtype: torch.dtype

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
-from overbrim.blocks.forward_wrapper import ForwardWrapper
 from overbrim.blocks.tiling import has_long_sequence
 from overbrim.chunks.chunk import Presence, Slot
 from overbrim.engine.engine import Engine
@@ -26,6 +25,7 @@ from overbrim.engine.weights.parameter_table import ParameterTable, holding_work
 from overbrim.engine.weights.saved_weights import needs_saver, saving_weights
 from overbrim.engine.weights.working_weights import link
 from overbrim.errors import Unsupported
+from overbrim.hooks.forward_wrapper import ForwardWrapper
 from overbrim.ops.attention import varlen
 from overbrim.platform import signals
 from overbrim.platform.ownership import internal
@@ -163,7 +163,7 @@ class ModuleHooks:
         self.hook_modules(model)
         if any(slot.is_split for slot in engine.all_slots()):
             for module in (each for each in model.modules() if hasattr(type(each), "generate")):
-                ForwardWrapper(module, "generate", self._generate, breaks_graph=False)
+                ForwardWrapper(module, "generate", self._generate)
 
     def _generate(self, module: nn.Module, generate: Any, args: Any, kwargs: Any) -> Any:
         """Generation makes its cache in the model's ``dtype``, which has to be the working one."""

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from overbrim.blocks.forward_wrapper import ForwardWrapper
+from overbrim.hooks.forward_wrapper import ForwardWrapper
 from overbrim.platform.ownership import internal, is_internal
 from overbrim.platform.torch_private import internals, module_fields
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
 
-from overbrim.platform.ownership import CastingMode, is_internal
+from overbrim.platform.ownership import CastingHook, CastingMode, is_internal
 from overbrim.platform.torch_private import internals
 
 _INDUCTOR_OPTIONS = {
@@ -37,12 +37,12 @@ def compile_errors() -> tuple[type[Exception], ...]:
 
 
 def partitioning(*, selective: bool) -> Any:
-    """``selective`` saves only the results of products and attention, and recomputes the rest."""
+    """``selective`` saves only the results of matmuls and attention, and recomputes the rest."""
     from torch._functorch import config
 
     options = {
         "aggressive_recomputation": selective,
-        "donated_buffer": False,  # Or retain_graph would raise.
+        "donated_buffer": False,  # Otherwise retain_graph would raise.
         "force_non_lazy_backward_lowering": True,  # In backward it is too late to fall back.
     }
     return config.patch({name: on for name, on in options.items() if hasattr(config, name)})
@@ -116,10 +116,8 @@ def is_unwatched(modules: Sequence[nn.Module]) -> bool:
 
 
 @contextmanager
-def plain_modules(
-    modules: Sequence[nn.Module], kept_hook: type, weights: Mapping[int, Tensor]
-) -> Iterator[None]:
-    """Inside, the modules have plain tables of ``weights``, and no hooks but one of this type.
+def plain_modules(modules: Sequence[nn.Module], weights: Mapping[int, Tensor]) -> Iterator[None]:
+    """Inside, the modules have plain tables of ``weights``, and no hook but a ``CastingHook``.
 
     ``weights`` has a tensor for the id of each parameter.
     """
@@ -128,7 +126,7 @@ def plain_modules(
     try:
         for module, present in zip(modules, before, strict=True):
             hook = module._forward_pre_hooks.get(_SHARED_HOOK_KEY)
-            kept = {_SHARED_HOOK_KEY: hook} if isinstance(hook, kept_hook) else {}
+            kept: Any = {_SHARED_HOOK_KEY: hook} if isinstance(hook, CastingHook) else {}
             table = {name: weights.get(id(p)) for name, p in module._parameters.items()}
             vars(module).update(zip(present, (table, kept, {}, None), strict=False))
         yield

@@ -17,11 +17,6 @@ from overbrim.platform.torch_private import internals, recomputation
 Handler = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
-def call_through(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The handler that changes nothing."""
-    return function(*args, **kwargs)
-
-
 def outermost_attribute(module: nn.Module) -> str:
     """Return the attribute at which a wrapper is outside compiled code, and breaks no graph."""
     if internals.compiled_call(module) is not None:
@@ -37,11 +32,12 @@ def _original(module: nn.Module, attribute: str, shadowed: Any) -> Callable[...,
 class ForwardWrapper:
     """Shadows a method of one module, and hands each call to ``handler``.
 
-    It is an attribute of the module and refers back weakly, so it makes no reference cycle.
+    It is an attribute of the module and refers back weakly, so it makes no reference cycle. Code
+    that the user compiles bypasses the handler, unless ``breaks_graph`` makes the call eager.
     """
 
     def __init__(
-        self, module: nn.Module, attribute: str, handler: Handler, *, breaks_graph: bool
+        self, module: nn.Module, attribute: str, handler: Handler, *, breaks_graph: bool = False
     ) -> None:
         self.module, self.attribute = weakref.ref(module), attribute
         self._handler: Handler | None = handler
@@ -81,5 +77,5 @@ class ForwardWrapper:
         return inspect.signature(_original(module, self.attribute, self.shadowed))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module is a plain one."""
+        """A copy of the module gets the original method."""
         return _original, (self.module(), self.attribute, self.shadowed)
