@@ -31,12 +31,12 @@ from overbrim.forecast.result import Forecast
 from overbrim.lazy.tensor import make_lazy_subclass
 from overbrim.optim.state_size import state_size
 from overbrim.placement import Tier
-from overbrim.planner.activation_profile import Mode, Profile, slowed
+from overbrim.planner.activation_profile import Mode, Profile, least_base_bytes, slowed
 from overbrim.planner.packing import Pack
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
 from overbrim.planner.search import make_plan, with_reserve
-from overbrim.planner.step import StepPlan, plan_step
+from overbrim.planner.step import StepPlan, find_step, plan_step
 from overbrim.planner.timing import spill_seconds, step_seconds
 from overbrim.platform.gpu_models import GpuModel
 
@@ -136,7 +136,7 @@ def plan_for_gpu(
             notes += [_NO_BLOCKS] * (config.activations != "auto" and not profile.blocks)
             if observe is not None:
                 observe(request, profile)
-            step = plan_step(request, profile, machine.rates, config.activations)
+            step = _choose_as_training(request, profile, machine.rates, config.activations)
             peaks = Peaks(members, packs, optimizers, config, request, trace, liveness)
             activation_bytes = liveness.simulate_peak_bytes(step.modes)
             step = replace(
@@ -149,6 +149,15 @@ def plan_for_gpu(
         raise DoesNotFit(" ".join([str(error), *notes])) from None
     notes += [_DISK] * bool(step.plan.disk_bytes and step.step_seconds)
     return _forecast(members, packs, step, activation_bytes, machine, ranks, notes)
+
+
+def _choose_as_training(request: Request, profile: Profile, rates: Rates, setting: str) -> StepPlan:
+    """Choose the plan that training would, which never reserves less than ``least_base_bytes``.
+
+    Where that bound does not fit, training still tries, so the meta run's own peak decides.
+    """
+    traced = replace(profile, base_bytes=max(profile.base_bytes, least_base_bytes(profile.blocks)))
+    return find_step(request, traced, rates, setting) or plan_step(request, profile, rates, setting)
 
 
 def _measured_seconds(
@@ -188,7 +197,7 @@ def _count_ranks(config: Config, ranks: int | None) -> tuple[int, int]:
 
 
 def _lazy_if_meta(tensor: Tensor) -> Tensor:
-    """``inspect_model`` refuses meta parameters for their lack of values, unneeded here."""
+    """Make a meta parameter lazy, since ``inspect_model`` refuses one that has no values."""
     if not (isinstance(tensor, nn.Parameter) and tensor.is_meta) or nn.parameter.is_lazy(tensor):
         return tensor
     blank = lazy.deferred(tensor.detach, tensor.shape, tensor.dtype)
@@ -196,13 +205,14 @@ def _lazy_if_meta(tensor: Tensor) -> Tensor:
 
 
 def _plan_state(request: Request) -> StepPlan:
+    """Plan as ``prepare`` does, with a fixed share of the device for activations and no times."""
     request = with_reserve(request)
     found, reserve = make_plan(request), request.reserve_bytes
     return StepPlan(found, (), reserve, found.device_bytes + reserve, found.host_bytes, 0.0)
 
 
 def _local_bytes(member: ParamInfo, optimizers: Sequence[Optimizer]) -> int:
-    """An ignored parameter stays whole on the device, with its gradient, master and state."""
+    """Return the device bytes of an ignored parameter: whole, with gradient, master and state."""
     format, numel = member.format, member.param.numel()
     nbytes = format.working_bytes(numel) + format.grad_bytes(numel)
     if member.optimizer is not None:
@@ -220,6 +230,7 @@ def _forecast(
     ranks: int,
     notes: Sequence[str],
 ) -> Forecast:
+    """Turn the planner's result into the public ``Forecast``."""
     placed = place(members, packs, step.plan)
 
     def trained_on(tier: Tier) -> int:
