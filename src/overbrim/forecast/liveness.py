@@ -25,7 +25,7 @@ class TracedBlockCall:
     outputs: set[Allocation]
     checkpoints_itself: bool
     compiled: bool = False
-    reached: float = math.inf  # by backward
+    reached: float = math.inf  # the tick at which backward reaches it
     saved: list[Allocation] = field(default_factory=list)
 
 
@@ -34,12 +34,12 @@ class MetaTrace:
     """What a meta run allocated, and when its blocks ran. Times are ticks, one an operator."""
 
     allocations: list[Allocation]  # in the order that they were made
-    held_bytes: int  # throughout: buffers and inputs
+    held_bytes: int  # alive throughout: buffers and inputs
     calls: list[TracedBlockCall] = field(default_factory=list)
     backward_start: float = math.inf  # the first tick of backward
     forward_seconds: float = 0.0
     backward_seconds: float = 0.0
-    guessed: bool = False
+    guessed: bool = False  # the model read a value that had to be guessed
     gradient_ticks: dict[int, int] = field(default_factory=dict)  # by the id of the parameter
     estimate: Profile | None = None  # of a long batch: what its first step is planned from
 
@@ -71,10 +71,11 @@ class Liveness:
         self._users = Counter(allocation for call in trace.calls for allocation in call.inputs)
 
     def _own_inputs(self, call: TracedBlockCall) -> list[Allocation]:
+        """Return the inputs that no other block call takes. Only those can be offloaded."""
         return [allocation for allocation in call.inputs if self._users[allocation] == 1]
 
     def simulate_peak_bytes(self, modes: Sequence[Mode], others: Sequence[Allocation] = ()) -> int:
-        """Return the simulated peak, of which the planner's ``peak_bytes`` is an estimate."""
+        """Replay the trace under these modes, with ``others`` allocated too; return its peak."""
         spans = {
             allocation: [(allocation.allocated_at, allocation.freed_at)]
             for allocation in (*self._trace.allocations, *others)
@@ -105,9 +106,10 @@ class Liveness:
         return self._trace.held_bytes + max(levels, default=0)
 
     def _block(self, calls: Sequence[TracedBlockCall]) -> Block:
+        """Sum the calls of one block into its entry in the ``Profile``."""
         inputs = [allocation for call in calls for allocation in self._own_inputs(call)]
         saved = sum(allocation.nbytes for call in calls for allocation in call.saved)
-        # Recomputing holds inputs that keeping would have let go.
+        # Subtract inputs that only recomputation holds: a kept block frees them in forward.
         dropped = sum(
             allocation.nbytes
             for allocation in inputs
@@ -119,6 +121,7 @@ class Liveness:
         )
 
     def profile(self, micro_batches: int) -> Profile:
+        """Return the planner's description of the traced micro-batch."""
         return Profile(
             base_bytes=self.simulate_peak_bytes([Mode.RECOMPUTE] * len(self._blocks)),
             floor_bytes=self.simulate_peak_bytes([Mode.OFFLOAD] * len(self._blocks)),

@@ -41,6 +41,8 @@ def longest_fitting(
 
 
 def _scaled(request: Request, profile: Profile, length: int, activations: str) -> int:
+    """Scale a profile traced at ``length``, and return the longest length that would fit."""
+
     def overflows(units: int) -> bool:
         return not fits(request, grown(profile, units * _UNIT / length), activations)
 

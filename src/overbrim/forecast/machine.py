@@ -47,6 +47,7 @@ class Machine:
 def find_machine(
     model: nn.Module, config: Config, ranks: int, gpu: GpuModel | None = None
 ) -> Machine:
+    """Return the budgets and rates of a rank: on the named card, or this GPU, or else an H100."""
     if gpu is None and torch.cuda.is_available():
         return _this_machine(model, config, ranks)
     host = torch.device("cpu")
@@ -83,6 +84,7 @@ def find_machine(
 
 
 def _budgets(config: Config, free_device_bytes: int, free_host_bytes: int) -> tuple[int, int]:
+    """Return the device and host budgets: those that ``Config`` states, or else what is free."""
     return (
         config._bytes("device_memory") or free_device_bytes,
         config._bytes("host_memory") or int(free_host_bytes * initial_plan.HOST_SHARE),
@@ -90,7 +92,7 @@ def _budgets(config: Config, free_device_bytes: int, free_host_bytes: int) -> tu
 
 
 def _disk_budget(config: Config, neighbours: int) -> int | None:
-    """``disk_space`` is believed, since the forecast may be for a disk that is yet to be bought."""
+    """Return the disk budget. ``disk_space`` is believed: the disk may be yet to be bought."""
     if (folder := config._disk_folder()) is None:
         return None
     free_bytes = int(resources.free_disk_bytes(folder) * initial_plan.DISK_SHARE) // neighbours
@@ -98,6 +100,7 @@ def _disk_budget(config: Config, neighbours: int) -> int | None:
 
 
 def _this_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
+    """Detect the budgets and the card here, and measure the rates that times are reported with."""
     where = torch.device("cuda", torch.cuda.current_device())
     neighbours = min(ranks, torch.cuda.device_count())
 
@@ -157,7 +160,7 @@ def measure_rates(where: torch.device) -> Rates:
 
 
 def host_update_bytes_per_second() -> float:
-    """Run the real kernel on every core, over more memory than the caches hold."""
+    """Measure the host's AdamW kernel on every core, over more memory than the caches hold."""
     threads = resources.usable_cores()
     numel = TASK_NUMEL * min(_MOST_TASKS, max(2, threads))
     dtypes = torch.bfloat16, torch.int16, torch.bfloat16, torch.float32, torch.float32

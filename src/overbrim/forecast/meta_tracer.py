@@ -30,8 +30,8 @@ class Allocation:
     nbytes: int
     allocated_at: float
     freed_at: float = math.inf
-    from_product: bool = False  # a matrix product or attention made it
-    into_product: bool = False  # a matrix product reads it
+    from_product: bool = False  # a matmul or attention made it
+    into_product: bool = False  # a matmul reads it
 
 
 def tensors_in(items: Iterable[Any]) -> list[Tensor]:
@@ -46,6 +46,7 @@ def tensors_in(items: Iterable[Any]) -> list[Tensor]:
 
 
 def _signature(value: Any) -> Any:
+    """Return a hashable key for arguments, with each tensor reduced to its geometry and dtype."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     return (
@@ -81,6 +82,7 @@ class MetaTracer(meta_ops.TorchDispatchMode):
         self._seen: dict[Hashable, tuple[Any, Kernel | None]] = {}
 
     def allocations_in(self, tree: Any) -> set[Allocation]:
+        """Return the traced allocations behind the tensors in a pytree."""
         tensors = (each for each in meta_ops.tree_leaves(tree) if isinstance(each, Tensor))
         allocations = (
             self._allocation_of.get(each.untyped_storage()) for each in tensors if each.is_meta
@@ -166,11 +168,13 @@ class MetaTracer(meta_ops.TorchDispatchMode):
 
     @staticmethod
     def _fresh(outputs: list[Tensor], inputs: list[Tensor]) -> list[UntypedStorage]:
+        """Return the outputs' storages that no input shares."""
         old = [each.untyped_storage() for each in inputs if each.is_meta]
         new = {id(s): s for s in (each.untyped_storage() for each in outputs if each.is_meta)}
         return [storage for storage in new.values() if not any(storage is each for each in old)]
 
     def _record_allocations(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+        """Record each new storage, rounded as CUDA's allocator would, and watch for its release."""
         for storage in self._fresh(outputs, inputs):
             nbytes = -(-storage.nbytes() // _ALLOCATION_UNIT_BYTES) * _ALLOCATION_UNIT_BYTES
             self.allocations.append(
@@ -183,11 +187,12 @@ class MetaTracer(meta_ops.TorchDispatchMode):
 
 
 def _made(blanks: Any) -> Any:
+    """Make new meta tensors in the place of a pytree's ``_ResultShape`` leaves."""
     return meta_ops.tree_map_only(_ResultShape, _ResultShape.make, blanks)
 
 
 def _on_meta(args: Any) -> Any:
-    """Tensors that the model keeps outside its modules would be on the GPU with the rest."""
+    """Move real tensors to meta: those that the model keeps outside its modules, on the GPU."""
 
     def moved(tensor: Tensor) -> Tensor:
         stays = tensor.is_meta or not tensor.dim()

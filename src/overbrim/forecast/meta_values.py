@@ -47,6 +47,7 @@ class MetaValues:
         self.read_a_guess = False
 
     def remember(self, meta: Tensor, value: Tensor, *, guessed: bool = False) -> None:
+        """Store the real values of a meta tensor, unless it is large."""
         if _is_small(meta):
             memory = torch.zeros(meta.untyped_storage().nbytes(), dtype=torch.uint8, device=_CPU)
             _view_like(memory.untyped_storage(), meta).copy_(value)
@@ -59,6 +60,7 @@ class MetaValues:
         return known is not None and not known.guessed
 
     def _value(self, tensor: Tensor) -> Tensor:
+        """Return a tensor's known values on the CPU, or else made-up ones."""
         if not tensor.is_meta:
             return tensor.cpu()
         if known := self._known.get(tensor.untyped_storage()):
@@ -68,6 +70,7 @@ class MetaValues:
         return torch.rand(tensor.shape, generator=self._generator, device=_CPU).to(tensor.dtype)
 
     def _run(self, op: meta_ops.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator on the CPU, on the values of its meta arguments."""
         args, kwargs = meta_ops.tree_map_only(Tensor, self._value, (args, kwargs))
         return op(*args, **(kwargs | {"device": _CPU} if "device" in kwargs else kwargs))
 

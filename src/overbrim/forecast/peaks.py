@@ -36,7 +36,7 @@ class Peaks:
     liveness: Liveness
 
     def device_bytes(self, step: StepPlan, activation_bytes: int, micro_batches: int) -> int:
-        """The planner adds up bounds, and the trace shows what is live together."""
+        """Return the device's peak. For one micro-batch on one rank, buffers fill in backward."""
         plan = step.plan
         if micro_batches > 1 or self.request.ranks > 1:  # The buffers may be full at any time.
             return plan.device_bytes + activation_bytes
@@ -45,7 +45,7 @@ class Peaks:
         return lasting_bytes + self.liveness.simulate_peak_bytes(step.modes, transit)
 
     def host_bytes(self, step: StepPlan, rates: Rates) -> int:
-        """An estimate leans high, so the first step may offload inputs that later ones keep."""
+        """Return the host's peak. A long batch's first step may set it: its estimate leans high."""
         guess, request, config = self.trace.estimate, self.request, self.config
         first = best_effort_step(request, guess, rates, config.activations) if guess else None
         if first is None:
@@ -66,7 +66,7 @@ def place(members: Sequence[ParamInfo], packs: Sequence[Pack], plan: Plan) -> Pl
 
 
 def _in_transit(placed: Placed, transit_bytes: int, trace: MetaTrace) -> list[Allocation]:
-    """The buffers for gradients that leave the device fill only as backward makes those."""
+    """Return the transit buffer as allocations, which appear as backward makes each gradient."""
     leaving = sorted(
         (trace.gradient_ticks[id(m.param)], m.format.grad_bytes(m.param.numel()))
         for m, at in placed

@@ -1,1 +1,1 @@
-"""Pure arithmetic from sizes to a plan."""
+"""Pure arithmetic: the cost model, the search for a plan, and the rule for when to replan."""

@@ -1,7 +1,7 @@
 """The description of a step's activations that the planner reads, and the arithmetic on it.
 
-A ``Profile`` has three sources: ``profiling.estimate`` guesses one from the widths of matrices,
-``profiling.memory`` traces a real step, and ``forecast.liveness`` derives one from a meta run.
+A ``Profile`` has three sources: ``profile/estimate.py`` guesses one from the weights' dimensions,
+``profile/tracer.py`` traces a real step, and ``forecast/liveness.py`` derives one from a meta run.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ class Mode(enum.Enum):
 
 @dataclass(frozen=True)
 class Block:
-    """A repeated block whose mode is ours to choose. Those the user checkpoints are not listed."""
+    """A repeated block whose mode the planner chooses. One that the user checkpoints is not."""
 
-    saved_bytes: int  # what keeping it holds beyond its inputs
+    saved_bytes: int  # what it saves for backward if it is kept, beside its inputs
     input_bytes: int
     forward_seconds: float
 
@@ -38,7 +38,7 @@ class Profile:
 
     # The peak of device memory that is not model state, with every block recomputed.
     base_bytes: int
-    # What offloading cannot bring the peak below, where that is known.
+    # That peak with every block's input offloaded, where it is known.
     floor_bytes: int = 0
     blocks: tuple[Block, ...] = ()
     forward_seconds: float = 0.0
@@ -69,7 +69,7 @@ def peak_bytes(profile: Profile, modes: Sequence[Mode]) -> int:
 
 
 def least_base_bytes(blocks: Sequence[Block]) -> int:
-    """Recomputing holds every input, and one block's activations with their gradients."""
+    """Return a bound on ``base_bytes``: all inputs, and one block's activations and gradients."""
     largest_bytes = max((block.saved_bytes for block in blocks), default=0)
     return sum(block.input_bytes for block in blocks) + 2 * largest_bytes
 

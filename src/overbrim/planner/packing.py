@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 _USUAL_CHUNK_BYTES = 64 << 20
 _SEARCH_STEPS = 32
-# Matrix kernels want 256-byte alignment, which would be mostly padding for small tensors.
+# Large tensors are aligned to 256 bytes, for matmul kernels. Small ones would be mostly padding.
 _LARGE_NUMEL, _WIDE_ALIGNMENT, _NARROW_ALIGNMENT = 1 << 14, 128, 16
 
 
@@ -31,15 +31,16 @@ class Pack:
 
 
 def _aligned(offset: int, numel: int, multiple: int = 1) -> int:
+    """Round ``offset`` up to ``multiple`` times the alignment of a tensor of this size."""
     unit = multiple * (_WIDE_ALIGNMENT if numel >= _LARGE_NUMEL else _NARROW_ALIGNMENT)
     return -(-offset // unit) * unit
 
 
 def pack(items: Sequence[Item], chunk_bytes: int, shards: int) -> list[Pack]:
-    """Fill chunks in order of use. A chunk is cut off after its last tensor."""
+    """Fill chunks with the items, in order. A chunk ends just after its last tensor."""
     runs: defaultdict[Hashable, list[int]] = defaultdict(list)
     for index, item in enumerate(items):
-        # Norms and biases go apart: between two large tensors they would each need a chunk.
+        # Pack norms and biases apart: between two large tensors, each would need its own chunk.
         small = item.numel * item.itemsize * 256 < chunk_bytes
         runs[item.kind, small].append(index)
 
@@ -59,17 +60,18 @@ def pack(items: Sequence[Item], chunk_bytes: int, shards: int) -> list[Pack]:
 
 
 def _close(placed: dict[int, int], end: int, shards: int) -> Pack:
+    """End a chunk at ``end``, rounded up so that it splits into equal, aligned shards."""
     return Pack(tuple(placed), tuple(placed.values()), _aligned(end, end // shards, shards))
 
 
 def padding_bytes(items: Sequence[Item], chunk_bytes: int) -> int:
-    """Return the room left unfilled. Full chunks are alike, so they reuse each other's memory."""
+    """Return how far the chunks fall short of ``chunk_bytes``. Equal chunks reuse buffers best."""
     sizes = (each.numel * items[each.items[0]].itemsize for each in pack(items, chunk_bytes, 1))
     return sum(max(0, chunk_bytes - nbytes) for nbytes in sizes)
 
 
 def search_chunk_bytes(items: Sequence[Item], device_bytes: int) -> int:
-    """Return the size with least padding, near one that leaves enough chunks to overlap."""
+    """Return the chunk size with least padding, of those small enough for prefetch to overlap."""
     total_bytes = sum(item.numel * item.itemsize for item in items)
     least = max(64, min(_USUAL_CHUNK_BYTES, total_bytes // 16, device_bytes // 16))
     sizes = (least + least * step // _SEARCH_STEPS for step in range(_SEARCH_STEPS + 1))

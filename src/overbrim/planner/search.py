@@ -1,4 +1,10 @@
-"""Decide, from the budgets, where each chunk's state lives and whether its weights stay."""
+"""Decide, from the budgets, each chunk's tier and whether its weights are resident.
+
+The search starts from a uniform plan with the smallest buffers, widens the buffers for prefetch,
+and then *promotes* chunks while the device has room: their weights become resident, or their state
+moves to the device. The *window* is the buffer for streamed weights, and *transit* the one for
+gradients that are being reduced or sent to the host.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +19,19 @@ from overbrim.planner.request import ChunkCost, Request, stored_bytes
 from overbrim.planner.shortfall import PLENTY_BYTES, describe, remedies
 from overbrim.planner.spill import spilled
 
+# Before any trace, this share of the device is reserved for activations.
 _ACTIVATION_SHARE = 0.3
+# Buffers are widened by this many chunks, so that transfers overlap compute.
 _CHUNKS_IN_FLIGHT = 4
-# Accumulating into a host gradient brings the old one up beside the new.
+# Accumulating into a host gradient uploads the old sum beside the new gradient.
 _GRADIENTS_IN_TRANSIT = 2
-# Times the usual size. Off the device, such a chunk needs large buffers, and compute waits for it.
+# A chunk of this many times the median size is promoted first: off the device, it needs large
+# buffers, and compute waits for it.
 _OUTSIZED = 2
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
+# Orders of promotion. "weights held once" makes weights resident only where that adds no copy.
 _WEIGHTS_FIRST, _STATE_FIRST = ("weights", "state"), ("state", "weights held once")
-# A step is planned many times over inside training, so the inner loops make no placements.
+# Placements are made once here, since training waits while the search's inner loops run.
 _DEVICE = Tier.DEVICE
 _PLACEMENTS = [[Placement(t, False), Placement(t, True)] for t in (Tier.HOST, Tier.DEVICE)]
 
@@ -44,7 +54,7 @@ def least_plan(request: Request, resident: bool, tier: Tier) -> Plan:
         served = max([largest, *gathered])
         transit, scratch = largest, served + largest // request.shards * (tier is Tier.HOST)
     sizes = [stored_bytes(request, *pair) for pair in zip(request.chunks, placements, strict=True)]
-    # In the step, the window and the activations' room are free for the update.
+    # During the update, the window and the activations' reserve are free for its whole tensors.
     update = max((c.update_bytes for c in request.chunks), default=0)
     update = max(0, update - window - request.reserve_bytes)
     return Plan(
@@ -59,7 +69,7 @@ def least_plan(request: Request, resident: bool, tier: Tier) -> Plan:
 
 
 def with_overlap(request: Request, plan: Plan, limit: int) -> Plan:
-    """Widen the buffers, so that transfers can run beside compute."""
+    """Widen the window and transit, within ``limit`` device bytes, so transfers overlap compute."""
     if not request.chunks:
         return plan
     wanted = _CHUNKS_IN_FLIGHT * median_high(chunk.window_bytes for chunk in request.chunks)
@@ -77,11 +87,11 @@ def with_overlap(request: Request, plan: Plan, limit: int) -> Plan:
 
 
 def _overlapping(request: Request, least: Plan, limit: int) -> Iterator[Plan]:
-    """Yield the plan with widened buffers, the widest first. Wider ones leave more to the host."""
+    """Yield ``least`` with widened buffers, widest first. Wider ones push state to the host."""
     plan = with_overlap(request, least, limit)
     adds = request.accumulates and request.ranks == 1 and not request.sums_on_device
     if adds and least.transit_bytes:
-        # A compiled block's gradients leave together, or the next block waits for the link.
+        # Make room for all of a compiled block's gradients, or the next block waits for PCIe.
         usual = median_high(chunk.grad_bytes for chunk in request.chunks)
         wanted = _GRADIENTS_IN_TRANSIT * (request.block_grad_bytes - usual)
         more = min(least.transit_bytes + wanted - plan.transit_bytes, limit - plan.device_bytes)
@@ -92,21 +102,21 @@ def _overlapping(request: Request, least: Plan, limit: int) -> Iterator[Plan]:
     yield plan
 
 
-def _promoted(request: Request, plan: Plan, limit: int, steps: Sequence[str]) -> Plan:
-    """Spend what is left of the device."""
-    outsized, others = _turns(tuple(chunk.weight_bytes for chunk in request.chunks))
+def _filled(request: Request, plan: Plan, limit: int, steps: Sequence[str]) -> Plan:
+    """Promote chunks, by each of ``steps`` in turn, until the device holds ``limit`` bytes."""
+    outsized, others = _promotion_order(tuple(chunk.weight_bytes for chunk in request.chunks))
     for step in steps:
-        plan = _with_less_transit(request, plan, _spent(request, plan, limit, step, outsized))
-        plan = _spent(request, plan, limit, step, others)
+        plan = _with_less_transit(request, plan, _promote(request, plan, limit, step, outsized))
+        plan = _promote(request, plan, limit, step, others)
     return plan
 
 
 @functools.lru_cache(maxsize=8)
-def _turns(sizes: tuple[int, ...]) -> tuple[list[int], list[int]]:
-    """Return the order in which chunks get the device: the outsized ones, and then the others.
+def _promotion_order(sizes: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """Return the indices of the outsized chunks, and of the others, in the order of promotion.
 
-    Every head of the second list is spread evenly over the model. So what stays behind is too,
-    and its transfers have a whole pass to hide under, and a little more room moves few chunks.
+    Every prefix of the second list is spread evenly over the model. So the unpromoted chunks are
+    too, and their transfers overlap a whole pass. A little more room also moves few chunks.
     """
     usual_bytes = _OUTSIZED * median_high(sizes or [0])
     order = sorted(range(len(sizes)), key=lambda index: index * _GOLDEN_RATIO % 1)
@@ -114,11 +124,12 @@ def _turns(sizes: tuple[int, ...]) -> tuple[list[int], list[int]]:
     return outsized, [index for index in order if sizes[index] <= usual_bytes]
 
 
-def _spent(request: Request, plan: Plan, limit: int, step: str, indices: Sequence[int]) -> Plan:
+def _promote(request: Request, plan: Plan, limit: int, step: str, indices: Sequence[int]) -> Plan:
+    """Apply one kind of promotion to each of these chunks that still fits in ``limit``."""
     placements, device, host = list(plan.placements), plan.device_bytes, plan.host_bytes
     for index in indices:
         chunk, old = request.chunks[index], placements[index]
-        new = _better(request, chunk, old, step)
+        new = _promotion(request, chunk, old, step)
         if new is old:
             continue
         before, after = stored_bytes(request, chunk, old), stored_bytes(request, chunk, new)
@@ -129,7 +140,7 @@ def _spent(request: Request, plan: Plan, limit: int, step: str, indices: Sequenc
 
 
 def _with_less_transit(request: Request, before: Plan, after: Plan) -> Plan:
-    """In a single process, only the gradients of host chunks travel."""
+    """In one process, shrink transit if the largest gradient no longer leaves the device."""
     if request.ranks > 1 or after.host_bytes == before.host_bytes:
         return after
 
@@ -144,7 +155,8 @@ def _with_less_transit(request: Request, before: Plan, after: Plan) -> Plan:
     )
 
 
-def _better(request: Request, chunk: ChunkCost, old: Placement, step: str) -> Placement:
+def _promotion(request: Request, chunk: ChunkCost, old: Placement, step: str) -> Placement:
+    """Return a chunk's placement after this promotion, or ``old`` if the settings forbid it."""
     if step != "state":
         twice = chunk.state_bytes and old.tier is not _DEVICE
         if old.resident or request.weights != "auto" or (twice and step == "weights held once"):
@@ -157,7 +169,7 @@ def _better(request: Request, chunk: ChunkCost, old: Placement, step: str) -> Pl
     return _placement(True, old.resident) if may_move else old
 
 
-def _starts(request: Request) -> Iterator[Plan]:
+def _uniform_plans(request: Request) -> Iterator[Plan]:
     """Yield the uniform plans that the user's choices allow, fastest first."""
     state = "host" if request.state == "disk" else request.state  # It is spilled from there.
     for tier in (Tier.DEVICE, Tier.HOST):
@@ -167,8 +179,9 @@ def _starts(request: Request) -> Iterator[Plan]:
 
 
 def _in_memory(request: Request) -> Iterator[Plan]:
+    """Yield each uniform plan, widened and promoted if it fits the device. None uses the disk."""
     limit = request.device_bytes - request.reserve_bytes
-    for least in _starts(request):
+    for least in _uniform_plans(request):
         if least.device_bytes > limit:
             yield least
             continue
@@ -176,7 +189,7 @@ def _in_memory(request: Request) -> Iterator[Plan]:
         orders = (_WEIGHTS_FIRST, _STATE_FIRST)[: 1 + bool(least.window_bytes)]
         for start in (*_overlapping(request, least, limit), least):
             for steps in orders:
-                yield _promoted(request, start, limit, steps)
+                yield _filled(request, start, limit, steps)
 
 
 def _candidates(request: Request) -> Iterator[Plan]:
@@ -191,7 +204,10 @@ def _candidates(request: Request) -> Iterator[Plan]:
 
 
 def _with_disk(request: Request, plans: Sequence[Plan]) -> Iterator[Plan]:
-    """The disk is far slower than the link, so weights stream if that keeps state off it."""
+    """Yield the plans with the host's overflow on disk. The plan that streams weights is first.
+
+    The disk is far slower than PCIe, so streaming pays if it keeps state off the disk.
+    """
     roomy = find_streaming_plan(replace(request, host_bytes=PLENTY_BYTES))
     for plan in (roomy, *plans) if roomy else plans:
         yield spilled(request, plan)
@@ -206,14 +222,14 @@ def _within_budgets(request: Request, plan: Plan) -> bool:
 
 
 def find_plan(request: Request) -> Plan | None:
-    """Return a plan that moves few weights, which is a safe choice while times are unknown."""
+    """Return the first plan that fits. It streams few weights: the safe choice without times."""
     return next((plan for plan in _candidates(request) if _within_budgets(request, plan)), None)
 
 
 def find_streaming_plan(request: Request) -> Plan | None:
     """Return the plan that streams weights so as to keep more state on the device.
 
-    It is the faster one when the host's update is the bottleneck and the link has time to spare.
+    It is the faster one when the host's update is the bottleneck and PCIe has time to spare.
     """
     if request.state != "auto" or request.weights != "auto":
         return None
@@ -222,7 +238,7 @@ def find_streaming_plan(request: Request) -> Plan | None:
     if least.device_bytes > limit:
         return None
     starts = _overlapping(request, least, limit)
-    plans = (_promoted(request, start, limit, _STATE_FIRST) for start in starts)
+    plans = (_filled(request, start, limit, _STATE_FIRST) for start in starts)
     return next((plan for plan in plans if _within_budgets(request, plan)), None)
 
 
@@ -238,7 +254,10 @@ def nearest_plan(request: Request) -> Plan:
 
 
 def with_reserve(request: Request) -> Request:
-    """The first step has this for activations, and the room of optimizer state not yet made."""
+    """Reserve device memory for a first step's activations: 30%, or less if only that fits.
+
+    That step can also use the room of optimizer state, which is not allocated until its end.
+    """
     whole = int(request.device_bytes * _ACTIVATION_SHARE)
     choices = [replace(request, reserve_bytes=whole // divisor) for divisor in (1, 2, 6)]
     for disk_bytes in dict.fromkeys((None, request.disk_bytes)):
@@ -249,6 +268,7 @@ def with_reserve(request: Request) -> Request:
 
 
 def make_plan(request: Request) -> Plan:
+    """Return ``find_plan``'s result, or raise ``DoesNotFit`` with changes that would fit."""
     if (plan := find_plan(request)) is not None:
         return plan
 

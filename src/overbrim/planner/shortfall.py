@@ -18,7 +18,7 @@ PLENTY_BYTES = 1 << 56
 
 
 def least(fits: Callable[[int], bool], failing: int, most: int) -> int | None:
-    """Return the least number above ``failing`` that fits, if ``most`` does."""
+    """Bisect for the least number above ``failing`` that fits; None if ``most`` does not."""
     if most <= failing or not fits(most):
         return None
     enough = min(most, max(1, 2 * failing))
@@ -31,7 +31,7 @@ def least(fits: Callable[[int], bool], failing: int, most: int) -> int | None:
 
 
 def _least_size(fits: Callable[[int], bool], failing: int) -> str | None:
-    """Return a size as Config takes it, rounded up to a tenth of its unit."""
+    """Return the least size that fits, as ``Config`` takes it, rounded up to a tenth of a unit."""
     if not fits(PLENTY_BYTES):
         return None
     enough = max(2 * failing, 1 << 10)
@@ -54,7 +54,7 @@ def remedies(request: Request, fits: Callable[[Request], bool]) -> list[str]:
     if host := _least_size(lambda n: fits(replace(request, host_bytes=n)), request.host_bytes):
         changes.append(f"raise host_memory to {host}")
     elif device := device_size(replace(request, host_bytes=PLENTY_BYTES)):
-        changes += _both(request, fits, device)
+        changes += _raise_both(request, fits, device)
 
     if disk := _least_size(lambda n: fits(replace(request, disk_bytes=n)), request.disk_bytes or 0):
         unset = request.disk_bytes is None
@@ -77,8 +77,8 @@ def remedies(request: Request, fits: Callable[[Request], bool]) -> list[str]:
     return changes + alone + [words for words, new in others if fits(replace(request, **new))]
 
 
-def _both(request: Request, fits: Callable[[Request], bool], device: str) -> list[str]:
-    """With the least device that can work at all, the host may be short as well."""
+def _raise_both(request: Request, fits: Callable[[Request], bool], device: str) -> list[str]:
+    """Propose raising both budgets, if the host is short too once the device has ``device``."""
     request = replace(request, device_bytes=parse_size(device.strip("'"), "device_memory"))
     if fits(request):
         return []
@@ -87,6 +87,7 @@ def _both(request: Request, fits: Callable[[Request], bool], device: str) -> lis
 
 
 def describe(request: Request, need: Plan, changes: Sequence[str]) -> str:
+    """Word the message of ``DoesNotFit``: each tier's need and budget, then the changes."""
     reserve = request.reserve_bytes
     share = f" ({format_size(reserve)} of it for activations)" if reserve else ""
     tiers = [

@@ -1,4 +1,4 @@
-"""Move to disk what the host has no room for, from the last chunks on."""
+"""Move to disk what the host has no room for, starting with the model's last chunks."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from overbrim.planner.request import Request, frozen_remainder_bytes, stored_byt
 
 # Direct I/O moves whole pages, between aligned addresses and aligned offsets.
 PAGE_BYTES = 4096
-# A slab holds at least one window of an update: whole pages of fp32 values and of 8-bit moments.
+# A slab is one staging buffer. It holds at least whole pages of fp32 values and of 8-bit moments.
 _LEAST_SLAB_BYTES, _FULL_SLAB_BYTES = 10 * PAGE_BYTES, 16 << 20
-# Enough requests in flight to fill an NVMe queue, and enough cores to keep up with it.
+# This many requests in flight fill an NVMe queue.
 _SLABS = 8
 _STAGING_SHARE = 0.25  # at most, of the host's budget and of the state
 
@@ -22,13 +22,13 @@ def whole_pages(nbytes: int) -> int:
 
 
 def slabs(staging_bytes: int) -> tuple[int, int]:
-    """Return the number and the size of the buffers that this much memory is cut into."""
+    """Return the number and the size of the slabs that this much staging memory is cut into."""
     count = max(1, min(_SLABS, staging_bytes // _LEAST_SLAB_BYTES))
     return count, staging_bytes // count // PAGE_BYTES * PAGE_BYTES
 
 
 def staging_bytes(request: Request) -> int:
-    """Return the host memory that all disk traffic passes through, unless it is there already."""
+    """Return the host memory to allocate for staging disk traffic; 0 if it exists already."""
     if request.staged:
         return 0
     state_bytes = sum(chunk.weight_bytes + chunk.state_bytes for chunk in request.chunks)
@@ -68,7 +68,7 @@ def spilled(request: Request, plan: Plan) -> Plan:
 
 
 def _moves(request: Request, plan: Plan) -> Iterator[tuple[int, Placement, bool]]:
-    """Yield each chunk's new place, and whether the user asked for it.
+    """Yield chunks in the order of spilling, each with its placement and whether it is forced.
 
     Optimizer state goes first, since only the update needs it. Weights and gradients, which every
     micro-batch needs, go if they must: the frozen ones first, as they are never written.

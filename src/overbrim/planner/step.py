@@ -1,4 +1,7 @@
-"""Plan a whole step: the mode of each block, and the placement in what that leaves."""
+"""Plan a whole step: the mode of each block, and the chunks' placement in the memory that is left.
+
+The blocks' modes are searched as one number, the *level*: see ``_modes``.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +19,19 @@ from overbrim.planner.shortfall import describe, least, remedies
 from overbrim.planner.spill import activation_staging_bytes
 from overbrim.planner.timing import spill_seconds, step_seconds
 
-# For the allocator's rounding, library workspaces, and batches that differ a little.
+# Activations get a margin for the allocator's rounding, library workspaces and uneven batches.
 _MARGIN_SHARE, _MARGIN_BYTES = 0.06, 256 << 20
+# Among plans within this factor of the fastest, the one that keeps most blocks wins.
 _NEAR_TIE = 1.01
-# Resident weights are plain tensors to torch.compile and custom kernels, which is worth a little.
+# Streaming must be this much faster: resident weights suit torch.compile and custom kernels better.
 _WORTH_STREAMING = 1.03
 _MOST_BATCH_DIVISOR, _CUTS = 1024, 128
 
 
 @dataclass(frozen=True)
 class StepPlan:
+    """The chunks' placement and the blocks' modes, with the memory and time that they take."""
+
     plan: Plan
     modes: tuple[Mode, ...]
     reserve_bytes: int  # for activations, with the margin
@@ -48,10 +54,11 @@ def plan_step(request: Request, profile: Profile, rates: Rates, activations: str
 def find_step(
     request: Request, profile: Profile, rates: Rates, activations: str
 ) -> StepPlan | None:
-    """``plan_step`` without the search for remedies, which takes ten times as long."""
+    """Return ``plan_step``'s result, or None. It skips the slow search for remedies."""
 
     @functools.cache
     def at(level: int) -> StepPlan | None:
+        """Plan one level, with offloaded inputs on the host or, if that is better, on disk."""
         modes = _modes(profile, level)
         hosted = with_modes(modes, 0)
         spillable = _spillable_bytes(request, profile, modes)
@@ -91,10 +98,13 @@ def find_step(
 def best_effort_step(
     request: Request, profile: Profile, rates: Rates, activations: str
 ) -> StepPlan | None:
-    """A prediction may be too gloomy, so free what can be freed and let the step try."""
+    """Plan as ``find_step``, and if nothing fits, free as much of the device as can be freed.
+
+    A profile may overestimate, so training lets the step try.
+    """
     if (found := find_step(request, profile, rates, activations)) is not None:
         return found
-    # Try offloading first. Once the prediction is cut, keeping the blocks' inputs seems to fit too.
+    # Try offloading first: under a reduced profile, keeping the inputs would wrongly seem to fit.
     may_choose = activations == "auto" and profile.blocks
     settings = ("offload", "auto") if may_choose else (activations,)
     return next(filter(None, (_cut_to_fit(request, profile, rates, s) for s in settings)), None)
@@ -103,12 +113,14 @@ def best_effort_step(
 def _cut_to_fit(
     request: Request, profile: Profile, rates: Rates, activations: str
 ) -> StepPlan | None:
+    """Plan for the largest fraction of the profile's ``base_bytes`` that fits."""
+
     @functools.cache
     def smaller(cuts: int) -> StepPlan | None:
         base_bytes = profile.base_bytes - profile.base_bytes * cuts // _CUTS
         return find_step(request, replace(profile, base_bytes=base_bytes), rates, activations)
 
-    # Whatever room a smaller guess leaves goes to state, so find the largest that fits.
+    # Cut as little as possible, since state takes whatever room the profile leaves.
     cuts = least(lambda n: smaller(n) is not None, 0, _CUTS - 1)
     return None if cuts is None else smaller(cuts)
 
@@ -116,6 +128,7 @@ def _cut_to_fit(
 def _fastest_plan(
     request: Request, profile: Profile, modes: tuple[Mode, ...], rates: Rates
 ) -> tuple[Plan, float] | None:
+    """Return the faster of the resident and the streaming placement, with its step time."""
     if (plan := find_plan(request)) is None:
         return None
     seconds = step_seconds(request, plan, profile, modes, rates)
@@ -127,9 +140,9 @@ def _fastest_plan(
 
 
 def _modes(profile: Profile, level: int) -> tuple[Mode, ...]:
-    """Level 0 recomputes every block; +n keeps the last n, and -n offloads the first n.
+    """Return a level's modes: 0 recomputes all, +n keeps the last n, -n offloads the first n.
 
-    Backward frees the last blocks first, and leaves most time to fetch the first ones' inputs.
+    Backward frees the last blocks first, and leaves most time to prefetch the first ones' inputs.
     """
     rest = (Mode.RECOMPUTE,) * (len(profile.blocks) - abs(level))
     return (Mode.OFFLOAD,) * -level + rest + (Mode.KEEP,) * level
@@ -143,16 +156,19 @@ def _levels(profile: Profile, activations: str) -> list[int]:
 
 
 def _other_host_bytes(request: Request, profile: Profile, modes: tuple[Mode, ...]) -> int:
+    """Return the host memory of offloaded inputs and of fp32 gradient sums."""
     return offloaded_bytes(profile, modes) + request.carry_bytes(profile.micro_batches)
 
 
 def _spillable_bytes(request: Request, profile: Profile, modes: tuple[Mode, ...]) -> int:
+    """Return how much of the offloaded inputs the disk's budget could take."""
     return min(offloaded_bytes(profile, modes), request.disk_bytes or 0)
 
 
 def _leaving_room(
     request: Request, profile: Profile, modes: tuple[Mode, ...], spilled_bytes: int = 0
 ) -> Request:
+    """Return the request for the chunks, in the memory that these modes' activations leave."""
     peak, host_bytes = peak_bytes(profile, modes), _other_host_bytes(request, profile, modes)
     if spilled_bytes:
         host_bytes += activation_staging_bytes(request.host_bytes) - spilled_bytes
@@ -166,7 +182,7 @@ def _leaving_room(
 
 
 def _fastest(at: Callable[[int], StepPlan | None], levels: list[int]) -> StepPlan:
-    """Close in on the best level by halving, since planning each would stall training."""
+    """Return the plan of the fastest level, found by halving: planning all would stall training."""
     found: dict[int, StepPlan] = {}
 
     def visit(*wanted: int) -> int:
@@ -184,6 +200,7 @@ def _fastest(at: Callable[[int], StepPlan | None], levels: list[int]) -> StepPla
 
 
 def fits(request: Request, profile: Profile, activations: str) -> bool:
+    """Does any plan fit, with all blocks in one of the modes that the setting allows?"""
     choices = (_modes(profile, level) for level in dict.fromkeys(_levels(profile, activations)))
     return any(
         find_plan(_leaving_room(request, profile, modes, spilled_bytes))
@@ -193,7 +210,7 @@ def fits(request: Request, profile: Profile, activations: str) -> bool:
 
 
 def _divided(request: Request, profile: Profile, divisor: int) -> Profile:
-    """Return the memory of a smaller batch. A weight's gradient stays the size it was."""
+    """Return the memory of a batch 1/``divisor`` the size. A weight's gradient does not shrink."""
     gradient = max((chunk.grad_bytes for chunk in request.chunks), default=0)
 
     def shrunk(nbytes: int) -> int:
@@ -208,6 +225,7 @@ def _divided(request: Request, profile: Profile, divisor: int) -> Profile:
 
 
 def _shortfall(request: Request, profile: Profile, activations: str) -> str:
+    """Word the message of ``DoesNotFit``, with the changes that would make the step fit."""
     changes = remedies(request, lambda changed: fits(changed, profile, activations))
     if activations != "auto" and fits(request, profile, "auto"):
         changes.append("leave activations='auto'")

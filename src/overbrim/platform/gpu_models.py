@@ -1,4 +1,4 @@
-"""Common GPUs, by their makers' published figures."""
+"""The speeds of GPUs: common ones by their published figures, others by their properties."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from overbrim.errors import InvalidInput
 @dataclass(frozen=True)
 class GpuModel:
     name: str
-    # What the driver reports, which is less than the box says where error correction takes some.
+    # What the driver reports, which is less than the nominal size where ECC takes some.
     memory_gib: float
     # Dense bf16 matmuls that accumulate in fp32, and matmuls in fp32 without tensor cores.
     half_teraflops: float

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def seconds_each(work: Callable[[], object], where: torch.device, duration_seconds: float) -> float:
-    """Repeat ``work`` for about this long, after a call that loads its kernels."""
+    """Return the mean time of ``work``, repeated for about this long after one call to warm up."""
 
     def timed(count: int) -> float:
         started = time.perf_counter()
@@ -25,6 +25,7 @@ def seconds_each(work: Callable[[], object], where: torch.device, duration_secon
 
 
 def matmul_flops_per_second(where: torch.device, dtype: torch.dtype, size: int = 4096) -> float:
+    """Measure large matmuls in this dtype."""
     # Random operands and a long burst, since both draw the power that lowers a GPU's clock.
     generator = torch.Generator(where).manual_seed(0)
     inputs = torch.randn(2 * size, size, generator=generator, dtype=dtype, device=where)
@@ -35,12 +36,13 @@ def matmul_flops_per_second(where: torch.device, dtype: torch.dtype, size: int =
 
 
 def memory_bytes_per_second(where: torch.device, nbytes: int = 256 << 20) -> float:
+    """Measure the memory traffic, reads and writes together, of an in-place pointwise kernel."""
     buffer = torch.ones(nbytes // 4, dtype=torch.float32, device=where)
     return 2 * nbytes / seconds_each(buffer.neg_, where, 0.03)
 
 
 def link_bytes_per_second(where: torch.device, pinned: Tensor) -> tuple[float, float]:
-    """Return the rate of one way alone, and of each way when both are busy."""
+    """Measure PCIe: the rate of uploads alone, and of each direction when both are busy."""
     source, target = pinned.chunk(2)
     arriving, leaving = torch.zeros_like(pinned, device=where).chunk(2)
     torch.cuda.synchronize(where)

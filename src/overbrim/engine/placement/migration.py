@@ -1,4 +1,4 @@
-"""Change a running engine over to another plan. Where a shard lives is each rank's own affair."""
+"""Move a running engine's chunks to another plan. Each rank places its own shards, alone."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ class Migrator:
         self._find_movable()
 
     def _find_movable(self) -> None:
-        # With several ranks a frozen chunk is sharded or whole, and stays as it is.
+        """Split the chunks into those that may move, and the fixed rest with its share of bytes."""
+        # With several ranks a frozen chunk is fixed: moving it would shard it or all-gather it.
         trained = {chunk for chunk in self.chunks if chunk.shard.trainable} | set(self._unfreezing)
         self._movable = [chunk for chunk in self.chunks if chunk in trained or self.mesh.size == 1]
         self._fixed = self._share_of_plan(set(self.chunks) - set(self._movable))
@@ -56,7 +57,7 @@ class Migrator:
     def widened(
         self, costs: Sequence[ChunkCost], formats: Mapping[Chunk, StorageFormat]
     ) -> Iterator[None]:
-        """Plan for these costs from now on, unless the block fails.
+        """Plan for these costs from now on. If the ``with`` block raises, restore the old costs.
 
         The next plan that is adopted gives the frozen chunks in ``formats`` those formats.
         """
@@ -70,9 +71,9 @@ class Migrator:
             raise
 
     def resize_state(self, chunk: Chunk, more_bytes: int, moving_bytes: int = 0) -> bool:
-        """Correct a shard's optimizer state, unless its tier has no room for more.
+        """Charge a shard for ``more_bytes`` of optimizer state. Return False if there is no room.
 
-        ``moving_bytes`` of the growth are on that tier's ledger already.
+        ``moving_bytes`` of the growth are on its tier's ledger already.
         """
         tier, field = chunk.shard.tier, f"{chunk.shard.tier.value}_bytes"
         ledger, planned_bytes = self.tiers.ledger(tier), getattr(self.plan, field) + more_bytes
@@ -91,7 +92,7 @@ class Migrator:
         return True
 
     def device_room_bytes(self) -> int:
-        """Return this model's part of the device, with its activations."""
+        """Return the device memory that other models leave for this one and its activations."""
         ledger = self.tiers.on_device
         left_bytes = self._budget_bytes - ledger.claimed_by_others()
         return max(left_bytes, self.plan.device_bytes)
@@ -99,7 +100,7 @@ class Migrator:
     def update_room_bytes(self) -> int:
         """Return what an update may take of the device, while there are no activations."""
         ledger = self.tiers.on_device
-        # Half of their room: operators have temporaries of their own.
+        # Take half of the activations' reserve, since operators have temporaries of their own.
         spare_bytes = max(0, self._budget_bytes - ledger.budget_bytes) // 2
         least_bytes = max((cost.update_bytes for cost in self.request.chunks), default=0)
         room_bytes = ledger.free_bytes + spare_bytes
@@ -134,7 +135,7 @@ class Migrator:
         return self.movable_part(replace(request, host_bytes=host_bytes))
 
     def movable_part(self, request: Request) -> Request:
-        """Return the request for the chunks that can move, in what the others leave."""
+        """Return the request for the movable chunks, with the fixed chunks' bytes taken off."""
         fixed, staging_bytes = self._fixed, self.tiers.staging_bytes
         return replace(
             request,
@@ -158,20 +159,23 @@ class Migrator:
         )
 
     def may_adopt(self, plan: Plan) -> bool:
+        """Would ``adopt`` succeed now?"""
         return self._is_safe(self._moves(dict(zip(self._movable, plan.placements, strict=True))))
 
     def _moves(self, placements: Mapping[Chunk, Placement]) -> dict[Chunk, Placement]:
+        """Return those of the placements that change their chunk's place or its format."""
         return {
             c: new for c, new in placements.items() if new != c.placement or c in self._unfreezing
         }
 
     def _is_safe(self, moves: Mapping[Chunk, Placement]) -> bool:
+        """False if backward needs weights that would leave, or one process has edits to merge."""
         if any(c.resident and not new.resident and c.in_a_graph() for c, new in moves.items()):
             return False
         return self.mesh.size > 1 or all(chunk.edited is None for chunk in moves)
 
     def adopt(self, plan: Plan) -> bool:
-        """Change over to a result of ``with_fixed_part``. Return False if it is not safe now."""
+        """Move to a result of ``with_fixed_part``. Return False if that is not safe now."""
         meter = self.tiers.device.meter
         with internals.plain_torch():
             if meter is not None:
@@ -194,7 +198,8 @@ class Migrator:
         reducer.retire_all()
         reducer.gpu_assist.close()
         fetcher.finish_arrivals()
-        # First without the lock: a collective of the user's may wait for a rank that needs us.
+        # Synchronize without the lock first: a collective of the user's may be waiting for a rank
+        # that needs this rank's coordinator.
         device.synchronize()
         with self._transfers.lock:
             fetcher.edits.collect(moves)
@@ -210,12 +215,13 @@ class Migrator:
         return True
 
     def _move(self, chunk: Chunk, new: Placement) -> None:
+        """Move one chunk's shard, and tell the fetcher how its weights are held from now on."""
         if chunk in self._unfreezing:
             chunk.unfreeze(self._unfreezing.pop(chunk), self.mesh.shards, new)
         else:
             chunk.shard.move(new, spare_weights=chunk.held_once)
         shard, fetcher = chunk.shard, self._fetcher
-        if chunk.quantized:  # Only its records move.
+        if chunk.quantized:  # Only its quantized blocks move.
             return
         if chunk.resident and not new.resident:
             fetcher.start_streaming(chunk)
@@ -228,7 +234,7 @@ class Migrator:
 
 
 def _order(chunk: Chunk, new: Placement) -> int:
-    """What leaves a tier goes first, to make room for what comes."""
+    """Rank a move so that chunks leave a tier before others enter it, and so make room."""
     old = chunk.placement
     if new.tier is Tier.DISK and not old.all_on_disk:
         return 0

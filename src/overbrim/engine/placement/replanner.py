@@ -203,6 +203,7 @@ class Replanner:
             self._tracer.sample()
 
     def after_backward(self) -> None:
+        """Count a micro-batch, unless this is a second backward through the same forward."""
         self._tracer.end_backward()
         self._micro_batches += self._graph_pending
         self._graph_pending = False
@@ -244,6 +245,7 @@ class Replanner:
             self._adopt(Proposal(profile, basis), replace(self._request, device_bytes=device_bytes))
 
     def after_update(self) -> None:
+        """Restart the tracer if ``before_update`` asked, now that optimizer state is allocated."""
         # The step survived these failures: cuDNN and the GPU-assisted update both try to allocate,
         # and do without.
         self._out_of_memory_count = self._meter.read().out_of_memory_count

@@ -31,14 +31,14 @@ class EarlierModels:
         self._engines = {m: e for m, e in live.items() if e and e.tiers.runtime is runtime}
 
     def allocated(self) -> Sizes:
-        """Return what they have taken of the machine's free memory."""
+        """Return the memory that these models have allocated, which no longer shows as free."""
         everyone = self._engines.values()
         return Sizes(
             *(sum(e.allocated_bytes(t) for e in everyone) for t in (Tier.DEVICE, Tier.HOST))
         )
 
     def claimed(self, kept_share: float = 1.0) -> Sizes:
-        """Return what they would claim after ``shrink``."""
+        """Return how much of the shared budgets these models would claim after ``shrink``."""
         plans = {
             e.tiers: plan for e in self._engines.values() if (plan := self._plan(e, kept_share))
         }
@@ -50,14 +50,14 @@ class EarlierModels:
         )
 
     def shrink(self, kept_share: float) -> None:
-        """Offload their state. One that is in the middle of a graph stays as it is."""
+        """Offload each model to ``kept_share`` of its device memory, unless a graph is pending."""
         for engine in self._engines.values():
             if (plan := self._plan(engine, kept_share)) is not None:
                 engine.migrator.adopt(plan)
                 hook_again(engine)
 
     def _plan(self, engine: Engine, kept_share: float) -> Plan | None:
-        """Return a plan within that share, or else the nearest; None to keep the present one."""
+        """Plan one model for that share, or the nearest above it that fits. None keeps its plan."""
         migrator = engine.migrator
         if not engine.may_replan or engine.tiers.on_device not in self._on_device:
             return None

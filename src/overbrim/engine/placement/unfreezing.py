@@ -80,7 +80,10 @@ def give_state(step: OptimizerStep, slots: Sequence[Slot]) -> None:
 
 
 def _plan(engine: Engine, name: str) -> tuple[Request, Plan]:
-    """Plan as ``prepare`` does: the activations are about to change too."""
+    """Plan with ``prepare``'s reserve, since the activations are about to change too. Collective.
+
+    If any rank has no room, all raise ``DoesNotFit``.
+    """
     migrator = engine.migrator
     device_bytes = migrator.device_room_bytes()
     request = replace(migrator.request, device_bytes=device_bytes, reserve_bytes=0, alternatives={})
@@ -96,14 +99,17 @@ def _plan(engine: Engine, name: str) -> tuple[Request, Plan]:
 
 
 def refresh_hooks(step: OptimizerStep) -> None:
-    """More modules may have weights to fetch now. Until this runs, they fetch them on use."""
+    """Hook the modules again after an unfreeze, once no pass is running.
+
+    More of them may have weights to fetch now. Until this runs, they fetch them on use.
+    """
     if step.needs_hooks and step.engine.phases.current is Phase.IDLE:
         step.needs_hooks = False
         hook_again(step.engine)
 
 
 def check_newcomers(engine: Engine, params: Sequence[Tensor]) -> None:
-    """Parameters that ``prepare`` never saw stay whole, and are not averaged over ranks."""
+    """Refuse parameters that ``prepare`` never saw, unless they can train whole on one rank."""
     for param in params:
         if engine.owner_of(param) is not None:
             continue
@@ -125,7 +131,7 @@ def check_newcomers(engine: Engine, params: Sequence[Tensor]) -> None:
 
 
 def check_grads(engine: Engine, slots: Sequence[Slot]) -> None:
-    """These parameters got ordinary gradients, before they had a place in the shards."""
+    """On several ranks, refuse parameters that got a local gradient before they were unfrozen."""
     if slots and engine.world_size > 1:
         raise Unsupported(
             f"{slots[0].name} has a gradient that was not averaged over the ranks, since it was "
@@ -135,6 +141,7 @@ def check_grads(engine: Engine, slots: Sequence[Slot]) -> None:
 
 
 def take_newcomers(engine: Engine, params: Sequence[Tensor]) -> None:
+    """Register parameters that ``prepare`` never saw as local: whole, with their own masters."""
     model = model_of(engine)
     names: Mapping[int, str] = (
         {id(p): n for n, p in model.named_parameters()} if model is not None else {}

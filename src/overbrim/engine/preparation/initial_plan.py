@@ -46,6 +46,8 @@ DISK_SHARE = 0.95
 
 @dataclass(frozen=True)
 class InitialPlan:
+    """The chunks and the plan that ``prepare`` builds, before any step has been traced."""
+
     infos: Sequence[ParamInfo]  # those that go into chunks
     packs: Sequence[Pack]
     request: Request
@@ -84,13 +86,17 @@ def make_initial_plan(
     runtime: Runtime,
     mesh: Mesh,
 ) -> InitialPlan:
+    """Pack the parameters and place the chunks, alike on all ranks. Collective.
+
+    Earlier models on the device are asked to keep less and less of it, until this one fits.
+    """
     where = runtime.device.where
     infos = [info for info in infos if not info.local]
     stated = config._bytes("device_memory"), config._bytes("host_memory")
     runtime.pinned.trim(runtime.pinned.nbytes)
 
     def attempt(kept_share: float | None) -> InitialPlan | None:
-        """With no share, take the whole budgets or raise."""
+        """Plan beside earlier models that keep this share. With None, ignore them, or raise."""
         earlier = EarlierModels(runtime, *stated)
         mine = _report(model, infos, optimizers, config, where)
         if kept_share is not None:
@@ -158,6 +164,7 @@ def make_request(
     infos = [info for info in infos if not info.local]
 
     def packed(infos: Sequence[ParamInfo], config: Config) -> tuple[list[Pack], dict[str, Any]]:
+        """Return the chunks under these settings, and the fields of ``Request`` that follow."""
         items = [
             Item(_padded(m.param.numel(), m), m.format.working_bytes(1), (m.format, m.optimizer))
             for m in infos
@@ -201,7 +208,7 @@ def make_request(
 
 
 def _padded(numel: int, info: ParamInfo, shards: int = 1) -> int:
-    """No block of quantized weights spans two parameters or two shards."""
+    """Round a size up so that no quantization block spans two parameters or two shards."""
     return numel if info.format.codec is None else numel + -numel % (BLOCK_NUMEL * shards)
 
 
@@ -212,6 +219,7 @@ def _report(
     config: Config,
     where: torch.device,
 ) -> _Report:
+    """Describe this rank's model, settings and free resources to the other ranks."""
     folder = config._disk_folder()
     description = [
         f"{f}={getattr(config, f)!r}"
@@ -246,12 +254,13 @@ def _report(
 
 
 def held_bytes(params: Iterable[nn.Parameter], device_type: str) -> int:
-    """Return the present weights there, which are let go as their chunks are made."""
+    """Return the bytes of the weights now on this type of device, which ``prepare`` will free."""
     real = (p for p in params if not (lazy.is_lazy(p) or nn.parameter.is_lazy(p)))
     return sum(param.nbytes for param in real if param.device.type == device_type)
 
 
 def _check_alike(reports: Sequence[_Report], mesh: Mesh) -> None:
+    """Raise ``InvalidInput`` at the first difference between the ranks' models or settings."""
     for rank, report in zip(mesh.members, reports, strict=True):
         for first, theirs in zip_longest(
             reports[0].description, report.description, fillvalue="nothing"
@@ -290,7 +299,7 @@ def _budgets(reports: Sequence[_Report]) -> tuple[Sizes, Sizes]:
 
 
 def _disk_budget(reports: Sequence[_Report]) -> int | None:
-    """``disk_space`` is a cap: unlike memory, more than is free can never be had."""
+    """Return the least disk budget of any rank, capped by the free space; None with no disk."""
     on_machine = Counter(report.machine for report in reports)
     sizes = [
         min(r.disk_budget, r.free_disk) if r.disk_budget else r.free_disk // on_machine[r.machine]
@@ -307,6 +316,8 @@ def _costs(
     moments: str,
     shards: int,
 ) -> list[ChunkCost]:
+    """Describe each chunk to the planner, with its optimizer's state."""
+
     @functools.cache
     def size_of(at: int, format: StorageFormat) -> StateSize:
         return state_size(optimizers[at], format, moments)
@@ -328,6 +339,11 @@ def _costs(
 def _together_bytes(
     model: nn.Module, chunk_of: Mapping[int, int], costs: Sequence[ChunkCost], whole: set[nn.Module]
 ) -> int:
+    """Return the most weight bytes that are fetched at once: a module's and its ancestors'.
+
+    A module in ``whole`` is compiled, and so fetches its descendants' weights too.
+    """
+
     def most(module: nn.Module, held: frozenset[int]) -> int:
         held |= {chunk_of[id(p)] for p in module.parameters(module in whole) if id(p) in chunk_of}
         below = (most(child, held) for child in module.children())
@@ -337,5 +353,6 @@ def _together_bytes(
 
 
 def _grad_bytes(block: nn.Module, chunk_of: Mapping[int, int], costs: Sequence[ChunkCost]) -> int:
+    """Return the gradient bytes of all the chunks that hold a parameter of this block."""
     touched = {chunk_of[id(p)] for p in block.parameters() if id(p) in chunk_of}
     return sum(costs[at].grad_bytes for at in touched)

@@ -72,6 +72,7 @@ class MemoryTracer:
         self._forward_seconds = self._recompute_seconds = 0.0
 
     def end_backward(self) -> None:
+        """Keep this micro-batch's times, if it is the slowest so far."""
         self._slowest = max(self._slowest, (self._forward_seconds, self._recompute_seconds))
 
     def add_seconds(self, seconds: float) -> None:
