@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from overbrim.checkpoints.tensorfile import TensorEntry
+from overbrim.checkpoints.tensorfile import TensorEntry, meta_like
 from overbrim.platform.torch_private import internals
 
 Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -63,7 +63,7 @@ def _on_host(index: Any) -> Any:
 
 
 def meta_tensors(entries: Sequence[TensorEntry]) -> dict[str, Tensor]:
-    return {e.key: torch.empty(e.shape, dtype=e.dtype, device="meta") for e in entries}
+    return {entry.key: meta_like(entry) for entry in entries}
 
 
 def trace_conversion(convert: Convert, inputs: Mapping[str, Tensor]) -> dict[str, TracedOutput]:

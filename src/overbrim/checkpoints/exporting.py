@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,12 +18,12 @@ from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.conversion import meta_tensors
 from overbrim.checkpoints.gathering import Gatherer
 from overbrim.checkpoints.publishing import INDEX, SINGLE, publish
+from overbrim.checkpoints.shards import batches_of, write_index
 from overbrim.checkpoints.staging import Staging
-from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, aligned, header
+from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, write_safetensors
 from overbrim.chunks.chunk import Slot
 from overbrim.engine import Engine, engine_behind, engine_of
 from overbrim.errors import InvalidInput, Unsupported
-from overbrim.platform.heap import HeapTrimmer
 
 SHARD_BYTES = 5 * 10**9
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -75,7 +74,7 @@ def export_with(
     # It may be a part of what was prepared, as merge_and_unload returns.
     engine = engine_behind(model) if isinstance(model, nn.Module) else None
     engine = engine or engine_of(model, "export")
-    deferred, exchange = DeferredError(f"export to {path}"), engine.exchange_objects
+    deferred = DeferredError(f"export to {path}", engine.exchange_objects)
     gatherer, folder, staging = Gatherer(engine), Path(), None
     with ExitStack() as cleanup:
         with deferred.catch():
@@ -89,13 +88,8 @@ def export_with(
                 cleanup.callback(staging.close)
                 operation.plan(staging, extra)
         with engine.at_rest("export"):
-            deferred.require_same(exchange, path=str(folder), dtype=dtype, merge=merge)
-            if staging is None:
-                gatherer.serve()
-            else:
-                with deferred.catch(), gatherer.requesting():
-                    operation.write_weights(staging.new)
-            deferred.gather_or_raise(exchange)
+            deferred.require_same(path=str(folder), dtype=dtype, merge=merge)
+            gatherer.on_rank_0(deferred, lambda: operation.write_weights(staging))
         with deferred.catch():
             if operation.adapter_state is not None:  # Not at rest, since PEFT reads parameters.
                 new = None if staging is None else staging.new
@@ -103,7 +97,7 @@ def export_with(
             if staging is not None:
                 publish(staging)
     with engine.at_rest("export", []):
-        deferred.gather_or_raise(exchange)
+        deferred.gather_or_raise()
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -111,16 +105,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     first_names = {id(tensor): key for key, tensor in reversed(list(tensors.items()))}
     unique = {key: tensor for key, tensor in tensors.items() if first_names[id(tensor)] == key}
     partial = path.with_name(f".{path.name}.partial")
-    _write_file(partial, aligned(_lazy_entries(unique)))
+    write_safetensors(partial, _lazy_entries(unique))
     partial.replace(path)
-
-
-def _write_file(path: Path, entries: Sequence[TensorEntry]) -> None:
-    trimmer = HeapTrimmer()
-    with open(path, "wb") as file:
-        file.write(header(entries, {}).numpy().data)
-        for block in (block for entry in entries for block in entry.blocks()):
-            trimmer.passed(file.write(block.numpy().data))
 
 
 def _lazy_entries(tensors: Mapping[str, Tensor]) -> list[TensorEntry]:
@@ -188,15 +174,15 @@ class _ExportOperation:
             )
         if not isinstance(owner, Slot):
             return TensorEntry.of(key, tensor if owner is None else owner.master(), dtype)
-        read = functools.partial(self._gatherer.read, owner, dtype)
-        return TensorEntry(key, dtype, tuple(owner.shape), read)
+        return self._gatherer.entry(key, owner, dtype)
 
-    def write_weights(self, folder: Path) -> None:
+    def write_weights(self, staging: Staging | None) -> None:
+        assert staging is not None
         if self.adapter_state is not None:
             self.adapter_state |= {entry.key: entry.whole() for entry in self._entries}
             return
         stem = diffusers.STEM if diffusers.is_diffusion_model(self.model) else "model"
-        _write_shards(folder, self._entries, stem)
+        _write_shards(staging.new, self._entries, stem)
 
 
 def _refuse_extra_state(model: Any, state: Mapping[str, Any], merge: bool) -> None:
@@ -213,30 +199,15 @@ def _refuse_extra_state(model: Any, state: Mapping[str, Any], merge: bool) -> No
 
 
 def _write_shards(folder: Path, entries: Sequence[TensorEntry], stem: str) -> None:
-    shards = _split(entries, stem)
-    for name, shard in shards.items():
-        _write_file(folder / name, shard)
-    if len(shards) > 1:
-        index: dict[str, Any] = {
-            "metadata": {"total_size": sum(entry.nbytes for entry in entries)},
-            "weight_map": {entry.key: name for name in shards for entry in shards[name]},
-        }
-        text = json.dumps(index, indent=2, sort_keys=True) + "\n"
-        (folder / INDEX.format(stem)).write_text(text)
-
-
-def _split(entries: Sequence[TensorEntry], stem: str) -> dict[str, list[TensorEntry]]:
-    shards: list[list[TensorEntry]] = [[]]
-    filled_bytes = 0
-    for entry in entries:
-        if shards[-1] and filled_bytes + entry.nbytes > SHARD_BYTES:
-            shards.append([])
-            filled_bytes = 0
-        shards[-1].append(entry)
-        filled_bytes += entry.nbytes
-    if len(shards) == 1:
-        return {SINGLE.format(stem): aligned(entries)}
-    return {
-        f"{stem}-{number:05}-of-{len(shards):05}.safetensors": aligned(shard)
-        for number, shard in enumerate(shards, 1)
-    }
+    """Write one file, or numbered files and their index, under the names that Transformers uses."""
+    shards = batches_of(entries, lambda entry: entry.nbytes, SHARD_BYTES)
+    if len(shards) <= 1:
+        write_safetensors(folder / SINGLE.format(stem), entries)
+        return
+    file_of: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+        write_safetensors(folder / name, shard)
+        file_of |= {entry.key: name for entry in shard}
+    metadata = {"total_size": sum(entry.nbytes for entry in entries)}
+    write_index(folder / INDEX.format(stem), dict(sorted(file_of.items())), metadata)

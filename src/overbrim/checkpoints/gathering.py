@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from overbrim.checkpoints.collective_errors import DeferredError
+from overbrim.checkpoints.tensorfile import TensorEntry
 from overbrim.chunks.chunk import Slot
 from overbrim.engine import Engine
 
@@ -19,28 +21,35 @@ def read_master(slot: Slot, part: slice) -> Tensor:
 
 
 class Gatherer:
-    """Rank 0 calls ``read`` inside ``requesting``, while every other rank is in ``serve``.
+    """Rank 0 reads entries inside ``on_rank_0``, while the other ranks send it their shards.
 
     Each block is requested by itself, so rank 0 may fail at any point and still release the others.
-    ``read_own`` gives other values than masters. It also gets what ``read`` is given as ``which``.
+    ``read_own`` gives other values than masters. It also gets the ``which`` given to ``entry``.
     """
 
     def __init__(self, engine: Engine, read_own: Callable[..., Tensor] = read_master) -> None:
         self._engine, self._read_own = engine, read_own
         self._slots = {slot.name: slot for slot in engine.all_slots()}
 
-    @contextmanager
-    def requesting(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._engine.exchange_objects(None)
+    def entry(self, key: str, slot: Slot, dtype: torch.dtype, *which: str) -> TensorEntry:
+        """Return a parameter's whole tensor, to be read inside ``on_rank_0``."""
+        read = functools.partial(self._read, slot, dtype, which)
+        return TensorEntry(key, dtype, tuple(slot.shape), read)
 
-    def serve(self) -> None:
-        while (request := self._engine.exchange_objects(None)[0]) is not None:
-            self._send(*request)
+    def on_rank_0(self, deferred: DeferredError, write: Callable[[], object]) -> None:
+        """Run ``write`` on rank 0 and serve its reads. Its error is raised on all ranks."""
+        if self._engine.rank == 0:
+            with deferred.catch():
+                try:
+                    write()
+                finally:
+                    self._engine.exchange_objects(None)
+        else:
+            while (request := self._engine.exchange_objects(None)[0]) is not None:
+                self._send(*request)
+        deferred.gather_or_raise()
 
-    def read(self, slot: Slot, dtype: torch.dtype, part: slice, *which: str) -> Tensor:
+    def _read(self, slot: Slot, dtype: torch.dtype, which: tuple[str, ...], part: slice) -> Tensor:
         pieces = []
         # The first replica has the mesh's lowest ranks, so a shard's index is also its rank.
         for owner in range(slot.chunk.group.size):

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from overbrim.checkpoints import adapter_keys, diffusers
 from overbrim.checkpoints.conversion import converted, meta_tensors, trace_conversion
-from overbrim.checkpoints.tensorfile import TensorEntry
+from overbrim.checkpoints.tensorfile import TensorEntry, meta_like
 from overbrim.errors import InvalidInput
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -30,10 +30,14 @@ def is_pretrained(model: Any) -> bool:
     return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_peft_model(model: Any) -> bool:
+    return _is_instance(model, "peft.peft_model", "PeftModel")
+
+
 def has_adapters(model: Any) -> bool:
     known = is_pretrained(model) or diffusers.is_diffusion_model(model)
     inside = known and getattr(model, "_hf_peft_config_loaded", False)
-    return inside or _is_instance(model, "peft.peft_model", "PeftModel")
+    return inside or is_peft_model(model)
 
 
 def _is_instance(model: Any, module: str, name: str) -> bool:
@@ -122,9 +126,9 @@ def adapter_shapes(model: Any, name: str) -> dict[str, torch.Size]:
     from peft import get_peft_model_state_dict
 
     state = {
-        key: torch.empty(value.shape, dtype=value.dtype, device="meta")
-        for key, value in model.state_dict(keep_vars=True).items()
-        if isinstance(value, Tensor)
+        k: meta_like(v)
+        for k, v in model.state_dict(keep_vars=True).items()
+        if isinstance(v, Tensor)
     }
     select = functools.partial(
         get_peft_model_state_dict, model, adapter_name=name, save_embedding_layers=False

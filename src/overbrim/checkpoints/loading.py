@@ -23,7 +23,6 @@ from overbrim.chunks.chunk import Slot
 from overbrim.engine import OptimizerStep, engine_of, give_state_to
 from overbrim.errors import CheckpointError
 from overbrim.optim.local_param import LocalParam
-from overbrim.platform import signals
 
 
 def load(
@@ -63,7 +62,7 @@ def load_parts(
 ) -> Any:
     """``load``. Without ``weights`` the model is left as it is, and may differ from the saved."""
     engine = engine_of(model, "load")
-    deferred, exchange = DeferredError(f"load {path}"), engine.exchange_objects
+    deferred = DeferredError(f"load {path}", engine.exchange_objects)
     count, data, rng_hashes = 0, None, {}
     with deferred.catch():
         background.wait_for_saves()
@@ -71,38 +70,32 @@ def load_parts(
         count = len(named.optimizers)
     with ExitStack() as cleanup:
         with engine.at_rest("load", []):
-            deferred.require_same(exchange, optimizers=count)
+            deferred.require_same(optimizers=count)
             with deferred.catch():
                 reader = Reader(folder)
                 cleanup.callback(reader.close)
-                reader.open()
                 operation = _LoadOperation(folder, named, reader, weights)
                 data = reader.manifest.data
                 rng_hashes = generators.fingerprints()
-            deferred.require_same(exchange, checkpoint=data)
+            deferred.require_same(checkpoint=data)
             with deferred.catch():
                 reader.verify(engine.rank, engine.world_size)
-            first_hashes = deferred.gather_or_raise(exchange, rng_hashes)[0]
-            with deferred.catch():
+            first_hashes = deferred.gather_or_raise(rng_hashes)[0]
+            with deferred.together():
                 reader.index()
                 operation.check_ignored_parameters(from_rank_0=from_rank_0)
                 operation.read_small_values(
                     {name for name, _ in rng_hashes.items() & first_hashes.items()}
                 )
-            deferred.gather_or_raise(exchange)
 
         operation.unfreeze()
-        cleanup.enter_context(signals.deferred)
-        engine.partly_loaded = True
-        deferred = DeferredError(f"finish loading {path}, so the model is only partly restored")
+        deferred = cleanup.enter_context(restoring.changing_state(engine, path))
         with deferred.catch():
             restoring.restore_module_state(named, reader, operation.own["state"])
         with engine.at_rest("load"):
-            deferred.gather_or_raise(exchange)
-            with deferred.catch():
+            deferred.gather_or_raise()
+            with deferred.together():
                 operation.restore()
-            deferred.gather_or_raise(exchange)
-        engine.partly_loaded = False
     return operation.extra
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -21,8 +20,7 @@ _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "sc
 
 
 def check_mergeable(model: Any) -> None:
-    is_peft = isinstance(model, getattr(sys.modules.get("peft.peft_model"), "PeftModel", ()))
-    if not (is_peft and huggingface.is_pretrained(model.get_base_model())):
+    if not (huggingface.is_peft_model(model) and huggingface.is_pretrained(model.get_base_model())):
         raise InvalidInput(
             "merge=True is for a Transformers model that went through peft.get_peft_model. "
             "Leave it out."

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import weakref
 import zlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -36,9 +37,11 @@ class _FileSpan(NamedTuple):
 
 
 class Reader:
-    """A checkpoint's files. Call ``open``, ``verify`` and ``index`` before reading tensors.
+    """A checkpoint's files. Call ``verify`` and ``index`` before reading tensors.
 
-    Only ``verify`` uses threads. They read at explicit offsets, and change nothing.
+    The files stay open until ``close``, or until the reader is dropped, so a save by another job
+    cannot take one away halfway. Only ``verify`` uses threads. They read at explicit offsets,
+    and change nothing.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -47,9 +50,7 @@ class Reader:
         self._folder = folder / self.manifest.data
         self._descriptors: dict[str, int] = {}
         self._file_spans: defaultdict[str, list[_FileSpan]] = defaultdict(list)
-
-    def open(self) -> None:
-        """Open every file, so that a save by another job cannot take one away halfway."""
+        self.close = weakref.finalize(self, _close_all, self._descriptors)
         for name, info in self.manifest.files.items():
             path = self._folder / name
             if not path.is_file():
@@ -57,10 +58,6 @@ class Reader:
             self._descriptors[name] = os.open(path, os.O_RDONLY)
             if (nbytes := os.fstat(self._descriptors[name]).st_size) != info["bytes"]:
                 raise damaged(path, f"has {nbytes} bytes instead of {info['bytes']}")
-
-    def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
 
     def metadata(self, rank: int) -> dict[str, Any]:
         name = metadata_name(rank)
@@ -141,3 +138,8 @@ class Reader:
             if not (nbytes := os.preadv(self._descriptors[name], [buffer], position)):
                 raise damaged(self._folder / name, "was cut short while it was being read")
             buffer, position = buffer[nbytes:], position + nbytes
+
+
+def _close_all(descriptors: dict[str, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])

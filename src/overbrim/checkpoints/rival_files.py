@@ -7,13 +7,15 @@ left. The others are renamed and not removed, since they may be the only copy of
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from overbrim.checkpoints import diffusers
+from overbrim.checkpoints.shards import is_index, read_index
 from overbrim.checkpoints.staging import sync
+from overbrim.errors import InvalidInput
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 OPTIMIZER_FILES = ("optimizer.safetensors", "pytorch_optim.bin")
@@ -52,10 +54,7 @@ def set_aside(path: Path) -> None:
 
 def _shards_of(index: Path) -> list[str]:
     """Return the files beside an index that it lists. Some servers load every one they find."""
-    if index.suffix != ".json":
-        return []
-    try:
-        names = json.loads(index.read_bytes())["weight_map"].values()
+    with suppress(InvalidInput):
+        names = read_index(index)[0].values() if is_index(index) else ()
         return [name for name in names if Path(name).name == name]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return []
+    return []

@@ -11,9 +11,10 @@ from torch import nn
 from overbrim.checkpoints import background, commit_protocol, manifest, writer
 from overbrim.checkpoints.arguments import Optimizers, PathLike, as_folder
 from overbrim.checkpoints.background import PendingSave
-from overbrim.checkpoints.collective_errors import DeferredError, Exchange
+from overbrim.checkpoints.collective_errors import DeferredError, alone
 from overbrim.checkpoints.named_state import NamedState
 from overbrim.checkpoints.rank_metadata import RankMetadata
+from overbrim.checkpoints.restoring import refuse_partly_loaded
 from overbrim.checkpoints.staging import Staging
 from overbrim.engine import Engine, engine_of
 from overbrim.errors import CheckpointError
@@ -76,24 +77,20 @@ def save(
         overbrim.save("run/latest", model, optimizer, extra={"step": step})
     """
     engine = engine_of(model, "save")
-    deferred, exchange = DeferredError(f"save to {path}"), engine.exchange_objects
+    deferred = DeferredError(f"save to {path}", engine.exchange_objects)
     folder, count = Path(), 0
     with deferred.catch():
         background.wait_for_saves()
-        if engine.partly_loaded:
-            raise CheckpointError(
-                "An earlier load stopped part of the way, so this model is a mixture of two "
-                "states. Load a checkpoint before saving one."
-            )
+        refuse_partly_loaded(engine)
         folder, named = as_folder(path, "save"), NamedState(model, optimizer, engine, "save")
         metadata, count = RankMetadata(named, extra), len(named.optimizers)
     with engine.at_rest("save"), ExitStack() as on_failure:
-        deferred.require_same(exchange, path=str(folder), optimizers=count, wait=bool(wait))
+        deferred.require_same(path=str(folder), optimizers=count, wait=bool(wait))
         operation = _SaveOperation(deferred, folder, engine)
         on_failure.callback(operation.abandon)
         operation.open_files(metadata)
         if wait:
-            operation.finish(exchange)
+            operation.finish()
             pending = None
         else:
             operation.snapshot()
@@ -116,7 +113,7 @@ class _SaveOperation:
         self._protocol: commit_protocol.CommitProtocol | None = None
 
     def open_files(self, metadata: RankMetadata) -> None:
-        deferred, exchange, data = self._deferred, self._engine.exchange_objects, None
+        deferred, data = self._deferred, None
         with deferred.catch():
             metadata.add_stored_state()
             parts = metadata.encoder.parts.values()
@@ -126,8 +123,8 @@ class _SaveOperation:
                 self._staging = Staging(self._folder)
                 data = self._staging.new / manifest.data_name(self._staging.token)
                 data.mkdir()
-        self._data: Path = deferred.gather_or_raise(exchange, data)[0]
-        with deferred.catch():
+        self._data: Path = deferred.gather_or_raise(data)[0]
+        with deferred.together():
             if not self._data.is_dir():
                 raise CheckpointError(
                     f"Rank {self._engine.rank} cannot see the folder that rank 0 made for "
@@ -135,7 +132,6 @@ class _SaveOperation:
                 )
             assert self._writer is not None
             self._writer.open(self._data)
-        deferred.gather_or_raise(exchange)
 
     def snapshot(self) -> None:
         assert self._writer is not None
@@ -156,16 +152,16 @@ class _SaveOperation:
         if deferred.error is None:
             with deferred.catch():
                 self._writer.snapshot(engine.host_ledger, reserve_bytes)
-        deferred.gather_or_raise(engine.exchange_objects)
+        deferred.gather_or_raise()
 
-    def finish(self, exchange: Exchange) -> None:
+    def finish(self) -> None:
         assert self._writer is not None
         deferred, mine = self._deferred, None
         with deferred.catch():
             mine = self._writer.finish()
         if mine is None:
             self._writer.discard()
-        written = deferred.gather_or_raise(exchange, mine)
+        written = deferred.gather_or_raise(mine)
         if self._staging is not None:
             with deferred.catch():
                 listing = manifest.Manifest(
@@ -177,11 +173,12 @@ class _SaveOperation:
                 manifest.commit(self._staging, listing)
             if self._protocol is None:  # So that no rank returns to find it still there.
                 self._staging.close()
-        deferred.gather_or_raise(exchange)
+        deferred.gather_or_raise()
 
     def finish_in_background(self) -> None:
+        self._deferred.exchange = self._protocol.exchange if self._protocol else alone
         try:
-            self.finish(self._protocol.exchange if self._protocol else lambda result: [result])
+            self.finish()
         except OSError as error:
             raise self._deferred.explain(error) from error
         finally:

@@ -1,17 +1,19 @@
-"""The safetensors layout, written as a stream. The library wants a whole file in memory."""
+"""Streams tensors to files, a block at a time. safetensors would hold a whole file in memory."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from overbrim.memory import arrays
+from overbrim.platform.heap import HeapTrimmer
 
 BLOCK_BYTES = 16 << 20
 DTYPE_CODES = {
@@ -55,9 +57,13 @@ class TensorEntry:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def blocks(self) -> Iterator[Tensor]:
-        """Yield the bytes on the host. They may be the stored memory itself."""
-        for part in blocks(slice(0, math.prod(self.shape)), self.dtype):
+    def blocks(self, cut: Callable[[slice], list[slice]] | None = None) -> Iterator[Tensor]:
+        """Yield the bytes on the host, in the flat ranges that ``cut`` makes, if it is given.
+
+        A block may be the stored memory itself.
+        """
+        span = slice(0, math.prod(self.shape))
+        for part in blocks(span, self.dtype) if cut is None else cut(span):
             yield as_bytes(self.read(part).to(self.dtype).cpu())
 
     def whole(self) -> Tensor:
@@ -75,13 +81,37 @@ def as_bytes(flat: Tensor) -> Tensor:
     return arrays.dense(flat).view(torch.uint8)
 
 
-def aligned(entries: Sequence[TensorEntry]) -> list[TensorEntry]:
-    """The format allows no padding, so wide dtypes go first."""
-    return sorted(entries, key=lambda entry: -entry.dtype.itemsize)
+def meta_like(described: Any) -> Tensor:
+    """Return a meta tensor with the ``shape`` and ``dtype`` of a tensor or of its description."""
+    return torch.empty(described.shape, dtype=described.dtype, device="meta")
 
 
-def header(entries: Sequence[TensorEntry], metadata: Mapping[str, str]) -> Tensor:
-    """Return the bytes that go before those of the entries."""
+def write_blocks(writes: Iterable[tuple[Any, Tensor]]) -> None:
+    """Write each block of bytes to its stream. Every tensor file is written by this loop.
+
+    The heap is trimmed on the way, or the freed blocks would stay resident.
+    """
+    trimmer = HeapTrimmer()
+    for stream, block in writes:
+        stream.write(block.numpy().data)
+        trimmer.passed(len(block))
+
+
+def write_safetensors(
+    path: Path,
+    entries: Sequence[TensorEntry],
+    cut: Callable[[slice], list[slice]] | None = None,
+    **metadata: str,
+) -> None:
+    with path.open("wb") as file:
+        parts = with_header(entries, metadata)
+        write_blocks((file, block) for part in parts for block in part.blocks(cut))
+
+
+def with_header(entries: Sequence[TensorEntry], metadata: Mapping[str, str]) -> list[TensorEntry]:
+    """Return the parts of a safetensors file in order: its header, then the entries."""
+    # The format allows no padding, so wide dtypes go first to stay aligned.
+    entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
     table: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for entry in entries:
@@ -92,7 +122,7 @@ def header(entries: Sequence[TensorEntry], metadata: Mapping[str, str]) -> Tenso
         }
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return from_bytes(len(text).to_bytes(8, "little") + text)
+    return [TensorEntry.of("", from_bytes(len(text).to_bytes(8, "little") + text)), *entries]
 
 
 def from_bytes(data: bytes) -> Tensor:

@@ -15,10 +15,9 @@ from torch import Tensor
 from overbrim.checkpoints import manifest
 from overbrim.checkpoints.boxes import Box, TensorSpan
 from overbrim.checkpoints.staging import sync
-from overbrim.checkpoints.tensorfile import TensorEntry, aligned, from_bytes, header
+from overbrim.checkpoints.tensorfile import TensorEntry, from_bytes, with_header, write_blocks
 from overbrim.memory.host import host_zeros
 from overbrim.memory.ledger import Ledger
-from overbrim.platform.heap import HeapTrimmer
 from overbrim.platform.torch_private import dcp
 
 CHECKSUM_BYTES = 16 << 20
@@ -51,10 +50,9 @@ class Writer:
         text = from_bytes((json.dumps(metadata, separators=(",", ":")) + "\n").encode())
         self._entries = {manifest.metadata_name(rank): [TensorEntry.of("", text)]}
         for number, boxes in enumerate(_assign_to_files(parts)):
-            entries = aligned([box.entry for box in boxes])
-            metadata = dcp.sharding_metadata({b.entry.key: b.corner for b in boxes})
-            start = TensorEntry.of("", header(entries, metadata))
-            self._entries[manifest.tensors_name(rank, number)] = [start, *entries]
+            corners = dcp.sharding_metadata({box.entry.key: box.corner for box in boxes})
+            entries = with_header([box.entry for box in boxes], corners)
+            self._entries[manifest.tensors_name(rank, number)] = entries
         self._left_bytes = sum(e.nbytes for entries in self._entries.values() for e in entries)
         self._queue: Iterator[tuple[str, Tensor]] = (
             (name, block)
@@ -71,7 +69,7 @@ class Writer:
 
     def snapshot(self, ledger: Ledger, reserve_bytes: int) -> None:
         """Write until the rest fits the budget, and copy that. Training may then go on."""
-        self._write(leaving_bytes=max(ledger.free_bytes - reserve_bytes, 0))
+        write_blocks(self._take(leaving_bytes=max(ledger.free_bytes - reserve_bytes, 0)))
         copies, start = [], 0
         # One mapping, which goes back to the system whole where the heap would keep it.
         buffer = host_zeros(self._left_bytes, torch.uint8)
@@ -83,17 +81,16 @@ class Writer:
             start += len(block)
         self._queue, self._entries = iter(copies), {}
 
-    def _write(self, leaving_bytes: int) -> None:
-        trimmer = HeapTrimmer()
+    def _take(self, leaving_bytes: int) -> Iterator[tuple[_ChecksummedFile, Tensor]]:
+        """Yield blocks from the queue, each with its file, until only ``leaving_bytes`` remain."""
         while self._left_bytes > leaving_bytes:
             name, block = next(self._queue)
-            self._files[name].write(block.numpy().data)
             self._left_bytes -= len(block)
-            trimmer.passed(len(block))
+            yield self._files[name], block
 
     def finish(self) -> dict[str, Any]:
         """Make the files durable, and return the manifest's lines for them."""
-        self._write(leaving_bytes=0)
+        write_blocks(self._take(leaving_bytes=0))
         self._release()
         for file in self._files.values():
             file.stream.close()

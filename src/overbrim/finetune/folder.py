@@ -34,7 +34,6 @@ def choose_output(wanted: Path | None, *, resume: bool) -> Path:
 def saved_extra(folder: Path) -> dict[str, Any]:
     """Return what the run put in its checkpoint, before there is a model to load that into."""
     with closing(Reader(folder / CHECKPOINT)) as reader:
-        reader.open()
         reader.index()
         extra = restoring.read_to(reader, torch.device("cpu"), reader.metadata(0)["extra"])
     return extra if isinstance(extra, dict) else {}

@@ -17,14 +17,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from overbrim.checkpoints.shards import inside_folder
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
 from overbrim.integrations import first_call, stock_loaders
-from overbrim.integrations.pretrained_files import (
-    file_names,
-    inside_folder,
-    lazy_state_dict,
-    open_weights,
-)
+from overbrim.integrations.pretrained_files import file_names, lazy_state_dict, open_weights
 from overbrim.integrations.pretrained_quantized import (
     as_dense,
     refuse_transposed,

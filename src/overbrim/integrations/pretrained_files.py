@@ -16,6 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from overbrim.checkpoints.shards import read_index
 from overbrim.checkpoints.tensorfile import FORMAT_CODES
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.lazy import deferred
@@ -56,7 +57,7 @@ def lazy_state_dict(
     if not path.endswith(".json"):
         return open_weights(path)
 
-    shard_of = _read_index(path)
+    shard_of, _ = read_index(Path(path))
     tensors: dict[str, Tensor] = {}
     for shard in sorted(set(shard_of.values())):
         found = fetch(shard)
@@ -66,24 +67,6 @@ def lazy_state_dict(
     for key in sorted(shard_of.keys() - tensors.keys()):
         raise InvalidInput(f"{path} puts {key} in {shard_of[key]}, which lacks it. {_FETCH_AGAIN}")
     return tensors
-
-
-def _read_index(path: str) -> dict[str, str]:
-    try:
-        shard_of = dict(json.loads(Path(path).read_bytes())["weight_map"])
-        shards = [Path(shard) for shard in shard_of.values()]
-    except (ValueError, KeyError, TypeError) as error:
-        raise InvalidInput(f"{path} is not an index of shards: {error!r}. {_FETCH_AGAIN}") from None
-    for shard in shards:
-        inside_folder(shard, path)
-    return shard_of
-
-
-def inside_folder(name: str | Path, lister: str) -> str:
-    """Return a file's name as a model's own files give it, unless it leads out of their folder."""
-    if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise InvalidInput(f"{lister} lists {name}, which is outside the model's folder.")
-    return str(name)
 
 
 def open_weights(path: str) -> dict[str, Tensor]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from torch import nn
 
-from overbrim.checkpoints.collective_errors import DeferredError
+from overbrim.checkpoints import collective_errors
 from overbrim.engine import engine_behind
 from overbrim.errors import CheckpointError
 
@@ -75,14 +75,7 @@ def refuse_unreadable(folder: Path, readable: Path | None = None) -> None:
     )
 
 
-@contextmanager
-def failing_together(source: object, models: Iterable[nn.Module]) -> Iterator[None]:
+def failing_together(source: object, models: Iterable[nn.Module]) -> AbstractContextManager[None]:
     """Raise one rank's error on all ranks. Collective; the block itself must run no collective."""
-    deferred = DeferredError(f"load {source}")
-    with deferred.catch():
-        yield
-    if (engine := next(filter(None, map(engine_behind, models)), None)) is not None:
-        with engine.at_rest("loading a checkpoint", []):
-            deferred.gather_or_raise(engine.exchange_objects)
-    elif deferred.error is not None:
-        raise deferred.error
+    engine = next(filter(None, map(engine_behind, models)), None)
+    return collective_errors.failing_together(engine, "loading a checkpoint", f"load {source}")

@@ -123,7 +123,7 @@ def check_a_refused_load_changes_nothing():
         (booster.load_model, model, "more", "Unexpected key.*more"),
         (booster.load_model, model, "part", "Missing key.*blocks.0.gain"),
         (booster.load_model, model, "cut", "Cannot read.*pytorch_model-0"),
-        (booster.load_model, model, "outside.index.json", "outside its folder"),
+        (booster.load_model, model, "outside.index.json", "outside the model's folder"),
         (booster.load_model, model, "optimizer", "not the state of a model"),
         (booster.load_optimizer, optimizer, "more", "not the state of an optimizer"),
         (booster.load_optimizer, optimizer, "sharded", "0 checkpoints of an optimizer"),

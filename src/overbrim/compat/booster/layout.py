@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -10,18 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from overbrim.checkpoints.rival_files import (
-    MODEL_FILES,
-    OPTIMIZER_FILES,
-    set_rivals_aside,
-    with_variant,
-)
-from overbrim.checkpoints.staging import Staging, exclusive, sync
+from overbrim.checkpoints import shards
+from overbrim.checkpoints.rival_files import MODEL_FILES, OPTIMIZER_FILES, with_variant
 from overbrim.compat.booster.tensor_files import nbytes_of
-from overbrim.errors import CheckpointError
+from overbrim.errors import CheckpointError, InvalidInput
 
 GROUPS_FILE = "pytorch_optim_group.bin"
-_INDEX = re.compile(r".*\.index(\..*)?\.json")
 
 
 @dataclass(frozen=True)
@@ -32,13 +25,10 @@ class ShardedLayout:
     prefix: str | None
     shard_bytes: float
 
-    @property
-    def index(self) -> str:
-        return with_variant(f"{self.single}.index.json", self.prefix)
-
-    def is_shard(self, name: str) -> bool:
+    def shard_pattern(self) -> str:
+        """Return a pattern for the shards' names, as ColossalAI or Transformers numbers them."""
         stem, suffix = map(re.escape, os.path.splitext(with_variant(self.single, self.prefix)))
-        return re.fullmatch(rf"{stem}-\d{{5}}(-of-\d{{5}})?{suffix}", name) is not None
+        return rf"{stem}-\d{{5}}(-of-\d{{5}})?{suffix}"
 
     def write(
         self,
@@ -48,72 +38,28 @@ class ShardedLayout:
         **metadata: Any,
     ) -> None:
         """Write the shards and their index. A value that is too large gets a shard of its own."""
-        shards: list[dict[Any, Any]] = [{}]
-        filled_bytes = 0
-        for key, value in state.items():
-            if shards[-1] and filled_bytes + nbytes_of(value) > self.shard_bytes:
-                shards.append({})
-                filled_bytes = 0
-            shards[-1][key] = value
-            filled_bytes += nbytes_of(value)
         stem, suffix = os.path.splitext(with_variant(self.single, self.prefix))
-        weight_map: dict[str, str] = {}
-        for number, shard in enumerate(shards, start=1):
-            write_file(folder / (name := f"{stem}-{number:05d}{suffix}"), shard)
-            weight_map |= dict.fromkeys(map(str, shard), name)
-        metadata["total_size"] = nbytes_of(dict(state))
-        index = {"metadata": metadata, "weight_map": weight_map}
-        (folder / self.index).write_text(json.dumps(index, indent=2) + "\n")
+        batches = shards.batches_of(state, lambda key: nbytes_of(state[key]), self.shard_bytes)
+        file_of: dict[str, str] = {}
+        for number, keys in enumerate(batches or [[]], start=1):
+            name = f"{stem}-{number:05d}{suffix}"
+            write_file(folder / name, {key: state[key] for key in keys})
+            file_of |= dict.fromkeys(map(str, keys), name)
+        index = folder / with_variant(f"{self.single}.index.json", self.prefix)
+        shards.write_index(index, file_of, metadata | {"total_size": nbytes_of(dict(state))})
 
 
-def publish(staging: Staging, layout: ShardedLayout | None = None) -> None:
-    """Move finished files into place. The index goes first and comes last, so none lists a mix."""
-    for path in staging.new.rglob("*"):
-        sync(path)
-    if staging.become_target():
-        return
-    target, index = staging.target, layout and layout.index
-    with exclusive(target):
-        if layout is not None:
-            (target / layout.index).unlink(missing_ok=True)
-            for stale in [path for path in target.iterdir() if layout.is_shard(path.name)]:
-                stale.unlink()
-        files = [path for path in staging.new.rglob("*") if path.is_file()]
-        for path in sorted(files, key=lambda path: path.name == index):
-            (to := target / path.relative_to(staging.new)).parent.mkdir(parents=True, exist_ok=True)
-            path.replace(to)
-        sync(target)
-        for folder in {path.parent for path in files}:  # Each named adapter has its own.
-            written = {path.name for path in files if path.parent == folder}
-            prefix = layout.prefix if layout else None
-            set_rivals_aside(target / folder.relative_to(staging.new), written, prefix)
-
-
-def is_index(path: Path) -> bool:
-    return _INDEX.fullmatch(path.name) is not None
-
-
-def read_index(path: Path) -> tuple[dict[str, Path], dict[str, Any]]:
-    """Return the file of each key, and the metadata."""
-
-    def beside(name: str) -> Path:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise ValueError(f"it lists {name}, which is outside its folder")
-        return path.parent / name
-
+def read_index(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
+    """``shards.read_index``, with the kind of error that the Booster's loads raise."""
     try:
-        index = json.loads(path.read_bytes())
-        metadata = dict(index.get("metadata", {}))
-        if "param_groups" in metadata:
-            metadata["param_groups"] = beside(metadata["param_groups"])
-        return {key: beside(name) for key, name in index["weight_map"].items()}, metadata
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"Cannot read {path} as an index of shards: {error}") from error
+        return shards.read_index(path)
+    except InvalidInput as error:
+        raise CheckpointError(str(error)) from error
 
 
 def find_checkpoint(folder: Path, *, optimizer: bool) -> Path:
     """Return the one index of that kind in a folder, or else its unsharded file."""
-    indexes = sorted(filter(is_index, folder.iterdir()))
+    indexes = sorted(filter(shards.is_index, folder.iterdir()))
     found = [path for path in indexes if ("param_groups" in read_index(path)[1]) == optimizer]
     singles = OPTIMIZER_FILES if optimizer else MODEL_FILES
     found = found or [folder / name for name in singles if (folder / name).is_file()][:1]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,42 +14,30 @@ from torch.optim import Adam, Optimizer
 
 from overbrim.checkpoints import huggingface
 from overbrim.checkpoints.collective_errors import DeferredError
-from overbrim.checkpoints.conversion import meta_tensors, trace_conversion
+from overbrim.checkpoints.conversion import trace_conversion
 from overbrim.checkpoints.gathering import read_master
-from overbrim.checkpoints.tensorfile import TensorEntry
+from overbrim.checkpoints.restoring import changing_state, load_some
+from overbrim.checkpoints.tensorfile import meta_like
 from overbrim.chunks.chunk import Slot
 from overbrim.chunks.quantized import edit_refused
 from overbrim.compat.adam import merged_group, with_tensor_step
 from overbrim.compat.booster import lora
 from overbrim.compat.booster.reader import Reader
-from overbrim.compat.booster.tensor_files import small_blocks
+from overbrim.compat.booster.tensor_files import copied, small_blocks
 from overbrim.compat.wrappers import OptimizerWrapper
 from overbrim.engine import Engine, PreparedOptimizer, give_state_to, params_of, replace_quantized
 from overbrim.errors import CheckpointError
 from overbrim.kernels.quantized import Codec
-from overbrim.platform import signals
-from overbrim.platform.torch_private import internals
-
-_Result = TypeVar("_Result")
-
-
-def _checked(engine: Engine, call: str, path: Path, check: Callable[[], _Result]) -> _Result:
-    """Run ``check`` once all ranks are here. One rank's refusal is raised on all."""
-    deferred, results = DeferredError(f"load {path}"), []
-    with engine.at_rest(call, []):
-        deferred.require_same(engine.exchange_objects, checkpoint=str(path))
-        with deferred.catch():
-            results.append(check())
-        deferred.gather_or_raise(engine.exchange_objects)
-    return results[0]
 
 
 @contextmanager
-def _changing(engine: Engine, path: Path) -> Iterator[DeferredError]:
-    with signals.deferred:
-        engine.partly_loaded = True
-        yield DeferredError(f"finish loading {path}, so the model is only partly restored")
-        engine.partly_loaded = False
+def _checking(engine: Engine, call: str, path: Path) -> Iterator[None]:
+    """Run the block once all ranks are here. One rank's refusal is raised on all."""
+    deferred = DeferredError(f"load {path}", engine.exchange_objects)
+    with engine.at_rest(call, []):
+        deferred.require_same(checkpoint=str(path))
+        with deferred.together():
+            yield
 
 
 def _listed(names: Collection[str]) -> str:
@@ -64,9 +51,10 @@ def _names_on_disk(module: nn.Module, state: Mapping[str, Any]) -> dict[str, str
         return {}
     from transformers.core_model_loading import revert_weight_conversion
 
-    entries = [TensorEntry.of(k, v) for k, v in state.items() if isinstance(v, Tensor)]
     revert = functools.partial(revert_weight_conversion, module)
-    traced = trace_conversion(revert, meta_tensors(entries))
+    traced = trace_conversion(
+        revert, {k: meta_like(v) for k, v in state.items() if isinstance(v, Tensor)}
+    )
     return {key: found.sources[0] for key, found in traced.items() if found.unchanged}
 
 
@@ -106,15 +94,9 @@ def _load_through_torch(
     module: nn.Module, state: Any, reader: Reader, names: Mapping[str, str]
 ) -> None:
     for batch in reader.batches(names):
-        given = copy.copy(state)  # The copy keeps the modules' versions.
-        given.clear()
-        for key, value in batch.items():
-            # A module may keep its extra state as it gets it, and so the file's mapping.
-            kept = not isinstance(state.get(names[key]), nn.Parameter)
-            given[names[key]] = (
-                internals.tree_map_only(Tensor, Tensor.clone, value) if kept else value
-            )
-        module.load_state_dict(given, strict=False)
+        # A module may keep its extra state as it gets it, and so the file's mapping.
+        kept = {k: v for k, v in batch.items() if not isinstance(state.get(names[k]), nn.Parameter)}
+        load_some(module, state, {names[k]: v for k, v in (batch | copied(kept)).items()})
 
 
 def _differs(slot: Slot, whole: Tensor) -> bool:
@@ -128,7 +110,7 @@ def _differs(slot: Slot, whole: Tensor) -> bool:
 def _unchanged_quantized(engine: Engine, reader: Reader, slots: Mapping[str, Slot]) -> set[str]:
     """Return those that were saved as they are, and so must not be rounded again. Collective."""
     quantized = {saved: slot for saved, slot in slots.items() if slot.chunk.quantized}
-    deferred, changed = DeferredError(f"load {reader.path}"), set[str]()
+    deferred, changed = DeferredError(f"load {reader.path}", engine.exchange_objects), set[str]()
     with engine.at_rest("load_model", []):
         with deferred.catch():
             for batch in reader.batches(quantized):
@@ -136,9 +118,7 @@ def _unchanged_quantized(engine: Engine, reader: Reader, slots: Mapping[str, Slo
             for slot in (slots[saved] for saved in changed):
                 if slot.chunk.format.codec == Codec("fp4"):  # It is only ever read from files.
                     raise edit_refused(slot.name)
-        return set(quantized).difference(
-            *deferred.gather_or_raise(engine.exchange_objects, changed)
-        )
+        return set(quantized).difference(*deferred.gather_or_raise(changed))
 
 
 def _write_master(slot: Slot, whole: Tensor, where: torch.device) -> None:
@@ -156,25 +136,24 @@ def load_model(module: nn.Module, engine: Engine | None, path: Path, strict: boo
     if engine is None:
         _load_through_torch(module, state, *_match_model(module, state, path, strict))
         return
-    reader, names = _checked(
-        engine, "load_model", path, lambda: _match_model(module, state, path, strict)
-    )
+    with _checking(engine, "load_model", path):
+        reader, names = _match_model(module, state, path, strict)
     owners = {saved: engine.slot_of(state[name]) for saved, name in names.items() if name in state}
     slots = {saved: slot for saved, slot in owners.items() if slot is not None}
     others = {saved: name for saved, name in names.items() if saved not in slots}
     for saved in _unchanged_quantized(engine, reader, slots):
         del slots[saved]
-    with _changing(engine, path) as deferred:
+    with changing_state(engine, path) as deferred:
         with deferred.catch():  # Buffers and extra state go through the modules' own code.
             _load_through_torch(module, state, reader, others)
         with engine.at_rest("load_model"):
-            deferred.gather_or_raise(engine.exchange_objects)
+            deferred.gather_or_raise()
             with deferred.catch():
                 for batch in reader.batches(slots):
                     for saved in batch:
                         _write_master(slots[saved], batch[saved], engine.where)
             engine.weights_changed(list(slots.values()))
-            deferred.gather_or_raise(engine.exchange_objects)
+            deferred.gather_or_raise()
 
 
 def _saved_params(group: Mapping[str, Any], saved: Mapping[str, Any]) -> Sequence[Tensor]:
@@ -230,37 +209,37 @@ def load_optimizer(optimizer: PreparedOptimizer, path: Path) -> dict[str, Any]:
     """Return the saved settings, which may hold a loss scale."""
     engine, step = optimizer.engine, optimizer.optimizer_step
     if step.generic is not None:
-        saved = _checked(engine, "load_optimizer", path, lambda: _read_whole(path))
+        with _checking(engine, "load_optimizer", path):
+            saved = _read_whole(path)
         numbered = enumerate(params_of(optimizer))
         give_state_to(
             optimizer, [param for number, param in numbered if saved["state"].get(number)]
         )
         OptimizerWrapper(optimizer).load_state_dict(saved)
         return saved
-    reader, params, groups = _checked(
-        engine, "load_optimizer", path, lambda: _match_optimizer(optimizer, path)
-    )
+    with _checking(engine, "load_optimizer", path):
+        reader, params, groups = _match_optimizer(optimizer, path)
     give_state_to(optimizer, [params[number] for number, state in reader.outline.items() if state])
-    with _changing(engine, path) as deferred, engine.at_rest("load_optimizer", []):
-        with deferred.catch():
-            with_state = {id(params[number]) for number in reader.outline}
-            for param in (
-                p for group in groups for p in group["params"] if id(p) not in with_state
-            ):
-                step.load_whole_state(param, {})
-            for batch in reader.batches(params):
-                for number in batch:
-                    step.load_whole_state(params[number], _for_torch(optimizer, batch[number]))
-            for group, merged in zip(optimizer.param_groups, groups, strict=True):
-                group.update(merged)
-        deferred.gather_or_raise(engine.exchange_objects)
+    with (
+        changing_state(engine, path) as deferred,
+        engine.at_rest("load_optimizer", []),
+        deferred.together(),
+    ):
+        with_state = {id(params[number]) for number in reader.outline}
+        for param in (p for p in params_of(optimizer) if id(p) not in with_state):
+            step.load_whole_state(param, {})
+        for batch in reader.batches(params):
+            for number in batch:
+                step.load_whole_state(params[number], _for_torch(optimizer, batch[number]))
+        for group, merged in zip(optimizer.param_groups, groups, strict=True):
+            group.update(merged)
     return reader.settings
 
 
 def _read_whole(path: Path) -> dict[str, Any]:
     reader, states = Reader(path, optimizer=True), dict[Any, Any]()
     for batch in reader.batches(reader.outline):
-        states |= internals.tree_map_only(Tensor, Tensor.clone, batch)
+        states |= copied(batch)
     return reader.settings | {"state": states}
 
 

@@ -6,11 +6,12 @@ from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from overbrim.checkpoints.shards import batches_of, is_index
+from overbrim.checkpoints.tensorfile import meta_like
 from overbrim.compat.booster import flat_state, layout
-from overbrim.compat.booster.tensor_files import map_file, nbytes_of
+from overbrim.compat.booster.tensor_files import copied, map_file, nbytes_of
 from overbrim.errors import CheckpointError
 from overbrim.platform.torch_private import internals
 
@@ -33,7 +34,7 @@ class Reader:
         self.settings: dict[str, Any] = {}
         self._keys: dict[Path, list[Any]] = {}
         self._stamps: dict[Path, tuple[int, int]] = {}
-        if layout.is_index(self.path):
+        if is_index(self.path):
             self._open_shards()
         else:
             self._open(self.path)
@@ -49,26 +50,26 @@ class Reader:
     def _open_shards(self) -> None:
         file_of, metadata = layout.read_index(self.path)
         if "param_groups" in metadata:
-            groups = _copied(map_file(metadata["param_groups"])[0])
+            groups = copied(map_file(self.path.parent / metadata["param_groups"])[0])
             # A dict has more than the groups: what an optimizer adds to its state dict.
             self.settings = groups if isinstance(groups, dict) else {"param_groups": groups}
         if "loss_scale" in metadata:
             self.settings["loss_scale"] = metadata["loss_scale"]
-        for file in dict.fromkeys(file_of.values()):
-            self._open(file)
+        for name in dict.fromkeys(file_of.values()):
+            self._open(self.path.parent / name)
         # A parameter that has no state leaves no key in safetensors.
         absent = file_of.keys() - set(map(str, self.outline))
-        for key in sorted(k for k in absent if not self._optimizer or file_of[k].suffix == ".bin"):
+        for key in sorted(k for k in absent if not self._optimizer or file_of[k].endswith(".bin")):
             raise CheckpointError(
-                f"{self.path} puts {key} in {file_of[key].name}, which lacks it. Copy the "
+                f"{self.path} puts {key} in {file_of[key]}, which lacks it. Copy the "
                 "checkpoint again."
             )
 
     def _open(self, file: Path) -> None:
         values, settings = self._map(file)
-        self.settings |= _copied(settings)
+        self.settings |= copied(settings)
         self._keys[file] = list(values)
-        self.outline |= internals.tree_map_only(Tensor, _meta, values)
+        self.outline |= internals.tree_map_only(Tensor, meta_like, values)
 
     def _map(self, file: Path) -> tuple[dict[Any, Any], dict[str, Any]]:
         contents, metadata = map_file(file)
@@ -92,26 +93,11 @@ class Reader:
     def batches(self, wanted: Container[Any]) -> Iterator[dict[Any, Any]]:
         """Yield those keys' values, each batch from a new mapping. Keep none of their tensors."""
         for file, keys in self._keys.items():
-            batch: list[Any] = []
-            batch_bytes = 0
             limit_bytes = min(self._stamps[file][0] // _BATCHES_IN_A_FILE, _MAX_BATCH_BYTES)
-            for key in (key for key in keys if key in wanted):
-                if batch and batch_bytes + nbytes_of(self.outline[key]) > limit_bytes:
-                    yield self._read(file, batch)
-                    batch, batch_bytes = [], 0
-                batch.append(key)
-                batch_bytes += nbytes_of(self.outline[key])
-            if batch:
+            chosen = (key for key in keys if key in wanted)
+            for batch in batches_of(chosen, lambda key: nbytes_of(self.outline[key]), limit_bytes):
                 yield self._read(file, batch)
 
     def _read(self, file: Path, keys: list[Any]) -> dict[Any, Any]:
         values, _ = self._map(file)
         return {key: values[key] for key in keys}
-
-
-def _meta(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-def _copied(tree: Any) -> Any:
-    return internals.tree_map_only(Tensor, Tensor.clone, tree)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.checkpoints import huggingface
-from overbrim.checkpoints.collective_errors import DeferredError
+from overbrim.checkpoints.collective_errors import DeferredError, failing_together
 from overbrim.checkpoints.conversion import meta_tensors
 from overbrim.checkpoints.gathering import Gatherer
+from overbrim.checkpoints.publishing import publish
+from overbrim.checkpoints.restoring import refuse_partly_loaded
 from overbrim.checkpoints.rival_files import with_variant
 from overbrim.checkpoints.staging import Staging
 from overbrim.checkpoints.tensorfile import TensorEntry
 from overbrim.chunks.chunk import Slot
 from overbrim.compat.booster import flat_state, layout, lora
 from overbrim.compat.booster.layout import ShardedLayout
-from overbrim.compat.booster.tensor_files import write_pickle, write_safetensors
+from overbrim.compat.booster.tensor_files import named_entries, write_pickle, write_safetensors
 from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.engine import Engine, PreparedOptimizer
 from overbrim.errors import CheckpointError, InvalidInput, Unsupported
@@ -30,41 +32,38 @@ from overbrim.memory.arrays import shifted
 from overbrim.optim.updater import SlotState
 
 
-def _staging(path: Path, *, is_folder: bool) -> Staging:
+@contextmanager
+def _staged(
+    path: Path, sharded: ShardedLayout | None, *, is_folder: bool = False
+) -> Iterator[Path]:
+    """Yield a hidden file or folder to write, which replaces ``path`` unless the block fails."""
+    is_folder |= sharded is not None
     if not is_folder and path.is_dir():
         raise CheckpointError(
             f"Cannot write {path}: it is a folder. Name a file, or set shard=True."
         )
     try:
-        return Staging(path if is_folder else path.parent)
+        staging = Staging(path if is_folder else path.parent)
     except InvalidInput as error:
         raise CheckpointError(f"Cannot write {path}: {error}") from None
-
-
-def _write(path: Path, sharded: ShardedLayout | None, write: Callable[[Path], None]) -> None:
-    """``write`` gets a folder if the layout is sharded, else a file. A failure changes nothing."""
-    with closing(_staging(path, is_folder=sharded is not None)) as staging:
-        write(staging.new if sharded else staging.new / path.name)
-        layout.publish(staging, sharded)
+    with closing(staging):
+        yield staging.new if is_folder else staging.new / path.name
+        publish(
+            staging,
+            [sharded.shard_pattern()] if sharded else [],
+            sharded.prefix if sharded else None,
+        )
 
 
 def _on_rank_0(
     engine: Engine, gatherer: Gatherer, call: str, path: Path, act: Callable[[], None]
 ) -> None:
-    """Every rank returns once rank 0 has done it, or raises."""
-    deferred = DeferredError(f"write {path}")
+    """Every rank returns once rank 0 has run ``act``, or raises its error."""
+    deferred = DeferredError(f"write {path}", engine.exchange_objects)
     with engine.at_rest(call):
-        if engine.rank != 0:
-            gatherer.serve()
-        else:
-            with deferred.catch(), gatherer.requesting():
-                if engine.partly_loaded:
-                    raise CheckpointError(
-                        f"An earlier load stopped half way, so {call} would save a mixture. Load "
-                        "a checkpoint first."
-                    )
-                act()
-        deferred.gather_or_raise(engine.exchange_objects)
+        with deferred.together():
+            refuse_partly_loaded(engine)
+        gatherer.on_rank_0(deferred, act)
 
 
 def _model_state(module: nn.Module, engine: Engine, gatherer: Gatherer) -> dict[str, Any]:
@@ -73,9 +72,7 @@ def _model_state(module: nn.Module, engine: Engine, gatherer: Gatherer) -> dict[
     state: dict[str, Any] = dict(module.state_dict(keep_vars=True))
     for key, value in state.items():
         if isinstance(owner := engine.owner_of(value), Slot):
-            dtype = owner.chunk.format.master_dtype
-            read = functools.partial(gatherer.read, owner, dtype)
-            entry = TensorEntry(key, dtype, tuple(owner.shape), read)
+            entry = gatherer.entry(key, owner, owner.chunk.format.master_dtype)
             state[key] = entries.setdefault(id(value), entry)
         elif owner is not None:
             state[key] = entries.setdefault(id(value), TensorEntry.of(key, owner.master()))
@@ -98,18 +95,19 @@ def save_model(
         state = {names[key]: value for key, value in state.items()}
         described = module.get_base_model()  # type: ignore[operator]
 
-    def write(to: Path) -> None:
-        if sharded is None:
-            write_file(to, state)
-            return
-        if huggingface.is_pretrained(module) and not huggingface.has_adapters(module):
-            huggingface.refuse_earlier_adapter(path)
-        sharded.write(to, state, write_file)
-        if huggingface.is_pretrained(described):
-            entries = [value for value in state.values() if isinstance(value, TensorEntry)]
-            huggingface.write_configs(described, entries, to)
+    def write() -> None:
+        with _staged(path, sharded) as to:
+            if sharded is None:
+                write_file(to, state)
+                return
+            if huggingface.is_pretrained(module) and not huggingface.has_adapters(module):
+                huggingface.refuse_earlier_adapter(path)
+            sharded.write(to, state, write_file)
+            if huggingface.is_pretrained(described):
+                entries = [value for value in state.values() if isinstance(value, TensorEntry)]
+                huggingface.write_configs(described, entries, to)
 
-    _on_rank_0(engine, gatherer, "save_model", path, lambda: _write(path, sharded, write))
+    _on_rank_0(engine, gatherer, "save_model", path, write)
 
 
 def save_optimizer(
@@ -131,14 +129,9 @@ def save_optimizer(
     def state_of(param: Tensor) -> dict[str, Any]:
         if (slot := engine.slot_of(param)) is None or not step.has_state_for(slot):
             return step.whole_state(param)
-        state = dict(slot_state(slot).shared)
-        for key, piece in slot_state(slot).pieces.items():
-
-            def read(part: slice, key: str = key, dtype: torch.dtype = piece.dtype) -> Tensor:
-                return gatherer.read(slot, dtype, part, key)
-
-            state[key] = TensorEntry(key, piece.dtype, tuple(slot.shape), read)
-        return state
+        pieces = slot_state(slot).pieces.items()
+        entries = {key: gatherer.entry(key, slot, piece.dtype, key) for key, piece in pieces}
+        return {**slot_state(slot).shared, **entries}
 
     def streamed() -> dict[str, Any]:
         params, groups = _numbered(optimizer)
@@ -148,22 +141,23 @@ def save_optimizer(
     # Only a generic optimizer's own code knows what it must save.
     whole = None if step.generic is None else optimizer.state_dict()
 
-    def write(to: Path) -> None:
-        saved, write_file = whole or streamed(), _write_flat if safe else write_pickle
-        if not saved.keys() >= {"state", "param_groups"}:
-            raise Unsupported(
-                f"The state dict of {type(optimizer).__name__} is not laid out as torch's, so "
-                "ColossalAI's files cannot hold it. Use overbrim.save."
-            )
-        if sharded is None:
-            write_file(to, {**saved, **scale_state})
-            return
-        rest = {key: value for key, value in saved.items() if key != "state"}
-        name = with_variant(layout.GROUPS_FILE, sharded.prefix)
-        torch.save(rest if len(rest) > 1 else rest["param_groups"], to / name)
-        sharded.write(to, saved["state"], write_file, param_groups=name, **scale_state)
+    def write() -> None:
+        with _staged(path, sharded) as to:
+            saved, write_file = whole or streamed(), _write_flat if safe else write_pickle
+            if not saved.keys() >= {"state", "param_groups"}:
+                raise Unsupported(
+                    f"The state dict of {type(optimizer).__name__} is not laid out as torch's, so "
+                    "ColossalAI's files cannot hold it. Use overbrim.save."
+                )
+            if sharded is None:
+                write_file(to, {**saved, **scale_state})
+                return
+            rest = {key: value for key, value in saved.items() if key != "state"}
+            name = with_variant(layout.GROUPS_FILE, sharded.prefix)
+            torch.save(rest if len(rest) > 1 else rest["param_groups"], to / name)
+            sharded.write(to, saved["state"], write_file, param_groups=name, **scale_state)
 
-    _on_rank_0(engine, gatherer, "save_optimizer", path, lambda: _write(path, sharded, write))
+    _on_rank_0(engine, gatherer, "save_optimizer", path, write)
 
 
 def _numbered(optimizer: Optimizer) -> tuple[list[Tensor], list[dict[str, Any]]]:
@@ -186,37 +180,23 @@ def save_adapters(module: nn.Module, engine: Engine, path: Path, *, safe: bool) 
     if not huggingface.has_adapters(module):
         raise InvalidInput("This model has no adapters. Call booster.enable_lora before boost.")
     gatherer, call = Gatherer(engine), "save_lora_as_pretrained"
-    entries = [
-        TensorEntry(key, v.dtype, v.shape, v.read)
-        if isinstance(v, TensorEntry)
-        else TensorEntry.of(key, v)
-        for key, v in _model_state(module, engine, gatherer).items()
-        if isinstance(v, Tensor | TensorEntry)
-    ]
+    entries = named_entries(_model_state(module, engine, gatherer))
     state, needed = meta_tensors(entries), huggingface.adapter_entries(module, entries)
     _on_rank_0(
         engine, gatherer, call, path, lambda: state.update({e.key: e.whole() for e in needed})
     )
-    deferred = DeferredError(f"write {path}")
-    with deferred.catch():  # Not at rest, since peft reads parameters.
+    with failing_together(engine, call, f"write {path}"):  # Not at rest: peft reads parameters.
         if engine.rank != 0:
             huggingface.write_adapters(module, state, None)
         else:
-            with closing(_staging(path, is_folder=True)) as staging:
-                huggingface.write_adapters(module, state, staging.new, safe_serialization=safe)
-                layout.publish(staging)
-    with engine.at_rest(call, []):
-        deferred.gather_or_raise(engine.exchange_objects)
+            with _staged(path, None, is_folder=True) as folder:
+                huggingface.write_adapters(module, state, folder, safe_serialization=safe)
 
 
 def save_scheduler(state: Mapping[str, Any], engine: Engine | None, path: Path) -> None:
     """An engine's barrier names a rank that does not make the call, so prefer it."""
-    world, deferred = UserGroup(None), DeferredError(f"write {path}")
-    with deferred.catch():
+    world = UserGroup(None)
+    with failing_together(engine, "save_lr_scheduler", f"write {path}", world.exchange_objects):
         if (world.rank if engine is None else engine.rank) == 0:
-            _write(path, None, lambda to: torch.save(state, to))
-    if engine is not None:
-        with engine.at_rest("save_lr_scheduler", []):
-            deferred.gather_or_raise(engine.exchange_objects)
-    elif world.any(deferred.error is not None):
-        raise deferred.error or CheckpointError(f"Cannot write {path}: see rank 0's error.")
+            with _staged(path, None) as file:
+                torch.save(state, file)

@@ -7,14 +7,15 @@ import math
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import safetensors
 import torch
 from torch import Tensor
 
-from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, aligned, as_bytes, header
+from overbrim.checkpoints import tensorfile
+from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry
 from overbrim.errors import CheckpointError, Unsupported
 from overbrim.memory.arrays import blocks
 from overbrim.platform.torch_private import dispatch, internals
@@ -45,25 +46,26 @@ def _with_entries(tree: Any) -> Any:
     return internals.tree_map_only(_is_dense, lambda tensor: TensorEntry.of("", tensor), tree)
 
 
-def _write_values(file: BinaryIO, entry: TensorEntry) -> None:
-    for part in small_blocks(slice(0, math.prod(entry.shape))):
-        file.write(as_bytes(entry.read(part).to(entry.dtype).cpu()).numpy().data)
+def named_entries(state: Mapping[str, Any]) -> list[TensorEntry]:
+    """Return an entry under its own key for each dense tensor and each entry in ``state``."""
+    values = _with_entries(dict(state)).items()
+    return [dataclasses.replace(v, key=key) for key, v in values if isinstance(v, TensorEntry)]
+
+
+def copied(tree: Any) -> Any:
+    """Clone the tensors in nested containers, so that none keeps a file mapped."""
+    return internals.tree_map_only(Tensor, Tensor.clone, tree)
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> None:
     """The values are tensors or ``TensorEntry``s."""
-    entries = []
-    for key, value in _with_entries(dict(tensors)).items():
-        if not isinstance(value, TensorEntry) or value.dtype not in FORMAT_CODES:
-            raise Unsupported(
-                f"safetensors cannot hold {key}. Save without use_safetensors and use_async."
-            )
-        entries.append(dataclasses.replace(value, key=key))
-    entries = aligned(entries)
-    with path.open("wb") as file:
-        file.write(header(entries, metadata).numpy().data)
-        for entry in entries:
-            _write_values(file, entry)
+    entries = named_entries(tensors)
+    storable = {entry.key for entry in entries if entry.dtype in FORMAT_CODES}
+    for key in (key for key in tensors if key not in storable):
+        raise Unsupported(
+            f"safetensors cannot hold {key}. Save without use_safetensors and use_async."
+        )
+    tensorfile.write_safetensors(path, entries, small_blocks, **metadata)
 
 
 def write_pickle(path: Path, tree: Any) -> None:
@@ -89,7 +91,7 @@ def write_pickle(path: Path, tree: Any) -> None:
         for leaf, place in zip(leaves, laid_out, strict=True):
             if entries.pop(id(leaf), None) is not None and leaf.nbytes:
                 file.seek(dispatch.archive_offset(place))
-                _write_values(file, leaf)
+                tensorfile.write_blocks((file, block) for block in leaf.blocks(small_blocks))
 
 
 def map_file(path: Path) -> tuple[Any, dict[str, str] | None]:

@@ -16,7 +16,7 @@ from typing import Any
 
 from overbrim.checkpoints import save
 from overbrim.checkpoints.arguments import as_folder
-from overbrim.checkpoints.collective_errors import DeferredError
+from overbrim.checkpoints.collective_errors import failing_together
 from overbrim.checkpoints.staging import sync
 from overbrim.engine import engine_of, params_of
 from overbrim.errors import CheckpointError, RankFailure
@@ -39,8 +39,7 @@ def write(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
     home, name = strategy.broadcast((home, _STATE + token))
     save(home / name, model, optimizers)
 
-    deferred = DeferredError(f"save to {folder}")
-    with deferred.catch():
+    with failing_together(engine, "save_checkpoint", f"save to {folder}"):
         if strategy.is_global_zero:
             with _replacing(home / _FILE) as new:
                 strategy.checkpoint_io.save_checkpoint(checkpoint | {STATE_KEY: name}, new)
@@ -50,8 +49,6 @@ def write(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
             if home != folder:
                 folder.unlink()
                 home.rename(folder)
-    with engine.at_rest("save_checkpoint", []):  # Collectives may run only at rest.
-        deferred.gather_or_raise(engine.exchange_objects)
 
 
 def write_stock(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
@@ -62,15 +59,12 @@ def write_stock(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:
         checkpoint["optimizer_states"] = [each.state_dict() for each in strategy.optimizers]
         if (scale := stock_files.scaler_state(model)) is not None:
             checkpoint[STOCK_SCALER] = scale
-    deferred = DeferredError(f"save to {file}")
-    with deferred.catch():
+    with failing_together(engine, "save_checkpoint", f"save to {file}"):
         if strategy.is_global_zero:
             with _replacing(file) as new:
                 strategy.checkpoint_io.save_checkpoint(checkpoint, new)
                 if (file / _FILE).is_file() and not file.is_symlink():
                     shutil.rmtree(file)
-    with engine.at_rest("save_checkpoint", []):
-        deferred.gather_or_raise(engine.exchange_objects)
 
 
 def write_alone(strategy: Any, checkpoint: dict[str, Any], path: Any) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -43,29 +42,17 @@ def _history(value: Any) -> object:
     return internals.version(value) if isinstance(value, Tensor) else None
 
 
-class _OpenCheckpoint:
-    """Its files stay open for as long as any tensor may be read from them."""
-
-    def __init__(self, folder: Path) -> None:
-        self.reader = Reader(folder)
-        weakref.finalize(self, self.reader.close)
-        self.reader.open()
-
-    def defer(self, stored: StoredTensor) -> Any:
-        return lazy.deferred(functools.partial(self._read, stored), stored.shape, stored.dtype)
-
-    def _read(self, stored: StoredTensor) -> Any:
-        return self.reader.whole(stored)
-
-
 def saved_weights(folder: Path) -> dict[str, Any]:
     """Return the ``state_dict`` in a folder of ``overbrim.save``, with lazy parameters."""
-    opened = _OpenCheckpoint(folder)
-    reader = opened.reader
+    reader = Reader(folder)
+
+    def defer(stored: StoredTensor) -> Tensor:
+        return lazy.deferred(functools.partial(reader.whole, stored), stored.shape, stored.dtype)
+
     try:
         reader.index()
         metadata = reader.metadata(0)
-        params = {key: decode(value, opened.defer) for key, value in metadata["parameters"].items()}
+        params = {key: decode(value, defer) for key, value in metadata["parameters"].items()}
         return params | {key: decode(each, reader.whole) for key, each in metadata["state"].items()}
     except Exception:
         reader.verify(0, 1)  # ``load`` checks the bytes only later. This names a damaged file.
