@@ -17,7 +17,7 @@ from overbrim import InvalidInput
 from overbrim.cli import main
 from overbrim.finetune import progress
 from overbrim.finetune.data.messages import Turn
-from overbrim.finetune.data.reading import Notes
+from overbrim.finetune.data.reading import Notes, Reading
 from overbrim.finetune.data.records import Conversation, Document, Pair
 from overbrim.finetune.data.store import Store
 from overbrim.finetune.data.tokenizing import TOKEN, UNLEARNED, Tokenizing
@@ -192,7 +192,7 @@ def tokenize(tokenizer, record, most_tokens=99, too_long="refuse"):
     notes, templated = Notes(), bool(tokenizer.chat_template)
     making = Tokenizing(
         tokenizer,
-        notes,
+        Reading(notes=notes),
         template_name="T" * templated or None,
         most_tokens=most_tokens,
         too_long=too_long,
@@ -244,7 +244,7 @@ def test_documents_run_on_and_every_sequence_starts_as_the_model_expects(tmp_pat
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"bos_token": "<b>", "eos_token": "<e>"})
     tokenizer.add_bos_token = True
-    making = Tokenizing(tokenizer, Notes(), template_name=None, most_tokens=6, too_long="refuse")
+    making = Tokenizing(tokenizer, Reading(), template_name=None, most_tokens=6, too_long="refuse")
     store = Store(tmp_path, making.leading)
     for part in making.parts(
         [Document("", ["abcdefg"]), Document("", ["hi"]), Pair("", "j", " k")]

@@ -7,12 +7,13 @@ import platform
 import re
 import resource
 import sys
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+
+from overbrim.platform.extras import installed_version
 
 _PACKAGES = ("overbrim", "transformers", "numba", "triton")
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS")
@@ -30,7 +31,7 @@ def describe_host() -> dict[str, Any]:
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "cuda": torch.version.cuda,
-            **{name: _version(name) for name in _PACKAGES},
+            **{name: installed_version(name) for name in _PACKAGES},
         },
         "environment": {name: os.environ.get(name) for name in _SETTINGS},
     }
@@ -65,10 +66,3 @@ def _proc_field(file: str, field: str) -> str | None:
     except OSError:
         return None
     return match[1] if match else None
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

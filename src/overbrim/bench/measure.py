@@ -41,7 +41,7 @@ def measure(name: str, workload: Workload, warmup: int, laps: int, tell: Tell) -
     try:
         torch.manual_seed(0)
         contender = BUILDERS[name](workload, device)
-        _drain(device)
+        torch.get_device_module(device).synchronize(device)
         tell(
             {
                 "prepare_seconds": time.perf_counter() - started,
@@ -63,11 +63,6 @@ def _stats(name: str, contender: Contender) -> dict[str, Any]:
     if not name.startswith("overbrim"):
         return {}
     return {"stats": asdict(overbrim.stats(contender.model))}
-
-
-def _drain(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def _batches(workload: Workload, device: torch.device, packed: bool) -> list[Batch]:
@@ -110,7 +105,7 @@ def _train(contender: Contender, batches: list[Batch], warmup: int, laps: int, t
         if step >= warmup:
             stopwatch.record_event()
         tell({"steps_begun": step, "lap_seconds": stopwatch.lap_seconds()})
-    _drain(device)
+    torch.get_device_module(device).synchronize(device)
     tell({"lap_seconds": stopwatch.lap_seconds(), "losses": [float(loss) for loss in losses]})
 
 

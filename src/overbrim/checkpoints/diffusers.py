@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor
 
@@ -18,9 +19,6 @@ def is_diffusion_model(model: Any) -> bool:
 
 def write_adapters(model: Any, state: dict[str, Tensor], folder: Path) -> None:
     """``save_lora_adapter`` takes no state dict, and would ask the model for a whole one."""
-    vars(model)["state_dict"] = lambda *args, **kwargs: dict(state)
-    try:
+    with patch.object(model, "state_dict", lambda *args, **kwargs: dict(state)):
         for name in model.peft_config:
             model.save_lora_adapter(str(folder if name == "default" else folder / name), name)
-    finally:
-        del vars(model)["state_dict"]

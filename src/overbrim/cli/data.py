@@ -13,12 +13,7 @@ from typer import Argument, Option
 
 from overbrim.cli import terminal
 from overbrim.cli.config_file import ConfigFile
-from overbrim.cli.options import (
-    count_option,
-    data_options,
-    model_options,
-    with_options,
-)
+from overbrim.cli.options import count_option, data_options, model_options, with_options
 from overbrim.errors import InvalidInput
 from overbrim.finetune import inputs, preview
 from overbrim.finetune.corpus import Corpus, TooShort
@@ -50,7 +45,7 @@ def data(
     found, source = given.find_data(), given.open_source()
     # With --json, standard output holds the records alone.
     console, notes = terminal.console(stderr=as_json), given.reading.notes
-    corpus = Corpus(given.tokenizing(source), given.sequencing, notes, seed=0)
+    corpus = Corpus(given.tokenizing(source), given.sequencing, seed=0)
     with ExitStack() as cleanup:
         for each in found:
             tick = reading_ticker(console, each.name, lambda: None)

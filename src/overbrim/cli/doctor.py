@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterator
-from importlib import metadata
 
 import psutil
 import torch
@@ -17,6 +16,7 @@ from overbrim.engine import choose_precision, initial_plan
 from overbrim.forecast.machine import host_update_bytes_per_second, measure_rates
 from overbrim.kernels import triton_problem
 from overbrim.platform import gpu_rates, resources
+from overbrim.platform.extras import installed_version
 
 _PACKAGES = (
     *("torch", "numba", "triton", "transformers", "accelerate", "peft"),
@@ -51,10 +51,7 @@ def _software() -> Rows:
     yield "overbrim", overbrim.__version__
     yield "python", f"{platform.python_version()} on {platform.platform()}"
     for name in _PACKAGES:
-        try:
-            yield name, metadata.version(name)
-        except metadata.PackageNotFoundError:
-            yield name, "not installed"
+        yield name, installed_version(name) or "not installed"
     found = [n for n in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(n)]
     yield "collectives", ", ".join(found) or "none, so one rank only"
 

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.integrations.pretrained import from_pretrained
@@ -49,8 +50,5 @@ def lazy_from_pretrained() -> Iterator[None]:
                 warnings.warn(f"{source} is loaded whole, and not lazily. {error}", stacklevel=2)
         return stock.__func__(cls, source, *args, **given)
 
-    PreTrainedModel.from_pretrained = classmethod(load)
-    try:
+    with patch.object(PreTrainedModel, "from_pretrained", classmethod(load)):
         yield
-    finally:
-        PreTrainedModel.from_pretrained = stock

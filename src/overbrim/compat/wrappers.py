@@ -11,7 +11,7 @@ from torch.optim import Adam, Optimizer
 
 from overbrim.compat.adam import merged_group, with_tensor_step
 from overbrim.compat.loss_scale import DynamicScale
-from overbrim.engine import CastInputs
+from overbrim.engine import CastInputs, params_of
 from overbrim.errors import InvalidInput
 
 
@@ -93,7 +93,7 @@ class OptimizerWrapper(Optimizer):
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+        return params_of(self)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()

@@ -1,6 +1,6 @@
 """One prepared model. Packages above the engine import these names, and none of its modules."""
 
-from overbrim.engine.edits.state_dict import deferred_master, engine_behind, read_master
+from overbrim.engine.edits.state_dict import deferred_master, engine_behind
 from overbrim.engine.engine import Engine
 from overbrim.engine.grads.sharded_grad import ShardedGrad
 from overbrim.engine.optimizer.prepared import PreparedOptimizer, give_state_to
@@ -22,35 +22,33 @@ from overbrim.engine.preparation.inspection import ParamInfo, check_config, insp
 from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
 from overbrim.engine.preparation.prequantized import find_records
 from overbrim.engine.preparation.quantizing import quantizable_ids, replace_quantized
-from overbrim.engine.prepared_models import engines
-from overbrim.engine.timeline import Wait
-from overbrim.engine.weights import managed, registry
+from overbrim.engine.prepared_models import is_in_chunk, live_models
 from overbrim.engine.weights.call_stack import CallStack
 from overbrim.engine.weights.input_casts import CastInputs, install_input_casts
-from overbrim.engine.weights.managed import Managed
+from overbrim.engine.weights.managed import NEEDS_NO_VALUES, Managed, ManagedParam, plain_class
 from overbrim.engine.weights.module_hooks import forward_without_call, module_hooks_of
 from overbrim.engine.weights.saved_weights import saving_weights
 from overbrim.optim.support import params_of
 
 __all__ = [
+    "NEEDS_NO_VALUES",
     "PRECISION_NAMES",
     "CallStack",
     "CastInputs",
     "Engine",
     "LongBatches",
     "Managed",
+    "ManagedParam",
     "OptimizerStep",
     "ParamInfo",
     "PreparedOptimizer",
     "ShardedGrad",
-    "Wait",
     "as_list",
     "check_config",
     "choose_precision",
     "deferred_master",
     "engine_behind",
     "engine_of",
-    "engines",
     "estimator_for",
     "find_inexact",
     "find_records",
@@ -59,16 +57,16 @@ __all__ = [
     "initial_plan",
     "inspect_model",
     "install_input_casts",
+    "is_in_chunk",
     "is_prepared",
+    "live_models",
     "make_request",
-    "managed",
     "module_hooks_of",
     "params_of",
+    "plain_class",
     "prepare",
     "prepare_with",
     "quantizable_ids",
-    "read_master",
-    "registry",
     "replace_quantized",
     "saving_weights",
     "stats",

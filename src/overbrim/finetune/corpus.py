@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from overbrim.errors import InvalidInput, OverbrimError
-from overbrim.finetune.data.reading import Notes
 from overbrim.finetune.data.sources import Data
 from overbrim.finetune.data.store import Store
 from overbrim.finetune.data.tokenizing import Tokenizing
@@ -54,15 +53,8 @@ class TooShort(InvalidInput):
 
 
 class Corpus:
-    def __init__(
-        self, tokenizing: Tokenizing, sequencing: Sequencing, notes: Notes, seed: int
-    ) -> None:
-        self._tokenizing, self._sequencing, self._notes, self._seed = (
-            tokenizing,
-            sequencing,
-            notes,
-            seed,
-        )
+    def __init__(self, tokenizing: Tokenizing, sequencing: Sequencing, seed: int) -> None:
+        self._tokenizing, self._sequencing, self._seed = tokenizing, sequencing, seed
         self.stores: list[Store] = []
         self._names: list[str] = []
         self._epoch, self._order = -1, np.empty(0, np.int64)
@@ -71,9 +63,7 @@ class Corpus:
         self, data: Data, folder: Path, cleanup: ExitStack, tick: Callable[[int], None]
     ) -> None:
         """Tokenize the training data and, in a second call, any evaluation data."""
-        records = itertools.islice(
-            data.records(legacy=self._tokenizing.legacy), self._sequencing.max_records
-        )
+        records = itertools.islice(data.records(), self._sequencing.max_records)
         try:
             store = Store(folder, self._tokenizing.leading)
             cleanup.callback(store.close)
@@ -89,7 +79,7 @@ class Corpus:
         if not store.token_count:
             raise InvalidInput(
                 f"There is nothing to train on in {data.name}. Give data that has text, prompts "
-                f"with completions, or messages. {self._notes.summary()}"
+                f"with completions, or messages. {self._tokenizing.notes.summary()}"
             )
         self.stores.append(store)
         self._names.append(data.name)

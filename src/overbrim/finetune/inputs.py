@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from overbrim.errors import InvalidInput
-from overbrim.finetune.checks import (
-    check_choice,
-    split_names,
-)
+from overbrim.finetune.checks import check_choice, split_names
 from overbrim.finetune.corpus import Sequencing
 from overbrim.finetune.data.reading import Reading, column_key
 from overbrim.finetune.data.sources import Data
@@ -87,12 +84,11 @@ class Inputs:
 
         return Source(self.model, trust_remote_code=self.trust_remote_code)
 
-    def tokenizing(self, source: Source, *, legacy_chats: bool = False) -> Tokenizing:
+    def tokenizing(self, source: Source) -> Tokenizing:
         return Tokenizing(
             source.tokenizer,
-            self.reading.notes,
+            self.reading,
             template_name=source.choose_template(self.chat_template),
             most_tokens=source.sequence_lengths(self.sequencing.seq_len)[1],
             too_long=self.sequencing.too_long,
-            legacy_chats=legacy_chats,
         )

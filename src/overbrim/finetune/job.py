@@ -96,8 +96,9 @@ class Job:
             saved = ranks.on_first_rank(lambda: saved_extra(folder))
             began = {key: saved.get(key, True) for key in began}
             began["lora_targets"] = saved.get("lora_targets")
-        tokenizing = inputs.tokenizing(source, legacy_chats=began["legacy_chats"])
-        corpus = Corpus(tokenizing, inputs.sequencing, inputs.reading.notes, self.recipe.seed)
+        inputs.reading.legacy = began["legacy_chats"]
+        tokenizing = inputs.tokenizing(source)
+        corpus = Corpus(tokenizing, inputs.sequencing, self.recipe.seed)
 
         def read() -> Outline:
             for each in data:

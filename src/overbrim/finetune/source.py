@@ -27,7 +27,7 @@ from overbrim.finetune.checks import (
 )
 from overbrim.finetune.data.decoding import text_blocks
 from overbrim.finetune.data.reading import Reading
-from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
+from overbrim.integrations.pretrained_files import fetch_file, file_names, lazy_state_dict
 from overbrim.integrations.pretrained_quantized import as_dense, take_quantization
 from overbrim.ops.attention import varlen
 
@@ -190,17 +190,7 @@ class Source:
         return [Path(path) for name in names if (path := self._fetch(name))]
 
     def _fetch(self, name: str) -> str | None:
-        try:
-            return transformers.utils.cached_file(
-                self._folder,
-                name,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-            )
-        except OSError as error:
-            raise InvalidInput(
-                f"Cannot fetch {name} of {self._name}. Cause: {first_paragraph(error)}"
-            ) from error
+        return fetch_file(self._folder, name, {"_raise_exceptions_for_connection_errors": False})
 
 
 def byte_tokenizer() -> Any:

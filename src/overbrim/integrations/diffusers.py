@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from overbrim import lazy
 from overbrim.chunks.storage_format import master_dtype
-from overbrim.engine import registry
+from overbrim.engine import is_in_chunk
 from overbrim.errors import Unsupported
 
 if find_spec("diffusers") is None:
@@ -64,6 +64,6 @@ class EMAModel(training_utils.EMAModel):
 
 def _first_value(param: Tensor) -> Tensor:
     value = lazy.compute(param)
-    where = "cpu" if lazy.is_lazy(param) or id(param) in registry.by_param else value.device
-    dtype = master_dtype(value.dtype) if id(param) in registry.by_param else value.dtype
+    where = "cpu" if lazy.is_lazy(param) or is_in_chunk(param) else value.device
+    dtype = master_dtype(value.dtype) if is_in_chunk(param) else value.dtype
     return value.to(where, dtype, copy=True)

@@ -23,6 +23,7 @@ from overbrim.engine import (
     PreparedOptimizer,
     engine_of,
     is_prepared,
+    params_of,
     prepare,
     swap_optimizer,
 )
@@ -120,9 +121,9 @@ def prepare_once(
 def _with_outsiders(model: nn.Module, optimizers: Sequence[Optimizer], config: Config) -> Config:
     """As with DDP, a parameter outside the model, such as a loss's own, stays on its rank."""
     known = {id(each) for each in (*model.parameters(), *config.ignore)}
-    held = (p for each in optimizers for group in each.param_groups for p in group["params"])
+    held = [param for each in optimizers for param in params_of(each)]
     outsiders = [param for param in held if id(param) not in known]
-    if len(outsiders) == sum(len(g["params"]) for each in optimizers for g in each.param_groups):
+    if len(outsiders) == len(held):
         return config  # It is another model's optimizer, which ``prepare`` explains.
     return dataclasses.replace(config, ignore=(*config.ignore, *outsiders))
 

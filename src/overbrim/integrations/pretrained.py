@@ -20,7 +20,12 @@ from torch import nn
 from overbrim.checkpoints.shards import inside_folder
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
 from overbrim.integrations import first_call, stock_loaders
-from overbrim.integrations.pretrained_files import file_names, lazy_state_dict, open_weights
+from overbrim.integrations.pretrained_files import (
+    fetch_file,
+    file_names,
+    lazy_state_dict,
+    open_weights,
+)
 from overbrim.integrations.pretrained_quantized import (
     as_dense,
     refuse_transposed,
@@ -116,9 +121,9 @@ def from_pretrained(
         )
     if named := getattr(config, "transformers_weights", None):
         names = [inside_folder(named, f"The config of {source}")]
-    weights = lazy_state_dict(source, names, lambda name: _fetch(source, name, hub))
+    weights = lazy_state_dict(source, names, lambda name: fetch_file(source, name, hub))
     for name in getattr(type(config), "extra_files", ()):
-        if (path := _fetch(source, name, hub)) is not None:
+        if (path := fetch_file(source, name, hub)) is not None:
             weights |= open_weights(path)
     weights = as_dense(source, weights, quantization)
 
@@ -149,7 +154,7 @@ def from_pretrained(
     if model.can_generate():
         given = copy.deepcopy(generation_config)
         model.generation_config = given or _generation_config(source, hub, options)
-        if trust_remote_code and not given and _fetch(source, _CUSTOM_GENERATE, hub):
+        if trust_remote_code and not given and fetch_file(source, _CUSTOM_GENERATE, hub):
             generate = model.load_custom_generate(source, trust_remote_code=True, **hub)
             model.generate = functools.partial(generate, model=model)
     if adapter_config is not None:
@@ -183,21 +188,12 @@ def _check_dtype(dtype: object) -> None:
         raise InvalidInput(f"dtype is {dtype!r}. Give 'auto' or a floating-point torch dtype.")
 
 
-def _fetch(source: str, name: str, hub: dict[str, Any]) -> str | None:
-    from transformers.utils import cached_file
-
-    try:
-        return cached_file(source, name, **hub, _raise_exceptions_for_missing_entries=False)
-    except OSError as error:
-        raise InvalidInput(f"Cannot fetch {name} of {source}: {error}") from error
-
-
 def _adapter_config(source: str, hub: dict[str, Any]) -> str | None:
     """With PEFT installed, the stock loader applies an adapter that it finds."""
     from transformers.utils import is_peft_available
 
     with contextlib.suppress(InvalidInput):  # Reading the config explains a bad name better.
-        return _fetch(source, "adapter_config.json", hub) if is_peft_available() else None
+        return fetch_file(source, "adapter_config.json", hub) if is_peft_available() else None
     return None
 
 
@@ -240,7 +236,7 @@ def _is_for_diffusers(source: str, model_class: Any, hub: dict[str, Any]) -> boo
         kinds = getattr(model_class, "__mro__", ())
         return any(kind.__module__.startswith("diffusers.") for kind in kinds)
     with contextlib.suppress(InvalidInput):  # Reading the config explains a bad name better.
-        path = _fetch(source, "config.json", hub)
+        path = fetch_file(source, "config.json", hub)
         return path is not None and b'"_diffusers_version"' in Path(path).read_bytes()
     return False
 
@@ -255,7 +251,7 @@ def _config(
     if isinstance(config, PreTrainedConfig):
         config, arguments = copy.deepcopy(config), dict(options)
     else:
-        if os.path.isdir(config) and _fetch(config, "config.json", hub) is None:
+        if os.path.isdir(config) and fetch_file(config, "config.json", hub) is None:
             raise InvalidInput(
                 f"{config} has no config.json. Give a folder that save_pretrained or "
                 "overbrim.export wrote; for a folder of overbrim.save, use overbrim.load."
@@ -357,6 +353,6 @@ def _check_loading_info(
 def _generation_config(source: str, hub: dict[str, Any], overrides: dict[str, Any]) -> Any:
     from transformers import GenerationConfig
 
-    if _fetch(source, "generation_config.json", hub) is None:
+    if fetch_file(source, "generation_config.json", hub) is None:
         overrides = overrides | {"config_file_name": "config.json", "_from_model_config": True}
     return GenerationConfig.from_pretrained(source, **hub, **overrides)

@@ -11,6 +11,7 @@ import weakref
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -42,6 +43,16 @@ def file_names(variant: str | None, use_safetensors: bool | None) -> list[str]:
     if not use_safetensors:
         names += [f"pytorch_model{infix}.bin", f"pytorch_model.bin.index{infix}.json"]
     return names
+
+
+def fetch_file(source: str, name: str, hub: dict[str, Any]) -> str | None:
+    """Return the local path of a model's file, downloaded if need be, or None if it has none."""
+    from transformers.utils import cached_file
+
+    try:
+        return cached_file(source, name, **hub, _raise_exceptions_for_missing_entries=False)
+    except OSError as error:
+        raise InvalidInput(f"Cannot fetch {name} of {source}: {error}") from error
 
 
 def lazy_state_dict(

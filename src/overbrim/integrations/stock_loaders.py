@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -42,18 +43,14 @@ class _Loading:
 _loading = ContextVar[_Loading | None]("loading", default=None)
 
 
-class Replacement(NamedTuple):
-    owner: Any
-    name: str
-    value: Any
+Replacement = tuple[Any, str, Any]  # An owner, the name of its attribute, and the new value.
 
 
 @contextmanager
 def replacing(replacements: Iterable[Replacement]) -> Iterator[None]:
     with ExitStack() as undo:
-        for owner, name, value in replacements:
-            undo.callback(setattr, owner, name, vars(owner)[name])
-            setattr(owner, name, value)
+        for replacement in replacements:
+            undo.enter_context(patch.object(*replacement))
         yield
 
 
@@ -139,10 +136,10 @@ def for_transformers() -> list[Replacement]:
 
     vars(from_pretrained)["is_lazy"] = True
     return [
-        Replacement(base, "from_pretrained", classmethod(from_pretrained)),
-        Replacement(modeling, "get_hf_quantizer", take_quantizer),
-        Replacement(base, "_load_pretrained_model", staticmethod(load_lazily)),
-        Replacement(base, "_finalize_model_loading", staticmethod(finalize_lazily)),
+        (base, "from_pretrained", classmethod(from_pretrained)),
+        (modeling, "get_hf_quantizer", take_quantizer),
+        (base, "_load_pretrained_model", staticmethod(load_lazily)),
+        (base, "_finalize_model_loading", staticmethod(finalize_lazily)),
     ]
 
 
@@ -157,7 +154,7 @@ def for_diffusers() -> list[Replacement]:
         return read(file, **options) if isinstance(file, dict) else open_weights(str(file))
 
     readers = [
-        Replacement(module, "load_state_dict", read_lazily)
+        (module, "load_state_dict", read_lazily)
         for module in (modeling, sys.modules["diffusers.models.model_loading_utils"])
     ]
 
@@ -171,7 +168,7 @@ def for_diffusers() -> list[Replacement]:
         return _finish(result, device_map)
 
     vars(from_pretrained)["is_lazy"] = True
-    return [Replacement(modeling.ModelMixin, "from_pretrained", classmethod(from_pretrained))]
+    return [(modeling.ModelMixin, "from_pretrained", classmethod(from_pretrained))]
 
 
 def _is_quantized(cls: Any, name: Any, options: dict[str, Any]) -> bool:

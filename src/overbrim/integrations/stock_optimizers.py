@@ -21,6 +21,7 @@ from overbrim.errors import CheckpointError
 from overbrim.integrations import fsdp_files, low_bit_moments, stock_files
 from overbrim.integrations.stock_folders import FROM_WEIGHTS
 from overbrim.optim.moments import MOMENTS
+from overbrim.platform.torch_private import internals
 
 
 def read(path: Path, optimizer: Optimizer, load: Callable[[Path], Any] = stock_files.read) -> Any:
@@ -57,7 +58,9 @@ def fitted(saved: Any, optimizer: Optimizer, model: nn.Module, source: object) -
             name = names.get(id(param), f"parameter {key}")
             _check_moments(saved["state"].get(key), param.shape, name, source)
     if not _is_known(optimizer):  # Only Overbrim's own loader computes one parameter at a time.
-        return saved | {"state": _computed(saved["state"])}
+        return saved | {
+            "state": internals.tree_map_only(lazy.is_lazy, lazy.compute, saved["state"])
+        }
     assert isinstance(optimizer, PreparedOptimizer)
     for key, param in zip(keys, params_of(optimizer), strict=True):
         optimizer.optimizer_step.check_state(param, saved["state"].get(key, {}))
@@ -147,11 +150,3 @@ def _check_moments(
             "from another optimizer or model, has only one rank's part, or is quantized in an "
             f"unknown way. Resume with the optimizer and the model that saved it. {FROM_WEIGHTS}"
         )
-
-
-def _computed(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _computed(each) for key, each in value.items()}
-    if type(value) is list:
-        return [_computed(each) for each in value]
-    return lazy.compute(value) if lazy.is_lazy(value) else value

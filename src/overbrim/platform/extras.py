@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import metadata
 from importlib.util import find_spec
 
 from overbrim.errors import Unsupported
@@ -17,3 +18,10 @@ def require(package: str, purpose: str, extra: str) -> None:
 
 def require_transformers(command: str) -> None:
     require("transformers", f"`overbrim {command}`", "finetune")
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from overbrim.engine import Engine, Wait, engine_of
+from overbrim.engine import Engine, engine_of
 from overbrim.errors import InvalidInput
 from overbrim.platform.devices import Event
 from overbrim.reporting.page import MemorySample, ReportData, StepTime, render
@@ -23,7 +23,7 @@ class _StepEvents:
 
     start: Event
     end: Event | None = None
-    waits: list[tuple[Wait, str, Event, Event]] = field(default_factory=list)
+    waits: list[tuple[str, str, Event, Event]] = field(default_factory=list)
     samples: list[tuple[Event, MemorySample]] = field(default_factory=list)
 
 
@@ -61,7 +61,7 @@ class Report:
         self._losses.append((loss, self._engine.record_event()))
 
     @contextmanager
-    def waiting(self, kind: Wait, what: object) -> Iterator[None]:
+    def waiting(self, kind: str, what: object) -> Iterator[None]:
         if self._in_wait:
             yield
             return

@@ -34,11 +34,10 @@ class Reader:
         self.tokenizer, self.reading = tokenizer_for(template), Reading(**options)
         self.tokenizing = Tokenizing(
             self.tokenizer,
-            self.reading.notes,
+            self.reading,
             template_name=template and "the template under test",
             most_tokens=9999,
             too_long="refuse",
-            legacy_chats=self.reading.legacy,
         )
 
     def tokens(self, row):

@@ -53,7 +53,7 @@ def read(name, content=None, split=None, **options):
 def tokens(name):
     reading = Reading()
     making = tokenizing.Tokenizing(
-        byte_tokenizer(), reading.notes, template_name=None, most_tokens=99, too_long="refuse"
+        byte_tokenizer(), reading, template_name=None, most_tokens=99, too_long="refuse"
     )
     parts = making.parts(Data(name, None, reading).records())
     return bytes(token & tokenizing.TOKEN for part in parts for token in part.tokens.tolist())
@@ -276,12 +276,12 @@ def test_memory_does_not_grow_with_the_data(name, monkeypatch):
     Path(name).write_text(json.dumps(texts) if name == "a.json" else "\n".join(["text", *texts]))
     reading = Reading(record_characters=1000)
     making = tokenizing.Tokenizing(
-        byte_tokenizer(), reading.notes, template_name=None, most_tokens=512, too_long="refuse"
+        byte_tokenizer(), reading, template_name=None, most_tokens=512, too_long="refuse"
     )
     sequencing = Sequencing(
         seq_len=512, packing=True, held_out=1, max_records=None, too_long="refuse"
     )
-    corpus = Corpus(making, sequencing, reading.notes, 0)
+    corpus = Corpus(making, sequencing, 0)
     with ExitStack() as cleanup:
         tracemalloc.start()
         cleanup.callback(tracemalloc.stop)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.compat.devices import get_current_device
+from overbrim.compat.distributed.coordinator import launched_group
 from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.compat.loss_scale import DynamicScale
 from overbrim.compat.scaled_optimizer import ScaledOptimizer
@@ -73,24 +74,16 @@ class BoostedModel(ModelWrapper):
 class BoostedOptimizer(ScaledOptimizer):
     """The prepared optimizer of ``model``. Every step notes the gradients' norm.
 
-    With ``uses_up_grads`` a step also clears them, as those of ColossalAI's ZeRO do. With
-    ``broadcast_buffers`` it ends by giving all ranks the buffers of rank 0.
+    With the plugin's ``uses_up_grads`` a step also clears them, as those of ColossalAI's ZeRO do.
+    With its ``broadcast_buffers`` a step ends by giving all ranks the buffers of rank 0.
     """
 
     def __init__(
-        self,
-        optim: Optimizer,
-        model: BoostedModel,
-        scale: DynamicScale,
-        max_norm: float,
-        norm_type: float,
-        *,
-        uses_up_grads: bool,
-        broadcast_buffers: bool,
+        self, optim: Optimizer, model: BoostedModel, scale: DynamicScale, plugin: Any
     ) -> None:
-        super().__init__(optim, model.engine, scale, max_norm, norm_type)
-        self.model, self._uses_up_grads = model, uses_up_grads
-        self._broadcast_buffers = broadcast_buffers
+        super().__init__(optim, model.engine, scale, plugin.max_norm, plugin.norm_type)
+        self.model, self._uses_up_grads = model, plugin.uses_up_grads
+        self._broadcast_buffers = plugin.broadcast_buffers and launched_group().size > 1
         self._clipped = False
 
     def clip_grad_by_norm(self, max_norm: float, norm_type: float = 2.0, **options: Any) -> Tensor:

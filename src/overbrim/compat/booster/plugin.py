@@ -17,11 +17,10 @@ from overbrim.compat.booster.boosted import BoostedModel, BoostedOptimizer
 from overbrim.compat.booster.hints import check_other_options
 from overbrim.compat.booster.sync_batch_norm import synchronize_batch_norms
 from overbrim.compat.devices import get_current_device
-from overbrim.compat.distributed.coordinator import launched_group
+from overbrim.compat.distributed.coordinator import OnAllRanks, launched_group
 from overbrim.compat.distributed.dataloader import rank_sampler, seeded_loader
 from overbrim.compat.loss_scale import DynamicScale
 from overbrim.compat.memory import device_budget
-from overbrim.compat.scaled_optimizer import check_max_norm
 from overbrim.compat.wrappers import ModelWrapper, OptimizerWrapper
 from overbrim.config import Config
 from overbrim.engine import prepare
@@ -87,15 +86,7 @@ class Plugin:
         boosted = BoostedModel(model, cast_to, DTYPES[mixed_precision] if mixed_precision else None)
         if optimizer is None:
             return boosted, None
-        return boosted, BoostedOptimizer(
-            optimizer,
-            boosted,
-            replace(self._scale),
-            self.max_norm,
-            self.norm_type,
-            uses_up_grads=self.uses_up_grads,
-            broadcast_buffers=self.broadcast_buffers and launched_group().size > 1,
-        )
+        return boosted, BoostedOptimizer(optimizer, boosted, replace(self._scale), self)
 
     def _convert(self, model: nn.Module) -> nn.Module:
         return model
@@ -108,7 +99,7 @@ class Plugin:
         return DeviceMesh.from_group(alone, get_current_device().type)
 
 
-class DPPluginBase(Plugin):
+class DPPluginBase(Plugin, OnAllRanks):
     """The base of the plugins that train one model on all ranks, each with its own data.
 
     ``extra_dp_size`` is the number of replicas of each shard. If it does not divide the number of
@@ -124,14 +115,6 @@ class DPPluginBase(Plugin):
         self._replicated = False  # as under DistributedDataParallel
         if use_fp8:
             self._settings["fp8"] = True
-
-    @property
-    def rank(self) -> int:
-        return launched_group().rank
-
-    @property
-    def world_size(self) -> int:
-        return launched_group().size
 
     @property
     def dp_size(self) -> int:
@@ -174,11 +157,6 @@ class DPPluginBase(Plugin):
                 f"{type(self).__name__} reduces gradients in the working precision or in fp32, "
                 f"not in {dtype}. Leave that dtype out."
             )
-
-    def _set_zero(self, initial_scale: float, max_norm: float, rules: dict[str, Any]) -> None:
-        self._scale = DynamicScale(initial_scale, **{"hysteresis": 2} | rules)
-        self.max_norm = check_max_norm(max_norm)
-        self._settings["weights"] = "resident"
 
     def _mesh(self) -> DeviceMesh | None:
         ranks = self.world_size

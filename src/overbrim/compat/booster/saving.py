@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from overbrim.checkpoints import huggingface
 from overbrim.checkpoints.collective_errors import DeferredError, failing_together
@@ -26,7 +26,7 @@ from overbrim.compat.booster import flat_state, layout, lora
 from overbrim.compat.booster.layout import ShardedLayout
 from overbrim.compat.booster.tensor_files import named_entries, write_pickle, write_safetensors
 from overbrim.compat.distributed.user_group import UserGroup
-from overbrim.engine import Engine, PreparedOptimizer
+from overbrim.engine import Engine, PreparedOptimizer, params_of
 from overbrim.errors import CheckpointError, InvalidInput, Unsupported
 from overbrim.memory.arrays import shifted
 from overbrim.optim.updater import SlotState
@@ -134,7 +134,10 @@ def save_optimizer(
         return {**slot_state(slot).shared, **entries}
 
     def streamed() -> dict[str, Any]:
-        params, groups = _numbered(optimizer)
+        params, numbers = params_of(optimizer), itertools.count()  # torch saves numbers for them.
+        groups = [
+            g | {"params": [next(numbers) for _ in g["params"]]} for g in optimizer.param_groups
+        ]
         states = {i: state for i, param in enumerate(params) if (state := state_of(param))}
         return {"state": states, "param_groups": groups}
 
@@ -158,17 +161,6 @@ def save_optimizer(
             sharded.write(to, saved["state"], write_file, param_groups=name, **scale_state)
 
     _on_rank_0(engine, gatherer, "save_optimizer", path, write)
-
-
-def _numbered(optimizer: Optimizer) -> tuple[list[Tensor], list[dict[str, Any]]]:
-    """Return the parameters, and the groups with numbers in their place, as torch saves them."""
-    params: list[Tensor] = []
-    groups = []
-    for group in optimizer.param_groups:
-        numbers = range(len(params), len(params) + len(group["params"]))
-        groups.append(group | {"params": list(numbers)})
-        params += group["params"]
-    return params, groups
 
 
 def _write_flat(path: Path, saved: Mapping[Any, Any]) -> None:

@@ -8,10 +8,20 @@ import torch
 import torch.distributed as dist
 
 from overbrim.compat.booster.plugin import SCALE_RULES, DPPluginBase, take
+from overbrim.compat.loss_scale import DynamicScale
+from overbrim.compat.scaled_optimizer import check_max_norm
 from overbrim.errors import InvalidInput
 
 
-class LowLevelZeroPlugin(DPPluginBase):
+class _ZeroPlugin(DPPluginBase):
+    def _set_zero(self, initial_scale: float, max_norm: float, offload: bool, rules: Any) -> None:
+        """Set the loss scale and the clipping, and keep whole weights beside sharded state."""
+        self._scale = DynamicScale(initial_scale, **{"hysteresis": 2} | rules)
+        self.max_norm, self.cpu_offload = check_max_norm(max_norm), offload
+        self._settings |= {"weights": "resident", "state": "host" if offload else "auto"}
+
+
+class LowLevelZeroPlugin(_ZeroPlugin):
     """ZeRO-1 or ZeRO-2, which are one plan here. ``cpu_offload`` keeps the state on the host.
 
     ``precision`` is "fp16", "bf16" or "fp32", and with ``cast_inputs`` the inputs are cast to it.
@@ -40,13 +50,12 @@ class LowLevelZeroPlugin(DPPluginBase):
             raise InvalidInput(f"stage is 1 or 2, not {stage!r}. For ZeRO-3, use GeminiPlugin.")
         self._set_precision(precision)
         self._set_reduce_dtype(communication_dtype)
-        self._set_zero(initial_scale, max_norm, rules)
-        self._settings["state"] = "host" if cpu_offload else "auto"
-        self.stage, self.norm_type, self.cpu_offload = stage, norm_type, cpu_offload
+        self._set_zero(initial_scale, max_norm, cpu_offload, rules)
+        self.stage, self.norm_type = stage, norm_type
         self.cast_inputs, self.uses_up_grads = cast_inputs, True
 
 
-class HybridParallelPlugin(DPPluginBase):
+class HybridParallelPlugin(_ZeroPlugin):
     """Data parallel with ``zero_stage=0``, and else like ``LowLevelZeroPlugin``.
 
     A ``tp_size``, ``pp_size`` or ``sp_size`` other than 1 raises ``Unsupported``.
@@ -80,9 +89,8 @@ class HybridParallelPlugin(DPPluginBase):
             )
         self._set_precision(precision)
         self._set_reduce_dtype(communication_dtype)
-        self._set_zero(initial_scale, max_norm, rules)
-        self._settings["state"] = "host" if cpu_offload else "auto"
-        self.zero_stage, self.cpu_offload, self.cast_inputs = zero_stage, cpu_offload, True
+        self._set_zero(initial_scale, max_norm, cpu_offload, rules)
+        self.zero_stage, self.cast_inputs = zero_stage, True
         self._replicated = zero_stage == 0
         self.broadcast_buffers = broadcast_buffers and self._replicated
         self.uses_up_grads = zero_stage > 0 or precision != "fp32"

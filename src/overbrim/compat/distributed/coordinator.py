@@ -24,7 +24,19 @@ def launched_group(process_group: _Group = None) -> UserGroup:
     return UserGroup(process_group)
 
 
-class DistCoordinator:
+class OnAllRanks:
+    """Gives a class this process's ``rank`` and the ``world_size``."""
+
+    @property
+    def rank(self) -> int:
+        return launched_group().rank
+
+    @property
+    def world_size(self) -> int:
+        return launched_group().size
+
+
+class DistCoordinator(OnAllRanks):
     """The one object that tells a rank its place. ``process_group=None`` means all ranks.
 
     Under a launcher of several ranks, a use before ``launch`` raises ``InvalidInput``.
@@ -44,19 +56,11 @@ class DistCoordinator:
         return cls._shared
 
     @property
-    def rank(self) -> int:
-        return launched_group().rank
-
-    @property
-    def world_size(self) -> int:
-        return launched_group().size
-
-    @property
     def local_rank(self) -> int:
         launched = self.launched_local_rank
         return int(os.environ.get("LOCAL_RANK", self.rank)) if launched is None else launched
 
-    _rank, _world_size, _local_rank = rank, world_size, local_rank
+    _rank, _world_size, _local_rank = OnAllRanks.rank, OnAllRanks.world_size, local_rank
 
     def is_master(self, process_group: _Group = None) -> bool:
         return launched_group(process_group).rank == 0

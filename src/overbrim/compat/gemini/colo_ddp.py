@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -65,12 +66,9 @@ class ColoDDP(ModelWrapper):
     def backward(self, loss: Tensor) -> None:
         """Leave in each ``.grad`` the mean over the ranks. Collective."""
         params = [param for param in self._managed if param.requires_grad]
-        self._in_backward = True
-        try:
-            with BucketedAllReduce(params, self._group, self._bucket_bytes).backward():
-                loss.backward()
-        finally:
-            self._in_backward = False
+        buckets = BucketedAllReduce(params, self._group, self._bucket_bytes)
+        with patch.object(self, "_in_backward", True), buckets.backward():
+            loss.backward()
 
 
 def _check_backward(wrapper: weakref.ref[ColoDDP], param: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from overbrim.compat.built_modules import BuiltModules
 from overbrim.compat.devices import DeviceLike, resolve
 from overbrim.compat.options import refuse_unless_neutral
-from overbrim.engine import registry
+from overbrim.engine import is_in_chunk
 
 _NEUTRAL = {"default_pg": None, "default_dist_spec": None, "lazy_memory_allocate": False}
 
@@ -48,7 +48,7 @@ class ColoInitContext:
         for module in self._built.as_one_module().modules():
             own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
             for name, tensor in own:
-                if id(tensor) not in registry.by_param and not nn.parameter.is_lazy(tensor):
+                if not is_in_chunk(tensor) and not nn.parameter.is_lazy(tensor):
                     self._move(tensor, self._as_built.get((id(module), name)))
 
     def _move(self, tensor: Tensor, as_built: tuple[torch.device, torch.dtype] | None) -> None:

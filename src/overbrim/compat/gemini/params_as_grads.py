@@ -15,17 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from overbrim.chunks.chunk import Chunk, Slot
-from overbrim.engine import Engine, ShardedGrad, managed, registry
+from overbrim.engine import NEEDS_NO_VALUES, Engine, ManagedParam, ShardedGrad, plain_class
+from overbrim.errors import OverbrimError
 from overbrim.platform.torch_private import absence, internals
 
-_NEEDS_NO_VALUES = managed.NEEDS_NO_VALUES | managed.accessors("untyped_storage")
+_NEEDS_NO_VALUES = NEEDS_NO_VALUES | {Tensor.untyped_storage}
 _NEEDS_NO_VALUES |= {torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like}
 _ALIASES = {Tensor.detach, internals.GET_DATA}
 
 _by_param = weakref.WeakValueDictionary[int, "ParamsAsGrads"]()
 
 
-class _ReadsAsGradient(managed.ManagedParam):
+class _ReadsAsGradient(ManagedParam):
     """It is its own ``plain`` class, so the engine keeps it as fetch-on-use goes on and off."""
 
     original: type[nn.Parameter]
@@ -64,12 +65,15 @@ def _reading_class(original: type[nn.Parameter]) -> type[_ReadsAsGradient]:
 
 
 def _value_of(param: nn.Parameter, *, needs_memory: bool) -> Tensor:
-    slot = registry.slot_of(param)
-    owner = _by_param[id(param)]
+    if (owner := _by_param.get(id(param))) is None:
+        raise OverbrimError(
+            "This parameter's values went away with its prepared model. Keep the model alive, or "
+            "take model.state_dict() before dropping it."
+        )
     if internals.backward_id() >= 0:  # A plain backward has begun, and recomputes.
         owner.close()
         return param
-    return owner.gradient(slot, needs_memory=needs_memory)
+    return owner.gradient(param, needs_memory=needs_memory)
 
 
 class ParamsAsGrads:
@@ -119,14 +123,13 @@ class ParamsAsGrads:
                 param.__class__ = kind.original
                 self._engine.param_fetcher.register(slot)
             elif reading and not issubclass(kind, _ReadsAsGradient):
-                param.__class__ = _reading_class(managed.plain_class(param))
+                param.__class__ = _reading_class(plain_class(param))
 
-    def gradient(self, slot: Slot, *, needs_memory: bool) -> Tensor:
-        """Collective, unless the chunk was gathered."""
-        grad = slot.param.grad
-        if grad is None:
-            return slot.param.new_zeros(slot.shape)
-        if slot in self._copies:
+    def gradient(self, param: nn.Parameter, *, needs_memory: bool) -> Tensor:
+        """Return the gradient that ``param`` reads as. Collective, unless it was gathered."""
+        if (grad := param.grad) is None:
+            return param.new_zeros(param.shape)
+        if (slot := self._engine.slot_of(param)) in self._copies:
             return self._copies[slot][0]
         return grad.clone() if needs_memory else grad
 

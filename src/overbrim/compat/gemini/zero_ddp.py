@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from overbrim import lazy
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.compat.distributed.user_group import UserGroup
 from overbrim.compat.gemini.colo_ddp import ColoDDP, is_ignored
@@ -21,7 +22,13 @@ from overbrim.compat.options import refuse_unless_neutral
 from overbrim.compat.scaled_optimizer import scaled_backward
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
 from overbrim.config import Config
-from overbrim.engine import PreparedOptimizer, engine_of, prepare_with, read_master, swap_optimizer
+from overbrim.engine import (
+    PreparedOptimizer,
+    deferred_master,
+    engine_of,
+    prepare_with,
+    swap_optimizer,
+)
 from overbrim.errors import InvalidInput
 from overbrim.platform.torch_private import internals
 
@@ -157,7 +164,7 @@ class ZeroDDP(ColoDDP):
 
     def _copy_of(self, tensor: Tensor) -> Tensor:
         if (slot := self.engine.slot_of(tensor)) is not None:
-            return read_master(self.engine, slot, master_dtype(slot.dtype))
+            return lazy.compute(deferred_master(self.engine, slot, master_dtype(slot.dtype)))
         local = self.engine.locals.get(id(tensor))
         return (tensor.detach() if local is None else local.master()).to("cpu", copy=True)
 

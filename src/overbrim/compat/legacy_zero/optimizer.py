@@ -62,9 +62,6 @@ class ShardedOptimizerV2(OptimizerWrapper):
                 start = optimizer.defaults["initial_accumulator_value"]
                 state["sum"] = torch.full_like(self._master(param), start)
 
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
     def backward(self, loss: Tensor) -> None:
         """Run the model's ``backward`` under the loss scale. Collective."""
         self.model.backward(loss.float() * self.loss_scale)
@@ -98,7 +95,7 @@ class ShardedOptimizerV2(OptimizerWrapper):
         assert self._scale is not None
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        grads = {param: param.grad for param in self._params() if param.grad is not None}
+        grads = {param: param.grad for param in self.parameters if param.grad is not None}
         finite = [grad.isfinite().all().to(self._where) for grad in grads.values()]
         overflowed = self.model.group.any(bool(finite) and not torch.stack(finite).all())
         if not overflowed:
@@ -121,12 +118,12 @@ class ShardedOptimizerV2(OptimizerWrapper):
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's part of the state, with its masters."""
-        masters = {i: self._master(p).clone() for i, p in enumerate(self._params())}
+        masters = {i: self._master(p).clone() for i, p in enumerate(self.parameters)}
         return super().state_dict() | {"masters": masters}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what ``state_dict`` returned on this rank."""
-        params = self._params()
+        params = self.parameters
         with self._as_masters(params):  # torch casts the state to be like its parameter.
             super().load_state_dict(state_dict)
         for index, master in state_dict.get("masters", {}).items():

@@ -43,7 +43,7 @@ class Notes:
         return " ".join(self.lines()[:_MOST_NOTES])
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Reading:
     format: str | None = None
     encoding: str | None = None
@@ -51,7 +51,8 @@ class Reading:
     ignore_columns: frozenset[str] = frozenset()
     subset: str | None = None
     record_characters: int = RECORD_CHARACTERS
-    # Read as releases before 0.3 did, since a run that began then must keep its tokens.
+    # Read as releases before 0.3 did, since a run that began then must keep its tokens. Set before
+    # anything is read or rendered, once the checkpoint to resume has been opened.
     legacy: bool = False
     notes: Notes = field(default_factory=Notes)
 

@@ -11,7 +11,7 @@ from overbrim.finetune.data.chat_format import Fit, FormFinder, Unrenderable
 from overbrim.finetune.data.content import reasoning_of
 from overbrim.finetune.data.messages import Message
 from overbrim.finetune.data.omissions import find_omission, learned_text
-from overbrim.finetune.data.reading import Notes, excerpt
+from overbrim.finetune.data.reading import Reading, excerpt
 from overbrim.finetune.data.records import Conversation, Pair
 from overbrim.finetune.data.template import Chat, ChatTemplate, Rendered, TemplateError
 
@@ -41,14 +41,14 @@ def _without_end(text: str, token: str) -> str:
 class ChatRenderer:
     """Renders records with a chat template, and collects the tokens that end their replies.
 
-    ``legacy`` gives the tokens of releases before 0.3, which a run that began then must go on
-    with: no call ids are supplied, the template's separator is learned, a reply of reasoning alone
-    is not, and nothing checks for text that the template cuts from a reply.
+    With ``reading.legacy`` the tokens are those of releases before 0.3: no call ids are supplied,
+    the template's separator is learned, a reply of reasoning alone is not, and nothing checks for
+    text that the template cuts from a reply.
     """
 
-    def __init__(self, tokenizer: Any, template_name: str, notes: Notes, *, legacy: bool) -> None:
-        self._template = ChatTemplate(tokenizer, template_name, legacy=legacy)
-        self._notes, self._legacy = notes, legacy
+    def __init__(self, tokenizer: Any, template_name: str, reading: Reading) -> None:
+        self._template = ChatTemplate(tokenizer, template_name, legacy=reading.legacy)
+        self._notes, self._legacy = reading.notes, reading.legacy
         self._finder = FormFinder(self._template)
         self._start, self._end = tokenizer.bos_token or "", tokenizer.eos_token or ""
         self._special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
@@ -141,7 +141,8 @@ class ChatRenderer:
             missing = [each for each in missing if each["content"].strip() not in rendered.text]
             learned.append(learned_text(rendered))
             yield rendered
-        if not self._legacy and (omission := find_omission(chat, "".join(learned))):
+        checked = fit.form.method == "by_marks"  # ``_fit`` has found no omission in this text.
+        if not (self._legacy or checked) and (omission := find_omission(chat, "".join(learned))):
             raise Unrenderable(f"{omission}. Change the record")
         if len(learned) > 1:
             what = "the chat template rewrites earlier turns, so each reply stands alone"

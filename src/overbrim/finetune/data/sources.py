@@ -6,7 +6,6 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,9 +72,7 @@ class Data:
         }
         return {option for option, formats in uses.items() if formats}
 
-    def records(self, *, legacy: bool = False) -> Iterator[Record]:
-        """``legacy`` is that of ``Reading``: only an opened checkpoint tells whether it applies."""
-        self._reading = replace(self._reading, legacy=legacy)
+    def records(self) -> Iterator[Record]:
         if self._data_set is not None:
             rows = libraries.data_set_rows(self._data_set, self._split, self._reading)
             yield from self._interpret(rows)

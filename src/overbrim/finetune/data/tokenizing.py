@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from overbrim.errors import InvalidInput
-from overbrim.finetune.data.reading import Notes
+from overbrim.finetune.data.reading import Reading
 from overbrim.finetune.data.records import Document, Pair, Record
 from overbrim.finetune.data.rendering import ChatRenderer, render_plainly
 
@@ -40,25 +40,19 @@ class _Pending:
 
 
 class Tokenizing:
-    """``template_name`` names the tokenizer's chat template, or is None to use none.
-
-    ``legacy_chats`` is the ``legacy`` of ``ChatRenderer``, and must be given to ``Data.records``.
-    """
+    """``template_name`` names the tokenizer's chat template, or is None to use none."""
 
     def __init__(
         self,
         tokenizer: Any,
-        notes: Notes,
+        reading: Reading,
         *,
         template_name: str | None,
         most_tokens: int,
         too_long: str,
-        legacy_chats: bool = False,
     ) -> None:
-        self.tokenizer, self._notes, self.legacy = tokenizer, notes, legacy_chats
-        self._chats: ChatRenderer | None = None
-        if template_name:
-            self._chats = ChatRenderer(tokenizer, template_name, notes, legacy=legacy_chats)
+        self.tokenizer, self.notes = tokenizer, reading.notes
+        self._chats = ChatRenderer(tokenizer, template_name, reading) if template_name else None
         self._most_tokens, self._too_long = most_tokens, too_long
         # What the model expects at the start of every sequence, if anything.
         first = tokenizer("a")["input_ids"][:1]
@@ -160,13 +154,13 @@ class Tokenizing:
                 "Raise --seq-len, or give --too-long cut or --too-long skip."
             )
         if len(tokens) > most and self._too_long == "skip":
-            self._notes.add(where, f"skipped a record of more than {most:,} tokens")
+            self.notes.add(where, f"skipped a record of more than {most:,} tokens")
             return None
         if (tokens[:most] & UNLEARNED).all():
-            self._notes.add(where, f"skipped a record with no reply in its first {most:,} tokens")
+            self.notes.add(where, f"skipped a record with no reply in its first {most:,} tokens")
             return None
         if len(tokens) > most:
-            self._notes.add(where, f"cut a record to {most:,} tokens")
+            self.notes.add(where, f"cut a record to {most:,} tokens")
         return tokens[:most]
 
 

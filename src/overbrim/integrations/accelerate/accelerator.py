@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import accelerate
 from accelerate.optimizer import AcceleratedOptimizer
@@ -13,7 +14,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.config import Config
-from overbrim.engine import Engine, PreparedOptimizer, check_config, engine_behind
+from overbrim.engine import (
+    Engine,
+    PreparedOptimizer,
+    check_config,
+    engine_behind,
+    live_models,
+    params_of,
+)
 from overbrim.errors import Unsupported
 from overbrim.integrations import other_backends, run_flags
 from overbrim.integrations.accelerate import checkpoints
@@ -130,8 +138,8 @@ class Accelerator(accelerate.Accelerator):
 
     def _overbrim_replace_optimizer(self, optimizer: Optimizer) -> None:
         """A later stage of training may bring a new optimizer for a model that is prepared."""
-        held = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        for root in checkpoints.prepared_roots():
+        held = set(map(id, params_of(optimizer)))
+        for root in live_models():
             if any(id(param) in held for param in root.parameters()):
                 prepare_once(root, [optimizer], None, self._overbrim_precision)
 
@@ -193,16 +201,14 @@ class Accelerator(accelerate.Accelerator):
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **kw: Any) -> Any:
         """As the stock method, on every rank. Optimizer state stays sharded."""
         self.overbrim_models.settle()
-        with checkpoints.Saving(self, safe_serialization) as self._overbrim_saving:
-            try:
-                return super().save_state(output_dir, safe_serialization, **kw)
-            finally:
-                del self._overbrim_saving
+        saving = checkpoints.Saving(self, safe_serialization)
+        with saving.active(), patch.object(self, "_overbrim_saving", saving, create=True):
+            return super().save_state(output_dir, safe_serialization, **kw)
 
     def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **kw: Any) -> None:
         """As the stock method, on every rank. It reads that one's folders too, and FSDP's."""
         self.overbrim_models.settle()
-        with checkpoints.Loading(self, load_kwargs or {}, strict=kw.get("strict", True)):
+        with checkpoints.Loading(self, load_kwargs or {}, strict=kw.get("strict", True)).active():
             # The state is cut into shards from the host.
             super().load_state(input_dir, load_kwargs, **kw | {"map_location": "cpu"})
 

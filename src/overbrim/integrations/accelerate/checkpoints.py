@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import functools
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+from unittest.mock import patch
 
 import accelerate
 from torch import Tensor, nn
@@ -18,7 +20,7 @@ from torch import Tensor, nn
 from overbrim.checkpoints import save
 from overbrim.checkpoints.exporting import write_tensors
 from overbrim.checkpoints.rival_files import MODEL_FILES, set_aside
-from overbrim.engine import PreparedOptimizer, engine_of, engines, params_of
+from overbrim.engine import PreparedOptimizer, engine_of, live_models, params_of
 from overbrim.errors import CheckpointError, Unsupported
 from overbrim.integrations import fsdp_files, stock_files, stock_folders, stock_optimizers
 from overbrim.integrations.accelerate.models import root_of
@@ -29,10 +31,6 @@ from overbrim.integrations.stock_folders import numbered
 _KEY, _SCHEDULER = "overbrim_state", "scheduler.bin"
 # With less of a model in training, ``save`` would mostly write frozen weights once more.
 _SHARDED_SHARE = 0.25
-
-
-def prepared_roots() -> list[nn.Module]:
-    return [root for root, engine in engines.items() if engine() is not None]
 
 
 class _StandIn:
@@ -52,26 +50,19 @@ class _Operation:
     """One call. Its hook runs after the program's own, and takes the models that those left."""
 
     def __init__(self, accelerator: Any) -> None:
-        self._accelerator, self._undo = accelerator, ExitStack()
+        self._accelerator = accelerator
         self._stand_ins = [_StandIn(wrapper) for wrapper in accelerator._optimizers]
         self._trained: dict[nn.Module, list[_StandIn]] = {}
-        roots = {engine_of(root, ""): root for root in prepared_roots()}
+        roots = {engine_of(root, ""): root for root in live_models()}
         for each in self._stand_ins:
             if isinstance(each.optimizer, PreparedOptimizer):
                 self._trained.setdefault(roots[each.optimizer.engine], []).append(each)
 
-    def __enter__(self) -> Self:
-        accelerator = self._accelerator
-        self._undo.callback(setattr, accelerator, "_optimizers", accelerator._optimizers)
-        accelerator._optimizers = self._stand_ins
-        self._undo.callback(self._register().remove)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._undo.close()
-
-    def _register(self) -> Any:
-        raise NotImplementedError
+    @contextmanager
+    def _intercepting(self, register: Any, hook: Any) -> Iterator[None]:
+        """Inside the block, the stock method calls ``hook`` and sees the stand-in optimizers."""
+        with patch.object(self._accelerator, "_optimizers", self._stand_ins), register(hook):
+            yield
 
 
 class Saving(_Operation):
@@ -90,12 +81,11 @@ class Saving(_Operation):
             for stand_in in self._trained[root]:
                 stand_in.folder_name = numbered("overbrim", index)
 
-    def _register(self) -> Any:
-        return self._accelerator.register_save_state_pre_hook(self._write)
-
-    def __exit__(self, *error: object) -> None:
-        super().__exit__(*error)
-        for path in self._rivals if error[0] is None else ():
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with self._intercepting(self._accelerator.register_save_state_pre_hook, self._write):
+            yield
+        for path in self._rivals:
             set_aside(path)
 
     def deferred_weights(self, model: nn.Module) -> dict[str, Any]:
@@ -132,8 +122,8 @@ class Loading(_Operation):
         super().__init__(accelerator)
         self._load_kwargs, self._strict = load_kwargs, strict
 
-    def _register(self) -> Any:
-        return self._accelerator.register_load_state_pre_hook(self._read)
+    def active(self) -> AbstractContextManager[None]:
+        return self._intercepting(self._accelerator.register_load_state_pre_hook, self._read)
 
     def _read(self, models: list[nn.Module], input_dir: str) -> None:
         folder = Path(input_dir)

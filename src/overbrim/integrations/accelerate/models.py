@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from overbrim import lazy
 from overbrim.blocks.search import find_blocks
 from overbrim.config import Config
-from overbrim.engine import PreparedOptimizer, engine_behind, module_hooks_of
+from overbrim.engine import PreparedOptimizer, engine_behind, module_hooks_of, params_of
 from overbrim.integrations import first_call
 from overbrim.integrations.frameworks import prepare_once
 from overbrim.platform.ownership import internal
@@ -34,7 +34,7 @@ def root_of(model: nn.Module) -> nn.Module:
 
 
 def _held(optimizer: Optimizer) -> dict[int, Tensor]:
-    return {id(param): param for group in optimizer.param_groups for param in group["params"]}
+    return {id(param): param for param in params_of(optimizer)}
 
 
 def _ids(models: Iterable[nn.Module], *, trainable: bool = False) -> set[int]:

@@ -7,6 +7,7 @@ import os
 import weakref
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -160,11 +161,8 @@ class _Overrides(transformers.Trainer):
             checkpoints.remove_stale_state(Path(output_dir), self.model, self.args.save_only_model)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._overbrim_saving_checkpoint = True
-        try:
+        with patch.object(self, "_overbrim_saving_checkpoint", True):
             super()._save_checkpoint(*args, **kwargs)
-        finally:
-            self._overbrim_saving_checkpoint = False
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         folder, writes = Path(output_dir), self.args.should_save
@@ -203,11 +201,8 @@ class _Overrides(transformers.Trainer):
 
     def _overbrim_load_as_subclass(self, folder: Path) -> None:
         """Its method comes before ours, and may call ours, which must then load at once."""
-        self._overbrim_loading = True
-        try:
+        with patch.object(self, "_overbrim_loading", True):
             self._load_from_checkpoint(str(folder))
-        finally:
-            self._overbrim_loading = False
 
 
 def _is_unplaced(model: object) -> bool:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -130,11 +131,8 @@ def _adapter_loader(path: Path, saved: Mapping[str, Tensor], model: Any, name: s
     def load() -> None:
         values = {spelled.get(key, key): lazy.compute(value) for key, value in saved.items()}
         # peft lists the model's keys by ``state_dict()``, which would gather every frozen weight.
-        vars(model)["state_dict"] = functools.partial(model.state_dict, keep_vars=True)
-        try:
+        with patch.object(model, "state_dict", functools.partial(model.state_dict, keep_vars=True)):
             set_peft_model_state_dict(model, values, adapter_name=name)
-        finally:
-            del vars(model)["state_dict"]
 
     return load
 
