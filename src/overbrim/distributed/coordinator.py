@@ -68,7 +68,8 @@ class Coordinator(Communicator):
         self._requested_at = self._served_at = time.monotonic()
         self._ended_at = math.inf
         self._announced: set[CommRequest] = set()
-        self._wanted_since = math.inf  # since this rank last got on, when another was first blocked
+        # When a peer first blocked since this rank last made progress; inf if none has.
+        self._wanted_since = math.inf
         self._failure: tuple[str, BaseException | None] | None = None
         self._barrier_error: str | None = None
         self._on_closed: Callable[[], None] | None = None
@@ -268,10 +269,13 @@ class Coordinator(Communicator):
                 idle = min(idle, now - self._wanted_since)
             # A rank that is merely late must make each discard itself, or it would lose count.
             may_skip_discard = self._no_grads and (self._grads_stepped or self._retrying)
-            status = self._exit_status() | Status.NO_GRADS * may_skip_discard
-            status |= Status.IDLE * (idle > _IDLE_SECONDS)
-            status |= Status.LONG_IDLE * (idle > min(_LONG_IDLE_SECONDS, timeout / 4))
-            status |= Status.TIMED_OUT * timed_out
+            flags = {
+                Status.NO_GRADS: may_skip_discard,
+                Status.IDLE: idle > _IDLE_SECONDS,
+                Status.LONG_IDLE: idle > min(_LONG_IDLE_SECONDS, timeout / 4),
+                Status.TIMED_OUT: timed_out,
+            }
+            status = self._exit_status() | sum(flag for flag, is_set in flags.items() if is_set)
             ops = [request.op for request in self._pending if request in self._announced]
             if blocked is None:
                 return Message(Status(status), tuple(ops), call=call)
