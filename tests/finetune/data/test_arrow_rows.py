@@ -35,7 +35,7 @@ def here(tmp_path, monkeypatch):
 
 
 def read(name, **options):
-    return [replace(each, where="") for each in Data(name, None, Reading()).records(**options)]
+    return [replace(each, where="") for each in Data(name, None, Reading(**options)).records()]
 
 
 def as_lines(rows):
