@@ -1,5 +1,6 @@
 """``overbrim.plan`` and real training choose the same plan, on a pretend GPU of a named card."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 import transformers as hf
 
 import overbrim
+from overbrim.forecast import machine
+from overbrim.planner.rates import Rates
 from overbrim.platform import gpu_models, resources
 from tests.support.metered import on_cpu, small_gpu
 from tests.support.training import adamw
@@ -60,3 +63,33 @@ def test_the_forecast_and_training_choose_the_same_plan_for_each_card(build, cap
     assert (trained_fast, trained_slow) == (fast, slow)
     # Over the L4's slower PCIe it pays to sum gradients on the device, in the place of some state.
     assert 0 < fast["host_parameters"] < slow["host_parameters"]
+
+
+@on_cpu
+def test_measured_rates_change_a_forecasts_time_but_not_its_plan(monkeypatch):
+    with torch.device("meta"):
+        model = dense()
+    ids = torch.zeros(2, 128, dtype=torch.long)
+    config = overbrim.Config(device_memory=116 << 20, host_memory="1GiB", precision="fp32")
+    options = {"example_inputs": {"input_ids": ids, "labels": ids}, "micro_batches": 2}
+    monkeypatch.setattr("overbrim.planner.step._MARGIN_BYTES", 1 << 20)
+
+    def on_a_gpu(model, config, ranks, gpu):
+        with (
+            mock.patch.multiple(torch.cuda, current_device=lambda: 0, device_count=lambda: 1),
+            mock.patch.object(torch.cuda, "get_device_name", lambda where: "H100"),
+            mock.patch.object(torch.cuda, "is_bf16_supported", lambda **_: True),
+            mock.patch.object(gpu_models, "model_at", lambda where: gpu_models.H100),
+            mock.patch.multiple(resources, free_gpu_bytes=lambda _: 0, usable_cores=lambda: 16),
+        ):
+            return machine._this_machine(model, config, ranks)
+
+    forecasts = [overbrim.plan(model, adamw(model), config, **options)]
+    monkeypatch.setattr("overbrim.forecast.predict.find_machine", on_a_gpu)
+    for rates in Rates(), Rates(link_bytes_per_second=4e9, duplex_bytes_per_second=3e9):
+        monkeypatch.setattr(machine, "measure_rates", lambda where, rates=rates: rates)
+        forecasts.append(overbrim.plan(model, adamw(model), config, **options))
+    assumed, usual, slow = forecasts
+    assert usual.rates_measured and usual.step_seconds == pytest.approx(assumed.step_seconds)
+    assert slow.step_seconds > 1.5 * usual.step_seconds
+    assert replace(slow, step_seconds=usual.step_seconds) == usual
