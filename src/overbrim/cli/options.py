@@ -50,7 +50,9 @@ def fields_of(kind: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 
 def config_from(options: Mapping[str, Any]) -> Config:
     given = fields_of(Config, options)
-    return Config(**given | {"compile": "auto" if given["compile"] is None else given["compile"]})
+    if given["compile"] is None:
+        given["compile"] = "auto"
+    return Config(**given)
 
 
 def data_options(

@@ -11,8 +11,9 @@ from torch.optim import Adam, Optimizer
 
 from overbrim.compat.adam import merged_group, with_tensor_step
 from overbrim.compat.loss_scale import DynamicScale
-from overbrim.engine import CastInputs, params_of
+from overbrim.engine import CastInputs
 from overbrim.errors import InvalidInput
+from overbrim.optim.support import params_of
 
 
 def cast_floats(values: Any, dtype: torch.dtype) -> Any:

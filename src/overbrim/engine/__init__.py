@@ -28,7 +28,6 @@ from overbrim.engine.weights.input_casts import CastInputs, install_input_casts
 from overbrim.engine.weights.managed import NEEDS_NO_VALUES, Managed, ManagedParam, plain_class
 from overbrim.engine.weights.module_hooks import forward_without_call, module_hooks_of
 from overbrim.engine.weights.saved_weights import saving_weights
-from overbrim.optim.support import params_of
 
 __all__ = [
     "NEEDS_NO_VALUES",
@@ -62,7 +61,6 @@ __all__ = [
     "live_models",
     "make_request",
     "module_hooks_of",
-    "params_of",
     "plain_class",
     "prepare",
     "prepare_with",

@@ -23,13 +23,12 @@ from overbrim.engine import (
     PreparedOptimizer,
     engine_of,
     is_prepared,
-    params_of,
     prepare,
     swap_optimizer,
 )
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.integrations import first_call, run_flags
-from overbrim.optim.support import check_optimizer
+from overbrim.optim.support import check_optimizer, params_of
 
 _HALF_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _ATTRIBUTE = "_overbrim_preparation"

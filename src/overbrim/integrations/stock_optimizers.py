@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim import lazy
-from overbrim.engine import PreparedOptimizer, params_of
+from overbrim.engine import PreparedOptimizer
 from overbrim.errors import CheckpointError
 from overbrim.integrations import fsdp_files, low_bit_moments, stock_files
 from overbrim.integrations.stock_folders import FROM_WEIGHTS
 from overbrim.optim.moments import MOMENTS
+from overbrim.optim.support import params_of
 from overbrim.platform.torch_private import internals
 
 

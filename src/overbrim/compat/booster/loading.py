@@ -25,9 +25,10 @@ from overbrim.compat.booster import lora
 from overbrim.compat.booster.reader import Reader
 from overbrim.compat.booster.tensor_files import copied, small_blocks
 from overbrim.compat.wrappers import OptimizerWrapper
-from overbrim.engine import Engine, PreparedOptimizer, give_state_to, params_of, replace_quantized
+from overbrim.engine import Engine, PreparedOptimizer, give_state_to, replace_quantized
 from overbrim.errors import CheckpointError
 from overbrim.kernels.quantized import Codec
+from overbrim.optim.support import params_of
 
 
 @contextmanager

@@ -26,9 +26,10 @@ from overbrim.compat.booster import flat_state, layout, lora
 from overbrim.compat.booster.layout import ShardedLayout
 from overbrim.compat.booster.tensor_files import named_entries, write_pickle, write_safetensors
 from overbrim.compat.distributed.user_group import UserGroup
-from overbrim.engine import Engine, PreparedOptimizer, params_of
+from overbrim.engine import Engine, PreparedOptimizer
 from overbrim.errors import CheckpointError, InvalidInput, Unsupported
 from overbrim.memory.arrays import shifted
+from overbrim.optim.support import params_of
 from overbrim.optim.updater import SlotState
 
 

@@ -14,14 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.config import Config
-from overbrim.engine import (
-    Engine,
-    PreparedOptimizer,
-    check_config,
-    engine_behind,
-    live_models,
-    params_of,
-)
+from overbrim.engine import Engine, PreparedOptimizer, check_config, engine_behind, live_models
 from overbrim.errors import Unsupported
 from overbrim.integrations import other_backends, run_flags
 from overbrim.integrations.accelerate import checkpoints
@@ -32,6 +25,7 @@ from overbrim.integrations.frameworks import (
     check_precision,
     prepare_once,
 )
+from overbrim.optim.support import params_of
 
 
 def unwrapped(optimizer: Any) -> Any:

@@ -20,13 +20,14 @@ from torch import Tensor, nn
 from overbrim.checkpoints import save
 from overbrim.checkpoints.exporting import write_tensors
 from overbrim.checkpoints.rival_files import MODEL_FILES, set_aside
-from overbrim.engine import PreparedOptimizer, engine_of, live_models, params_of
+from overbrim.engine import PreparedOptimizer, engine_of, live_models
 from overbrim.errors import CheckpointError, Unsupported
 from overbrim.integrations import fsdp_files, stock_files, stock_folders, stock_optimizers
 from overbrim.integrations.accelerate.models import root_of
 from overbrim.integrations.frameworks import load_state
 from overbrim.integrations.pretrained_files import open_weights
 from overbrim.integrations.stock_folders import numbered
+from overbrim.optim.support import params_of
 
 _KEY, _SCHEDULER = "overbrim_state", "scheduler.bin"
 # With less of a model in training, ``save`` would mostly write frozen weights once more.

@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 from overbrim import lazy
 from overbrim.blocks.search import find_blocks
 from overbrim.config import Config
-from overbrim.engine import PreparedOptimizer, engine_behind, module_hooks_of, params_of
+from overbrim.engine import PreparedOptimizer, engine_behind, module_hooks_of
 from overbrim.integrations import first_call
 from overbrim.integrations.frameworks import prepare_once
+from overbrim.optim.support import params_of
 from overbrim.platform.ownership import internal
 
 _ROOT = "_overbrim_root"

@@ -18,9 +18,10 @@ from overbrim.checkpoints import save
 from overbrim.checkpoints.arguments import as_folder
 from overbrim.checkpoints.collective_errors import failing_together
 from overbrim.checkpoints.staging import sync
-from overbrim.engine import engine_of, params_of
+from overbrim.engine import engine_of
 from overbrim.errors import CheckpointError, RankFailure
 from overbrim.integrations import fsdp_files, stock_files, stock_folders, stock_optimizers
+from overbrim.optim.support import params_of
 
 STATE_KEY, STOCK_SCALER = "overbrim_state", "MixedPrecision"
 _FILE, _STATE = "lightning.pt", "overbrim-state-"
