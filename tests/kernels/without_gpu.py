@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from overbrim.kernels import gpu, gpu_dequantize
+from overbrim.kernels import gpu
 from overbrim.kernels.quantized import BLOCK_NUMEL, Codec
 from tests.kernels import coded
 
@@ -57,7 +57,7 @@ def compile_for_hopper(dtype, lead, is_coded):
 def interpret_dequantize(codec):
     records = codec.quantize(torch.randn(70 * BLOCK_NUMEL))
     into = torch.full((71 * BLOCK_NUMEL,), 7.0)
-    gpu_dequantize.dequantize(records, codec.levels(into.device), into[:-BLOCK_NUMEL], BLOCK_NUMEL)
+    gpu.dequantize(records, codec.levels(into.device), into[:-BLOCK_NUMEL], BLOCK_NUMEL)
     assert torch.equal(into[:-BLOCK_NUMEL], codec.values(records, torch.float32))
     assert (into[-BLOCK_NUMEL:] == 7).all()
 

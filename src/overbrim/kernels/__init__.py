@@ -69,11 +69,9 @@ def triton_problem(where: torch.device) -> str | None:
 
 
 def cross_entropy_kernel(hidden: Tensor) -> Any:
-    """Return ``cross_entropy.cross_entropy`` if Triton works on this tensor's device, else None."""
+    """Return ``gpu.cross_entropy`` if Triton works on this tensor's device, else None."""
     if hidden.is_meta:  # A forecast: the kernel passes over the logits, and allocates nothing.
         return lambda logits, *_: logits.mul_(1).new_empty((), dtype=torch.float32)
-    if not hidden.is_cuda or kernels_for(hidden).__name__ != f"{__name__}.gpu":
-        return None
-    from overbrim.kernels.cross_entropy import cross_entropy
-
-    return cross_entropy
+    if hidden.is_cuda and (kernels := kernels_for(hidden)) is not fallback:
+        return kernels.cross_entropy
+    return None

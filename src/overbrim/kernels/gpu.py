@@ -1,4 +1,4 @@
-"""Triton kernels, with the arithmetic of their twins in ``host``."""
+"""Triton kernels. Adam and dequantization have the arithmetic of their twins in ``host``."""
 
 # Triton reads annotations as its own types, so kernels carry none but ``constexpr``.
 # mypy: disable-error-code="no-untyped-def"
@@ -14,13 +14,13 @@ from overbrim.kernels import codes
 from overbrim.kernels.coefficients import AdamCoefficients
 from overbrim.kernels.split import QUIET_NAN
 
-_ADAM_BLOCK, _HASH_BLOCK = 1024, 8192
+_ADAM_BLOCK, _HASH_BLOCK, _DEQUANTIZE_BLOCK, _LOSS_BLOCK = 1024, 8192, 4096, 8192
 _QUIET_NAN = tl.constexpr(QUIET_NAN)
 _INFINITY, _INFINITE_LEVEL = tl.constexpr(codes.INFINITY), tl.constexpr(codes.INFINITE_LEVEL)
 _DROPPED_BITS, _SIGN = tl.constexpr(codes.DROPPED_BITS), tl.constexpr(codes.SIGN)
 _FIRST_TOP, _SECOND_TOP = tl.constexpr(codes.FIRST_TOP), tl.constexpr(codes.SECOND_TOP)
 _STRIDE = tl.constexpr(codes.STRIDE)
-# Several threads launch these, and Triton compiles and loads a kernel without a lock.
+# Several threads launch Adam and the fingerprint, and Triton compiles and loads without a lock.
 _launching = threading.Lock()
 
 
@@ -163,3 +163,67 @@ def fingerprint(buffer: Tensor) -> Tensor:
         grid = (triton.cdiv(words.numel(), _HASH_BLOCK),)
         _fingerprint[grid](words, total, words.numel(), BLOCK=_HASH_BLOCK, num_warps=8)
     return total
+
+
+@triton.jit
+def _dequantize(
+    records, levels, weights, word_count,
+    BITS: tl.constexpr, IN_A_WORD: tl.constexpr, IN_A_RECORD: tl.constexpr, WORDS: tl.constexpr,
+):  # fmt: skip
+    # Words of codes are counted without the scales that lie between them.
+    word = tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS)[:, None]
+    inside, record = word < word_count, word // IN_A_RECORD
+    scale = tl.load(records + record * (IN_A_RECORD + 1), inside, other=0)
+    packed = tl.load(records + word + record + 1, inside, other=0)
+    place = tl.arange(0, IN_A_WORD)[None, :]
+    shift = place * BITS ^ BITS % 8  # A byte's first 4-bit code is in its high half.
+    level = tl.load(levels + (packed >> shift & (1 << BITS) - 1))
+    value = level * scale.to(tl.float32, bitcast=True)
+    tl.store(weights + word * IN_A_WORD + place, value, inside)
+
+
+def dequantize(records: Tensor, levels: Tensor, into: Tensor, block_numel: int) -> None:
+    """Expand quantized blocks into the flat ``into``. ``len(levels)`` gives a code's width."""
+    bits = len(levels).bit_length() - 1
+    in_a_word = 32 // bits
+    sizes = {"BITS": bits, "IN_A_WORD": in_a_word, "IN_A_RECORD": block_numel // in_a_word}
+    grid, words = (triton.cdiv(len(into), _DEQUANTIZE_BLOCK),), _DEQUANTIZE_BLOCK // in_a_word
+    word_count = len(into) // in_a_word
+    with torch.cuda.device_of(into):
+        _dequantize[grid](records, levels, into, word_count, WORDS=words, num_warps=8, **sizes)
+
+
+@triton.jit
+def _loss(logits, targets, losses, width, ignore_index, GRAD: tl.constexpr, BLOCK: tl.constexpr):
+    """Store the cross entropy of one row of logits. With ``GRAD``, its gradient replaces them."""
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * width
+    target = tl.load(targets + row)
+    counts = target != ignore_index
+    # Each lane keeps its own running maximum, so the loop has no reduction in it.
+    tops, sums = tl.full([BLOCK], -3.0e38, tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, width, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        x = tl.load(logits + at, at < width, other=float("-inf")).to(tl.float32)
+        higher = tl.maximum(tops, x)
+        sums, tops = sums * tl.exp(tops - higher) + tl.exp(x - higher), higher
+    top = tl.max(tops)
+    total = top + tl.log(tl.sum(sums * tl.exp(tops - top)))
+    chosen = tl.load(logits + target, counts & (target >= 0) & (target < width), other=0.0)
+    tl.store(losses + row, tl.where(counts, total - chosen.to(tl.float32), 0.0))
+    if GRAD:
+        tl.debug_barrier()  # Every warp must have read the target's logit.
+        for start in range(0, width, BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            x = tl.load(logits + at, at < width, other=0.0).to(tl.float32)
+            grad = tl.exp(x - total) - tl.where(at == target, 1.0, 0.0)
+            tl.store(logits + at, tl.where(counts, grad, 0.0), at < width)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int, with_grad: bool) -> Tensor:
+    """Return the summed loss of contiguous rows. ``with_grad`` leaves its gradient in them."""
+    losses = torch.empty(len(logits), dtype=torch.float32, device=logits.device)
+    with torch.cuda.device_of(logits):
+        arguments = logits, targets, losses, logits.size(1), ignore_index
+        _loss[(len(logits),)](*arguments, GRAD=with_grad, BLOCK=_LOSS_BLOCK, num_warps=16)
+    return losses.sum()

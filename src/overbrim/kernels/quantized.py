@@ -79,9 +79,7 @@ class Codec:
     def dequantize(self, records: Tensor, into: Tensor) -> Tensor:
         """Expand stored blocks into ``into``, which has 64 elements for each, and return it."""
         if into.is_cuda and kernels_for(into) is not fallback:
-            from overbrim.kernels import gpu_dequantize  # Triton is absent on CPU builds.
-
-            gpu_dequantize.dequantize(records, self.levels(into.device), into, BLOCK_NUMEL)
+            kernels_for(into).dequantize(records, self.levels(into.device), into, BLOCK_NUMEL)
             return into
         rows, blocks = records.view(-1, self.record_words), into.view(-1, BLOCK_NUMEL)
         if into.is_cpu and into.dtype == torch.float32:  # Numba has no half precision.
