@@ -17,7 +17,6 @@ from overbrim.compat.distributed.initialize import print_rank_0
 from overbrim.compat.lazy_pretrained import lazy_from_pretrained
 from overbrim.errors import InvalidInput
 from overbrim.platform.torch_private import dispatch, internals
-from overbrim.platform.torch_private.initializers import running_rejection_sampler
 
 
 def _no_op(*args: Any) -> None:
@@ -54,7 +53,7 @@ class _BeforeEachOp(dispatch.TorchDispatchMode):
     ) -> Any:
         if (callback := self._tensor_cls._pre_op_fn) is not _no_op:
             # A sampler counts as one op: reseeded inside, it would reject the same draw for ever.
-            before, self._sampler = self._sampler, running_rejection_sampler()
+            before, self._sampler = self._sampler, dispatch.running_rejection_sampler()
             if self._sampler is None or self._sampler is not before:
                 with internals.plain_torch(dispatch_subclasses=True):
                     callback()

@@ -85,9 +85,8 @@ class _PointerAccessMode(TorchFunctionMode):
 def _assign_data(tensor: Tensor, value: Tensor) -> None:
     if type(tensor) in (Tensor, nn.Parameter) and tensor.is_leaf and tensor.grad is None:
         is_parameter = isinstance(tensor, nn.Parameter)
-        dispatch.replace_impl(
-            tensor, value.detach().requires_grad_(tensor.requires_grad), LazyTensor
-        )
+        source = value.detach().requires_grad_(tensor.requires_grad)
+        dispatch.replace_impl(tensor, source, LazyTensor)
         dispatch.mark_parameter(tensor, is_parameter)
     else:
         dispatch.set_data(tensor, realize(value))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from overbrim.errors import InvalidInput
 from overbrim.lazy.models import materialize_rest
@@ -17,7 +18,6 @@ from overbrim.lazy.tensor import compute
 from overbrim.platform.torch_private import internals
 
 if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import Placement
 
 
@@ -107,7 +107,6 @@ def _checked(
     model: nn.Module, mesh: DeviceMesh, placements_by_name: Mapping[str, Sequence[Placement]]
 ) -> dict[Tensor, tuple[Placement, ...]]:
     """Refuse a bad request before the model changes."""
-    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
     for value, kind in ((model, nn.Module), (mesh, DeviceMesh), (placements_by_name, Mapping)):

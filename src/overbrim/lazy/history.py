@@ -5,14 +5,15 @@ References point only backwards in time, so a history is freed with the last ten
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from overbrim.lazy.generators import GeneratorSnapshot
+from overbrim.errors import Unsupported
 from overbrim.platform.torch_private.dispatch import set_sign_bits, tree_leaves
 
 
@@ -57,6 +58,41 @@ class Operand:
     device: torch.device
     storage_index: int  # Equal for operands of one operator that share a storage.
     version: Version | None  # None if the operator overwrites all of it without reading it.
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    if device.type == "cuda":
+        torch.cuda.init()  # Applies a seed that was set before CUDA started.
+        return torch.cuda.default_generators[device.index]
+    raise Unsupported(
+        f"Random values on {device} cannot be deferred. Build the model on the CPU or on CUDA."
+    )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class GeneratorSnapshot:
+    """The state of a generator just before a random operator, to replay its draw later."""
+
+    device: torch.device
+    state: Tensor
+
+    def generator(self) -> torch.Generator:
+        generator = torch.Generator(self.device)
+        generator.set_state(self.state)
+        return generator
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[None]:
+        """Put the default generator in this state, for operators that take no generator."""
+        generator = default_generator(self.device)
+        present = generator.get_state()
+        generator.set_state(self.state)
+        try:
+            yield
+        finally:
+            generator.set_state(present)
 
 
 @dataclass(slots=True, eq=False)

@@ -7,32 +7,18 @@ from typing import Any
 
 import torch
 
-from overbrim.platform.torch_private.dispatch import (
-    DEVICE_STRIDED_OPS,
-    HIDDEN_VIEW_OPS,
-    OpOverload,
-    composite_kernel,
-    hidden_writes,
-    schema_of,
-)
+from overbrim.platform.torch_private import dispatch
+from overbrim.platform.torch_private.dispatch import OpOverload
 
 # In-place operators that never read what they replace.
-_OVERWRITE = frozenset(
-    {
-        *("fill_", "zero_", "copy_", "uniform_", "normal_", "random_", "bernoulli_"),
-        *("exponential_", "geometric_", "cauchy_", "log_normal_"),
-    }
-)
+_OVERWRITE = {"fill_", "zero_", "copy_", "uniform_", "normal_", "random_", "bernoulli_"}
+_OVERWRITE |= {"exponential_", "geometric_", "cauchy_", "log_normal_"}
 # These take only the shape and dtype of `self`.
-_READ_ONLY_SHAPE = frozenset(
-    {
-        *("empty_like", "zeros_like", "ones_like", "full_like"),
-        *("rand_like", "randn_like", "randint_like"),
-        *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
-    }
-)
+_READ_ONLY_SHAPE = {"empty_like", "zeros_like", "ones_like", "full_like"}
+_READ_ONLY_SHAPE |= {"rand_like", "randn_like", "randint_like"}
+_READ_ONLY_SHAPE |= {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
 # With the pointwise operators, these are the edits and copies of a model.
-_COPY = frozenset({"_to_copy", "clone", "cat", "stack", "repeat", "constant_pad_nd"})
+_COPY = {"_to_copy", "clone", "cat", "stack", "repeat", "constant_pad_nd"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +47,7 @@ class Operator:
 
 @functools.cache
 def describe(op: OpOverload) -> Operator:
-    schema = schema_of(op)
+    schema = dispatch.schema_of(op)
     name = schema.name.partition("::")[2]
     names = frozenset(each.name for each in schema.arguments)
     writes = {
@@ -76,21 +62,21 @@ def describe(op: OpOverload) -> Operator:
         name=name,
         positional=tuple(each.name for each in schema.arguments if not each.kwarg_only),
         names=names,
-        written=frozenset(writes) | (names & hidden_writes(name)),
+        written=frozenset(writes) | (names & dispatch.hidden_writes(name)),
         overwritten=frozenset(overwritten | ({"self"} if name in _OVERWRITE else set())),
         returned=tuple(
             next((key for key in writes if alias and writes[key] & set(alias.before_set)), None)
             for alias in aliases
         ),
-        is_view=name in HIDDEN_VIEW_OPS or any(alias and not alias.is_write for alias in aliases),
+        is_view=name in dispatch.HIDDEN_VIEW_OPS or any(a and not a.is_write for a in aliases),
         reshapes_in_place=torch.Tag.inplace_view in op.tags,
         reads_only_shape=name in _READ_ONLY_SHAPE and "device" in names,
         only_allocates=name.removeprefix("new_").startswith("empty"),
         is_copy_or_pointwise=name in _COPY or torch.Tag.pointwise in op.tags,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
-        needs_measuring=name in DEVICE_STRIDED_OPS and not writes,
+        needs_measuring=name in dispatch.DEVICE_STRIDED_OPS and not writes,
         is_foreign=op.namespace != "aten",
         returns_plain_tensors="quantize" not in name
         and all("Tensor" in str(each.type) for each in schema.returns),
-        composite=composite_kernel(op) if op.namespace == "aten" else None,
+        composite=dispatch.composite_kernel(op) if op.namespace == "aten" else None,
     )

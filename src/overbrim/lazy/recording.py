@@ -1,6 +1,7 @@
 """Decide for each operator whether it can be deferred, and record it or run it."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,11 +21,7 @@ from overbrim.lazy.storage import (
     wrap,
 )
 from overbrim.platform.torch_private import dispatch
-from overbrim.platform.torch_private.dispatch import (
-    OpOverload,
-    tree_leaves,
-    tree_map_only,
-)
+from overbrim.platform.torch_private.dispatch import OpOverload, tree_leaves, tree_map_only
 from overbrim.platform.torch_private.internals import plain_torch
 
 _META = torch.device("meta")
@@ -82,20 +79,18 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+@dataclass
 class _OperatorCall:
-    """One call of an operator."""
+    """One call of an operator, which ``dispatch`` either records or runs."""
 
-    def __init__(
-        self,
-        operator: Operator,
-        arguments: dict[str, Any],
-        cache: ReplayCache | None,
-        lazy_class: type[LazyTensorBase],
-    ) -> None:
-        self.operator, self.arguments, self.cache = operator, arguments, cache
-        self.lazy_class = lazy_class
-        self.tensors = _tensors(arguments)
-        self.written = _tensors([arguments.get(name) for name in operator.written])
+    operator: Operator
+    arguments: dict[str, Any]
+    cache: ReplayCache | None
+    lazy_class: type[LazyTensorBase]
+
+    def __post_init__(self) -> None:
+        self.tensors = _tensors(self.arguments)
+        self.written = _tensors([self.arguments.get(name) for name in self.operator.written])
         self.grad_enabled = torch.is_grad_enabled()
         self.meta_tensors: dict[int, Tensor] = {}
 
@@ -137,7 +132,10 @@ class _OperatorCall:
             return True
         if not any(map(_has_history, tensors)):
             return not tensors and self.cache is not None
-        if self.cache is None and not (self.written or self._keeps_whole_tensors()):
+        # Outside ``lazy_init``, what is derived from weights, such as a norm, is real. Programs put
+        # it in tensors of their own, and nothing there can catch ``real.data = lazy``.
+        keeps_whole_tensors = operator.is_copy_or_pointwise or operator.reads_only_shape
+        if self.cache is None and not (self.written or keeps_whole_tensors):
             return False
         # Deferring means keeping a copy of each real argument, which has to be worth it.
         real = [tensor for tensor in tensors if tensor.dim() and not _has_history(tensor)]
@@ -147,14 +145,6 @@ class _OperatorCall:
             beside = sum(t.nbytes for t in real if t.device == self.written[0].device)
             return beside < max(1, sum(lazy_storage_of(t).nbytes for t in self.written))
         return self.cache is not None and not any(tensor.is_meta for tensor in real)
-
-    def _keeps_whole_tensors(self) -> bool:
-        """Outside ``lazy_init``, what is derived from weights is real, as a factor or a norm is.
-
-        Programs put it in tensors of their own, and nothing there can catch ``real.data = lazy``.
-        """
-        operator = self.operator
-        return operator.is_copy_or_pointwise or operator.reads_only_shape
 
     def _is_blank(self, result: Tensor) -> bool:
         """Torch makes ``empty(0)`` and ``real.new_empty([])`` to put real storage in them."""
@@ -198,10 +188,8 @@ class _OperatorCall:
         with plain_torch(dispatch_subclasses=True):
             recorded = self._recorded_op(device, storage_indices)
             if self.operator.is_random:
-                own = self.arguments.get("generator")
-                advance_generator(
-                    recorded, (_tensors(outcome) or self.written)[0], device, own, self.cache
-                )
+                own, drawn = self.arguments.get("generator"), _tensors(outcome) or self.written
+                advance_generator(recorded, drawn[0], device, own, self.cache)
         for tensor in self.written:
             lazy_storage, after = lazy_storage_of(tensor), self.meta_tensors[id(tensor)]
             nbytes = after.untyped_storage().nbytes()
@@ -234,16 +222,10 @@ class _OperatorCall:
             if not _has_history(tensor):
                 # Its owner, who may be numpy, is free to change it before the replay.
                 return (peek(tensor) if is_lazy(tensor) else tensor).detach().clone()
-            lazy_storage = lazy_storage_of(tensor)
-            storage_index = storage_indices.setdefault(lazy_storage, len(storage_indices))
-            version = None if lazy_storage in ignored else lazy_storage.version
-            return Operand(
-                Geometry.of(tensor),
-                lazy_storage.nbytes,
-                lazy_storage.device,
-                storage_index,
-                version,
-            )
+            storage = lazy_storage_of(tensor)
+            index = storage_indices.setdefault(storage, len(storage_indices))
+            version = None if storage in ignored else storage.version
+            return Operand(Geometry.of(tensor), storage.nbytes, storage.device, index, version)
 
         arguments = tree_map_only(Tensor, operand, arguments)
         if "generator" in self.operator.names:

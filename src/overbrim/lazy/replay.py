@@ -27,12 +27,8 @@ class ReplayCache:
     _TENSORS = 3
 
     def __init__(self) -> None:
-        self.storages: weakref.WeakKeyDictionary[Version, UntypedStorage] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._owners: weakref.WeakKeyDictionary[Version, weakref.ref[LazyStorage]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self.storages = weakref.WeakKeyDictionary[Version, UntypedStorage]()
+        self._owners = weakref.WeakKeyDictionary[Version, weakref.ref[LazyStorage]]()
 
     def track(self, lazy_storage: LazyStorage) -> None:
         assert lazy_storage.version is not None
@@ -118,17 +114,15 @@ def _produce(
     storages: dict[int, UntypedStorage] = {}
 
     def bind(operand: Operand) -> Tensor:
-        if operand.storage_index not in storages:
-            if operand.version is None:
-                storages[operand.storage_index] = allocate(operand.nbytes, operand.device)
-            elif (
-                operand.storage_index in recorded.written_storages
-                and operand.version in shared | aliased
-            ):
-                storages[operand.storage_index] = values[operand.version].clone()
+        index, version = operand.storage_index, operand.version
+        if index not in storages:
+            if version is None:
+                storages[index] = allocate(operand.nbytes, operand.device)
+            elif index in recorded.written_storages and version in shared | aliased:
+                storages[index] = values[version].clone()
             else:
-                storages[operand.storage_index] = values[operand.version]
-        return operand.geometry.view(storages[operand.storage_index])
+                storages[index] = values[version]
+        return operand.geometry.view(storages[index])
 
     # A deep copy is another storage with the same version: a write to one must spare the other.
     operands = [leaf for leaf in tree_leaves(recorded.arguments) if isinstance(leaf, Operand)]

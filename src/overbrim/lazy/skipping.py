@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overbrim.lazy.generators import GeneratorSnapshot, default_generator
-from overbrim.lazy.history import Operand, RecordedOp
+from overbrim.lazy.history import GeneratorSnapshot, Operand, RecordedOp, default_generator
 from overbrim.lazy.mt19937_jump import STATE_WORDS, jumped
 from overbrim.lazy.operators import describe
 from overbrim.lazy.replay import ReplayCache, replay

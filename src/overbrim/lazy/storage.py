@@ -11,10 +11,7 @@ from torch import Tensor, UntypedStorage
 from overbrim.lazy.history import Geometry, LazyStorage, RecordedOp, Version
 from overbrim.lazy.replay import ReplayCache, replay
 from overbrim.platform.torch_private.absence import Shell
-from overbrim.platform.torch_private.dispatch import (
-    raw_storage,
-    wrapper_tensor,
-)
+from overbrim.platform.torch_private.dispatch import raw_storage, wrapper_tensor
 from overbrim.platform.torch_private.internals import plain_torch
 
 
@@ -84,10 +81,8 @@ def share_with_numpy(tensor: Tensor, force: bool) -> Any:
     """An array on the tensor's memory, which is freed with the array unless it was written to."""
     lazy_storage, value = lazy_storage_of(tensor), peek(tensor)
     grad_enabled = torch.is_grad_enabled()
-    with (
-        plain_torch(dispatch_subclasses=True),
-        torch.set_grad_enabled(grad_enabled),
-    ):  # To refuse what torch refuses.
+    # Keep the caller's grad mode, so that torch refuses what it would refuse of a real tensor.
+    with plain_torch(dispatch_subclasses=True), torch.set_grad_enabled(grad_enabled):
         array = value.requires_grad_(tensor.requires_grad).numpy(force=force)
     if lazy_storage.version is not None and lazy_storage.device.type == "cpu":
         if lazy_storage.memory is None:

@@ -122,9 +122,8 @@ class LazyTensor(LazyTensorBase):
             return Tensor.__deepcopy__(self, memo)  # Raises torch's own error.
         lazy_storage = lazy_storage_of(self)
         sibling = memo.get(lazy_storage)
-        copied = memo[lazy_storage] = dispatch.wrapper_tensor(
-            LazyTensor, self, self.device, sibling
-        )
+        copied = dispatch.wrapper_tensor(LazyTensor, self, self.device, sibling)
+        memo[lazy_storage] = copied
         if sibling is None:
             with plain_torch(dispatch_subclasses=True):
                 memory = None if lazy_storage.memory is None else lazy_storage.memory.clone()
@@ -145,14 +144,9 @@ def is_uninitialized(tensor: object) -> bool:
     return isinstance(function, OpOverload) and describe(function).only_allocates
 
 
-def deferred(
-    load: Callable[[], Tensor],
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device | None = None,
-) -> Tensor:
-    """A contiguous lazy tensor whose value is a fresh tensor that ``load`` returns each time."""
-    return from_loader(LazyTensor, load, shape, dtype, device or torch.device("cpu"))
+def deferred(load: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A contiguous lazy CPU tensor, whose value is the new tensor that ``load`` returns."""
+    return from_loader(LazyTensor, load, shape, dtype, torch.device("cpu"))
 
 
 def compute(tensor: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def successors(node: Node) -> Iterator[Node]:
 
 def enclosing_node() -> Node | None:
     """Return the custom function whose backward started the running one, if there is one."""
-    for frame in _stack(sys._getframe()):
+    for frame in call_stack(sys._getframe()):
         if frame.f_code in _RUN_FUNCTION:
             return frame.f_locals["self"]
     return None
@@ -119,7 +119,7 @@ def _roots() -> Iterator[Node]:
     # A frame that refers to itself would keep its callers' tensors until the next collection.
     frames[threading.get_ident()] = sys._getframe(1)
     for innermost in frames.values():
-        for frame in _stack(innermost):
+        for frame in call_stack(innermost):
             if frame.f_code is _RUN_BACKWARD:
                 for root in frame.f_locals.get("t_outputs", ()):
                     yield (get_gradient_edge(root) if isinstance(root, Tensor) else root).node
@@ -133,7 +133,8 @@ def will_run(node: Node) -> bool:
         return False
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+def call_stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame and then its callers, innermost first."""
     while frame is not None:
         yield frame
         frame = frame.f_back

@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,11 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from overbrim.platform.torch_private.absence import shell
+from overbrim.platform.torch_private.autograd import call_stack
 
 __all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 _C: Any = torch._C
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+_TRUNCATED_NORMAL = nn.init._no_grad_trunc_normal_.__code__
 
 # These write through pointers before any mode sees an operator.
 POINTER_WRITERS = (
@@ -160,6 +164,11 @@ class SubclassHook:
 
 def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
     return _C.TensorBase._make_subclass(cls, data, requires_grad)
+
+
+def running_rejection_sampler() -> FrameType | None:
+    """Return the running call of ``trunc_normal_``, which draws until its values are in range."""
+    return next((f for f in call_stack(sys._getframe(1)) if f.f_code is _TRUNCATED_NORMAL), None)
 
 
 def archive_offset(meta_tensor: Tensor) -> int:

@@ -80,9 +80,8 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(
-            ~attn_mask, -math.inf
-        )
+        zeros = torch.zeros_like(attn_mask, dtype=query.dtype)
+        attn_mask = zeros.masked_fill_(~attn_mask, -math.inf)
     fused = query.dim() == 4 and query.dtype != torch.float64
     if fused and attn_mask is None and query.itemsize == 2 and key.size(3) == value.size(3):
         return _aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal)[0]
