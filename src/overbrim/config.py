@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args, get_origin, get_type_hints
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,15 +20,6 @@ from overbrim.errors import InvalidInput
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
-
-_CHOICES = {
-    "precision": ("auto", "bf16", "fp16", "fp32"),
-    "state": ("auto", "device", "host", "disk"),
-    "weights": ("auto", "resident", "streamed"),
-    "moments": ("fp32", "int8"),
-    "gradients": ("auto", "fp32", "working"),
-    "activations": ("auto", "keep", "recompute", "offload"),
-}
 
 
 def parse_size(size: object, field: str) -> int:
@@ -133,14 +124,9 @@ class Config:
             raise InvalidInput(
                 "mesh must be a DeviceMesh with one dimension (shard) or two (replicate x shard)."
             )
-        if self.disk_dir is not None:
-            path = (
-                os.fspath(self.disk_dir)
-                if isinstance(self.disk_dir, os.PathLike)
-                else self.disk_dir
-            )
-            if not isinstance(path, str) or not path or "\0" in path:
-                raise InvalidInput(f"disk_dir={self.disk_dir!r} is not a path. Give a folder.")
+        path = os.fspath(self.disk_dir) if isinstance(self.disk_dir, os.PathLike) else self.disk_dir
+        if self.disk_dir is not None and (not isinstance(path, str) or not path or "\0" in path):
+            raise InvalidInput(f"disk_dir={self.disk_dir!r} is not a path. Give a folder.")
         self._freeze_ignore()
 
     def _freeze_ignore(self) -> None:
@@ -166,3 +152,11 @@ class Config:
         if isinstance(self.timeout, timedelta):
             return self.timeout.total_seconds()
         return float(self.timeout) if isinstance(self.timeout, int | float) else math.nan
+
+
+# The values that each field accepts, for the fields that are annotated as a plain ``Literal``.
+_CHOICES = {
+    field: get_args(hint)
+    for field, hint in get_type_hints(Config).items()
+    if get_origin(hint) is Literal
+}
