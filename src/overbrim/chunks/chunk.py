@@ -125,9 +125,8 @@ class Slot(ParamRange):
         if self.chunk.quantized:
             place = self.record_range()
             return place.assemble(read(shard.weights, place.piece), where)
-        return self.assemble(
-            shard.read_master(self.piece, where).to(shard.format.master_dtype), where
-        )
+        master = shard.read_master(self.piece, where).to(shard.format.master_dtype)
+        return self.assemble(master, where)
 
     def refuse_swaps(self) -> None:
         """Hold a weak reference, so that ``swap_tensors``, which we could not see, raises."""

@@ -133,14 +133,12 @@ class Shard(Generic[_Slot]):
         made = sum(array.nbytes for array in self.optimizer_state.values())
         return max(0, self._optimizer_bytes - made) if self.tier is tier else 0
 
-    @property
-    def trained_remainder_bytes(self) -> int:
-        return self.remainder.nbytes if self.trainable and self.remainder is not None else 0
-
     def _charges(self) -> Counter[Tier]:
         """Return this shard's bytes on each tier's ledger, without a frozen remainder."""
         charges = Counter({self.working_tier: self.weights.nbytes + self.grad.nbytes})
-        charges[self.tier] += self._optimizer_bytes + self.trained_remainder_bytes
+        charges[self.tier] += self._optimizer_bytes
+        if self.trainable and self.remainder is not None:
+            charges[self.tier] += self.remainder.nbytes
         charges[_scale_tier(self.tier)] += self.scales.nbytes
         return charges
 
@@ -211,7 +209,7 @@ class Shard(Generic[_Slot]):
         if self.format.codec is not None:
             return read_values(self.format.codec, self.weights, part, self.format.compute_dtype)
         if self.remainder is None:
-            return self.format.to_working(read(self.weights, part))
+            return read(self.weights, part)
         if self.format.has_separate_master:
             return read(self.remainder, part)
         numel, dtype = part.stop - part.start, self.format.master_dtype
@@ -244,9 +242,8 @@ class Shard(Generic[_Slot]):
         if (dtype := format.remainder_dtype) is None:
             return
         if tier is None:
-            self.remainder = self.tiers.unplanned_zeros(
-                numel, dtype, "the exact values of frozen weights"
-            )
+            purpose = "the exact values of frozen weights"
+            self.remainder = self.tiers.unplanned_zeros(numel, dtype, purpose)
         else:
             self.remainder = self.tiers.zeros(tier, numel, dtype)
         self.format = format
@@ -275,7 +272,7 @@ class Shard(Generic[_Slot]):
     def differs(self, weights: Tensor) -> Tensor:
         """Return which elements differ in any bit from the stored working weights."""
         self.wait_for_update()
-        return differing(weights, self.format.to_working(read(self.weights)))
+        return differing(weights, read(self.weights).to(self.format.compute_dtype))
 
     def keep_for_undo(self, seen_as: torch.dtype) -> None:
         """Copy the masters until the next step, if an edit in ``seen_as`` would lose bits.
@@ -309,9 +306,8 @@ class Shard(Generic[_Slot]):
                 torch.where(changed, weights, stored, out=stored)
             return
         for part in blocks(slice(0, len(weights))):
-            master = torch.where(
-                changed[part], weights[part], self.read_master(part).to(weights.device)
-            )
+            master = self.read_master(part).to(weights.device)
+            master = torch.where(changed[part], weights[part], master)
             if self._before_edits is not None:
                 earlier = read(self._before_edits, part).to(weights.device)
                 undone = self.format.from_master(earlier)[0] == weights[part]

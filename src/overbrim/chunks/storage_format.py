@@ -95,10 +95,6 @@ class StorageFormat:
 
     # --- Conversions ---
 
-    def to_working(self, stored: Tensor) -> Tensor:
-        """Return working weights. They may be the stored memory itself."""
-        return stored.to(self.compute_dtype)
-
     def to_master(self, stored: Tensor, remainder: Tensor) -> Tensor:
         """Return the fp32 master that stored weights and their remainder make up."""
         return remainder if self.has_separate_master else join(stored, remainder)

@@ -109,11 +109,8 @@ class Coordinator(Communicator):
                 self._discarded_early = False
             else:
                 self._check_not_discarded()
-                self.wait(
-                    CommRequest(
-                        ChunkOp(OpKind.DISCARD), "the first backward or step after zero_grad"
-                    )
-                )
+                call = "the first backward or step after zero_grad"
+                self.wait(CommRequest(ChunkOp(OpKind.DISCARD), call))
 
     def claim_gradients(self) -> None:
         with self._changed:
@@ -123,9 +120,8 @@ class Coordinator(Communicator):
     def _check_not_discarded(self) -> None:
         if self._discarded_early:
             raise RankFailure(
-                f"Rank {self._mesh.members[self._mesh.rank]} kept its gradients after the step, "
-                "but another rank cleared them. They are shared, so call zero_grad on every rank "
-                "or on none."
+                f"Rank {self._mesh.global_rank} kept its gradients after the step, but another "
+                "rank cleared them. They are shared, so call zero_grad on every rank or on none."
             )
 
     def expect_retry(self) -> None:
@@ -174,7 +170,7 @@ class Coordinator(Communicator):
             reason, cause = self._failure
             if isinstance(cause, DiskError):
                 raise DiskError(*cause.args) from cause
-            me = self._mesh.members[self._mesh.rank]
+            me = self._mesh.global_rank
             raise RankFailure(f"Rank {me} cannot complete {call}. {reason}") from cause
 
     # --- Run by the coordinator thread ---
@@ -205,10 +201,8 @@ class Coordinator(Communicator):
         """Run rounds until the ranks must stop, and return why."""
         pause = _MIN_PAUSE_SECONDS
         while True:
-            mine = torch.frombuffer(
-                bytearray(self._next_message(pause).encode()), dtype=torch.uint8
-            )
-            rows = self._mesh.control.exchange(mine).numpy()
+            mine = bytearray(self._next_message(pause).encode())
+            rows = self._mesh.control.exchange(torch.frombuffer(mine, dtype=torch.uint8)).numpy()
             messages = [Message.decode(row.tobytes()) for row in rows]
             if actions := decide(messages):
                 for op in actions:

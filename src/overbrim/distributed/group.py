@@ -81,9 +81,7 @@ class Group:
     def reduce_scatter(self, whole: Tensor) -> None:
         """Leave the sum in this rank's part, and anything in the rest."""
         if whole.is_cuda and self._nccl is not None:
-            self._run(
-                _real(whole), lambda backend, t: internals.reduce_scatter(backend, self.part(t), t)
-            )
+            self._run(_real(whole), lambda nccl, t: internals.reduce_scatter(nccl, self.part(t), t))
         else:  # gloo's own is an all-reduce too, with one more copy.
             self.all_reduce(whole)
 

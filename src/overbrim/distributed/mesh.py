@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -31,18 +31,17 @@ class Mesh:
 
     ``world`` has all ranks, ``shards`` those that split a chunk among them, and ``replicas`` those
     that hold the same shard. ``control`` carries the coordinator's rounds. ``rank`` is an index
-    into ``members``, which lists global ranks. No field changes after construction.
+    into ``members``, which lists global ranks such as this process's ``global_rank``. No field
+    changes after construction.
     """
 
     def __init__(self, device_mesh: DeviceMesh | None, where: torch.device, timeout_seconds: float):
         self.timeout_seconds = timeout_seconds
-        me = dist.get_rank() if dist.is_initialized() else 0
+        me = self.global_rank = dist.get_rank() if dist.is_initialized() else 0
         world = dist.get_world_size() if dist.is_initialized() else 1
-        grid = (
-            [list(range(world))]
-            if device_mesh is None
-            else torch.atleast_2d(device_mesh.mesh).tolist()
-        )
+        grid = [list(range(world))]
+        if device_mesh is not None:
+            grid = torch.atleast_2d(device_mesh.mesh).tolist()
         self.members: list[int] = [rank for row in grid for rank in row]
         if me not in self.members:
             raise InvalidInput(f"Rank {me} is not in Config.mesh, so it must not call prepare.")
@@ -65,7 +64,7 @@ class Mesh:
             self._connect(where)
 
     def _connect(self, where: torch.device) -> None:
-        me, prefix = self.members[self.rank], f"overbrim/{zlib.crc32(repr(self.members).encode())}"
+        me, prefix = self.global_rank, f"overbrim/{zlib.crc32(repr(self.members).encode())}"
         store = dist.PrefixStore(prefix, internals.default_store())
         try:
             self._store = fresh_store(store, me, self.members, self.timeout_seconds)
@@ -82,33 +81,29 @@ class Mesh:
             except CollectiveError as error:
                 self.close(failed=True)
                 raise RankFailure(
-                    f"Rank {self.members[self.rank]} cannot connect to the others in prepare. "
+                    f"Rank {me} cannot connect to the others in prepare. "
                     f"NCCL_DEBUG=INFO shows more. {error}"
                 ) from None
 
-    def _poll_absent(self, key: str, seconds: float) -> Iterator[list[int]]:
-        """Set this rank's ``key`` in the store. After each poll, yield the ranks that have not."""
-        self._store.set(f"{key}/{self.members[self.rank]}", "here")
-        absent, deadline, pause = self.members, time.monotonic() + seconds, 0.001
-        while True:
-            absent = [rank for rank in absent if not self._store.check([f"{key}/{rank}"])]
-            yield absent
-            if not absent or time.monotonic() > deadline:
-                return
-            time.sleep(pause := min(2 * pause, 0.1))
-
     def missing(self) -> list[int]:
         """After a broken collective, return the ranks that no longer answer."""
-        others = [rank for rank in self.members if rank != self.members[self.rank]]
+        others = [rank for rank in self.members if rank != self.global_rank]
         if len(others) == 1:
             return others
         answer: list[int] = []
 
         def ask() -> None:
+            """Set this rank's key in the store, and poll for the keys of the others."""
             with contextlib.suppress(RuntimeError):
-                # Each round counts: the store goes away when the rank that hosts it exits.
-                for absent in self._poll_absent("alive", _LIVENESS_SECONDS):
+                self._store.set(f"alive/{self.global_rank}", "here")
+                absent, deadline, pause = self.members, time.monotonic() + _LIVENESS_SECONDS, 0.001
+                while True:
+                    absent = [rank for rank in absent if not self._store.check([f"alive/{rank}"])]
+                    # Keep each poll's result: the store goes away when its host rank exits.
                     answer[:] = absent
+                    if not absent or time.monotonic() > deadline:
+                        return
+                    time.sleep(pause := min(2 * pause, 0.1))
 
         # In a thread, since the store may live on the very rank that hangs.
         asking = threading.Thread(target=ask, name="overbrim-liveness", daemon=True)

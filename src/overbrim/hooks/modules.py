@@ -110,9 +110,8 @@ class _CallSpan:
 
     def with_callers(self) -> list[_CallSpan]:
         """Innermost first. A forward that is still running, or was interrupted, is left out."""
-        return (
-            [self, *self.caller.with_callers()] if self.caller and self.caller.returned else [self]
-        )
+        caller = self.caller
+        return [self, *caller.with_callers()] if caller and caller.returned else [self]
 
 
 class _Stack(threading.local):
@@ -156,9 +155,9 @@ class _ForwardHooks:
             return
         call, spans = ModuleCall(module), self._stack.spans
         _call_hook(self._before, call, args, kwargs, None)
-        inputs = map(autograd.node_number, _nodes_of(args, kwargs)) if self._backward else ()
+        inputs = _nodes_of(args, kwargs) if self._backward else []
+        input_numbers = {autograd.node_number(node) for node in inputs}
         caller = spans[-1] if spans else None
-        input_numbers = set(inputs)
         spans.append(_CallSpan(call, caller, autograd.next_node_number(), input_numbers))
 
     def _leave(

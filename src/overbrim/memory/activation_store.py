@@ -59,13 +59,12 @@ class ActivationStore:
 
     def _open(self, state_file: DiskFile) -> Disk:
         """Return the activations' disk, opened if need be, and limited to what state leaves."""
-        if self._disk is None or self._disk.file.has_failed:
+        if self._disk is None or self._disk.file.failure is not None:
             staging_bytes = activation_staging_bytes(self._host.budget_bytes)
             file = DiskFile(state_file.folder, None, holds_state=False)
             self._disk = Disk(file, staging_bytes, self._runtime)
-            self._runtime.on_host.charge(staging_bytes)
-            weakref.finalize(
-                self._disk, self._runtime.on_host.release, staging_bytes
-            ).atexit = False
+            total = self._runtime.on_host
+            total.charge(staging_bytes)
+            weakref.finalize(self._disk, total.release, staging_bytes).atexit = False
         self._disk.file.limit_bytes = state_file.limit_bytes - state_file.size_bytes
         return self._disk

@@ -29,22 +29,18 @@ class BufferPool:
         """Set the methods that make room, cheapest first. Each returns whether it made progress."""
         self._reclaimers = [weakref.WeakMethod(reclaimer) for reclaimer in reclaimers]
 
-    def _make_room(self, nbytes: int, purpose: object) -> None:
-        """Call the reclaimers until ``nbytes`` fit the budget, or warn if none can help."""
-        ledger = self.tiers.on_device
-        while not ledger.fits(nbytes):
+    def borrow(self, numel: int, dtype: torch.dtype, purpose: object) -> Tensor:
+        """Call the reclaimers until a device buffer fits the budget, and allocate it.
+
+        If none can help, warn and go over budget. ``purpose`` names the buffer in that warning.
+        """
+        nbytes = numel * dtype.itemsize
+        while not self.tiers.on_device.fits(nbytes):
             reclaimers = (reference() for reference in self._reclaimers)
             if not any(reclaim() for reclaim in reclaimers if reclaim):
-                # Taking memory from under a live tensor would corrupt the run, so go over.
+                # Taking memory from under a live tensor would corrupt the run.
                 self._warn(nbytes, purpose)
-                return
-
-    def borrow(self, numel: int, dtype: torch.dtype, purpose: object) -> Tensor:
-        """Make room, and allocate a device buffer.
-
-        ``purpose`` names it in an over-budget warning.
-        """
-        self._make_room(numel * dtype.itemsize, purpose)
+                break
         return self.tiers.borrow(numel, dtype, overdraw=True)
 
     def _warn(self, nbytes: int, purpose: object) -> None:

@@ -149,10 +149,6 @@ class Disk:
 
         return self._threads.submit(task, len(starts))
 
-    def drain_transfers(self) -> None:
-        self.upload.drain()
-        self.download.drain()
-
     def _as_bytes(self, array: DiskArray, first: int, flat: Tensor) -> tuple[Tensor, int]:
         """Wait until ``flat`` is ready. Return its bytes, and the byte offset of ``first``."""
         assert flat.dtype == array.dtype and 0 <= first <= len(array) - len(flat)

@@ -35,10 +35,8 @@ class DiskFile:
     """An unnamed file in ``folder``, read and written in whole pages, by direct I/O if possible."""
 
     def __init__(self, folder: Path, limit_bytes: int | None, *, holds_state: bool = True) -> None:
-        self._holds_state, self._contents = (
-            holds_state,
-            "model state" if holds_state else "activations",
-        )
+        self._holds_state = holds_state
+        self._contents = "model state" if holds_state else "activations"
         self.folder, self.limit_bytes = folder, limit_bytes or sys.maxsize
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -62,11 +60,7 @@ class DiskFile:
             self.direct = True
         self.size_bytes = self._taken_bytes = 0
         self.freed = deque[Extent]()  # Finalizers add to it, on any thread.
-        self._failure: tuple[str, OSError] | None = None
-
-    @property
-    def has_failed(self) -> bool:
-        return self._failure is not None
+        self.failure: tuple[str, OSError] | None = None  # "read" or "write", and the first error
 
     # --- Space ---
 
@@ -122,12 +116,12 @@ class DiskFile:
 
         After one failure the state may mix two steps, so every later call fails too.
         """
-        if self._failure is None:
+        if self.failure is None:
             try:
                 return self._move_all(pages, offset, writing)
             except OSError as error:
-                self._failure = self._failure or ("write" if writing else "read", error)
-        verb, cause = self._failure
+                self.failure = self.failure or ("write" if writing else "read", error)
+        verb, cause = self.failure
         if not self._holds_state:
             raise DiskError(
                 f"Cannot {verb} activations in {self.folder}: {cause.strerror}. No weight is lost. "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import itertools
 import mmap
 import weakref
@@ -20,7 +19,6 @@ _HUGE_PAGE_BYTES = _LEAST_MAPPED_BYTES = 2 << 20
 _PORTABLE = 1
 # The system grants more than it has, and kills the process when the pages are touched.
 _CHECKED_BYTES, _SPARED_BYTES = 32 << 20, 256 << 20
-_M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES = -3, 128 << 10
 # Buffers that are read side by side must not fall on the same cache sets.
 _staggers = itertools.cycle(range(0, 7 * 21248, 21248))
 
@@ -51,6 +49,11 @@ class Mapping(mmap.mmap):
                 torch.cuda.cudart().cudaHostUnregister(address)
             self.pinned = None
 
+    def advise(self, advice: str, start: int = 0) -> None:
+        """Call ``madvise`` from byte ``start`` on, unless the system lacks this advice."""
+        with contextlib.suppress(AttributeError, OSError):
+            self.madvise(getattr(mmap, advice), start)
+
     def __del__(self) -> None:
         self.unpin()
 
@@ -77,16 +80,6 @@ def mapping_of(storage: torch.UntypedStorage) -> Mapping | None:
     return _mappings.get(storage.data_ptr())
 
 
-def keep_heap_small() -> None:
-    """Make glibc give large blocks back as they are freed, from now on and in the whole process.
-
-    By default it keeps those of up to 32 MiB, and seldom reuses the aligned ones that torch asks
-    for, so passing tensors would come to take several times the budget.
-    """
-    with contextlib.suppress(AttributeError, OSError):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES)
-
-
 def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagger: int) -> Tensor:
     """Return zeros in a new mapping, on huge pages if large, and pinned if ``pin_for`` is a GPU.
 
@@ -108,10 +101,9 @@ def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagge
             "some memory, raise `ulimit -v`, or lower host_memory."
         ) from error
     never_free_in_children(mapping)
+    mapping.advise("MADV_HUGEPAGE")
     # A forked data loader must not share these pages, or each update would copy them.
-    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-        with contextlib.suppress(AttributeError, OSError):
-            mapping.madvise(getattr(mmap, advice))
+    mapping.advise("MADV_DONTFORK")
     address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
     start = -address % slack + stagger if slack else 0
     buffer = torch.frombuffer(mapping, dtype=dtype, count=numel, offset=start)
@@ -120,8 +112,5 @@ def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagge
         buffer.zero_()  # Many threads fault pages in far faster than the driver does.
         mapping.pin(buffer, pin_for)
     elif slack:  # The last huge page would be resident whole, however little of it is used.
-        with contextlib.suppress(AttributeError, OSError):
-            mapping.madvise(
-                mmap.MADV_NOHUGEPAGE, start + nbytes - (address + start + nbytes) % slack
-            )
+        mapping.advise("MADV_NOHUGEPAGE", start + nbytes - (address + start + nbytes) % slack)
     return buffer

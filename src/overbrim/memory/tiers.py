@@ -16,10 +16,11 @@ from overbrim.memory.activation_store import ActivationStore
 from overbrim.memory.arrays import Array
 from overbrim.memory.disk import Disk
 from overbrim.memory.diskfile import DiskFile
-from overbrim.memory.host import host_zeros, keep_heap_small
+from overbrim.memory.host import host_zeros
 from overbrim.memory.ledger import Ledger
 from overbrim.memory.runtime import Runtime
 from overbrim.placement import Plan, Tier
+from overbrim.platform.heap import keep_heap_small
 
 
 class Budget(NamedTuple):
@@ -78,7 +79,8 @@ class Tiers:
 
     def drain_disk_transfers(self) -> None:
         if self._disk is not None:
-            self._disk.drain_transfers()
+            self._disk.upload.drain()
+            self._disk.download.drain()
 
     def close_disk(self) -> None:
         """Drop our references to the file, which is deleted once the last array on it is."""

@@ -14,13 +14,24 @@ from torch import Tensor
 _LEAST_MAPPED_BYTES = 128 << 10
 _MOST_IDLE_BUFFERS = 4
 _TRIM_BYTES = 16 << 20
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_M_MMAP_THRESHOLD = -3
+_libc = ctypes.CDLL(None)
 
 
 def trim_heap() -> None:
     """Give the pages of freed blocks back to the system."""
-    if _trim is not None:
-        _trim(0)
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
+def keep_heap_small() -> None:
+    """Make glibc give large blocks back as they are freed, from now on and in the whole process.
+
+    By default it keeps those of up to 32 MiB, and seldom reuses the aligned ones that torch asks
+    for, so passing tensors would come to take several times the budget.
+    """
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES)
 
 
 class HeapTrimmer:
