@@ -12,7 +12,7 @@ import torch.distributed as dist
 import overbrim
 from overbrim.cli import terminal
 from overbrim.config import format_size
-from overbrim.engine import choose_precision, initial_plan
+from overbrim.engine import HOST_SHARE, choose_precision
 from overbrim.forecast.machine import host_update_bytes_per_second, measure_rates
 from overbrim.kernels import triton_problem
 from overbrim.platform import gpu_rates, resources
@@ -61,7 +61,7 @@ def _host() -> Rows:
     yield "cores", f"{resources.usable_cores()} usable"
     total = format_size(psutil.virtual_memory().total)
     yield "memory", f"{format_size(free_bytes)} free of {total}"
-    budget = format_size(free_bytes * initial_plan.HOST_SHARE)
+    budget = format_size(free_bytes * HOST_SHARE)
     yield "host_memory", f"{budget} by default, shared by this machine's ranks"
     yield "AdamW update", _rate(host_update_bytes_per_second())
     if not torch.cuda.is_available():

@@ -7,7 +7,6 @@ from overbrim.engine.optimizer.prepared import PreparedOptimizer, give_state_to
 from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.engine.optimizer.swap import swap_optimizer
 from overbrim.engine.placement.long_batches import LongBatches, estimator_for
-from overbrim.engine.preparation import initial_plan
 from overbrim.engine.preparation.api import (
     as_list,
     engine_of,
@@ -17,7 +16,12 @@ from overbrim.engine.preparation.api import (
     stats,
 )
 from overbrim.engine.preparation.exactness import find_inexact
-from overbrim.engine.preparation.initial_plan import make_request
+from overbrim.engine.preparation.initial_plan import (
+    DISK_SHARE,
+    HOST_SHARE,
+    held_bytes,
+    make_request,
+)
 from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
 from overbrim.engine.preparation.prequantized import find_records
@@ -30,6 +34,8 @@ from overbrim.engine.weights.module_hooks import forward_without_call, module_ho
 from overbrim.engine.weights.saved_weights import saving_weights
 
 __all__ = [
+    "DISK_SHARE",
+    "HOST_SHARE",
     "NEEDS_NO_VALUES",
     "PRECISION_NAMES",
     "CallStack",
@@ -53,7 +59,7 @@ __all__ = [
     "find_records",
     "forward_without_call",
     "give_state_to",
-    "initial_plan",
+    "held_bytes",
     "inspect_model",
     "install_input_casts",
     "is_in_chunk",

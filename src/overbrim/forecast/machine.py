@@ -13,7 +13,7 @@ from torch import nn
 
 from overbrim.config import Config, format_size
 from overbrim.distributed.launch import count_ranks
-from overbrim.engine import choose_precision, initial_plan
+from overbrim.engine import DISK_SHARE, HOST_SHARE, choose_precision, held_bytes
 from overbrim.errors import DoesNotFit
 from overbrim.kernels import kernels_for
 from overbrim.kernels.coefficients import adam_coefficients
@@ -87,7 +87,7 @@ def _budgets(config: Config, free_device_bytes: int, free_host_bytes: int) -> tu
     """Return the device and host budgets: those that ``Config`` states, or else what is free."""
     return (
         config._bytes("device_memory") or free_device_bytes,
-        config._bytes("host_memory") or int(free_host_bytes * initial_plan.HOST_SHARE),
+        config._bytes("host_memory") or int(free_host_bytes * HOST_SHARE),
     )
 
 
@@ -95,7 +95,7 @@ def _disk_budget(config: Config, neighbours: int) -> int | None:
     """Return the disk budget. ``disk_space`` is believed: the disk may be yet to be bought."""
     if (folder := config._disk_folder()) is None:
         return None
-    free_bytes = int(resources.free_disk_bytes(folder) * initial_plan.DISK_SHARE) // neighbours
+    free_bytes = int(resources.free_disk_bytes(folder) * DISK_SHARE) // neighbours
     return config._bytes("disk_space") or free_bytes
 
 
@@ -104,7 +104,7 @@ def _this_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
     where = torch.device("cuda", torch.cuda.current_device())
     neighbours = min(ranks, torch.cuda.device_count())
 
-    held = functools.partial(initial_plan.held_bytes, list(model.parameters()))
+    held = functools.partial(held_bytes, list(model.parameters()))
     free_device = resources.free_gpu_bytes(where) + held("cuda")
     free_host = (resources.free_host_bytes() + held("cpu")) // neighbours
     device_bytes, host_bytes = _budgets(config, free_device, free_host)
