@@ -90,7 +90,8 @@ def test_bad_input_is_refused(command, monkeypatch):
     command("plan", "empty", *BATCH).assert_refused("no config.json")
     command("plan", "broken.json", *BATCH).assert_refused("Cannot read the config")
     command("plan", write_model("vit", model_type="vit"), *BATCH).assert_refused("overbrim.plan")
-    command("plan", write_model("odd", vocab_size=-1), *BATCH).assert_refused("Cannot")
+    odd = write_model("odd", vocab_size=-1, bos_token_id=None, eos_token_id=None)  # No warnings.
+    command("plan", odd, *BATCH).assert_refused("Cannot")
     command("plan", write_model(), *BATCH, "--host-memory", "lots").assert_refused("not a size")
     command("plan", "model", *BATCH, "--activations", "drop").assert_refused("recompute")
     monkeypatch.setitem(sys.modules, "transformers", None)
