@@ -17,11 +17,10 @@ from overbrim.checkpoints.reader import Reader
 from overbrim.checkpoints.restoring import read_to
 from overbrim.checkpoints.serialization import Encoder, StoredTensor
 from overbrim.checkpoints.tensorfile import TensorEntry, blocks
-from overbrim.engine import PreparedOptimizer
+from overbrim.engine import GenericUpdater, PreparedOptimizer
 from overbrim.errors import CheckpointError
 from overbrim.memory import arrays
 from overbrim.memory.arrays import shifted
-from overbrim.optim.generic_update import GenericUpdater
 from overbrim.optim.paging.attributes import GivenObjects, Restorer, Snapshot, find_class
 from overbrim.optim.paging.page import Page
 from overbrim.optim.paging.pager import PageRef

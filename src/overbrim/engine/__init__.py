@@ -3,9 +3,10 @@
 from overbrim.engine.edits.state_dict import deferred_master, engine_behind
 from overbrim.engine.engine import Engine
 from overbrim.engine.grads.sharded_grad import ShardedGrad
+from overbrim.engine.optimizer.conversion import swap_optimizer
+from overbrim.engine.optimizer.generic_update import GenericUpdater
 from overbrim.engine.optimizer.prepared import PreparedOptimizer, give_state_to
 from overbrim.engine.optimizer.step import OptimizerStep
-from overbrim.engine.optimizer.swap import swap_optimizer
 from overbrim.engine.placement.long_batches import LongBatches, estimator_for
 from overbrim.engine.preparation.api import (
     as_list,
@@ -41,6 +42,7 @@ __all__ = [
     "CallStack",
     "CastInputs",
     "Engine",
+    "GenericUpdater",
     "LongBatches",
     "Managed",
     "ManagedParam",

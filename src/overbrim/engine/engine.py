@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from typing import Any, NoReturn
@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from overbrim.chunks.chunk import Chunk, Slot
-from overbrim.chunks.storage_format import StorageFormat
 from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.communicator import Communicator
 from overbrim.distributed.coordinator import Coordinator
@@ -112,11 +111,11 @@ class Engine:
         buffer_pool.reclaim_by(
             reducer.retire_one, fetcher.evict_one, reducer.gpu_assist.close, reducer.send_one
         )
-        self.migrator = Migrator(request, plan, chunks, tiers, mesh, transfers, fetcher, reducer)
         local_grads = any(local.param.numel() and local.param.requires_grad for local in locals_)
         barrier = self.barrier = Barrier(
             self.phases, mesh, communicator, self.device, transfers, reducer, local_grads
         )
+        self.migrator = Migrator(request, plan, fetcher, barrier)
         self.grad_store = GradStore(chunks, barrier)
         self.grad_hooks = GradHooks(self.grad_store, barrier, fetcher, scale, replanner, hooks)
         self.grad_hooks.hook_slots(self.grad_store.slots)
@@ -192,30 +191,6 @@ class Engine:
         self.loans.settle(slots, undoable=undoable)
         if slots is None and not self.param_fetcher.call_stack and internals.backward_id() < 0:
             self.loans.write_backs.end_pass()
-
-    def add_local(self, local: LocalParam) -> None:
-        """Register a parameter that was made after ``prepare``, and so lives in no chunk."""
-        self.locals[id(local.param)] = local
-        self.barrier.has_local_parameters = True
-        self.grad_hooks.hook_local(local)
-
-    def unfreeze(
-        self, request: Request, plan: Plan, formats: Mapping[Chunk, StorageFormat]
-    ) -> None:
-        """Migrate to ``plan``, in which the chunks of ``formats`` train, and hook their gradients.
-
-        Call it inside a barrier, after ``Migrator.widened``. The device budget is reset to
-        ``request``, and the replanner starts over because the activations will change.
-        """
-        ledger = self.tiers.on_device
-        own_bytes = request.device_bytes - request.reserve_bytes
-        ledger.budget_bytes = own_bytes + ledger.claimed_by_others()
-        adopted = self.migrator.adopt(plan)
-        assert adopted, "may_adopt was asked first"
-        self.grad_store.follow_chunks(self.chunks)
-        self.grad_hooks.hook_slots([slot for chunk in formats for slot in chunk.slots])
-        if self.replanner is not None:
-            self.replanner.restart()
 
     # --- Gradients ---
 

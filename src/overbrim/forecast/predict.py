@@ -112,12 +112,12 @@ def plan_for_gpu(
 
     inexact = find_inexact(model, machine.precision, trains=bool(optimizer), may_read=False)
     model, optimizers, ignore = MetaCopy(_lazy_if_meta)((model, as_list(optimizer), config.ignore))
-    members = inspect_model(
+    setup = inspect_model(
         model, optimizers, replace(config, ignore=ignore), machine.precision, inexact
     )
-    sizes: dict[str, Any] = {"device_bytes": machine.device_bytes, "host_bytes": machine.host_bytes}
+    members = list(setup.infos)
     packs, request = make_request(
-        model, members, optimizers, config, **sizes, shards=shards, ranks=ranks
+        setup, machine.device_bytes, machine.host_bytes, shards=shards, ranks=ranks, on_gpu=True
     )
     request = replace(request, disk_bytes=machine.disk_bytes)
     notes = [*machine.assumptions, *[_MODELLED] * (ranks > 1)]

@@ -57,7 +57,7 @@ class GradReducer:
         alone: bool,
     ) -> None:
         self._buffer_pool, self._communicator, self._timeline = buffer_pool, communicator, timeline
-        self.transit_bytes, self._alone = transit_bytes, alone
+        self._tiers, self.transit_bytes, self._alone = buffer_pool.tiers, transit_bytes, alone
         # The GPU-assisted update borrows ``transit_bytes`` from the step until the next backward.
         self.gpu_assist = GpuAssistedUpdate(buffer_pool.tiers, alone=alone)
         self._filling: dict[Chunk, _Bucket] = {}
@@ -119,19 +119,14 @@ class GradReducer:
     def _borrow(self, chunk: Chunk) -> Tensor:
         """Allocate a gradient buffer, after freeing sent ones that are done or over budget."""
         self.gpu_assist.close()
-        while self._in_flight and (
-            self._is_done(self._in_flight[0])
-            or self._in_flight_bytes() + chunk.grad_nbytes > self.transit_bytes
-        ):
+        while self._in_flight:
+            event = self._in_flight[0].event
+            sent_bytes = sum(buffer.nbytes for each in self._in_flight for buffer in each.buffers)
+            done = event is not None and event.query()
+            if not done and sent_bytes + chunk.grad_nbytes <= self.transit_bytes:
+                break
             self.retire_one()
         return self._buffer_pool.borrow(chunk.numel, chunk.grad_dtype, f"the gradients of {chunk}")
-
-    def _in_flight_bytes(self) -> int:
-        return sum(buffer.nbytes for request in self._in_flight for buffer in request.buffers)
-
-    @staticmethod
-    def _is_done(request: CommRequest) -> bool:
-        return request.event is not None and request.event.query()
 
     def _send(self, chunk: Chunk) -> None:
         """Post a chunk's bucket for reduction, to start once the compute stream has filled it.
@@ -147,18 +142,15 @@ class GradReducer:
             except BaseException:
                 self._filling[chunk] = bucket
                 raise
-        op, after = (
-            ChunkOp(OpKind.REDUCE, chunk.index),
-            self._buffer_pool.tiers.device.record_event(),
-        )
+        op, after = ChunkOp(OpKind.REDUCE, chunk.index), self._tiers.device.record_event()
         terms = max(bucket.terms.values())
         request = CommRequest(op, f"the gradients of {chunk}", buffers, after, terms=terms)
         try:
             self._in_flight.append(self._communicator.post(request))
         except BaseException:
-            self._buffer_pool.tiers.device.join()
+            self._tiers.device.join()
             for buffer in buffers:
-                self._buffer_pool.tiers.give_back(buffer)
+                self._tiers.give_back(buffer)
             raise
 
     def retire_one(self) -> bool:
@@ -171,7 +163,7 @@ class GradReducer:
         with self._timeline.wait("reduce", self._in_flight[0].call):
             self._communicator.wait(self._in_flight[0]).wait()
         for buffer in self._in_flight.popleft().buffers:
-            self._buffer_pool.tiers.give_back(buffer)
+            self._tiers.give_back(buffer)
         return True
 
     def send_one(self) -> bool:
@@ -197,7 +189,7 @@ class GradReducer:
     def discard(self) -> None:
         """Drop the unsent buckets and all stored gradients, after the user has cleared them all."""
         while self._filling:
-            self._buffer_pool.tiers.give_back(self._filling.popitem()[1].buffer)
+            self._tiers.give_back(self._filling.popitem()[1].buffer)
         self._communicator.discard()
         self.retire_all()
 

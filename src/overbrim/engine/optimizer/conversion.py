@@ -1,22 +1,26 @@
-"""Turn the user's optimizer into a ``PreparedOptimizer`` in place, and refuse unprepared ones."""
+"""Turn the user's optimizer into a ``PreparedOptimizer`` in place, and guard against misuse."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
-from overbrim.engine.optimizer.generic import GenericOptimizer
+from overbrim.engine.optimizer.generic import GenericOptimizer, wrap_own_methods
+from overbrim.engine.optimizer.generic_update import running_call
 from overbrim.engine.optimizer.known import KnownOptimizer
 from overbrim.engine.optimizer.prepared import PreparedOptimizer
 from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.engine.weights import registry
-from overbrim.errors import Unsupported
-from overbrim.optim.generic_update import running_call
-from overbrim.optim.support import params_of
+from overbrim.errors import DoesNotFit, InvalidInput, Unsupported
+from overbrim.optim.state_size import state_size
+from overbrim.optim.support import check_optimizer, params_of
+from overbrim.placement import Tier
 from overbrim.platform.torch_private import internals
 
 
@@ -25,7 +29,8 @@ def _prepared_class(
     kind: type[Optimizer], base: type[PreparedOptimizer]
 ) -> type[PreparedOptimizer]:
     """Return a cached subclass of the user's class ``kind``, with the methods of ``base`` first."""
-    members = {"__module__": __name__, **base._overbrim_wrap_methods(kind)}
+    members = wrap_own_methods(kind) if base is GenericOptimizer else {}
+    members["__module__"] = __name__
     # Run the user's step hooks only if the class did. One that skips Optimizer.__init__ has none.
     if hasattr(kind.step, "hooked"):
         members["step"] = Optimizer.profile_hook_step(base.step)
@@ -43,8 +48,15 @@ def _prepared_class(
 
 def convert(optimizer: Optimizer, optimizer_step: OptimizerStep) -> None:
     """Move the optimizer's existing state into the shards, and change its class in place."""
+    if optimizer_step.generic is None:
+        for param in list(optimizer.state):
+            state = optimizer.state.pop(param)
+            with internals.no_subclasses():
+                optimizer_step.load_whole_state(param, state)
+    else:
+        optimizer_step.generic.page_existing_state(optimizer)
+        internals.add_hook_tables(optimizer)  # It may have skipped Optimizer.__init__.
     base = KnownOptimizer if optimizer_step.generic is None else GenericOptimizer
-    base._overbrim_take_state(optimizer, optimizer_step)
     # Remove a scheduler's wrapper of the old class's step, which would now update nothing.
     wrapped = vars(optimizer).pop("step", None)
     kind: type = type(optimizer)
@@ -98,3 +110,56 @@ def _refuse_unprepared(optimizer: Optimizer, *_: Any) -> None:
 def refuse_unprepared_optimizers() -> None:
     """Install ``_refuse_unprepared`` for all optimizers, once in a process."""
     internals.register_optimizer_step_pre_hook(_refuse_unprepared)
+
+
+def swap_optimizer(step: OptimizerStep, optimizer: Optimizer) -> None:
+    """Make ``optimizer`` train the chunks of ``step``, starting from its own state. Collective.
+
+    The previous optimizer's state is dropped. It raises, and changes nothing, if the optimizer is
+    unsupported or its state would not fit the plan.
+    """
+    if isinstance(optimizer, PreparedOptimizer):
+        raise InvalidInput("This optimizer already trains a prepared model. Make a new one.")
+    check_optimizer(optimizer)
+    engine, old = step.engine, step.state_bytes
+    for param in params_of(optimizer):
+        if engine.owner_of(param) is None:
+            raise InvalidInput(
+                f"The optimizer holds a parameter of shape {list(param.shape)} that is not in "
+                "the model. Build it from this model's parameters."
+            )
+    sizes = {f: state_size(optimizer, f, step.moments) for f in {chunk.format for chunk in old}}
+    for tier in Tier:
+        here = (chunk for chunk in old if chunk.shard.tier is tier)
+        more_bytes = sum(c.shard_numel * sizes[c.format].itemsize - old[c] for c in here)
+        if more_bytes > 0 and not engine.tiers.ledger(tier).fits(more_bytes):
+            raise DoesNotFit(
+                f"{type(optimizer).__name__} keeps more state than the {tier.value} has room "
+                "for in this model's plan. Use an optimizer with less state, such as AdamW."
+            )
+    with engine.at_rest("a change of optimizer", []):
+        step.reset(optimizer)
+        convert(optimizer, step)
+
+
+def refuse_saving_without(model: nn.Module, optimizer: Optimizer) -> None:
+    """Make ``save_state`` raise if it would save this optimizer without the model's weights.
+
+    A pre-hook of ``optimizer.state_dict`` looks for Accelerate's checkpoint code on the call stack.
+    """
+    reference = weakref.ref(model)
+
+    def check(_: Optimizer) -> None:
+        """Raise if Accelerate is saving, and has prepared no part of the model."""
+        frame = inspect.currentframe()
+        while frame and frame.f_globals.get("__name__") != "accelerate.checkpointing":
+            frame = frame.f_back
+        if frame is None or (live := reference()) is None:
+            return
+        if not any(getattr(each, "_is_accelerate_prepared", False) for each in live.modules()):
+            raise Unsupported(
+                "This Accelerator does not know the model, so save_state would leave its weights "
+                "out. Use the Accelerator of overbrim.integrations.accelerate, or overbrim.save."
+            )
+
+    optimizer.register_state_dict_pre_hook(check)

@@ -13,35 +13,16 @@ import torch
 from torch.optim import Optimizer
 
 from overbrim.chunks.chunk import Slot
+from overbrim.engine.optimizer.generic_update import GenericUpdater
 from overbrim.engine.optimizer.prepared import PreparedOptimizer
-from overbrim.engine.optimizer.step import OptimizerStep
-from overbrim.optim.generic_update import GenericUpdater
 from overbrim.optim.paging.tensor import COPY_TO_HOST
 from overbrim.optim.support import bare_step, check_one_kind, one_tensor_at_a_time, params_of
-from overbrim.platform.torch_private import internals
 
 
 class GenericOptimizer(PreparedOptimizer):
     """An optimizer that keeps its own ``step``, ``state`` and attributes, on paged tensors."""
 
     _overbrim_own_step: Callable[..., Any]
-
-    @staticmethod
-    def _overbrim_take_state(optimizer: Optimizer, step: OptimizerStep) -> None:
-        """Page the optimizer's tensors in place, and give it torch's hook tables if it has none."""
-        assert step.generic is not None
-        step.generic.page_existing_state(optimizer)
-        internals.add_hook_tables(optimizer)
-
-    @classmethod
-    def _overbrim_wrap_methods(cls, kind: type[Optimizer]) -> dict[str, Any]:
-        """Keep the class's own ``step``, and make its other own methods run on the masters."""
-        members = {"_overbrim_own_step": bare_step(kind)}
-        for name in set(dir(kind)) - set(dir(cls)):
-            method = inspect.getattr_static(kind, name)
-            if inspect.isfunction(method) and not name.startswith("__"):
-                members[name] = _on_masters(name, method)
-        return members
 
     def _overbrim_check_new(self, slots: Sequence[Slot]) -> None:
         """On several ranks, also refuse a mixture of sharded and ignored parameters."""
@@ -103,6 +84,16 @@ class GenericOptimizer(PreparedOptimizer):
             result = super().load_state_dict(state_dict, *args, **kwargs)
         self._overbrim_update.page_existing_state(self)
         return result
+
+
+def wrap_own_methods(kind: type[Optimizer]) -> dict[str, Any]:
+    """Keep the class's own ``step``, and make its other own methods run on the masters."""
+    members = {"_overbrim_own_step": bare_step(kind)}
+    for name in set(dir(kind)) - set(dir(GenericOptimizer)):
+        method = inspect.getattr_static(kind, name)
+        if inspect.isfunction(method) and not name.startswith("__"):
+            members[name] = _on_masters(name, method)
+    return members
 
 
 def _on_masters(name: str, method: Callable[..., Any]) -> Callable[..., Any]:

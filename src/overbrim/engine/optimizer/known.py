@@ -8,29 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from overbrim import lazy
 from overbrim.engine.optimizer.prepared import PreparedOptimizer, give_state_to
 from overbrim.engine.optimizer.state import OptimizerState
-from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.errors import InvalidInput
 from overbrim.optim.support import params_of
-from overbrim.platform.torch_private import internals
 
 
 class KnownOptimizer(PreparedOptimizer):
     """An optimizer whose ``step`` our updaters replace. Its state lives in the shards."""
 
     _whole_state: dict[Tensor, Any] | None = None  # see ``_with_plain_state``
-
-    @staticmethod
-    def _overbrim_take_state(optimizer: Optimizer, step: OptimizerStep) -> None:
-        """Move each parameter's state out of ``optimizer.state``, and into the shards."""
-        for param in list(optimizer.state):
-            state = optimizer.state.pop(param)
-            with internals.no_subclasses():
-                step.load_whole_state(param, _computed(state))
 
     @property
     def state(self) -> Any:
@@ -89,9 +77,4 @@ class KnownOptimizer(PreparedOptimizer):
             super().load_state_dict({"state": {}, "param_groups": saved})
         with self.optimizer_step.engine.at_rest("optimizer.load_state_dict", []):
             for param, state in zip(params, states, strict=True):
-                self.optimizer_step.load_whole_state(param, _computed(state))
-
-
-def _computed(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return one parameter's state with its lazy tensors computed."""
-    return {key: lazy.compute(x) if lazy.is_lazy(x) else x for key, x in state.items()}
+                self.optimizer_step.load_whole_state(param, state)

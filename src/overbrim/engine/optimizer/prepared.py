@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.engine import Engine
+from overbrim.engine.optimizer.generic_update import running_call
 from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.engine.placement import unfreezing
 from overbrim.errors import Unsupported
-from overbrim.optim.generic_update import running_call
 from overbrim.optim.support import params_of
 from overbrim.platform import signals
 from overbrim.platform.torch_private import internals
@@ -28,16 +28,6 @@ class PreparedOptimizer(Optimizer):
     """
 
     optimizer_step: OptimizerStep
-
-    @staticmethod
-    def _overbrim_take_state(optimizer: Optimizer, step: OptimizerStep) -> None:
-        """Move the state that ``optimizer`` has before its conversion into the shards."""
-        raise NotImplementedError
-
-    @classmethod
-    def _overbrim_wrap_methods(cls, kind: type[Optimizer]) -> dict[str, Any]:
-        """Return, by name, the replacements for methods of the user's class ``kind``."""
-        return {}
 
     @property
     def engine(self) -> Engine:
@@ -57,11 +47,9 @@ class PreparedOptimizer(Optimizer):
             >>> optimizer.backward(model(**batch).loss)
             >>> optimizer.step()
         """
-        engine = self.optimizer_step.engine
-        with engine.grad_hooks.scaled():
-            (loss if engine.scale is None else loss.float() * engine.scale.value).backward(
-                **options
-            )
+        scale = self.engine.scale
+        with self.engine.scaled_backward():
+            (loss if scale is None else loss.float() * scale.value).backward(**options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group as torch does. Its parameters may have been frozen so far. Collective.
@@ -92,15 +80,14 @@ class PreparedOptimizer(Optimizer):
         """
         step, engine = self.optimizer_step, self.optimizer_step.engine
         with internals.no_subclasses():
-            strangers = [p for p in params_of(self) if engine.slot_of(p) is None]
+            newcomers = [p for p in params_of(self) if engine.owner_of(p) is None]
             slots = (engine.slot_of(param) for param in params_of(self))
             waiting = [slot for slot in slots if slot and not step.has_state_for(slot)]
             waiting = [s for s in waiting if s.param.requires_grad or s.param.grad is not None]
             unaveraged = [slot for slot in waiting if slot.param.grad is not None]
             unaveraged = [slot for slot in unaveraged if not slot.chunk.format.trainable]
-        if newcomers := [param for param in strangers if engine.owner_of(param) is None]:
-            unfreezing.check_newcomers(engine, newcomers)
         if waiting or newcomers:
+            unfreezing.check_newcomers(engine, newcomers)
             self._overbrim_check_new(waiting)
             unfreezing.check_grads(engine, unaveraged)
             unfreezing.give_state(step, waiting)

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from overbrim import lazy
 from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.storage_format import StorageFormat, master_dtype
 from overbrim.engine.edits.adoption import refuse_overlap
 from overbrim.engine.engine import Engine
 from overbrim.engine.grads.sharded_grad import ShardedGrad
 from overbrim.engine.optimizer.aliasing import refuse_aliased_inputs
-from overbrim.engine.optimizer.update_host import EngineHost
+from overbrim.engine.optimizer.generic_update import GenericUpdater
 from overbrim.engine.phase import Phase
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.memory.thread_pool import ThreadPool
 from overbrim.optim.adam import FusedAdamUpdater
-from overbrim.optim.generic_update import GenericUpdater
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.moments import scale_numel
 from overbrim.optim.state_size import StateSize, state_size
@@ -41,7 +41,7 @@ def _choose_updater(engine: Engine, optimizer: Optimizer, state_bytes: dict[Chun
     """Return the updater for the optimizer's class. ``add_chunks`` adds fused Adam beside it."""
     path = update_path(optimizer)
     if path is UpdatePath.GENERIC:
-        return GenericUpdater(EngineHost(engine), optimizer, state_bytes)
+        return GenericUpdater(engine, optimizer, state_bytes)
     if path is UpdatePath.WHOLE:
         return WholeUpdater(StockRule(optimizer), engine.tiers, engine.migrator.update_room_bytes)
     return StockUpdater(StockRule(optimizer))
@@ -311,6 +311,7 @@ class OptimizerStep:
 
     def load_whole_state(self, param: Tensor, state: Mapping[str, Any]) -> None:
         """Replace a parameter's state with this rank's piece of ``state``; drop any lent copy."""
+        state = {key: lazy.compute(x) if lazy.is_lazy(x) else x for key, x in state.items()}
         self.lent.pop(param, None)
         self._store(param, state)
 

@@ -10,11 +10,8 @@ from torch import Tensor
 
 from overbrim.chunks.chunk import Chunk
 from overbrim.chunks.storage_format import StorageFormat
-from overbrim.chunks.transfers import Transfers
-from overbrim.distributed.mesh import Mesh
-from overbrim.engine.grads.grad_reducer import GradReducer
+from overbrim.engine.barrier import Barrier
 from overbrim.engine.weights.param_fetcher import ParamFetcher
-from overbrim.memory.tiers import Tiers
 from overbrim.placement import Placement, Plan, Tier, held_once
 from overbrim.planner.request import ChunkCost, Request
 from overbrim.planner.spill import whole_pages
@@ -28,21 +25,12 @@ class Migrator:
     ``Transfers.lock`` while chunks move, which keeps the coordinator's thread out.
     """
 
-    def __init__(
-        self,
-        request: Request,
-        plan: Plan,
-        chunks: Sequence[Chunk],
-        tiers: Tiers,
-        mesh: Mesh,
-        transfers: Transfers,
-        param_fetcher: ParamFetcher,
-        grad_reducer: GradReducer,
-    ) -> None:
-        self.request, self.plan = request, plan
+    def __init__(self, request: Request, plan: Plan, fetcher: ParamFetcher, barrier: Barrier):
+        self.request, self.plan, tiers = request, plan, fetcher.tiers
         self._budget_bytes = tiers.on_device.budget_bytes + request.reserve_bytes
-        self.chunks, self.tiers, self.mesh = chunks, tiers, mesh
-        self._transfers, self._fetcher, self._reducer = transfers, param_fetcher, grad_reducer
+        self.chunks, self.tiers, self.mesh = fetcher.chunks, tiers, barrier.mesh
+        self._fetcher, self._reducer = fetcher, barrier.grad_reducer
+        self._transfers = barrier.transfers
         self._unfreezing: dict[Chunk, StorageFormat] = {}  # until the next plan is adopted
         self._find_movable()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from overbrim.config import Config
 from overbrim.engine.engine import Engine
 from overbrim.engine.prepared_models import engines
 from overbrim.engine.weights.module_hooks import hook_again
@@ -22,11 +23,11 @@ class Sizes(NamedTuple):
 
 
 class EarlierModels:
-    """The live models that count against a new one's budgets. ``None`` stands for the machine's."""
+    """The live models that count against a new one's budgets, stated or detected."""
 
-    def __init__(self, runtime: Runtime, device_bytes: int | None, host_bytes: int | None) -> None:
-        self._on_device = runtime.on_device.sharing(device_bytes)
-        self._on_host = runtime.on_host.sharing(host_bytes)
+    def __init__(self, runtime: Runtime, config: Config) -> None:
+        self._on_device = runtime.on_device.sharing(config._bytes("device_memory"))
+        self._on_host = runtime.on_host.sharing(config._bytes("host_memory"))
         live = {model: reference() for model, reference in engines.items()}
         self._engines = {m: e for m, e in live.items() if e and e.tiers.runtime is runtime}
 

@@ -6,7 +6,7 @@ A chunk becomes trainable as a whole, and its other parameters simply stay froze
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -52,9 +52,9 @@ def give_state(step: OptimizerStep, slots: Sequence[Slot]) -> None:
     for chunk in chunks:
         format = formats.get(chunk, chunk.format)
         cost = format_cost(format, chunk.numel) if chunk in formats else costs[chunk.index]
-        sizes = chunk.numel, [slot.numel for slot in chunk.slots], engine.mesh.shards.size
+        numels, shards = [slot.numel for slot in chunk.slots], engine.mesh.shards.size
         costs[chunk.index] = with_optimizer_state(
-            cost, step.state_size(format), step.moments, *sizes
+            cost, step.state_size(format), step.moments, chunk.numel, numels, shards
         )
 
     call = f"unfreezing {len(chunks)} chunks from {chunks[0]} on"
@@ -68,7 +68,15 @@ def give_state(step: OptimizerStep, slots: Sequence[Slot]) -> None:
                     "just used. Unfreeze it between steps, when no backward is pending."
                 )
         with engine.all_or_nothing("Unfreezing"):
-            engine.unfreeze(request, plan, formats)
+            ledger = engine.tiers.on_device
+            own_bytes = request.device_bytes - request.reserve_bytes
+            ledger.budget_bytes = own_bytes + ledger.claimed_by_others()
+            adopted = engine.migrator.adopt(plan)
+            assert adopted, "may_adopt was asked first"
+            engine.grad_store.follow_chunks(engine.chunks)
+            engine.grad_hooks.hook_slots([slot for chunk in formats for slot in chunk.slots])
+            if engine.replanner is not None:
+                engine.replanner.restart()  # The activations are about to change.
             step.add_chunks(chunks)
     step.needs_hooks = True
     if not engine.may_replan:
@@ -111,8 +119,6 @@ def refresh_hooks(step: OptimizerStep) -> None:
 def check_newcomers(engine: Engine, params: Sequence[Tensor]) -> None:
     """Refuse parameters that ``prepare`` never saw, unless they can train whole on one rank."""
     for param in params:
-        if engine.owner_of(param) is not None:
-            continue
         shape = list(param.shape)
         if engine.world_size > 1:
             raise Unsupported(
@@ -143,13 +149,13 @@ def check_grads(engine: Engine, slots: Sequence[Slot]) -> None:
 def take_newcomers(engine: Engine, params: Sequence[Tensor]) -> None:
     """Register parameters that ``prepare`` never saw as local: whole, with their own masters."""
     model = model_of(engine)
-    names: Mapping[int, str] = (
-        {id(p): n for n, p in model.named_parameters()} if model is not None else {}
-    )
+    names = {id(p): name for name, p in model.named_parameters()} if model is not None else {}
     for param in params:
         if engine.owner_of(param) is None:
             name = names.get(id(param), f"added[{len(engine.locals)}]")
             local = LocalParam(name, param)  # type: ignore[arg-type]
             with internals.plain_torch():
                 local.write_master(param.detach())
-            engine.add_local(local)
+            engine.locals[id(param)] = local
+            engine.barrier.has_local_parameters = True
+            engine.grad_hooks.hook_local(local)

@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
 
 from overbrim.chunks.storage_format import StorageFormat
-from overbrim.config import Config
-from overbrim.engine.preparation.inspection import ParamInfo, with_codecs
+from overbrim.engine.preparation.inspection import Setup, with_codecs
 from overbrim.engine.preparation.prequantized import find_records
 from overbrim.optim.support import has_fused_kernel
 
 
-def other_settings(
-    model: nn.Module, infos: Sequence[ParamInfo], optimizers: Sequence[Optimizer], config: Config
-) -> dict[str, tuple[Sequence[ParamInfo], Config]]:
-    """Map each change, in words, to the parameters and the config that it would give."""
-    found: dict[str, tuple[Sequence[ParamInfo], Config]] = {}
-    adams = [each for each in optimizers if isinstance(each, torch.optim.Adam)]
+def other_settings(setup: Setup) -> dict[str, Setup]:
+    """Map each change, in words, to the setup that it would give."""
+    infos, config, found = setup.infos, setup.config, dict[str, Setup]()
+    adams = [each for each in setup.optimizers if isinstance(each, torch.optim.Adam)]
     tuned = config.precision != "fp16" and all(has_fused_kernel(a, torch.float32) for a in adams)
     if adams and tuned and config.moments != "int8":
-        found["set moments='int8', which is lossy"] = infos, replace(config, moments="int8")
+        int8 = replace(config, moments="int8")
+        found["set moments='int8', which is lossy"] = replace(setup, config=int8)
     if not any(find_records(info.param) for info in infos):
         for kind in {None: ("int8", "nf4"), "nf4": ()}.get(config.quantize, ("nf4",)):
-            quantized = with_codecs(model, infos, kind)
+            quantized = with_codecs(setup.model, infos, kind)
             if any(info.format.codec for info in quantized):
-                found[f"set quantize={kind!r}, which is lossy"] = quantized, config
+                found[f"set quantize={kind!r}, which is lossy"] = replace(setup, infos=quantized)
     if config.chunk_size is not None:
-        found["leave chunk_size unset"] = infos, replace(config, chunk_size=None)
+        found["leave chunk_size unset"] = replace(setup, config=replace(config, chunk_size=None))
     if dtype := {"fp32": torch.float32, "fp16": torch.float16}.get(config.precision):
         halved = [
             replace(m, format=StorageFormat.dense(torch.bfloat16, trainable=m.format.trainable))
@@ -39,5 +34,5 @@ def other_settings(
             else m
             for m in infos
         ]
-        found["set precision='bf16'"] = halved, config
+        found["set precision='bf16'"] = replace(setup, infos=halved)
     return found

@@ -20,13 +20,16 @@ from overbrim.distributed.launch import choose_device, join_launched_ranks
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.edits.state_dict import StateDictHooks
 from overbrim.engine.engine import Engine
-from overbrim.engine.optimizer.conversion import convert, refuse_unprepared_optimizers
+from overbrim.engine.optimizer.conversion import (
+    convert,
+    refuse_saving_without,
+    refuse_unprepared_optimizers,
+)
 from overbrim.engine.optimizer.step import OptimizerStep
 from overbrim.engine.placement.long_batches import estimator_for
 from overbrim.engine.placement.replanner import Replanner
 from overbrim.engine.placement.shared_budget import EarlierModels
 from overbrim.engine.placement.stats import Stats, collect_stats
-from overbrim.engine.preparation.accelerate_guard import refuse_saving_without
 from overbrim.engine.preparation.block_settings import check_block_settings
 from overbrim.engine.preparation.build import (
     build_chunks,
@@ -37,7 +40,7 @@ from overbrim.engine.preparation.build import (
 )
 from overbrim.engine.preparation.exactness import find_inexact
 from overbrim.engine.preparation.initial_plan import InitialPlan, make_initial_plan
-from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
+from overbrim.engine.preparation.inspection import Setup, check_config, inspect_model
 from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
 from overbrim.engine.prepared_models import engines
 from overbrim.engine.weights import registry
@@ -131,26 +134,24 @@ def prepare_with(
     mesh = Mesh(config.mesh, where, config._timeout_seconds())
     tiers = None
     try:
-        inexact = _inexact_on_first_rank(mesh, model, precision, trains=bool(optimizers))
-        infos, file = _together(
-            mesh, lambda: _inspect(model, optimizers, config, precision, inexact)
-        )
-        infos = [info.in_working_dtype(precision) for info in infos] if cast else infos
+        setup, file = _inspect(mesh, model, optimizers, config, precision)
+        if cast:
+            setup = replace(setup, infos=[info.in_working_dtype(precision) for info in setup.infos])
         runtime = runtime_for(where)
-        initial = make_initial_plan(model, infos, optimizers, config, runtime, mesh)
+        initial = make_initial_plan(setup, runtime, mesh)
         if planner is not None:
             request = replace(initial.request, reserve_bytes=0)
             initial = replace(initial, request=request, plan=planner(request), dictated=True)
         stated = config._bytes("device_memory"), config._bytes("host_memory")
-        EarlierModels(runtime, *stated).shrink(initial.kept_share)
+        EarlierModels(runtime, config).shrink(initial.kept_share)
         device = Budget(initial.budgets.device - initial.request.reserve_bytes, stated[0])
         tiers = Tiers(runtime, device, Budget(initial.budgets.host, stated[1]), file)
         tiers.claim(initial.plan)
         if initial.plan.disk_bytes:
             _together(mesh, lambda: tiers.open_disk(initial.plan))
         # This model has not changed so far, so a refusal leaves it usable.
-        with reporting_loss(infos):
-            _install(model, optimizers, infos, initial, precision, tiers, mesh, config)
+        with reporting_loss(setup.infos):
+            _install(setup, initial, tiers, mesh)
     except BaseException as error:
         mesh.close(failed=True)
         if tiers is not None:
@@ -176,39 +177,33 @@ def _together(mesh: Mesh, attempt: Callable[[], _Result]) -> _Result:
     return results[0]
 
 
-def _inexact_on_first_rank(
-    mesh: Mesh, model: nn.Module, precision: torch.dtype, *, trains: bool
-) -> set[str]:
-    def find() -> set[str]:
-        return find_inexact(model, precision, trains=trains) if mesh.rank == 0 else set()
-
-    return mesh.world.exchange_objects(_together(mesh, find))[0]
-
-
 def _inspect(
-    model: nn.Module,
-    optimizers: list[Optimizer],
-    config: Config,
-    precision: torch.dtype,
-    inexact: set[str],
-) -> tuple[list[ParamInfo], DiskFile | None]:
-    if model in engines:
-        raise InvalidInput("This model is already prepared. Call prepare once for a model.")
-    infos = inspect_model(model, optimizers, config, precision, inexact)
-    folder = config._disk_folder()
-    return infos, None if folder is None else DiskFile(folder, config._bytes("disk_space"))
-
-
-def _install(
-    model: nn.Module,
-    optimizers: list[Optimizer],
-    infos: list[ParamInfo],
-    initial: InitialPlan,
-    precision: torch.dtype,
-    tiers: Tiers,
     mesh: Mesh,
+    model: nn.Module,
+    optimizers: list[Optimizer],
     config: Config,
-) -> None:
+    precision: torch.dtype,
+) -> tuple[Setup, DiskFile | None]:
+    """Check the model by rank 0's weights, and open the disk's file. All ranks raise, or none."""
+
+    def inexact_here() -> set[str]:
+        return find_inexact(model, precision, trains=bool(optimizers)) if mesh.rank == 0 else set()
+
+    def inspect_here() -> tuple[Setup, DiskFile | None]:
+        if model in engines:
+            raise InvalidInput("This model is already prepared. Call prepare once for a model.")
+        setup = inspect_model(model, optimizers, config, precision, inexact)
+        folder = config._disk_folder()
+        return setup, None if folder is None else DiskFile(folder, config._bytes("disk_space"))
+
+    inexact = mesh.world.exchange_objects(_together(mesh, inexact_here))[0]
+    return _together(mesh, inspect_here)
+
+
+def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> None:
+    """Move the weights into chunks, build the engine, convert the optimizers and hook the model."""
+    model, optimizers, infos = setup.model, setup.optimizers, setup.infos
+    config, precision = setup.config, setup.precision
     device, where, activations = tiers.device, tiers.device.where, config.activations
     overflows = any(not p.resident or p.tier is not Tier.DEVICE for p in initial.plan.placements)
     policy = block_policy(config, on_gpu=device.meter is not None, overflows=overflows)

@@ -14,22 +14,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from overbrim import lazy
 from overbrim.blocks.search import find_blocks
 from overbrim.chunks.storage_format import StorageFormat
-from overbrim.config import Config
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.placement.chunk_costs import format_cost, update_flops, with_optimizer_state
 from overbrim.engine.placement.shared_budget import KEPT_SHARES, EarlierModels, Sizes
 from overbrim.engine.preparation.alternatives import other_settings
-from overbrim.engine.preparation.inspection import ParamInfo
+from overbrim.engine.preparation.inspection import ParamInfo, Setup
 from overbrim.errors import InvalidInput
 from overbrim.kernels.quantized import BLOCK_NUMEL
 from overbrim.memory.runtime import Runtime
 from overbrim.optim.state_size import StateSize, state_size
-from overbrim.placement import Plan
+from overbrim.placement import Plan, Tier
 from overbrim.planner.block_plan import LEAST_NUMEL
 from overbrim.planner.packing import Item, Pack, pack, search_chunk_bytes
 from overbrim.planner.rates import Rates, rates_for, update_threads
@@ -42,6 +40,7 @@ from overbrim.platform.gpu_models import GpuModel
 HOST_SHARE = 0.95
 # Nor is a disk: logs need some, and a file system that is nearly full is slow.
 DISK_SHARE = 0.95
+_BUDGET_FIELDS = {Tier.DEVICE: "device_memory", Tier.HOST: "host_memory", Tier.DISK: "disk_space"}
 
 
 @dataclass(frozen=True)
@@ -68,53 +67,35 @@ class _Report(NamedTuple):
     free_device: int
     free_host: resources.Limits
     free_disk: int | None
-    device_budget: int | None
-    host_budget: int | None
-    disk_budget: int | None
     cpu_limits: resources.CpuLimits
     card: GpuModel
+    budgets: dict[Tier, int | None]  # those that ``Config`` states
     # By the models that the rank prepared earlier.
     allocated: Sizes = Sizes(0, 0)
     claimed: Sizes = Sizes(0, 0)
 
 
-def make_initial_plan(
-    model: nn.Module,
-    infos: Sequence[ParamInfo],
-    optimizers: Sequence[Optimizer],
-    config: Config,
-    runtime: Runtime,
-    mesh: Mesh,
-) -> InitialPlan:
+def make_initial_plan(setup: Setup, runtime: Runtime, mesh: Mesh) -> InitialPlan:
     """Pack the parameters and place the chunks, alike on all ranks. Collective.
 
     Earlier models on the device are asked to keep less and less of it, until this one fits.
     """
-    where = runtime.device.where
-    infos = [info for info in infos if not info.local]
-    stated = config._bytes("device_memory"), config._bytes("host_memory")
+    setup, where = setup.without_locals(), runtime.device.where
     runtime.pinned.trim(runtime.pinned.nbytes)
 
     def attempt(kept_share: float | None) -> InitialPlan | None:
         """Plan beside earlier models that keep this share. With None, ignore them, or raise."""
-        earlier = EarlierModels(runtime, *stated)
-        mine = _report(model, infos, optimizers, config, where)
+        earlier = EarlierModels(runtime, setup.config)
+        mine = _report(setup, where)
         if kept_share is not None:
             allocated = earlier.allocated()
             mine = mine._replace(allocated=allocated, claimed=earlier.claimed(kept_share))
         reports = mesh.world.exchange_objects(mine)
         _check_alike(reports, mesh)
         budgets, left = _budgets(reports)
-        sizes = {"device_bytes": max(left.device, 1), "host_bytes": max(left.host, 0)}
+        sizes = max(left.device, 1), max(left.host, 0)
         packs, request = make_request(
-            model,
-            infos,
-            optimizers,
-            config,
-            **sizes,
-            shards=mesh.shards.size,
-            ranks=mesh.size,
-            on_gpu=where.type == "cuda",
+            setup, *sizes, shards=mesh.shards.size, ranks=mesh.size, on_gpu=where.type == "cuda"
         )
         request = replace(request, disk_bytes=_disk_budget(reports))
         if runtime.device.meter:
@@ -125,7 +106,9 @@ def make_initial_plan(
         cores = [_cores(report, reports) for report in reports]
         slowest = min((report.card for report in reports), key=lambda card: card.half_teraflops)
         threads, rates = update_threads(cores[mesh.rank]), rates_for(slowest, min(cores), Rates())
-        return InitialPlan(infos, packs, request, plan, threads, rates, budgets, kept_share or 1.0)
+        return InitialPlan(
+            setup.infos, packs, request, plan, threads, rates, budgets, kept_share or 1.0
+        )
 
     if (found := attempt(1.0)) is not None:
         return found
@@ -149,32 +132,24 @@ def _cores(mine: _Report, reports: Sequence[_Report]) -> int:
 
 
 def make_request(
-    model: nn.Module,
-    infos: Sequence[ParamInfo],
-    optimizers: Sequence[Optimizer],
-    config: Config,
-    *,
-    device_bytes: int,
-    host_bytes: int,
-    shards: int,
-    ranks: int,
-    on_gpu: bool = True,
+    setup: Setup, device_bytes: int, host_bytes: int, *, shards: int, ranks: int, on_gpu: bool
 ) -> tuple[list[Pack], Request]:
     """Pack the parameters that are not local, and describe them to the planner."""
-    infos = [info for info in infos if not info.local]
+    setup, model, config = setup.without_locals(), setup.model, setup.config
 
-    def packed(infos: Sequence[ParamInfo], config: Config) -> tuple[list[Pack], dict[str, Any]]:
+    def packed(setup: Setup) -> tuple[list[Pack], dict[str, Any]]:
         """Return the chunks under these settings, and the fields of ``Request`` that follow."""
+        infos = setup.infos
         items = [
             Item(_padded(m.param.numel(), m), m.format.working_bytes(1), (m.format, m.optimizer))
             for m in infos
         ]
-        chunk_bytes = config._bytes("chunk_size") or search_chunk_bytes(items, device_bytes)
+        chunk_bytes = setup.config._bytes("chunk_size") or search_chunk_bytes(items, device_bytes)
         packs = [
             replace(each, numel=_padded(each.numel, infos[each.items[0]], shards))
             for each in pack(items, chunk_bytes, shards)
         ]
-        costs = _costs(infos, packs, optimizers, config.moments, shards)
+        costs = _costs(setup, packs, shards)
         chunk_of = {id(infos[i].param): at for at, each in enumerate(packs) for i in each.items}
         needs = [_together_bytes(each, chunk_of, costs, whole) for each in (model, *compiled)]
         gives = [_grad_bytes(block, chunk_of, costs) for block in compiled]
@@ -193,8 +168,7 @@ def make_request(
         or (config.compile and on_gpu and sum(p.numel() for p in block.parameters()) >= LEAST_NUMEL)
     ]
     whole = set(compiled)
-    packs, sizes = packed(infos, config)
-    others = other_settings(model, infos, optimizers, config)
+    packs, sizes = packed(setup)
     return packs, Request(
         **sizes,
         device_bytes=device_bytes,
@@ -203,7 +177,7 @@ def make_request(
         ranks=ranks,
         state=config.state,
         weights=config.weights,
-        alternatives={words: packed(*changed)[1] for words, changed in others.items()},
+        alternatives={words: packed(other)[1] for words, other in other_settings(setup).items()},
     )
 
 
@@ -212,28 +186,22 @@ def _padded(numel: int, info: ParamInfo, shards: int = 1) -> int:
     return numel if info.format.codec is None else numel + -numel % (BLOCK_NUMEL * shards)
 
 
-def _report(
-    model: nn.Module,
-    infos: Sequence[ParamInfo],
-    optimizers: Sequence[Optimizer],
-    config: Config,
-    where: torch.device,
-) -> _Report:
+def _report(setup: Setup, where: torch.device) -> _Report:
     """Describe this rank's model, settings and free resources to the other ranks."""
-    folder = config._disk_folder()
+    config, infos, folder = setup.config, setup.infos, setup.config._disk_folder()
     description = [
         f"{f}={getattr(config, f)!r}"
         for f in ("state", "weights", "moments", "gradients", "chunk_size", "quantize")
     ]
     description += ["a disk_dir" if folder else "no disk_dir"]
-    description += [f"optimizer {type(optimizer).__name__}" for optimizer in optimizers]
+    description += [f"optimizer {type(optimizer).__name__}" for optimizer in setup.optimizers]
     description += [
         f"{m.name} {list(m.param.shape)} ({m.param.dtype} as {m.dtype}, "
         f"{f'optimizer {m.optimizer}' if m.trainable else m.format.codec or 'frozen'})"
         for m in infos
     ]
     description += [
-        f"buffer {name} {list(b.shape)} ({b.dtype})" for name, b in model.named_buffers()
+        f"buffer {name} {list(b.shape)} ({b.dtype})" for name, b in setup.model.named_buffers()
     ]
 
     params = [info.param for info in infos]
@@ -243,14 +211,10 @@ def _report(
     if where.type == "cuda":
         gpu = str(torch.cuda.get_device_properties(where).uuid)
         device_bytes = resources.free_gpu_bytes(where) + held_bytes(params, "cuda")
-    budgets = (
-        config._bytes("device_memory"),
-        config._bytes("host_memory"),
-        config._bytes("disk_space"),
-    )
+    budgets = {tier: config._bytes(field) for tier, field in _BUDGET_FIELDS.items()}
     disk_bytes = int(resources.free_disk_bytes(folder) * DISK_SHARE) if folder else None
     machine, cpus, card = socket.gethostname(), resources.cpu_limits(), gpu_models.model_at(where)
-    return _Report(description, machine, gpu, device_bytes, host, disk_bytes, *budgets, cpus, card)
+    return _Report(description, machine, gpu, device_bytes, host, disk_bytes, cpus, card, budgets)
 
 
 def held_bytes(params: Iterable[nn.Parameter], device_type: str) -> int:
@@ -286,8 +250,9 @@ def _budgets(reports: Sequence[_Report]) -> tuple[Sizes, Sizes]:
     on_gpu = Counter((report.machine, report.gpu) for report in reports)
     whole = [
         Sizes(
-            r.device_budget or r.free_device // on_gpu[r.machine, r.gpu] + r.allocated.device,
-            r.host_budget or host_share(r) + r.allocated.host,
+            r.budgets[Tier.DEVICE]
+            or r.free_device // on_gpu[r.machine, r.gpu] + r.allocated.device,
+            r.budgets[Tier.HOST] or host_share(r) + r.allocated.host,
         )
         for r in reports
     ]
@@ -302,21 +267,16 @@ def _disk_budget(reports: Sequence[_Report]) -> int | None:
     """Return the least disk budget of any rank, capped by the free space; None with no disk."""
     on_machine = Counter(report.machine for report in reports)
     sizes = [
-        min(r.disk_budget, r.free_disk) if r.disk_budget else r.free_disk // on_machine[r.machine]
+        min(r.budgets[Tier.DISK] or r.free_disk // on_machine[r.machine], r.free_disk)
         for r in reports
         if r.free_disk is not None
     ]
     return min(sizes, default=None)
 
 
-def _costs(
-    infos: Sequence[ParamInfo],
-    packs: Sequence[Pack],
-    optimizers: Sequence[Optimizer],
-    moments: str,
-    shards: int,
-) -> list[ChunkCost]:
+def _costs(setup: Setup, packs: Sequence[Pack], shards: int) -> list[ChunkCost]:
     """Describe each chunk to the planner, with its optimizer's state."""
+    infos, optimizers, moments = setup.infos, setup.optimizers, setup.config.moments
 
     @functools.cache
     def size_of(at: int, format: StorageFormat) -> StateSize:

@@ -72,6 +72,21 @@ class ParamInfo:
         return replace(self, format=format, given_dtype=precision, stays_wide=False)
 
 
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """A model, its optimizers and its settings, which ``inspect_model`` has checked."""
+
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    config: Config
+    precision: torch.dtype
+    infos: Sequence[ParamInfo]  # one for each parameter
+
+    def without_locals(self) -> Setup:
+        """Return this setup with only the parameters that go into chunks."""
+        return replace(self, infos=[info for info in self.infos if not info.local])
+
+
 def check_config(config: object) -> None:
     """Raise unless ``config`` is a ``Config`` that has a ``disk_dir`` if it needs one."""
     if not isinstance(config, Config):
@@ -87,8 +102,8 @@ def inspect_model(
     config: Config,
     precision: torch.dtype,
     inexact: Container[str],
-) -> list[ParamInfo]:
-    """Check the model and optimizers, and return a ``ParamInfo`` for each parameter.
+) -> Setup:
+    """Check the model and optimizers, and make a ``ParamInfo`` for each parameter.
 
     ``inexact`` is the result of ``find_inexact`` on rank 0, whose weights all ranks take.
     """
@@ -154,7 +169,7 @@ def inspect_model(
             "blocks, and this one has none. Freeze them and train adapters (--lora), or leave "
             "quantize unset."
         )
-    return _with_ties(infos, optimizers)
+    return Setup(model, optimizers, config, precision, _with_ties(infos, optimizers))
 
 
 def with_codecs(model: nn.Module, infos: Sequence[ParamInfo], kind: str | None) -> list[ParamInfo]:

@@ -56,10 +56,10 @@ class ParamFetcher:
         window_bytes: int,
     ) -> None:
         """Register every slot, and start tracking edits of the chunks that are already present."""
-        self._chunks, self._buffer_pool, self._timeline = chunks, buffer_pool, timeline
+        self.chunks, self._buffer_pool, self._timeline = chunks, buffer_pool, timeline
         self._transfers, self._communicator = transfers, communicator
         self.edits, self.window_bytes = edits, window_bytes
-        self._device = buffer_pool.tiers.device
+        self.tiers = buffer_pool.tiers
         self._pid = os.getpid()
         self._reset_usage_order()
         self._window: dict[Chunk, None] = {}  # streamed chunks with a buffer, oldest use first
@@ -95,8 +95,8 @@ class ParamFetcher:
 
     def _reset_usage_order(self) -> None:
         """Restart the prefetch prediction, because the set of streamed chunks has changed."""
-        self._order = UsageOrder([chunk.index for chunk in self._chunks if not chunk.resident])
-        self.has_streamed_chunks = any(not chunk.resident for chunk in self._chunks)
+        self._order = UsageOrder([chunk.index for chunk in self.chunks if not chunk.resident])
+        self.has_streamed_chunks = any(not chunk.resident for chunk in self.chunks)
 
     # --- Use ---
 
@@ -240,7 +240,7 @@ class ParamFetcher:
         # The transfer must follow the buffer's last use by compute. For a resident chunk that was
         # the barrier that made it stale.
         after = self._awaiting_update.pop(chunk, None) or (
-            self._transfers.fence if chunk.resident else self._device.record_event()
+            self._transfers.fence if chunk.resident else self.tiers.device.record_event()
         )
         into = chunk.stored_part()
         request = CommRequest(
@@ -279,15 +279,15 @@ class ParamFetcher:
 
     def _prefetch(self) -> None:
         """Start fetching the chunks that are predicted next, until one finds no room."""
-        upcoming = [self._chunks[index] for index in self._order.upcoming()]
+        upcoming = [self.chunks[index] for index in self._order.upcoming()]
         for position, chunk in enumerate(upcoming):
             if chunk.presence is Presence.ABSENT:
                 if not self._make_room(chunk, upcoming[:position]):
                     return
                 # Allocate even if the chunk's update is still running, so that its upload waits
                 # only for the compute that is queued so far.
-                self._attach(chunk, self._buffer_pool.tiers.borrow(chunk.buffer_numel, chunk.dtype))
-                self._awaiting_update[chunk] = self._device.record_event()
+                self._attach(chunk, self.tiers.borrow(chunk.buffer_numel, chunk.dtype))
+                self._awaiting_update[chunk] = self.tiers.device.record_event()
             if chunk in self._awaiting_update and self._can_fetch_at_once(chunk):
                 self._fetch(chunk)
 
@@ -296,9 +296,7 @@ class ParamFetcher:
 
         Chunks that are needed ``sooner``, were just looked up, or await their all-gather are kept.
         """
-        while not (
-            self._window_has_room(chunk) and self._buffer_pool.tiers.on_device.fits(chunk.nbytes)
-        ):
+        while not (self._window_has_room(chunk) and self.tiers.on_device.fits(chunk.nbytes)):
             if not self.evict_one(spare={*sooner, *self._unsent(), *self._looked_up}):
                 return False
         return True
@@ -355,7 +353,7 @@ class ParamFetcher:
         chunk.detach()
         chunk.move_to(Presence.ABSENT)
         del self._window[chunk]
-        self._buffer_pool.tiers.give_back(buffer)
+        self.tiers.give_back(buffer)
 
     # --- Changes of the weights ---
 
@@ -399,7 +397,7 @@ class ParamFetcher:
 
     def finish_arrivals(self) -> None:
         """Complete every fetch that is in flight."""
-        for chunk in self._chunks:
+        for chunk in self.chunks:
             self.finish_arrival(chunk)
 
     def start_streaming(self, chunk: Chunk) -> None:
@@ -421,9 +419,7 @@ class ParamFetcher:
         self._awaiting_update.pop(chunk, None)
         self._reset_usage_order()
         if chunk.presence is Presence.ABSENT:
-            self._attach(
-                chunk, self._buffer_pool.tiers.borrow(chunk.numel, chunk.dtype, overdraw=True)
-            )
+            self._attach(chunk, self.tiers.borrow(chunk.numel, chunk.dtype, overdraw=True))
         if chunk.presence is Presence.STALE:
             self._outdated[chunk] = None
         self._restore_classes(chunk)
@@ -437,7 +433,7 @@ class ParamFetcher:
             chunk.move_to(Presence.PRESENT)
             chunk.bind()
             self._outdated.pop(chunk, None)
-        self._buffer_pool.tiers.give_back(stored)
+        self.tiers.give_back(stored)
         chunk.shard.weights = chunk.buffer
         self.edits.retrack(chunk)
         self._restore_classes(chunk)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -127,35 +127,27 @@ class PageStore:
         for page in [*self._in_shards, *self._spilled]:
             self.free(page)
 
-    def needed_bytes(self) -> Counter[Chunk]:
-        """Return the reserve that each chunk would need for none of its pages to be spilled."""
-        needed = self._held_bytes.copy()
+    def fit_reserves(self, resize: Callable[[Chunk, int, int], bool], complete: set[Chunk]) -> None:
+        """Resize each shard's reserve to its pages, move spilled ones in, and pin host arrays.
+
+        ``resize`` is ``Migrator.resize_state``. A reserve shrinks only for ``complete`` chunks,
+        all of whose parameters have been stepped. Shrinking comes first, to make room.
+        """
+        needed, spilled = self._held_bytes.copy(), defaultdict[Chunk, list[Page]](list)
         for page in self._spilled:
             if page.owner is not None:
                 needed[page.owner.chunk] += self._part_bytes(page)
-        return needed
-
-    def spilled_pages(self) -> dict[Chunk, list[Page]]:
-        """Return the spilled pages that have an owner, by the owner's chunk."""
-        by_chunk: dict[Chunk, list[Page]] = {}
-        for page in self._spilled:
-            if page.owner is not None:
-                by_chunk.setdefault(page.owner.chunk, []).append(page)
-        return by_chunk
-
-    def spilled_bytes(self, pages: Sequence[Page], tier: Tier) -> int:
-        """Return the bytes that these spilled pages take in ``tier``."""
-        return sum(self._part_bytes(page) for page in pages if self._spilled[page][1] is tier)
-
-    def move_to_shards(self, pages: Sequence[Page]) -> None:
-        """Move these spilled pages into their owners' shards, where those have room now."""
-        for page in pages:
-            if self._chunk_with_room(page) is not None:
-                values = arrays.read(self.array(page))
-                self.free(page)
-                arrays.write(self.allocate(page), arrays.ALL, values)
-
-    def pin(self) -> None:
-        """Page-lock the arrays that are on the host, for faster copies in later steps."""
+                spilled[page.owner.chunk].append(page)
+        changes = {chunk: needed[chunk] - held for chunk, held in self._reserved_bytes.items()}
+        for chunk, more_bytes in sorted(changes.items(), key=lambda change: change[1]):
+            wanted = more_bytes > 0 or (more_bytes < 0 and chunk in complete)
+            in_tier = (p for p in spilled[chunk] if self._spilled[p][1] is chunk.shard.tier)
+            if wanted and resize(chunk, more_bytes, sum(map(self._part_bytes, in_tier))):
+                self._reserved_bytes[chunk] += more_bytes
+            for page in spilled[chunk]:
+                if self._chunk_with_room(page) is not None:
+                    values = arrays.read(self.array(page))
+                    self.free(page)
+                    arrays.write(self.allocate(page), arrays.ALL, values)
         for page in [*self._in_shards, *self._spilled]:
             self._pinner.pin(self.array(page))

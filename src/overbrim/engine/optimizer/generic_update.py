@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +19,13 @@ from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.chunks.storage_format import master_dtype
 from overbrim.distributed.common_randomness import first_ranks_randomness
 from overbrim.distributed.group import Group
-from overbrim.distributed.mesh import Mesh
+from overbrim.engine.engine import Engine
+from overbrim.engine.optimizer import generic_access
+from overbrim.engine.weights.overlap import describe_overlap
 from overbrim.errors import Unsupported
-from overbrim.memory.tiers import Tiers
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.paging.attributes import GivenObjects, Snapshot
 from overbrim.optim.paging.master_mode import MasterMode, Masters
-from overbrim.optim.paging.page import Backing
 from overbrim.optim.paging.pager import Pager, PageRef
 from overbrim.optim.paging.store import PageStore
 from overbrim.optim.paging.tensor import PagedTensor, become, is_worth_paging, whole_storage
@@ -41,52 +42,6 @@ def running_call() -> str | None:
     return getattr(_running, "call", None)
 
 
-class GradAccess(NamedTuple):
-    """How the optimizer's code reads and replaces the gradients of sharded parameters."""
-
-    # Gives a gradient's place in the shards, the plain tensor that the user assigned, or None.
-    find: Callable[[Slot], Backing | Tensor | None]
-    # Writes a whole gradient into the shards, if it lives there, and returns whether it did.
-    store: Callable[[Slot, Tensor], bool]
-
-
-class UpdateHost(Protocol):
-    """What a ``GenericUpdater`` needs of the engine, which this package cannot import."""
-
-    tiers: Tiers
-    mesh: Mesh
-
-    def owner_of(self, tensor: Tensor) -> Slot | LocalParam | None:
-        """Return the holder of a parameter's master, or None for any other tensor."""
-
-    def names(self) -> dict[int, str]:
-        """Return the name of each parameter, by its id."""
-
-    def room_bytes(self) -> int:
-        """Return how much device memory the page cache may take during a step."""
-
-    def resize_state(self, chunk: Chunk, more_bytes: int, moving_bytes: int) -> bool:
-        """Change a shard's reserve for optimizer state. Return False if its tier has no room."""
-
-    def barrier(self, slots: list[Slot]) -> AbstractContextManager[list[Slot]]:
-        """Enter a barrier to use these masters. Add those written to the list that it yields."""
-
-    def refuse_tied(self, slots: Container[Slot]) -> None:
-        """Raise if two of these parameters are views of the same memory."""
-
-    def grads_between_steps(self) -> GradAccess:
-        """Return access to the gradients in which each read or write is a barrier of its own."""
-
-    def grads_in_step(self) -> GradAccess:
-        """Return access to the gradients for use inside the step's barrier. Collective."""
-
-    def typed_as_masters(self) -> AbstractContextManager[None]:
-        """Give each trainable parameter its master's dtype for the block.
-
-        torch groups tensors by dtype in C++, where ``MasterMode`` cannot substitute the master.
-        """
-
-
 class GenericUpdater(Updater):
     """Runs an unknown optimizer's code on whole tensors on every rank, and shards the results.
 
@@ -97,24 +52,30 @@ class GenericUpdater(Updater):
     needs_device_room = True
 
     def __init__(
-        self, host: UpdateHost, optimizer: Optimizer, reserved_bytes: dict[Chunk, int]
+        self, engine: Engine, optimizer: Optimizer, reserved_bytes: dict[Chunk, int]
     ) -> None:
         """``reserved_bytes`` is the optimizer's reserve by shard; ``fit_plan`` edits it."""
-        self._host, self._reserved_bytes, mesh = host, reserved_bytes, host.mesh
+        self._engine, self._reserved_bytes, mesh = engine, reserved_bytes, engine.mesh
         # True if all its parameters are ignored ones, so that its state is not sharded.
-        self.local = not any(isinstance(host.owner_of(p), Slot) for p in params_of(optimizer))
+        self.local = not any(map(engine.slot_of, params_of(optimizer)))
         shards, self._world = (Group(), Group()) if self.local else (mesh.shards, mesh.world)
-        self.store = PageStore(host.tiers, shards, reserved_bytes)
-        self.pager = Pager(host.tiers, self.store, self._world, host.barrier)
+        self.store = PageStore(engine.tiers, shards, reserved_bytes)
+        barrier = functools.partial(generic_access.masters_at_rest, engine)
+        self.pager = Pager(engine.tiers, self.store, self._world, barrier)
         self.own_step: Callable[[], None] | None = None  # set by the optimizer around each step
         self._written: list[Slot] = []
-        self.masters = Masters(self.pager, StatePinner(host.tiers.runtime))
+        self.masters = Masters(self.pager, StatePinner(engine.tiers.runtime))
         self._mode: MasterMode | None = None
         # Of the replicas that store the same part of a page, only the first saves it.
         self.writes_checkpoints = self.local or mesh.replicas.rank == 0
         self._assigned: Mapping[Tensor, Tensor | None] = {}
         self._optimizer = weakref.ref(optimizer)
         self._given: GivenObjects | None = None
+
+    def _names(self) -> dict[int, str]:
+        """Return the name of each parameter, by its id."""
+        owners: list[Slot | LocalParam] = [*self._engine.all_slots(), *self._engine.local_params()]
+        return {id(owner.param): owner.name for owner in owners}
 
     def note_given_objects(self) -> GivenObjects:
         """Return the objects that the optimizer was built with, as of the first call.
@@ -124,7 +85,7 @@ class GenericUpdater(Updater):
         if self._given is None:
             optimizer = self._optimizer()
             assert optimizer is not None
-            self._given = GivenObjects(optimizer, self._host.names())
+            self._given = GivenObjects(optimizer, self._names())
         return self._given
 
     @property
@@ -194,7 +155,8 @@ class GenericUpdater(Updater):
         if self._mode is not None:
             yield
             return
-        mode = MasterMode(self.masters, self._host.owner_of, self._host.grads_between_steps().find)
+        grads = generic_access.grads_between_steps(self._engine)
+        mode = MasterMode(self.masters, self._engine.owner_of, grads.find)
         with self._own_code(call, mode):
             yield
         self._finish_method(mode)
@@ -202,7 +164,7 @@ class GenericUpdater(Updater):
     def _finish_method(self, mode: MasterMode) -> None:
         """Apply what a method did to gradients and rank-local parameters."""
         with internals.plain_torch():
-            self._assigned = mode.finish(self._host.grads_between_steps().store)
+            self._assigned = mode.finish(generic_access.grads_between_steps(self._engine).store)
             self.assign_grads()
 
     def assign_grads(self) -> None:
@@ -215,27 +177,26 @@ class GenericUpdater(Updater):
 
     def check(self, jobs: Sequence[UpdateJob]) -> None:
         """Raise if two of the jobs' parameters share memory, which their pages cannot."""
-        self._host.refuse_tied({job.slot for job in jobs})
+        slots = {job.slot for job in jobs}
+        for first, second in self._engine.loans.tied_pairs():
+            if first in slots and second in slots:
+                raise Unsupported(describe_overlap(first.name, second.name))
 
     def step(self, jobs: Sequence[UpdateJob]) -> None:
         """Run ``own_step`` in one paging session. The optimizer's code chooses what it updates."""
         assert self.own_step is not None
-        host, self._written, self.pager.has_written = self._host, [], False
-        grads = host.grads_in_step()
-        budget_bytes = min(self._world.exchange_objects(host.room_bytes()))
-        mode = MasterMode(self.masters, host.owner_of, grads.find)
+        engine, self._written, self.pager.has_written = self._engine, [], False
+        grads = generic_access.grads_in_step(engine)
+        budget_bytes = min(self._world.exchange_objects(engine.migrator.update_room_bytes()))
+        mode = MasterMode(self.masters, engine.owner_of, grads.find)
         with self.pager.session(budget_bytes, self._written), self._in_lockstep():
-            with host.typed_as_masters(), internals.programs_torch(), torch.enable_grad():
+            typed = generic_access.typed_as_masters(engine)
+            with typed, internals.programs_torch(), torch.enable_grad():
                 autocast = torch.autocast(self.pager.where.type, enabled=False)
                 with autocast, self._own_code("optimizer.step", mode):
                     self.own_step()
             self._assigned = mode.finish(grads.store)
         self.fit_plan([c for c in self._reserved_bytes if all(map(grads.find, c.slots))])
-
-    def step_local(
-        self, local: LocalParam, group: Mapping[str, Any], state: dict[str, Any]
-    ) -> None:
-        """Do nothing: the optimizer's own ``step`` has updated the rank-local parameters too."""
 
     def has_written(self) -> bool:
         # Many optimizers validate their settings first, and such an error leaves the state intact.
@@ -264,22 +225,9 @@ class GenericUpdater(Updater):
     # --- State ---
 
     def fit_plan(self, complete: Sequence[Chunk] = ()) -> None:
-        """Resize each shard's reserve to the measured state, and move spilled pages into it.
-
-        A reserve shrinks only for ``complete`` chunks, all of whose parameters have been stepped.
-        """
+        """Free the dropped pages, and resize each shard's reserve to the state that is left."""
         self.pager.collect()
-        store = self.store
-        needed, spilled, settled = store.needed_bytes(), store.spilled_pages(), set(complete)
-        changes = {chunk: needed[chunk] - held for chunk, held in self._reserved_bytes.items()}
-        for chunk, more_bytes in sorted(changes.items(), key=lambda change: change[1]):
-            pages = spilled.get(chunk, [])
-            wanted = more_bytes > 0 or (more_bytes < 0 and chunk in settled)
-            moving_bytes = store.spilled_bytes(pages, chunk.shard.tier)
-            if wanted and self._host.resize_state(chunk, more_bytes, moving_bytes):
-                self._reserved_bytes[chunk] += more_bytes
-            store.move_to_shards(pages)
-        store.pin()
+        self.store.fit_reserves(self._engine.migrator.resize_state, set(complete))
 
     def page_existing_state(self, optimizer: Optimizer) -> None:
         """Page the plain tensors that the optimizer has from before ``prepare``, or from a load.
@@ -289,14 +237,14 @@ class GenericUpdater(Updater):
         """
         pages = dict[int | None, tuple[PageRef, object]]()
         first = next((chunk.slots[0] for chunk in self._reserved_bytes), None)
-        for tensor, param in Snapshot(optimizer, self._host.names()).tensors:
+        for tensor, param in Snapshot(optimizer, self._names()).tensors:
             if lazy.is_lazy(tensor):
                 lazy.become(tensor, lazy.compute(tensor))
             with internals.plain_torch():
                 if isinstance(tensor, PagedTensor) or tensor.layout != torch.strided:
                     continue
                 # State in its parameter's dtype is widened to the dtype of the master.
-                owner = None if param is None else self._host.owner_of(param)
+                owner = None if param is None else self._engine.owner_of(param)
                 widened = owner is not None and tensor.dtype == owner.dtype
                 dtype = master_dtype(tensor.dtype) if widened else tensor.dtype
                 if not is_worth_paging(tensor):
