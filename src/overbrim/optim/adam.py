@@ -107,9 +107,8 @@ class FusedAdamUpdater(Updater):
             else:
                 kernel = kernels_for(weights).bound_adam(*tensors, coefficients, blocks)
                 gpu_kernel = self._gpu_assist.gpu_kernel(tensors, coefficients, blocks)
-                yield HostUpdate(
-                    kernel, part.stop - part.start + (blocks.lead if blocks else 0), gpu_kernel
-                )
+                numel = part.stop - part.start + (blocks.lead if blocks else 0)
+                yield HostUpdate(kernel, numel, gpu_kernel)
 
     def _step_on_disk(self, chunk: Chunk, runs: list[_Run]) -> None:
         """Queue a shard's update on the disk's threads, to read, step and write it in windows."""

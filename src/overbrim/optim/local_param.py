@@ -35,8 +35,6 @@ class LocalParam:
 
     def write_master(self, values: Tensor) -> None:
         """Set the master to ``values``, and the parameter to their rounding."""
-        if master_dtype(self.dtype) != self.dtype:
-            values = self._master = values.to(
-                self.param.device, master_dtype(self.dtype), copy=True
-            )
+        if (dtype := master_dtype(self.dtype)) != self.dtype:
+            values = self._master = values.to(self.param.device, dtype, copy=True)
         self.param.detach().copy_(values)

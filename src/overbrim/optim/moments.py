@@ -28,10 +28,6 @@ def scale_numel(kind: str, shard_numel: int, slots: int) -> int:
     return len(MOMENTS) * (codes.count_blocks(0, shard_numel) + slots) if kind == "int8" else 0
 
 
-def scale_nbytes(kind: str, shard_numel: int, slots: int) -> int:
-    return scale_numel(kind, shard_numel, slots) * torch.int16.itemsize
-
-
 class Moments:
     """Reads and writes one chunk's moments. ``part`` is a range of the shard, within one slot."""
 
@@ -81,8 +77,7 @@ class Moments:
         for part in arrays.blocks(slot.piece, STATE_BLOCK_NUMEL):
             values = piece.read(shifted(part, -slot.piece.start))
             if self.coded:
-                values, bases = codes.encode(
-                    values, part.start % codes.BLOCK_NUMEL, signed=column == 0
-                )
+                lead = part.start % codes.BLOCK_NUMEL
+                values, bases = codes.encode(values, lead, signed=column == 0)
                 self._bases(slot, part)[:, column] = bases
             arrays.write(array, part, values)

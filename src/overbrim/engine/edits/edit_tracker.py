@@ -195,16 +195,15 @@ class EditTracker:
             and shard.remainder is not None
             and self._tiers.off_device_tier_for(chunk.nbytes) is not None
         )
+        at_once = self._mesh.size == 1 and not may_undo and chunk.edited is None
+        if undoable and (chunk.held_once or at_once):
+            shard.keep_for_undo(chunk.dtype)
         if chunk.held_once:
             assert shard.remainder is not None
-            if undoable:
-                chunk.shard.keep_for_undo(chunk.dtype)
             with self._temporaries(chunk):
                 rounded = read(shard.remainder).to(chunk.buffer)  # A frozen master is on the host.
                 shard.take_edits(chunk.buffer, shard.differs(rounded))
-        elif self._mesh.size == 1 and not may_undo and chunk.edited is None:
-            if undoable:
-                chunk.shard.keep_for_undo(chunk.dtype)
+        elif at_once:
             with self._temporaries(chunk):
                 weights = chunk.buffer.to(shard.where)
                 shard.take_edits(weights, shard.differs(weights))

@@ -199,9 +199,8 @@ class Loans:
         """
         loan = self._loans[slot]
         users = internals.storage_users(loan.values.untyped_storage())
-        return bool(loan.users or users > _OWN_USERS * loans_on_storage) or autograd.is_saved(
-            slot.param
-        )
+        has_views = users > _OWN_USERS * loans_on_storage
+        return loan.users > 0 or has_views or autograd.is_saved(slot.param)
 
     def end(self, slot: Slot) -> None:
         """End a loan, and point the parameter at a placeholder. Views stop following the master."""

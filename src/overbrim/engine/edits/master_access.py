@@ -99,9 +99,8 @@ class MasterAccess:
         elif chunk.held_once:  # The chunk is frozen, and each rank has its own copy.
             chunk.shard.edit_master(slot.piece, values.reshape(-1), undoable=undoable)
         else:
-            edited = engine.tiers.unplanned_zeros(
-                slot.numel, values.dtype, f"an edit of {slot.name}"
-            )
+            purpose = f"an edit of {slot.name}"
+            edited = engine.tiers.unplanned_zeros(slot.numel, values.dtype, purpose)
             arrays.write(edited, arrays.ALL, values.reshape(-1))
             self._forget_edit(slot)
             slot.edited = edited

@@ -89,10 +89,8 @@ class StateDictHooks:
         for key, slot in self._own_slots(module, prefix).items():
             if key in state and (stock or _is_weight_itself(state[key], slot)):
                 state[key] = None  # Drop the view first, or its chunk would look in use.
-                quantized = slot.chunk.quantized
-                state[key] = (
-                    self._lazy_value(slot) if quantized else engine.state_values.of_slot(slot)
-                )
+                value_of = self._lazy_value if slot.chunk.quantized else engine.state_values.of_slot
+                state[key] = value_of(slot)
 
     def _lazy_value(self, slot: Slot) -> Tensor:
         """Return a lazy tensor that dequantizes a parameter only if it is used.
@@ -139,13 +137,12 @@ class StateDictHooks:
             values = {slot: _plain_values(state[key]) for key, slot in slots.items()}
             call = f"load_state_dict (at {next(iter(values)).name})"
             with self.engine.at_rest(call, list(values)):
-                _write_masters(
-                    self.engine, {s: s.cut(self._from_first_rank(s, v)) for s, v in values.items()}
-                )
+                pieces = {s: s.cut(self._from_first_rank(v)) for s, v in values.items()}
+                _write_masters(self.engine, pieces)
             for key, slot in slots.items():
                 state[key] = slot.param  # torch then copies it onto itself, which is free.
 
-    def _from_first_rank(self, slot: Slot, value: Tensor) -> Tensor:
+    def _from_first_rank(self, value: Tensor) -> Tensor:
         """Return rank 0's ``value`` on every rank, as ``prepare`` does. Collective."""
         world = self.engine.mesh.world
         if world.size > 1:

@@ -6,7 +6,6 @@ state dict that the user merely keeps costs a step nothing.
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -23,7 +22,6 @@ from overbrim.engine.weights.managed import (
     Managed,
     as_plain,
     operands_of,
-    plain_alias,
 )
 from overbrim.platform.torch_private import absence, internals
 
@@ -170,10 +168,8 @@ class StateValue(Managed, metaclass=LikeAnyTensor):
         with internals.plain_torch():
             by_storage = {internals.storage_id_of(mirror.memory): mirror for mirror in mirrors}
             for each in result if isinstance(result, tuple | list) else [result]:
-                if type(each) is Tensor and (
-                    found := by_storage.get(internals.storage_id_of(each))
-                ):
-                    found.add_view(each)
+                if type(each) is Tensor and (key := internals.storage_id_of(each)) in by_storage:
+                    by_storage[key].add_view(each)
             for mirror in mirrors:
                 mirror.has_been_exposed |= mirror.is_exposed()
             if func in REBINDS and any(value is args[0] for value in values):
@@ -188,25 +184,18 @@ class StateValue(Managed, metaclass=LikeAnyTensor):
         del vars(self).pop(_MIRROR).views[id(self)]
         super().become(kind)
 
-    def _values(self) -> Tensor:
+    def to_plain(self) -> Tensor:
         """Return a plain, refreshed alias of this value, for copying or pickling."""
         with internals.plain_torch():
             vars(self)[_MIRROR].refresh()
-        return plain_alias(self).requires_grad_(self.requires_grad)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return memo.setdefault(id(self), copy.deepcopy(self._values(), memo))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._values().__reduce_ex__(protocol)
+        return super().to_plain().requires_grad_(self.requires_grad)
 
 
 def _moves_to_cpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Return whether a call is ``.cpu()`` or ``.to("cpu")``."""
     places = (x for x in (*args[1:], *kwargs.values()) if isinstance(x, str | torch.device))
-    return func is Tensor.cpu or (
-        func is Tensor.to and any(torch.device(x) == HOST for x in places)
-    )
+    names_cpu = func is Tensor.to and any(torch.device(x) == HOST for x in places)
+    return func is Tensor.cpu or names_cpu
 
 
 class StateValues:

@@ -130,9 +130,8 @@ class WeightEdits:
         for slot in rebound:
             slot.check_unchanged()
         for slot in rebound:
-            self._state_values.rebound(
-                slot, chunk.adopted[slot] if slot in chunk.adopted else chunk.values(slot)
-            )
+            old_memory = chunk.adopted[slot] if slot in chunk.adopted else chunk.values(slot)
+            self._state_values.rebound(slot, old_memory)
         adoption.record_assigned(chunk, rebound)
         # Leave the old buffer alone if the user holds a view of it as a backup, or if an assigned
         # tensor lies in it and would be overwritten.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +19,6 @@ from overbrim.engine.weights.managed import (
     as_plain,
     edit_target,
     operands_of,
-    plain_alias,
     with_masters,
 )
 from overbrim.platform.torch_private import absence, dispatch, internals
@@ -104,12 +102,6 @@ class WorkingView(Managed, metaclass=LikeAnyTensor):
         else:
             dispatch.replace_impl(self, master, MasterView)
         return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return copy.deepcopy(plain_alias(self), memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return plain_alias(self).__reduce_ex__(protocol)
 
 
 def mark_views(result: Any, origin: Origin, func: Any, args: tuple[Any, ...], kwargs: Any) -> None:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.barrier import Barrier
-from overbrim.engine.grads.grad_store import GradStore, has_left_shards
-from overbrim.engine.grads.sharded_grad import ShardedGrad, values_of
+from overbrim.engine.grads.grad_store import GradStore
+from overbrim.engine.grads.sharded_grad import ShardedGrad, has_left_shards, is_in_shards, values_of
 from overbrim.engine.grads.weak_tensor import WeakTensor
 from overbrim.errors import Unsupported
 from overbrim.memory import arrays
@@ -48,12 +48,11 @@ class GradReconciler:
             if (tensor := weak()) is not None and tensor.layout == torch.strided:
                 self._borrowed[slot] = tensor, internals.version(tensor)
         places = Counter(
-            id(t) if isinstance(t, ShardedGrad) else t.data_ptr()
-            for t, _ in self._borrowed.values()
+            t.data_ptr() for t, _ in self._borrowed.values() if not isinstance(t, ShardedGrad)
         )
         for slot, (tensor, _) in self._borrowed.items() if loss_scale is not None else ():
-            in_shards = isinstance(tensor, ShardedGrad) and tensor.source.values is None
-            if in_shards or (not isinstance(tensor, ShardedGrad) and places[tensor.data_ptr()] > 1):
+            repeated = not isinstance(tensor, ShardedGrad) and places[tensor.data_ptr()] > 1
+            if repeated or is_in_shards(tensor):
                 self.return_borrowed(changed=False)
                 raise Unsupported(
                     f"{slot.name}.grad is also another parameter's gradient, and backward cannot "

@@ -19,7 +19,7 @@ from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.config import format_size
 from overbrim.engine.barrier import Barrier
 from overbrim.engine.grads.grad_norms import GradNorms
-from overbrim.engine.grads.sharded_grad import GradSource, ShardedGrad, values_of
+from overbrim.engine.grads.sharded_grad import GradSource, ShardedGrad, has_left_shards, values_of
 from overbrim.engine.grads.weak_tensor import WeakTensor
 from overbrim.errors import DoesNotFit, RankFailure, Unsupported
 from overbrim.memory import arrays
@@ -38,11 +38,6 @@ class _Entry:
     zeroed: bool = False
     has_graph: bool = False
     factors: list[Any] = field(default_factory=list)
-
-
-def has_left_shards(grad: Tensor) -> bool:
-    """Return whether ``grad`` is a ``ShardedGrad`` whose values are now a plain tensor."""
-    return isinstance(grad, ShardedGrad) and grad.source.values is not None
 
 
 def _refuse_drifting_sum(missing_bytes: int) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
@@ -127,10 +127,7 @@ def _without_gathering(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     """
     many = isinstance(args[0], list | tuple)
     targets, rest = args[0] if many else [args[0]], [*args[1:], *kwargs.values()]
-    if not all(
-        isinstance(target, ShardedGrad) and target.is_whole and target.source.values is None
-        for target in targets
-    ):
+    if not all(is_in_shards(target) and target.is_whole for target in targets):
         return NotImplemented
     sources = [target.source for target in targets]
     if (func in _NORMS or func is internals.foreach_norm) and _is_plain_norm(args[1:], kwargs):
@@ -171,9 +168,8 @@ def _view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     base = args[0]
     whole = torch.empty(base.source.slot.shape, dtype=base.dtype, device="meta")
     views = op(_viewed_as(whole, base), *args[1:], **kwargs)
-    if any(
-        v.dtype != base.dtype or v.is_conj() or v.is_neg() for v in internals.tree_leaves(views)
-    ):
+    leaves = internals.tree_leaves(views)
+    if any(v.dtype != base.dtype or v.is_conj() or v.is_neg() for v in leaves):
         return _on_whole_copies(op, args, kwargs)
     return internals.tree_map_only(
         Tensor, lambda v: ShardedGrad(base.source, v, base.device), views
@@ -187,6 +183,16 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 def _viewed_as(whole: Tensor, sharded_grad: ShardedGrad) -> Tensor:
     """Return the view of the unsharded gradient ``whole`` that ``sharded_grad`` stands for."""
     return whole.detach() if sharded_grad.is_whole else whole.as_strided(*_geometry(sharded_grad))
+
+
+def is_in_shards(grad: object) -> TypeGuard[ShardedGrad]:
+    """Return whether ``grad`` is a ``ShardedGrad`` whose values are still in the shards."""
+    return isinstance(grad, ShardedGrad) and grad.source.values is None
+
+
+def has_left_shards(grad: Tensor) -> bool:
+    """Return whether ``grad`` is a ``ShardedGrad`` whose values are now a plain tensor."""
+    return isinstance(grad, ShardedGrad) and grad.source.values is not None
 
 
 def values_of(grad: Tensor) -> Tensor:
@@ -215,17 +221,11 @@ def _set_data(target: Tensor, data: Tensor) -> None:
         target.data = outside_shards(data)
         return
     old = target.source
-    if (
-        isinstance(data, ShardedGrad)
-        and data.source is old
-        and _geometry(data) == _geometry(target)
-    ):
+    same_source = isinstance(data, ShardedGrad) and data.source is old
+    if same_source and _geometry(data) == _geometry(target):
         return
-    if not target.is_whole or (data.shape, data.dtype, data.device) != (
-        target.shape,
-        target.dtype,
-        target.device,
-    ):
+    alike = (data.shape, data.dtype, data.device) == (target.shape, target.dtype, target.device)
+    if not (alike and target.is_whole):
         raise _changed_layout(old.slot)
     old.slot.check_unchanged()
     is_the_grad = old.slot.param.grad is target
@@ -262,11 +262,7 @@ def _on_whole_copies(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         source = sharded_grad.source
         if source.values is None and source not in copies:
             copies[source] = source.grad_store().read(source.slot)
-        view = (
-            _viewed_as(copies[source], sharded_grad)
-            if source in copies
-            else values_of(sharded_grad)
-        )
+        view = _viewed_as(copies[source] if source.values is None else source.values, sharded_grad)
         stand_ins[id(view)] = sharded_grad, view, (internals.storage_id_of(view), *_geometry(view))
         return view
 
@@ -276,16 +272,12 @@ def _on_whole_copies(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         if (internals.storage_id_of(view), *_geometry(view)) != before:
             raise _changed_layout(sharded_grad.source.slot)
     written = internals.tree_leaves(internals.written_arguments(op, args, kwargs))
-    results = internals.tree_leaves(result)
+    results = [x for x in internals.tree_leaves(result) if isinstance(x, Tensor)]
     if op.namespace == "c10d":  # Collectives are asynchronous, and declare no writes.
         internals.wait_for_collective(result)
         written = [sharded_grad for sharded_grad, *_ in stand_ins.values()]
     edited = {x.source for x in written if isinstance(x, ShardedGrad)}
-    handed_out = {
-        internals.storage_id_of(x)
-        for x in results
-        if isinstance(x, Tensor) and id(x) not in stand_ins
-    }
+    handed_out = {internals.storage_id_of(x) for x in results if id(x) not in stand_ins}
     for source, whole in copies.items():
         if internals.storage_id_of(whole) in handed_out:
             source.leave_shards(whole)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
-from overbrim.engine.grads.sharded_grad import ShardedGrad, values_of
+from overbrim.engine.grads.sharded_grad import is_in_shards, values_of
 from overbrim.engine.weights.overlap import overlapping_pairs
 from overbrim.errors import Unsupported
 from overbrim.platform.torch_private import absence, internals
@@ -24,8 +24,7 @@ def refuse_aliased_inputs(slots: Sequence[Slot], state: Mapping[str, Tensor]) ->
     grads = {
         f"{slot.name}.grad": values_of(grad)
         for slot in slots
-        if (grad := slot.param.grad) is not None
-        and not (isinstance(grad, ShardedGrad) and grad.source.values is None)
+        if (grad := slot.param.grad) is not None and not is_in_shards(grad)
     }
     if not (grads or state):
         return

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from overbrim.chunks.chunk import Slot
 from overbrim.engine.engine import Engine
-from overbrim.engine.grads.sharded_grad import ShardedGrad
+from overbrim.engine.grads.sharded_grad import is_in_shards
 from overbrim.engine.weights.working_weights import link
 from overbrim.memory import arrays
 from overbrim.optim.paging.page import Backing
@@ -44,9 +44,8 @@ def grads_between_steps(engine: Engine) -> GradAccess:
 
     def find(slot: Slot) -> Backing | Tensor | None:
         """Return a backing for a sharded gradient, or else ``.grad`` as it is."""
-        grad = slot.param.grad
-        if not isinstance(grad, ShardedGrad) or grad.source.values is not None:
-            return grad
+        if not is_in_shards(slot.param.grad):
+            return slot.param.grad
         return Backing(
             lambda: grad_store.read(slot).view(-1).to(slot.chunk.format.master_dtype),
             functools.partial(grad_store.write, slot),
@@ -54,7 +53,7 @@ def grads_between_steps(engine: Engine) -> GradAccess:
 
     def store(slot: Slot, grad: Tensor) -> bool:
         """Write ``grad`` to the shards if the gradient lives there, and say if so."""
-        if in_shards := isinstance(find(slot), Backing):
+        if in_shards := is_in_shards(slot.param.grad):
             grad_store.write(slot, grad.contiguous())
         return in_shards
 

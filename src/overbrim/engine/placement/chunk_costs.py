@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from overbrim.chunks.storage_format import StorageFormat
-from overbrim.optim.moments import scale_nbytes
+from overbrim.optim.moments import scale_numel
 from overbrim.optim.state_size import StateSize
 from overbrim.planner.request import ChunkCost
 
@@ -31,7 +31,8 @@ def with_optimizer_state(
     cost: ChunkCost, size: StateSize, moments: str, numel: int, params: Sequence[int], shards: int
 ) -> ChunkCost:
     """Add one optimizer's state to a chunk of ``numel`` elements. ``params`` has their sizes."""
-    scale_bytes = shards * scale_nbytes(moments, numel // shards, len(params)) if size.fused else 0
+    scales = shards * scale_numel(moments, numel // shards, len(params)) if size.fused else 0
+    scale_bytes = scales * torch.int16.itemsize
     return replace(
         cost,
         state_bytes=cost.state_bytes + numel * size.itemsize + scale_bytes,

@@ -265,21 +265,21 @@ def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> No
         refuse_saving_without(model, optimizer)
 
 
+def _engines_in(model: nn.Module) -> list[Engine]:
+    """Return the engine of each prepared model that ``model`` is or contains."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return [engine for m in modules if m in engines and (engine := engines[m]()) is not None]
+
+
 def engine_of(model: nn.Module, call: str) -> Engine:
     """Return the engine of a prepared model, or of a wrapper around exactly one."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    found = [engine for m in modules if m in engines and (engine := engines[m]()) is not None]
-    if len(found) != 1:
+    if len(found := _engines_in(model)) != 1:
         raise InvalidInput(f"{call} takes one model that went through overbrim.prepare.")
     return found[0]
 
 
 def is_prepared(model: nn.Module) -> bool:
-    try:
-        engine_of(model, "")
-    except InvalidInput:
-        return False
-    return True
+    return len(_engines_in(model)) == 1
 
 
 def stats(model: nn.Module) -> Stats:

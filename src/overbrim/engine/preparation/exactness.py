@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from overbrim import lazy
 from overbrim.chunks.shard import is_exact_in
+from overbrim.engine.preparation.prequantized import COPY_OPS, JOIN_OPS
 from overbrim.engine.weights.managed import ManagedParam
 from overbrim.lazy.history import Operand, Version
 from overbrim.lazy.storage import lazy_storage_of
@@ -14,12 +15,6 @@ from overbrim.platform.torch_private import dispatch
 
 # A lazy tensor of at most this size is computed to see whether it is exact.
 SMALL_NUMEL = 1 << 16
-_KEEP_VALUES = {
-    "aten._to_copy.default",
-    "aten.clone.default",
-    "aten.cat.default",
-    "aten.stack.default",
-}
 
 
 def find_inexact(
@@ -45,12 +40,8 @@ def _is_exact(param: Tensor, precision: torch.dtype, may_read: bool) -> bool:
     if not lazy.is_lazy(param):
         # Meta, sparse, uninitialized and managed parameters have no plain values to check.
         dense = type(param).__torch_dispatch__ is Tensor.__torch_dispatch__ and not param.is_meta
-        if (
-            nn.parameter.is_lazy(param)
-            or isinstance(param, ManagedParam)
-            or not dense
-            or param.is_sparse
-        ):
+        special = nn.parameter.is_lazy(param) or isinstance(param, ManagedParam)
+        if special or not dense or param.is_sparse:
             return True
     elif lazy.is_uninitialized(param) or _was_widened(lazy_storage_of(param).version, precision):
         return True
@@ -63,7 +54,7 @@ def _is_exact(param: Tensor, precision: torch.dtype, may_read: bool) -> bool:
 
 def _was_widened(version: Version | None, precision: torch.dtype) -> bool:
     """Return whether a lazy tensor was made only by casting or joining tensors in ``precision``."""
-    if version is None or str(version.recorded.function) not in _KEEP_VALUES:
+    if version is None or str(version.recorded.function) not in COPY_OPS | JOIN_OPS:
         return False
     leaves = dispatch.tree_leaves(version.recorded.arguments)
     return all(

@@ -19,9 +19,9 @@ from overbrim.lazy.history import Geometry, Version
 from overbrim.lazy.storage import lazy_storage_of
 
 _Read = Callable[[], Tensor]
-# Operators that keep the codes valid: casts and moves, and the joins that stack experts.
-_COPIES = {"aten._to_copy.default", "aten.clone.default"}
-_JOINS = {"aten.cat.default", "aten.stack.default"}
+# Operators that keep values and codes: casts and moves, and the joins that stack experts.
+COPY_OPS = {"aten._to_copy.default", "aten.clone.default"}
+JOIN_OPS = {"aten.cat.default", "aten.stack.default"}
 
 
 class Records(NamedTuple):
@@ -60,9 +60,9 @@ def _reader(version: Version | None, view: Geometry) -> _Read | None:
     function, arguments = version.recorded.function, version.recorded.arguments
     if isinstance(function, QuantizedLoader):
         return function.read_records
-    if str(function) in _COPIES:
+    if str(function) in COPY_OPS:
         return _reader(arguments["self"].version, arguments["self"].geometry)
-    if str(function) not in _JOINS:
+    if str(function) not in JOIN_OPS:
         return None
     rows, parts = math.prod(version.geometry.shape[: arguments.get("dim", 0)]), []
     for each in arguments["tensors"]:

@@ -47,10 +47,8 @@ class Casts:
     def _apply(self, module: nn.Module, fn: Callable[..., Tensor], recurse: bool = True) -> Any:
         """Cast the parameters in chunks as ``fn`` would, and let torch apply it to all the rest."""
         engine, dtypes = self._engine, {}
-        for param in module.parameters(recurse):
-            if (slot := engine.slot_of(param)) and (
-                dtype := self._dtype_after(slot, fn)
-            ) != slot.dtype:
+        for slot in filter(None, map(engine.slot_of, module.parameters(recurse))):
+            if (dtype := self._dtype_after(slot, fn)) != slot.dtype:
                 dtypes[slot] = dtype
         if dtypes and engine.phases.current is not Phase.IDLE:
             raise Unsupported(

@@ -69,6 +69,16 @@ class Managed(Tensor):
         """Return the master behind a working weight or a view of one. Others return themselves."""
         return self
 
+    def to_plain(self) -> Tensor:
+        """Return a plain alias of the current values, which is what gets copied or pickled."""
+        return plain_alias(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.to_plain(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.to_plain().__reduce_ex__(protocol)
+
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Fetch the operands of this class, and call ``func`` on them as plain tensors."""

@@ -39,13 +39,11 @@ def cast_on_refusal(
     except RuntimeError as error:
         leaves = internals.tree_leaves((args, kwargs))
         floats = [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point()]
-        if len({x.dtype for x in floats}) < 2 or "out" in kwargs:
-            raise
-        if isinstance(error, torch.OutOfMemoryError):
+        is_mixed = len({x.dtype for x in floats}) > 1
+        if not is_mixed or "out" in kwargs or isinstance(error, torch.OutOfMemoryError):
             raise
     if not internals.is_in_place(func):
-        return func(
-            *map_floats(args, lambda x: x.to(dtype)), **map_floats(kwargs, lambda x: x.to(dtype))
-        )
+        args, kwargs = map_floats((args, kwargs), lambda x: x.to(dtype))
+        return func(*args, **kwargs)
     rest, kwargs = map_floats((args[1:], kwargs), lambda x: x.to(floats[0].dtype))
     return func(args[0], *rest, **kwargs)

@@ -27,12 +27,9 @@ def overlapping_pairs(
     for keys in by_storage.values():
         reaching: list[_Key] = []
         for key in sorted(keys, key=lambda key: _start_byte(tensors[key])):
-            reaching = [
-                each for each in reaching if _end_byte(tensors[each]) > _start_byte(tensors[key])
-            ]
-            yield from (
-                (each, key) for each in reaching if _share_element(tensors[each], tensors[key])
-            )
+            tensor = tensors[key]
+            reaching = [each for each in reaching if _end_byte(tensors[each]) > _start_byte(tensor)]
+            yield from ((each, key) for each in reaching if _share_element(tensors[each], tensor))
             reaching.append(key)
 
 
@@ -57,9 +54,7 @@ def _share_element(a: Tensor, b: Tensor) -> bool:
     """
     if a.itemsize != b.itemsize or _start_byte(a) == _start_byte(b):
         return True
-    taken = torch.zeros(
-        max(_end_byte(a), _end_byte(b)) // a.itemsize, dtype=torch.bool, device="cpu"
-    )
+    taken = torch.zeros(max(storage_extent(a), storage_extent(b)), dtype=torch.bool, device="cpu")
     taken.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
     return bool(taken.as_strided(b.shape, b.stride(), b.storage_offset()).any())
 

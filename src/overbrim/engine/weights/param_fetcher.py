@@ -242,10 +242,8 @@ class ParamFetcher:
         after = self._awaiting_update.pop(chunk, None) or (
             self._transfers.fence if chunk.resident else self.tiers.device.record_event()
         )
-        into = chunk.stored_part()
-        request = CommRequest(
-            ChunkOp(OpKind.GATHER, chunk.index), f"the weights of {chunk}", [into], after
-        )
+        op, into = ChunkOp(OpKind.GATHER, chunk.index), chunk.stored_part()
+        request = CommRequest(op, f"the weights of {chunk}", [into], after)
         if chunk.edited is not None:
             request.event = self._transfers.upload(chunk.edited, chunk.buffer, [after])
         elif chunk.group.size == 1:

@@ -144,14 +144,8 @@ class Snapshot:
                 place: int | str = self._names[id(page.owner.param)]
             else:
                 place = self.pages.setdefault(page, len(self.pages))
-            return [
-                "paged",
-                place,
-                value.dtype,
-                value.shape,
-                value.stride(),
-                value.storage_offset(),
-            ]
+            geometry = value.shape, value.stride(), value.storage_offset()
+            return ["paged", place, value.dtype, *geometry]
         if isinstance(value, Tensor):
             return ["tensor", value]
         if isinstance(value, torch.Generator):

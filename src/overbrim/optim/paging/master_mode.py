@@ -31,11 +31,7 @@ from overbrim.placement import Tier
 from overbrim.platform.torch_private import internals
 
 _TENSOR: Any = Tensor
-_GET_GRAD, _SET_GRAD, _DELETE_GRAD = (
-    _TENSOR.grad.__get__,
-    _TENSOR.grad.__set__,
-    _TENSOR.grad.__delete__,
-)
+_GET_GRAD, _WRITE_GRAD = _TENSOR.grad.__get__, (_TENSOR.grad.__set__, _TENSOR.grad.__delete__)
 # These are about the parameter itself, and not about its values.
 _OF_THE_PARAMETER = {
     *(_TENSOR.requires_grad.__get__, _TENSOR.requires_grad.__set__, Tensor.requires_grad_),
@@ -84,19 +80,14 @@ class Masters:
                 "parameter cannot change its shape."
             )
         whole = data.dtype == dtype and data.is_contiguous() and not data.is_conj()
-        if isinstance(data, PagedTensor) and whole and data.ref is self._refs.get(slot):
+        given = data.ref if isinstance(data, PagedTensor) else None
+        if given and whole and given is self._refs.get(slot):
             return
         old = self.ref(slot).page
-        with pager.using([old, *([data.ref.page] if isinstance(data, PagedTensor) else [])]):
-            page = data.ref.page if isinstance(data, PagedTensor) else None
-            if (
-                page
-                and whole
-                and page.numel == slot.numel
-                and page.dtype == dtype
-                and not page.backing
-            ):
-                new = vars(data)["ref"]
+        with pager.using([old, given.page] if given else [old]):
+            fills_page = given and (given.page.numel, given.page.dtype) == (slot.numel, dtype)
+            if given and whole and fills_page and not given.page.backing:
+                new = given
             else:
                 new = pager.add(plain_copy(data, pager.where).to(dtype).contiguous().view(-1))
             if slot in self._refs:
@@ -123,9 +114,8 @@ def _read_master(slot: Slot, pinner: StatePinner) -> Tensor:
     if shard.trainable and shard.remainder is not None and shard.tier is Tier.HOST:
         shard.wait_for_update()
         pinner.pin(shard.remainder)
-    return slot.assemble(shard.read_master(slot.piece, where).to(format.master_dtype), where).view(
-        -1
-    )
+    piece = shard.read_master(slot.piece, where).to(format.master_dtype)
+    return slot.assemble(piece, where).view(-1)
 
 
 def _write_master(slot: Slot, values: Tensor) -> None:
@@ -177,7 +167,7 @@ class MasterMode(TorchFunctionMode):
                 return func(*args, **kwargs)
             if func == _GET_GRAD:
                 return self._grad(owner)
-            if func in (_SET_GRAD, _DELETE_GRAD):
+            if func in _WRITE_GRAD:
                 self._grads[owner] = self._substituted(args[1]) if args[1:] else None
                 return self._assigned.add(owner)
             if func == internals.SET_DATA:

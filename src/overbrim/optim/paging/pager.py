@@ -109,10 +109,8 @@ class Pager:
         sizes = [0 if self._in_place(page) else page.nbytes for page in absent]
         self._make_room(sum(sizes) + result_bytes, pages)
         for page, nbytes in zip(absent, sizes, strict=True):
-            owner = page.owner
-            self._check_ranks(
-                (page.numel, *((owner.chunk.index, owner.offset) if owner else (0, 0)))
-            )
+            place = (page.owner.chunk.index, page.owner.offset) if page.owner else (0, 0)
+            self._check_ranks((page.numel, *place))
             values = self.store.read(page) if page.backing is None else page.backing.read()
             self._cache_values(page, values, nbytes)
         for page in reversed(pages):
@@ -190,8 +188,7 @@ class Pager:
             page = self._dropped.popleft()
             if page in self._cache and page.backing is not None:
                 self._write_back(page)
-            if page in self._cache:
-                self._uncache(page)
+            self.abandon(page)
             self.store.free(page)
 
     # --- Making and changing pages ---
