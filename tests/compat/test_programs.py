@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from overbrim.compat.distributed.initialize import free_port
+from overbrim.compat.utils import free_port
 
 pytestmark = pytest.mark.any_device
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import overbrim
-from overbrim.compat.distributed.rendezvous import join_at
+from overbrim.compat.distributed.initialize import join_at
 from tests.distributed import program
 from tests.support.ranks import forking_context
 

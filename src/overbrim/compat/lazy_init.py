@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, ClassVar, Self
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +16,9 @@ from torch import Tensor, nn
 from overbrim import lazy
 from overbrim.compat.devices import DeviceLike, resolve
 from overbrim.compat.distributed.d_tensor import Layout
-from overbrim.compat.distributed.initialize import print_rank_0
-from overbrim.compat.lazy_pretrained import lazy_from_pretrained
-from overbrim.errors import InvalidInput
+from overbrim.compat.utils import print_rank_0
+from overbrim.errors import InvalidInput, Unsupported
+from overbrim.integrations.pretrained import from_pretrained
 from overbrim.platform.torch_private import dispatch, internals
 
 
@@ -80,7 +83,7 @@ class LazyInitContext:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             if self.tensor_cls is LazyTensor:  # First, since it may import modules.
-                stack.enter_context(lazy_from_pretrained())
+                stack.enter_context(_lazy_from_pretrained())
             if self.default_device is not None:
                 stack.enter_context(resolve(self.default_device))
             # With cuDNN, a recurrent layer allocates its weights to flatten them.
@@ -140,3 +143,46 @@ def _report(module: nn.Module) -> None:
     tensors = [*module.parameters(), *module.buffers()]
     count = sum(map(lazy.is_lazy, tensors))
     print_rank_0(f"{count} of {len(tensors)} parameters and buffers were lazy.")
+
+
+# What an Auto class passes on once it has done its part, and an option that does nothing now.
+_SPENT = ("name_or_path", "adapter_kwargs", "code_revision", "low_cpu_mem_usage")
+
+
+def _pretrained_options(args: tuple[Any, ...], given: dict[str, Any]) -> dict[str, Any]:
+    if args:
+        raise Unsupported("Give the model's own arguments by name.")
+    if (given.get("adapter_kwargs") or {}).get("_adapter_model_path"):
+        raise Unsupported("It comes with an adapter. Load the base, and call booster.enable_lora.")
+    options = {k: v for k, v in given.items() if not k.startswith("_") and k not in _SPENT}
+    if (dtype := options.pop("torch_dtype", None)) is not None:
+        options.setdefault("dtype", dtype)
+    if options.get("config", ...) is None:
+        del options["config"]
+    return options
+
+
+@contextmanager
+def _lazy_from_pretrained() -> Iterator[None]:
+    """Make Transformers' ``from_pretrained`` leave the weights in their files.
+
+    The stock loader reads on its own threads, so it would put all weights on the default device.
+    """
+    if "transformers" not in sys.modules:
+        yield
+        return
+    from transformers import PreTrainedModel
+
+    stock = vars(PreTrainedModel)["from_pretrained"]
+
+    def load(cls: type, pretrained_model_name_or_path: Any, *args: Any, **given: Any) -> Any:
+        source = pretrained_model_name_or_path
+        if source is not None:  # Ours calls the stock loader with none.
+            try:
+                return from_pretrained(source, model_class=cls, **_pretrained_options(args, given))
+            except (InvalidInput, Unsupported) as error:
+                warnings.warn(f"{source} is loaded whole, and not lazily. {error}", stacklevel=2)
+        return stock.__func__(cls, source, *args, **given)
+
+    with patch.object(PreTrainedModel, "from_pretrained", classmethod(load)):
+        yield

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from overbrim.compat.distributed.user_group import UserGroup
+from overbrim.compat.distributed.groups import UserGroup
 
 _FORMAT = "%(asctime)s %(name)s %(levelname)s %(filename)s:%(lineno)d: %(message)s"
 

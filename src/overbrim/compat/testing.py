@@ -12,8 +12,8 @@ from typing import Any
 
 import torch.multiprocessing
 
-from overbrim.compat.accelerator import get_accelerator
-from overbrim.compat.distributed.initialize import free_port
+from overbrim.compat.devices import get_accelerator
+from overbrim.compat.utils import free_port
 from overbrim.errors import InvalidInput
 
 _Function = Callable[..., Any]

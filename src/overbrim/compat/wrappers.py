@@ -1,19 +1,66 @@
-"""What the old model and optimizer wrappers have in common."""
+"""What the old model and optimizer wrappers have in common, with loss scaling and clipping."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from overbrim.compat.adam import merged_group, with_tensor_step
-from overbrim.compat.loss_scale import DynamicScale
-from overbrim.engine import CastInputs
+from overbrim.compat.nn import merged_group, with_tensor_step
+from overbrim.engine import CastInputs, Engine
 from overbrim.errors import InvalidInput
 from overbrim.optim.support import params_of
+
+
+@dataclass
+class DynamicScale:
+    """A loss scale that falls on overflow, and grows after ``growth_interval`` steps without one.
+
+    The engine's ``LossScale`` has fixed rules. Programs set each of these, so the wrappers keep the
+    scale here, and give the engine its value before each backward.
+    """
+
+    value: float
+    min_scale: float = 1
+    growth_factor: float = 2
+    backoff_factor: float = 0.5
+    growth_interval: int = 1000
+    hysteresis: int = 1  # overflows since the last growth, before the scale starts to fall
+    max_scale: float = 2**32
+    good_steps: int = 0
+    overflows: int = 0
+
+    def __post_init__(self) -> None:
+        self.value = float(self.value)
+        if not (self.value > 0 and 0 < self.backoff_factor < 1 < self.growth_factor):
+            raise InvalidInput(
+                "The loss scale needs initial_scale > 0, 0 < backoff_factor < 1 and "
+                "growth_factor > 1."
+            )
+
+    def update(self, overflowed: bool) -> None:
+        if overflowed:
+            self.good_steps, self.overflows = 0, self.overflows + 1
+            if self.overflows >= self.hysteresis:
+                self.value = min(self.value, max(self.value * self.backoff_factor, self.min_scale))
+            return
+        self.good_steps += 1
+        if self.good_steps >= self.growth_interval:
+            self.good_steps = self.overflows = 0
+            self.value = max(self.value, min(self.value * self.growth_factor, self.max_scale))
+
+    def state(self) -> dict[str, float]:
+        return {"scale": self.value, "good_steps": self.good_steps, "overflows": self.overflows}
+
+    def load(self, state: dict[str, float]) -> None:
+        self.value = state["scale"]
+        self.good_steps, self.overflows = int(state["good_steps"]), int(state["overflows"])
 
 
 def cast_floats(values: Any, dtype: torch.dtype) -> Any:
@@ -139,3 +186,58 @@ class OptimizerWrapper(Optimizer):
             own["state"] = {key: with_tensor_step(state) for key, state in own["state"].items()}
         self.optim.load_state_dict(own)
         self.load_scale_state(state_dict)
+
+
+def scaled_backward(engine: Engine, loss: Tensor, scale: float, **options: Any) -> None:
+    """Run backward from ``loss * scale``. ``options`` are ``Tensor.backward``'s."""
+    engine.set_loss_scale(scale)
+    with engine.scaled_backward():
+        (loss if scale == 1 else loss.float() * scale).backward(**options)
+
+
+def check_max_norm(max_norm: float | None) -> float:
+    """Return the norm to clip at, where 0 means no clipping."""
+    if max_norm is not None and max_norm < 0:
+        raise InvalidInput(f"The clipping norm {max_norm} must not be negative.")
+    return max_norm or 0.0
+
+
+class ScaledOptimizer(OptimizerWrapper):
+    """The optimizer of the model behind ``engine``. ``scale`` counts only in fp16."""
+
+    def __init__(
+        self,
+        optim: Optimizer,
+        engine: Engine,
+        scale: DynamicScale,
+        max_norm: float,
+        norm_type: float,
+    ) -> None:
+        super().__init__(optim, None if engine.loss_scale_state() is None else scale)
+        self.engine, self.max_norm, self.norm_type = engine, check_max_norm(max_norm), norm_type
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        """Run backward under the loss scale. ``options`` are ``Tensor.backward``'s."""
+        scaled_backward(self.engine, loss, self.loss_scale, **options)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Keep gradients on this rank, as far as the budget allows, until a later backward."""
+        return self.engine.no_sync()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Clip and update, or skip the update after an overflow. Collective."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._update()
+        return loss
+
+    def _update(self) -> None:
+        if self.max_norm:
+            self.clip_grad_by_norm(self.max_norm, self.norm_type)
+        skipped = self.engine.skipped_steps
+        with warnings.catch_warnings():
+            if self._scale is not None:  # The first scale is meant to overflow.
+                warnings.filterwarnings("ignore", "The gradient of .* is not finite")
+            self.optim.step()
+        if self._scale is not None:
+            self._scale.update(overflowed=self.engine.skipped_steps > skipped)

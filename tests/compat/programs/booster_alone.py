@@ -34,7 +34,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from overbrim import DoesNotFit, InvalidInput, Unsupported
-from overbrim.compat.booster.hints import HINTS
+from overbrim.compat.options import HINTS
 from overbrim.ops.lazy_logits import LazyLogits
 from tests.compat.applications import llama, lora
 from tests.compat.programs.booster_files import EXACT, folder, trained

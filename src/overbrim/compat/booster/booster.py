@@ -15,15 +15,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from overbrim.checkpoints.rival_files import MODEL_FILES, OPTIMIZER_FILES
 from overbrim.compat.booster import loading, lora, saving
-from overbrim.compat.booster.boosted import Autocast
 from overbrim.compat.booster.layout import ShardedLayout
 from overbrim.compat.booster.lora import BnbQuantizationConfig
-from overbrim.compat.booster.plugin import DTYPES, Plugin
+from overbrim.compat.booster.plugin import DTYPES, Autocast, Plugin
 from overbrim.compat.booster.tensor_files import map_file
 from overbrim.compat.devices import get_current_device, resolve
+from overbrim.compat.gemini.model import ZeroDDP
 from overbrim.compat.gemini.optimizer import ZeroOptimizer
-from overbrim.compat.gemini.zero_ddp import ZeroDDP
-from overbrim.compat.model_parallel import refuse
+from overbrim.compat.options import refuse
 from overbrim.compat.wrappers import ModelWrapper, OptimizerWrapper
 from overbrim.engine import Engine, PreparedOptimizer, engine_of, is_prepared
 from overbrim.errors import CheckpointError, InvalidInput, Unsupported

@@ -22,10 +22,15 @@ from overbrim.checkpoints.rival_files import with_variant
 from overbrim.checkpoints.staging import Staging
 from overbrim.checkpoints.tensorfile import TensorEntry
 from overbrim.chunks.chunk import Slot
-from overbrim.compat.booster import flat_state, layout, lora
-from overbrim.compat.booster.layout import ShardedLayout
-from overbrim.compat.booster.tensor_files import named_entries, write_pickle, write_safetensors
-from overbrim.compat.distributed.user_group import UserGroup
+from overbrim.compat.booster import lora
+from overbrim.compat.booster.layout import GROUPS_FILE, ShardedLayout
+from overbrim.compat.booster.tensor_files import (
+    flatten_state,
+    named_entries,
+    write_pickle,
+    write_safetensors,
+)
+from overbrim.compat.distributed.groups import UserGroup
 from overbrim.engine import Engine, PreparedOptimizer
 from overbrim.errors import CheckpointError, InvalidInput, Unsupported
 from overbrim.memory.arrays import shifted
@@ -157,7 +162,7 @@ def save_optimizer(
                 write_file(to, {**saved, **scale_state})
                 return
             rest = {key: value for key, value in saved.items() if key != "state"}
-            name = with_variant(layout.GROUPS_FILE, sharded.prefix)
+            name = with_variant(GROUPS_FILE, sharded.prefix)
             torch.save(rest if len(rest) > 1 else rest["param_groups"], to / name)
             sharded.write(to, saved["state"], write_file, param_groups=name, **scale_state)
 
@@ -165,7 +170,7 @@ def save_optimizer(
 
 
 def _write_flat(path: Path, saved: Mapping[Any, Any]) -> None:
-    tensors, metadata = flat_state.flatten(saved)
+    tensors, metadata = flatten_state(saved)
     write_safetensors(path, tensors, **metadata)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overbrim.compat.distributed.user_group import UserGroup
+from overbrim.compat.distributed.groups import UserGroup
 
 
 def synchronize_batch_norms(model: nn.Module) -> nn.Module:

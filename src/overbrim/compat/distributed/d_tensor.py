@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from overbrim.compat.devices import DeviceLike, resolve
-from overbrim.compat.distributed.process_group import own_group
-from overbrim.compat.distributed.user_group import UserGroup
+from overbrim.compat.distributed.groups import UserGroup, own_group
 from overbrim.errors import InvalidInput
 
 

@@ -1,21 +1,22 @@
-"""``launch`` and its small helpers."""
+"""``launch`` joins the ranks, and ``DistCoordinator`` then tells each rank its place."""
 
 from __future__ import annotations
 
+import functools
 import os
-import random
 import runpy
 import socket
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from overbrim.compat.distributed import seeds
-from overbrim.compat.distributed.coordinator import DistCoordinator
-from overbrim.compat.distributed.rendezvous import join_at
+from overbrim.compat.distributed.groups import launched_group
+from overbrim.compat.utils import print_rank_0, set_seed
+from overbrim.distributed.launch import destroy_group_at_exit, meet
 from overbrim.errors import InvalidInput, Unsupported
 
 
@@ -103,25 +104,141 @@ def _launch_from_torch(backend: str = "nccl", seed: int = 1024, verbose: bool = 
     _launch(int(rank), int(size), host, int(port), backend, int(local_rank), seed, verbose)
 
 
-def set_seed(seed: int) -> None:
-    """Seed Python's, NumPy's and torch's generators."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
-def free_port() -> int:
-    """Return a port that is free on this machine now."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def join_at(
+    host: str, port: int, rank: int, world_size: int, backend: str, local_rank: int | None
+) -> int:
+    """Choose this rank's GPU, join the others, and return the local rank.
+
+    Without a GPU, ``nccl`` becomes ``gloo``. Ranks may share a GPU.
+    """
+    address = f"[{host}]" if ":" in host else host
+    store, _, _ = meet(f"tcp://{address}:{port}", rank, world_size)
+    machines = _exchange(store, "machine", socket.gethostname(), rank, world_size)
+    one_machine = len(set(machines)) == 1
+    if one_machine and host in _LOOPBACK and (interface := _loopback_interface()):
+        # The machine's own name need not resolve.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if local_rank is None:
+        local_rank = machines[:rank].count(machines[rank])
+    if torch.cuda.is_available():
+        torch.cuda.set_device(index := local_rank % torch.cuda.device_count())
+        gpu = f"{machines[rank]}/{torch.cuda.get_device_properties(index).uuid}"
+        if len(set(_exchange(store, "gpu", gpu, rank, world_size))) < world_size:
+            _share_gpus(rank, one_machine=one_machine)
+    if backend == "nccl":
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    destroy_group_at_exit()
+    return local_rank
 
 
-def print_rank_0(msg: object, logger: Any = None) -> None:
-    """On rank 0, print ``msg``, or give it to ``logger.info``."""
-    if dist.is_initialized() and dist.get_rank() != 0:
-        return
-    if logger is None:
-        print(msg, flush=True)
-    else:
-        logger.info(msg)
+def _exchange(store: dist.Store, key: str, mine: str, rank: int, world_size: int) -> list[str]:
+    store.set(f"{key}/{rank}", mine)
+    return [store.get(f"{key}/{other}").decode() for other in range(world_size)]
+
+
+def _loopback_interface() -> str | None:
+    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+
+
+def _share_gpus(rank: int, *, one_machine: bool) -> None:
+    """NCCL accepts two ranks on one GPU if it takes them for different hosts."""
+    os.environ["NCCL_HOSTID"] = f"overbrim-rank-{rank}"
+    if one_machine:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
+_Group = dist.ProcessGroup | None
+
+
+class OnAllRanks:
+    """Gives a class this process's ``rank`` and the ``world_size``."""
+
+    @property
+    def rank(self) -> int:
+        return launched_group().rank
+
+    @property
+    def world_size(self) -> int:
+        return launched_group().size
+
+
+class DistCoordinator(OnAllRanks):
+    """The one object that tells a rank its place. ``process_group=None`` means all ranks.
+
+    Under a launcher of several ranks, a use before ``launch`` raises ``InvalidInput``.
+
+        coordinator = DistCoordinator()
+        with coordinator.priority_execution():
+            dataset = download()
+    """
+
+    launched_local_rank: ClassVar[int | None] = None
+    _shared: ClassVar[DistCoordinator | None] = None
+
+    def __new__(cls) -> DistCoordinator:
+        if vars(cls).get("_shared") is None:
+            cls._shared = super().__new__(cls)
+        assert cls._shared is not None
+        return cls._shared
+
+    @property
+    def local_rank(self) -> int:
+        launched = self.launched_local_rank
+        return int(os.environ.get("LOCAL_RANK", self.rank)) if launched is None else launched
+
+    _rank, _world_size, _local_rank = OnAllRanks.rank, OnAllRanks.world_size, local_rank
+
+    def is_master(self, process_group: _Group = None) -> bool:
+        return launched_group(process_group).rank == 0
+
+    def is_node_master(self) -> bool:
+        return self.local_rank == 0
+
+    def is_last_process(self, process_group: _Group = None) -> bool:
+        group = launched_group(process_group)
+        return group.rank == group.size - 1
+
+    def print_on_master(self, msg: object, process_group: _Group = None) -> None:
+        if self.is_master(process_group):
+            print(msg, flush=True)
+
+    def print_on_node_master(self, msg: object) -> None:
+        if self.is_node_master():
+            print(msg, flush=True)
+
+    def block_all(self, process_group: _Group = None) -> None:
+        """Wait until every rank of the group is here."""
+        if launched_group(process_group).size > 1:
+            dist.barrier(process_group)
+
+    def destroy(self, process_group: _Group = None) -> None:
+        dist.destroy_process_group(process_group)
+
+    @contextmanager
+    def priority_execution(
+        self, executor_rank: int = 0, process_group: _Group = None
+    ) -> Iterator[None]:
+        """Run the block on ``executor_rank`` first, and then on the others."""
+        first = launched_group(process_group).rank == executor_rank
+        if not first:
+            self.block_all(process_group)
+        yield
+        if first:
+            self.block_all(process_group)
+
+    def on_master_only(self, process_group: _Group = None) -> Callable[..., Any]:
+        """Return a decorator. On the other ranks, the function does nothing and returns None."""
+
+        def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(function)
+            def run(*args: Any, **kwargs: Any) -> Any:
+                return function(*args, **kwargs) if self.is_master(process_group) else None
+
+            return run
+
+        return decorate

@@ -1,4 +1,4 @@
-"""Seed modes, as named generator states of ``overbrim.rng``, and ``checkpoint``."""
+"""Seed modes, as named generator states of ``overbrim.rng``."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from overbrim.blocks import rng_state
-from overbrim.blocks.recompute.api import recompute
 from overbrim.errors import InvalidInput
 
 
@@ -118,16 +117,3 @@ def get_states(copy: bool = False) -> dict[ParallelMode, Tensor]:
     states, kind = rng_state.snapshot(), "cuda" if torch.cuda.is_available() else "cpu"
     keys = {mode: f"{kind}/{name}" for mode, name in _RNG_NAMES.items()}
     return {mode: states[key] for mode, key in keys.items() if key in states}
-
-
-def checkpoint(
-    function: Callable[..., Any], activation_offload: bool, *args: Any, use_reentrant: bool = True
-) -> Any:
-    """Return ``function(*args)``, and run it again in backward rather than keep its activations.
-
-    ``activation_offload`` keeps its saved inputs on the host. ``use_reentrant`` changes nothing:
-    ``recompute`` does all that either variant could.
-
-        hidden = checkpoint(block, False, hidden)
-    """
-    return recompute(function, *args, offload=bool(activation_offload))

@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from overbrim.compat.gemini.zero_ddp import ZeroDDP
-from overbrim.compat.loss_scale import DynamicScale
+from overbrim.compat.gemini.model import ZeroDDP
 from overbrim.compat.options import refuse_unless_neutral
-from overbrim.compat.scaled_optimizer import ScaledOptimizer
+from overbrim.compat.wrappers import DynamicScale, ScaledOptimizer
 from overbrim.errors import InvalidInput
 
 _NEUTRAL = {"verbose": False, "tp_group": None, "params_info": None}

@@ -16,11 +16,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overbrim.compat.devices import get_current_device
-from overbrim.compat.legacy_zero import flat_shards
 from overbrim.compat.legacy_zero.model import ShardedModelV2
+from overbrim.compat.legacy_zero.strategies import all_gather, shard_of
 from overbrim.compat.legacy_zero.tensors import col_attr
-from overbrim.compat.loss_scale import DynamicScale
-from overbrim.compat.wrappers import OptimizerWrapper
+from overbrim.compat.wrappers import DynamicScale, OptimizerWrapper
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.optim.support import is_elementwise
 
@@ -71,7 +70,7 @@ class ShardedOptimizerV2(OptimizerWrapper):
         data = col_attr(param).sharded_data_tensor
         working = data.payload
         if not data.is_sharded:
-            working = flat_shards.shard_of(working, self.model.group)
+            working = shard_of(working, self.model.group)
         working = working.to(self._where)
         master = working.to(torch.promote_types(working.dtype, torch.float32))
         if (earlier := self.master_params.get(param)) is not None and master is not working:
@@ -113,7 +112,7 @@ class ShardedOptimizerV2(OptimizerWrapper):
         data = col_attr(param).sharded_data_tensor
         working = self.master_params[param].to(data.device, data.dtype)
         if not data.is_sharded:
-            working = flat_shards.all_gather([working], self.model.group)[0][: data.origin_numel]
+            working = all_gather([working], self.model.group)[0][: data.origin_numel]
         data.copy_payload(working)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""``ChunkManager``: settings until a model is wrapped, then access to the engine's chunks."""
+"""The search for a chunk size, and ``ChunkManager``, which gives access to the engine's chunks.
+
+Whatever their names say, the search's sizes count elements.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,63 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from overbrim.chunks.chunk import Chunk
 from overbrim.compat.devices import DeviceLike, get_current_device, resolve
-from overbrim.compat.distributed.initialize import print_rank_0
-from overbrim.compat.gemini.chunk_search import ChunkConfig, search_chunk_configuration
+from overbrim.compat.distributed.groups import UserGroup
+from overbrim.compat.gemini.data_parallel import is_ignored
 from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
 from overbrim.compat.options import refuse_unless_neutral
+from overbrim.compat.utils import print_rank_0
 from overbrim.engine import Engine
 from overbrim.errors import InvalidInput
 from overbrim.placement import Tier
+
+ChunkConfig = dict[int, dict[str, Any]]
+
+
+def search_chunk_configuration(
+    model: nn.Module,
+    search_range_mb: float,
+    search_interval_byte: int,
+    min_chunk_size_mb: float = 32,
+    filter_exlarge_params: bool = True,
+) -> tuple[ChunkConfig, int]:
+    """Return ``({dp_degree: {"chunk_size", "keep_gathered"}}, elements of padding)``.
+
+    It tries sizes ``search_interval_byte`` apart over ``search_range_mb``, from the larger of
+    ``min_chunk_size_mb`` and the largest parameter. "mb" is 2**20 elements.
+    ``filter_exlarge_params`` leaves out those more than three deviations above the mean. A negative
+    size or an interval under 1 raises ``InvalidInput``.
+
+        config, wasted = search_chunk_configuration(model, 1, 100)
+    """
+    if search_range_mb < 0 or min_chunk_size_mb < 0 or search_interval_byte < 1:
+        raise InvalidInput("A chunk search needs a positive interval, and no negative size.")
+    sizes = np.array([p.numel() for p in model.parameters() if not is_ignored(p)], dtype=np.int64)
+    least, degree = round(min_chunk_size_mb * 2**20), UserGroup(None).size
+    if sizes.sum() < max(least, 1):
+        return {degree: {"chunk_size": int(sizes.sum()), "keep_gathered": True}}, 0
+    if filter_exlarge_params:
+        sizes = sizes[sizes <= sizes.mean() + 3 * sizes.std()]
+    start = max(least, int(sizes.max()))
+    candidates = np.arange(start, start + round(search_range_mb * 2**20) + 1, search_interval_byte)
+    wasted = _padding(sizes, candidates)
+    best = int(wasted.argmin())  # The first of equals, which is the smallest.
+    config = {"chunk_size": int(candidates[best]), "keep_gathered": False}
+    return {degree: config}, int(wasted[best])
+
+
+def _padding(sizes: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """Pack by next fit, for all candidates at once."""
+    left, chunks = np.zeros_like(candidates), np.zeros_like(candidates)
+    for size in sizes:
+        opens = left < size
+        chunks += opens
+        left = np.where(opens, candidates, left) - size
+    return chunks * candidates - sizes.sum()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""``ZeroDDP``: a prepared model behind Gemini's interface."""
+"""``ZeroDDP`` and its later spelling, ``GeminiDDP``: a prepared model with Gemini's interface."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from torch.optim import Optimizer
 
 from overbrim import lazy
 from overbrim.chunks.storage_format import master_dtype
-from overbrim.compat.distributed.user_group import UserGroup
-from overbrim.compat.gemini.colo_ddp import ColoDDP, is_ignored
+from overbrim.compat.devices import DeviceLike, device_budget
+from overbrim.compat.distributed.groups import UserGroup
+from overbrim.compat.gemini.chunks import ChunkConfig, ChunkManager, init_chunk_manager
+from overbrim.compat.gemini.data_parallel import ColoDDP, is_ignored
 from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
 from overbrim.compat.gemini.policies import GeminiManager
-from overbrim.compat.memory import device_budget
 from overbrim.compat.options import refuse_unless_neutral
-from overbrim.compat.scaled_optimizer import scaled_backward
-from overbrim.compat.wrappers import ModelWrapper, cast_floats
+from overbrim.compat.wrappers import ModelWrapper, cast_floats, scaled_backward
 from overbrim.config import Config
 from overbrim.engine import (
     PreparedOptimizer,
@@ -176,3 +176,78 @@ class ZeroDDP(ColoDDP):
 
 def _to_fp32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
+
+
+SEARCH_OPTIONS = (
+    *("hidden_dim", "search_range_m", "search_range_mb"),
+    *("min_chunk_size_m", "min_chunk_size_mb", "verbose"),
+)
+_NEUTRAL_IN_GEMINI_DDP = {
+    "warmup_non_model_data_ratio": 0.8,
+    "steady_cuda_cap_ratio": 0.9,
+    "strict_ddp_mode": False,
+    "scatter_after_inference": True,
+    "master_weights": True,
+    "memstats": None,
+    "zero_group": None,
+    "extra_dp_group": None,
+    "fp8_communication": False,
+    "use_fp8": False,
+}
+# These asked for what the engine always does, and never changed a result.
+_ALWAYS_ON = ("enable_gradient_accumulation", "enable_async_reduce", "max_prefetch")
+
+
+class GeminiDDP(ZeroDDP):
+    """A ``ZeroDDP`` that takes the arguments of ``ChunkManager`` and ``GeminiManager`` itself.
+
+    Without ``chunk_config_dict`` it searches for a chunk size. ``device`` is the earlier name of
+    ``chunk_init_device``. An option that cannot be honoured raises ``Unsupported``.
+
+        model = GeminiDDP(module, placement_policy="auto")
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        chunk_config_dict: ChunkConfig | None = None,
+        chunk_init_device: DeviceLike | None = None,
+        placement_policy: str = "static",
+        *,
+        shard_param_frac: float = 1.0,
+        offload_optim_frac: float = 0.0,
+        offload_param_frac: float = 0.0,
+        pin_memory: bool = False,
+        force_outputs_fp32: bool = False,
+        mixed_precision: torch.dtype = torch.float16,
+        device: DeviceLike | None = None,
+        settings: Mapping[str, Any] | None = None,
+        optimizer: Optimizer | None = None,
+        **options: Any,
+    ) -> None:
+        search = {name: options.pop(name) for name in SEARCH_OPTIONS if name in options}
+        options = {name: value for name, value in options.items() if name not in _ALWAYS_ON}
+        refuse_unless_neutral("GeminiDDP", options, _NEUTRAL_IN_GEMINI_DDP)
+        init_device = chunk_init_device if device is None else device
+        if chunk_config_dict is None:
+            chunks = init_chunk_manager(module, init_device, **search)
+        elif isinstance(chunk_config_dict, dict):
+            chunks = ChunkManager(chunk_config_dict, init_device)
+        else:
+            raise InvalidInput("chunk_config_dict is a dict. Pass a device as chunk_init_device=.")
+        manager = GeminiManager(
+            placement_policy,
+            chunks,
+            shard_param_frac=shard_param_frac,
+            offload_optim_frac=offload_optim_frac,
+            offload_param_frac=offload_param_frac,
+        )
+        super().__init__(
+            module,
+            manager,
+            pin_memory,
+            force_outputs_fp32,
+            mixed_precision=mixed_precision,
+            settings=settings,
+            optimizer=optimizer,
+        )
