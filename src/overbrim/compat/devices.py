@@ -137,8 +137,7 @@ class Accelerator:
         self.name = "cuda" if torch.cuda.is_available() else "cpu"
         self.communication_backend = "nccl" if self.name == "cuda" else "gloo"
 
-    def get_current_device(self) -> torch.device:
-        return get_current_device()
+    get_current_device = staticmethod(get_current_device)
 
     def autocast(
         self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True

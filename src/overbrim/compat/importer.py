@@ -7,6 +7,7 @@ import importlib
 import os
 import re
 from functools import partial
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NoReturn
@@ -22,20 +23,17 @@ _VERSION = "0.5.0"
 
 def spec_of(name: str) -> ModuleSpec | None:
     """All are packages, so that ``from x import unknown`` ends here too, with our message."""
-    if name in MODULES or is_model_parallel(name):
-        return ModuleSpec(name, _Loader(), origin="overbrim.compat", is_package=True)  # type: ignore[arg-type]
+    if name in MODULES or _is_model_parallel(name):
+        return ModuleSpec(name, _Loader(), origin="overbrim.compat", is_package=True)
     if name.startswith(f"{_OPEN_PACKAGE}."):
         folder = os.path.join(os.getcwd(), *name.split(".")[:-1])
         if (spec := PathFinder.find_spec(name, [folder])) is not None:
             return spec
     # Not ModuleNotFoundError: a ``from`` import would swallow that one.
-    raise ImportError(missing_name_message(name), name=name)
+    raise ImportError(_missing_name_message(name), name=name)
 
 
-class _Loader:
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
+class _Loader(Loader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__all__"] = list(MODULES.get(module.__name__, ()))
         vars(module)["__getattr__"] = partial(_resolve, module)
@@ -45,23 +43,23 @@ class _Loader:
 
 def _resolve(module: ModuleType, name: str) -> Any:
     path = f"{module.__name__}.{name}"
-    if is_model_parallel(module.__name__):
+    if _is_model_parallel(module.__name__):
         if name.startswith("__"):
             raise AttributeError(name)
-        return vars(module).setdefault(name, placeholder(module.__name__, name))
+        return vars(module).setdefault(name, _Refusing(name, (), {"__module__": module.__name__}))
     if (source := MODULES[module.__name__].get(name)) is not None:
         vars(module)[name] = getattr(importlib.import_module(f"overbrim.compat.{source}"), name)
         return vars(module)[name]
-    if path in MODULES or is_model_parallel(path):
+    if path in MODULES or _is_model_parallel(path):
         return importlib.import_module(path)
-    raise AttributeError(missing_name_message(path))
+    raise AttributeError(_missing_name_message(path))
 
 
 # Every name in these packages imports, and any use of one raises.
 _MODEL_PARALLEL = ("shardformer", "pipeline")
 
 
-def is_model_parallel(module: str) -> bool:
+def _is_model_parallel(module: str) -> bool:
     return module.partition(".")[2].partition(".")[0] in _MODEL_PARALLEL
 
 
@@ -75,10 +73,6 @@ class _Refusing(type):
         if name.startswith("_"):  # typing, inspect and dataclasses probe for such names.
             raise AttributeError(name)
         refuse(f"{cls.__module__}.{cls.__name__}.{name}")
-
-
-def placeholder(module: str, name: str) -> type:
-    return _Refusing(name, (), {"__module__": module})
 
 
 _BOOSTER = "Use Booster(plugin=GeminiPlugin()) and booster.boost, or overbrim.prepare."
@@ -110,7 +104,7 @@ _ADVICE = {
 }
 
 
-def missing_name_message(path: str) -> str:
+def _missing_name_message(path: str) -> str:
     return (
         f"{path} is outside the ColossalAI interface that Overbrim supports. {_advice(path)} "
         "Overbrim's docs/colossalai.md lists the supported names."

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self
 
 import torch
@@ -17,18 +17,11 @@ from overbrim.compat.options import refuse_unless_neutral
 from overbrim.engine import is_in_chunk
 
 
-class BuiltModules:
-    """The modules that the thread inside ``collecting`` builds. They are held weakly.
+class InitContext(ABC):
+    """Converts, as it ends, the modules that the entering thread built. They are held weakly."""
 
-    ``on_tensor(module, name, tensor)`` is called for each parameter and buffer as it is assigned.
-    """
-
-    def __init__(self, on_tensor: Callable[[nn.Module, str, Tensor], None]) -> None:
-        self._on_tensor = on_tensor
+    def __enter__(self) -> Self:
         self._modules = weakref.WeakValueDictionary[int, nn.Module]()
-
-    @contextmanager
-    def collecting(self) -> Iterator[None]:
         thread = threading.get_ident()
 
         def record(module: nn.Module, name: str, value: Any) -> None:
@@ -37,21 +30,35 @@ class BuiltModules:
                 if isinstance(value, Tensor):
                     self._on_tensor(module, name, value)
 
-        with ExitStack() as hooks:
-            hooks.enter_context(registration.register_module_parameter_registration_hook(record))
-            hooks.enter_context(registration.register_module_buffer_registration_hook(record))
-            hooks.enter_context(registration.register_module_module_registration_hook(record))
-            yield
+        self._stack = stack = ExitStack()
+        stack.enter_context(self._construction())
+        stack.enter_context(registration.register_module_parameter_registration_hook(record))
+        stack.enter_context(registration.register_module_buffer_registration_hook(record))
+        stack.enter_context(registration.register_module_module_registration_hook(record))
+        return self
 
-    def as_one_module(self) -> nn.Module:
-        """Return one module that holds them all. A deep copy is found through its parent."""
-        return nn.ModuleList(list(self._modules.values()))
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._stack.close()
+        if error_type is None:  # A deep copy is found through its parent.
+            self.convert(nn.ModuleList(list(self._modules.values())))
+
+    def _construction(self) -> AbstractContextManager[object]:
+        """Return a further context in which the modules are built."""
+        return nullcontext()
+
+    @abstractmethod
+    def _on_tensor(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+        """Note a parameter or a buffer as it is assigned."""
+
+    @abstractmethod
+    def convert(self, model: nn.Module) -> None:
+        """Convert the tensors of ``model``, which holds all modules that were built."""
 
 
 _NEUTRAL = {"default_pg": None, "default_dist_spec": None, "lazy_memory_allocate": False}
 
 
-class ColoInitContext:
+class ColoInitContext(InitContext):
     """Move the parameters and buffers built inside to ``device``, and cast floats to ``dtype``.
 
     They move as the context ends, so a seed gives the values that it gives without it. An option
@@ -69,18 +76,13 @@ class ColoInitContext:
 
     def __enter__(self) -> Self:
         self._as_built: dict[tuple[int, str], tuple[torch.device, torch.dtype]] = {}
-        self._built, self._stack = BuiltModules(self._record), ExitStack()
-        self._stack.enter_context(self._built.collecting())
-        return self
+        return super().__enter__()
 
-    def _record(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+    def _on_tensor(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         self._as_built[id(module), name] = tensor.device, tensor.dtype
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        self._stack.close()
-        if error_type is not None:
-            return
-        for module in self._built.as_one_module().modules():
+    def convert(self, model: nn.Module) -> None:
+        for module in model.modules():
             own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
             for name, tensor in own:
                 if not is_in_chunk(tensor) and not nn.parameter.is_lazy(tensor):

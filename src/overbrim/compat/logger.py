@@ -47,21 +47,14 @@ class DistributedLogger:
         handler.setLevel(level)
         self._add(handler)
 
-    def _log(self, level: int, message: object, ranks: Collection[int] | None) -> None:
+    def _log(self, level: int, message: object, ranks: Collection[int] | None = None) -> None:
         if ranks is None or UserGroup(None).rank in ranks:
-            self._logger.log(level, message, stacklevel=3)
+            self._logger.log(level, message, stacklevel=2)
 
-    def debug(self, message: object, ranks: Collection[int] | None = None) -> None:
-        self._log(logging.DEBUG, message, ranks)
-
-    def info(self, message: object, ranks: Collection[int] | None = None) -> None:
-        self._log(logging.INFO, message, ranks)
-
-    def warning(self, message: object, ranks: Collection[int] | None = None) -> None:
-        self._log(logging.WARNING, message, ranks)
-
-    def error(self, message: object, ranks: Collection[int] | None = None) -> None:
-        self._log(logging.ERROR, message, ranks)
+    debug = functools.partialmethod(_log, logging.DEBUG)
+    info = functools.partialmethod(_log, logging.INFO)
+    warning = functools.partialmethod(_log, logging.WARNING)
+    error = functools.partialmethod(_log, logging.ERROR)
 
 
 _logger_named = functools.cache(DistributedLogger)

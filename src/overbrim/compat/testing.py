@@ -7,7 +7,8 @@ import gc
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch.multiprocessing
@@ -94,20 +95,13 @@ def spawn(fn: _Function, nprocs: int = 1, **kwargs: Any) -> None:
     torch.multiprocessing.spawn(bound, nprocs=nprocs)
 
 
-def clear_cache_before_run() -> Callable[[_Function], _Function]:
+@contextmanager
+def clear_cache_before_run() -> Iterator[None]:
     """Return a decorator that first frees unused memory, and resets the peak readings."""
-
-    def decorate(function: _Function) -> _Function:
-        @functools.wraps(function)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            gc.collect()
-            get_accelerator().empty_cache()
-            get_accelerator().reset_peak_memory_stats()
-            return function(*args, **kwargs)
-
-        return run
-
-    return decorate
+    gc.collect()
+    get_accelerator().empty_cache()
+    get_accelerator().reset_peak_memory_stats()
+    yield
 
 
 def check_state_dict_equal(

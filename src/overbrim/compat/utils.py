@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from overbrim.blocks.recompute.api import recompute
-from overbrim.compat.devices import IndexedDevice
+from overbrim.compat import devices
 from overbrim.compat.distributed.groups import launched_group
 
 
@@ -55,10 +55,9 @@ def get_dataloader(
     return seeded_loader(dataset, seed, shuffle=shuffle, **options)
 
 
-def get_current_device() -> IndexedDevice:
+def get_current_device() -> devices.IndexedDevice:
     """Return this process's GPU, or the CPU, as a string that formats as its index."""
-    has_gpu = torch.cuda.is_available()
-    return IndexedDevice(f"cuda:{torch.cuda.current_device()}" if has_gpu else "cpu")
+    return devices.IndexedDevice(devices.get_current_device())
 
 
 def set_seed(seed: int) -> None:

@@ -16,7 +16,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from overbrim.checkpoints.rival_files import MODEL_FILES, OPTIMIZER_FILES
 from overbrim.compat.booster import loading, lora, saving
 from overbrim.compat.booster.layout import ShardedLayout
-from overbrim.compat.booster.lora import BnbQuantizationConfig
 from overbrim.compat.booster.plugin import DTYPES, Autocast, Plugin
 from overbrim.compat.booster.tensor_files import map_file
 from overbrim.compat.devices import get_current_device, resolve
@@ -93,8 +92,7 @@ class Booster:
             raise InvalidInput("This optimizer is boosted already. Make a new one for this model.")
         if isinstance(optimizer, Optimizer) and not isinstance(model, ModelWrapper):
             lora.add_to_optimizer(model, optimizer)
-        settings = lora.quantization_settings(model)
-        wrapped = self._plugin.wrap(model, optimizer, self.mixed_precision, **settings)
+        wrapped = self._plugin.wrap(model, optimizer, self.mixed_precision)
         if criterion is not None and self.mixed_precision:
             criterion = Autocast(criterion, DTYPES[self.mixed_precision])
         return *wrapped, criterion, dataloader, lr_scheduler
@@ -116,24 +114,7 @@ class Booster:
         """Raise ``Unsupported``."""
         refuse("execute_pipeline")
 
-    def enable_lora(
-        self,
-        model: nn.Module,
-        pretrained_dir: _Path | None = None,
-        lora_config: Any = None,
-        bnb_quantization_config: BnbQuantizationConfig | None = None,
-        quantize: bool = False,
-    ) -> nn.Module:
-        """Return a ``PeftModel`` with new adapters, or those in ``pretrained_dir``, for ``boost``.
-
-        ``boost`` stores the frozen base as ``bnb_quantization_config`` says, or with only
-        ``quantize``, as NF4. A model that is boosted already raises ``InvalidInput``.
-        """
-        if quantize and bnb_quantization_config is None:
-            bnb_quantization_config = BnbQuantizationConfig(
-                load_in_4bit=True, bnb_4bit_quant_type="nf4"
-            )
-        return lora.add_adapters(model, pretrained_dir, lora_config, bnb_quantization_config)
+    enable_lora = staticmethod(lora.enable_lora)
 
     def save_lora_as_pretrained(
         self, model: nn.Module, checkpoint: _Path, use_safetensors: bool = False
@@ -161,15 +142,10 @@ class Booster:
         """
         safe = use_safetensors or use_async
         sharded = _layout(MODEL_FILES[not safe], prefix, size_per_shard) if shard else None
+        target = saving.Destination(_path(checkpoint), sharded, safe)
         with _as_weights(model) as module:
-            saving.save_model(
-                module,
-                _engine(model),
-                _path(checkpoint),
-                sharded,
-                safe=safe,
-                base_names=not isinstance(model, ZeroDDP),  # As ColossalAI's plugins differ.
-            )
+            # ColossalAI's Gemini keeps peft's names, and its other plugins use the base model's.
+            saving.save_model(module, _engine(model), target, not isinstance(model, ZeroDDP))
 
     def load_model(
         self,
@@ -204,9 +180,9 @@ class Booster:
         single = OPTIMIZER_FILES[not use_async]
         sharded = _layout(single, prefix, size_per_shard) if shard else None
         scale = optimizer.scale_state() if isinstance(optimizer, OptimizerWrapper) else {}
+        target = saving.Destination(_path(checkpoint), sharded, use_async)
         with _weights_of(optimizer):
-            prepared = _prepared(optimizer)
-            saving.save_optimizer(prepared, scale, _path(checkpoint), sharded, safe=use_async)
+            saving.save_optimizer(_prepared(optimizer), scale, target)
 
     def load_optimizer(
         self,

@@ -212,10 +212,8 @@ def load_optimizer(optimizer: PreparedOptimizer, path: Path) -> dict[str, Any]:
     if step.generic is not None:
         with _checking(engine, "load_optimizer", path):
             saved = _read_whole(path)
-        numbered = enumerate(params_of(optimizer))
-        give_state_to(
-            optimizer, [param for number, param in numbered if saved["state"].get(number)]
-        )
+        stateful = [p for i, p in enumerate(params_of(optimizer)) if saved["state"].get(i)]
+        give_state_to(optimizer, stateful)
         OptimizerWrapper(optimizer).load_state_dict(saved)
         return saved
     with _checking(engine, "load_optimizer", path):

@@ -70,7 +70,7 @@ def _format(config: BnbQuantizationConfig, model: nn.Module) -> str:
         warnings.warn(
             "The base is stored as nf4, where ColossalAI's default was fp4. Set "
             "bnb_4bit_quant_type='nf4' to confirm that.",
-            stacklevel=4,
+            stacklevel=3,
         )
     elif config.bnb_4bit_quant_type != "nf4":
         raise Unsupported(
@@ -79,13 +79,18 @@ def _format(config: BnbQuantizationConfig, model: nn.Module) -> str:
     return "nf4"
 
 
-def add_adapters(
+def enable_lora(
     model: nn.Module,
-    pretrained_dir: str | os.PathLike[str] | None,
-    lora_config: Any,
-    quantization: BnbQuantizationConfig | None,
+    pretrained_dir: str | os.PathLike[str] | None = None,
+    lora_config: Any = None,
+    bnb_quantization_config: BnbQuantizationConfig | None = None,
+    quantize: bool = False,
 ) -> nn.Module:
-    """Return a ``PeftModel``. ``boost`` quantizes its base."""
+    """Return a ``PeftModel`` with new adapters, or those in ``pretrained_dir``, for ``boost``.
+
+    ``boost`` stores the frozen base as ``bnb_quantization_config`` says, or with only ``quantize``,
+    as NF4. A model that is boosted already raises ``InvalidInput``.
+    """
     try:
         import peft
     except ImportError:
@@ -97,6 +102,9 @@ def add_adapters(
             "enable_lora needs a peft.LoraConfig as lora_config, or saved adapters' folder as "
             "pretrained_dir."
         )
+    quantization = bnb_quantization_config
+    if quantize and quantization is None:
+        quantization = BnbQuantizationConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     kind = None if quantization is None else _format(quantization, model)
     adapted: nn.Module
     if pretrained_dir is None:

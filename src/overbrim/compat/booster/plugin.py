@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from overbrim.compat.booster.lora import quantization_settings
 from overbrim.compat.booster.sync_batch_norm import synchronize_batch_norms
 from overbrim.compat.devices import device_budget, get_current_device
 from overbrim.compat.distributed.groups import UserGroup, launched_group
@@ -65,13 +66,9 @@ class Plugin:
         return self.precision is not None
 
     def wrap(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer | None,
-        mixed_precision: str | None = None,
-        **settings: Any,
+        self, model: nn.Module, optimizer: Optimizer | None, mixed_precision: str | None
     ) -> tuple[ModelWrapper, OptimizerWrapper | None]:
-        """Prepare both, with these further fields of ``Config``. Collective."""
+        """Prepare both, and return their wrappers. Collective."""
         if isinstance(model, ModelWrapper):
             if optimizer is None or isinstance(optimizer, OptimizerWrapper):
                 return model, optimizer
@@ -81,13 +78,17 @@ class Plugin:
             )
         precision = self.precision or mixed_precision or _own_precision(model)
         model = self._convert(model)
-        settings = {"precision": precision, "device_memory": device_budget(), **settings}
-        prepare(model, optimizer, Config(**self._settings | settings, mesh=self._mesh()))
+        settings: dict[str, Any] = {"precision": precision, "device_memory": device_budget()}
+        prepare(model, optimizer, Config(**settings, **self._settings_for(model)))
         cast_to = DTYPES[precision] if self.cast_inputs and precision != "fp32" else None
         boosted = BoostedModel(model, cast_to, DTYPES[mixed_precision] if mixed_precision else None)
         if optimizer is None:
             return boosted, None
         return boosted, BoostedOptimizer(optimizer, boosted, replace(self._scale), self)
+
+    def _settings_for(self, model: nn.Module) -> dict[str, Any]:
+        """Return the fields of ``Config`` that this plugin and ``enable_lora`` ask for."""
+        return self._settings | quantization_settings(model) | {"mesh": self._mesh()}
 
     def _convert(self, model: nn.Module) -> nn.Module:
         return model
@@ -229,9 +230,8 @@ class BoostedModel(ModelWrapper):
                 by_dtype[buffer.dtype].append(buffer.data)
         for buffers in by_dtype.values():
             UserGroup(None).broadcast(flat := torch.cat([each.flatten() for each in buffers]))
-            for buffer, first in zip(
-                buffers, flat.split([b.numel() for b in buffers]), strict=True
-            ):
+            firsts = flat.split([buffer.numel() for buffer in buffers])
+            for buffer, first in zip(buffers, firsts, strict=True):
                 buffer.copy_(first.view(buffer.shape))
 
 

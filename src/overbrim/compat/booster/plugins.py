@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from overbrim.compat.booster.plugin import DTYPES, SCALE_RULES, DPPluginBase
 from overbrim.compat.devices import DeviceLike, get_current_device
 from overbrim.compat.gemini.chunks import ChunkConfig
-from overbrim.compat.gemini.model import GeminiDDP
+from overbrim.compat.gemini.model import CHUNK_SIZES, SEARCH_OPTIONS, GeminiDDP
 from overbrim.compat.gemini.optimizer import GeminiOptimizer
 from overbrim.compat.gemini.policies import Fractions
 from overbrim.compat.options import take
@@ -22,8 +22,7 @@ from overbrim.compat.wrappers import DynamicScale, check_max_norm
 from overbrim.errors import InvalidInput, Unsupported
 
 _FRACTIONS = ("shard_param_frac", "offload_optim_frac", "offload_param_frac")
-_CHUNK_SIZES = ("search_range_m", "search_range_mb", "min_chunk_size_m", "min_chunk_size_mb")
-_FOR_MODEL = (*_CHUNK_SIZES, "hidden_dim", "verbose", "force_outputs_fp32", "device")
+_FOR_MODEL = (*SEARCH_OPTIONS, "force_outputs_fp32", "device")
 _FOR_OPTIMIZER = (*SCALE_RULES, "gpu_margin_mem_ratio", "initial_scale", "max_norm", "norm_type")
 
 
@@ -58,7 +57,7 @@ class GeminiPlugin(DPPluginBase):
         )
         self.max_norm = check_max_norm(self._for_optimizer.get("max_norm"))
         self._policy, self._settings["activations"] = placement_policy, "auto"
-        if chunk_config_dict is None and self._for_model.keys().isdisjoint(_CHUNK_SIZES):
+        if chunk_config_dict is None and self._for_model.keys().isdisjoint(CHUNK_SIZES):
             self._settings["chunk_size"] = None
         self._for_model |= {
             "chunk_config_dict": chunk_config_dict,
@@ -67,15 +66,11 @@ class GeminiPlugin(DPPluginBase):
         }
 
     def wrap(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer | None,
-        mixed_precision: str | None = None,
-        **settings: Any,
+        self, model: nn.Module, optimizer: Optimizer | None, mixed_precision: str | None
     ) -> tuple[GeminiDDP, GeminiOptimizer | None]:
         if not isinstance(model, GeminiDDP):
             placement, limits = self._placement()
-            settings = self._settings | limits | settings | {"mesh": self._mesh()}
+            settings = self._settings_for(model) | limits
             model = GeminiDDP(
                 model, **self._for_model, **placement, settings=settings, optimizer=optimizer
             )
@@ -104,11 +99,16 @@ class GeminiPlugin(DPPluginBase):
 
 
 class _ZeroPlugin(DPPluginBase):
-    def _set_zero(self, initial_scale: float, max_norm: float, offload: bool, rules: Any) -> None:
-        """Set the loss scale and the clipping, and keep whole weights beside sharded state."""
-        self._scale = DynamicScale(initial_scale, **{"hysteresis": 2} | rules)
-        self.max_norm, self.cpu_offload = check_max_norm(max_norm), offload
-        self._settings |= {"weights": "resident", "state": "host" if offload else "auto"}
+    """Keeps whole weights beside sharded state, with a loss scale and clipping."""
+
+    def __init__(
+        self, initial_scale: float, max_norm: float, cpu_offload: bool, **options: Any
+    ) -> None:
+        rules = {"hysteresis": 2} | take(options, *SCALE_RULES)
+        super().__init__(**options)
+        self._scale = DynamicScale(initial_scale, **rules)
+        self.max_norm, self.cpu_offload = check_max_norm(max_norm), cpu_offload
+        self._settings |= {"weights": "resident", "state": "host" if cpu_offload else "auto"}
 
 
 class LowLevelZeroPlugin(_ZeroPlugin):
@@ -134,13 +134,11 @@ class LowLevelZeroPlugin(_ZeroPlugin):
         communication_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        rules = take(options, *SCALE_RULES)
-        super().__init__(**options)
+        super().__init__(initial_scale, max_norm, cpu_offload, **options)
         if stage not in (1, 2):
             raise InvalidInput(f"stage is 1 or 2, not {stage!r}. For ZeRO-3, use GeminiPlugin.")
         self._set_precision(precision)
         self._set_reduce_dtype(communication_dtype)
-        self._set_zero(initial_scale, max_norm, cpu_offload, rules)
         self.stage, self.norm_type = stage, norm_type
         self.cast_inputs, self.uses_up_grads = cast_inputs, True
 
@@ -171,15 +169,15 @@ class HybridParallelPlugin(_ZeroPlugin):
         communication_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        rules = take(options, *SCALE_RULES)
-        super().__init__(tp_size=tp_size, pp_size=pp_size, **options)
+        super().__init__(
+            initial_scale, max_norm, cpu_offload, tp_size=tp_size, pp_size=pp_size, **options
+        )
         if zero_stage not in (0, 1, 2):
             raise InvalidInput(
                 f"zero_stage is 0, 1 or 2, not {zero_stage!r}. For ZeRO-3, use GeminiPlugin."
             )
         self._set_precision(precision)
         self._set_reduce_dtype(communication_dtype)
-        self._set_zero(initial_scale, max_norm, cpu_offload, rules)
         self.zero_stage, self.cast_inputs = zero_stage, True
         self._replicated = zero_stage == 0
         self.broadcast_buffers = broadcast_buffers and self._replicated

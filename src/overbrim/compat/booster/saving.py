@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,14 @@ from overbrim.optim.support import params_of
 from overbrim.optim.updater import SlotState
 
 
+class Destination(NamedTuple):
+    """Where a save goes: one file, or a folder of shards; as safetensors if ``safe``."""
+
+    path: Path
+    sharded: ShardedLayout | None
+    safe: bool
+
+
 @contextmanager
 def _staged(
     path: Path, sharded: ShardedLayout | None, *, is_folder: bool = False
@@ -54,11 +62,8 @@ def _staged(
         raise CheckpointError(f"Cannot write {path}: {error}") from None
     with closing(staging):
         yield staging.new if is_folder else staging.new / path.name
-        publish(
-            staging,
-            [sharded.shard_pattern()] if sharded else [],
-            sharded.prefix if sharded else None,
-        )
+        patterns = [sharded.shard_pattern()] if sharded else []
+        publish(staging, patterns, sharded.prefix if sharded else None)
 
 
 def _on_rank_0(
@@ -85,16 +90,9 @@ def _model_state(module: nn.Module, engine: Engine, gatherer: Gatherer) -> dict[
     return state
 
 
-def save_model(
-    module: nn.Module,
-    engine: Engine,
-    path: Path,
-    sharded: ShardedLayout | None,
-    *,
-    safe: bool,
-    base_names: bool,
-) -> None:
+def save_model(module: nn.Module, engine: Engine, target: Destination, base_names: bool) -> None:
     """With ``base_names``, a ``PeftModel`` is saved as its base model, with the adapters beside."""
+    path, sharded, safe = target
     gatherer, write_file = Gatherer(engine), write_safetensors if safe else write_pickle
     state, described = _model_state(module, engine, gatherer), module
     if base_names and (names := lora.base_names(module, list(state))):
@@ -117,13 +115,9 @@ def save_model(
 
 
 def save_optimizer(
-    optimizer: PreparedOptimizer,
-    scale_state: Mapping[str, Any],
-    path: Path,
-    sharded: ShardedLayout | None,
-    *,
-    safe: bool,
+    optimizer: PreparedOptimizer, scale_state: Mapping[str, Any], target: Destination
 ) -> None:
+    path, sharded, safe = target
     engine, step = optimizer.engine, optimizer.optimizer_step
     slot_state: Callable[[Slot], SlotState] = functools.lru_cache(maxsize=1)(step.slot_state)
 

@@ -178,12 +178,11 @@ class DistCoordinator(OnAllRanks):
     """
 
     launched_local_rank: ClassVar[int | None] = None
-    _shared: ClassVar[DistCoordinator | None] = None
+    _shared: ClassVar[DistCoordinator]
 
     def __new__(cls) -> DistCoordinator:
-        if vars(cls).get("_shared") is None:
+        if "_shared" not in vars(cls):
             cls._shared = super().__new__(cls)
-        assert cls._shared is not None
         return cls._shared
 
     @property

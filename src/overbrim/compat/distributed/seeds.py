@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -93,13 +92,7 @@ def with_seed(func: Callable[..., Any], mode: ParallelMode) -> Callable[..., Any
 
         dropout = with_seed(nn.functional.dropout, ParallelMode.TENSOR)
     """
-
-    @functools.wraps(func)
-    def seeded(*args: Any, **kwargs: Any) -> Any:
-        with seed(mode):
-            return func(*args, **kwargs)
-
-    return seeded
+    return seed(mode)(func)
 
 
 def reset_seeds() -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from unittest.mock import patch
@@ -71,7 +71,7 @@ class ColoDDP(ModelWrapper):
     def backward(self, loss: Tensor) -> None:
         """Leave in each ``.grad`` the mean over the ranks. Collective."""
         params = [param for param in self._managed if param.requires_grad]
-        buckets = BucketedAllReduce(params, self._group, self._bucket_bytes)
+        buckets = _BucketedAllReduce(params, self._group, self._bucket_bytes)
         with patch.object(self, "_in_backward", True), buckets.backward():
             loss.backward()
 
@@ -107,7 +107,7 @@ def _make_buckets(params: Sequence[Tensor], bucket_bytes: float) -> list[_Bucket
     return buckets
 
 
-class BucketedAllReduce:
+class _BucketedAllReduce:
     """One backward's buckets. All ranks launch them in one order, whatever each rank used.
 
     All of ``.grad`` is averaged: what earlier passes left there is equal on all ranks already.
@@ -128,14 +128,10 @@ class BucketedAllReduce:
         if self._group.size == 1 or not self._params:
             yield
             return
-        hooks = [
-            param.register_post_accumulate_grad_hook(self._on_grad_ready) for param in self._params
-        ]
-        try:
+        with ExitStack() as handles:
+            for param in self._params:
+                handles.enter_context(param.register_post_accumulate_grad_hook(self._on_grad_ready))
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()
         self._finish()
 
     def _on_grad_ready(self, param: Tensor) -> None:
@@ -153,12 +149,9 @@ class BucketedAllReduce:
         grads = (torch.zeros_like(p) if p.grad is None else p.grad for p in bucket.params)
         flat_grads = torch.cat([grad.to_dense().reshape(-1) for grad in grads])
         # Divided first, since a sum of fp16 gradients may overflow.
-        bucket.flat_grads = flat_grads.div_(self._group.size).to(
-            self._group.collective_device(flat_grads)
-        )
-        bucket.work = dist.all_reduce(
-            bucket.flat_grads, group=self._group.process_group, async_op=True
-        )
+        flat_grads = flat_grads.div_(self._group.size).to(self._group.collective_device(flat_grads))
+        bucket.flat_grads = flat_grads
+        bucket.work = dist.all_reduce(flat_grads, group=self._group.process_group, async_op=True)
 
     @torch.no_grad()
     def _finish(self) -> None:
@@ -195,16 +188,15 @@ class BaseParamHookMgr:
 
     def __init__(self, params: Iterable[nn.Parameter]) -> None:
         self._params = list(params)
-        self._handles: list[hooks.Handle] = []
+        self._handles = ExitStack()
 
     def register_backward_hooks(self, fn: GradientHook) -> None:
         """Call ``fn(param, grad)`` once a backward for each trainable parameter.
 
         ``grad`` is the sum over all its uses. A returned tensor replaces it.
         """
-        self._handles.append(hooks.on_gradient(self._params, fn))
+        self._handles.enter_context(hooks.on_gradient(self._params, fn))
 
     def remove_hooks(self) -> None:
         """Detach every hook that was registered here."""
-        while self._handles:
-            self._handles.pop().remove()
+        self._handles.close()

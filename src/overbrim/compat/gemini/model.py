@@ -19,7 +19,7 @@ from overbrim.compat.gemini.chunks import ChunkConfig, ChunkManager, init_chunk_
 from overbrim.compat.gemini.data_parallel import ColoDDP, is_ignored
 from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
 from overbrim.compat.gemini.policies import GeminiManager
-from overbrim.compat.options import refuse_unless_neutral
+from overbrim.compat.options import refuse_unless_neutral, take
 from overbrim.compat.wrappers import ModelWrapper, cast_floats, scaled_backward
 from overbrim.config import Config
 from overbrim.engine import (
@@ -80,16 +80,15 @@ class ZeroDDP(ColoDDP):
         numel, keep_gathered = self.chunk_manager.settings(ranks)
         config = Config(
             precision="fp16" if self.mixed_precision == torch.float16 else "bf16",
-            weights="resident" if keep_gathered else "streamed" if ranks > 1 else "auto",
+            weights="streamed" if ranks > 1 else "auto",
             activations="keep",
             chunk_size=max(numel, 1) * self.mixed_precision.itemsize,
             ignore=[param for param in params if is_ignored(param)],
             device_memory=device_budget(),
         )
         # Chunks that are kept gathered stay so under any policy.
-        config = replace(
-            config, **{**settings, **({"weights": "resident"} if keep_gathered else {})}
-        )
+        kept = {"weights": "resident"} if keep_gathered else {}
+        config = replace(config, **{**settings, **kept})
         if optimizer is None and any(param.requires_grad for param in params):
             optimizer = torch.optim.AdamW(params)
         planner = self.gemini_manager.planner(ranks, keep_gathered)
@@ -178,15 +177,11 @@ def _to_fp32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-SEARCH_OPTIONS = (
-    *("hidden_dim", "search_range_m", "search_range_mb"),
-    *("min_chunk_size_m", "min_chunk_size_mb", "verbose"),
-)
-_NEUTRAL_IN_GEMINI_DDP = {
+CHUNK_SIZES = ("search_range_m", "search_range_mb", "min_chunk_size_m", "min_chunk_size_mb")
+SEARCH_OPTIONS = (*CHUNK_SIZES, "hidden_dim", "verbose")
+_NEUTRAL_IN_GEMINI_DDP = _NEUTRAL | {
     "warmup_non_model_data_ratio": 0.8,
     "steady_cuda_cap_ratio": 0.9,
-    "strict_ddp_mode": False,
-    "scatter_after_inference": True,
     "master_weights": True,
     "memstats": None,
     "zero_group": None,
@@ -225,7 +220,7 @@ class GeminiDDP(ZeroDDP):
         optimizer: Optimizer | None = None,
         **options: Any,
     ) -> None:
-        search = {name: options.pop(name) for name in SEARCH_OPTIONS if name in options}
+        search = take(options, *SEARCH_OPTIONS)
         options = {name: value for name, value in options.items() if name not in _ALWAYS_ON}
         refuse_unless_neutral("GeminiDDP", options, _NEUTRAL_IN_GEMINI_DDP)
         init_device = chunk_init_device if device is None else device

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from overbrim import lazy
 from overbrim.compat.devices import DeviceLike, get_current_device, means_device_tier, resolve
 from overbrim.compat.distributed.groups import UserGroup
-from overbrim.compat.init_context import BuiltModules
+from overbrim.compat.init_context import InitContext
 from overbrim.compat.legacy_zero.op_hooks import (
     OPHOOKS,
     register_ophooks_recursively,
@@ -42,7 +42,7 @@ from overbrim.errors import Unsupported
 from overbrim.platform.torch_private import internals
 
 
-class ZeroInitContext:
+class ZeroInitContext(InitContext):
     """Give each parameter that is built inside a ``col_attr``, on ``target_device``.
 
     ``convert_fp16`` casts floating-point parameters and buffers. With ``shard_param``,
@@ -67,31 +67,21 @@ class ZeroInitContext:
         self.shard_strategy, self.shard_param = shard_strategy, shard_param
         self.dp_process_group = dp_process_group
 
-    def __enter__(self) -> Self:
-        self._built = BuiltModules(lambda module, name, tensor: self._add_col_attr(tensor))
-        with ExitStack() as stack:
-            stack.enter_context(lazy.lazy_init())
-            stack.enter_context(self._built.collecting())
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        self._stack.close()
-        if error_type is None:
-            self.convert(self._built.as_one_module())
+    def _construction(self) -> AbstractContextManager[object]:
+        return lazy.lazy_init()
 
     def convert(self, model: nn.Module) -> None:
         lazy.materialize_rest(model)
         for buffer in model.buffers():
             buffer.data = buffer.to(get_current_device(), self._dtype_of(buffer))
-        for param in model.parameters():
-            self._add_col_attr(param)
+        for name, param in model.named_parameters():
+            self._on_tensor(model, name, param)
         data_of(model.parameters())  # Asking for them computes them.
 
-    def _add_col_attr(self, param: Tensor) -> None:
-        # Deferred, since the constructor, or a parent's, may still initialize it.
-        if isinstance(param, nn.Parameter) and not hasattr(param, "col_attr"):
-            ShardedParamV2(param, self.dp_process_group).defer(partial(self._materialize, param))
+    def _on_tensor(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+        """Give a parameter a deferred ``col_attr``: a constructor may still initialize it."""
+        if isinstance(tensor, nn.Parameter) and not hasattr(tensor, "col_attr"):
+            ShardedParamV2(tensor, self.dp_process_group).defer(partial(self._materialize, tensor))
 
     def _dtype_of(self, tensor: Tensor) -> torch.dtype:
         return torch.float16 if self.convert_fp16 and tensor.is_floating_point() else tensor.dtype
@@ -145,9 +135,8 @@ class ShardedModelV2(ModelWrapper):
             False, device_tier(), shard_strategy, True, dp_process_group=process_group
         ).convert(module)
         self._params = list(module.parameters())
-        self._dtype = next(
-            (t.dtype for t in data_of(self._params) if t.dtype.is_floating_point), None
-        )
+        dtypes = (data.dtype for data in data_of(self._params))
+        self._dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), None)
         self._memstats_collector = MemStatsCollector() if use_memory_tracer else None
         self._traced = self._in_backward = False
         hook = OPHOOKS.get_module("ZeroHook")
@@ -172,9 +161,8 @@ class ShardedModelV2(ModelWrapper):
         for param in self._params:
             if param.requires_grad and id(param) not in self._hooked:
                 self._hooked.add(id(param))
-                param.register_post_accumulate_grad_hook(
-                    partial(_reduce_gradient, weakref.ref(self))
-                )
+                hook = partial(_reduce_gradient, weakref.ref(self))
+                param.register_post_accumulate_grad_hook(hook)
 
     def backward(self, loss: Tensor) -> None:
         """Leave in each ``.grad`` this rank's shard of the mean, in fp32."""
@@ -196,11 +184,9 @@ class ShardedModelV2(ModelWrapper):
     def _finish(self, param: nn.Parameter) -> None:
         state = col_attr(param)
         stash_gradient(param)  # Its module had no part in this backward.
-        total = state.fp32_grad
-        if state.fp16_grad is not None:
-            total = (
-                state.fp16_grad if total is None else total.to(state.fp16_grad) + state.fp16_grad
-            )
+        total, latest = state.fp32_grad, state.fp16_grad
+        if latest is not None:
+            total = latest if total is None else total.to(latest) + latest
         if total is not None:
             set_gradient(param, total)
         state.fp16_grad, state.fp32_grad, state.bwd_count = None, None, 0

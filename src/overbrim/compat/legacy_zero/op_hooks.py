@@ -67,9 +67,8 @@ class _OpHookRunner:
     def __init__(self, op_hooks: Iterable[BaseOpHook]) -> None:
         self._hooks = list(op_hooks)
         # Not inherited, since a subclass may look at what its parent does not.
-        self._keeps_activations = not all(
-            vars(type(h)).get("ignores_activations") for h in self._hooks
-        )
+        ignoring = (vars(type(hook)).get("ignores_activations") for hook in self._hooks)
+        self._keeps_activations = not all(ignoring)
         self._in_backward: defaultdict[int, list[ModuleCall]] = defaultdict(list)
 
     def before_forward(self, call: ModuleCall) -> None:
@@ -81,7 +80,7 @@ class _OpHookRunner:
             hook.pre_fwd_exec(call.module, call.args)
         own = (p for p in call.module.parameters(recurse=False) if hasattr(p, "col_attr"))
         call.notes["scope"] = scope = ExitStack()
-        scope.enter_context(payloads_by_reference(data_of(own)))
+        scope.enter_context(_payloads_by_reference(data_of(own)))
 
     def after_forward(self, call: ModuleCall) -> None:
         call.notes.pop("scope").close()
@@ -160,7 +159,7 @@ def _is_view_of(tensor: Tensor, owner: ShardedTensor) -> bool:
 
 
 @contextmanager
-def payloads_by_reference(gathered: list[ShardedTensor]) -> Iterator[None]:
+def _payloads_by_reference(gathered: list[ShardedTensor]) -> Iterator[None]:
     """Inside the block, on this thread, autograd keeps none of these payloads alive.
 
     Autograd saves a reference instead, so that sharding a payload really frees its memory.
