@@ -243,7 +243,7 @@ class BoostedOptimizer(ScaledOptimizer):
     """
 
     def __init__(
-        self, optim: Optimizer, model: BoostedModel, scale: DynamicScale, plugin: Any
+        self, optim: Optimizer, model: BoostedModel, scale: DynamicScale, plugin: Plugin
     ) -> None:
         super().__init__(optim, model.engine, scale, plugin.max_norm, plugin.norm_type)
         self.model, self._uses_up_grads = model, plugin.uses_up_grads
