@@ -102,7 +102,7 @@ def test_a_named_card_has_its_own_memory_and_speed(command, monkeypatch):
     model = write_model()
     assumed = figures(command, model, *BATCH)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # The name wins over a GPU here.
-    monkeypatch.setattr(machine, "_this_machine", None)
+    monkeypatch.setattr(machine, "measure_rates", None)
     cards = [machine.find_machine(None, Config(), 1, each) for each in GPU_MODELS]
     assert [round(each.device_bytes / GIB) for each in cards] == [
         22,

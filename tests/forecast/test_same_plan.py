@@ -77,12 +77,13 @@ def test_measured_rates_change_a_forecasts_time_but_not_its_plan(monkeypatch):
     def on_a_gpu(model, config, ranks, gpu):
         with (
             mock.patch.multiple(torch.cuda, current_device=lambda: 0, device_count=lambda: 1),
+            mock.patch.object(torch.cuda, "is_available", lambda: True),
             mock.patch.object(torch.cuda, "get_device_name", lambda where: "H100"),
             mock.patch.object(torch.cuda, "is_bf16_supported", lambda **_: True),
             mock.patch.object(gpu_models, "model_at", lambda where: gpu_models.H100),
             mock.patch.multiple(resources, free_gpu_bytes=lambda _: 0, usable_cores=lambda: 16),
         ):
-            return machine._this_machine(model, config, ranks)
+            return machine.find_machine(model, config, ranks, gpu)
 
     forecasts = [overbrim.plan(model, adamw(model), config, **options)]
     monkeypatch.setattr("overbrim.forecast.predict.find_machine", on_a_gpu)

@@ -119,4 +119,4 @@ def test_a_forecast_does_not_split_a_bound_ranks_cores(monkeypatch, launched, mi
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64 if pid else mine))
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "4" if launched else "1")
-    assert machine._share_of_usable_cores(4) == share
+    assert machine._cores_of_a_rank(4) == share * mine

@@ -57,12 +57,8 @@ class Liveness:
         blocks: defaultdict[int, list[TracedBlockCall]] = defaultdict(list)
         for call in trace.calls:
             made = slice(bisect_right(starts, call.entered), bisect_right(starts, call.left))
-            lasting = (
-                allocation
-                for allocation in trace.allocations[made]
-                if call.reached < allocation.freed_at < math.inf
-            )
-            call.saved = [allocation for allocation in lasting if allocation not in call.outputs]
+            inner = (each for each in trace.allocations[made] if each not in call.outputs)
+            call.saved = [each for each in inner if call.reached < each.freed_at < math.inf]
             asked = activations == "offload" and call.checkpoints_itself
             if call.saved or (asked and call.reached < math.inf):
                 blocks[call.block].append(call)
@@ -76,27 +72,19 @@ class Liveness:
 
     def simulate_peak_bytes(self, modes: Sequence[Mode], others: Sequence[Allocation] = ()) -> int:
         """Replay the trace under these modes, with ``others`` allocated too; return its peak."""
-        spans = {
-            allocation: [(allocation.allocated_at, allocation.freed_at)]
-            for allocation in (*self._trace.allocations, *others)
-        }
+        allocations = *self._trace.allocations, *others
+        spans = {each: [(each.allocated_at, each.freed_at)] for each in allocations}
         for calls, mode in zip(self._blocks, modes, strict=True):
             for call in calls if mode is not Mode.KEEP else ():
-                done = max((allocation.freed_at for allocation in call.saved), default=call.reached)
-                for allocation in call.saved:
-                    spans[allocation] = [
-                        (allocation.allocated_at, allocation.allocated_at + 1),
-                        (call.reached, allocation.freed_at),
-                    ]
-                for allocation in call.inputs:
-                    spans[allocation] = [
-                        (allocation.allocated_at, max(spans[allocation][-1][1], done))
-                    ]
-                for allocation in self._own_inputs(call) if mode is Mode.OFFLOAD else ():
-                    spans[allocation] = [
-                        (allocation.allocated_at, call.left + 1),
-                        (call.reached, spans[allocation][0][1]),
-                    ]
+                done = max((each.freed_at for each in call.saved), default=call.reached)
+                for each in call.saved:  # Dropped at once in forward, and made again in backward.
+                    start = each.allocated_at
+                    spans[each] = [(start, start + 1), (call.reached, each.freed_at)]
+                for each in call.inputs:  # Held until the block's backward is done.
+                    spans[each] = [(each.allocated_at, max(spans[each][-1][1], done))]
+                for each in self._own_inputs(call) if mode is Mode.OFFLOAD else ():
+                    ((start, stop),) = spans[each]
+                    spans[each] = [(start, call.left + 1), (call.reached, stop)]
         changes: Counter[float] = Counter()
         for allocation, held in spans.items():
             for start, stop in held:
@@ -110,15 +98,9 @@ class Liveness:
         inputs = [allocation for call in calls for allocation in self._own_inputs(call)]
         saved = sum(allocation.nbytes for call in calls for allocation in call.saved)
         # Subtract inputs that only recomputation holds: a kept block frees them in forward.
-        dropped = sum(
-            allocation.nbytes
-            for allocation in inputs
-            if allocation.freed_at <= self._trace.backward_start
-        )
+        dropped = sum(each.nbytes for each in inputs if each.freed_at <= self._trace.backward_start)
         seconds = sum(call.seconds for call in calls if call.saved)
-        return Block(
-            max(0, saved - dropped), sum(allocation.nbytes for allocation in inputs), seconds
-        )
+        return Block(max(0, saved - dropped), sum(each.nbytes for each in inputs), seconds)
 
     def profile(self, micro_batches: int) -> Profile:
         """Return the planner's description of the traced micro-batch."""

@@ -48,12 +48,35 @@ def find_machine(
     model: nn.Module, config: Config, ranks: int, gpu: GpuModel | None = None
 ) -> Machine:
     """Return the budgets and rates of a rank: on the named card, or this GPU, or else an H100."""
-    if gpu is None and torch.cuda.is_available():
-        return _this_machine(model, config, ranks)
-    host = torch.device("cpu")
-    card = gpu or gpu_models.model_at(host)
-    free_bytes = int(round(card.memory_gib - _CONTEXT_GIB, 1) * 2**30)
-    device_bytes, host_bytes = _budgets(config, free_bytes, _H100_HOST_BYTES - PROCESS_BYTES)
+    is_here = gpu is None and torch.cuda.is_available()
+    where = torch.device("cuda", torch.cuda.current_device()) if is_here else torch.device("cpu")
+    card, precision, measured = gpu or gpu_models.model_at(where), config.precision, None
+    if is_here:
+        neighbours = min(ranks, torch.cuda.device_count())
+        held = functools.partial(held_bytes, list(model.parameters()))
+        free_device = resources.free_gpu_bytes(where) + held("cuda")
+        free_host = (resources.free_host_bytes() + held("cpu")) // neighbours
+        cores = _cores_of_a_rank(neighbours)
+        measured, notes = _measured(where, card, cores)
+    else:
+        neighbours, cores = 1, _H100_HOST_CORES
+        free_device = int(round(card.memory_gib - _CONTEXT_GIB, 1) * 2**30)
+        free_host = _H100_HOST_BYTES - PROCESS_BYTES
+        precision = "bf16" if precision == "auto" else precision
+        notes = _assumptions(config, gpu, free_device)
+    return Machine(
+        device_bytes=config._bytes("device_memory") or free_device,
+        host_bytes=config._bytes("host_memory") or int(free_host * HOST_SHARE),
+        disk_bytes=_disk_budget(config, neighbours),
+        precision=choose_precision(precision, where),
+        rates=rates_for(card, max(1, int(cores)), Rates()),
+        measured=measured,
+        assumptions=tuple(notes),
+    )
+
+
+def _assumptions(config: Config, gpu: GpuModel | None, free_bytes: int) -> list[str]:
+    """Say what is assumed of a machine that is not here."""
     if gpu is None:
         notes = ["There is no GPU here, so speeds are those of an H100 with 16 host cores a rank."]
         if config.device_memory is None:
@@ -65,30 +88,28 @@ def find_machine(
             f"Times are estimates from the published figures of the {gpu.name}, with 16 host "
             "cores a rank."
         ]
-        if device_bytes > free_bytes:
+        if (config._bytes("device_memory") or 0) > free_bytes:
             notes.append(
                 f"The device memory given is more than its {format_size(free_bytes)} free."
             )
     if config.host_memory is None:
         size = format_size(_H100_HOST_BYTES)
         notes.append(f"No host memory was given, so each rank is assumed to have {size}.")
-    precision = "bf16" if config.precision == "auto" else config.precision
-    return Machine(
-        device_bytes=device_bytes,
-        host_bytes=host_bytes,
-        disk_bytes=_disk_budget(config, 1),
-        precision=choose_precision(precision, host),
-        rates=rates_for(card, _H100_HOST_CORES, Rates()),
-        assumptions=tuple(notes),
-    )
+    return notes
 
 
-def _budgets(config: Config, free_device_bytes: int, free_host_bytes: int) -> tuple[int, int]:
-    """Return the device and host budgets: those that ``Config`` states, or else what is free."""
-    return (
-        config._bytes("device_memory") or free_device_bytes,
-        config._bytes("host_memory") or int(free_host_bytes * HOST_SHARE),
-    )
+def _measured(where: torch.device, card: GpuModel, cores: float) -> tuple[Rates | None, list[str]]:
+    """Return the rates of a rank with ``cores`` here, if they can be measured, and a note."""
+    try:
+        found = measure_rates(where)
+    except (torch.OutOfMemoryError, DoesNotFit):
+        return None, [
+            "Too little memory is free to measure this machine, so speeds are estimated from the "
+            f"figures of the {card.name}."
+        ]
+    host_rate = found.host_update_bytes_per_second * cores / resources.usable_cores()
+    note = f"Speeds were measured on this machine ({torch.cuda.get_device_name(where)})."
+    return replace(found, host_update_bytes_per_second=host_rate), [note]
 
 
 def _disk_budget(config: Config, neighbours: int) -> int | None:
@@ -97,38 +118,6 @@ def _disk_budget(config: Config, neighbours: int) -> int | None:
         return None
     free_bytes = int(resources.free_disk_bytes(folder) * DISK_SHARE) // neighbours
     return config._bytes("disk_space") or free_bytes
-
-
-def _this_machine(model: nn.Module, config: Config, ranks: int) -> Machine:
-    """Detect the budgets and the card here, and measure the rates that times are reported with."""
-    where = torch.device("cuda", torch.cuda.current_device())
-    neighbours = min(ranks, torch.cuda.device_count())
-
-    held = functools.partial(held_bytes, list(model.parameters()))
-    free_device = resources.free_gpu_bytes(where) + held("cuda")
-    free_host = (resources.free_host_bytes() + held("cpu")) // neighbours
-    device_bytes, host_bytes = _budgets(config, free_device, free_host)
-    card, cores = gpu_models.model_at(where), _cores_of_a_rank(neighbours)
-    try:
-        found = measure_rates(where)
-        host_rate = found.host_update_bytes_per_second * cores / resources.usable_cores()
-        measured = replace(found, host_update_bytes_per_second=host_rate)
-        note = f"Speeds were measured on this machine ({torch.cuda.get_device_name(where)})."
-    except (torch.OutOfMemoryError, DoesNotFit):
-        measured = None
-        note = (
-            "Too little memory is free to measure this machine, so speeds are estimated from the "
-            f"figures of the {card.name}."
-        )
-    return Machine(
-        device_bytes=device_bytes,
-        host_bytes=host_bytes,
-        disk_bytes=_disk_budget(config, neighbours),
-        precision=choose_precision(config.precision, where),
-        rates=rates_for(card, max(1, int(cores)), Rates()),
-        measured=measured,
-        assumptions=(note,),
-    )
 
 
 def _cores_of_a_rank(neighbours: int) -> float:

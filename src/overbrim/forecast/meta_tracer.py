@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import call
 from typing import Any
 
 import torch
@@ -13,14 +15,22 @@ from torch import Tensor, UntypedStorage, nn
 
 from overbrim.errors import Unsupported
 from overbrim.forecast.meta_values import MetaValues
-from overbrim.forecast.operator_costs import kernel_of
 from overbrim.ops.lazy_logits import LazyLogits
-from overbrim.planner.profile.costs import CostModel, Kernel, KernelKind
+from overbrim.planner.profile.costs import CostModel, Kernel, KernelKind, attention
 from overbrim.planner.rates import Rates
 from overbrim.platform.torch_private import meta_ops
 
 _META = torch.device("meta")
 _ALLOCATION_UNIT_BYTES = 512
+# torch vectorises its loads only when the operands have one dense layout.
+_STRIDED_EFFICIENCY = 0.6
+# Attention's backward computes the scores again, and two gradients for each of forward's matmuls.
+_ATTENTION_BACKWARD_RATIO = 2.5
+
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# These operators read no more of an input than they write.
+_PICKS = {"embedding", "gather", "index", "index_select", "nll_loss_forward", "nll_loss_backward"}
+_PICKS |= {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 
 
 @dataclass(eq=False)
@@ -54,14 +64,9 @@ def _signature(value: Any) -> Any:
     )
 
 
-class _ResultShape:
-    """The geometry of a result, from which a like one is made."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._geometry, self._dtype = (tensor.shape, tensor.stride()), tensor.dtype
-
-    def make(self) -> Tensor:
-        return torch.empty_strided(*self._geometry, dtype=self._dtype, device=_META)
+def _maker(like: Tensor) -> Callable[[], Tensor]:
+    """Return a function that makes a meta tensor of this one's geometry and dtype."""
+    return partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=_META)
 
 
 class MetaTracer(meta_ops.TorchDispatchMode):
@@ -141,16 +146,15 @@ class MetaTracer(meta_ops.TorchDispatchMode):
 
         key = op, _signature((args, tuple(kwargs.items())))
         if key in self._seen:
-            blanks, kernel = self._seen[key]
-            result = blanks.make() if isinstance(blanks, _ResultShape) else _made(blanks)
+            makers, kernel = self._seen[key]
+            result = makers() if callable(makers) else meta_ops.tree_map_only(partial, call, makers)
             outputs = tensors_in((result,))
         else:
             result = meta_ops.run_meta(op, _on_meta(args), kwargs)
             outputs = tensors_in((result,))
-            kernel = kernel_of(op, args, kwargs, result, inputs, outputs)
+            kernel = _kernel_of(op, args, kwargs, result, inputs, outputs)
             if not traits.writes and len(self._fresh(outputs, inputs)) == len(outputs):
-                blanks = meta_ops.tree_map_only(Tensor, _ResultShape, result)
-                self._seen[key] = blanks, kernel
+                self._seen[key] = meta_ops.tree_map_only(Tensor, _maker, result), kernel
         self.seconds += 0 if kernel is None else self.costs.kernel_seconds(kernel)
         self._meta_values.follow(op, args, kwargs, inputs, outputs)
         return result, kernel
@@ -186,11 +190,6 @@ class MetaTracer(meta_ops.TorchDispatchMode):
         allocation.freed_at = self.tick + 1
 
 
-def _made(blanks: Any) -> Any:
-    """Make new meta tensors in the place of a pytree's ``_ResultShape`` leaves."""
-    return meta_ops.tree_map_only(_ResultShape, _ResultShape.make, blanks)
-
-
 def _on_meta(args: Any) -> Any:
     """Move real tensors to meta: those that the model keeps outside its modules, on the GPU."""
 
@@ -199,3 +198,55 @@ def _on_meta(args: Any) -> Any:
         return tensor if stays else torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
 
     return meta_ops.tree_map_only(Tensor, moved, args)
+
+
+def _kernel_of(
+    op: meta_ops.OpOverload,
+    args: Any,
+    kwargs: Any,
+    result: Any,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+) -> Kernel | None:
+    """Return the kernel that a GPU would launch for this call, or None for a bare allocation."""
+    name = meta_ops.traits(op).name
+    if name in _ALLOCATIONS:
+        return None
+    if name.startswith(meta_ops.FUSED_ATTENTION):
+        return _attention_kernel(name, args)
+    written = sum(map(_distinct_bytes, outputs))
+    most = written if name in _PICKS else math.inf
+    traffic_bytes = written + sum(min(_distinct_bytes(each), most) for each in inputs)
+    if name == "addmm_":
+        flops = 2 * args[1].numel() * args[2].size(1)
+    elif "grouped_mm" in name:  # Its rows are routed already, so each meets one expert.
+        flops = 2 * args[0].numel() * args[1].size(-1) * (2 if name.endswith("_backward") else 1)
+    else:
+        flops = meta_ops.counted_flops(op, args, kwargs, result)
+    if flops:
+        return Kernel(KernelKind.MATMUL, flops, traffic_bytes, inputs[0].itemsize)
+    efficiency = _STRIDED_EFFICIENCY if _is_strided(inputs) else 1
+    return Kernel(KernelKind.POINTWISE, 0, traffic_bytes / efficiency, 0)
+
+
+def _attention_kernel(name: str, args: Any) -> Kernel:
+    backward = name.endswith("_backward")
+    query, key, value = args[backward : backward + 3]
+    causal_at = {"flash": (4, 11), "efficient": (6, 11)}[name.split("_")[4]][backward]
+    causal = len(args) > causal_at and args[causal_at]
+    batch, heads, length, head_dim = query.shape
+    width = heads * (head_dim + value.size(3)) // 2
+    kernel = attention(batch * length, key.size(2), width, query.itemsize, causal=causal)
+    return kernel._replace(flops=kernel.flops * _ATTENTION_BACKWARD_RATIO) if backward else kernel
+
+
+def _distinct_bytes(tensor: Tensor) -> int:
+    """Return a tensor's bytes without its broadcast dimensions."""
+    sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+    return math.prod(sizes) * tensor.itemsize
+
+
+def _is_strided(inputs: Sequence[Tensor]) -> bool:
+    """Is any floating-point operand broadcast, or not contiguous?"""
+    operands = [each for each in inputs if each.dim() and each.is_floating_point()]
+    return any(not each.is_contiguous() or each.shape != operands[0].shape for each in operands)

@@ -193,24 +193,17 @@ def _in_memory(request: Request) -> Iterator[Plan]:
 
 
 def _candidates(request: Request) -> Iterator[Plan]:
-    """Yield plans, fastest first. They need not fit."""
+    """Yield plans, fastest first, and then with the host's overflow on disk. They need not fit."""
     plans = []
     for plan in _in_memory(request):
         plans.append(plan)
         if request.state != "disk":
             yield plan
     if request.disk_bytes is not None:
-        yield from _with_disk(request, plans)
-
-
-def _with_disk(request: Request, plans: Sequence[Plan]) -> Iterator[Plan]:
-    """Yield the plans with the host's overflow on disk. The plan that streams weights is first.
-
-    The disk is far slower than PCIe, so streaming pays if it keeps state off the disk.
-    """
-    roomy = find_streaming_plan(replace(request, host_bytes=PLENTY_BYTES))
-    for plan in (roomy, *plans) if roomy else plans:
-        yield spilled(request, plan)
+        # The disk is far slower than PCIe, so streaming pays if it keeps state off the disk.
+        roomy = find_streaming_plan(replace(request, host_bytes=PLENTY_BYTES))
+        for plan in (roomy, *plans) if roomy else plans:
+            yield spilled(request, plan)
 
 
 def _within_budgets(request: Request, plan: Plan) -> bool:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from overbrim.config import format_size, parse_size
-
-if TYPE_CHECKING:
-    from overbrim.placement import Plan
-    from overbrim.planner.request import Request
+from overbrim.placement import Plan
+from overbrim.planner.request import Request
 
 _MOST_RANKS = 4096
 _UNITS = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))

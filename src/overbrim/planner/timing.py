@@ -8,7 +8,6 @@ as long as its busiest resource.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from overbrim.placement import Placement, Plan, Tier
 from overbrim.planner.activation_profile import Mode, Profile, offloaded_bytes
@@ -27,51 +26,36 @@ _INT8_SLOWDOWN = 2.4
 _ASSIST_EFFICIENCY = 0.35
 
 
-class _Load(NamedTuple):
+class _Load:
     """The work that one chunk causes on one rank. What has no other unit is in bytes."""
 
-    weights: int
-    upload: float  # over PCIe, to make its weights whole
-    gather: float  # from other ranks, for the same
-    disk_weights: float  # to read its weights from disk, or to write their gradient there
-    disk_update: int  # the disk traffic of its update
-    device_seconds: float  # of its update
-    host_seconds: float  # of its update, if the GPU does not assist
-    assisted: float  # the memory traffic of the host's update, if the GPU may take slices of it
-    on_host: bool
-    streamed: bool
-    trainable: bool
-
-
-def _load(request: Request, chunk: ChunkCost, placement: Placement, rates: Rates) -> _Load:
-    weights, trainable, share = chunk.weight_bytes, chunk.state_bytes > 0, 1 / request.shards
-    on_host, on_disk = placement.tier is not Tier.DEVICE, placement.tier is Tier.DISK
-    # An update reads and writes everything, but for the gradient, which it only reads.
-    touched = (2 * (chunk.state_bytes + weights) - chunk.grad_bytes) * share if trainable else 0
-    traffic = touched if chunk.fused else touched * rates.update_passes
-    device_seconds = traffic / rates.device_bytes_per_second
-    device_seconds += chunk.update_flops / rates.half_flops_per_second
-    if not on_host:
-        host_seconds = 0.0
-    elif chunk.update_bytes:  # The device updates it, so its state crosses PCIe once each way.
-        host_seconds = touched / (2 * rates.duplex_bytes_per_second)
-    else:
-        slowdown = _INT8_SLOWDOWN if chunk.scale_bytes else 1
-        device_seconds, host_seconds = 0, slowdown * traffic / rates.host_update_bytes_per_second
-    upload = weights * share if on_host else 0
-    return _Load(
-        weights,
-        upload,
-        weights * (1 - share),
-        upload if placement.all_on_disk else 0,
-        2 * stored_bytes(request, chunk, placement).disk if trainable and on_disk else 0,
-        device_seconds,
-        host_seconds,
-        traffic if on_host and chunk.fused and not on_disk else 0,
-        on_host,
-        not placement.resident,
-        trainable,
-    )
+    def __init__(self, request: Request, chunk: ChunkCost, at: Placement, rates: Rates) -> None:
+        weights, trainable, share = chunk.weight_bytes, chunk.state_bytes > 0, 1 / request.shards
+        on_host, on_disk = at.tier is not Tier.DEVICE, at.tier is Tier.DISK
+        self.weights, self.trainable = weights, trainable
+        self.on_host, self.streamed = on_host, not at.resident
+        # To make its weights whole: over PCIe, and from other ranks.
+        self.upload = weights * share if on_host else 0
+        self.gather = weights * (1 - share)
+        # To read its weights from disk or write their gradient there, and for its update.
+        self.disk_weights = self.upload if at.all_on_disk else 0
+        self.disk_update = 2 * stored_bytes(request, chunk, at).disk if trainable and on_disk else 0
+        # An update reads and writes everything, but for the gradient, which it only reads.
+        touched = (2 * (chunk.state_bytes + weights) - chunk.grad_bytes) * share if trainable else 0
+        traffic = touched if chunk.fused else touched * rates.update_passes
+        # The memory traffic of the host's update, if the GPU may take slices of it.
+        self.assisted = traffic if on_host and chunk.fused and not on_disk else 0
+        # The update's time on each side, if the GPU does not assist.
+        self.device_seconds = traffic / rates.device_bytes_per_second
+        self.device_seconds += chunk.update_flops / rates.half_flops_per_second
+        if not on_host:
+            self.host_seconds = 0.0
+        elif chunk.update_bytes:  # The device updates it, so its state crosses PCIe once each way.
+            self.host_seconds = touched / (2 * rates.duplex_bytes_per_second)
+        else:
+            slowdown = _INT8_SLOWDOWN if chunk.scale_bytes else 1
+            self.device_seconds = 0
+            self.host_seconds = slowdown * traffic / rates.host_update_bytes_per_second
 
 
 def _share_left_to_host(request: Request, loads: Sequence[_Load], rates: Rates) -> float:
@@ -137,7 +121,7 @@ def step_seconds(
 ) -> float:
     """Return the time of one step: all its micro-batches, and the update."""
     chunks = zip(request.chunks, plan.placements, strict=True)
-    loads = [_load(request, chunk, placement, rates) for chunk, placement in chunks]
+    loads = [_Load(request, chunk, placement, rates) for chunk, placement in chunks]
     streamed = [load for load in loads if load.streamed]
     trained = [load for load in loads if load.trainable]
     fetched, gathered = sum(x.upload for x in streamed), sum(x.gather for x in streamed)
