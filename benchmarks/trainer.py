@@ -14,7 +14,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 import overbrim
 from overbrim.bench.contenders import config_for, stock_llama
-from overbrim.bench.laps import Stopwatch
+from overbrim.bench.machine import Stopwatch
 from overbrim.bench.workloads import find_workload
 from overbrim.integrations.transformers import Trainer
 

@@ -12,8 +12,7 @@ from torch.testing import assert_close
 from overbrim import InvalidInput
 from overbrim.checkpoints import merging
 from overbrim.finetune import architectures
-from overbrim.finetune.lora import Lora
-from overbrim.finetune.lora_targets import adapted_names
+from overbrim.finetune.lora import Lora, adapted_names
 from tests.finetune import small_models
 from tests.finetune.plain import LLAMA
 

@@ -14,7 +14,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from overbrim.finetune.utilization import Utilization
+from overbrim.finetune.progress import Utilization
 from tests.finetune.data.templates import chat, tokenizer_for
 from tests.finetune.plain import LLAMA, weights
 
@@ -209,5 +209,5 @@ def test_utilization_counts_the_products_that_torch_counts():
     model = transformers.AutoModelForCausalLM.from_pretrained("base")
     with FlopCounterMode(display=False) as counter:
         model(torch.ones(1, 8, dtype=torch.long)).logits.sum().backward()
-    found = Utilization.measure(model, "fp32", torch.device("cpu"), 1)
+    found = Utilization(model, "fp32", torch.device("cpu"), 1)
     assert 8 * found.flops_per_token == counter.get_flop_counts()["Global"][torch.ops.aten.mm]

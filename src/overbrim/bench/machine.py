@@ -1,4 +1,4 @@
-"""What the figures were measured on, and how much memory this process has used."""
+"""What the figures were measured on, and this process's memory peaks and step times."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import platform
 import re
 import resource
 import sys
+import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -66,3 +68,27 @@ def _proc_field(file: str, field: str) -> str | None:
     except OSError:
         return None
     return match[1] if match else None
+
+
+class Stopwatch:
+    """Times the gaps between marks without a host sync: by CUDA events, or else by the clock."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._events: list[torch.cuda.Event] = []
+        self._times: list[float] = []
+
+    def record_event(self) -> None:
+        if self._on_gpu:
+            self._events.append(torch.cuda.Event(enable_timing=True))
+            self._events[-1].record()
+        else:
+            self._times.append(time.perf_counter())
+
+    def lap_seconds(self) -> list[float]:
+        """Return the laps that the device has finished so far."""
+        if not self._on_gpu:
+            return [end - start for start, end in pairwise(self._times)]
+        return [
+            start.elapsed_time(end) / 1000 for start, end in pairwise(self._events) if end.query()
+        ]

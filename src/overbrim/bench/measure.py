@@ -13,8 +13,7 @@ from torch import Tensor
 
 import overbrim
 from overbrim.bench.contenders import BUILDERS, Contender, cap_bytes
-from overbrim.bench.laps import Stopwatch
-from overbrim.bench.machine import describe_gpu, gpu_peaks, peak_host_bytes
+from overbrim.bench.machine import Stopwatch, describe_gpu, gpu_peaks, peak_host_bytes
 from overbrim.bench.workloads import Workload
 from overbrim.forecast.machine import measure_rates
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from overbrim import __version__
-from overbrim.cli import compat, launching, terminal
+from overbrim.cli import launching, terminal
 from overbrim.cli.bench import bench
 from overbrim.cli.data import data
 from overbrim.cli.doctor import doctor
@@ -29,7 +29,7 @@ _app.command()(data)
 _app.command()(plan)
 _app.command()(bench)
 _app.command()(doctor)
-_app.command(context_settings=launching.SETTINGS)(compat.compat)
+_app.command(context_settings=launching.SETTINGS)(launching.compat)
 
 
 def _print_version(asked: bool) -> None:
@@ -53,5 +53,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         _app(arguments, prog_name="overbrim")
     except OverbrimError as error:
-        terminal.complain(str(error))
+        terminal.console(stderr=True).print("Error: " + " ".join(str(error).split()), style="red")
         raise SystemExit(1) from None

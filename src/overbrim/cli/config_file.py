@@ -8,9 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from overbrim.cli.options import (
-    option,
-)
+from overbrim.cli.options import option
 from overbrim.errors import InvalidInput
 from overbrim.finetune import settings
 from overbrim.finetune.data.reading import excerpt

@@ -40,7 +40,7 @@ def data(
     """Show what finetune would see and learn, without loading any weights."""
     if as_json and show is not None:
         raise InvalidInput("--json prints every record. For fewer, give --max-records, not --show.")
-    given = inputs.Inputs.from_options(context.params)
+    given = inputs.Inputs(context.params)
     require_transformers("data")
     found, source = given.find_data(), given.open_source()
     # With --json, standard output holds the records alone.

@@ -9,22 +9,14 @@ from typer import Argument, Context, Exit, Option
 from overbrim.cli import terminal
 from overbrim.cli.config_file import ConfigFile, resolve_conflicts
 from overbrim.cli.options import (
-    config_from,
     count_option,
     data_options,
-    fields_of,
     model_options,
     option,
     training_options,
     with_options,
 )
-from overbrim.finetune import inputs
-from overbrim.finetune.checks import (
-    check_choice,
-)
 from overbrim.finetune.job import Job
-from overbrim.finetune.lora import Lora
-from overbrim.finetune.recipe import Recipe
 
 
 @with_options(data_options, model_options, training_options)
@@ -67,25 +59,7 @@ def finetune(
     **_: Any,
 ) -> None:
     """Fine-tune a Hugging Face causal language model on text, prompts or conversations."""
-    options = resolve_conflicts(context)
-    check_choice("--schedule", schedule, "constant", "linear", "cosine")
-    given = inputs.Inputs.from_options(options)
-    adapters = Lora.from_options(options)
-    if adapters is not None:
-        options |= {"lora_rank": adapters.rank, "lora_alpha": adapters.alpha}
-    job = Job(
-        inputs=given,
-        lora=adapters,
-        merge=bool(options["merge"]),
-        recipe=Recipe(**fields_of(Recipe, options)),
-        config=config_from(options),
-        output=output,
-        resume=resume,
-        tensorboard=tensorboard,
-        report=report,
-        samples=sample or (),
-        console=terminal.console(),
-        options=options,
-    )
-    if not job.run():
+    # The context holds paths as text.
+    options = resolve_conflicts(context) | {"output": output, "report": report}
+    if not Job(options, terminal.console()).run():
         raise Exit(128 + signal.SIGTERM)

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from overbrim.compat import startup as compat_startup
 from overbrim.errors import InvalidInput
 
 # Whatever follows the program's name is that program's business.
@@ -18,9 +19,9 @@ Command = Annotated[list[str], typer.Argument(help="A program and its arguments.
 
 def launch(verb: str, command: list[str], startup: ModuleType, environment: dict[str, str]) -> None:
     """``startup`` is the package that holds the ``sitecustomize``. This does not return."""
-    put_first(environment, "PYTHONPATH", os.path.dirname(startup.__file__ or ""))
+    _put_first(environment, "PYTHONPATH", os.path.dirname(startup.__file__ or ""))
     # So that `python` is the one that has Overbrim, also when its environment is not active.
-    put_first(environment, "PATH", os.path.dirname(sys.executable))
+    _put_first(environment, "PATH", os.path.dirname(sys.executable))
     try:
         # In place of this process, so that signals and the exit status are the program's own.
         os.execvpe(command[0], command, environment)
@@ -31,7 +32,18 @@ def launch(verb: str, command: list[str], startup: ModuleType, environment: dict
         ) from None
 
 
-def put_first(environment: dict[str, str], name: str, folder: str) -> None:
+def _put_first(environment: dict[str, str], name: str, folder: str) -> None:
     present = environment[name].split(os.pathsep) if environment.get(name) else []
     if folder not in present:
         environment[name] = os.pathsep.join([folder, *present])
+
+
+def compat(command: Command) -> None:
+    """Run a program written for ColossalAI, unchanged: overbrim compat python train.py."""
+    environment = dict(os.environ, OVERBRIM_PYTHON=sys.executable)
+    _put_first(environment, "PATH", os.path.dirname(sys.executable))
+    # Launch scripts call `colossalai run`, and ours must come before a real one.
+    _put_first(environment, "PATH", os.path.join(os.path.dirname(compat_startup.__file__), "bin"))
+    if command[0] == "colossalai":
+        command = [sys.executable, "-m", "overbrim.compat.launcher", *command[1:]]
+    launch("compat", command, compat_startup, environment)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from typer import Option
 
-from overbrim.config import Config
 from overbrim.finetune.data.reading import RECORD_CHARACTERS
 from overbrim.finetune.lora import DEFAULT_RANK
 
@@ -41,18 +39,6 @@ def with_options(*groups: Function) -> Callable[[Function], Function]:
         return command
 
     return decorate
-
-
-def fields_of(kind: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options that are named like fields of the dataclass ``kind``."""
-    return {each.name: options[each.name] for each in fields(kind) if each.name in options}
-
-
-def config_from(options: Mapping[str, Any]) -> Config:
-    given = fields_of(Config, options)
-    if given["compile"] is None:
-        given["compile"] = "auto"
-    return Config(**given)
 
 
 def data_options(

@@ -9,16 +9,10 @@ import typer
 from typer import Argument, Option
 
 from overbrim.cli import terminal
-from overbrim.cli.options import (
-    config_from,
-    model_options,
-    option,
-    training_options,
-    with_options,
-)
+from overbrim.cli.options import model_options, option, training_options, with_options
 from overbrim.errors import DoesNotFit, InvalidInput
 from overbrim.finetune.lora import Lora
-from overbrim.finetune.planning import meta_model
+from overbrim.finetune.settings import config_from
 from overbrim.forecast.longest import Observer, longest_fitting
 from overbrim.forecast.predict import plan_for_gpu
 from overbrim.forecast.result import Forecast
@@ -44,6 +38,8 @@ def plan(
     adapters, config = Lora.from_options(options), config_from(options)
     card = None if gpu is None else find_gpu_model(gpu)
     require_transformers("plan")
+    from overbrim.finetune.source import meta_model  # Imports transformers, which is slow.
+
     network, config = meta_model(model, options["trust_remote_code"], adapters, config)
 
     def forecast_for(length: int, observe: Observer | None = None) -> Forecast:
@@ -76,12 +72,8 @@ def plan(
         found = replace(found, notes=(*found.notes, note))
     speed = found.step_seconds and ranks * micro_batches * batch_size * length / found.step_seconds
     if as_json:
-        typer.echo(
-            json.dumps(
-                {"fits": True, "seq_len": length, **asdict(found), "tokens_per_second": speed},
-                indent=2,
-            )
-        )
+        figures = {"fits": True, "seq_len": length, **asdict(found), "tokens_per_second": speed}
+        typer.echo(json.dumps(figures, indent=2))
         return
     heading = f"{model}: {micro_batches} x {batch_size} x {length} tokens a step on each rank"
     terminal.console().print(f"{heading}, {speed:,.0f} tokens/s in all\n{found}")

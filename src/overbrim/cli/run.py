@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import json
 import os
 import re
 import typing
+from inspect import Parameter, getdoc
 from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from overbrim.cli.launching import Command, launch
-from overbrim.cli.options import (
-    set_parameters,
-)
+from overbrim.cli.options import set_parameters
 from overbrim.config import Config
 from overbrim.engine import check_config
 from overbrim.integrations import other_backends, run_flags
@@ -45,9 +43,9 @@ def _leaves(hint: Any) -> list[Any]:
     return [leaf for member in members for leaf in _leaves(member)] if members else [hint]
 
 
-def _flag(name: str, hint: Any) -> inspect.Parameter:
+def _flag(name: str, hint: Any) -> Parameter:
     """Make the option for a field. Its help is the field's paragraph in ``Config``'s docstring."""
-    found = re.search(rf"^ {{4}}{name}: (.*(?:\n {{8}}.*)*)", inspect.getdoc(Config) or "", re.M)
+    found = re.search(rf"^ {{4}}{name}: (.*(?:\n {{8}}.*)*)", getdoc(Config) or "", re.M)
     text = " ".join(found[1].replace("``", "").split()) if found else ""
     leaves = _leaves(hint)
     choices = "|".join(leaf for leaf in leaves if isinstance(leaf, str))
@@ -56,20 +54,11 @@ def _flag(name: str, hint: Any) -> inspect.Parameter:
         kind, metavar = bool, None
     else:
         metavar = _METAVARS.get(name) or choices or ("SIZE" if int in leaves else "TEXT")
-    option = Option(help=text, metavar=metavar, show_default=False)
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[kind | None, option],
-    )
+    annotation = Annotated[kind | None, Option(help=text, metavar=metavar, show_default=False)]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _with_a_flag_for_each_field() -> None:
-    hints = typing.get_type_hints(Config)
-    names = [field.name for field in dataclasses.fields(Config) if field.name not in _NO_FLAG]
-    command = inspect.Parameter("command", inspect.Parameter.KEYWORD_ONLY, annotation=Command)
-    set_parameters(run, [command, *(_flag(name, hints[name]) for name in names)])
-
-
-_with_a_flag_for_each_field()
+_HINTS = typing.get_type_hints(Config)
+_NAMES = [field.name for field in dataclasses.fields(Config) if field.name not in _NO_FLAG]
+_FLAGS = [_flag(name, _HINTS[name]) for name in _NAMES]
+set_parameters(run, [Parameter("command", Parameter.KEYWORD_ONLY, annotation=Command), *_FLAGS])

@@ -14,7 +14,3 @@ def console(*, stderr: bool = False) -> Console:
         # A file's name or text that the locale cannot spell must not end a run.
         stream.reconfigure(errors="backslashreplace")
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
-def complain(message: str) -> None:
-    console(stderr=True).print("Error: " + " ".join(message.split()), style="red")

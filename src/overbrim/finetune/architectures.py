@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 import torch
+import transformers
 
 # These do not predict the next token from the earlier ones, though their configs do not say so.
 _NOT_CAUSAL = ("xlnet", "xlm", "cpmant", "prophetnet", "diffusion_gemma", "shieldgemma2")
@@ -19,8 +20,6 @@ _TOKEN_TYPES = re.compile(r"`(\w*token_type_ids)` is required")
 
 
 def is_multimodal(config: Any) -> bool:
-    import transformers
-
     if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return False
     has_parts = config.get_text_config() is not config
@@ -29,8 +28,6 @@ def is_multimodal(config: Any) -> bool:
 
 def auto_class(config: Any) -> Any:
     """A multimodal model keeps its class, so that the output can stand in for the source."""
-    import transformers
-
     if is_multimodal(config):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
@@ -72,8 +69,6 @@ def _is_causal(config: Any) -> bool:
     It also builds encoders, which see the token to predict, and the decoders of translation
     models, whose loss does not shift the labels.
     """
-    import transformers
-
     text = config.get_text_config()
     if config.is_encoder_decoder or hasattr(text, "decoder_layers"):
         return False
@@ -84,9 +79,8 @@ def _is_causal(config: Any) -> bool:
     if getattr(text, "attention_type", None) == "block_sparse":  # BigBird's looks ahead.
         return False
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if (masked or config.model_type == "bert-generation") and not getattr(
-        text, "is_decoder", False
-    ):
+    is_decoder = getattr(text, "is_decoder", False)
+    if (masked or config.model_type == "bert-generation") and not is_decoder:
         return False
     own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
     stock = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -98,8 +92,6 @@ def _needs_images(config: Any) -> bool:
         return True
     if not is_multimodal(config):
         return False
-    import transformers
-
     forward = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].forward
     arguments = inspect.signature(forward).parameters.values()
     named = (each for each in arguments if each.kind is each.POSITIONAL_OR_KEYWORD)

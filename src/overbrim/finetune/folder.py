@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +39,13 @@ def saved_extra(folder: Path) -> dict[str, Any]:
 
 
 def _fresh(wanted: Path | None) -> Path:
-    if wanted is None:
-        return _numbered()
+    number = 0
+    while wanted is None:
+        number += 1
+        folder = Path(_DEFAULT if number == 1 else f"{_DEFAULT}-{number}")
+        with suppress(FileExistsError):  # Even an empty one may belong to a run that is under way.
+            folder.mkdir()
+            return folder
     if wanted.exists() and not (wanted.is_dir() and not any(wanted.iterdir())):
         hint = ", or add --resume to continue its run" if (wanted / CHECKPOINT).exists() else ""
         raise InvalidInput(
@@ -49,17 +53,6 @@ def _fresh(wanted: Path | None) -> Path:
         )
     wanted.mkdir(parents=True, exist_ok=True)
     return wanted
-
-
-def _numbered() -> Path:
-    for number in itertools.count(1):
-        folder = Path(_DEFAULT if number == 1 else f"{_DEFAULT}-{number}")
-        try:
-            folder.mkdir()  # Even an empty one may belong to a run that is under way.
-        except FileExistsError:
-            continue
-        break
-    return folder
 
 
 def _resumed(wanted: Path | None) -> Path:

@@ -3,37 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from overbrim.errors import InvalidInput
-from overbrim.finetune.checks import check_choice, split_names
 from overbrim.finetune.corpus import Sequencing
 from overbrim.finetune.data.reading import Reading, column_key
 from overbrim.finetune.data.sources import Data
 from overbrim.finetune.data.tokenizing import Tokenizing
+from overbrim.finetune.settings import check_choice, fields_of, split_names
 
 if TYPE_CHECKING:
     from overbrim.finetune.source import Source
 
 
-@dataclass(frozen=True, kw_only=True)
 class Inputs:
-    model: str
-    trust_remote_code: bool
-    chat_template: str | None
-    data: str | None
-    split: str | None
-    eval_data: str | None
-    eval_split: str | None
-    reading: Reading
-    sequencing: Sequencing
-
-    @staticmethod
-    def from_options(options: Mapping[str, Any]) -> Inputs:
-        def take(names: str) -> dict[str, Any]:
-            return {name: options[name] for name in names.split()}
-
+    def __init__(self, options: Mapping[str, Any]) -> None:
         check_choice("--format", options["format"], "text", "json", "csv", "parquet")
         check_choice("--too-long", options["too_long"], "refuse", "cut", "skip")
         columns = split_names("--columns", options["columns"]) or ()
@@ -42,25 +26,25 @@ class Inputs:
                 f"--columns {options['columns']} names too many. Give TEXT or PROMPT,COMPLETION."
             )
         ignored = split_names("--ignore-columns", options["ignore_columns"]) or ()
-        return Inputs(
-            **take("model trust_remote_code chat_template data split eval_data eval_split"),
-            reading=Reading(
-                **take("format encoding subset"),
-                columns=columns,
-                ignore_columns=frozenset(map(column_key, ignored)),
-                record_characters=options["max_record_chars"],
-            ),
-            sequencing=Sequencing(**take("seq_len packing held_out max_records too_long")),
+        self.reading = Reading(
+            **{name: options[name] for name in ("format", "encoding", "subset")},
+            columns=columns,
+            ignore_columns=frozenset(map(column_key, ignored)),
+            record_characters=options["max_record_chars"],
         )
+        self.sequencing = Sequencing(**fields_of(Sequencing, options))
+        self.model: str = options["model"]
+        self._options = options
 
     def find_data(self) -> list[Data]:
         """Return the training data, and then any evaluation data."""
-        if self.data is None and (self.split or (self.eval_split and not self.eval_data)):
+        data, split = self._options["data"], self._options["split"]
+        eval_data, eval_split = self._options["eval_data"], self._options["eval_split"]
+        if data is None and (split or (eval_split and not eval_data)):
             raise InvalidInput("--split and --eval-split describe DATA, and none was given.")
-        found = [Data(self.data, self.split, self.reading)]
-        if self.eval_data is not None or self.eval_split is not None:
-            name = self.data if self.eval_data is None else self.eval_data
-            found.append(Data(name, self.eval_split, self.reading))
+        found = [Data(data, split, self.reading)]
+        if eval_data is not None or eval_split is not None:
+            found.append(Data(data if eval_data is None else eval_data, eval_split, self.reading))
             if shared := sorted(found[0].files() & found[1].files()):
                 raise InvalidInput(
                     f"{shared[0]} is both training and evaluation data. Move it, or choose the "
@@ -82,13 +66,13 @@ class Inputs:
     def open_source(self) -> Source:
         from overbrim.finetune.source import Source  # Imports transformers, which is slow.
 
-        return Source(self.model, trust_remote_code=self.trust_remote_code)
+        return Source(self.model, trust_remote_code=self._options["trust_remote_code"])
 
     def tokenizing(self, source: Source) -> Tokenizing:
         return Tokenizing(
             source.tokenizer,
             self.reading,
-            template_name=source.choose_template(self.chat_template),
+            template_name=source.choose_template(self._options["chat_template"]),
             most_tokens=source.sequence_lengths(self.sequencing.seq_len)[1],
             too_long=self.sequencing.too_long,
         )

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,15 +17,12 @@ from overbrim.finetune.data.sources import Data
 from overbrim.finetune.folder import choose_output, saved_extra
 from overbrim.finetune.inputs import Inputs
 from overbrim.finetune.lora import Lora
-from overbrim.finetune.lora_targets import unrecorded_targets
-from overbrim.finetune.model_card import write_model_card
 from overbrim.finetune.output import ADAPTER, Output, add_stop_tokens, writing
-from overbrim.finetune.preview import print_record
+from overbrim.finetune.preview import Sampler, print_record
 from overbrim.finetune.progress import reading_ticker
 from overbrim.finetune.ranks import Ranks
 from overbrim.finetune.recipe import Recipe
-from overbrim.finetune.sampling import Sampler
-from overbrim.finetune.settings import write_settings
+from overbrim.finetune.settings import check_choice, config_from, fields_of, write_settings
 from overbrim.finetune.training import Training
 from overbrim.platform.extras import require, require_transformers
 from overbrim.reporting.collector import check_report_path
@@ -35,28 +31,26 @@ if TYPE_CHECKING:
     from overbrim.finetune.source import Source
 
 
-@dataclass(frozen=True, kw_only=True)
 class Job:
-    inputs: Inputs
-    lora: Lora | None
-    merge: bool
-    recipe: Recipe
-    config: overbrim.Config
-    output: Path | None
-    resume: bool
-    tensorboard: bool
-    report: Path | None
-    samples: Sequence[str]
-    console: Console
-    # Every option by name, for the output folder to record.
-    options: Mapping[str, Any]
+    """``options`` holds every option of the command by name. The output folder records them."""
+
+    def __init__(self, options: dict[str, Any], console: Console) -> None:
+        check_choice("--schedule", options["schedule"], "constant", "linear", "cosine")
+        self.inputs, self.lora = Inputs(options), Lora.from_options(options)
+        if self.lora is not None:
+            options = options | {"lora_rank": self.lora.rank, "lora_alpha": self.lora.alpha}
+        self.recipe, self.config = Recipe(**fields_of(Recipe, options)), config_from(options)
+        self.merge, self.resume = bool(options["merge"]), bool(options["resume"])
+        self.output: Path | None = options["output"]
+        self.report: Path | None = options["report"]
+        self.options, self.console = options, console
 
     def run(self) -> bool:
         """Return False if SIGTERM stopped the run, which a checkpoint then holds."""
         require_transformers("finetune")
         if self.lora is not None:
             require("peft", "--lora", "finetune")
-        if self.tensorboard:
+        if self.options["tensorboard"]:
             require("tensorboard", "--tensorboard", "finetune")
         ranks = Ranks(self.config._timeout_seconds())
         self.console.quiet = ranks.index > 0
@@ -111,7 +105,8 @@ class Job:
 
         outline = ranks.on_first_rank(read)
         source.check_vocabulary(outline.largest_token)
-        sampler = Sampler(self.samples, tokenizing, outline.kinds, source.positions(lengths[1]))
+        prompts = self.options["sample"] or ()
+        sampler = Sampler(prompts, tokenizing, outline.kinds, source.positions(lengths[1]))
         model, output = self._build(source, outline, folder, ranks, began)
         steps = self.recipe.total_steps(outline.training, ranks.count)
 
@@ -129,7 +124,8 @@ class Job:
             else:
                 training.begin()
             sampler.print(training.model, ranks.device, console, "before")
-            if not training.run(folder, folder / "logs" if self.tensorboard else None, self.report):
+            logs = folder / "logs" if self.options["tensorboard"] else None
+            if not training.run(folder, logs, self.report):
                 return False
             output.write(training.model, ranks)
             if self.merge:
@@ -139,10 +135,7 @@ class Job:
             def write_notes() -> None:
                 record_settings()
                 facts = {"Data": corpus.describe(), **training.summary()}
-                with writing(folder):
-                    write_model_card(
-                        folder, inputs.model, bool(self.lora and not self.merge), facts
-                    )
+                output.write_model_card(inputs.model, facts)
 
             ranks.on_first_rank(write_notes)
         sampler.print(training.model, ranks.device, console, "after")
@@ -188,7 +181,7 @@ class Job:
         if self.lora is not None:
             if not self.resume:
                 began["lora_targets"] = self.lora.choose_targets(model)
-            targets = began["lora_targets"] or unrecorded_targets(model, self.lora.targets)
+            targets = began["lora_targets"] or self.lora.unrecorded_targets(model)
             model = self.lora.apply(model, targets, ranks.device)
             self.console.print(self.lora.describe(model))
             # Before 0.3, a checkpoint held frozen weights rounded to the working dtype.

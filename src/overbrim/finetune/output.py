@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,11 +22,9 @@ from overbrim.config import format_size
 from overbrim.engine import find_records, quantizable_ids
 from overbrim.errors import InvalidInput, OverbrimError
 from overbrim.finetune import merge_check
-from overbrim.finetune.checks import (
-    first_paragraph,
-)
 from overbrim.finetune.folder import CHECKPOINT
 from overbrim.finetune.ranks import Ranks
+from overbrim.finetune.settings import SETTINGS, first_paragraph
 from overbrim.integrations import stock_files
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ ADAPTER = "adapter"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # The weights' headers, and the metadata of a checkpoint.
 _SLACK_BYTES = 1 << 20
+_MARK = "<!-- Written by overbrim finetune. Remove this line to keep your changes. -->"
 
 
 def add_stop_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
@@ -114,12 +115,7 @@ class Output:
         if self._merge or not self._lora:
             unloaded = self._source.unloaded_tensors(self._base)
             export_with(self._folder, model, None, unloaded, merge=self._merge)
-
-        def finish() -> None:
-            with writing(self._folder):
-                self._write_small_files(self._folder)
-
-        ranks.on_first_rank(finish)
+        ranks.on_first_rank(lambda: self._write_small_files(self._folder))
 
     def _remove_earlier_adapter(self) -> None:
         with writing(self._folder):
@@ -155,12 +151,37 @@ class Output:
 
         return ranks.on_first_rank(compare)
 
+    def write_model_card(self, base: str, facts: Mapping[str, str]) -> None:
+        """Write a README in the Hub's layout, unless the user has made the last one their own."""
+        import yaml
+
+        path, is_adapter = self._folder / "README.md", self._lora and not self._merge
+        front = {
+            "library_name": "peft" if is_adapter else "transformers",
+            "pipeline_tag": "text-generation",
+            "tags": ["overbrim"],
+        }
+        if not os.path.exists(os.path.expanduser(base)):  # The Hub takes only its own names.
+            front["base_model"] = base
+        rows = {"Base model": base, **facts}
+        lines = [
+            f"---\n{yaml.safe_dump(front)}---\n{_MARK}\n",
+            f"# {_escaped(self._folder.resolve().name)}\n",
+            f"{'A LoRA adapter' if is_adapter else 'A causal language model'}, trained with "
+            f"Overbrim {overbrim.__version__}. `{SETTINGS}` has every setting.\n",
+            *(f"- {name}: {_escaped(value)}" for name, value in rows.items()),
+        ]
+        with writing(self._folder):
+            if not path.exists() or _MARK.encode() in path.read_bytes():
+                path.write_text("\n".join(lines) + "\n", "utf-8", errors="backslashreplace")
+
     def _write_small_files(self, folder: Path) -> None:
-        # First, so that the tokenizer's own files replace any that it has too.
-        for path in self._companions:
-            shutil.copyfile(path, folder / path.name)
-        self._source.tokenizer.save_pretrained(folder)
-        huggingface.write_generation_config(self._generation, folder)
+        with writing(self._folder):
+            # First, so that the tokenizer's own files replace any that it has too.
+            for path in self._companions:
+                shutil.copyfile(path, folder / path.name)
+            self._source.tokenizer.save_pretrained(folder)
+            huggingface.write_generation_config(self._generation, folder)
 
 
 @contextmanager
@@ -177,3 +198,9 @@ def writing(folder: Path) -> Iterator[None]:
 
 def _folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _escaped(text: str) -> str:
+    """Names of files stay text in Markdown."""
+    text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;")
+    return re.sub(r"[\\`*_\[\]]", r"\\\g<0>", text)

@@ -1,21 +1,72 @@
-"""A progress bar on a terminal, and a line now and then in a log."""
+"""Shows a run's progress: a bar on a terminal, a line now and then in a log, or TensorBoard."""
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from torch import nn
 
 import overbrim
 from overbrim.config import format_size
-from overbrim.finetune.utilization import Utilization
+from overbrim.engine import choose_precision
+from overbrim.platform import gpu_rates
 
 _LOG_SECONDS = 10
+# A CPU reaches its speed on small matrices, and takes long over large ones.
+_MATRIX_SIZES = {"cpu": 256, "cuda": 2048}
+Log = Callable[[int, Mapping[str, float]], None]
+
+
+class Utilization:
+    """The share of the devices' matmul speed that training reaches (MFU).
+
+    Make it before ``prepare``, which fills the device.
+    """
+
+    def __init__(self, model: Any, precision: str, device: torch.device, ranks: int) -> None:
+        self.flops_per_token = _flops_per_token(model)
+        self._peak_speed = ranks * _matmul_speed(device, choose_precision(precision, device))
+        self._device_name = "GPU" if device.type == "cuda" else "CPU"
+
+    def describe(self, tokens_per_second: float) -> str:
+        share = tokens_per_second * self.flops_per_token / self._peak_speed
+        return f"{share:.0%} of the {self._device_name}'s speed"
+
+
+@functools.cache
+def _matmul_speed(device: torch.device, dtype: torch.dtype) -> float:
+    tries = range(3 if device.type == "cpu" else 1)  # Other processes interrupt a CPU.
+    size = _MATRIX_SIZES[device.type]
+    return max(gpu_rates.matmul_flops_per_second(device, dtype, size) for _ in tries)
+
+
+def _flops_per_token(model: Any) -> float:
+    """Count products with weights. Attention and recomputation are left out."""
+    config = model.config.get_text_config()
+    layers = (*model.get_decoder().modules(), model.get_output_embeddings())
+    matrices = {
+        id(param): (param, "Experts" in type(layer).__name__)
+        for layer in layers
+        if layer is not None and not isinstance(layer, torch.nn.Embedding)
+        for param in layer.parameters(recurse=False)
+        if param.ndim > 1
+    }
+    total = 0.0
+    for param, routed in matrices.values():
+        used = getattr(config, "num_experts_per_tok", None) if routed and param.ndim == 3 else None
+        # Forward and the input's gradient, and for a trained weight its own.
+        products = 3 if param.requires_grad else 2
+        total += 2 * products * param.numel() * (used / len(param) if used else 1)
+    return total
 
 
 def reading_ticker(
@@ -73,3 +124,21 @@ def _memory(model: nn.Module) -> str:
     stats = overbrim.stats(model)
     tiers = f"device {format_size(stats.device_bytes)}, host {format_size(stats.host_bytes)}"
     return f"{tiers}, disk {format_size(stats.disk_bytes)}" if stats.disk_bytes else tiers
+
+
+@contextmanager
+def open_tensorboard(folder: Path | None, first_step: int) -> Iterator[Log]:
+    """Yield a function to call with a step and its figures. With no folder, it keeps nothing."""
+    if folder is None:
+        yield lambda step, figures: None
+        return
+    from torch.utils.tensorboard import SummaryWriter
+
+    # A run that was killed has logged steps beyond its checkpoint, which are now made again.
+    with SummaryWriter(str(folder), purge_step=first_step + 1 if first_step else None) as writer:
+
+        def log(step: int, figures: Mapping[str, float]) -> None:
+            for name, value in figures.items():
+                writer.add_scalar(name, value, step)
+
+        yield log

@@ -1,16 +1,15 @@
-"""Options in a file: ``--config`` reads one, and a run leaves one in its output folder."""
+"""Checks the values of options, reads them from ``--config``, and records them with a run."""
 
 import os
 import tomllib
 import unicodedata
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from overbrim.config import Config
 from overbrim.errors import InvalidInput
-from overbrim.finetune.checks import (
-    first_paragraph,
-)
 from overbrim.finetune.data.decoding import text_blocks
 from overbrim.finetune.data.reading import Reading
 from overbrim.platform.extras import require
@@ -20,6 +19,36 @@ SETTINGS = "finetune.yaml"
 _NOT_RECORDED = {"config", "output", "resume", "report"}
 PATHS = ("model", "data", "eval_data", "chat_template", "disk_dir")
 _NULL = "tag:yaml.org,2002:null"
+
+
+def check_choice(flag: str, value: str | None, *choices: str) -> None:
+    if value is not None and value not in choices:
+        raise InvalidInput(f"{flag} {value} is unknown. Choose one of: {', '.join(choices)}.")
+
+
+def split_names(flag: str, text: str | None) -> tuple[str, ...] | None:
+    if text is None:
+        return None
+    names = tuple(name.strip() for name in text.split(","))
+    if not all(names) or len(set(names)) < len(names):
+        raise InvalidInput(f"{flag} {text!r} must be different names, with commas between them.")
+    return names
+
+
+def first_paragraph(error: Exception) -> str:
+    return str(error).strip().split("\n\n")[0] or type(error).__name__
+
+
+def fields_of(kind: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that are named like fields of the dataclass ``kind``."""
+    return {each.name: options[each.name] for each in fields(kind) if each.name in options}
+
+
+def config_from(options: Mapping[str, Any]) -> Config:
+    given = fields_of(Config, options)
+    if given["compile"] is None:
+        given["compile"] = "auto"
+    return Config(**given)
 
 
 def as_on_disk(path: str, where: str) -> str:

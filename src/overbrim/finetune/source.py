@@ -6,6 +6,7 @@ import copy
 import itertools
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,19 @@ from huggingface_hub.utils import enable_progress_bars
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import overbrim
+from overbrim.config import Config
 from overbrim.errors import InvalidInput, OverbrimError
 from overbrim.finetune import architectures
-from overbrim.finetune.checks import (
-    check_model_name,
-    first_paragraph,
-    read_config,
-    refuse_untrusted,
-    unbuildable_config,
-)
 from overbrim.finetune.data.decoding import text_blocks
 from overbrim.finetune.data.reading import Reading
+from overbrim.finetune.lora import Lora
+from overbrim.finetune.settings import first_paragraph
 from overbrim.integrations.pretrained_files import fetch_file, file_names, lazy_state_dict
-from overbrim.integrations.pretrained_quantized import as_dense, take_quantization
+from overbrim.integrations.pretrained_quantized import as_dense, declared_kind, take_quantization
 from overbrim.ops.attention import varlen
+from overbrim.platform.extras import require
 
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
 # Wider than what can be loaded: weights in another format are an error, not a fresh start.
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|index\.json)$")
 _TOKENIZER = re.compile(r"^(tokenizer|vocab)|\.(model|tiktoken)$")
@@ -48,12 +47,12 @@ class Source:
 
     def __init__(self, name: str, *, trust_remote_code: bool) -> None:
         _hide_loading_bars()
-        self._trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        self._trusted = trust_remote_code
         self._name = os.path.expanduser(name)
         path = Path(self._name)
         folder = path.parent if path.is_file() else path
         files = _list(folder) if name and path.exists() else None
-        check_model_name(name)
+        _check_model_name(name)
         if path.is_file() and path.suffix != ".json":
             raise InvalidInput(
                 f"{name} is not a model's folder or its config.json. The model comes first and "
@@ -63,9 +62,9 @@ class Source:
             path.is_file() or not any(map(_WEIGHTS.search, files))
         )
         self._folder = self._name if files is None else str(folder)
-        self.text_only = False
         alternative = "Train it from Python, with overbrim.prepare."
-        self._config = read_config(self._name, trust_remote_code, alternative)
+        self._config = _read_config(self._name, trust_remote_code, alternative)
+        self._auto_class = architectures.auto_class(self._config)
         has_tokenizer = files is None or any(map(_TOKENIZER.search, files))
         own = self._read_tokenizer(str(folder)) if has_tokenizer else None
         self.reads_bytes = own is None
@@ -73,9 +72,11 @@ class Source:
 
     def _read_tokenizer(self, where: str) -> Any:
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(where, **self._trust)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                where, trust_remote_code=self._trusted
+            )
         except Exception as error:  # As for the config.
-            refuse_untrusted(self._name, error, self._trust["trust_remote_code"])
+            _refuse_untrusted(self._name, error, self._trusted)
             raise InvalidInput(
                 f"Cannot read the tokenizer of {self._name}. Cause: {first_paragraph(error)}"
             ) from error
@@ -124,39 +125,32 @@ class Source:
         A multimodal model keeps its class, and all but its language model is frozen. With
         ``text_only`` it is whatever ``AutoModelForCausalLM`` makes of it.
         """
-        self.text_only = text_only
-        auto = self._auto_class()
+        if text_only:
+            self._auto_class = transformers.AutoModelForCausalLM
         if self.from_scratch:
-            try:
-                with overbrim.lazy_init(), device:
-                    model = auto.from_config(self._config, dtype=torch.float32, **self._trust)
-            except OverbrimError:
-                raise
-            except Exception as error:  # A constructor may raise anything at a wrong setting.
-                raise unbuildable_config(self._name, error) from error
+            with overbrim.lazy_init(), device:
+                model = _from_config(self._name, self._auto_class, self._config, self._trusted)
         else:
-            model = overbrim.from_pretrained(self._name, model_class=auto, **self._trust)
+            model = self._load(self._name)
         varlen.use_where_possible(model)
         if not text_only:
             architectures.restrict_to_text(model)
         return model
 
-    def _auto_class(self) -> Any:
-        if self.text_only:
-            return transformers.AutoModelForCausalLM
-        return architectures.auto_class(self._config)
+    def _load(self, where: str | Path, **options: Any) -> Any:
+        return overbrim.from_pretrained(
+            where, model_class=self._auto_class, trust_remote_code=self._trusted, **options
+        )
 
     def load_written(self, folder: Path) -> Any:
         """Return, lazy, the model that the stock loader makes of this source's output."""
-        return overbrim.from_pretrained(
-            folder, model_class=self._auto_class(), dtype=torch.float32, **self._trust
-        )
+        return self._load(folder, dtype=torch.float32)
 
     def remarks(self, model: Any) -> list[str]:
         """Return what a user should know of the model that was built."""
-        found = ["The model comes with no tokenizer, so each byte of text is a token."] * (
-            self.reads_bytes
-        )
+        found = []
+        if self.reads_bytes:
+            found.append("The model comes with no tokenizer, so each byte of text is a token.")
         if frozen := sum(p.numel() for p in model.parameters() if not p.requires_grad):
             found.append(f"{frozen:,} parameters that text does not train are kept as they are.")
         if type(model.config) is not type(self._config):
@@ -171,10 +165,8 @@ class Source:
 
         Heads for multi-token prediction are the usual case.
         """
-        if self.from_scratch or type(model.config) is not type(self._config):
-            return {}
-        patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        if not patterns:
+        patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None)
+        if not patterns or self.from_scratch or type(model.config) is not type(self._config):
             return {}
         tensors = lazy_state_dict(self._name, file_names(None, None), self._fetch)
         declared = take_quantization(self._name, copy.deepcopy(self._config))
@@ -185,7 +177,7 @@ class Source:
         names = list(_COMPANIONS)
         if not self.tokenizer.chat_template:  # Older processors keep theirs apart.
             names.append("chat_template.json")
-        if self._trust["trust_remote_code"] and (config := self._fetch("config.json")):
+        if self._trusted and (config := self._fetch("config.json")):
             names += [path.name for path in Path(config).parent.glob("*.py")]
         return [Path(path) for name in names if (path := self._fetch(name))]
 
@@ -206,6 +198,55 @@ def byte_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
+def _check_model_name(name: str) -> None:
+    """Refuse a MODEL that is neither a file, a model's folder nor a name on the Hub."""
+    path = Path(os.path.expanduser(name))
+    if not (name and os.path.exists(path)) and not _HUB_NAME.fullmatch(name):
+        raise InvalidInput(
+            f"The model {name!r} does not exist. Give a folder, a config.json, or a name on the "
+            "Hugging Face Hub."
+        )
+    if path.is_dir() and not os.path.exists(path / "config.json"):
+        raise InvalidInput(f"The folder {name} has no config.json, so it is not a model.")
+
+
+def _read_config(name: str, trusted: bool, alternative: str) -> Any:
+    """Return the config of a causal language model. Any other is refused, with ``alternative``."""
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            os.path.expanduser(name), trust_remote_code=trusted
+        )
+    except Exception as error:  # The Hub's, JSON's and the config's own checks share no base.
+        _refuse_untrusted(name, error, trusted)
+        raise InvalidInput(
+            f"Cannot read the config of the model {name!r}. Check the path, or the name and the "
+            f"connection to the Hub. Cause: {first_paragraph(error)}"
+        ) from error
+    if obstacle := architectures.obstacle(config):
+        raise InvalidInput(f"{name} {obstacle}. {alternative}")
+    return config
+
+
+def _refuse_untrusted(name: str, error: Exception, trusted: bool) -> None:
+    if "trust_remote_code" in str(error) and not trusted:
+        raise InvalidInput(
+            f"{name} needs code of its own, which was not run. Read that code, and if you trust "
+            "it, add --trust-remote-code."
+        ) from error
+
+
+def _from_config(name: str, auto: Any, config: Any, trusted: bool) -> Any:
+    try:
+        return auto.from_config(config, dtype=torch.float32, trust_remote_code=trusted)
+    except OverbrimError:
+        raise
+    except Exception as error:  # A constructor may raise anything at sizes that do not agree.
+        raise InvalidInput(
+            f"Cannot build a model from the config of {name}. Check its sizes and names. "
+            f"Cause: {first_paragraph(error)}"
+        ) from error
+
+
 def _hide_loading_bars() -> None:
     """They would show lazy weights as loaded. The bars of downloads stay."""
     if hub_settings.HF_HUB_DISABLE_PROGRESS_BARS is None:
@@ -218,3 +259,26 @@ def _list(folder: Path) -> list[str]:
         return os.listdir(folder)
     except OSError as error:
         raise InvalidInput(f"Cannot read the folder {folder}: {error.strerror}.") from error
+
+
+def meta_model(name: str, trusted: bool, lora: Lora | None, config: Config) -> tuple[Any, Config]:
+    """Return the model on the meta device, and ``config`` with the quantization of its files."""
+    _check_model_name(name)
+    described = _read_config(name, trusted, "Plan it from Python, with overbrim.plan.")
+    declared = take_quantization(name, described)
+    described.get_text_config().use_cache = False
+    with torch.device("meta"):
+        model = _from_config(name, architectures.auto_class(described), described, trusted)
+    architectures.restrict_to_text(model)
+    if declared is not None:
+        stored_kind: Any = declared_kind(declared)
+        if lora is None or config.quantize not in (None, stored_kind):
+            raise InvalidInput(
+                f"{name} is quantized already, so only adapters can be trained on it, as it is. "
+                "Give --lora, and leave --quantize out."
+            )
+        config = replace(config, quantize=stored_kind)
+    if lora is not None:
+        require("peft", "--lora", "finetune")
+        model = lora.apply(model, lora.choose_targets(model), torch.device("meta"))
+    return model, config

@@ -22,11 +22,9 @@ from overbrim.finetune.batches import count_targets, model_inputs, scatter_batch
 from overbrim.finetune.corpus import Corpus, Outline
 from overbrim.finetune.folder import CHECKPOINT
 from overbrim.finetune.probes import keeps_records_apart, looks_ahead
-from overbrim.finetune.progress import show_progress
+from overbrim.finetune.progress import Log, Utilization, open_tensorboard, show_progress
 from overbrim.finetune.ranks import Ranks
 from overbrim.finetune.recipe import Recipe
-from overbrim.finetune.tensorboard import Log, open_tensorboard
-from overbrim.finetune.utilization import Utilization
 from overbrim.reporting.collector import Report
 
 
@@ -51,7 +49,7 @@ class Training:
         self._corpus, self._outline, self._recipe = corpus, outline, recipe
         self._ranks, self._console = ranks, console
         self._scales_loss = config.precision == "fp16"
-        self._utilization = Utilization.measure(model, config.precision, ranks.device, ranks.count)
+        self._utilization = Utilization(model, config.precision, ranks.device, ranks.count)
         # The caller's own entries of a checkpoint, and what it writes beside one.
         self.extra: dict[str, Any] = {}
         self.after_save: Callable[[], None] = lambda: None

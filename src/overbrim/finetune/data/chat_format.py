@@ -22,8 +22,7 @@ from overbrim.finetune.data.calls import (
     with_short_ids,
     with_text_arguments,
 )
-from overbrim.finetune.data.content import REASONING_KEYS
-from overbrim.finetune.data.messages import ROLES, Message
+from overbrim.finetune.data.messages import REASONING_KEYS, ROLES, Message, tool_call
 from overbrim.finetune.data.reading import excerpt
 from overbrim.finetune.data.template import Chat, ChatTemplate, Rendered, TemplateError
 
@@ -240,8 +239,10 @@ def _placeholder_chat(
         if calls:
             # Mistral's templates insist on nine characters.
             unanswered = [f"{_ID_PREFIX}{next(call_ids):05}" for _ in range(calls)]
+            what = f"the tool call of {name}"
             message["tool_calls"] = [
-                _call(each, word(f"the tool call of {name}", is_learned)) for each in unanswered
+                {"id": each} | tool_call("f", {_ARGUMENT: word(what, is_learned)})
+                for each in unanswered
             ]
         if role == "tool":
             message |= {"tool_call_id": unanswered.pop(0) if unanswered else "0" * 9, "name": "f"}
@@ -257,8 +258,3 @@ def _placeholder_chat(
         text = word("the documents (--ignore-columns documents trains without them)", False)
         variables["documents"] = [{"title": "A", "text": text}]
     return Chat(messages, learned, variables), slots
-
-
-def _call(call_id: str, value: str) -> dict[str, Any]:
-    function = {"name": "f", "arguments": {_ARGUMENT: value}}
-    return {"id": call_id, "type": "function", "function": function}

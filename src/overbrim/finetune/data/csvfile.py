@@ -57,10 +57,8 @@ def csv_rows(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, str]
         trimmed = [cell if "\n" in cell else cell.strip(" ") for cell in cells]
         if trimmed != cells:
             reading.notes.add(where, "trimmed the spaces around a cell")
-        yield (
-            where,
-            {name: cell for name, cell in zip(names, trimmed, strict=False) if name.strip()},
-        )
+        named = zip(names, trimmed, strict=False)
+        yield where, {name: cell for name, cell in named if name.strip()}
 
 
 def _parse(

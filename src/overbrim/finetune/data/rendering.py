@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from overbrim.errors import InvalidInput
 from overbrim.finetune.data.calls import with_ids
 from overbrim.finetune.data.chat_format import Fit, FormFinder, Unrenderable
-from overbrim.finetune.data.content import reasoning_of
-from overbrim.finetune.data.messages import Message
-from overbrim.finetune.data.omissions import find_omission, learned_text
+from overbrim.finetune.data.messages import Message, reasoning_of
 from overbrim.finetune.data.reading import Reading, excerpt
 from overbrim.finetune.data.records import Conversation, Pair
 from overbrim.finetune.data.template import Chat, ChatTemplate, Rendered, TemplateError
+
+# A template may respell tags, or move them to the prompt. Gemma's opening tag ends in a word.
+_TAG = re.compile(r"<\|channel>thought|<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
+_WORD_OR_SIGN = re.compile(r"\w+|\S")
 
 
 def render_plainly(pair: Pair, end_token: str) -> Rendered:
@@ -117,7 +120,7 @@ class ChatRenderer:
         fit = self._finder.find(chat)
         if fit.form.method == "by_marks" and not self._legacy:
             (whole,) = fit.form.render(self._template, chat)
-            if not find_omission(chat, learned_text(whole)):
+            if not _find_omission(chat, _learned_text(whole)):
                 return fit, [whole]
             # The template may drop only the reasoning of earlier turns. Render each as the last.
             fit = self._finder.find(chat, use_marks=False)
@@ -139,13 +142,53 @@ class ChatRenderer:
         missing, learned = list(chat.messages), []
         for rendered in texts:
             missing = [each for each in missing if each["content"].strip() not in rendered.text]
-            learned.append(learned_text(rendered))
+            learned.append(_learned_text(rendered))
             yield rendered
         checked = fit.form.method == "by_marks"  # ``_fit`` has found no omission in this text.
-        if not (self._legacy or checked) and (omission := find_omission(chat, "".join(learned))):
+        if not (self._legacy or checked) and (omission := _find_omission(chat, "".join(learned))):
             raise Unrenderable(f"{omission}. Change the record")
         if len(learned) > 1:
             what = "the chat template rewrites earlier turns, so each reply stands alone"
             self._notes.add(where, what)
         for role in (each["role"] for each in missing):
             self._notes.add(where, f"the chat template rewrites a message of {excerpt(role)}")
+
+
+def _learned_text(rendered: Rendered) -> str:
+    return "".join(rendered.text[start:end] for start, end in rendered.learned)
+
+
+def _find_omission(chat: Chat, learned: str) -> str | None:
+    """Say which learned message has text that is not in ``learned``. None if all of it is.
+
+    Templates cut a reply at their own reasoning tags, each by its own rule. So the check is on what
+    was rendered, and needs no list of tags or rules.
+    """
+    texts = [
+        (at, text)
+        for at in chat.learned
+        for text in (*reasoning_of(chat.messages[at]), chat.messages[at]["content"])
+    ]
+    # Most templates copy each text whole, which is quick to confirm.
+    if _first_missing(texts, learned, lambda text: [text.strip()]) is None:
+        return None
+    untagged = [(at, _TAG.sub(" ", text)) for at, text in texts]
+    missing = _first_missing(untagged, _TAG.sub(" ", learned), _WORD_OR_SIGN.findall)
+    if missing is None:
+        return None
+    pieces = (each.strip() for at, text in texts if at == missing for each in _TAG.split(text))
+    shown = next((f", {excerpt(each)}" for each in pieces if each not in learned), "")
+    return f"drops reasoning or other text of message {missing + 1} (assistant{shown})"
+
+
+def _first_missing(
+    texts: Iterable[tuple[int, str]], learned: str, split: Callable[[str], Iterable[str]]
+) -> int | None:
+    """Match in order, so that an answer that repeats its reasoning cannot stand in for it."""
+    position = 0
+    for at, text in texts:
+        for piece in split(text):
+            if (position := learned.find(piece, position)) < 0:
+                return at
+            position += len(piece)
+    return None

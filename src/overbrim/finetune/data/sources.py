@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from overbrim.errors import InvalidInput
-from overbrim.finetune.data import libraries
+from overbrim.finetune.data import arrow_rows
 from overbrim.finetune.data.csvfile import csv_rows
 from overbrim.finetune.data.decoding import COMPRESSED, text_blocks
 from overbrim.finetune.data.jsonfile import json_rows
@@ -18,7 +18,7 @@ from overbrim.finetune.data.reading import UNSEEN_SPACES, Reading
 from overbrim.finetune.data.records import Document, Record, interpret
 from overbrim.platform.extras import require
 
-_READERS = {"json": json_rows, "csv": csv_rows, "parquet": libraries.parquet_rows}
+_READERS = {"json": json_rows, "csv": csv_rows, "parquet": arrow_rows.parquet_rows}
 _FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv"}
 _FORMATS |= {".parquet": "parquet", ".pq": "parquet"}
 _FORMATS |= dict.fromkeys((".txt", ".text", ".md", ".rst"), "text")
@@ -64,17 +64,14 @@ class Data:
         """Return the options of ``Reading`` that make a difference to this data."""
         if self._data_set is not None:
             return {"columns", "ignore_columns", "subset"}
-        uses = {
-            "format": self._formats,
-            "encoding": self._formats - {"parquet"},
-            "columns": self._formats - {"text"},
-            "ignore_columns": self._formats - {"text"},
-        }
-        return {option for option, formats in uses.items() if formats}
+        options = {"format"} if self._formats else set()
+        if self._formats - {"parquet"}:
+            options.add("encoding")
+        return options | {"columns", "ignore_columns"} if self._formats - {"text"} else options
 
     def records(self) -> Iterator[Record]:
         if self._data_set is not None:
-            rows = libraries.data_set_rows(self._data_set, self._split, self._reading)
+            rows = arrow_rows.data_set_rows(self._data_set, self._split or "train", self._reading)
             yield from self._interpret(rows)
         elif not self._files:
             yield Document(self.name, [python_documentation()])
@@ -114,7 +111,7 @@ class Data:
     def _locate(self, name: str) -> None:
         path = Path(name)
         if os.path.isdir(name):
-            if libraries.is_saved_data_set(path) or libraries.has_data_set_card(path):
+            if arrow_rows.is_saved_data_set(path) or arrow_rows.has_data_set_card(path):
                 self._data_set = name
             else:
                 self._files = self._choose_split(path, self._list(path))

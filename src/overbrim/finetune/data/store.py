@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
+import struct
 import tempfile
 from array import array
 from collections.abc import Iterator
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -86,14 +88,10 @@ class Store:
     def spans(self) -> Iterator[tuple[int, int, bool]]:
         """Yield each record's first token, its end, and whether it may be divided."""
         self._records.seek(0)
-        previous = None
-        while block := self._records.read(1 << 14):
-            for start, divisible in np.frombuffer(block, np.int64).reshape(-1, 2).tolist():
-                if previous is not None:
-                    yield previous[0], start, previous[1]
-                previous = start, bool(divisible)
-        if previous is not None:
-            yield previous[0], self.token_count, previous[1]
+        blocks = iter(lambda: self._records.read(1 << 14), b"")
+        starts = (each for block in blocks for each in struct.iter_unpack("qq", block))
+        for (start, divisible), (end, _) in pairwise(chain(starts, [(self.token_count, 0)])):
+            yield start, end, bool(divisible)
 
     def __len__(self) -> int:
         return len(self._starts)

@@ -7,11 +7,10 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
-from overbrim.finetune.data.content import REASONING_KEYS
-from overbrim.finetune.data.messages import Message
+from overbrim.finetune.data.messages import REASONING_KEYS, Message, tool_call
 
 Span = tuple[int, int]  # From which character to which.
 
@@ -131,13 +130,8 @@ class ChatTemplate:
             yield whole
             return
         # A turn's blocks are those that the prompt for it lacks and the next prompt has.
-        prompts = (chat.messages[:at] for at in replies)
-        firsts = [
-            len(self.render(each, chat.variables, prompting=True, marked=True).learned)
-            if each
-            else 0
-            for each in prompts
-        ]
+        render = partial(self.render, variables=chat.variables, prompting=True, marked=True)
+        firsts = [len(render(chat.messages[:at]).learned) if at else 0 for at in replies]
         blocks = dict(zip(replies, itertools.pairwise([*firsts, None]), strict=True))
         yield Rendered(
             whole.text, [s for at in chat.learned for s in whole.learned[slice(*blocks[at])]]
@@ -148,13 +142,10 @@ class ChatTemplate:
         whole, spans = self._reply(chat, chat.learned[-1]), []
         for at in chat.learned[:-1]:
             if not whole.text.startswith((reply := self._reply(chat, at)).text):
-                yield from self.one_by_one(chat)
+                yield from (self._reply(chat, each) for each in chat.learned)
                 return
             spans += reply.learned
         yield Rendered(whole.text, spans + whole.learned)
-
-    def one_by_one(self, chat: Chat) -> Iterator[Rendered]:
-        return (self._reply(chat, at) for at in chat.learned)
 
     def by_prompt(self, chat: Chat) -> Iterator[Rendered]:
         """Yield each reply after the very prompt that asks for it.
@@ -197,13 +188,7 @@ class ChatTemplate:
         LFM2's templates keep the reasoning of the latest reply only, so adding a reply rewrites the
         one before it. The first difference would then put the user's turn among the learned text.
         """
-        plain = [
-            {key: value for key, value in each.items() if key not in REASONING_KEYS}
-            | {"content": _plain_content(each["content"])}
-            if each["role"] == "assistant"
-            else each
-            for each in chat.messages[:at]
-        ]
+        plain = [_without_reasoning(each) for each in chat.messages[:at]]
         prompt = self.render(plain, chat.variables, prompting=True).text
         text = self.render([*plain, chat.messages[at]], chat.variables).text
         if self._rewrites_prompt(prompt, text):
@@ -215,8 +200,7 @@ class ChatTemplate:
         """Where nothing closes a turn, a model stops by writing the next role's token."""
         reply: Message = {"role": "assistant", "content": "" if after_call else _ANSWER}
         if after_call:
-            function = {"name": "f", "arguments": {"a": _ANSWER}}
-            reply["tool_calls"] = [{"type": "function", "function": function}]
+            reply["tool_calls"] = [tool_call("f", {"a": _ANSWER})]
         following = {"role": "tool" if after_call else "user", "content": _QUESTION}
         messages = [{"role": "user", "content": _QUESTION}, reply, following]
         with contextlib.suppress(TemplateError):
@@ -227,10 +211,13 @@ class ChatTemplate:
         return self._tokenizer.eos_token or ""
 
 
-def _plain_content(content: Any) -> Any:
-    if isinstance(content, list):
-        return [{"type": "text", "text": _ANSWER}]
-    return content and _ANSWER
+def _without_reasoning(message: Message) -> Message:
+    """Give an assistant's message a stand-in text, since its own may hold a reasoning block."""
+    if message["role"] != "assistant":
+        return message
+    content = message["content"]
+    plain = [{"type": "text", "text": _ANSWER}] if type(content) is list else content and _ANSWER
+    return {key: message[key] for key in message if key not in REASONING_KEYS} | {"content": plain}
 
 
 def _reply_start(asked: str, answered: str) -> int:
