@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import overbrim
-from overbrim.checkpoints import restoring
+from overbrim.checkpoints import loading
 from overbrim.engine.preparation import build as building
 from overbrim.engine.preparation.api import engine_of
 from overbrim.platform import signals
@@ -168,7 +168,7 @@ def test_a_model_that_is_half_loaded_is_not_saved(tmp_path):
     pair = build(CONFIGS[0])
     overbrim.save(tmp_path, *pair)
     with (
-        mock.patch.object(restoring, "restore_slot_state", side_effect=KeyboardInterrupt),
+        mock.patch.object(loading, "_slot_state", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         overbrim.load(tmp_path, *pair)

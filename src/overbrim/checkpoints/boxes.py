@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from overbrim.checkpoints.tensorfile import DTYPE_CODES, TensorEntry, as_bytes
-from overbrim.memory.arrays import shifted
 
 
 class Box(NamedTuple):
@@ -19,40 +18,25 @@ class Box(NamedTuple):
     entry: TensorEntry
 
 
-@dataclass(frozen=True)
-class TensorSpan:
-    """The ``span`` of a tensor that this rank writes. ``read`` takes positions in the whole."""
+def boxes_of(whole: TensorEntry, span: slice) -> Iterator[Box]:
+    """Yield the boxes that make up a flat ``span`` of a tensor, in a dtype that can be stored."""
+    width = 1 if whole.dtype in DTYPE_CODES else whole.dtype.itemsize
+    dtype = whole.dtype if whole.dtype in DTYPE_CODES else torch.uint8
+    shape = stored_shape(whole.shape, whole.dtype)
 
-    whole: TensorEntry
-    span: slice
+    def read(first: int, part: slice) -> Tensor:
+        # Blocks split no element.
+        values = whole.read(slice((first + part.start) // width, (first + part.stop) // width))
+        return values if dtype == whole.dtype else as_bytes(values.to(whole.dtype))
 
-    def boxes(self) -> Iterator[Box]:
-        whole, span = _storable(self.whole, self.span)
-        for corner, sizes in cover(whole.shape, span.start, span.stop):
-            read = _from(flat_index(corner, whole.shape), whole.read)
-            yield Box(corner, TensorEntry(whole.key, whole.dtype, sizes, read))
-
-
-def _from(first: int, read: Callable[[slice], Tensor]) -> Callable[[slice], Tensor]:
-    return lambda part: read(shifted(part, first))
+    for corner, sizes in cover(shape, span.start * width, span.stop * width):
+        first = flat_index(corner, shape)
+        yield Box(corner, TensorEntry(whole.key, dtype, sizes, functools.partial(read, first)))
 
 
 def stored_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
     """A dtype that safetensors lacks is stored as bytes, along one more dimension."""
     return tuple(shape) if dtype in DTYPE_CODES else (*shape, dtype.itemsize)
-
-
-def _storable(whole: TensorEntry, span: slice) -> tuple[TensorEntry, slice]:
-    if whole.dtype in DTYPE_CODES:
-        return whole, span
-    width = whole.dtype.itemsize
-
-    def read(part: slice) -> Tensor:
-        elements = slice(part.start // width, part.stop // width)  # Blocks split no element.
-        return as_bytes(whole.read(elements).to(whole.dtype))
-
-    entry = TensorEntry(whole.key, torch.uint8, stored_shape(whole.shape, whole.dtype), read)
-    return entry, slice(span.start * width, span.stop * width)
 
 
 def flat_index(corner: Sequence[int], shape: Sequence[int]) -> int:

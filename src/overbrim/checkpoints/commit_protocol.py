@@ -60,11 +60,10 @@ class CommitProtocol:
     rank's result appears by a rename, so the others never read half of one.
     """
 
-    def __init__(
-        self, folder: Path, data: Path, rank: int, peers: Sequence[ProcessId], seconds: float
-    ) -> None:
+    def __init__(self, data: Path, rank: int, peers: Sequence[ProcessId], seconds: float) -> None:
         """A rank may stay silent for as long as the files in ``data`` grow, plus ``seconds``."""
-        self._folder, self._data, self._rank, self._seconds = folder, data, rank, seconds
+        self._data, self._rank, self._seconds = data, rank, seconds
+        self._folder = folder = data.parents[1]  # the staging folder
         self._peers = [_visible(peer) for peer in peers]
         self._round, self._gave_up = 0, False
         # Made now, so that on a full disk a rename can still report the failure.

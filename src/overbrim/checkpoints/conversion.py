@@ -74,14 +74,12 @@ def trace_conversion(convert: Convert, inputs: Mapping[str, Tensor]) -> dict[str
     for key, tensor in inputs.items():
         components.setdefault(tracker.component(tensor), []).append(key)
     keys = {id(tensor): key for key, tensor in inputs.items()}
-    return {
-        key: TracedOutput(result, (keys[id(result)],), unchanged=True)
-        if id(result) in keys
-        else TracedOutput(
-            result, tuple(components.get(tracker.component(result), ())), unchanged=False
-        )
-        for key, result in results.items()
-    }
+    outputs = {}
+    for key, result in results.items():
+        unchanged = id(result) in keys
+        sources = [keys[id(result)]] if unchanged else components.get(tracker.component(result), [])
+        outputs[key] = TracedOutput(result, tuple(sources), unchanged)
+    return outputs
 
 
 def _convert_part(
@@ -112,8 +110,7 @@ def converted(convert: Convert, entries: Sequence[TensorEntry]) -> list[TensorEn
         if unchanged:
             entry = dataclasses.replace(by_key[sources[0]], key=key)
         else:
-            entry = TensorEntry(
-                key, like.dtype, tuple(like.shape), functools.partial(read, key, sources)
-            )
+            read_result = functools.partial(read, key, sources)
+            entry = TensorEntry(key, like.dtype, tuple(like.shape), read_result)
         components.setdefault(sources, []).append(entry)
     return [entry for component in components.values() for entry in component]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
-from overbrim.checkpoints import background, diffusers, huggingface, merging
+from overbrim.checkpoints import background, huggingface, merging
 from overbrim.checkpoints.arguments import PathLike, as_folder, unwrap
 from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.conversion import meta_tensors
@@ -22,7 +22,7 @@ from overbrim.checkpoints.shards import batches_of, write_index
 from overbrim.checkpoints.staging import Staging
 from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, write_safetensors
 from overbrim.chunks.chunk import Slot
-from overbrim.engine import Engine, engine_behind, engine_of
+from overbrim.engine import engine_behind, engine_of
 from overbrim.errors import InvalidInput, Unsupported
 
 SHARD_BYTES = 5 * 10**9
@@ -81,7 +81,7 @@ def export_with(
             folder = as_folder(path, "export")
             if dtype is not None and dtype not in _DTYPES:
                 raise InvalidInput(f"dtype is {dtype!r}. Give None or one of {_DTYPES}.")
-            operation = _ExportOperation(unwrap(model), engine, gatherer, dtype, merge)
+            operation = _ExportOperation(unwrap(model), gatherer, dtype, merge)
             background.wait_for_saves()
             if engine.rank == 0:
                 staging = Staging(folder)
@@ -128,20 +128,14 @@ class _ExportOperation:
     """Made on every rank, since PEFT calls ``state_dict``. Its methods run on rank 0."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        engine: Engine,
-        gatherer: Gatherer,
-        dtype: torch.dtype | None,
-        merge: bool,
+        self, model: nn.Module, gatherer: Gatherer, dtype: torch.dtype | None, merge: bool
     ) -> None:
-        self.model, self._engine, self._gatherer, self._dtype = model, engine, gatherer, dtype
+        self.model, self._gatherer, self._dtype = model, gatherer, dtype
         state = self._state = model.state_dict(keep_vars=True)
         _refuse_extra_state(model, state, merge)
         self._entries = [self._entry(k, v) for k, v in state.items() if isinstance(v, Tensor)]
         self.adapter_state: dict[str, Tensor] | None = None
         if merge:
-            merging.check_mergeable(model)
             self.model = merging.merged(model, {entry.key: entry for entry in self._entries})
             self._state = self.model.state_dict(keep_vars=True)
             self._entries = _lazy_entries(self._state)
@@ -150,7 +144,7 @@ class _ExportOperation:
             self._entries = huggingface.adapter_entries(model, self._entries)
 
     def plan(self, staging: Staging, extra: Mapping[str, Tensor]) -> None:
-        if self.adapter_state is None and diffusers.is_diffusion_model(self.model):
+        if self.adapter_state is None and huggingface.is_diffusion_model(self.model):
             self.model.save_config(staging.new)  # type: ignore[operator]
         if self.adapter_state is not None or not huggingface.is_pretrained(self.model):
             return
@@ -162,7 +156,7 @@ class _ExportOperation:
         self._entries = entries + _lazy_entries(more)
 
     def _entry(self, key: str, tensor: Tensor) -> TensorEntry:
-        owner = self._engine.owner_of(tensor)
+        owner = self._gatherer.engine.owner_of(tensor)
         dtype = tensor.dtype if owner is None else owner.dtype
         if self._dtype is not None and dtype.is_floating_point:
             dtype = torch.float32 if huggingface.needs_fp32(self.model, key) else self._dtype
@@ -181,7 +175,7 @@ class _ExportOperation:
         if self.adapter_state is not None:
             self.adapter_state |= {entry.key: entry.whole() for entry in self._entries}
             return
-        stem = diffusers.STEM if diffusers.is_diffusion_model(self.model) else "model"
+        stem = huggingface.DIFFUSERS_STEM if huggingface.is_diffusion_model(self.model) else "model"
         _write_shards(staging.new, self._entries, stem)
 
 

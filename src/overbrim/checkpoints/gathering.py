@@ -28,7 +28,7 @@ class Gatherer:
     """
 
     def __init__(self, engine: Engine, read_own: Callable[..., Tensor] = read_master) -> None:
-        self._engine, self._read_own = engine, read_own
+        self.engine, self._read_own = engine, read_own
         self._slots = {slot.name: slot for slot in engine.all_slots()}
 
     def entry(self, key: str, slot: Slot, dtype: torch.dtype, *which: str) -> TensorEntry:
@@ -38,14 +38,14 @@ class Gatherer:
 
     def on_rank_0(self, deferred: DeferredError, write: Callable[[], object]) -> None:
         """Run ``write`` on rank 0 and serve its reads. Its error is raised on all ranks."""
-        if self._engine.rank == 0:
+        if self.engine.rank == 0:
             with deferred.catch():
                 try:
                     write()
                 finally:
-                    self._engine.exchange_objects(None)
+                    self.engine.exchange_objects(None)
         else:
-            while (request := self._engine.exchange_objects(None)[0]) is not None:
+            while (request := self.engine.exchange_objects(None)[0]) is not None:
                 self._send(*request)
         deferred.gather_or_raise()
 
@@ -61,14 +61,14 @@ class Gatherer:
                 pieces.append(self._read_own(slot, overlap, *which).to(dtype).cpu())
             else:
                 request: tuple[Any, ...] = slot.name, dtype, overlap, owner, *which
-                self._engine.exchange_objects(request)
+                self.engine.exchange_objects(request)
                 pieces.append(self._send(*request))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def _send(self, name: str, dtype: torch.dtype, part: slice, owner: int, *which: str) -> Tensor:
-        if self._engine.rank == owner:
+        if self.engine.rank == owner:
             block = self._read_own(self._slots[name], part, *which).to(dtype).cpu()
         else:
             block = torch.empty(part.stop - part.start, dtype=dtype, device="cpu")
-        self._engine.broadcast(block, owner)
+        self.engine.broadcast(block, owner)
         return block

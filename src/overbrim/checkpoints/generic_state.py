@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from overbrim.checkpoints.named_state import NamedState
+from overbrim.checkpoints.arguments import NamedState
 from overbrim.checkpoints.reader import Reader
 from overbrim.checkpoints.restoring import read_to
 from overbrim.checkpoints.serialization import Encoder, StoredTensor
@@ -85,11 +84,7 @@ class GenericSave:
 
 class GenericLoad:
     def __init__(
-        self,
-        optimizer: PreparedOptimizer,
-        named: NamedState,
-        reader: Reader,
-        saved: Mapping[str, Any],
+        self, optimizer: PreparedOptimizer, named: NamedState, reader: Reader, saved: dict[str, Any]
     ) -> None:
         self._optimizer, self._named, self._reader, self._saved = optimizer, named, reader, saved
         self._update = _update_of(optimizer)

@@ -1,6 +1,6 @@
-"""What a folder needs beyond tensors, for Transformers and PEFT to load it.
+"""What a folder needs beyond tensors, for Transformers, diffusers and PEFT to load it.
 
-Neither is imported for a model that is not theirs.
+None of them is imported for a model that is not its own.
 """
 
 from __future__ import annotations
@@ -14,20 +14,26 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from overbrim.checkpoints import adapter_keys, diffusers
+from overbrim.checkpoints import adapter_keys
 from overbrim.checkpoints.conversion import converted, meta_tensors, trace_conversion
 from overbrim.checkpoints.tensorfile import TensorEntry, meta_like
 from overbrim.errors import InvalidInput
 
 ADAPTER_CONFIG = "adapter_config.json"
+DIFFUSERS_STEM = "diffusion_pytorch_model"
 
 
 def is_pretrained(model: Any) -> bool:
     return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_diffusion_model(model: Any) -> bool:
+    return _is_instance(model, "diffusers.models.modeling_utils", "ModelMixin")
 
 
 def is_peft_model(model: Any) -> bool:
@@ -35,7 +41,7 @@ def is_peft_model(model: Any) -> bool:
 
 
 def has_adapters(model: Any) -> bool:
-    known = is_pretrained(model) or diffusers.is_diffusion_model(model)
+    known = is_pretrained(model) or is_diffusion_model(model)
     inside = known and getattr(model, "_hf_peft_config_loaded", False)
     return inside or is_peft_model(model)
 
@@ -125,11 +131,8 @@ def adapter_shapes(model: Any, name: str) -> dict[str, torch.Size]:
     """Return the shapes of the tensors that an adapter's file must have."""
     from peft import get_peft_model_state_dict
 
-    state = {
-        k: meta_like(v)
-        for k, v in model.state_dict(keep_vars=True).items()
-        if isinstance(v, Tensor)
-    }
+    own = model.state_dict(keep_vars=True)
+    state = {key: meta_like(value) for key, value in own.items() if isinstance(value, Tensor)}
     select = functools.partial(
         get_peft_model_state_dict, model, adapter_name=name, save_embedding_layers=False
     )
@@ -140,9 +143,13 @@ def write_adapters(
     model: Any, state: dict[str, Tensor], folder: Path | None, **options: Any
 ) -> None:
     """Collective. A rank with no folder writes nothing, but joins PEFT's ``state_dict`` calls."""
-    if diffusers.is_diffusion_model(model):
-        if folder is not None:
-            diffusers.write_adapters(model, state, folder)
+    if is_diffusion_model(model):
+        if folder is None:
+            return
+        # ``save_lora_adapter`` takes no state dict, and would ask the model for a whole one.
+        with patch.object(model, "state_dict", lambda *args, **kwargs: dict(state)):
+            for name in model.peft_config:
+                model.save_lora_adapter(str(folder if name == "default" else folder / name), name)
     elif folder is not None:
         model.save_pretrained(str(folder), state_dict=state, **options)
         (folder / "README.md").unlink(missing_ok=True)  # A blank card must not replace a real one.

@@ -12,17 +12,22 @@ import torch
 from torch import nn
 
 from overbrim.checkpoints import background, generators, restoring
-from overbrim.checkpoints.arguments import Optimizers, PathLike, as_folder
+from overbrim.checkpoints.arguments import NamedState, Optimizers, PathLike, as_folder
 from overbrim.checkpoints.collective_errors import DeferredError
 from overbrim.checkpoints.generic_state import GenericLoad
 from overbrim.checkpoints.matching import Matcher
-from overbrim.checkpoints.named_state import NamedState
 from overbrim.checkpoints.reader import Reader
 from overbrim.checkpoints.serialization import StoredTensor, decode
+from overbrim.checkpoints.shards import batches_of
+from overbrim.checkpoints.tensorfile import blocks, meta_like
 from overbrim.chunks.chunk import Slot
 from overbrim.engine import OptimizerStep, engine_of, give_state_to
 from overbrim.errors import CheckpointError
+from overbrim.memory.arrays import shifted
 from overbrim.optim.local_param import LocalParam
+from overbrim.optim.updater import Piece, SlotState, elementwise_keys
+
+_BATCH_BYTES = 256 << 20
 
 
 def load(
@@ -84,14 +89,13 @@ def load_parts(
             with deferred.together():
                 reader.index()
                 operation.check_ignored_parameters(from_rank_0=from_rank_0)
-                operation.read_small_values(
-                    {name for name, _ in rng_hashes.items() & first_hashes.items()}
-                )
+                same_as_first = {name for name, _ in rng_hashes.items() & first_hashes.items()}
+                operation.read_small_values(same_as_first)
 
         operation.unfreeze()
         deferred = cleanup.enter_context(restoring.changing_state(engine, path))
         with deferred.catch():
-            restoring.restore_module_state(named, reader, operation.own["state"])
+            operation.restore_module_state()
         with engine.at_rest("load"):
             deferred.gather_or_raise()
             with deferred.together():
@@ -111,32 +115,31 @@ class _LoadOperation:
         self._matcher, rank = Matcher(folder, named), self._engine.rank
         self._same_ranks = reader.manifest.ranks == self._engine.world_size
         self._first = reader.metadata(0)
-        self.own = reader.metadata(rank) if rank and self._same_ranks else self._first
+        self._own = reader.metadata(rank) if rank and self._same_ranks else self._first
         # Loading a model without its saved optimizers starts a new run.
-        self._resuming = bool(named.optimizers) or not self.own["optimizers"]
-        masters = dict(self.own["parameters"])
+        self._resuming = bool(named.optimizers) or not self._own["optimizers"]
+        masters = dict(self._own["parameters"])
         for name, owner in named.parameters.items():
             if name in masters and isinstance(owner, Slot):
                 masters[name] = self._first["parameters"][name]
         self._masters = masters if weights else {}
         if weights:
             self._matcher.check_quantized(self._first.get("quantized", {}), masters)
-            self._matcher.check_model(masters, self.own["state"])
+            self._matcher.check_model(masters, self._own["state"])
         else:
-            self.own = self.own | {"state": {}, "ignored": []}
+            self._own = self._own | {"state": {}, "ignored": []}
         if named.optimizers:
-            self._matcher.check_optimizers(self.own["optimizers"])
+            self._matcher.check_optimizers(self._own["optimizers"])
         self._generic = {
-            i: GenericLoad(optimizer, named, reader, self.own["optimizers"][i]["generic"])
+            i: GenericLoad(optimizer, named, reader, self._own["optimizers"][i]["generic"])
             for i, optimizer in enumerate(named.optimizers)
             if optimizer.optimizer_step.generic is not None
         }
 
     def unfreeze(self) -> None:
         """Make room for the state of parameters that trained before the save, and are frozen."""
-        for optimizer, saved in zip(
-            self._named.optimizers, self._first["optimizers"], strict=False
-        ):
+        for i, optimizer in enumerate(self._named.optimizers):
+            saved = self._first["optimizers"][i]
             names = saved["generic"]["trained"] if "generic" in saved else saved["state"]
             give_state_to(optimizer, [self._named.parameters[name].param for name in names])
 
@@ -146,7 +149,7 @@ class _LoadOperation:
                 continue
             for name in (n for g in optimizer.param_groups for n in self._named.names_in(g)):
                 owner = self._named.parameters[name]
-                metadata = self._first if isinstance(owner, Slot) else self.own
+                metadata = self._first if isinstance(owner, Slot) else self._own
                 state = metadata["optimizers"][i]["state"].get(name, {})
                 yield optimizer.optimizer_step, owner, state
 
@@ -155,10 +158,10 @@ class _LoadOperation:
 
         ``same_as_first`` names the random generators whose state now equals rank 0's.
         """
-        reader, where = self._reader, self._engine.where
-        tensors = [*self._masters.values(), *self.own["state"].values()]
+        reader, where, optimizers = self._reader, self._engine.where, self._own["optimizers"]
+        tensors = [*self._masters.values(), *self._own["state"].values()]
         for optimizer_step, owner, state in self._states():
-            optimizer_step.check_state(owner.param, restoring.as_meta(state))
+            optimizer_step.check_state(owner.param, _as_meta(state))
             tensors += state.values()
         for stored in filter(None, map(StoredTensor.decode, tensors)):
             reader.require(stored)
@@ -166,22 +169,20 @@ class _LoadOperation:
             generic.read_small_values()
         self._settings = [
             (group, restoring.read_to(reader, where, saved["settings"]))
-            for optimizer, theirs in zip(
-                self._named.optimizers, self.own["optimizers"], strict=False
-            )
-            for group, saved in zip(optimizer.param_groups, theirs["groups"], strict=True)
-            if "generic" not in theirs
+            for i, optimizer in enumerate(self._named.optimizers)
+            if i not in self._generic
+            for group, saved in zip(optimizer.param_groups, optimizers[i]["groups"], strict=True)
         ]
         for group, settings in self._settings:
             self._matcher.check_settings(group, settings)
         self._generators = self._read_generators(same_as_first) if self._resuming else {}
         generators.check(self._generators)
-        self.extra = restoring.read_to(reader, where, self.own["extra"])
+        self.extra = restoring.read_to(reader, where, self._own["extra"])
 
     def _read_generators(self, same_as_first: set[str]) -> dict[str, Any]:
         rank, reader = self._engine.rank, self._reader
         if rank < reader.manifest.ranks:
-            metadata = self.own if self._same_ranks else reader.metadata(rank)
+            metadata = self._own if self._same_ranks else reader.metadata(rank)
             return decode(metadata["rng"], reader.whole)
         # A new rank that was seeded like rank 0 stays equal to it. Any other keeps its own.
         states = decode(self._first["rng"], reader.whole)
@@ -192,7 +193,7 @@ class _LoadOperation:
         reader, parameters = self._reader, self._named.parameters
         merged = [
             name
-            for name in self.own["ignored"]
+            for name in self._own["ignored"]
             if not self._same_ranks or isinstance(parameters[name], Slot)
         ]
         if not merged:
@@ -214,13 +215,34 @@ class _LoadOperation:
                 )
             warnings.warn(f"{problem} Every rank gets rank 0's.", stacklevel=4)
 
+    def restore_module_state(self) -> None:
+        """Load buffers and extra state by the modules' own code, so the engine is not at rest."""
+        named, saved, cpu = self._named, self._own["state"], torch.device("cpu")
+        buffers = {name for name, _ in named.model.named_buffers(remove_duplicate=False)}
+
+        def nbytes(key: str) -> int:
+            stored = StoredTensor.decode(saved[key])
+            return 0 if stored is None else meta_like(stored).nbytes
+
+        def read(key: str) -> Any:
+            where = cpu if key in buffers else self._engine.where
+            return restoring.read_to(self._reader, where, saved[key])
+
+        for keys in batches_of(saved, nbytes, _BATCH_BYTES):
+            restoring.load_some(named.model, named.state, {key: read(key) for key in keys})
+
     def restore(self) -> None:
+        """Write the masters and the optimizers' state, a block at a time. The engine is at rest."""
         engine, reader = self._engine, self._reader
         try:
             for name, owner in self._named.saved.items() if self._masters else ():
                 stored = StoredTensor.decode(self._masters[name])
                 assert stored is not None
-                restoring.restore_master(owner, reader, stored)
+                if isinstance(owner, LocalParam):
+                    owner.write_master(reader.whole(stored))
+                    continue
+                for part in blocks(owner.span, stored.dtype):
+                    owner.chunk.shard.write_master(owner.in_shard(part), reader.read(stored, part))
         finally:
             engine.weights_changed(engine.all_slots())
         for optimizer_step, owner, state in self._states():
@@ -228,13 +250,31 @@ class _LoadOperation:
                 whole = {key: decode(value, reader.whole) for key, value in state.items()}
                 optimizer_step.load_whole_state(owner.param, whole)
             elif optimizer_step.has_state_for(owner):
-                restoring.restore_slot_state(optimizer_step, owner, reader, state)
+                optimizer_step.load_slot_state(owner, _slot_state(owner, reader, state))
         for generic in self._generic.values():
             generic.restore()
         for group, settings in self._settings:
             group.update(settings)
         if self._resuming:
-            engine.skipped_steps = self.own["skipped_steps"]
-            if (scale := self.own["loss_scale"]) is not None:
+            engine.skipped_steps = self._own["skipped_steps"]
+            if (scale := self._own["loss_scale"]) is not None:
                 engine.set_loss_scale(scale["value"], scale["good_steps"])
             generators.restore(self._generators)
+
+
+def _as_meta(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a parameter's saved optimizer state, with meta tensors in place of the values."""
+    return {name: decode(value, meta_like) for name, value in state.items()}
+
+
+def _slot_state(slot: Slot, reader: Reader, saved: dict[str, Any]) -> SlotState:
+    """Return this rank's part of a parameter's saved optimizer state, to be read on demand."""
+
+    def piece(stored: StoredTensor | None) -> Piece:
+        assert stored is not None
+        return Piece(stored.dtype, lambda part: reader.read(stored, shifted(part, slot.span.start)))
+
+    keys = elementwise_keys(slot.shape, _as_meta(saved))
+    pieces = {key: piece(StoredTensor.decode(saved[key])) for key in keys}
+    shared = {key: decode(value, reader.whole) for key, value in saved.items() if key not in keys}
+    return SlotState(pieces, shared)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from overbrim.checkpoints.named_state import NamedState
+from overbrim.checkpoints.arguments import NamedState
 from overbrim.checkpoints.serialization import StoredTensor
 from overbrim.errors import CheckpointError
 from overbrim.platform.torch_private import internals

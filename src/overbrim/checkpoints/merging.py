@@ -19,19 +19,16 @@ from overbrim.errors import InvalidInput, OverbrimError, Unsupported
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling", "r")
 
 
-def check_mergeable(model: Any) -> None:
-    if not (huggingface.is_peft_model(model) and huggingface.is_pretrained(model.get_base_model())):
-        raise InvalidInput(
-            "merge=True is for a Transformers model that went through peft.get_peft_model. "
-            "Leave it out."
-        )
-
-
 def merged(model: Any, entries: Mapping[str, TensorEntry]) -> Any:
     """Return a model with no adapters that computes what ``model`` now does.
 
     PEFT merges a lazy twin of the model, so none of its formulas is repeated here.
     """
+    if not (huggingface.is_peft_model(model) and huggingface.is_pretrained(model.get_base_model())):
+        raise InvalidInput(
+            "merge=True is for a Transformers model that went through peft.get_peft_model. "
+            "Leave it out."
+        )
     base, kind = model.get_base_model(), type(model.get_base_model()).__name__
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), lazy.lazy_init():
         try:

@@ -8,13 +8,13 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from overbrim.checkpoints import diffusers, huggingface, switching
+from overbrim.checkpoints import huggingface
 from overbrim.checkpoints.rival_files import set_rivals_aside
 from overbrim.checkpoints.shards import is_index
 from overbrim.checkpoints.staging import Staging, exclusive, sync
 
 SINGLE, INDEX = "{}.safetensors", "{}.safetensors.index.json"
-_STEMS = ("model", diffusers.STEM)
+_STEMS = ("model", huggingface.DIFFUSERS_STEM)
 _SHARD = r"-\d{5}-of-\d{5}\.safetensors"
 # A loader that finds none of these, and no index, takes the folder for empty.
 _ENTRY_FILES = {*map(SINGLE.format, _STEMS), huggingface.ADAPTER_CONFIG}
@@ -39,7 +39,7 @@ def publish(
         patterns = _export_patterns(set(map(str, written))) if stale is None else stale
         earlier = (n for n in os.listdir(target) if any(re.fullmatch(p, n) for p in patterns))
         changed |= set(map(Path, earlier)) - written
-        if len(changed) == 1 or not _switch(staging, changed):
+        if len(changed) == 1 or not staging.switch(changed):
             _replace_in_order(new, target, changed, written)
         for folder in {name.parent for name in written}:
             sync(target / folder)
@@ -58,24 +58,6 @@ def _export_patterns(written: Collection[str]) -> list[str]:
         if SINGLE.format(stem) in written or INDEX.format(stem) in written:
             patterns += [stem + _SHARD, *(re.escape(form.format(stem)) for form in (SINGLE, INDEX))]
     return patterns
-
-
-def _switch(staging: Staging, names: Collection[Path]) -> bool:
-    """Return False, with nothing changed, on a file system that has no links."""
-    if staging.root.parent != staging.target:  # Another job has made the folder meanwhile.
-        return False
-    try:
-        try:
-            switching.link_to_old(staging.root, names)
-        except OSError:
-            return False
-        for folder in {staging.root, *(staging.target / name.parent for name in names)}:
-            sync(folder)
-        switching.switch_to_new(staging.root)
-        sync(staging.root)
-    finally:
-        switching.settle(staging.root)
-    return True
 
 
 def _replace_in_order(new: Path, target: Path, names: set[Path], written: set[Path]) -> None:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from overbrim.checkpoints import generators
+from overbrim.checkpoints.arguments import NamedState
 from overbrim.checkpoints.gathering import read_master
 from overbrim.checkpoints.generic_state import GenericSave
-from overbrim.checkpoints.named_state import NamedState, settings_of
 from overbrim.checkpoints.serialization import Encoder
 from overbrim.checkpoints.tensorfile import TensorEntry
 from overbrim.chunks.chunk import Slot
@@ -38,27 +38,22 @@ class RankMetadata:
         }
         self.fields: dict[str, Any] = {
             "state": {key: encode(value, f"model.{key}") for key, value in named.state.items()},
-            "optimizers": [
-                {
-                    "class": type(optimizer).__name__,
-                    "groups": [
-                        {
-                            "parameters": named.names_in(group),
-                            "settings": encode(
-                                {} if i in self._generic else settings_of(group),
-                                f"param_groups.{i}.{j}",
-                            ),
-                        }
-                        for j, group in enumerate(optimizer.param_groups)
-                    ],
-                }
-                for i, optimizer in enumerate(named.optimizers)
-            ],
+            "optimizers": [self._optimizer(i) for i in range(len(named.optimizers))],
             "loss_scale": engine.loss_scale_state(),
             "skipped_steps": engine.skipped_steps,
             "rng": encode(generators.capture(), "rng"),
             "extra": encode(extra, "extra"),
         }
+
+    def _optimizer(self, index: int) -> dict[str, Any]:
+        """Describe an optimizer's class and groups. A generic one's tree has its settings."""
+        optimizer, groups = self._named.optimizers[index], []
+        for number, group in enumerate(optimizer.param_groups):
+            settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+            key = f"param_groups.{index}.{number}"
+            encoded = self.encoder.encode({} if index in self._generic else settings, key)
+            groups.append({"parameters": self._named.names_in(group), "settings": encoded})
+        return {"class": type(optimizer).__name__, "groups": groups}
 
     def add_stored_state(self) -> None:
         """The engine is at rest, and stays so until the tensors are written or copied."""
@@ -81,14 +76,11 @@ class RankMetadata:
             if i in self._generic:
                 saved |= {"state": {}, "generic": self._generic[i].fields()}
                 continue
-            states = {
-                name: self._state(
-                    optimizer.optimizer_step, parameters[name], f"optimizer.{i}.{name}"
-                )
-                for group in saved["groups"]
-                for name in group["parameters"]
-            }
-            saved["state"] = {name: state for name, state in states.items() if state}
+            saved["state"] = {}
+            for name in (name for group in saved["groups"] for name in group["parameters"]):
+                key = f"optimizer.{i}.{name}"
+                if state := self._state(optimizer.optimizer_step, parameters[name], key):
+                    saved["state"][name] = state
 
     def _master(self, owner: Slot | LocalParam, key: str) -> Any:
         if isinstance(owner, LocalParam):

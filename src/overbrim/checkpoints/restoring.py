@@ -1,4 +1,4 @@
-"""Put saved values into a model and its optimizers, a block at a time."""
+"""What every way of loading into a prepared model shares."""
 
 from __future__ import annotations
 
@@ -11,20 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from overbrim.checkpoints.collective_errors import DeferredError
-from overbrim.checkpoints.named_state import NamedState
 from overbrim.checkpoints.reader import Reader
 from overbrim.checkpoints.serialization import StoredTensor, decode
-from overbrim.checkpoints.shards import batches_of
-from overbrim.checkpoints.tensorfile import blocks, meta_like
-from overbrim.chunks.chunk import Slot
-from overbrim.engine import Engine, OptimizerStep
+from overbrim.engine import Engine
 from overbrim.errors import CheckpointError
-from overbrim.memory.arrays import shifted
-from overbrim.optim.local_param import LocalParam
-from overbrim.optim.updater import Piece, SlotState, elementwise_keys
 from overbrim.platform import signals
-
-_BATCH_BYTES = 256 << 20
 
 
 @contextmanager
@@ -53,12 +44,6 @@ def load_some(model: nn.Module, state: Any, values: Mapping[str, Any]) -> None:
     model.load_state_dict(given, strict=False)
 
 
-def as_meta(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a parameter's saved optimizer state, with meta tensors in place of the values."""
-
-    return {name: decode(value, meta_like) for name, value in state.items()}
-
-
 def read_to(reader: Reader, where: torch.device, encoded: Any) -> Any:
     """Decode a value, with its tensors on the kind of device they came from, if it is here."""
 
@@ -66,37 +51,3 @@ def read_to(reader: Reader, where: torch.device, encoded: Any) -> Any:
         return reader.whole(stored).to(where if stored.device_type == where.type else "cpu")
 
     return decode(encoded, read)
-
-
-def restore_module_state(named: NamedState, reader: Reader, saved: Mapping[str, Any]) -> None:
-    """Buffers and extra state go through the modules' own code, so the engine is not at rest."""
-    buffers = {name for name, _ in named.model.named_buffers(remove_duplicate=False)}
-    places = {key: torch.device("cpu") if key in buffers else named.engine.where for key in saved}
-
-    def nbytes(key: str) -> int:
-        stored = StoredTensor.decode(saved[key])
-        return 0 if stored is None else meta_like(stored).nbytes
-
-    for keys in batches_of(saved, nbytes, _BATCH_BYTES):
-        load_some(named.model, named.state, {k: read_to(reader, places[k], saved[k]) for k in keys})
-
-
-def restore_master(owner: Slot | LocalParam, reader: Reader, stored: StoredTensor) -> None:
-    if isinstance(owner, LocalParam):
-        owner.write_master(reader.whole(stored))
-        return
-    for part in blocks(owner.span, stored.dtype):
-        owner.chunk.shard.write_master(owner.in_shard(part), reader.read(stored, part))
-
-
-def restore_slot_state(
-    optimizer_step: OptimizerStep, slot: Slot, reader: Reader, saved: Mapping[str, Any]
-) -> None:
-    def piece(stored: StoredTensor | None) -> Piece:
-        assert stored is not None
-        return Piece(stored.dtype, lambda part: reader.read(stored, shifted(part, slot.span.start)))
-
-    keys = elementwise_keys(slot.shape, as_meta(saved))
-    pieces = {key: piece(StoredTensor.decode(saved[key])) for key in keys}
-    shared = {key: decode(value, reader.whole) for key, value in saved.items() if key not in keys}
-    optimizer_step.load_slot_state(slot, SlotState(pieces, shared))

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from overbrim.checkpoints import diffusers
+from overbrim.checkpoints import huggingface
 from overbrim.checkpoints.shards import is_index, read_index
 from overbrim.checkpoints.staging import sync
 from overbrim.errors import InvalidInput
@@ -23,7 +23,7 @@ _FAMILIES = (
     MODEL_FILES,
     OPTIMIZER_FILES,
     ("adapter_model.safetensors", "adapter_model.bin"),
-    (f"{diffusers.STEM}.safetensors", f"{diffusers.STEM}.bin"),
+    (f"{huggingface.DIFFUSERS_STEM}.safetensors", f"{huggingface.DIFFUSERS_STEM}.bin"),
 )
 
 

@@ -9,10 +9,9 @@ from typing import Any, Literal, overload
 from torch import nn
 
 from overbrim.checkpoints import background, commit_protocol, manifest, writer
-from overbrim.checkpoints.arguments import Optimizers, PathLike, as_folder
+from overbrim.checkpoints.arguments import NamedState, Optimizers, PathLike, as_folder
 from overbrim.checkpoints.background import PendingSave
 from overbrim.checkpoints.collective_errors import DeferredError, alone
-from overbrim.checkpoints.named_state import NamedState
 from overbrim.checkpoints.rank_metadata import RankMetadata
 from overbrim.checkpoints.restoring import refuse_partly_loaded
 from overbrim.checkpoints.staging import Staging
@@ -109,15 +108,13 @@ class _SaveOperation:
     def __init__(self, deferred: DeferredError, folder: Path, engine: Engine) -> None:
         self._deferred, self._folder, self._engine = deferred, folder, engine
         self._staging: Staging | None = None
-        self._writer: writer.Writer | None = None
+        self._writer = writer.Writer()
         self._protocol: commit_protocol.CommitProtocol | None = None
 
     def open_files(self, metadata: RankMetadata) -> None:
         deferred, data = self._deferred, None
         with deferred.catch():
             metadata.add_stored_state()
-            parts = metadata.encoder.parts.values()
-            self._writer = writer.Writer(self._engine.rank, metadata.fields, parts)
             if self._engine.rank == 0:
                 manifest.remove_orphans(self._folder)
                 self._staging = Staging(self._folder)
@@ -130,11 +127,10 @@ class _SaveOperation:
                     f"Rank {self._engine.rank} cannot see the folder that rank 0 made for "
                     f"{self._folder}. Save to a file system that all ranks share."
                 )
-            assert self._writer is not None
-            self._writer.open(self._data)
+            parts = metadata.encoder.parts.values()
+            self._writer.open(self._data, self._engine.rank, metadata.fields, parts)
 
     def snapshot(self) -> None:
-        assert self._writer is not None
         deferred, engine = self._deferred, self._engine
         reserve_bytes = 0
         if engine.world_size > 1:
@@ -143,11 +139,7 @@ class _SaveOperation:
             peers = engine.exchange_objects(commit_protocol.process_id())
             with deferred.catch():
                 self._protocol = commit_protocol.CommitProtocol(
-                    self._data.parents[1],
-                    self._data,
-                    engine.rank,
-                    peers,
-                    engine.mesh.timeout_seconds,
+                    self._data, engine.rank, peers, engine.mesh.timeout_seconds
                 )
         if deferred.error is None:
             with deferred.catch():
@@ -155,7 +147,6 @@ class _SaveOperation:
         deferred.gather_or_raise()
 
     def finish(self) -> None:
-        assert self._writer is not None
         deferred, mine = self._deferred, None
         with deferred.catch():
             mine = self._writer.finish()
@@ -188,7 +179,6 @@ class _SaveOperation:
                 self._staging.close()
 
     def abandon(self) -> None:
-        if self._writer is not None:
-            self._writer.discard()
+        self._writer.discard()
         if self._staging is not None:
             self._staging.close()

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from overbrim.checkpoints.boxes import TensorSpan
+from overbrim.checkpoints.boxes import Box, boxes_of
 from overbrim.checkpoints.tensorfile import TensorEntry, from_bytes
 from overbrim.engine import Managed
 from overbrim.errors import CheckpointError, InvalidInput
@@ -55,16 +55,16 @@ def _dtype(name: str) -> torch.dtype:
 
 
 class Encoder:
-    """Collects the tensors of what it encodes in ``parts``. It copies no values."""
+    """Collects in ``parts`` the boxes of each tensor that it encodes. It copies no values."""
 
     def __init__(self, prefix: str) -> None:
-        self.parts: dict[str, TensorSpan] = {}
+        self.parts: dict[str, list[Box]] = {}
         self._prefix = prefix
 
     def add(self, whole: TensorEntry, span: slice | None) -> dict[str, Any]:
         """Refer to a tensor that the ranks write together. This one writes ``span``, if any."""
         if span is not None:
-            self.parts[whole.key] = TensorSpan(whole, span)
+            self.parts[whole.key] = list(boxes_of(whole, span))
         return StoredTensor(whole.key, whole.dtype, torch.Size(whole.shape)).encode()
 
     def encode(self, value: Any, key: str, depth: int = 0) -> Any:
@@ -114,7 +114,7 @@ class Encoder:
         key = (self._prefix + key).encode(errors="replace").decode()
         while key in self.parts:  # 1 and "1" are different keys of a dict.
             key += "'"
-        self.parts[key] = TensorSpan(TensorEntry.of(key, tensor), slice(0, tensor.numel()))
+        self.add(TensorEntry.of(key, tensor), slice(0, tensor.numel()))
         return StoredTensor(key, tensor.dtype, tensor.shape, tensor.device.type).encode()
 
     def _numpy(self, value: Any, key: str) -> Any:

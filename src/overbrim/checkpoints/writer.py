@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from overbrim.checkpoints import manifest
-from overbrim.checkpoints.boxes import Box, TensorSpan
+from overbrim.checkpoints.boxes import Box
 from overbrim.checkpoints.staging import sync
 from overbrim.checkpoints.tensorfile import TensorEntry, from_bytes, with_header, write_blocks
 from overbrim.memory.host import host_zeros
@@ -46,26 +46,27 @@ class Writer:
     or ``discard``; both release them. No two threads use it at once.
     """
 
-    def __init__(self, rank: int, metadata: dict[str, Any], parts: Iterable[TensorSpan]) -> None:
-        text = from_bytes((json.dumps(metadata, separators=(",", ":")) + "\n").encode())
-        self._entries = {manifest.metadata_name(rank): [TensorEntry.of("", text)]}
-        for number, boxes in enumerate(_assign_to_files(parts)):
-            corners = dcp.sharding_metadata({box.entry.key: box.corner for box in boxes})
-            entries = with_header([box.entry for box in boxes], corners)
-            self._entries[manifest.tensors_name(rank, number)] = entries
-        self._left_bytes = sum(e.nbytes for entries in self._entries.values() for e in entries)
-        self._queue: Iterator[tuple[str, Tensor]] = (
-            (name, block)
-            for name, entries in self._entries.items()
-            for entry in entries
-            for block in entry.blocks()
-        )
+    def __init__(self) -> None:
         self._files: dict[str, _ChecksummedFile] = {}
         self._charged: tuple[Ledger, int] | None = None
 
-    def open(self, folder: Path) -> None:
-        for name in self._entries:
+    def open(
+        self, folder: Path, rank: int, metadata: dict[str, Any], parts: Iterable[list[Box]]
+    ) -> None:
+        """Create the files, and queue their contents."""
+        text = from_bytes((json.dumps(metadata, separators=(",", ":")) + "\n").encode())
+        contents = {manifest.metadata_name(rank): [TensorEntry.of("", text)]}
+        for number, boxes in enumerate(_assign_to_files(parts)):
+            corners = dcp.sharding_metadata({box.entry.key: box.corner for box in boxes})
+            entries = with_header([box.entry for box in boxes], corners)
+            contents[manifest.tensors_name(rank, number)] = entries
+        for name in contents:
             self._files[name] = _ChecksummedFile(folder / name)
+        queued = [(self._files[name], entry) for name in contents for entry in contents[name]]
+        self._left_bytes = sum(entry.nbytes for _, entry in queued)
+        self._queue: Iterator[tuple[_ChecksummedFile, Tensor]] = (
+            (file, block) for file, entry in queued for block in entry.blocks()
+        )
 
     def snapshot(self, ledger: Ledger, reserve_bytes: int) -> None:
         """Write until the rest fits the budget, and copy that. Training may then go on."""
@@ -76,17 +77,17 @@ class Writer:
         if self._left_bytes:
             ledger.charge(self._left_bytes)
             self._charged = ledger, self._left_bytes
-        for name, block in self._queue:
-            copies.append((name, buffer[start : start + len(block)].copy_(block)))
+        for file, block in self._queue:
+            copies.append((file, buffer[start : start + len(block)].copy_(block)))
             start += len(block)
-        self._queue, self._entries = iter(copies), {}
+        self._queue = iter(copies)
 
     def _take(self, leaving_bytes: int) -> Iterator[tuple[_ChecksummedFile, Tensor]]:
         """Yield blocks from the queue, each with its file, until only ``leaving_bytes`` remain."""
         while self._left_bytes > leaving_bytes:
-            name, block = next(self._queue)
+            file, block = next(self._queue)
             self._left_bytes -= len(block)
-            yield self._files[name], block
+            yield file, block
 
     def finish(self) -> dict[str, Any]:
         """Make the files durable, and return the manifest's lines for them."""
@@ -109,17 +110,17 @@ class Writer:
                 file.path.unlink()
 
     def _release(self) -> None:
-        self._queue, self._entries = iter(()), {}
+        self._queue = iter(())
         if self._charged is not None:
             (ledger, nbytes), self._charged = self._charged, None
             ledger.release(nbytes)
 
 
-def _assign_to_files(parts: Iterable[TensorSpan]) -> list[list[Box]]:
+def _assign_to_files(parts: Iterable[list[Box]]) -> list[list[Box]]:
     """A file holds a key once, so a tensor's smaller boxes go to further files."""
     files: list[list[Box]] = []
     for part in parts:
-        boxes = sorted(part.boxes(), key=lambda box: -box.entry.nbytes)
+        boxes = sorted(part, key=lambda box: -box.entry.nbytes)
         files += [[] for _ in boxes[len(files) :]]
         for file, box in zip(files, boxes, strict=False):
             file.append(box)
