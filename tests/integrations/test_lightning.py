@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import overbrim
 from overbrim.engine.preparation.api import engine_of
-from overbrim.integrations.lightning import OverbrimStrategy, lone_failure, parallel_strategy
+from overbrim.integrations.lightning import OverbrimStrategy, parallel_strategy
 from tests.support.training import STREAMED, no_whole_copies, on_ranks, place, working_dtypes
 
 CONFIG = overbrim.Config(**STREAMED, chunk_size=512, timeout=60)
@@ -414,7 +414,7 @@ def _save_on_exception(folder, failing_ranks):
     saver = ModelCheckpoint(folder, "{step}", save_on_exception=True)
     with (
         mock.patch.object(
-            lone_failure, "WAIT_SECONDS", 60 if len(failing_ranks) == place()[1] else 0
+            parallel_strategy, "WAIT_SECONDS", 60 if len(failing_ranks) == place()[1] else 0
         ),
         pytest.raises(ZeroDivisionError),
     ):

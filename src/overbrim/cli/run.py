@@ -16,7 +16,7 @@ from overbrim.cli.launching import Command, launch
 from overbrim.cli.options import set_parameters
 from overbrim.config import Config
 from overbrim.engine import check_config
-from overbrim.integrations import other_backends, run_flags
+from overbrim.integrations import frameworks, run_flags
 from overbrim.integrations.run import startup
 
 _NO_FLAG = ("mesh",)  # It holds process groups, which only the program can make.
@@ -30,7 +30,7 @@ def run(command: list[str], **options: Any) -> None:
     if config.disk_dir is not None:  # The program may change its folder.
         given["disk_dir"] = str(config._disk_folder())
     if os.path.basename(command[0]) == "deepspeed":
-        other_backends.refuse("DeepSpeed's launcher (use torchrun)")
+        frameworks.refuse_backend("DeepSpeed's launcher (use torchrun)")
     environment = {name: value for name, value in os.environ.items() if name != run_flags.MARKER}
     launch("run", command, startup, environment | {run_flags.FLAGS: json.dumps(given)})
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gc
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -32,6 +33,16 @@ from overbrim.optim.support import check_optimizer, params_of
 
 _HALF_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _ATTRIBUTE = "_overbrim_preparation"
+_LAUNCH_VARIABLES = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_FSDP": "FSDP",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config",
+}
+_BACKEND_OPTIONS = (
+    *("deepspeed", "deepspeed_plugin", "deepspeed_plugins", "fsdp", "fsdp_plugin"),
+    *("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config"),
+)
 
 
 @dataclass(frozen=True)
@@ -188,3 +199,35 @@ def load_state(
     # A stock checkpoint holds only rank 0's values of the parameters that are not synchronized.
     load_parts(folder, model, optimizers, weights=weights, from_rank_0=True)
     generators.restore(before)
+
+
+def refuse_backend(what: str) -> NoReturn:
+    """Raise the error for a program that asks for DeepSpeed, FSDP or the like."""
+    raise Unsupported(
+        f"Overbrim does not support {what}: it does the sharding and offloading itself, so remove "
+        "that. To choose the plan, give `overbrim run` --state host (offloaded optimizer), "
+        "--weights streamed (ZeRO-3, full shard), --disk-dir DIR (NVMe) or --device-memory SIZE, "
+        "or set the same fields in overbrim_config. docs/migration.md has every key."
+    )
+
+
+def check_backend(options: dict[str, Any]) -> None:
+    """Check the arguments of a Trainer or an Accelerator, and what ``accelerate launch`` chose."""
+    for name in filter(options.get, _BACKEND_OPTIONS):
+        refuse_backend(name)
+    for variable, name in _LAUNCH_VARIABLES.items():
+        if os.environ.get(variable, "").lower() == "true":
+            refuse_backend(f"{name}, which accelerate launch was told to use")
+
+
+@functools.cache
+def with_base(cls: Any, ours: type) -> type:
+    """Return a subclass of both, under the name of ``cls``.
+
+    ``ours`` derives from the same stock class, and comes right before it in the order of methods.
+    So the program's overrides run first, and reach ours by ``super()``.
+    """
+    if issubclass(cls, ours):
+        return cls
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(cls)(cls.__name__, (ours,) if issubclass(ours, cls) else (cls, ours), names)

@@ -101,9 +101,9 @@ def _with_lists(node: Any) -> Any:
     return {key: _with_lists(value) for key, value in node.items()}
 
 
-def plain_name(name: str) -> str:
+def plain_name(name: object) -> str:
     """Return a parameter's name without the wrappers of ``torch.compile``."""
-    return name.replace("_orig_mod.", "")
+    return str(name).replace("_orig_mod.", "")
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -60,13 +59,11 @@ def as_torch_state(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _deferred(codes: Tensor, table: Tensor, scales: Tensor, block_numel: int) -> Tensor:
-    load = functools.partial(_dequantize, codes, table, scales, block_numel)
-    return lazy.deferred(load, codes.shape, torch.float32)
+    """Return a lazy moment. A code picks an entry of the table, times its block's scale."""
 
+    def dequantize() -> Tensor:
+        values = lazy.compute(table).cpu().float()[lazy.compute(codes).cpu().flatten().int()]
+        values *= lazy.compute(scales).cpu().float().repeat_interleave(block_numel)[: len(values)]
+        return values.view(codes.shape)
 
-def _dequantize(codes: Tensor, table: Tensor, scales: Tensor, block_numel: int) -> Tensor:
-    """A code picks an entry of the table, which its block's scale multiplies."""
-    codes, table, scales = (lazy.compute(each).cpu() for each in (codes, table, scales))
-    values = table.float()[codes.flatten().int()]
-    values *= scales.float().repeat_interleave(block_numel)[: len(values)]
-    return values.view(codes.shape)
+    return lazy.deferred(dequantize, codes.shape, torch.float32)

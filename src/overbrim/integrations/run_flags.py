@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from overbrim.config import Config
-from overbrim.engine import stats
+from overbrim.engine import check_config, stats
 
 # The fields of ``Config`` that were given as flags, in JSON.
 FLAGS = "OVERBRIM_RUN"
@@ -25,7 +25,9 @@ def flags() -> dict[str, Any]:
 
 
 def with_flags(config: Config | None) -> Config | None:
-    """Flags override the fields of a ``Config`` that the program gives."""
+    """Check the ``Config`` that the program gives, and override its fields with the flags."""
+    if config is not None:
+        check_config(config)
     return dataclasses.replace(config or Config(), **flags()) if flags() else config
 
 

@@ -19,7 +19,8 @@ from overbrim import lazy
 from overbrim.engine import PreparedOptimizer
 from overbrim.errors import CheckpointError
 from overbrim.integrations import fsdp_files, low_bit_moments, stock_files
-from overbrim.integrations.stock_folders import FROM_WEIGHTS
+from overbrim.integrations.fsdp_files import plain_name
+from overbrim.integrations.stock_files import FROM_WEIGHTS
 from overbrim.optim.moments import MOMENTS
 from overbrim.optim.support import params_of
 from overbrim.platform.torch_private import internals
@@ -59,9 +60,8 @@ def fitted(saved: Any, optimizer: Optimizer, model: nn.Module, source: object) -
             name = names.get(id(param), f"parameter {key}")
             _check_moments(saved["state"].get(key), param.shape, name, source)
     if not _is_known(optimizer):  # Only Overbrim's own loader computes one parameter at a time.
-        return saved | {
-            "state": internals.tree_map_only(lazy.is_lazy, lazy.compute, saved["state"])
-        }
+        states = internals.tree_map_only(lazy.is_lazy, lazy.compute, saved["state"])
+        return saved | {"state": states}
     assert isinstance(optimizer, PreparedOptimizer)
     for key, param in zip(keys, params_of(optimizer), strict=True):
         optimizer.optimizer_step.check_state(param, saved["state"].get(key, {}))
@@ -73,26 +73,22 @@ def by_position(
 ) -> dict[str, Any]:
     """Key the state by position in the optimizer. ``params`` has each saved key's parameter."""
     positions = {id(param): position for position, param in enumerate(params_of(optimizer))}
-    position_of = {_plain(key): positions.get(id(param)) for key, param in params.items()}
+    position_of = {plain_name(key): positions.get(id(param)) for key, param in params.items()}
     for key in [*saved["state"], *(k for group in saved["param_groups"] for k in group["params"])]:
-        if position_of.get(_plain(key)) is None:
+        if position_of.get(plain_name(key)) is None:
             raise CheckpointError(
                 f"{source} has the parameter {key}, which this optimizer lacks. Build the model "
                 f"and the optimizer as they were when it was saved. {FROM_WEIGHTS}"
             )
     groups = [
-        group | {"params": sorted({position_of[_plain(key)] for key in group["params"]})}  # type: ignore[type-var]
+        group | {"params": sorted({position_of[plain_name(key)] for key in group["params"]})}  # type: ignore[type-var]
         for group in saved["param_groups"]
     ]
     ours = [[positions[id(param)] for param in group["params"]] for group in optimizer.param_groups]
     if [group["params"] for group in groups] != ours:
         raise _other_groups(source)
-    state = {position_of[_plain(key)]: value for key, value in saved["state"].items()}
+    state = {position_of[plain_name(key)]: value for key, value in saved["state"].items()}
     return {**saved, "state": state, "param_groups": groups}
-
-
-def _plain(key: object) -> str:
-    return fsdp_files.plain_name(str(key))
 
 
 def _is_known(optimizer: Optimizer) -> bool:

@@ -14,17 +14,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.config import Config
-from overbrim.engine import Engine, PreparedOptimizer, check_config, engine_behind, live_models
+from overbrim.engine import Engine, PreparedOptimizer, engine_behind, live_models
 from overbrim.errors import Unsupported
-from overbrim.integrations import other_backends, run_flags
+from overbrim.integrations import frameworks, run_flags
 from overbrim.integrations.accelerate import checkpoints
 from overbrim.integrations.accelerate.models import Models, is_managed
-from overbrim.integrations.frameworks import (
-    check_device_and_ranks,
-    check_model,
-    check_precision,
-    prepare_once,
-)
 from overbrim.optim.support import params_of
 
 
@@ -66,13 +60,11 @@ class Accelerator(accelerate.Accelerator):
     """
 
     def __init__(self, *args: Any, overbrim_config: Config | None = None, **kwargs: Any) -> None:
-        if overbrim_config is not None:
-            check_config(overbrim_config)
-        other_backends.check_options(kwargs)
+        self.overbrim_config = run_flags.with_flags(overbrim_config)
+        frameworks.check_backend(kwargs)
         if kwargs.get("mixed_precision") == "fp8":  # Before Accelerate looks for a library.
             _refuse("mixed_precision='fp8'", "choose bf16, and set Config.fp8 or --fp8")
         super().__init__(*args, **kwargs)
-        self.overbrim_config = run_flags.with_flags(overbrim_config)
         self._overbrim_precision = None if self.mixed_precision == "no" else self.mixed_precision
         self._overbrim_check_options()
         self.scaler = None
@@ -80,11 +72,11 @@ class Accelerator(accelerate.Accelerator):
 
     def _overbrim_check_options(self) -> None:
         if (kind := self.distributed_type.value) not in ("NO", "MULTI_CPU", "MULTI_GPU"):
-            other_backends.refuse(f"Accelerate's distributed type {kind}")
-        if self._overbrim_precision not in (None, "bf16", "fp16"):
-            _refuse(f"mixed_precision={self.mixed_precision!r}", "choose bf16 or fp16")
+            frameworks.refuse_backend(f"Accelerate's distributed type {kind}")
         setting = f"mixed_precision={self.mixed_precision!r}"
-        check_precision(self.overbrim_config, self._overbrim_precision, setting)
+        if self._overbrim_precision not in (None, "bf16", "fp16"):
+            _refuse(setting, "choose bf16 or fp16")
+        frameworks.check_precision(self.overbrim_config, self._overbrim_precision, setting)
         if self.ddp_handler is not None and self.ddp_handler.comm_hook.value != "no":
             _refuse("comm_hook", "there is no DDP wrapper. Remove it")
         for name in (self.scaler_handler or GradScalerKwargs()).to_kwargs().keys() - {"init_scale"}:
@@ -115,9 +107,9 @@ class Accelerator(accelerate.Accelerator):
             return False
         if engine_behind(model) is not None:
             return True
-        check_model(model)
-        fix = "On CPUs, pass cpu=True, or --cpu to accelerate launch."
-        check_device_and_ranks(self.overbrim_config, self.device, self.num_processes, fix)
+        frameworks.check_model(model)
+        config, fix = self.overbrim_config, "On CPUs, pass cpu=True, or --cpu to accelerate launch."
+        frameworks.check_device_and_ranks(config, self.device, self.num_processes, fix)
         self.overbrim_models.add(model, self.device, frozen=frozen)
         return True
 
@@ -135,7 +127,7 @@ class Accelerator(accelerate.Accelerator):
         held = set(map(id, params_of(optimizer)))
         for root in live_models():
             if any(id(param) in held for param in root.parameters()):
-                prepare_once(root, [optimizer], None, self._overbrim_precision)
+                frameworks.prepare_once(root, [optimizer], None, self._overbrim_precision)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         self._overbrim_train_with([unwrapped(optimizer)])

@@ -22,11 +22,11 @@ from overbrim.checkpoints.exporting import write_tensors
 from overbrim.checkpoints.rival_files import MODEL_FILES, set_aside
 from overbrim.engine import PreparedOptimizer, engine_of, live_models
 from overbrim.errors import CheckpointError, Unsupported
-from overbrim.integrations import fsdp_files, stock_files, stock_folders, stock_optimizers
+from overbrim.integrations import fsdp_files, stock_files, stock_optimizers
 from overbrim.integrations.accelerate.models import root_of
 from overbrim.integrations.frameworks import load_state
 from overbrim.integrations.pretrained_files import open_weights
-from overbrim.integrations.stock_folders import numbered
+from overbrim.integrations.stock_files import numbered
 from overbrim.optim.support import params_of
 
 _KEY, _SCHEDULER = "overbrim_state", "scheduler.bin"
@@ -128,7 +128,7 @@ class Loading(_Operation):
 
     def _read(self, models: list[nn.Module], input_dir: str) -> None:
         folder = Path(input_dir)
-        with stock_folders.failing_together(folder, self._accelerator._models):
+        with stock_files.failing_together(folder, self._accelerator._models):
             states = {each: self._read_state(folder, i) for i, each in enumerate(self._stand_ins)}
             own = {
                 root: folder / Path(states[first][_KEY]).name
@@ -159,8 +159,8 @@ class Loading(_Operation):
 
     def _read_state(self, folder: Path, index: int) -> Any:
         optimizer = self._stand_ins[index].optimizer
-        paths = stock_folders.optimizer_paths(folder, index)
-        stock_folders.refuse_unreadable(folder, path := stock_folders.newest(paths))
+        paths = stock_files.optimizer_paths(folder, index)
+        stock_files.refuse_unreadable(folder, path := stock_files.newest(paths))
         if path is None:
             raise _missing(paths[0], "optimizers")
         # A prepared optimizer copies its state. Any other would keep the file mapped.
@@ -186,9 +186,9 @@ class Loading(_Operation):
     def _open_weights(self, folder: Path, index: int, model: nn.Module) -> dict[str, Tensor]:
         files = [folder / numbered(name, index) for name in MODEL_FILES]
         plain = next(filter(Path.is_file, files), files[0])
-        path = stock_folders.newest([plain, *stock_folders.fsdp_weight_paths(folder, index)])
+        path = stock_files.newest([plain, *stock_files.fsdp_weight_paths(folder, index)])
         if path is None:
-            stock_folders.refuse_unreadable(folder)
+            stock_files.refuse_unreadable(folder)
             raise _missing(plain, "models")
         saved = open_weights(str(path)) if path == plain else fsdp_files.read_weights(path)
         stock_files.check_weights(model, saved, path, strict=self._strict)
@@ -201,7 +201,7 @@ class Loading(_Operation):
 
     def _warn_of_unread(self, folder: Path) -> None:
         """A program without optimizers only wants the weights."""
-        unread = stock_folders.optimizer_paths(folder, len(self._stand_ins))
+        unread = stock_files.optimizer_paths(folder, len(self._stand_ins))
         unread.append(folder / numbered(_SCHEDULER, len(self._accelerator._schedulers)))
         for path in filter(Path.exists, unread if self._stand_ins else ()):
             warnings.warn(

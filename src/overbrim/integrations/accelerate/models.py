@@ -86,8 +86,7 @@ class Models:
             first_call.on_first_call(model, self._called)
 
     def train_with(self, optimizers: Sequence[Optimizer]) -> None:
-        """Prepare the waiting models that these optimizers train. Collective."""
-        optimizers = [each for each in optimizers if not isinstance(each, PreparedOptimizer)]
+        """Prepare the waiting models that these optimizers, not yet prepared, train. Collective."""
         held = {key for optimizer in optimizers for key in _held(optimizer)}
         waiting = [model for model in self._waiting if not is_managed(model)]
         if models := [model for model in waiting if _ids([model]) & held]:
@@ -104,7 +103,8 @@ class Models:
         for model in list(self._waiting):
             del self._waiting[model]
             if not is_managed(model):
-                self._prepare(model, [], self._for_frozen(model))
+                # As in stock Accelerate, a model that is not trained may be meant to stay in fp32.
+                prepare_once(model, [], self._for_frozen(model), None)
         for model in self._trained:
             first_call.cancel(model)
 
@@ -121,10 +121,10 @@ class Models:
         for model in models:
             del self._waiting[model]
         if len(models) == 1:
-            self._prepare(models[0], optimizers, self._config)
+            prepare_once(models[0], optimizers, self._config, self._requested)
             return
         # One engine for all, so that an optimizer may span them, and they share the loss scale.
-        self._prepare(root := nn.ModuleList(models), optimizers, self._config)
+        prepare_once(root := nn.ModuleList(models), optimizers, self._config, self._requested)
         for model in models:
             vars(model)[_ROOT] = root
             model.register_forward_pre_hook(_begin_forward, with_kwargs=True, prepend=True)
@@ -138,12 +138,6 @@ class Models:
         if find_blocks(model):
             return config
         return dataclasses.replace(config, activations="auto", compile="auto", quantize=None)
-
-    def _prepare(
-        self, model: nn.Module, optimizers: list[Optimizer], config: Config | None
-    ) -> None:
-        # As in stock Accelerate, a model that is not trained may well be meant to stay in fp32.
-        prepare_once(model, optimizers, config, self._requested if optimizers else None)
 
 
 @internal

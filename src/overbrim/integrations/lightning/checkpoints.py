@@ -5,6 +5,7 @@ If a hook has edited the weights in it, it is the file that a stock strategy wou
 
 from __future__ import annotations
 
+import functools
 import operator
 import secrets
 import shutil
@@ -14,14 +15,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from overbrim import lazy
 from overbrim.checkpoints import save
 from overbrim.checkpoints.arguments import as_folder
 from overbrim.checkpoints.collective_errors import failing_together
+from overbrim.checkpoints.reader import Reader
+from overbrim.checkpoints.serialization import StoredTensor, decode
 from overbrim.checkpoints.staging import sync
 from overbrim.engine import engine_of
 from overbrim.errors import CheckpointError, RankFailure
-from overbrim.integrations import fsdp_files, stock_files, stock_folders, stock_optimizers
+from overbrim.integrations import fsdp_files, stock_files, stock_optimizers
+from overbrim.lazy.storage import lazy_storage_of
 from overbrim.optim.support import params_of
+from overbrim.platform.torch_private import internals
 
 STATE_KEY, STOCK_SCALER = "overbrim_state", "MixedPrecision"
 _FILE, _STATE = "lightning.pt", "overbrim-state-"
@@ -102,7 +110,7 @@ def read(strategy: Any, path: Any, **options: Any) -> dict[str, Any]:
         if (folder / _FSDP_FILE).is_file():
             small = strategy.checkpoint_io.load_checkpoint(folder / _FSDP_FILE, **options)
             return small | _read_fsdp(folder)
-        stock_folders.refuse_unreadable(folder)
+        stock_files.refuse_unreadable(folder)
         raise CheckpointError(
             f"{folder} has no {_FILE}. Give a checkpoint that OverbrimStrategy has finished "
             "writing, or a stock one."
@@ -125,11 +133,11 @@ def load_stock_state(strategy: Any, checkpoint: Mapping[str, Any]) -> None:
     """Load the optimizers and the loss scale from a stock checkpoint. Collective."""
     model, optimizers = strategy.lightning_module, strategy.optimizers
     source, saved = model.trainer.ckpt_path, checkpoint["optimizer_states"]
-    with stock_folders.failing_together(source, [model]):
+    with stock_files.failing_together(source, [model]):
         if saved and len(saved) != len(optimizers):  # A hook may have emptied it on purpose.
             raise CheckpointError(
                 f"{source} has {len(saved)} optimizers, and configure_optimizers gave "
-                f"{len(optimizers)}. Build them as they were. {stock_folders.FROM_WEIGHTS}"
+                f"{len(optimizers)}. Build them as they were. {stock_files.FROM_WEIGHTS}"
             )
         pairs = zip(optimizers, saved, strict=False)
         states = [_fitted(state, optimizer, model, source) for optimizer, state in pairs]
@@ -167,3 +175,46 @@ def _reads_both_ways(saved: Any, optimizer: Any, params: list[Any]) -> bool:
         if "param_names" in theirs or by_fsdp != set(map(id, group["params"])):
             return False
     return all(a.shape == b.shape for a, b in zip(ours, params, strict=False))
+
+
+class ShownWeights:
+    """A ``state_dict`` of lazy tensors as the checkpoint hooks got it, to find their edits."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._given = {key: (value, _history(value)) for key, value in state.items()}
+
+    def keys(self) -> set[str]:
+        return set(self._given)
+
+    def additions(self, state: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        """Return the entries that the hooks added, or None if they changed or removed any."""
+        if state is None:
+            return None
+        for key, (value, history) in self._given.items():
+            if key not in state or state[key] is not value or _history(value) != history:
+                return None
+        return {key: value for key, value in state.items() if key not in self._given}
+
+
+def _history(value: Any) -> object:
+    """Any edit changes this: for a lazy tensor, also one through ``.data``."""
+    if lazy.is_lazy(value):
+        return lazy_storage_of(value).version
+    return internals.version(value) if isinstance(value, Tensor) else None
+
+
+def saved_weights(folder: Path) -> dict[str, Any]:
+    """Return the ``state_dict`` in a folder of ``overbrim.save``, with lazy parameters."""
+    reader = Reader(folder)
+
+    def defer(stored: StoredTensor) -> Tensor:
+        return lazy.deferred(functools.partial(reader.whole, stored), stored.shape, stored.dtype)
+
+    try:
+        reader.index()
+        metadata = reader.metadata(0)
+        params = {key: decode(value, defer) for key, value in metadata["parameters"].items()}
+        return params | {key: decode(each, reader.whole) for key, each in metadata["state"].items()}
+    except Exception:
+        reader.verify(0, 1)  # ``load`` checks the bytes only later. This names a damaged file.
+        raise

@@ -12,7 +12,7 @@ import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim import Optimizer
@@ -21,18 +21,11 @@ from torchmetrics import Metric
 from overbrim.config import Config
 from overbrim.engine import check_config, engine_of, forward_without_call, is_prepared
 from overbrim.errors import Unsupported
-from overbrim.integrations import stock_files
-from overbrim.integrations.frameworks import (
-    check_device_and_ranks,
-    check_precision,
-    load_state,
-    prepare_once,
-)
-from overbrim.integrations.lightning import checkpoints, lone_failure
-from overbrim.integrations.lightning.hook_edits import ShownWeights, saved_weights
+from overbrim.integrations import frameworks, stock_files
+from overbrim.integrations.lightning import checkpoints
+from overbrim.integrations.lightning.checkpoints import ShownWeights
 from overbrim.integrations.lightning.parallel_strategy import RankStrategy
 from overbrim.integrations.lightning.precision import EnginePrecision
-from overbrim.integrations.lightning.requeue import DeferredRequeue
 from overbrim.lazy import is_lazy, lazy_init
 
 _LAZY_ENTRIES = ("state_dict", "optimizer_states")
@@ -66,14 +59,13 @@ class OverbrimStrategy(RankStrategy):
     strategy_name = "overbrim"
 
     def __init__(self, config: Config | None = None) -> None:
-        if config is not None:
-            check_config(config)
         self.config = config
         super().__init__()
-        if config is not None:  # It rules the program's own collectives too, so is never shortened.
+        if config is not None:
+            check_config(config)
+            # It rules the program's own collectives too, so is never shortened.
             self.timeout = max(self.timeout, timedelta(seconds=config._timeout_seconds()))
         self._shown = self._shown_on_load = ShownWeights({})
-        self._all_failed: bool | None = None
         self._set_up = False
         self._pending_load: tuple[Mapping[str, Any], bool] | None = None
 
@@ -85,17 +77,17 @@ class OverbrimStrategy(RankStrategy):
     def precision_plugin(self, plugin: Any) -> None:
         if plugin is not None and not isinstance(plugin, EnginePrecision):
             plugin = EnginePrecision(plugin)
-            check_precision(self.config, plugin.requested, f"precision={plugin.precision!r}")
+            setting = f"precision={plugin.precision!r}"
+            frameworks.check_precision(self.config, plugin.requested, setting)
         self._precision_plugin = plugin
 
     # --- Setting up ---
 
     def setup_environment(self) -> None:
         self._refuse_options()
-        self.failed_alone, self._all_failed = False, None
         super().setup_environment()
         fix = "Set devices and num_nodes to match the launch."
-        check_device_and_ranks(self.config, self.root_device, self.world_size, fix)
+        frameworks.check_device_and_ranks(self.config, self.root_device, self.world_size, fix)
         self._set_up, self._pending_load = False, None
         self._run_name = self.broadcast(secrets.token_hex(8))
 
@@ -145,7 +137,7 @@ class OverbrimStrategy(RankStrategy):
         hidden = {key: checkpoint.pop(key) for key in _LAZY_ENTRIES if key in checkpoint}
         try:
             requested = self.precision_plugin.requested
-            prepare_once(self.lightning_module, optimizers, self.config, requested)
+            frameworks.prepare_once(self.lightning_module, optimizers, self.config, requested)
         finally:
             checkpoint.update(hidden)
 
@@ -177,21 +169,6 @@ class OverbrimStrategy(RankStrategy):
         model = self.lightning_module
         with forward_without_call(model, args, kwargs):
             return super().training_step(*args, **kwargs)
-
-    def on_train_start(self) -> None:
-        self._requeue = DeferredRequeue(self)
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._requeue.run_if_received(self)
-
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        # Validation may outlast SLURM's warning. Several ranks may have unequal numbers of batches.
-        if self.world_size == 1 and hasattr(self, "_requeue"):
-            self._requeue.run_if_received(self)
-        return super().validation_step(*args, **kwargs)
-
-    def on_train_end(self) -> None:
-        self._requeue.close(self)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:
         return engine_of(self.lightning_module, "").no_sync()
@@ -227,17 +204,10 @@ class OverbrimStrategy(RankStrategy):
         else:
             checkpoints.write(self, checkpoint | {"state_dict": added or {}}, filepath)
 
-    def _has_failed_alone(self) -> bool:
-        status = self.lightning_module.trainer.state.status
-        if status == TrainerStatus.INTERRUPTED and self.world_size > 1 and self._all_failed is None:
-            self._all_failed = lone_failure.all_ranks_failed(self._run_name, self.world_size)
-            self.failed_alone = not self._all_failed
-        return self.failed_alone
-
     def load_checkpoint(self, checkpoint_path: Any, **options: Any) -> dict[str, Any]:
         checkpoint = checkpoints.read(self, checkpoint_path, **options)
         if (state := checkpoint.get(checkpoints.STATE_KEY)) is not None:
-            self._shown_on_load = ShownWeights(weights := saved_weights(state))
+            self._shown_on_load = ShownWeights(weights := checkpoints.saved_weights(state))
             checkpoint["state_dict"] = weights | checkpoint["state_dict"]
         return checkpoint
 
@@ -258,7 +228,7 @@ class OverbrimStrategy(RankStrategy):
         as_saved = added is not None and (strict or _names(model) == shown.keys())
         resuming = model.trainer.state.fn == TrainerFn.FITTING
         optimizers = self.optimizers if resuming and checkpoint.get("optimizer_states") else []
-        load_state(state, model, optimizers, weights=as_saved)
+        frameworks.load_state(state, model, optimizers, weights=as_saved)
         if as_saved:
             model.load_state_dict(added, strict=False)
         else:
@@ -276,7 +246,6 @@ def _load_lazy(model: torch.nn.Module, weights: Any, source: object, strict: boo
 
 def _names(model: torch.nn.Module) -> set[str]:
     """Return the keys that a folder would have for this model: a tied weight has its first."""
-    state, params = model.state_dict(keep_vars=True), dict(model.named_parameters())
-    return {key for key, value in state.items() if not isinstance(value, torch.nn.Parameter)} | {
-        *params
-    }
+    state = model.state_dict(keep_vars=True)
+    others = {key for key, value in state.items() if not isinstance(value, torch.nn.Parameter)}
+    return others | dict(model.named_parameters()).keys()

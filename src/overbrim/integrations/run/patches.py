@@ -13,8 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from overbrim.integrations import first_call, other_backends, stock_loaders
-from overbrim.integrations.subclassing import with_base
+from overbrim.integrations import first_call, frameworks, stock_loaders
 from overbrim.ops.attention import varlen
 
 
@@ -23,7 +22,7 @@ def _substitute(stock: Any, module_name: str, class_name: str) -> None:
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         ours = getattr(importlib.import_module(module_name), class_name)
-        return object.__new__(with_base(cls, ours))
+        return object.__new__(frameworks.with_base(cls, ours))
 
     new.__wrapped__ = stock.__init__  # type: ignore[attr-defined]  # For inspect.signature.
     stock.__new__ = staticmethod(new)
@@ -41,7 +40,7 @@ def _before(owner: Any, name: str, check: Callable[..., None]) -> None:
 
 
 def _refuse_deepspeed(*args: Any, **kwargs: Any) -> None:
-    other_backends.refuse("DeepSpeed")
+    frameworks.refuse_backend("DeepSpeed")
 
 
 def _load_lazily(replacements: list[stock_loaders.Replacement]) -> None:
@@ -74,7 +73,7 @@ def _modeling(module: Any) -> None:
 
 def _arguments(module: Any) -> None:
     def check(arguments: Any) -> None:  # Before Transformers looks for the package.
-        other_backends.check_options(vars(arguments))
+        frameworks.check_backend(vars(arguments))
 
     _before(module.TrainingArguments, "__post_init__", check)
 

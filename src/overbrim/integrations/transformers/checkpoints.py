@@ -15,9 +15,9 @@ from torch import nn
 from overbrim.checkpoints import huggingface, save
 from overbrim.engine import PreparedOptimizer
 from overbrim.errors import CheckpointError
-from overbrim.integrations import stock_files, stock_folders, stock_optimizers
+from overbrim.integrations import stock_files, stock_optimizers
 from overbrim.integrations.frameworks import load_state
-from overbrim.integrations.stock_folders import FROM_WEIGHTS
+from overbrim.integrations.stock_files import FROM_WEIGHTS
 from overbrim.integrations.transformers import weights
 
 _STATE, _OPTIMIZER = "overbrim", "optimizer.pt"
@@ -31,9 +31,9 @@ def remove_stale_state(folder: Path, model: nn.Module, only_model: bool) -> None
     """
     adapters = huggingface.has_adapters(model)
     stale = [
-        *stock_folders.optimizer_paths(folder),
-        *stock_folders.fsdp_weight_paths(folder),
-        *stock_folders.unreadable_paths(folder),
+        *stock_files.optimizer_paths(folder),
+        *stock_files.fsdp_weight_paths(folder),
+        *stock_files.unreadable_paths(folder),
         folder / stock_files.SCALER,
     ]
     if only_model or adapters:
@@ -76,9 +76,9 @@ def restore(
     subclass has written them its own way.
     """
     state = schedule = None
-    with stock_folders.failing_together(folder, [model]):
+    with stock_files.failing_together(folder, [model]):
         own, stock = folder / _STATE, folder / _OPTIMIZER
-        path = stock_folders.newest([own, stock, *stock_folders.optimizer_paths(folder)])
+        path = stock_files.newest([own, stock, *stock_files.optimizer_paths(folder)])
         if optimizer is not None:
             _check_complete(folder, path)
         if path != own and load_weights is None:
@@ -110,7 +110,7 @@ def restore(
 
 def _check_complete(folder: Path, optimizer_path: Path | None) -> None:
     """The Trainer saves both the optimizer and the scheduler, or neither."""
-    stock_folders.refuse_unreadable(folder, optimizer_path)
+    stock_files.refuse_unreadable(folder, optimizer_path)
     has_scheduler = (folder / SCHEDULER).is_file()
     if has_scheduler == (optimizer_path is not None):
         return

@@ -16,20 +16,13 @@ from torch import nn
 from overbrim import lazy
 from overbrim.checkpoints import export, huggingface
 from overbrim.config import Config
-from overbrim.engine import check_config, is_prepared
+from overbrim.engine import is_prepared
 from overbrim.errors import CheckpointError
-from overbrim.integrations import first_call, run_flags, stock_files, stock_loaders
+from overbrim.integrations import first_call, frameworks, run_flags, stock_files, stock_loaders
 from overbrim.integrations.accelerate.accelerator import Accelerator, unwrapped
 from overbrim.integrations.accelerate.models import is_managed
-from overbrim.integrations.frameworks import (
-    check_device_and_ranks,
-    check_model,
-    check_precision,
-    prepare_once,
-)
 from overbrim.integrations.pretrained import from_pretrained
-from overbrim.integrations.subclassing import with_base
-from overbrim.integrations.transformers import checkpoints, optim_names, refusals
+from overbrim.integrations.transformers import checkpoints, options
 
 _ARGUMENTS = "training_args.bin"
 
@@ -49,33 +42,32 @@ class _Overrides(transformers.Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         args, config = self.args, self.overbrim_config
-        refusals.check_arguments(args)
-        check_precision(config, self._overbrim_precision(), f"{args.mixed_precision}=True")
-        check_device_and_ranks(config, args.device, args.world_size, "On CPUs, set use_cpu=True.")
+        options.check_arguments(args)
+        setting, fix = f"{args.mixed_precision}=True", "On CPUs, set use_cpu=True."
+        frameworks.check_precision(config, self._overbrim_precision(), setting)
+        frameworks.check_device_and_ranks(config, args.device, args.world_size, fix)
         super().create_accelerator_and_postprocess()
         # The Trainer offers no choice of class. All Accelerators of a process share their state.
-        options = self._overbrim_accelerator_options
-        self.accelerator: Any = Accelerator(**options, overbrim_config=config)
+        self.accelerator: Any = Accelerator(**self._overbrim_arguments, overbrim_config=config)
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        options: dict[str, Any] = super()._build_accelerator_args(**kwargs)
-        self._overbrim_accelerator_options = options
-        return options
+        self._overbrim_arguments: dict[str, Any] = super()._build_accelerator_args(**kwargs)
+        return self._overbrim_arguments
 
     def _overbrim_precision(self) -> str | None:
         return None if self.args.mixed_precision == "no" else self.args.mixed_precision
 
     def _validate_args(self) -> None:
         super()._validate_args()
-        optim_names.check_name(self)
+        options.check_optim(self)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        with optim_names.substituted(self):
+        with options.substituted(self):
             return super().create_optimizer(*args, **kwargs)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """``prepare`` places it. A subclass may call this for a second model, such as a teacher."""
-        check_model(model)
+        frameworks.check_model(model)
         if is_managed(model):
             return
         if self.model is not None and model is not self.model:
@@ -99,8 +91,8 @@ class _Overrides(transformers.Trainer):
         # After model_init, the handler is the last to hold the previous model's memory.
         for name in ("model", "optimizer", "lr_scheduler"):
             setattr(self.callback_handler, name, getattr(self, name))
-        config = optim_names.config_for(self)
-        prepare_once(self.model, optimizers, config, self._overbrim_precision())
+        config = options.config_for(self)
+        frameworks.prepare_once(self.model, optimizers, config, self._overbrim_precision())
         self._overbrim_prepare_others()
 
     def _overbrim_prepare_others(self) -> None:
@@ -137,7 +129,10 @@ class _Overrides(transformers.Trainer):
         args, folder = self.args, self.args.output_dir if output_dir is None else output_dir
         self._overbrim_prepare(training=False)
         if self._overbrim_overridden("_save"):
-            self._overbrim_save_as_subclass(output_dir, _internal_call)
+            # Only the subclass knows the layout. That takes a whole copy on the writer's host.
+            super().save_model(output_dir, _internal_call=_internal_call)
+            if self._overbrim_saving_checkpoint and args.should_save and output_dir:
+                checkpoints.remove_stale_state(Path(folder), self.model, args.save_only_model)
             return
         # A checkpoint has no other copy of the adapters' masters.
         exact = self._overbrim_saving_checkpoint and huggingface.has_adapters(self.model)
@@ -153,12 +148,6 @@ class _Overrides(transformers.Trainer):
             torch.save(args, os.path.join(folder, _ARGUMENTS))
         if args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
-
-    def _overbrim_save_as_subclass(self, output_dir: str | None, internal: bool) -> None:
-        """Only its own code knows the layout. That takes a whole copy on the writer's host."""
-        super().save_model(output_dir, _internal_call=internal)
-        if self._overbrim_saving_checkpoint and self.args.should_save and output_dir:
-            checkpoints.remove_stale_state(Path(output_dir), self.model, self.args.save_only_model)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with patch.object(self, "_overbrim_saving_checkpoint", True):
@@ -211,13 +200,12 @@ def _is_unplaced(model: object) -> bool:
 
 
 def _prepare_early(reference: weakref.ref[_Overrides], model: nn.Module) -> None:
-    if (trainer := reference()) is not None and model is trainer.model:
-        trainer._overbrim_prepare(training=False)
-    elif trainer is not None:  # It is a copy, such as a reference.
-        trainer.accelerator.overbrim_models.add(model, trainer.args.device, frozen=False)
-        trainer._overbrim_prepare(training=False)
-    else:
+    if (trainer := reference()) is None:
         stock_loaders.load_whole(model)
+        return
+    if model is not trainer.model:  # It is a copy, such as a reference.
+        trainer.accelerator.overbrim_models.add(model, trainer.args.device, frozen=False)
+    trainer._overbrim_prepare(training=False)
 
 
 class TrainerMixin(transformers.Trainer):
@@ -242,15 +230,13 @@ class TrainerMixin(transformers.Trainer):
     """
 
     def __new__(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return object.__new__(with_base(cls, _Overrides))
+        return object.__new__(frameworks.with_base(cls, _Overrides))
 
     def __init__(self, *args: Any, overbrim_config: Config | None = None, **kwargs: Any) -> None:
-        if overbrim_config is not None:
-            check_config(overbrim_config)
         self.overbrim_config = run_flags.with_flags(overbrim_config)
         # The stock Trainer never moves a model of bitsandbytes, which is where others are checked.
         if isinstance(model := args[0] if args else kwargs.get("model"), nn.Module):
-            check_model(model)
+            frameworks.check_model(model)
         kinds = type(self).__mro__
         if kinds[kinds.index(TrainerMixin) + 1] is _Overrides:  # The stock class takes no name.
             if args and isinstance(args[0], str):

@@ -14,7 +14,7 @@ from torch import Tensor
 from overbrim import lazy
 from overbrim.checkpoints import adapter_keys, huggingface
 from overbrim.errors import CheckpointError
-from overbrim.integrations import fsdp_files, stock_files, stock_folders
+from overbrim.integrations import fsdp_files, stock_files
 from overbrim.integrations.pretrained import from_pretrained
 from overbrim.integrations.pretrained_files import file_names, lazy_state_dict
 
@@ -28,14 +28,14 @@ def loader(folder: Path, model: Any, *, sharded: bool) -> Loader:
     ``sharded`` means that the last run to write here saved FSDP's shards. Such a run exports no
     weights, so any that are here may be an earlier run's.
     """
-    whole, shards = stock_folders.fsdp_weight_paths(folder)
+    whole, shards = stock_files.fsdp_weight_paths(folder)
     if sharded and shards.is_dir():
         return _fsdp_loader(shards, model)
     names = [*file_names(None, None), _ADAPTER_FILE, f"*/{_ADAPTER_FILE}"]
     if not any(path for name in names for path in folder.glob(name)):
-        if (path := stock_folders.newest([whole, shards])) is not None:
+        if (path := stock_files.newest([whole, shards])) is not None:
             return _fsdp_loader(path, model)
-        stock_folders.refuse_unreadable(folder)
+        stock_files.refuse_unreadable(folder)
     if huggingface.has_adapters(model):
         return _adapters_loader(folder, model)
     return _model_loader(folder, model)

@@ -60,9 +60,9 @@ class _PatchingLoader:
 
 def _refuse_fsdp(fsdp: Any) -> None:
     def refuse(*args: Any, **kwargs: Any) -> None:
-        from overbrim.integrations import other_backends
+        from overbrim.integrations import frameworks
 
-        other_backends.refuse("FSDP")
+        frameworks.refuse_backend("FSDP")
 
     vars(refuse).update(vars(fsdp.fully_shard))  # torch looks up its `state`.
     fsdp.fully_shard = fsdp.FullyShardedDataParallel.__init__ = refuse

@@ -1,4 +1,4 @@
-"""The Trainer's ``optim`` values that get another optimizer. The rest run as they are."""
+"""The Trainer's options that are refused, and the ``optim`` values that get another optimizer."""
 
 from __future__ import annotations
 
@@ -13,10 +13,23 @@ from transformers.training_args import OptimizerNames
 
 from overbrim.config import Config
 from overbrim.errors import Unsupported
+from overbrim.integrations import frameworks
 
 _EIGHT_BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
 _PAGED, _LAYERWISE = "paged_adamw_32bit", "_layerwise"
 _IN_BACKWARD = ("lomo", "adalomo")
+_NO_DDP = "there is no DDP wrapper. Remove it"
+_NO_CAST = "that cast would round the trained weights for good. Use bf16=True or fp16=True"
+_REFUSED = {
+    "place_model_on_device": "Overbrim places the model. Remove it",
+    "bf16_full_eval": _NO_CAST,
+    "fp16_full_eval": _NO_CAST,
+    "auto_find_batch_size": "the plan adapts to the batch, not the batch to it. Remove it",
+    "save_on_each_node": "all ranks write one checkpoint. Save to a file system that they share",
+    "ddp_bucket_cap_mb": f"{_NO_DDP}; Config.chunk_size is the size of a message",
+    "ddp_broadcast_buffers": f"{_NO_DDP}; buffers are shared once, at the start",
+    "ddp_static_graph": _NO_DDP,
+}
 
 
 def _name(trainer: Any) -> str:
@@ -25,7 +38,7 @@ def _name(trainer: Any) -> str:
     return "" if trainer.optimizer_cls_and_kwargs else getattr(optim, "value", optim)
 
 
-def check_name(trainer: Any) -> None:
+def check_optim(trainer: Any) -> None:
     """Call this as the Trainer is made, while an optimizer that it has is the program's."""
     vars(trainer)["_overbrim_own_optimizer"] = trainer.optimizer is not None
     if trainer.optimizer is None and _name(trainer) in _IN_BACKWARD:
@@ -77,3 +90,26 @@ def config_for(trainer: Any) -> Config | None:
     if not _wants_int8(trainer):
         return config
     return dataclasses.replace(config or Config(), moments="int8")
+
+
+def _refuse(option: str, reason: str) -> None:
+    raise Unsupported(f"Overbrim's Trainer does not support {option}: {reason}.")
+
+
+def check_arguments(args: Any) -> None:
+    frameworks.check_backend(vars(args))
+    for name, reason in _REFUSED.items():
+        if getattr(args, name, None):
+            _refuse(name, reason)
+    if args.mixed_precision not in ("no", "bf16", "fp16"):
+        _refuse(f"mixed_precision={args.mixed_precision}", "choose bf16 or fp16")
+    if args.n_gpu > 1:
+        _refuse(
+            f"{args.n_gpu} GPUs in one process (DataParallel)",
+            "launch with torchrun, or choose one with CUDA_VISIBLE_DEVICES",
+        )
+    if args.enable_jit_checkpoint and args.world_size > 1:
+        _refuse(
+            "enable_jit_checkpoint on several ranks",
+            "they must save together, and each gets the signal at its own time. Use save_steps",
+        )
