@@ -1,7 +1,9 @@
 import copy
+import random
 import warnings
 from functools import partial
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -199,3 +201,131 @@ def test_settings_that_cannot_apply_are_refused():
         overbrim.Config(compile="yes")
     with pytest.raises(overbrim.OverbrimError, match=r"(?i)leave fp8 at False"):
         prepare(deep_llama(), fp8=True)
+
+
+# --- The program cannot tell that a block was compiled ---
+
+
+class Inner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh())
+
+
+class Outer(nn.Module):
+    """Its two children can be compiled, whatever ``between`` does."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.notes = Inner(), Inner(), []
+
+    def forward(self, x):
+        return x + self.second(self.between(self.first(x)))
+
+
+class KeepsAttribute(Outer):
+    def between(self, hidden):
+        self.notes = [hidden]
+        return hidden
+
+
+class KeepsInList(Outer):
+    def between(self, hidden):
+        self.notes.append(hidden)
+        return hidden
+
+
+class Branches(Outer):
+    def between(self, hidden):
+        return hidden if hidden.sum() > 0 else -hidden
+
+
+class DrawsFromNumpy(Outer):
+    def between(self, hidden):
+        return hidden + torch.from_numpy(np.random.randn(8)).to(hidden)
+
+
+class DrawsFromPython(Outer):
+    def between(self, hidden):
+        return hidden * random.random()
+
+
+class CheckpointsAChild(Branches):
+    def forward(self, x):
+        return torch_checkpoint(self.second, self.between(self.first(x)), use_reentrant=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be compiled")
+@pytest.mark.parametrize("activations", ["keep", "recompute"])
+@pytest.mark.parametrize(
+    "kind",
+    [KeepsAttribute, KeepsInList, Branches, DrawsFromNumpy, DrawsFromPython, CheckpointsAChild],
+)
+def test_a_block_runs_as_written_and_its_children_are_compiled(kind, activations):
+    results = []
+    with counting_graphs() as graphs:
+        for model in _pair(kind, activations=activations)[:2]:
+            torch.manual_seed(1), np.random.seed(1), random.seed(1)
+            loss = model(torch.randn(4, 8, device=device(), requires_grad=True)).square().mean()
+            kept = [note for block in model for note in block.notes]
+            for tensor in kept:
+                tensor.retain_grad()
+            loss.backward()
+            grads = [each.grad.clone() for each in (*model.parameters(), *kept)]
+            results.append((loss, grads, np.random.rand(), random.random()))
+    torch.testing.assert_close(*results)
+    assert len(graphs) == 1
+
+
+def test_a_returned_inner_tensor_gets_its_whole_gradient():
+    class Returns(Outer):
+        def forward(self, pair):
+            hidden = self.first(pair[0])
+            return self.second(hidden), hidden
+
+    results = []
+    with counting_graphs(), pytest.warns(UserWarning, match="returns an inner tensor"):
+        for model in _pair(Returns)[:2]:
+            output, hidden = model((torch.ones(4, 8, device=device()),))
+            results.append(torch.autograd.grad(output.sum() + hidden.sum(), hidden))
+    torch.testing.assert_close(*results)
+
+
+def _train_around_experts(options):
+    """Transformers records the router's logits with a hook, so the experts run eagerly."""
+    with counting_graphs() as graphs:
+        check(models.MODELS["mixtral"], options | {"compile": True}, Loop(steps=2))
+    return [any(name in graph.code for graph in graphs) for name in ("dot_product", "topk")]
+
+
+def test_attention_is_compiled_around_experts_that_cannot_be(ranks):
+    options = STREAMED | {"activations": "recompute"}
+    assert on_ranks(ranks, 2, _train_around_experts, options) == [[True, False]] * 2
+
+
+@pytest.mark.parametrize("checkpoint", [None, "reentrant", "saved tensors"])
+def test_a_hook_in_one_child_leaves_the_other_compiled(checkpoint):
+    class Plain(Outer):
+        between = staticmethod(torch.sin)
+
+    *both, _ = _pair(Plain, activations="keep" if checkpoint else "recompute")
+    x = torch.randn(4, 8, device=device(), requires_grad=True)
+    with counting_graphs() as graphs:
+        results = [hooked_between_forwards(m, m[1].first.up, x, checkpoint) for m in both]
+    torch.testing.assert_close(*results)
+    assert {"sin" in graph.code for graph in graphs} == {True, False}
+
+
+def test_generate_stays_eager_and_evaluation_is_compiled():
+    torch.manual_seed(0)
+    plain = deep_llama().to(device()).eval()
+    ours = prepare(copy.deepcopy(plain), compile=True, **STREAMED)[0]
+    ids = models.tokens(torch.Generator().manual_seed(0))
+    with counting_graphs() as graphs, torch.inference_mode():
+        sampled = [m.generate(ids, max_new_tokens=3, do_sample=False) for m in (plain, ours)]
+        assert torch.equal(*sampled) and not graphs
+        torch.testing.assert_close(ours(ids).logits, plain(ids).logits)
+        assert len(graphs) == 1

@@ -1,15 +1,20 @@
 """Tiled parts, spilled inputs, and batches that are planned or refused from their shape."""
 
+import contextvars
 import copy
+import queue
 import random
 import re
+import threading
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import overbrim
 from overbrim.blocks import tiling
@@ -108,6 +113,29 @@ def _halving(part, x):
     return x
 
 
+SIDE, LOCAL, ELSEWHERE = (
+    contextvars.ContextVar("side", default=None),
+    threading.local(),
+    queue.Queue(),
+)
+
+
+def _in_context(part, x):
+    SIDE.set(x)
+    return x
+
+
+def _in_thread(part, x):
+    LOCAL.calls += 1
+    return x * LOCAL.calls
+
+
+def _in_queue(part, x):
+    ELSEWHERE.queue.clear()
+    ELSEWHERE.put(x)
+    return x
+
+
 INSIDES = {
     "token-wise": lambda part, x: x.softmax(-1) * torch.cat(x.chunk(2, -1)[::-1], -1),
     "shift": lambda part, x: x.roll(1, 1),
@@ -123,6 +151,12 @@ INSIDES = {
     "own backward": lambda part, x: _NormalizedGradient.apply(x),
     "tensor hook": _hooked,
     "assigned weight": _halving,
+    "context variable": _in_context,
+    "thread-local": _in_thread,
+    "library's object": _in_queue,
+    "checkpoint": lambda part, x: checkpoint(torch.tanh, x, use_reentrant=False),
+    "reentrant checkpoint": lambda part, x: checkpoint(torch.tanh, x, use_reentrant=True),
+    "our checkpoint": lambda part, x: overbrim.recompute(torch.tanh, x),
 }
 
 
@@ -130,6 +164,9 @@ class Part(nn.Module):
     def __init__(self, inside):
         super().__init__()
         self.up, self.down, self.inside, self.calls = nn.Linear(4, 8), nn.Linear(8, 4), inside, 0
+
+    def names_the_local(self):
+        return LOCAL
 
     def forward(self, x):
         return self.down(INSIDES[self.inside](self, self.up(x)))
@@ -155,8 +192,13 @@ def _results(model):
     torch.manual_seed(1)
     random.seed(1)
     model.zero_grad()
-    model(torch.randn(2, 13, 4, device=device())).square().mean().backward()
-    return [p.grad.clone() for p in model.parameters()], model[0].part.calls, random.random()
+    SIDE.set(None), ELSEWHERE.queue.clear()
+    LOCAL.calls = 0
+    loss = model(torch.randn(2, 13, 4, device=device())).square().mean()
+    left = SIDE.get(), list(ELSEWHERE.queue)
+    loss.backward()
+    counts = model[0].part.calls, LOCAL.calls
+    return [p.grad.clone() for p in model.parameters()], left, counts, random.random()
 
 
 @pytest.mark.any_device
@@ -166,6 +208,39 @@ def test_only_a_part_that_treats_each_token_alone_is_tiled(inside):
     with small_tiles() as parts:
         torch.testing.assert_close(_results(ours), _results(plain))
     assert bool(parts) == (inside == "token-wise")
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("wrap", [partial(checkpoint, use_reentrant=False), overbrim.recompute])
+@pytest.mark.parametrize("owner", [Block, Part])
+def test_a_part_that_is_checkpointed_as_a_whole_is_not_tiled(owner, wrap):
+    (plain, ours), forward = _pair("token-wise", **STREAMED), owner.forward
+    with (
+        small_tiles() as parts,
+        mock.patch.object(owner, "forward", lambda self, x: wrap(partial(forward, self), x)),
+    ):
+        torch.testing.assert_close(_results(ours), _results(plain))
+    assert not parts
+
+
+@pytest.mark.any_device
+def test_a_recomputation_sees_the_context_of_its_forward_and_leaves_no_trace():
+    class Scaled(Block):
+        def forward(self, x):
+            SIDE.set(SIDE.get() + 1)
+            return super().forward(x * SIDE.get())
+
+    def gradients(model):
+        SIDE.set(1)
+        loss = model(torch.ones(2, 4, device=device())).square().sum()
+        SIDE.set(7)
+        loss.backward()
+        return [p.grad.clone() for p in model.parameters()], SIDE.get()
+
+    plain = nn.Sequential(Scaled("token-wise"), Scaled("token-wise")).to(device())
+    ours = copy.deepcopy(plain)
+    prepare(ours, adamw(ours), activations="recompute")
+    torch.testing.assert_close(gradients(ours), gradients(plain))
 
 
 def test_hooks_see_whole_tensors_once_and_second_derivatives_hold():

@@ -1,7 +1,7 @@
 """Keep Transformers' cache out of a compiled block.
 
-A training forward fills one by default. Each block indexes it by its own number, which would make
-its code differ from every other's.
+A training forward fills a KV cache by default. Each block indexes it by its own layer number, which
+would give each block a graph of its own.
 """
 
 from __future__ import annotations
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 
 class CacheStandIn:
-    """Stands for a layer that is empty, and so gives back the keys and values that it is given."""
+    """Acts as an empty layer of the cache: it returns the keys and values that it is given."""
 
     def __init__(self) -> None:
         self.updates: list[tuple[Tensor, Tensor]] = []
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.updates.append((keys, values))
+        # Store views: a graph may not output a tensor that it goes on to use.
+        self.updates.append((keys.view_as(keys), values.view_as(values)))
         return keys, values
 
 
@@ -28,7 +29,7 @@ def is_cache(value: object) -> bool:
 
 
 def empty_layer(cache: Any, modules: list[nn.Module]) -> int | None:
-    """Return the block's place in the cache, if a stand-in would do the same as that place."""
+    """Return the block's layer number, if that layer of the cache is empty and of a plain kind."""
     numbers = {vars(module).get("layer_idx") for module in modules} - {None}
     if len(numbers) != 1 or type(cache).__name__ != "DynamicCache" or cache.offloading:
         return None

@@ -1,11 +1,11 @@
 """Run a block through ``torch.compile``, with one graph for all blocks that are alike.
 
 A block that cannot be one graph runs as written, and each of its children is compiled if it can be.
+Calls with and without gradients are compiled alike, so that they give equal results.
 """
 
 from __future__ import annotations
 
-import functools
 import types
 import warnings
 import weakref
@@ -19,6 +19,7 @@ from overbrim.blocks.cache_stand_in import CacheStandIn, empty_layer, is_cache
 from overbrim.blocks.host import BlockHost
 from overbrim.blocks.huggingface import has_fused_attention
 from overbrim.blocks.parts import run_with_parts
+from overbrim.planner.block_plan import WHOLE, BlockPlan
 from overbrim.platform.torch_private import compiler, internals
 
 _Dimensions = frozenset[tuple[int, int]]  # each is a tensor's position, and one of its dimensions
@@ -52,7 +53,7 @@ class _Graphs:
         self.succeeded: set[tuple[Any, ...]] = set()  # the calls that have a graph
         self._varying: _Dimensions = frozenset()
         self._varying_for: dict[tuple[torch.Size, ...], _Dimensions] = {}
-        self._functions: dict[_Dimensions, Callable[..., Any]] = {}
+        self._functions: dict[tuple[_Dimensions, bool], Callable[..., Any]] = {}
 
     def _compile(self, dynamic: bool | None) -> Callable[..., Any]:
         # Copy the code object: Dynamo keeps graphs, and counts them against a limit, for each one.
@@ -75,6 +76,8 @@ class _Graphs:
             raise RuntimeError("its code uses .data, through which an edit would go unseen")
         if compiler.edits_a_parameter(graph):
             raise RuntimeError("its code edits a weight, which has to reach the master")
+        if compiler.exposes_an_intermediate(graph):
+            raise RuntimeError("it keeps or returns an inner tensor, whose gradient would be lost")
         # Compiled code has no second derivative. A block with fused attention has none anyway.
         if self._only_attention and not any(name in code for name in ("dot_product", "varlen")):
             self.declined = True
@@ -95,9 +98,10 @@ class _Graphs:
         for number, dim in varying:
             if number < len(tensors) and dim < tensors[number].dim():
                 compiler.mark_dynamic(tensors[number], dim)
-        if varying not in self._functions:
-            self._functions[varying] = self._compile(None if varying else False)
-        return self._functions[varying]
+        # Evaluation has functions of its own, so that it cannot use up training's recompile limit.
+        if (key := (varying, torch.is_grad_enabled())) not in self._functions:
+            self._functions[key] = self._compile(None if varying else False)
+        return self._functions[key]
 
 
 class Compiler:
@@ -109,49 +113,52 @@ class Compiler:
     def __init__(self, host: BlockHost, *, only_attention: bool) -> None:
         self._host, self._only_attention, self._warned = host, only_attention, False
         self._graphs: dict[tuple[Any, ...], _Graphs] = {}
+        self._generating = False
 
-    def accepts(self, block: nn.Module, forward: Callable[..., Any]) -> bool:
-        """Is ``forward`` the class's own, with no hook or mode of the program's to see inside?"""
-        return (
-            _is_own_forward(block, forward)
-            and compiler.is_unwatched(list(block.modules()))
-            and not compiler.has_dispatch_mode()
-            and (not self._only_attention or _may_fuse_attention())
-        )
+    def generate(self, _: nn.Module, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The handler of ``generate``. Its prefill stays eager, like the decoding that follows."""
+        before, self._generating = self._generating, True
+        try:
+            return generate(*args, **kwargs)
+        finally:
+            self._generating = before
+
+    def compilable(self, block: nn.Module, forward: Callable[..., Any]) -> tuple[str, ...]:
+        """Name the block and its children that no hook or mode of the program's sees inside."""
+        if (
+            not _is_own_forward(block, forward)
+            or compiler.has_dispatch_mode()
+            or (self._only_attention and not _may_fuse_attention())
+        ):
+            return ()
+        children = dict(block.named_children())
+        if compiler.is_unwatched(list(block.modules())):
+            return WHOLE, *children
+        return tuple(n for n, m in children.items() if compiler.is_unwatched(list(m.modules())))
 
     def run(
-        self,
-        block: nn.Module,
-        eager: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
-        *,
-        selective: bool,
+        self, plan: BlockPlan, block: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        """Run an accepted call as one graph, or else compile each child that can be one."""
-        graphs = self._graphs_for(block, self._only_attention)
-        if (result := self._try(graphs, block, args, kwargs, selective)) is not _NOT_RUN:
-            return result
-        if graphs.declined or not graphs.failed:
+        """Run a call as one graph, or else compile each child that can be one."""
+        if self._generating and any(map(is_cache, (*args, *kwargs.values()))):
             return eager(*args, **kwargs)
+        if WHOLE in plan.compiled:
+            graphs = self._graphs_for(block, self._only_attention)
+            if (result := self._try(graphs, block, args, kwargs, plan.selective)) is not _NOT_RUN:
+                return result
+            if graphs.declined or not graphs.failed:
+                return eager(*args, **kwargs)
         only_attention = self._only_attention and not has_fused_attention(block)
-        run_part = functools.partial(self._run_part, only_attention, selective)
-        return run_with_parts(run_part, block.children(), eager, args, kwargs)
 
-    def _run_part(
-        self,
-        only_attention: bool,
-        selective: bool,
-        part: nn.Module,
-        eager: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
-        result = _NOT_RUN
-        if _is_own_forward(part, eager):
-            graphs = self._graphs_for(part, only_attention)
-            result = self._try(graphs, part, args, kwargs, selective)
-        return eager(*args, **kwargs) if result is _NOT_RUN else result
+        def run_part(part: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            result = _NOT_RUN
+            if _is_own_forward(part, eager):
+                graphs = self._graphs_for(part, only_attention)
+                result = self._try(graphs, part, args, kwargs, plan.selective)
+            return eager(*args, **kwargs) if result is _NOT_RUN else result
+
+        parts = (child for name, child in block.named_children() if name in plan.compiled)
+        return run_with_parts(run_part, parts, eager, args, kwargs)
 
     def _graphs_for(self, module: nn.Module, only_attention: bool) -> _Graphs:
         """Layers of one class may differ, as the dense and the sparse ones of a mixture do."""
@@ -186,7 +193,7 @@ class Compiler:
                 compiler.without_function_modes(),
                 self._host.hold(module, (tensors[0],), compiled=True),
                 compiler.plain_modules(modules, compiler.weights_in_use(modules)),
-                compiler.partitioning(selective=selective),
+                compiler.settings(selective=selective),
             ):
                 result, updates = function(module, args, kwargs, cache_at)
         except compiler.compile_errors() as error:
@@ -205,9 +212,9 @@ class Compiler:
             self._warned = True
             reason = " ".join(str(error).strip().splitlines()[:2])[:300]
             warnings.warn(
-                f"{type(block).__name__} cannot be compiled whole, so its own code runs eagerly, "
-                "with the same result, and only its parts are compiled. Set compile=False to skip "
-                f"the attempt. The compiler said: {reason}",
+                f"{type(block).__name__} cannot be compiled as one graph, so its own code runs "
+                "eagerly, with the same result. Set compile=False to skip the "
+                f"attempt. The compiler said: {reason}",
                 stacklevel=2,
             )
 

@@ -24,6 +24,7 @@ _VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def check_device(where: torch.device) -> None:
+    """Raise unless the device has fp8 matmuls."""
     if where.type != "cuda" or torch.cuda.get_device_capability(where) < _FIRST_CAPABILITY:
         name = torch.cuda.get_device_name(where) if where.type == "cuda" else "a CPU"
         raise Unsupported(
@@ -33,6 +34,7 @@ def check_device(where: torch.device) -> None:
 
 
 def is_large(module: nn.Module) -> bool:
+    """Is this a plain linear layer whose dimensions suit the fp8 kernel?"""
     if type(module) is not nn.Linear:
         return False
     dimensions = module.in_features, module.out_features
@@ -40,6 +42,7 @@ def is_large(module: nn.Module) -> bool:
 
 
 def _scale_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the scale that maps the tensor's largest magnitude to the largest of ``dtype``."""
     return tensor.abs().amax().float().clamp(min=1e-20) / torch.finfo(dtype).max
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from overbrim.planner.activation_profile import Mode
+from overbrim.planner.block_plan import BlockPlan
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,8 @@ class BlockHost:
 class BlockCompiler(Protocol):
     """``blocks.compiling.Compiler``, or the forecast's stand-in for it."""
 
-    def accepts(self, block: nn.Module, forward: Callable[..., Any]) -> bool: ...
+    def compilable(self, block: nn.Module, forward: Callable[..., Any]) -> tuple[str, ...]: ...
 
     def run(
-        self,
-        block: nn.Module,
-        eager: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
-        *,
-        selective: bool,
+        self, plan: BlockPlan, block: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any: ...

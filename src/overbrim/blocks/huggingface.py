@@ -21,6 +21,7 @@ CHECKPOINT = "_gradient_checkpointing_func"
 
 
 def checkpoints_itself(module: nn.Module) -> bool:
+    """Is this a Transformers layer that is training with gradient checkpointing on?"""
     # A compiled module hands these attributes on to the layer within.
     enabled = module.training and getattr(module, "gradient_checkpointing", False)
     return bool(enabled) and hasattr(module, CHECKPOINT)

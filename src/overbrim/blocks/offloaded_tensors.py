@@ -54,11 +54,13 @@ def _span(tensor: Tensor) -> tuple[int, int]:
 
 
 def _bytes_of(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """Return a range of the tensor's storage as a uint8 view."""
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return raw.set_(tensor.untyped_storage(), start, (stop - start,), (1,))
 
 
 def _view(buffer: Tensor, offset_bytes: int, like: Tensor) -> Tensor:
+    """Return a view into a byte buffer, with the dtype, shape and strides of ``like``."""
     offset = (int(buffer.storage_offset()) + offset_bytes) // like.itemsize
     view = torch.empty(0, dtype=like.dtype, device=buffer.device)
     return view.set_(buffer.untyped_storage(), offset, like.shape, like.stride())
@@ -189,6 +191,7 @@ class OffloadedTensors:
             return [_view(buffer, offset, like) for offset, like in self._entries]
 
     def __del__(self) -> None:
+        """Wait for a copy that still uses device memory, and return the host buffer to its pool."""
         if self._host is None:
             return
         if self._prefetched is not None or self._originals is not None:

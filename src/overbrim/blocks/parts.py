@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from overbrim.blocks.recompute.first_pass import checkpoint_probe
 from overbrim.hooks.forward_wrapper import ForwardWrapper, Handler
 
 
@@ -24,8 +25,18 @@ def run_with_parts(
     args: Any,
     kwargs: Any,
 ) -> Any:
-    """Call a block's ``forward``, while ``handler`` takes the calls of these parts."""
+    """Call a block's ``forward``, while ``handler`` takes the calls of these parts.
+
+    A part that the block checkpoints is left alone, since ``handler`` is gone when it runs again.
+    """
+    is_in_checkpoint = checkpoint_probe()
+
+    def handle(part: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if is_in_checkpoint():
+            return forward(*args, **kwargs)
+        return handler(part, forward, args, kwargs)
+
     with ExitStack() as wrappers:
         for part in filter(has_intermediates, parts):
-            wrappers.callback(ForwardWrapper(part, "forward", handler).remove)
+            wrappers.callback(ForwardWrapper(part, "forward", handle).remove)
         return forward(*args, **kwargs)

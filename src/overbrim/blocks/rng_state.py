@@ -36,6 +36,7 @@ _live = RngStreams()  # The entry of its current stream is out of date.
 
 
 def _read(*, start_cuda: bool) -> _GeneratorStates:
+    """Return the states of torch's CPU and CUDA generators."""
     with internals.plain_torch():
         generators = recomputation.cuda_generators(start=start_cuda)
         return _GeneratorStates(
@@ -101,6 +102,7 @@ def capture() -> RngStreams:
 
 
 def rewind(point: RngStreams) -> None:
+    """Put every stream back to a point that ``capture`` returned."""
     _write(point.states[point.current])
     _live.states, _live.current = dict(point.states), point.current
 

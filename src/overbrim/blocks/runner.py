@@ -95,7 +95,7 @@ class BlockRunner:
         self, block: nn.Module, forward: Callable[..., Any], hidden: Tensor | None, mode: Mode
     ) -> BlockPlan:
         """``hidden`` is the call's first tensor, whose leading dimensions count the tokens."""
-        if hidden is None or not self._is_eager or not torch.is_grad_enabled():
+        if hidden is None or not self._is_eager:
             return BlockPlan(mode, fp8=self._policy.fp8)
         rows = math.prod(hidden.shape[:-1])
         saved_bytes = rows * self._saved_width * hidden.itemsize * hidden.is_floating_point()
@@ -107,7 +107,7 @@ class BlockRunner:
             rows=rows,
             numel=self._numel,
             too_large=saved_bytes > self._host.untiled_limit_bytes(),
-            may_compile=worthwhile and self._compiler.accepts(block, forward),
+            compilable=self._compiler.compilable(block, forward) if worthwhile else (),
         )
 
     def _compute(
@@ -124,7 +124,7 @@ class BlockRunner:
             if plan.tiled:
                 return self._tiler.run(block, forward, args, kwargs)
             if plan.compiled:
-                return self._compiler.run(block, forward, args, kwargs, selective=plan.selective)
+                return self._compiler.run(plan, block, forward, args, kwargs)
             return forward(*args, **kwargs)
 
 
@@ -164,7 +164,11 @@ def install_runners(
     places = [(weakref.ref(parent), name) for parent, name, _ in find_places(model)]
     if not (places and (host.chooses_modes or policy.compile or policy.may_tile or policy.fp8)):
         return
-    shared = compiler or Compiler(host, only_attention=policy.compile == "auto")
+    if compiler is None:
+        compiler = Compiler(host, only_attention=policy.compile == "auto")
+        for module in model.modules() if policy.compile else ():
+            if hasattr(type(module), "generate"):
+                ForwardWrapper(module, "generate", compiler.generate)
     # An entry dies when the user overwrites the attribute that holds its wrapper.
     wrappers = weakref.WeakValueDictionary[Any, ForwardWrapper]()
 
@@ -182,7 +186,7 @@ def install_runners(
             attribute = outermost_attribute(block)
             ready = compiled_too or attribute != recomputation.COMPILED_CALL
             if ready and lacks_wrapper(index, block, attribute):
-                wrappers[index] = BlockRunner(index, block, policy, host, shared).wrap(block)
+                wrappers[index] = BlockRunner(index, block, policy, host, compiler).wrap(block)
             offloads = policy.forced_mode is Mode.OFFLOAD and attribute == "forward"
             key = index, CHECKPOINT
             if offloads and CHECKPOINT in vars(block) and lacks_wrapper(key, block, CHECKPOINT):

@@ -14,16 +14,18 @@ Place = tuple[nn.Module, str, nn.Module]  # a parent, a name in it, and the bloc
 
 
 def _kind(module: nn.Module) -> object:
+    """Return what two modules must share to count as blocks of one kind."""
     module = uncompiled(module)
     return tuple(map(type, module)) if type(module) is nn.Sequential else type(module)
 
 
 def _is_declared(module: nn.Module) -> bool:
-    """Transformers marks its layers, so one is found even if it is the only one."""
+    """Has Transformers marked this as a layer? Then it is a block even if it is the only one."""
     return any(c.__name__ == "GradientCheckpointingLayer" for c in type(uncompiled(module)).__mro__)
 
 
 def _could_be_block(module: nn.Module) -> bool:
+    """Does it have parameters and a forward, and is it more than one stock layer?"""
     module = uncompiled(module)
     if type(module).forward is nn.Module.forward or next(module.parameters(), None) is None:
         return False
@@ -33,6 +35,7 @@ def _could_be_block(module: nn.Module) -> bool:
 
 
 def _search(parent: nn.Module, kinds: Counter[object]) -> Iterator[Place]:
+    """Yield the blocks below ``parent``. ``kinds`` counts the listed modules of each kind."""
     for name, module in parent.named_children():
         if name == "experts":
             continue
@@ -48,12 +51,14 @@ def _search(parent: nn.Module, kinds: Counter[object]) -> Iterator[Place]:
 
 
 def _groups_blocks(module: nn.Module) -> bool:
+    """Is this a stage that holds blocks, as in a ResNet, and so not a block itself?"""
     if type(module) is nn.Sequential:  # A row of like blocks, not one block's unlike parts.
         return len({_kind(each) for each in module}) == 1
     return "Stage" in type(module).__name__ or any(map(_is_declared, module.modules()))
 
 
 def find_places(model: nn.Module) -> list[Place]:
+    """Return each block once, with its parent and its name there."""
     lists = (module for module in model.modules() if isinstance(module, _LISTS))
     kinds = Counter(_kind(member) for each in lists for member in each)
     return list({id(place[2]): place for place in _search(model, kinds)}.values())

@@ -27,7 +27,7 @@ from overbrim.errors import DoesNotFit
 from overbrim.placement import TERMS_IN_A_SUM
 from overbrim.planner import block_plan
 from overbrim.planner.block_plan import is_long
-from overbrim.platform.torch_private import compiler, internals
+from overbrim.platform.torch_private import compiler
 
 
 def has_long_sequence(inputs: Iterable[Tensor]) -> bool:
@@ -65,14 +65,7 @@ class Tiler:
 
     def _try(self, call: _TiledCall, hidden: Tensor) -> Tensor | None:
         """Return the part's result, or None if it cannot be tiled."""
-        with internals.no_subclasses():
-            needed = any(each.requires_grad for each in (hidden, *call.weights))
-        key = id(call.part), hidden.shape
-        if not (
-            needed
-            and torch.is_grad_enabled()
-            and self._verdicts.choose(key, lambda: call.can_tile(hidden))
-        ):
+        if not self._verdicts.choose((id(call.part), hidden.shape), lambda: call.can_tile(hidden)):
             return None
         hidden.dim()  # Touch the input: a recomputation keeps only those that were read.
         with call.holding(hidden):
@@ -92,7 +85,7 @@ class _TiledCall:
 
     def __init__(self, host: BlockHost, part: nn.Module, forward: Callable[..., Any]) -> None:
         self.part, self._forward, self._host = part, forward, host
-        self._modules = list(part.modules())
+        self._modules, self.with_grad = list(part.modules()), torch.is_grad_enabled()
         self._in_use = compiler.weights_in_use(self._modules)
         self.weights = list(self._in_use.values())
         self.state, self.settings = ModuleState([part], with_variables=True), ExecutionState()
@@ -105,16 +98,12 @@ class _TiledCall:
         ):
             yield
 
-    def __call__(self, tile: Tensor, stand_ins: Sequence[Tensor]) -> Any:
+    def __call__(self, tile: Tensor, stand_ins: Sequence[Tensor], with_grad: bool = True) -> Any:
         """Run the part on one tile. Stand-ins keep the weights' hooks from seeing its gradients."""
         by_id = dict(zip(self._in_use, stand_ins, strict=True))
         # Shadow the caller's saved-tensor hooks, which would count a tile's tensors as the block's.
         own = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-        with (
-            compiler.plain_modules(self._modules, by_id),
-            own,
-            torch.enable_grad(),
-        ):
+        with compiler.plain_modules(self._modules, by_id), own, torch.set_grad_enabled(with_grad):
             return self._forward(tile)
 
     def detached_weights(self) -> list[Tensor]:
@@ -134,7 +123,11 @@ class _TiledCall:
             verdicts.append(draws == _host_draws())
 
         try:
-            with self.holding(hidden[..., :0]), self.settings.restored():
+            with (
+                torch.inference_mode(False),
+                self.holding(hidden[..., :0]),
+                self.settings.restored(),
+            ):
                 return not self.state.is_changed_by(check) and all(verdicts)
         except DoesNotFit:  # The budget has no room for all of its weights at once.
             return False
@@ -173,7 +166,7 @@ class _Tiled(torch.autograd.Function):
         (dim, length), weights = _tile_length(hidden), call.detached_weights()
         output: Any = None
         for number, tile in enumerate(hidden.detach().split(length, dim)):
-            result = call(tile.contiguous(), weights).detach()
+            result = call(tile.contiguous(), weights, call.with_grad).detach()
             if output is None:
                 output = result.new_empty(*hidden.shape[:-1], result.size(-1))
             output.narrow(dim, number * length, result.size(dim)).copy_(result)
@@ -194,7 +187,7 @@ class _Tiled(torch.autograd.Function):
                 tile = hidden.narrow(*span).contiguous()
                 tile = tile if again else tile.detach().requires_grad_(ctx.for_input)
                 with call.settings.restored():
-                    result = call(tile, weights)
+                    result = call.state.context().run(call, tile, weights)
                 if not result.requires_grad:  # Its code detaches it.
                     return (None,) * len(ctx.needs_input_grad)
                 inputs = [weights[at] for at in trained] + [tile] * ctx.for_input

@@ -7,7 +7,9 @@ one that is known to keep rows apart.
 
 from __future__ import annotations
 
+import gc
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from overbrim.blocks.recompute.first_pass import checkpoint_probe
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import autograd, internals, meta_ops
 
@@ -36,7 +39,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _is_borrowed(x: Tensor) -> bool:
-    """Tiles would neither give it a gradient, nor notice an edit of it before they run again."""
+    """Is this a weight from outside the part? Tiles would miss its gradient, and edits of it."""
     return (x.requires_grad or isinstance(x, nn.Parameter)) and not meta_ops.is_fake(x)
 
 
@@ -51,17 +54,20 @@ class _NoHiddenEffects(TorchFunctionMode):
 
 
 class _RowChecker(meta_ops.TorchDispatchMode):
-    """``operators`` lists what ran, with all that must not depend on the number of tokens."""
+    """Raises at an operator that may mix tokens. ``operators`` must be equal for every length."""
 
-    def __init__(self, hidden: Tensor) -> None:
+    def __init__(self, hidden: Tensor, is_in_checkpoint: Callable[[], bool]) -> None:
         super().__init__()
-        self._input, self._rows = hidden, math.prod(hidden.shape[:-1])
+        self._is_in_checkpoint, self.saw_checkpoint = is_in_checkpoint, False
+        self._rows = math.prod(hidden.shape[:-1])
         self.by_token = {id(hidden): hidden}
         self.operators: list[Any] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, meta_ops.traits(op)
-        if op.namespace == "prim":
+        # Note a checkpoint and go on: an exception in its code that saves inputs aborts Python.
+        self.saw_checkpoint |= self._is_in_checkpoint()
+        if op.namespace == "prim" or self.saw_checkpoint:
             return op(*args, **kwargs)
         inputs = _tensors((args, kwargs))
         rows = [x for x in inputs if id(x) in self.by_token]
@@ -84,6 +90,7 @@ class _RowChecker(meta_ops.TorchDispatchMode):
         return result
 
     def _keeps_rows_apart(self, op: Any, name: str, args: Any, shared: list[Tensor]) -> bool:
+        """Does each output row of this operator depend on the same input row alone?"""
         if name in _ROWS_AT:
             others = [x for at, x in enumerate(args) if at != _ROWS_AT[name]]
             return len(shared) == len(others) and (name == "mm" or args[0].dim() == 1)
@@ -99,6 +106,7 @@ class _RowChecker(meta_ops.TorchDispatchMode):
 
 
 def _has_custom_backward(output: Tensor) -> bool:
+    """Is a custom autograd function in the graph? Its backward could mix tokens unseen."""
     seen, waiting = set(), [output.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -119,19 +127,28 @@ def is_token_wise(
         options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
         return torch.empty(shape, **options, requires_grad=like.requires_grad)
 
-    def operators(shape: Sequence[int]) -> list[Any]:
-        # As a leaf that needs a gradient, it refuses an edit in place.
+    def trace(shape: Sequence[int]) -> tuple[list[Any], list[weakref.ref[Tensor]]]:
+        # The input is a leaf that needs a gradient, so an edit of it in place raises.
         fake, stand_ins = (
             blank(hidden, shape).requires_grad_(),
             [blank(w, w.shape) for w in weights],
         )
-        with _RowChecker(fake) as checker, _NoHiddenEffects():
+        with _RowChecker(fake, checkpoint_probe()) as checker, _NoHiddenEffects():
             output = function(fake, stand_ins)
         if id(output) not in checker.by_token or output.shape[:-1] != fake.shape[:-1]:
             raise _MayMixTokens
-        if _has_custom_backward(output):
+        if checker.saw_checkpoint or _has_custom_backward(output):
             raise _MayMixTokens
-        return checker.operators
+        return checker.operators, list(map(weakref.ref, checker.by_token.values()))
+
+    def operators(shape: Sequence[int]) -> list[Any]:
+        found, made = trace(shape)
+        if any(ref() is not None for ref in made):
+            gc.collect()
+        # A tensor that outlives the call is a side output, which would cover one tile only.
+        if any(ref() is not None for ref in made):
+            raise _MayMixTokens
+        return found
 
     try:
         with meta_ops.fake_tensors():

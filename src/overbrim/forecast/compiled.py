@@ -1,4 +1,4 @@
-"""What compiling a block does to its trace: operators between the products fuse into them."""
+"""What compiling a block does to its trace: operators between the matmuls are fused."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 
 
 def fuse_allocations(trace: MetaTrace, call: TracedBlockCall, *, selective: bool) -> None:
-    """Only what a product gives or takes is ever stored. ``selective`` saves just the former."""
+    """After fusion, only matmul inputs and outputs are allocated. ``selective`` saves outputs."""
     starts = [allocation.allocated_at for allocation in trace.allocations]
 
     def made(after: float, until: float) -> slice:
@@ -18,7 +18,7 @@ def fuse_allocations(trace: MetaTrace, call: TracedBlockCall, *, selective: bool
     ends = [a.freed_at for a in forward if call.reached < a.freed_at < float("inf")]
     for allocation in forward:
         if ends and (allocation.from_product or (allocation.into_product and not selective)):
-            # The last product's result is not saved, and stands for the block's input, which is.
+            # The last matmul's result is not saved, and stands for the block's input, which is.
             allocation.freed_at = max(allocation.freed_at, (call.reached + max(ends)) / 2)
         elif allocation.into_product:
             allocation.freed_at = min(allocation.freed_at, call.left)

@@ -14,7 +14,7 @@ from overbrim.blocks.runner import install_runners
 from overbrim.blocks.search import find_blocks
 from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 from overbrim.forecast.meta_tracer import MetaTracer
-from overbrim.planner.block_plan import BlockPolicy
+from overbrim.planner.block_plan import WHOLE, BlockPlan, BlockPolicy
 from overbrim.platform.torch_private import compiler, meta_ops
 
 
@@ -43,20 +43,14 @@ class _Recorder(BlockHost):
     def untiled_limit_bytes(self) -> float:
         return self._limit_bytes
 
-    def accepts(self, block: nn.Module, forward: Callable[..., Any]) -> bool:
+    def compilable(self, block: nn.Module, forward: Callable[..., Any]) -> tuple[str, ...]:
         """Under ``auto``, only Transformers' dense layers are expected to compile."""
         dense = all(param.dim() < 3 for param in block.parameters())
         expected = self._policy.compile is True or (dense and has_fused_attention(block))
-        return expected and compiler.is_unwatched(list(block.modules()))
+        return (WHOLE,) if expected and compiler.is_unwatched(list(block.modules())) else ()
 
     def run(
-        self,
-        block: nn.Module,
-        eager: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
-        *,
-        selective: bool,
+        self, plan: BlockPlan, block: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         # These costs stay for the rest of the trace: little but matmuls runs outside the blocks.
         self._compiled, self._tracer.costs = True, replace(self._tracer.costs, compiled=True)

@@ -14,6 +14,7 @@ TILED_SHARE, CPU_BYTES = 0.3, 1 << 30
 # Below this many parameters, or tokens times parameters, compiling gains less than it costs: such
 # a block takes under a millisecond on a large GPU.
 LEAST_NUMEL, LEAST_WORK = 1 << 23, 1 << 36
+WHOLE = ""
 
 
 def is_long(rows: int) -> bool:
@@ -52,22 +53,29 @@ class BlockPlan:
 
     mode: Mode = Mode.KEEP
     tiled: bool = False  # its token-wise parts run on one tile of the tokens at a time
-    compiled: bool = False  # as one graph or, failing that, one graph for each part
+    # The names of the children that may be compiled, and ``WHOLE`` if the block may be one graph.
+    compiled: tuple[str, ...] = ()
     fp8: bool = False
     selective: bool = False  # compiled code saves only the results of matmuls and attention
 
 
 def plan_block(
-    policy: BlockPolicy, mode: Mode, *, rows: int, numel: int, too_large: bool, may_compile: bool
+    policy: BlockPolicy,
+    mode: Mode,
+    *,
+    rows: int,
+    numel: int,
+    too_large: bool,
+    compilable: tuple[str, ...],
 ) -> BlockPlan:
     """Plan a call on ``rows`` tokens of a block with ``numel`` parameters.
 
     ``too_large``: untiled, the block would save more than its share of the device.
-    ``may_compile``: the program could not tell a compiled call from an eager one.
+    ``compilable``: what could be compiled with no hook or mode of the program's noticing.
     """
     tiled = policy.may_tile and is_long(rows) and too_large
-    compiled = may_compile and not tiled and is_worth_compiling(policy, rows, numel)
-    return BlockPlan(mode, tiled, compiled, policy.fp8, compiled and policy.selective)
+    compiled = compilable if not tiled and is_worth_compiling(policy, rows, numel) else ()
+    return BlockPlan(mode, tiled, compiled, policy.fp8, policy.selective)
 
 
 def is_worth_compiling(policy: BlockPolicy, rows: float, numel: int) -> bool:

@@ -74,6 +74,7 @@ def _recompute(
 
 
 def _modules_behind(fn: Any) -> Iterator[nn.Module]:
+    """Yield the modules that ``fn`` is, is a method of, or has in its closure or arguments."""
     if isinstance(fn, functools.partial):
         yield from _modules_behind(fn.func)
         candidates = [*fn.args, *fn.keywords.values()]

@@ -23,6 +23,7 @@ from overbrim.platform.torch_private import internals
 
 
 def is_compiled(module: nn.Module) -> bool:
+    """Did the user compile this module, or its ``forward``?"""
     return internals.compiled_call(module) is not None or internals.has_compiled_forward(module)
 
 
@@ -79,6 +80,7 @@ class RecomputedCall:
         return self.first.saved_bytes(storages(self._inputs) | self._state.storages)
 
     def can_recompute(self) -> bool:
+        """Did the first pass leave unchanged everything that a second pass would need?"""
         unchanged = (
             not self._side_effects.detected()
             and self._versions.edited(self._reads.originals) is None
@@ -86,9 +88,11 @@ class RecomputedCall:
         return unchanged and self._state.can_restore()
 
     def drop(self) -> None:
+        """Free the saved tensors. Backward will run the second pass to get them again."""
         self.first.drop(self._second_pass, self._reads)
 
     def move_to_host(self) -> None:
+        """Offload the saved tensors instead, for a call that cannot be repeated."""
         self.first.move_to_host(self._state.storages)
 
 

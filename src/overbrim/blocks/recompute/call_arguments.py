@@ -23,7 +23,7 @@ ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.
 
 
 @functools.lru_cache(maxsize=1024)
-def is_record(kind: type) -> bool:
+def is_plain_object(kind: type) -> bool:
     """Is all the state of such an object in its attributes, and is it the program's own?"""
     if kind is SimpleNamespace:
         return True
@@ -46,6 +46,7 @@ def _slots(kind: type) -> list[str]:
 
 
 def attributes(item: Any) -> dict[str, Any]:
+    """Return an object's attributes, those in slots included."""
     kind: type = type(item)
     slots = {name: getattr(item, name) for name in _slots(kind) if hasattr(item, name)}
     return getattr(item, "__dict__", {}) | slots
@@ -75,6 +76,7 @@ class CallArguments:
         self._template = self._describe((args, kwargs), {}, direct=True)
 
     def _describe(self, item: Any, seen: dict[int, Any], *, direct: bool) -> Any:
+        """Return the template of ``item``, and collect its tensors, modules and generators."""
         kind: type = type(item)
         if kind in ATOMS:
             return item
@@ -91,7 +93,7 @@ class CallArguments:
         elif isinstance(item, torch.Generator):
             self.generators.append(item)
         is_container = isinstance(item, tuple | list | dict | deque)
-        fields = attributes(item) if is_container or is_record(kind) else {}
+        fields = attributes(item) if is_container or is_plain_object(kind) else {}
         if not (is_container or fields):
             return item
         seen[id(item)] = template = _ObjectTemplate(kind, _blank(item), (), {})
@@ -114,6 +116,7 @@ class CallArguments:
 
 
 def _blank(item: Any) -> Any:
+    """Return an empty copy of a container with settings, such as a deque's ``maxlen``."""
     if isinstance(item, deque | defaultdict):
         blank = copy.copy(item)
         blank.clear()
@@ -122,6 +125,7 @@ def _blank(item: Any) -> Any:
 
 
 def _build(template: Any, tensors: list[Tensor], built: dict[_ObjectTemplate, Any]) -> Any:
+    """Make an argument from its template. ``built`` keeps shared objects shared."""
     if type(template) is _TensorIndex:
         return tensors[template.index]
     if type(template) is not _ObjectTemplate:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from overbrim.blocks.recompute.call_arguments import ATOMS, is_record
+from overbrim.blocks.recompute.call_arguments import ATOMS, is_plain_object
 
 # These keep no such state, and have registries that are slow to go through.
 _LIBRARIES = {"torch", "transformers", "peft", "numpy", "triton", "overbrim"}
@@ -46,9 +48,11 @@ class Variable:
 
     def holds_data(self) -> bool:
         kind: type = type(self.get())
-        if kind in ATOMS or kind in (Tensor, list, dict, set, deque, defaultdict):
+        if kind in ATOMS or kind in (Tensor, list, dict, set, deque, defaultdict, ContextVar):
             return True
-        return is_record(kind) and not _is_library(kind)
+        return issubclass(kind, threading.local) or (
+            is_plain_object(kind) and not _is_library(kind)
+        )
 
 
 def _is_library(item: Any) -> bool:
@@ -64,6 +68,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _named_in(function: Any, depth: int) -> Iterator[Variable]:
+    """Yield the variables that a function names, following its calls ``depth`` deep."""
     function = inspect.unwrap(function)
     if not isinstance(function, FunctionType) or _is_library(function) or depth == 0:
         return
@@ -84,6 +89,7 @@ def _named_in(function: Any, depth: int) -> Iterator[Variable]:
 
 @functools.lru_cache(maxsize=256)
 def _named_by(kind: type) -> list[Variable]:
+    """Return the class attributes of a module's class, and the variables that its methods name."""
     found: list[Variable] = []
     for base in (base for base in kind.__mro__ if not _is_library(base)):
         for name, member in vars(base).items():
@@ -95,6 +101,7 @@ def _named_by(kind: type) -> list[Variable]:
 
 
 def variables_of(modules: list[nn.Module]) -> Iterator[Variable]:
+    """Yield the outside variables that these modules' code could change."""
     kinds: set[type] = {type(module) for module in modules}
     for kind in kinds:
         yield from filter(Variable.holds_data, _named_by(kind))

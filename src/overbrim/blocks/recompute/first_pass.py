@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,6 +24,12 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
+
+
+def checkpoint_probe() -> Callable[[], bool]:
+    """Return a test of whether code below the calling function has entered a checkpoint."""
+    outer, code = _thread.innermost, sys._getframe(1).f_code
+    return lambda: _thread.innermost is not outer or recomputation.inside_torch_checkpoint(code)
 
 
 def is_checkpointed() -> bool:
@@ -70,6 +77,7 @@ class FirstPass:
             _thread.innermost = outer
 
     def _pack(self, tensor: Tensor) -> SavedTensor:
+        """The saved-tensor hook: wrap a tensor so that it can be dropped after the pass."""
         if recomputation.inside_torch_checkpoint(below=FirstPass.run.__code__):
             self.checkpoints_inside = True
         saved = SavedTensor(tensor)
@@ -83,9 +91,11 @@ class FirstPass:
         return list(self._alive().values())
 
     def _alive(self) -> dict[int, SavedTensor]:
+        """Return the saved tensors that the graph still holds, by their position in the pass."""
         return {at: t for at, ref in enumerate(self._saved_tensors) if (t := ref()) is not None}
 
     def _activations(self, others: set[int | None]) -> list[tuple[SavedTensor, Tensor]]:
+        """Return the saved tensors that are not weights, and not in the storages ``others``."""
         return [
             (saved, saved.tensor)
             for saved in self._alive().values()
@@ -95,13 +105,14 @@ class FirstPass:
         ]
 
     def saved_bytes(self, others: set[int | None]) -> int:
-        """Count each storage once, and leave out ``others``."""
+        """Return the bytes of the saved activations, without the storages ``others``."""
         tensors = (tensor for _, tensor in self._activations(others | {None}))
         return sum(
             {internals.storage_id_of(t): t.untyped_storage().nbytes() for t in tensors}.values()
         )
 
     def move_to_host(self, staying: set[int | None]) -> None:
+        """Offload the saved activations, apart from those in the storages ``staying``."""
         send_to_host([saved for saved, _ in self._activations(staying)])
 
     def drop(self, second_pass: SecondPass, reads: InputReads) -> None:

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import operator
 import random
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
 import numpy as np
@@ -19,11 +21,12 @@ import torch
 from torch import Tensor, nn
 
 from overbrim.blocks import offloaded_tensors
-from overbrim.blocks.recompute.call_arguments import ATOMS, is_record
+from overbrim.blocks.recompute.call_arguments import ATOMS, is_plain_object
 from overbrim.blocks.recompute.captured_variables import Variable, variables_of
 from overbrim.platform.torch_private import internals, module_fields
 
 _MOST_ITEMS = 4096  # A longer collection is data, and too slow to go through on every call.
+_UNSET = object()
 _COLLECTIONS = (dict, list, set, deque, tuple)
 _GENERATORS: tuple[Any, ...] = (
     torch.Generator,
@@ -34,6 +37,8 @@ _GENERATORS: tuple[Any, ...] = (
 
 
 def _read_state(holder: Any) -> Any:
+    """Return a shallow copy of a container's items, or a variable's or generator's state."""
+    holder = vars(holder) if isinstance(holder, threading.local) else holder
     if isinstance(holder, dict):
         return dict(holder)
     if isinstance(holder, list | set | deque):
@@ -48,6 +53,8 @@ def _read_state(holder: Any) -> Any:
 
 
 def _write_state(holder: Any, state: Any) -> None:
+    """Put back what ``_read_state`` returned, in place."""
+    holder = vars(holder) if isinstance(holder, threading.local) else holder
     if isinstance(holder, dict):
         same_values = all(map(operator.is_, holder.values(), state.values()))
         if same_values and list(holder) == list(state):
@@ -73,6 +80,7 @@ def _write_state(holder: Any, state: Any) -> None:
 
 
 def _is_same(one: Any, other: Any) -> bool:
+    """Do two results of ``_read_state`` hold the very same objects?"""
     if one is not other and type(one) is type(other) is dict:
         return list(one) == list(other) and _is_same(list(one.values()), list(other.values()))
     if one is not other and type(one) is type(other) is list:
@@ -96,6 +104,7 @@ class ModuleState:
         self._copies: list[Tensor] = []
         self._holders: list[tuple[Any, Any]] = []
         self._lengths: list[tuple[Any, int]] = []
+        self._context_values: dict[ContextVar[Any], Any] = {}
         self._seen: dict[int, Any] = {}
         for root in roots:
             self._note(root)
@@ -104,7 +113,7 @@ class ModuleState:
         self._seen.clear()
 
     def _note(self, item: Any) -> Any:
-        """Return what stands for ``item`` in the second pass."""
+        """Snapshot ``item`` and all that it holds. Return what replaces it in the second pass."""
         if type(item) in ATOMS:
             return item
         if id(item) in self._seen:
@@ -128,14 +137,19 @@ class ModuleState:
             if not all(map(operator.is_, parts, item)):
                 kind: Any = type(item)
                 self._seen[id(item)] = kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+        elif isinstance(item, threading.local):
+            self._holders.append((item, {k: self._note(v) for k, v in vars(item).items()}))
+        elif isinstance(item, ContextVar):
+            self._context_values[item] = self._note(item.get(_UNSET))
         elif isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
             self.generators.add(id(item))
             self._holders.append((item, _read_state(item)))
-        elif is_record(type(item)) and hasattr(item, "__dict__"):  # type: ignore[arg-type]
+        elif is_plain_object(type(item)) and hasattr(item, "__dict__"):  # type: ignore[arg-type]
             self._note(vars(item))
         return self._seen[id(item)]
 
     def _preserve(self, tensor: Tensor) -> Tensor:
+        """Return a copy of a small buffer. Any other tensor is shared, and must stay unedited."""
         if isinstance(tensor, nn.Parameter):
             self.shared.append(tensor)
             return tensor
@@ -146,7 +160,7 @@ class ModuleState:
             # Holding an earlier pass's graph would chain every step to the one before.
             tensor = tensor.detach().requires_grad_()
         elif not tensor.requires_grad and offloaded_tensors.is_small(tensor):
-            # Always: BatchNorm's kernels write without bumping a version.
+            # Copy it even if no edit shows: BatchNorm's kernels write without bumping a version.
             copied = offloaded_tensors.duplicate(tensor)
             self._copies.append(copied)
             if is_alias:  # An edit of one copy would not reach the other.
@@ -156,19 +170,34 @@ class ModuleState:
         return tensor
 
     def can_restore(self) -> bool:
+        """Is all that the first pass changed within the snapshot's reach?"""
         same_lengths = all(len(item) == length for item, length in self._lengths)
         return same_lengths and not any(map(_draws_through_cudnn, self.modules))
 
+    def context(self) -> Context:
+        """Return a scratch copy of the present context, with the snapshot's ``ContextVar``s."""
+        context = Context()
+        for variable, value in (dict(copy_context()) | self._context_values).items():
+            if value is not _UNSET:
+                context.run(variable.set, value)
+        return context
+
     def is_changed_by(self, action: Callable[[], object]) -> bool:
-        """Call it, undo what it did to the modules, and tell whether there was anything."""
+        """Call ``action`` on the snapshot, undo its side effects, and tell whether it had any."""
+        context = self.context()
+
+        def read() -> list[Any]:
+            return [dict(context), *(_read_state(holder) for holder, _ in self._holders)]
+
         with self.restored():
-            before = [_read_state(holder) for holder, _ in self._holders]
-            action()
-            after = [_read_state(holder) for holder, _ in self._holders]
+            before = read()
+            context.run(action)
+            after = read()
         return bool(self.generators) or not all(map(_is_same, before, after))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
+        """Make the modules hold the snapshot inside the ``with``, and their present state after."""
         present = [(holder, _read_state(holder)) for holder, _ in self._holders]
         # A retained graph is recomputed again, so the copies must be left as they are.
         spares = [offloaded_tensors.duplicate(copied) for copied in self._copies]

@@ -16,11 +16,12 @@ Restorer = Callable[[dict[int, "SavedTensor"]], None]
 
 
 def detached(tensor: Tensor) -> Tensor:
-    """Detach, as a saved output that held its own node would never be freed. Not parameters."""
+    """Detach a saved activation: an output that held its own node would never be freed."""
     return tensor if issubclass(type(tensor), nn.Parameter) else tensor.detach()
 
 
 def is_weight(tensor: Tensor) -> bool:
+    """Is this a parameter, or a view of one?"""
     with internals.no_subclasses():
         return issubclass(type(internals.view_base(tensor)), nn.Parameter)
 
@@ -56,6 +57,7 @@ class SavedTensor:
             return self.tensor is not None and internals.version(self.tensor) != self.version
 
     def unpack(self) -> Tensor:
+        """The unpack hook: return the tensor, restoring it first if it was dropped."""
         if self.tensor is None:
             assert self.dropped is not None
             self.dropped.refill()
@@ -89,6 +91,7 @@ class DroppedTensors:
         return {at: t for at, ref in self._saved_tensors.items() if (t := ref()) is not None}
 
     def refill(self) -> None:
+        """Restore the dropped tensors. If the graph is retained, drop them again after backward."""
         self._restore({at: t for at, t in self._alive().items() if t.tensor is None})
         if internals.backward_id() >= 0 and recomputation.graph_is_kept():
             internals.after_backward(self._drop_again)  # It may visit only some of the nodes.

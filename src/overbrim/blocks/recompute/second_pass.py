@@ -86,6 +86,7 @@ class SecondPass:
             self._held[index] = _hold(tensor) if direct else SavedTensor(tensor).unpack
 
     def _inputs(self) -> list[Tensor]:
+        """Return the call's inputs on the device, as new leaves of a graph."""
         tensors = dict(zip(self._offloaded_indices, self.offloaded.fetch(), strict=True))
         tensors |= {index: fetch() for index, fetch in self._held.items()}
         return [
@@ -112,6 +113,7 @@ class SecondPass:
         found.clear()
 
     def _run_until(self, last: int) -> list[Tensor]:
+        """Run the call until it has saved the tensor at position ``last``, and return all saved."""
         args, kwargs = self._arguments.build(self._inputs())
         found: list[Tensor] = []
 
@@ -127,7 +129,7 @@ class SecondPass:
             torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
         ):
             try:
-                self._function(*args, **kwargs)
+                self._state.context().run(self._function, *args, **kwargs)
             except Exception:  # TorchScript re-raises _StopRecomputation as another type.
                 if len(found) <= last:
                     raise

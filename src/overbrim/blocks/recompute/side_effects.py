@@ -22,7 +22,7 @@ _SAVE_EARLY = {torch.rrelu, torch.rrelu_, torch.nn.functional.rrelu}
 
 
 def _version(tensor: Tensor) -> tuple[int, int]:
-    """The engine's masters also count the edits that bypass the version counter."""
+    """Return a tensor's count of edits. A master also counts those that bump no version."""
     count_edits = getattr(type(tensor), "count_edits", None)
     return count_edits(tensor) if count_edits else 0, internals.version(tensor)
 
@@ -62,6 +62,7 @@ class InputReads:
         self.originals: dict[int, Tensor] = {}  # so that a cache may count its length in place
 
     def note(self, values: Sequence[Any]) -> None:
+        """Mark these operands as read, and copy a small one before the operator can edit it."""
         for value in values:
             if isinstance(value, list | tuple):
                 self.note(value)
@@ -109,6 +110,7 @@ class SideEffectDetector(TorchFunctionMode):
         return result
 
     def _note_weights(self, values: Sequence[Any]) -> None:
+        """Add to ``other_weights`` each parameter among the operands that was not yet known."""
         for value in values:
             if isinstance(value, list | tuple):
                 self._note_weights(value)
@@ -119,6 +121,7 @@ class SideEffectDetector(TorchFunctionMode):
                     self.other_weights.add(master)
 
     def _is_tracked(self, tensor: Tensor) -> bool:
+        """Does this tensor share memory with an input, a weight or a buffer of the call?"""
         with internals.no_subclasses():
             base = internals.view_base(tensor)
             return (
@@ -129,6 +132,7 @@ class SideEffectDetector(TorchFunctionMode):
             )
 
     def detected(self) -> bool:
+        """Did the pass have a side effect that rules out a second pass?"""
         if self._detected or self.other_weights.edited() is not None:
             return True
         return any(internals.version(alias) for alias in self._aliases)

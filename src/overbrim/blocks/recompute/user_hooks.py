@@ -19,7 +19,7 @@ _Hook = Callable[..., Any]
 
 
 def _is_part_of_forward(hook: _Hook) -> bool:
-    """Ours fetch or cast weights, and torch's utilities compute them. Neither records anything."""
+    """Is this our fetch or cast hook, or torch's weight norm? Those must run in both passes."""
     home = getattr(hook, "__module__", None) or ""
     return is_internal(hook) or home.startswith("torch.nn.utils.")
 
@@ -35,6 +35,7 @@ def _user_hooks(modules: Sequence[nn.Module]) -> list[tuple[dict[int, _Hook], in
 
 @contextmanager
 def _replaced(modules: Sequence[nn.Module], replace: Callable[[_Hook], _Hook]) -> Iterator[None]:
+    """Inside the ``with``, each of the user's hooks is replaced by ``replace(hook)``."""
     hooks = _user_hooks(modules)
     for table, key, hook in hooks:
         table[key] = replace(hook)
@@ -73,7 +74,8 @@ class UserHooks:
 
     @contextmanager
     def probed(self, *, compiled: bool) -> Iterator[None]:
-        if compiled:  # Other hooks would mean other code.
+        """Watch the user's hooks during the first pass, and set ``interfered``."""
+        if compiled:  # Swapping the hooks would recompile the block, so assume the worst.
             self.interfered = bool(_user_hooks(self._modules))
             yield
             return
@@ -81,6 +83,7 @@ class UserHooks:
             yield
 
     def _probe(self, hook: _Hook, args: tuple[Any, ...]) -> Any:
+        """Run a hook, and note if it replaced, edited or saved a value, or drew random numbers."""
         saves, objects = self._first.save_count(), self._editable_objects(args)
         draws = rng_state.capture()
         versions = VersionSnapshot([each for each in objects if isinstance(each, Tensor)])

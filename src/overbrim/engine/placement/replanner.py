@@ -30,13 +30,11 @@ class Replanner:
     """Fits one model's plan to its activations, and chooses each block's mode.
 
     The thread that runs the model calls it, or autograd's while that one waits. The plan changes
-    only in ``_adopt``: before a forward, or inside the step's barrier. ``untiled_limit_bytes`` is
-    the most that a block of the present forward may save without being tiled.
+    only in ``_adopt``: before a forward, or inside the step's barrier.
     """
 
     def __init__(self, rates: Rates, activations: str, *, may_tile: bool) -> None:
         self._rates, self._setting, self._may_tile = rates, activations, may_tile
-        self.untiled_limit_bytes = 0.0
         self._basis, self._history = Basis(), History()
         self._heaviest: Trace | None = None
         self._batch_size = math.inf  # of the latest forward
@@ -91,6 +89,11 @@ class Replanner:
         planned_bytes = self._migrator.plan.device_bytes - self._unallocated_bytes
         return self._request.device_bytes - planned_bytes
 
+    def untiled_limit_bytes(self) -> float:
+        """Return the most that a block may save, under the plan in force, without being tiled."""
+        planned_bytes = _UNTILED_SHARE * self._free_bytes() if self._basis.tiled else math.inf
+        return min(block_plan.TILED_SHARE * self._request.device_bytes, planned_bytes)
+
     # --- During a step ---
 
     def before_forward(
@@ -105,19 +108,15 @@ class Replanner:
         size, (rows, length) = sum(x.numel() for x in inputs), self._estimator.batch_shape(inputs)
         if size > self._longest[0]:  # Only then, since reading positions waits for the GPU.
             self._longest = size, _sequence_length(positions)
-        self.untiled_limit_bytes = block_plan.TILED_SHARE * self._request.device_bytes
         forward = self._forward_facts(size, rows, length, labelled)
         proposal = replanning.decide_forward(self._basis, forward)
         if proposal is not None and self._adopt(proposal, self._request):
             self._tracer.restart()
             if proposal.profile is forward.long:  # Traces of shorter batches no longer count.
                 self._heaviest = None
-        if self._basis.tiled:
-            most_bytes = _UNTILED_SHARE * self._free_bytes()
-            self.untiled_limit_bytes = min(self.untiled_limit_bytes, most_bytes)
         self._batch_size, self._step_size = size, max(size, self._step_size)
         self._graph_pending = True
-        self._tracer.begin_forward(size, self._long.is_tiled(rows, self.untiled_limit_bytes))
+        self._tracer.begin_forward(size, self._long.is_tiled(rows, self.untiled_limit_bytes()))
 
     def _follow_other_models(self) -> None:
         """Plan for the memory that is there now, at the first forward and as models come or go."""
@@ -144,10 +143,8 @@ class Replanner:
         if self._graph_pending or (self._basis.profile and size <= self._basis.size):
             return forward
         if self._long.is_long(rows, labelled, device_bytes):
-            limit_bytes, request = (
-                self.untiled_limit_bytes,
-                self._migrator.movable_now(self._request),
-            )
+            limit_bytes = block_plan.TILED_SHARE * device_bytes
+            request = self._migrator.movable_now(self._request)
             self._long.check(request, rows, length, labelled, limit_bytes)
             length = int(min(length, self._longest[1]))
             profile = self._long.estimate(rows, length, labelled, limit_bytes)

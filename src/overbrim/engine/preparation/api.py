@@ -165,7 +165,7 @@ def prepare_with(
 
 
 def _together(mesh: Mesh, attempt: Callable[[], _Result]) -> _Result:
-    """A refusal on one rank is raised on all."""
+    """Run ``attempt`` on every rank. If any rank refuses, all raise its error. Collective."""
     results, refusal = [], None
     try:
         results.append(attempt())

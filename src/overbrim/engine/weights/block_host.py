@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ from torch import nn
 
 from overbrim.blocks.host import BlockCall, BlockHost
 from overbrim.engine.engine import Engine
+from overbrim.engine.prepared_models import engines
 from overbrim.engine.weights.saved_weights import saving_weights
 from overbrim.planner import block_plan
 from overbrim.planner.activation_profile import Mode
@@ -36,9 +36,15 @@ class EngineHost(BlockHost):
             replanner.observe(index, call)
 
     def untiled_limit_bytes(self) -> float:
-        if (replanner := self._engine().replanner) is not None:
-            return replanner.untiled_limit_bytes
-        return block_plan.CPU_BYTES if self._policy.forced_mode else math.inf
+        """A frozen model follows those that train, so that a reference agrees with its policy."""
+        engine = self._engine()
+        if engine.replanner is not None:
+            return engine.replanner.untiled_limit_bytes()
+        if engine.device.meter is None:
+            return block_plan.CPU_BYTES
+        others = (each for ref in engines.values() if (each := ref()) and each.replanner)
+        limits = (e.replanner.untiled_limit_bytes() for e in others if e.device is engine.device)
+        return min(limits, default=block_plan.TILED_SHARE * engine.migrator.request.device_bytes)
 
     @contextmanager
     def hold(self, module: nn.Module, inputs: tuple[Any, ...], *, compiled: bool) -> Iterator[None]:

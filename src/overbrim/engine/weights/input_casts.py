@@ -29,7 +29,7 @@ from overbrim.platform import signals
 from overbrim.platform.ownership import CastingHook, CastingMode, internal
 from overbrim.platform.torch_private import compiler, internals
 
-_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
@@ -55,7 +55,7 @@ class CastInputs(CastingHook):
 @internal
 @dataclass(frozen=True)
 class _CastEmbeddings:
-    """Transformers' models compute in the dtype of ``inputs_embeds``, which may be a master's."""
+    """Casts ``inputs_embeds``, which may be fp32: Transformers' models compute in its dtype."""
 
     dtype: torch.dtype
 
@@ -65,6 +65,8 @@ class _CastEmbeddings:
 
 
 class _CastOnRefusal(CastingMode):
+    """Runs an operator again on cast operands if it refuses their mixed dtypes."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
@@ -78,11 +80,11 @@ class _CastOnRefusal(CastingMode):
 @internal
 @dataclass(frozen=True, eq=False)
 class _MixedInputs:
-    """The hooks of a module with code of its own."""
+    """The hooks of a module with code of its own, which may be given several dtypes."""
 
     call_stack: CallStack
     dtype: torch.dtype
-    # The sides of the matrices that ``prepare`` rounded. Their code has only ever met one dtype.
+    # The dimensions of the matrices that ``prepare`` rounded. An input of such a width is cast.
     widths: frozenset[int] = frozenset()
     # Some weights in or below it stay in fp32, so any of its operations may meet both dtypes.
     has_wide_weights: bool = False
@@ -90,6 +92,7 @@ class _MixedInputs:
     has_own_weights: bool = True
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Cast the inputs that feed a rounded matrix. Enter autocast or ``_CastOnRefusal``."""
         if torch.compiler.is_compiling():  # A graph cannot try an operation out.
             return CastInputs(self.dtype)(module, args, kwargs) if self.has_own_weights else None
         others = []
@@ -126,7 +129,7 @@ def install_input_casts(
     call_stack: CallStack,
     device_type: str | None,
 ) -> None:
-    """``infos`` describes each parameter, by its id. ``device_type`` is None on the meta device."""
+    """Hook every module that needs casts. ``infos`` is by id; ``device_type`` is None on meta."""
     any_half = any(info.dtype.itemsize == 2 for info in infos.values())
     is_rounded = any(info.dtype != info.given_dtype for info in infos.values())
     for module in model.modules():
@@ -157,7 +160,7 @@ def install_input_casts(
 
 
 def _is_written_for_autocast(module: nn.Module) -> bool:
-    """The program's own code may not be: autocast would round the fp32 matmuls that it has."""
+    """Is this a library's model or a stock matmul? Autocast would round the program's own."""
     if home_of(module).startswith(LIBRARIES):
         return hasattr(module, "save_pretrained")  # A whole model, and not one of its parts.
     return home_of(module).startswith(STOCK) and is_matmul_layer(module)
@@ -166,6 +169,7 @@ def _is_written_for_autocast(module: nn.Module) -> bool:
 def _hooks_for(
     module: nn.Module, own: list[ParamInfo], any_half: bool, call_stack: CallStack
 ) -> CastInputs | _MixedInputs | None:
+    """Return the input casts for a module whose direct parameters are ``own``, or None."""
     rounded = [info for info in own if info.dtype != info.given_dtype]
     changed = [info for info in own if info in rounded or info.dtype.itemsize == 2]
     dtype, home = (changed or own)[0].dtype, home_of(module)
@@ -174,7 +178,7 @@ def _hooks_for(
     wide_norm = any_half and dtype == torch.float32 and isinstance(module, _NORMS)
     uniform = all(info.dtype == dtype or not info.stays_wide for info in own)
     if uniform and (
-        (stock and not wide_norm) or (isinstance(module, _PRODUCTS) and dtype.itemsize == 2)
+        (stock and not wide_norm) or (isinstance(module, _MATMULS) and dtype.itemsize == 2)
     ):
         return CastInputs(dtype, not changed)
     if stock or (changed and not home.startswith(LIBRARIES)):

@@ -42,6 +42,8 @@ def _managed_slots(
 
 @internal
 class _FetchHook:
+    """One module's pair of hooks: pin its weights on the device before its call, unpin after."""
+
     def __init__(self, engine: Engine, module: nn.Module, *, compiled: bool) -> None:
         self._engine, self._compiled = engine, compiled
         own = _managed_slots(engine, module.parameters(recurse=False), split=False)
@@ -52,10 +54,11 @@ class _FetchHook:
         self.is_root = False
 
     def needed(self) -> bool:
-        """A module with split weights anywhere below it may use them in its own code."""
+        """Does the module have a weight to fetch, or a split one below it that its code may use?"""
         return bool(self._own or self._split)
 
     def enter(self, module: nn.Module | None, args: tuple[Any, ...]) -> None:
+        """The pre-hook: open the call, and count its work for the trace."""
         # Reached while compiling only if the compiled code was not found beforehand.
         if torch.compiler.is_compiling():
             if self._all:
@@ -68,17 +71,18 @@ class _FetchHook:
                 replanner.count_work(module, args, whole=whole, compiled=whole)
 
     def _adds_nothing(self) -> bool:
-        """With nothing to fetch, a call inside another module's needs no entry of its own."""
+        """Is this call nested, with nothing to fetch? Then it needs no entry on the call stack."""
         fetcher = self._engine.param_fetcher
         calls = fetcher.call_stack
         if self._own or self._compiled or self.is_root or not calls or calls.is_innermost(self):
             return False
-        # Inside a checkpoint it must save weights as its recomputation will, which has no caller.
+        # In a checkpoint, the call must save weights as it will when recomputed with no caller.
         if needs_saver(fetcher.has_streamed_chunks):
             return False
         return calls[-1].with_grad == torch.is_grad_enabled()
 
     def leave(self, *_: Any) -> None:
+        """The forward hook: close the call, which unpins its chunks."""
         if torch.compiler.is_compiling():
             if self._all:
                 torch.compiler.disable(self._leave)()
@@ -86,6 +90,7 @@ class _FetchHook:
             self._leave()
 
     def _enter(self, compiled: bool) -> None:
+        """Push the call, pin its chunks, and make autograd save references to streamed weights."""
         param_fetcher = self._engine.param_fetcher
         held = param_fetcher.call_stack.open(self).held
         if self.is_root:
@@ -95,7 +100,7 @@ class _FetchHook:
             self._engine.timeline.passed("forward")
         if self.is_root:
             held.enter_context(labelled("forward"))
-        if compiled:  # It runs no hook and cannot fetch, so it gets all its weights at once.
+        if compiled:  # Compiled code runs no hook, so it needs all its weights at once.
             param_fetcher.pin_plain(self._all, held, may_edit_unseen=True)
         else:
             for chunk in self._own:
@@ -121,7 +126,7 @@ class _FetchHook:
 
 @contextmanager
 def _refusing_edits(slots: list[Slot]) -> Iterator[None]:
-    """Compiled code would edit a working weight, in which a small change rounds away."""
+    """Raise if compiled code edited a working weight: the edit would never reach the master."""
     with internals.no_subclasses():
         before = [(internals.version(slot.working), slot.revision) for slot in slots]
     yield
@@ -137,7 +142,7 @@ def _refusing_edits(slots: list[Slot]) -> Iterator[None]:
 
 
 class _HookedCall(CallGuard):
-    """Wraps what ``module.compile()`` made, since that swallows the module's own hooks."""
+    """Runs the fetch hook outside what ``module.compile()`` made, which would trace it."""
 
     def __init__(self, module: nn.Module, call_stack: CallStack, hook: _FetchHook) -> None:
         super().__init__(module, call_stack, internals.compiled_call(module))
@@ -166,12 +171,12 @@ class ModuleHooks:
                 ForwardWrapper(module, "generate", self._generate)
 
     def _generate(self, module: nn.Module, generate: Any, args: Any, kwargs: Any) -> Any:
-        """Generation makes its cache in the model's ``dtype``, which has to be the working one."""
+        """Run ``generate`` on the working weights: it makes its cache in the model's ``dtype``."""
         with self.engine.param_fetcher.call_stack.during(with_grad=False):
             return generate(*args, **kwargs)
 
     def hook_modules(self, model: nn.Module) -> None:
-        """Hook the modules whose weights may need a fetch. Call it again if more come to."""
+        """Hook the modules whose weights may need a fetch. Call it again when that set grows."""
         for hook_handle in (each for handles in self._hooks.values() for each in handles):
             hook_handle.remove()
         self._hooks.clear()
@@ -194,6 +199,7 @@ class ModuleHooks:
         self._find_compiled(model)
 
     def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Begin a forward, and move a batch that is wholly on the CPU to the device."""
         tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not torch.compiler.is_compiling():
             self._begin(model, tensors, kwargs)
@@ -202,12 +208,13 @@ class ModuleHooks:
         if where.type == "cpu" or not tensors or any(tensor.is_cuda for tensor in tensors):
             return args, kwargs
         if self.engine.world_size > 1 and not torch.compiler.is_compiling():
-            # The copy waits for the stream anyway. Waiting here keeps that out of the driver, where
-            # a call behind the program's own collective can hold up ours.
+            # Wait for the stream before the copy does. A copy that waits inside the driver, behind
+            # the program's own collective, can block the launch of ours.
             self.engine.record_event().synchronize()
         return internals.tree_map_only(Tensor, lambda tensor: tensor.to(where), (args, kwargs))
 
     def _begin(self, model: nn.Module, inputs: list[Tensor], kwargs: Any) -> None:
+        """Start a forward: store pending edits, find newly compiled blocks, and maybe replan."""
         engine = self.engine
         engine.phases.check(Phase.FORWARD, "forward")
         engine.settle_edits()
@@ -221,7 +228,7 @@ class ModuleHooks:
         if internals.backward_id() < 0:
             self._follow_stream()
             with signals.deferred:
-                engine.grad_reducer.retire_all()  # Their memory is wanted for activations now.
+                engine.grad_reducer.retire_all()  # Free gradient buckets for the activations.
                 if engine.replanner is not None and torch.is_grad_enabled():
                     labels, positions = kwargs.get("labels"), kwargs.get("position_ids")
                     engine.replanner.before_forward(
@@ -231,7 +238,7 @@ class ModuleHooks:
                     engine.tiers.activations.begin_forward()
 
     def _follow_stream(self) -> None:
-        """A gradient accumulator runs on the stream that it was made on, and links keep theirs."""
+        """Relink the working weights if the stream changed: an autograd node keeps its stream."""
         if (stream := self.engine.device.current_stream_id()) != self._stream:
             self._stream = stream
             for slot in (slot for slot in self.engine.all_slots() if slot.is_split):
@@ -251,6 +258,7 @@ class ModuleHooks:
                 self._hooks[module] = self._cover(module).install(module)
 
     def _cover(self, block: nn.Module) -> _FetchHook:
+        """Remove our hooks from inside a compiled block, and return one for all its weights."""
         for module in block.modules():
             internals.set_parameter_table(module, dict(internals.parameter_table(module).items()))
             internals.set_compiled_call(module, internals.compiled_call(module))  # No eager guard.
@@ -264,7 +272,7 @@ def module_hooks_of(model: nn.Module) -> ModuleHooks:
 
 
 def hook_again(engine: Engine) -> None:
-    """More modules have weights to fetch now. No forward or backward may be under way."""
+    """Hook a model anew after a plan made more of it streamed. No pass may be under way."""
     if (model := model_of(engine)) is not None:
         module_hooks_of(model).hook_modules(model)
 

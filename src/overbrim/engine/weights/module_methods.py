@@ -44,11 +44,13 @@ def make_copies_plain(module: nn.Module) -> None:
 
 
 def _plain_state(module: Any) -> dict[str, Any]:
+    """The ``__getstate__`` of a prepared module."""
     kind: Any = type(module)
     return _plain(kind.__getstate__(module))
 
 
 def _copy_parametrized(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """The ``__deepcopy__`` of a prepared module that has parametrizations."""
     replica = memo[id(module)] = object.__new__(type(module))
     vars(replica).update(copy.deepcopy(_plain(vars(module)), memo))
     return replica
@@ -59,6 +61,7 @@ def _is_ours(value: object) -> bool:
 
 
 def _plain(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a module's ``__dict__`` without the hooks, wrappers and tables that we installed."""
     plain = {}
     for name, value in state.items():
         while isinstance(value, ForwardWrapper) and value.shadowed is not None:

@@ -13,20 +13,14 @@ from torch.nn.modules import module as _module
 from overbrim.platform.ownership import CastingHook, CastingMode, is_internal
 from overbrim.platform.torch_private import internals
 
-_INDUCTOR_OPTIONS = {
-    "fallback_random": True,  # Draw the numbers that eager code draws.
-    # Both would time trial kernels on tensors of their own, on a GPU that is nearly full.
-    "shape_padding": False,
-    "triton.autotune_pointwise": False,
-}
 _SHARED_HOOK_KEY = -1
 scaled_mm, assert_async = torch._scaled_mm, torch._assert_async
 
 
 def inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
+    from overbrim.platform.torch_private.inductor import compile_graph
 
-    return compile_fx(graph, inputs, config_patches=_INDUCTOR_OPTIONS)  # type: ignore[return-value]
+    return compile_graph(graph, inputs)
 
 
 def compile_errors() -> tuple[type[Exception], ...]:
@@ -36,7 +30,8 @@ def compile_errors() -> tuple[type[Exception], ...]:
     return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
 
 
-def partitioning(*, selective: bool) -> Any:
+@contextmanager
+def settings(*, selective: bool) -> Iterator[None]:
     """``selective`` saves only the results of matmuls and attention, and recomputes the rest."""
     from torch._functorch import config
 
@@ -45,7 +40,12 @@ def partitioning(*, selective: bool) -> Any:
         "donated_buffer": False,  # Otherwise retain_graph would raise.
         "force_non_lazy_backward_lowering": True,  # In backward it is too late to fall back.
     }
-    return config.patch({name: on for name, on in options.items() if hasattr(config, name)})
+    with (
+        config.patch({name: on for name, on in options.items() if hasattr(config, name)}),
+        # Refuse NumPy's random functions, for which Dynamo would substitute torch's generator.
+        torch._dynamo.config.patch(use_numpy_random_stream=True),
+    ):
+        yield
 
 
 def call_eagerly(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -61,6 +61,24 @@ def edits_a_parameter(graph: torch.fx.GraphModule) -> bool:
     """Tracing runs a graph on fake tensors, which keep the versions that it gave them."""
     inputs = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
     return any(isinstance(x, nn.Parameter) and x._version for x in inputs)
+
+
+def exposes_an_intermediate(graph: torch.fx.GraphModule) -> bool:
+    """Is one floating-point output of the graph used to compute another?
+
+    Autograd sees a compiled graph as one node, so it never forms that tensor's whole gradient.
+    """
+
+    def is_float(node: torch.fx.Node) -> bool:
+        value = node.meta.get("example_value")
+        return isinstance(value, Tensor) and value.is_floating_point()
+
+    outputs = set(filter(is_float, graph.graph.output_node().all_input_nodes))
+    used: set[torch.fx.Node] = set()
+    for node in reversed(graph.graph.nodes):
+        if node in outputs or node in used:
+            used.update(node.all_input_nodes)
+    return any(node.op != "placeholder" for node in outputs & used)
 
 
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
@@ -108,7 +126,8 @@ def is_unwatched(modules: Sequence[nn.Module]) -> bool:
     """Would none of the user's hooks, modes or graphs see inside the first module's ``forward``?"""
     return (
         all(map(is_internal, (*hooks_of(modules[1:]), *function_modes())))
-        and not internals.inside_a_transform()
+        and not (internals.inside_a_transform() or torch.jit.is_tracing())
+        and torch.autograd.forward_ad._current_level < 0
         and not any(
             internals.compiled_call(m) or internals.has_compiled_forward(m) for m in modules
         )
