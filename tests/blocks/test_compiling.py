@@ -2,6 +2,7 @@ import copy
 import random
 import warnings
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import peft
@@ -11,10 +12,20 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 import overbrim
+from overbrim.engine.grads.sharded_grad import GradSource
 from overbrim.forecast.predict import plan_for_gpu
 from tests.support import models
 from tests.support.small_sizes import counting_fused_losses, counting_graphs, fusing_small_losses
-from tests.support.training import STREAMED, Loop, adamw, check, on_ranks, prepare
+from tests.support.training import (
+    STREAMED,
+    Loop,
+    adamw,
+    assert_same,
+    check,
+    on_ranks,
+    prepare,
+    train,
+)
 from tests.support.training_cases import Case, device
 
 pytestmark = pytest.mark.any_device
@@ -106,6 +117,28 @@ def test_varying_shapes_do_not_recompile_without_end():
         count = len(graphs)
         _compare(plain, ours, *((2 + n % 3, n) for n in range(6, 16)))
     assert len(graphs) == count
+
+
+def _accumulate_over_new_shapes(options):
+    def loss(model, generator, step, rank):
+        ids = models.tokens(generator, next(lengths))
+        with torch.no_grad():
+            model(input_ids=ids, use_cache=False)
+        return model(input_ids=ids, labels=ids, use_cache=False).loss
+
+    case, loop = Case("", "", models.llama, loss), Loop(steps=1)
+    with counting_graphs() as graphs, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*cannot be compiled")
+        lengths = iter([6, 7])
+        with mock.patch.object(GradSource, "leave_shards", side_effect=AssertionError):
+            ours = train(case, loop, options | {"compile": True})
+    lengths = iter([6, 6, 7, 7])
+    assert_same(ours, train(case, loop))
+    return len(graphs)
+
+
+def test_compiling_between_micro_batches_leaves_the_gradients_in_their_shards(ranks):
+    assert on_ranks(ranks, 2, _accumulate_over_new_shapes, STREAMED) == [4, 4]
 
 
 def test_later_hooks_and_changes_take_effect():

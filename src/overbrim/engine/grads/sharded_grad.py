@@ -94,7 +94,8 @@ class ShardedGrad(absence.Shell):
             return result
         if func in _COPIES:
             return func(args[0].clone(), *args[1:], **kwargs)
-        if func in _EXPORTS:
+        # The compiler asks for the storage of each parameter's gradient, but reads no value.
+        if func in _EXPORTS and not compiler.is_at_work():
             return func(outside_shards(args[0]), *args[1:], **kwargs)
         if func in TAKES_POINTER:
             raise Unsupported("A sharded gradient has no address. Use p.grad.clone().")

@@ -48,6 +48,11 @@ def settings(*, selective: bool) -> Iterator[None]:
         yield
 
 
+def is_at_work() -> bool:
+    """Is the caller the compiler's own code, while it traces a function or builds its graph?"""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def call_eagerly(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """In a traced ``__torch_function__``: break the graph, and make the call outside it."""
     return torch.compiler.disable(_call)(func, args, kwargs)
