@@ -20,6 +20,7 @@ import overbrim
 from overbrim.blocks import tiling
 from overbrim.memory.activation_store import ActivationStore
 from overbrim.memory.disk import Disk
+from overbrim.ops.attention import masks
 from overbrim.planner import block_plan
 from tests.blocks.test_compiling import (
     checkpointing_llama,
@@ -42,6 +43,7 @@ def small_tiles(rows=4, *, always=True):
     sizes = {"CPU_BYTES": 0, "TILED_SHARE": 0} if always else {}
     with (
         mock.patch.multiple(block_plan, TILE_ROWS=rows, **sizes),
+        mock.patch.object(masks, "LONG_ROW", 2 * rows),
         mock.patch.object(tiling._Tiled, "apply", lambda *a: parts.append(a[0].part) or real(*a)),
     ):
         yield parts

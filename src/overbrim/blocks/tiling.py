@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,10 +28,6 @@ from overbrim.placement import TERMS_IN_A_SUM
 from overbrim.planner import block_plan
 from overbrim.planner.block_plan import is_long
 from overbrim.platform.torch_private import compiler
-
-
-def has_long_sequence(inputs: Iterable[Tensor]) -> bool:
-    return any(x.dim() > 1 and is_long(x.size(1)) for x in inputs)
 
 
 def _tile_length(hidden: Tensor) -> tuple[int, int]:

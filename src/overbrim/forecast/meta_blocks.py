@@ -15,6 +15,7 @@ from overbrim.blocks.search import find_blocks
 from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 from overbrim.forecast.meta_tracer import MetaTracer
 from overbrim.planner.block_plan import WHOLE, BlockPlan, BlockPolicy
+from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import compiler, meta_ops
 
 
@@ -29,6 +30,7 @@ def trace_blocks(
         block.register_forward_hook(recorder.leave, with_kwargs=True)
 
 
+@internal
 class _Recorder(BlockHost):
     """The runners' host, and a compiler that runs the eager code and marks the call as compiled."""
 

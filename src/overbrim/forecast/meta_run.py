@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
-from overbrim.blocks import tiling
 from overbrim.config import Config
 from overbrim.engine import (
     CallStack,
@@ -30,7 +29,7 @@ from overbrim.forecast.meta_blocks import trace_blocks
 from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_tracer import MetaTracer, tensors_in
 from overbrim.forecast.meta_values import MetaValues
-from overbrim.ops.attention.varlen import use_in_all_parts
+from overbrim.ops.attention.varlen import use_where_possible
 from overbrim.ops.fused_loss import fuse_losses
 from overbrim.ops.sliced_loss import slice_losses
 from overbrim.planner import block_plan
@@ -75,8 +74,7 @@ def trace_on_meta(
         if long.is_long(rows, labelled, request.device_bytes):
             trace.estimate = long.estimate(rows, length, labelled, limit_bytes)
         trace_blocks(meta_model, policy, limit_bytes, tracer, trace)
-        if tiling.has_long_sequence(inputs):
-            use_in_all_parts(meta_model)
+        use_where_possible(meta_model, any_length=False)
         kernels, autocast = meta_ops.kernels_of_a_gpu(), meta_ops.autocast_on_meta()
         with _errors_explained(), _eager(), kernels, autocast, tracer:
             roots = _roots(meta_model(*args, **kwargs), training)

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers as hf
 
-from overbrim.ops.attention import sequences, varlen
+from overbrim.ops.attention import masks, sequences, varlen
 from tests.blocks.test_compiling import checkpointing_llama, lora_llama
 from tests.blocks.test_long_batches import small_tiles
-from tests.ops.attention.test_varlen import _dense_kernel, _pair, _results
+from tests.ops.attention.test_varlen import _pair, _results, use_dense_kernel
 from tests.support import models
 from tests.support.metered import on_cpu, small_gpu
 from tests.support.small_sizes import counting_graphs, fusing_small_losses
@@ -30,11 +30,11 @@ def _call(name):
 
 
 def any_length():
-    return mock.patch.object(varlen, "_LEAST_PADDED", 0)
+    return mock.patch.object(masks, "LONG_ROW", 0)
 
 
 def no_dense_mask():
-    return mock.patch.object(hf.masking_utils, "sdpa_mask", side_effect=AssertionError)
+    return mock.patch.dict(varlen._stock, mask=mock.Mock(side_effect=AssertionError))
 
 
 @pytest.mark.any_device
@@ -66,7 +66,7 @@ def test_padding_is_hidden_however_well_it_matches_the_query(dtype, scale):
     query = torch.full((1, 2, 1, 8), 100.0, dtype=dtype, device=device(), requires_grad=True)
     signs = torch.tensor([1, -1], device=device()).view(1, 2, 1, 1)
     unpadded = torch.tensor([[False, True]], device=device())
-    row = sequences.Records(torch.tensor([0, 2], device=device()).int(), None, unpadded)
+    row = sequences.Sequences.of(torch.tensor([0, 2], device=device()), 2, None, unpadded)
     output = sequences.attend(row, query, query * signs, query * signs, scale)
     output.sum().backward()
     assert output[0, :, 0, 0].tolist() == [0, -100]
@@ -76,9 +76,8 @@ def test_padding_is_hidden_however_well_it_matches_the_query(dtype, scale):
 @pytest.mark.filterwarnings("error:.*cannot be compiled")
 @pytest.mark.parametrize(("window", "kernel"), [(None, False), (4, False), (4, True)])
 def test_one_graph_serves_any_padding(monkeypatch, window, kernel):
-    monkeypatch.setattr(kernel, "takes", lambda *_: kernel)
-    monkeypatch.setattr(kernel, "varlen_attn", _dense_kernel)
-    monkeypatch.setattr(kernel, "_TAKES_GROUPS", True)
+    if kernel:
+        use_dense_kernel(monkeypatch)
     plain, ours = _pair(window)
     prepare(ours, adamw(ours), compile=True, activations="recompute")
     with any_length(), counting_graphs() as graphs:

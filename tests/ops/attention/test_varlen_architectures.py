@@ -29,7 +29,7 @@ def _results(model, call):
     return output.logits, {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
 
 
-def compare(kind, switch=varlen.use_in_all_parts):
+def compare(kind, switch=varlen.use_where_possible):
     """Return the calls that had no mask, or None if the stock model cannot run."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -54,7 +54,7 @@ def test_a_model_that_has_flash_attention_needs_no_mask(kind):
     assert compare(kind) == ["packed", "padded"]
 
 
-@pytest.mark.parametrize("switch", [varlen.use_in_all_parts, by_name])
+@pytest.mark.parametrize("switch", [varlen.use_where_possible, by_name])
 @pytest.mark.parametrize("kind", ["doge", "falcon", "minimax_m3_vl_text"])
 def test_a_model_that_reads_its_mask_or_asks_for_sdpa_gets_both(kind, switch):
     assert compare(kind, switch) == []

@@ -53,7 +53,7 @@ from overbrim.errors import InvalidInput, OverbrimError, RankFailure
 from overbrim.memory.diskfile import DiskFile
 from overbrim.memory.runtime import runtime_for
 from overbrim.memory.tiers import Budget, Tiers
-from overbrim.ops.attention import packing
+from overbrim.ops.attention import packing, varlen
 from overbrim.ops.fused_loss import fuse_losses
 from overbrim.ops.sliced_loss import slice_losses
 from overbrim.optim.scaler import LossScale
@@ -251,6 +251,7 @@ def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> No
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)
     fuse_losses(model)
     packing.guard(model)
+    varlen.use_where_possible(model, any_length=False)
     if replanner is not None:
         in_fp32 = (info.param for info in infos if info.dtype == torch.float32)
         estimator = estimator_for(model, precision.itemsize, in_fp32)

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
-from overbrim.blocks.tiling import has_long_sequence
 from overbrim.chunks.chunk import Presence, Slot
 from overbrim.engine.engine import Engine
 from overbrim.engine.phase import Phase
@@ -26,7 +25,6 @@ from overbrim.engine.weights.saved_weights import needs_saver, saving_weights
 from overbrim.engine.weights.working_weights import link
 from overbrim.errors import Unsupported
 from overbrim.hooks.forward_wrapper import ForwardWrapper
-from overbrim.ops.attention import varlen
 from overbrim.platform import signals
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
@@ -161,8 +159,6 @@ class ModuleHooks:
 
     def __init__(self, engine: Engine, model: nn.Module) -> None:
         self.engine = engine
-        # From the first long sequence on, since a mask grows with the square of the length.
-        self._may_have_masks = True
         self._hooks = weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]()
         self._compiled = weakref.WeakSet[nn.Module]()
         self.hook_modules(model)
@@ -220,9 +216,6 @@ class ModuleHooks:
         engine.settle_edits()
         for listener in filter(None, [reference() for reference in engine.before_forward]):
             listener()
-        if self._may_have_masks and has_long_sequence(inputs):
-            self._may_have_masks = False
-            varlen.use_in_all_parts(model)
         if self._fetches:
             self._find_compiled(model)
         if internals.backward_id() < 0:

@@ -13,9 +13,9 @@ _MOST_HEAD_SIZE = 256
 
 
 def takes(query: Tensor, value: Tensor) -> bool:
+    """Return whether flash attention supports the tensors' dtype and head size."""
     size = query.size(-1)
-    fits = size == value.size(-1) and size <= _MOST_HEAD_SIZE and size % 8 == 0
-    return query.is_cuda and query.itemsize == 2 and fits
+    return query.itemsize == 2 and size == value.size(-1) <= _MOST_HEAD_SIZE and size % 8 == 0
 
 
 def ungrouped(query: Tensor, shared: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def attend(
     window: int | None,
     scale: float | None,
 ) -> Tensor:
-    """Causal attention within each record. The tensors are tokens x heads x size."""
+    """Causal attention within each sequence. The tensors are tokens x heads x size."""
     groups: dict[str, Any] = {"enable_gqa": True} if _TAKES_GROUPS else {}
     if not _TAKES_GROUPS:
         key, value = ungrouped(query, key), ungrouped(query, value)

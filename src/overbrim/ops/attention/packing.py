@@ -1,8 +1,8 @@
-"""Makes Transformers find packed records in every call of a model that asked for ``varlen``.
+"""Makes Transformers find packed sequences in every call of a model that asked for ``varlen``.
 
-By itself it looks at ``position_ids`` only where there is neither a cache nor a padding mask.
-Otherwise it builds one causal mask over all the records, and never shows a mask function the
-positions. So the one step that does see them is wrapped.
+Stock Transformers reads ``position_ids`` only where there is neither a cache nor a padding mask.
+Otherwise it builds one causal mask over all the sequences. A mask function never gets the
+positions, so this file wraps ``_preprocess_mask_arguments``, the one step that does.
 """
 
 from __future__ import annotations
@@ -18,18 +18,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from overbrim.errors import Unsupported
+from overbrim.ops.attention.sequences import Sequences
 
 NAME = "varlen"
 # Layers of any other type carry state along a row, or group its tokens by their place in it.
 _SEPARABLE = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
-# By id, since configs are not hashable: those that asked for varlen, and whose layers need SDPA.
+# Configs that asked for varlen but whose layers need SDPA, by id, since configs are not hashable.
 _moved_to_sdpa = weakref.WeakValueDictionary[int, Any]()
-# Those whose forward in progress has built a mask that heeds its positions.
+# Configs whose forward in progress has built its mask from ``position_ids``.
 _masked = weakref.WeakValueDictionary[int, Any]()
 
 
 def mixes_tokens_outside_attention(config: Any, length: int) -> bool:
-    """Return whether the config lists layers that no mask can part, in rows of this length."""
+    """Return whether the config lists layers that mix sequences whatever the mask says."""
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None)
     one_chunk = length <= (getattr(text, "attention_chunk_size", None) or length)
@@ -37,7 +38,7 @@ def mixes_tokens_outside_attention(config: Any, length: int) -> bool:
 
 
 def move_to_sdpa(config: Any) -> None:
-    """Give the layers SDPA. If the program asked for varlen, its records still stay apart."""
+    """Switch a config from varlen to SDPA. Its packed sequences still stay apart."""
     if config._attn_implementation == NAME:
         _moved_to_sdpa[id(config)] = config
     config._attn_implementation = "sdpa"
@@ -47,13 +48,18 @@ def install() -> None:
     from transformers import masking_utils
 
     stock = masking_utils._preprocess_mask_arguments
-    masking_utils._preprocess_mask_arguments = _finding_records(stock)
+    masking_utils._preprocess_mask_arguments = _finding_sequences(stock)
+
+
+def pretrained_parts(model: nn.Module) -> list[Any]:
+    """Return the Transformers models in ``model``, outermost first, and import nothing."""
+    pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [each for each in model.modules() if isinstance(each, pretrained)]
 
 
 def guard(model: nn.Module) -> None:
-    """Make a language model raise on packed records if it never shows its mask their positions."""
-    pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    parts: list[Any] = [each for each in model.modules() if isinstance(each, pretrained)]
+    """Make a varlen model raise on packed sequences if it builds its mask without the positions."""
+    parts = pretrained_parts(model)
     if parts and _asked_for_varlen(text := parts[0].config.get_text_config()):
         parts = [each for each in parts if each.config is text]
         # The innermost builds the mask. One that has no attention may not be given the positions.
@@ -67,10 +73,15 @@ def _asked_for_varlen(config: Any) -> bool:
     return not torch.compiler.is_compiling() and id(config) in _moved_to_sdpa
 
 
-def _finding_records(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _finding_sequences(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the preprocessing of a mask, so that under varlen it always numbers packed sequences."""
+
     @functools.wraps(stock)
     def preprocess(config: Any, *args: Any, **kwargs: Any) -> Any:
-        result = stock(config, *args, **kwargs)
+        given = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+        # A multimodal parent may have built the mask already. Pass it on, as stock does a 4D mask.
+        built = isinstance(given, Sequences)
+        result: Any = (True, given, *[None] * 5) if built else stock(config, *args, **kwargs)
         if not _asked_for_varlen(config):
             return result
         ready, padding, numbers, q_length, kv_length, *offsets = result
@@ -83,13 +94,13 @@ def _finding_records(stock: Callable[..., Any]) -> Callable[..., Any]:
             start = int(offsets[0])
             unpadded = None if padding is None else padding[:, start : start + q_length]
             embeddings = args[0] if args else kwargs["inputs_embeds"]
-            numbers = _record_numbers(positions.expand(len(embeddings), -1), unpadded)
+            numbers = _sequence_numbers(positions.expand(len(embeddings), -1), unpadded)
         if numbers is not None and mixes_tokens_outside_attention(config, q_length):
             raise _inseparable(config)
         if numbers is not None and q_length != kv_length:
             raise Unsupported(
                 "position_ids start again within a row, but the cache is static or holds earlier "
-                "tokens, so the records cannot be kept apart. Leave past_key_values out."
+                "tokens, so the sequences cannot be kept apart. Leave past_key_values out."
             )
         return ready, padding, numbers, q_length, kv_length, *offsets
 
@@ -97,6 +108,7 @@ def _finding_records(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_masked(module: Any, _: Any, kwargs: dict[str, Any], __: Any) -> None:
+    """Forward hook: raise if the rows were packed, but no mask was built from their positions."""
     if torch.compiler.is_compiling() or _masked.pop(id(module.config), None) is not None:
         return
     positions: Any = kwargs.get("position_ids")
@@ -107,17 +119,18 @@ def _check_masked(module: Any, _: Any, kwargs: dict[str, Any], __: Any) -> None:
         return  # The program built the mask itself.
     unpadded = None if padding is None else padding[:, -positions.size(1) :].bool()
     positions = positions if unpadded is None else positions.expand(len(unpadded), -1)
-    if _record_numbers(positions, unpadded) is not None:
+    if _sequence_numbers(positions, unpadded) is not None:
         raise _inseparable(module.config)
 
 
 def _could_restart(positions: Any) -> bool:
+    """Return whether ``positions`` has real rows that are long enough to hold two sequences."""
     is_rows = isinstance(positions, Tensor) and positions.ndim == 2
     return is_rows and positions.size(1) > 1 and not positions.is_meta
 
 
-def _record_numbers(positions: Tensor, unpadded: Tensor | None) -> Tensor | None:
-    """Number each row's records, or return None if each row is one. Padding has any positions."""
+def _sequence_numbers(positions: Tensor, unpadded: Tensor | None) -> Tensor | None:
+    """Return each token's sequence number, or None if no row is packed. Padding is ignored."""
     if unpadded is None or unpadded.shape != positions.shape:
         unpadded = torch.ones_like(positions, dtype=torch.bool)
     places = torch.arange(positions.size(1), device=positions.device)
@@ -130,6 +143,6 @@ def _record_numbers(positions: Tensor, unpadded: Tensor | None) -> Tensor | None
 def _inseparable(config: Any) -> Unsupported:
     return Unsupported(
         f"position_ids start again within a row, but a {config.model_type} model would carry one "
-        "record into the next: it has layers other than plain attention, or a mask that ignores "
-        "positions. Give each record a row of its own."
+        "sequence into the next: it has layers other than plain attention, or a mask that ignores "
+        "positions. Give each sequence a row of its own."
     )

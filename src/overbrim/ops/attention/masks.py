@@ -1,0 +1,105 @@
+"""Translate Transformers' description of a mask into sequence boundaries.
+
+Transformers describes a mask as a function. One that is built only from "causal", "same sequence"
+and "within a window" needs no dense tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from overbrim.ops.attention.sequences import Sequences
+
+# Below this many tokens a row, a dense mask is small, and costs less than wider heads do.
+LONG_ROW = 8192
+_MASKLESS_FLAGS = ("_supports_flex_attn", "_supports_flash_attn")
+# Code that names flex attention's mask reads the other masks. Code that tests for "sdpa" by name
+# expects SDPA's mask.
+_NEEDS_SDPA = re.compile(r'\bBlockMask\b|\._attn_implementation\b.*"sdpa"')
+_CAUSAL, _PACKED = "causal_mask_function", "packed_sequence_mask_function"
+_WINDOW = "sliding_window_overlay"
+
+
+@functools.cache
+def support(config_class: Any) -> tuple[bool, bool]:
+    """Return whether the config's models can use SDPA, and whether they pass a mask on unread."""
+    if not (models := _model_classes(config_class)):
+        return False, False
+    module = sys.modules[models[0].__module__]
+    sdpa = hasattr(module, "ALL_ATTENTION_FUNCTIONS") and all(c._supports_sdpa for c in models)
+    # Flex and flash attention have no dense mask either.
+    maskless = any(all(getattr(c, flag, False) for c in models) for flag in _MASKLESS_FLAGS)
+    return sdpa, sdpa and maskless and not _NEEDS_SDPA.search(inspect.getsource(module))
+
+
+def _model_classes(config_class: Any) -> list[Any]:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    # Some configurations have no code of their own, and some files also hold an audio model.
+    if config_class in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return [MODEL_FOR_CAUSAL_LM_MAPPING[config_class]]
+    name = config_class.__module__.replace(".configuration_", ".modeling_")
+    members = vars(sys.modules[name]).values() if name in sys.modules else ()
+    own = [c for c in members if isinstance(c, type) and c.__module__ == name]
+    return [c for c in own if hasattr(c, "_supports_sdpa")]
+
+
+def as_sequences(options: dict[str, Any]) -> Sequences | None:
+    """Return the boundaries that a mask function's arguments describe.
+
+    Return None if they describe another kind of mask, or if the stock mask costs no more.
+    """
+    conditions = list(_conditions(options["mask_function"]))
+    named = dict(conditions)
+    window = named.get(_WINDOW, {}).get("sliding_window")
+    sequence_ids = named.get(_PACKED, {}).get("packed_sequence_mask")
+    batch, length = options["batch_size"], options["kv_length"]
+    unpadded = options.get("attention_mask")
+    if not (
+        len(named) == len(conditions)
+        and {_CAUSAL} <= set(named) <= {_CAUSAL, _PACKED, _WINDOW}
+        and options.get("q_length") == length  # Or a cache holds earlier tokens.
+    ):
+        return None
+    if unpadded is not None and not unpadded.is_meta and unpadded.all():
+        unpadded = None
+    if unpadded is None:
+        # Whole rows with no window need no mask in SDPA either.
+        gains = sequence_ids is not None or (window or length) < length
+    else:
+        gains = sequence_ids is None and length >= LONG_ROW
+    if not gains or any(
+        x.shape != (batch, length) for x in (sequence_ids, unpadded) if x is not None
+    ):
+        return None
+    device = options.get("device")
+    if sequence_ids is None or sequence_ids.is_meta:
+        starts, longest = torch.arange(batch + 1, device=device) * length, length
+    else:
+        # This copy is the only host sync: the count and the longest length both come from it.
+        begins = F.pad(sequence_ids.diff() != 0, (1, 0), value=True).flatten().cpu()
+        starts = F.pad(begins, (0, 1), value=True).nonzero().flatten()
+        longest = int(starts.diff().max())
+    return Sequences.of(starts.to(device, non_blocking=True), longest, window, unpadded)
+
+
+def _conditions(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the name and the captured values of each function in a conjunction."""
+    stock = getattr(function, "__module__", None) == "transformers.masking_utils"
+    name = function.__qualname__.split(".")[0] if stock else ""
+    captured = dict(inspect.getclosurevars(function).nonlocals) if stock else {}
+    if name == "and_masks":
+        for part in captured["mask_functions"]:
+            yield from _conditions(part)
+    elif name == "remap_positions_for_packed_sequence":  # It keeps distances within a sequence.
+        yield from _conditions(captured["mask_function"])
+    else:
+        yield name, captured
