@@ -132,7 +132,8 @@ def test_an_output_that_will_not_fit_is_refused_before_training(command, finetun
         for pattern in ("*.safetensors", "checkpoint/*/*")
     )
     usage = shutil.disk_usage(".")
-    for free, options in ((model - 1, ()), (2 * checkpoint - 1, ("--save-every", 1))):
+    saving = [("--save-every", 1, "--moments", kind) for kind in ("fp32", "int8")]
+    for free, options in ((model - 1, ()), *((2 * checkpoint - 1, each) for each in saving)):
         monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: usage._replace(free=free))
         outcome = command("finetune", "wide.json", "text.txt", *OPTIONS, *options)
         outcome.assert_refused("The output", "free")

@@ -42,7 +42,7 @@ def export(
             ``.old`` added to their names, and other files are kept.
         model: A prepared model, or a part of one.
         dtype: float32, bfloat16, float16 or float64, for the floating-point tensors. By default
-            each has the dtype that it had before ``prepare``.
+            each has the dtype that the model shows for it.
         merge: For a PEFT model, write the whole Transformers model as it now computes, with its
             adapters merged in, a tensor at a time. Weights are untied where an adapter changes
             one of them. Quantized weights count with their working values.

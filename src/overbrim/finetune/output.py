@@ -92,7 +92,8 @@ class Output:
             half = config.precision in ("bf16", "fp16") or (
                 config.precision == "auto" and torch.cuda.is_available()
             )
-            one = trained * (6 if config.moments == "int8" else 12) + frozen * (2 if half else 4)
+            # A checkpoint holds the master and both moments in fp32, also with 8-bit moments.
+            one = trained * 12 + frozen * (2 if half else 4)
             # A checkpoint is complete before the one that it replaces is removed.
             needed = (
                 max(needed, one) + one + _SLACK_BYTES - _folder_bytes(self._folder / CHECKPOINT)

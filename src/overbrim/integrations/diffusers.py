@@ -30,7 +30,7 @@ class EMAModel(training_utils.EMAModel):
     streamed weights keep to their budget.
 
     Args:
-        parameters: Those of a model, before or after ``prepare``.
+        parameters: Those of a model. Before ``prepare``, the average takes their dtype.
         *args, **kwargs: Those of the stock class.
 
     Example::
