@@ -47,7 +47,7 @@ class Variable:
             setattr(self.owner, self.name, value)
 
     def holds_data(self) -> bool:
-        kind: type = type(self.get())
+        kind: Any = type(self.get())
         if kind in ATOMS or kind in (Tensor, list, dict, set, deque, defaultdict, ContextVar):
             return True
         return issubclass(kind, threading.local) or (

@@ -200,9 +200,10 @@ def _call_on_masters(
 ) -> Any:
     """Call ``func`` with the lent ``params`` and any ``MasterView`` as plain tensors.
 
-    If other floating tensors take part, mixed dtypes are retried on a cast. If none does, new
-    floating results become ``MasterView``s, unless they are copies. Taking an address keeps the
-    loan.
+    With other floating operands, a call that fails on mixed dtypes is retried in the first such
+    operand's dtype, or in place in the target's. With none, new floating results such as ``p.T`` or
+    ``p * 2`` become ``MasterView``s, which get that retry later; plain copies do not. Taking an
+    address prolongs the loan: see ``keep_address``.
     """
     masters = [*params, *operands_of(MasterView, args, kwargs)]
     known = {id(tensor) for tensor in masters}

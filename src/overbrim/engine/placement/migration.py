@@ -123,7 +123,10 @@ class Migrator:
         return self.movable_part(replace(request, host_bytes=host_bytes))
 
     def movable_part(self, request: Request) -> Request:
-        """Return the request for the movable chunks, with the fixed chunks' bytes taken off."""
+        """Return the request for the movable chunks: its budgets less fixed and staging bytes.
+
+        With several ranks, a frozen chunk is fixed in its place, unless it is being unfrozen.
+        """
         fixed, staging_bytes = self._fixed, self.tiers.staging_bytes
         return replace(
             request,

@@ -201,7 +201,10 @@ def _inspect(
 
 
 def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> None:
-    """Move the weights into chunks, build the engine, convert the optimizers and hook the model."""
+    """Move the weights into chunks, build the engine and hook the model.
+
+    Each optimizer's class is changed in place, so that it steps through the engine.
+    """
     model, optimizers, infos = setup.model, setup.optimizers, setup.infos
     config, precision = setup.config, setup.precision
     device, where, activations = tiers.device, tiers.device.where, config.activations

@@ -42,8 +42,8 @@ class EngineHost(BlockHost):
             return engine.replanner.untiled_limit_bytes()
         if engine.device.meter is None:
             return block_plan.CPU_BYTES
-        others = (each for ref in engines.values() if (each := ref()) and each.replanner)
-        limits = (e.replanner.untiled_limit_bytes() for e in others if e.device is engine.device)
+        others = (e for ref in engines.values() if (e := ref()) and e.device is engine.device)
+        limits = (each.replanner.untiled_limit_bytes() for each in others if each.replanner)
         return min(limits, default=block_plan.TILED_SHARE * engine.migrator.request.device_bytes)
 
     @contextmanager

@@ -344,7 +344,7 @@ class ParamFetcher:
             chunk.unbind()
 
     def _release(self, chunk: Chunk) -> None:
-        """Free a stale streamed chunk's buffer, which makes the chunk ``ABSENT``."""
+        """Free a streamed chunk's buffer, which takes the chunk from ``STALE`` to ``ABSENT``."""
         buffer = chunk.buffer
         assert buffer is not None
         registry.forget_storages(chunk)

@@ -21,6 +21,7 @@ class ParameterTable(dict[str, Any]):
         super().__init__(internals.parameter_table(module).items())
         self._call_stack = call_stack
         slots = {name: registry.by_param.get(id(param)) for name, param in self.items()}
+        # Working dtypes, to cast a tensor that ``functional_call`` puts in a parameter's place.
         self._dtypes = {name: s.chunk.dtype for name, s in slots.items() if s and s.is_split}
 
     def __getitem__(self, name: str) -> Any:
