@@ -111,6 +111,9 @@ class Updater:
         """Return whether the last ``step`` may have changed stored state, even if it raised."""
         return True
 
+    def after_step(self) -> None:
+        """Tidy up once the step has succeeded. A failure here leaves the model usable."""
+
     def written_slots(self, jobs: Sequence[UpdateJob]) -> list[Slot]:
         """Return the slots whose masters the step of ``jobs`` may have changed."""
         return [job.slot for job in jobs]

@@ -64,6 +64,7 @@ class GenericUpdater(Updater):
         self.pager = Pager(engine.tiers, self.store, self._world, barrier)
         self.own_step: Callable[[], None] | None = None  # set by the optimizer around each step
         self._written: list[Slot] = []
+        self._stepped_whole: list[Chunk] = []  # whose parameters all had gradients in the last step
         self.masters = Masters(self.pager, StatePinner(engine.tiers.runtime))
         self._mode: MasterMode | None = None
         # Of the replicas that store the same part of a page, only the first saves it.
@@ -196,7 +197,10 @@ class GenericUpdater(Updater):
                 with autocast, self._own_code("optimizer.step", mode):
                     self.own_step()
             self._assigned = mode.finish(grads.store)
-        self.fit_plan([c for c in self._reserved_bytes if all(map(grads.find, c.slots))])
+        self._stepped_whole = [c for c in self._reserved_bytes if all(map(grads.find, c.slots))]
+
+    def after_step(self) -> None:
+        self.fit_plan(self._stepped_whole)
 
     def has_written(self) -> bool:
         # Many optimizers validate their settings first, and such an error leaves the state intact.

@@ -205,6 +205,7 @@ class OptimizerStep:
             for local in locals_:
                 state = self._local_states.setdefault(local, {})
                 self._updater.step_local(local, groups[id(local.param)], state)
+        self._updater.after_step()
 
     def _nonfinite_locals(self, locals_: Sequence[LocalParam]) -> list[str]:
         """Return the names of all ranks' rank-local gradients that are not finite. Collective."""

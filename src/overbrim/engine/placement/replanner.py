@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -42,6 +43,8 @@ class Replanner:
         self._graph_pending = False  # a forward awaits its backward
         self._retrace = False  # restart the tracer after this update
         self._longest = 0, math.inf  # the largest batch so far: its size, and its sequences' length
+        # Each module's latest call and its time, since ``count_work`` runs for every call.
+        self._latest_calls = WeakKeyDictionary[nn.Module, tuple[object, float]]()
 
     def start(self, migrator: Migrator, budget_bytes: int, estimator: ActivationEstimator) -> None:
         """Finish construction. ``budget_bytes`` includes activations, and other models' part."""
@@ -190,8 +193,12 @@ class Replanner:
         """
         x = inputs[0] if inputs else None
         if isinstance(x, Tensor) and x.is_floating_point() and x.dim() and x.numel():
-            costs, longest = CostModel(self._rates, compiled, fp8), self._longest[1]
-            seconds = self._estimator.call_seconds(module, x, costs, longest, whole=whole)
+            call = x.shape, (longest := self._longest[1]), whole, compiled, fp8
+            known, seconds = self._latest_calls.get(module, (None, 0.0))
+            if known != call:
+                costs = CostModel(self._rates, compiled, fp8)
+                seconds = self._estimator.call_seconds(module, x, costs, longest, whole=whole)
+                self._latest_calls[module] = call, seconds
             self._tracer.add_seconds(seconds)
 
     def gradient_arrived(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -40,8 +41,8 @@ class EngineHost(BlockHost):
         engine = self._engine()
         if engine.replanner is not None:
             return engine.replanner.untiled_limit_bytes()
-        if engine.device.meter is None:
-            return block_plan.CPU_BYTES
+        if engine.device.meter is None or not engine.may_replan:  # No budget counts activations.
+            return block_plan.CPU_BYTES if self._policy.forced_mode else math.inf
         others = (e for ref in engines.values() if (e := ref()) and e.device is engine.device)
         limits = (each.replanner.untiled_limit_bytes() for each in others if each.replanner)
         return min(limits, default=block_plan.TILED_SHARE * engine.migrator.request.device_bytes)
