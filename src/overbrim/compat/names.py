@@ -7,6 +7,8 @@ import itertools
 # Our module, its names, and the old modules that had them. Parent packages re-exported many, so a
 # part in brackets is optional: "a[.b]" is both a and a.b.
 _TABLE = (
+    ("adam", "CPUAdam FusedAdam", "nn[.optimizer]"),
+    ("adam", "HybridAdam", "nn[.optimizer[.hybrid_adam]]"),
     ("booster.booster", "Booster", "booster[.booster]"),
     ("booster.lora", "BnbQuantizationConfig", "quantization[.bnb_config]"),
     ("booster.plugin", "Plugin", "booster[.plugin[.plugin_base]]"),
@@ -54,14 +56,12 @@ _TABLE = (
     ("legacy_zero.tensors", "colo_model_data_tensor_move_inline", "utils.memory_utils.utils"),
     ("legacy_zero.tensors", "MemStatsCollector", "utils.memory_tracer[.memstats_collector]"),
     ("logger", "get_dist_logger disable_existing_loggers DistributedLogger", "logging"),
-    ("nn", "CheckpointModule", "nn"),
-    ("nn", "CPUAdam FusedAdam", "nn[.optimizer]"),
-    ("nn", "HybridAdam", "nn[.optimizer[.hybrid_adam]]"),
-    ("nn", "CosineAnnealingWarmupLR", "nn[.lr_scheduler[.cosine]]"),
-    ("nn", "LinearWarmupLR", "nn[.lr_scheduler[.linear]]"),
+    ("schedulers", "CosineAnnealingWarmupLR", "nn[.lr_scheduler[.cosine]]"),
+    ("schedulers", "LinearWarmupLR", "nn[.lr_scheduler[.linear]]"),
     ("testing", "clear_cache_before_run check_state_dict_equal", "testing"),
     ("testing", "parameterize spawn", "testing[.utils]"),
     ("testing", "rerun_if_address_is_in_use rerun_on_exception", "testing[.utils]"),
+    ("utils", "CheckpointModule", "nn"),
     ("utils", "checkpoint", "utils[.activation_checkpoint]"),
     ("utils", "free_port", "utils[.common] testing[.utils]"),
     ("utils", "get_current_device get_dataloader", "utils"),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from overbrim.compat.nn import merged_group, with_tensor_step
+from overbrim.compat.adam import merged_group, with_tensor_step
 from overbrim.engine import CastInputs, Engine
 from overbrim.errors import InvalidInput
 from overbrim.optim.support import params_of

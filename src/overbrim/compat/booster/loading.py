@@ -20,10 +20,10 @@ from overbrim.checkpoints.restoring import changing_state, load_some
 from overbrim.checkpoints.tensorfile import meta_like
 from overbrim.chunks.chunk import Slot
 from overbrim.chunks.quantized import edit_refused
+from overbrim.compat.adam import merged_group, with_tensor_step
 from overbrim.compat.booster import lora
 from overbrim.compat.booster.layout import Reader
 from overbrim.compat.booster.tensor_files import copied, small_blocks
-from overbrim.compat.nn import merged_group, with_tensor_step
 from overbrim.compat.wrappers import OptimizerWrapper
 from overbrim.engine import Engine, PreparedOptimizer, give_state_to, replace_quantized
 from overbrim.errors import CheckpointError
