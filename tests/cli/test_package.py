@@ -36,7 +36,7 @@ def test_doctor_prints_devices_budgets_and_rates(command):
     assert outcome.status == 0, outcome.out
     assert re.search(r"host_memory +[\d.]+ [MGT]iB", outcome.out) and "device_memory" in outcome.out
     assert float(re.search(r"AdamW update +([\d.]+) GB/s", outcome.out)[1]) > 0
-    assert ("link, both ways" in outcome.out) == torch.cuda.is_available()
+    assert ("PCIe, both ways" in outcome.out) == torch.cuda.is_available()
 
 
 def test_doctor_goes_on_after_a_failure_and_reports_it(command, monkeypatch):

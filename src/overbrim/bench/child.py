@@ -24,17 +24,17 @@ _EXIT_SECONDS = 60
 class Child:
     """Starts importing at once, but leaves the device alone until ``run``."""
 
-    def __init__(self, contender: str, workload: Workload, warmup: int, laps: int) -> None:
+    def __init__(self, contender: str, workload: Workload, warmup: int, steps: int) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(
-            target=_serve, args=(theirs, contender, workload, warmup, laps)
+            target=_serve, args=(theirs, contender, workload, warmup, steps)
         )
         self._process.start()
         theirs.close()
 
     def wait_until_idle(self, timeout_seconds: float) -> None:
-        """Return when the imports are over, and can no longer disturb another child's laps."""
+        """Return when the imports are over, and can no longer disturb another child's timing."""
         self._pipe.poll(timeout_seconds)
 
     def run(self, timeout_seconds: float) -> Iterator[dict[str, Any]]:
@@ -75,7 +75,7 @@ def _death(exit_code: int | None) -> dict[str, Any]:
     return {"status": "crashed", "error": f"The process ended with status {exit_code}."}
 
 
-def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, laps: int) -> None:
+def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, steps: int) -> None:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends us.
     # Slow, and the parent never needs them.
@@ -88,7 +88,7 @@ def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, la
         if contender == PREDICTION:
             pipe.send(predict(workload))
         else:
-            measure(contender, workload, warmup, laps, pipe.send)
+            measure(contender, workload, warmup, steps, pipe.send)
     except Exception as error:
         if not isinstance(error, OverbrimError):
             traceback.print_exc()

@@ -86,7 +86,7 @@ class Stopwatch:
             self._times.append(time.perf_counter())
 
     def lap_seconds(self) -> list[float]:
-        """Return the laps that the device has finished so far."""
+        """Return the seconds of each timed step that the device has finished so far."""
         if not self._on_gpu:
             return [end - start for start, end in pairwise(self._times)]
         return [

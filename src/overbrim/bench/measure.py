@@ -22,7 +22,7 @@ Batch = dict[str, Tensor]
 Tell = Callable[[dict[str, Any]], None]
 
 
-def measure(name: str, workload: Workload, warmup: int, laps: int, tell: Tell) -> None:
+def measure(name: str, workload: Workload, warmup: int, steps: int, tell: Tell) -> None:
     started = time.perf_counter()
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
@@ -52,7 +52,8 @@ def measure(name: str, workload: Workload, warmup: int, laps: int, tell: Tell) -
         if device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        _train(contender, _batches(workload, device, contender.packs_records), warmup, laps, tell)
+        batches = _batches(workload, device, contender.packs_records)
+        _train(contender, batches, warmup, steps, tell)
         tell(_stats(name, contender))
     finally:
         tell({"peak_host_bytes": peak_host_bytes(), **gpu_peaks()})
@@ -76,16 +77,16 @@ def _batches(workload: Workload, device: torch.device, packed: bool) -> list[Bat
     return [{"input_ids": each, "labels": each, **extra} for each in tokens]
 
 
-def _train(contender: Contender, batches: list[Batch], warmup: int, laps: int, tell: Tell) -> None:
-    """A lap runs from one ``step()`` to the next.
+def _train(contender: Contender, batches: list[Batch], warmup: int, steps: int, tell: Tell) -> None:
+    """A timed step runs from one ``step()`` to the next.
 
-    The forward in between needs every updated weight, so the lap holds one whole update,
+    The forward in between needs every updated weight, so that span holds one whole update,
     however much of it runs in the background.
     """
     model, optimizer = contender.model, contender.optimizer
     device, started = batches[0]["labels"].device, time.perf_counter()
     stopwatch, losses = Stopwatch(device), []
-    for step in range(1, warmup + laps + 1):
+    for step in range(1, warmup + steps + 1):
         if step > 1 and optimizer is not None:
             optimizer.step()
             if contender.muon is not None:  # Second, so that it overlaps AdamW on the host.
@@ -100,7 +101,7 @@ def _train(contender: Contender, batches: list[Batch], warmup: int, laps: int, t
         if optimizer is not None:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         if step == warmup:
-            gc.collect()  # What building and compiling left would otherwise fall on some lap.
+            gc.collect()  # What building and compiling left would otherwise fall in a timed step.
         if step >= warmup:
             stopwatch.record_event()
         tell({"steps_begun": step, "lap_seconds": stopwatch.lap_seconds()})

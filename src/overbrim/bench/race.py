@@ -88,13 +88,13 @@ def run_workloads(
 
 
 def _race(
-    workload: Workload, contenders: list[str], laps: int, timeout_seconds: float
+    workload: Workload, contenders: list[str], steps: int, timeout_seconds: float
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """The children do their imports side by side, then take the machine in turn."""
     with ExitStack() as cleanup:
         children = {}
         for contender in contenders:
-            children[contender] = Child(contender, workload, _WARMUP_STEPS, laps)
+            children[contender] = Child(contender, workload, _WARMUP_STEPS, steps)
             cleanup.callback(children[contender].kill)
         for child in children.values():
             child.wait_until_idle(timeout_seconds)

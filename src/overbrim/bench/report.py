@@ -23,7 +23,7 @@ def conclude(name: str, workload: Workload, results: dict[str, Result]) -> None:
     result = results[name]
     if result["status"] != "ok":
         return
-    # The mean, since background work that leaves one lap lands in another.
+    # The mean, since background work that leaves one step lands in another.
     seconds = result["step_seconds"] = statistics.fmean(result["lap_seconds"])
     result["tokens_per_second"] = workload.tokens_per_step / seconds
     if workload.baseline and (baseline_seconds := results[workload.baseline].get("step_seconds")):
@@ -47,21 +47,21 @@ def describe_progress(facts: Result, steps: int) -> str | None:
         line = f"{facts['parameters']:,} parameters ready in {facts['prepare_seconds']:.1f} s"
         return f"{line}; {_describe_state(facts['stats'])}" if "stats" in facts else line
     if "steps_begun" in facts:
-        laps = "".join(f" {seconds:.3f}" for seconds in facts["lap_seconds"][-1:])
-        return f"step {facts['steps_begun']}/{steps}" + (f", latest lap{laps} s" if laps else "")
+        latest = "".join(f", latest {seconds:.3f} s" for seconds in facts["lap_seconds"][-1:])
+        return f"step {facts['steps_begun']}/{steps}{latest}"
     return None
 
 
 def describe_result(result: Result) -> str:
     if result["status"] != "ok":
         return f"{result['status']}. {result['error']}"
-    laps = " ".join(f"{seconds:.3f}" for seconds in result["lap_seconds"])
+    each = " ".join(f"{seconds:.3f}" for seconds in result["lap_seconds"])
     losses = result["losses"]
-    parts = [f"{result['step_seconds']:.3f} s a step (laps {laps})"]
+    parts = [f"{result['step_seconds']:.3f} s a step (steps of {each})"]
     if "share_of_baseline" in result:
         parts.append(f"{result['share_of_baseline']:.2f} of the baseline's speed")
     if "share_of_matrix_speed" in result:
-        parts.append(f"{result['share_of_matrix_speed']:.0%} of the card's matrix speed")
+        parts.append(f"MFU {result['share_of_matrix_speed']:.0%} of the measured matmul rate")
     parts.append(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
     if "stats" in result:
         parts.append(_describe_state(result["stats"]))

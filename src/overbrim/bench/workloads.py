@@ -42,7 +42,7 @@ class Workload:
 
     @property
     def flops_per_step(self) -> int:
-        """Those of a full fine-tune's products and causal attention, with nothing recomputed."""
+        """The FLOPs of a full fine-tune's matmuls and causal attention, with no recomputation."""
         shape, seen = self.shape, self.record_len or self.seq_len
         projected = 2 * shape.hidden * (shape.heads + shape.kv_heads) // shape.heads
         width = shape.layers * (projected + 3 * shape.mlp + seen) + shape.vocabulary

@@ -65,7 +65,7 @@ def _host() -> Rows:
     yield "host_memory", f"{budget} by default, shared by this machine's ranks"
     yield "AdamW update", _rate(host_update_bytes_per_second())
     if not torch.cuda.is_available():
-        yield "fp32 products", _flops(gpu_rates.matmul_flops_per_second(cpu, torch.float32, 512))
+        yield "fp32 matmuls", _flops(gpu_rates.matmul_flops_per_second(cpu, torch.float32, 512))
 
 
 def _no_gpu() -> Rows:
@@ -83,11 +83,11 @@ def _gpu(where: torch.device) -> Rows:
         yield "precision", str(choose_precision("auto", where)).removeprefix("torch.")
         yield "kernels", _kernels(where)
         found = measure_rates(where)
-    yield "16-bit products", _flops(found.half_flops_per_second)
-    yield "fp32 products", _flops(found.single_flops_per_second)
-    yield "memory traffic", _rate(found.device_bytes_per_second)
-    yield "link, one way", _rate(found.link_bytes_per_second)
-    yield "link, both ways", f"{_rate(found.duplex_bytes_per_second)} each way"
+    yield "16-bit matmuls", _flops(found.half_flops_per_second)
+    yield "fp32 matmuls", _flops(found.single_flops_per_second)
+    yield "memory bandwidth", _rate(found.device_bytes_per_second)
+    yield "PCIe, one way", _rate(found.link_bytes_per_second)
+    yield "PCIe, both ways", f"{_rate(found.duplex_bytes_per_second)} each way"
 
 
 def _kernels(where: torch.device) -> str:

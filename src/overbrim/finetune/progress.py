@@ -50,7 +50,7 @@ def _matmul_speed(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _flops_per_token(model: Any) -> float:
-    """Count products with weights. Attention and recomputation are left out."""
+    """Count matmuls with weights. Attention and recomputation are left out."""
     config = model.config.get_text_config()
     layers = (*model.get_decoder().modules(), model.get_output_embeddings())
     matrices = {

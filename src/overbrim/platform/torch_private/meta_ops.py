@@ -49,7 +49,7 @@ def traits(op: OpOverload) -> Traits:
 
 
 def counted_flops(op: OpOverload, args: Any, kwargs: Any, result: Any) -> int:
-    """Return torch's count for matrix products and convolutions, and 0 for the rest."""
+    """Return torch's count for matmuls and convolutions, and 0 for the rest."""
     from torch.utils.flop_counter import flop_registry  # It looks for Triton, which is slow.
 
     count = flop_registry.get(op.overloadpacket)
