@@ -51,32 +51,34 @@ def _top_k(module: nn.Module) -> int | None:
 
 def find_matmuls(root: nn.Module) -> dict[nn.Module, list[Matmul]]:
     """Return the matmuls of each module's own weights, for ``root`` and all modules below it."""
-    adapters, found = set(adapter_modules(root.modules())), dict[nn.Module, list[Matmul]]()
+    return _matmuls_below(root, set(adapter_modules(root.modules())), None, 1)
 
-    def visit(module: nn.Module, top_k: int | None, share: float) -> None:
-        top_k, found[module] = _top_k(module) or top_k, []
-        for weight in () if isinstance(module, _TABLES) else module.parameters(recurse=False):
-            if len(shape := weight.shape) > 1:
-                count = shape[0] if len(shape) == 3 and not isinstance(module, _CONVOLUTIONS) else 1
-                narrow, wide = sorted(shape[-2:]) if len(shape) < 4 else (0, 0)
-                numel, uses = shape.numel() // max(count, 1), share * min(top_k or 1, count)
-                found[module].append(Matmul(numel, wide, narrow, uses, count, module in adapters))
-        for name, child in module.named_children():
-            listed = name == "experts" and isinstance(child, nn.ModuleList | nn.ModuleDict)
-            routed = top_k / max(top_k, len(child)) if listed and top_k else 1  # type: ignore[arg-type]
-            visit(child, top_k, share * routed)
-        # Transformers' attention layers say whether they are causal, and project their output last.
-        if isinstance(causal := vars(module).get("is_causal"), bool):
-            for last in [m for m in module.modules() if found[m] and m not in adapters][-1:]:
-                window = vars(module).get("sliding_window")
-                heads = Attention(
-                    next(p for p in last.parameters(recurse=False) if p.dim() > 1).shape[-1],
-                    causal,
-                    2 * window if isinstance(window, int) else math.inf,
-                )
-                found[last][0] = found[last][0]._replace(after_attention=heads)
 
-    visit(root, None, 1)
+def _matmuls_below(
+    module: nn.Module, adapters: set[nn.Module], top_k: int | None, share: float
+) -> dict[nn.Module, list[Matmul]]:
+    """``top_k`` is the nearest router's, and ``share`` of the tokens reach ``module``."""
+    top_k, found = _top_k(module) or top_k, {module: list[Matmul]()}
+    for weight in () if isinstance(module, _TABLES) else module.parameters(recurse=False):
+        if len(shape := weight.shape) > 1:
+            count = shape[0] if len(shape) == 3 and not isinstance(module, _CONVOLUTIONS) else 1
+            narrow, wide = sorted(shape[-2:]) if len(shape) < 4 else (0, 0)
+            numel, uses = shape.numel() // max(count, 1), share * min(top_k or 1, count)
+            found[module].append(Matmul(numel, wide, narrow, uses, count, module in adapters))
+    for name, child in module.named_children():
+        listed = name == "experts" and isinstance(child, nn.ModuleList | nn.ModuleDict)
+        routed = top_k / max(top_k, len(child)) if listed and top_k else 1  # type: ignore[arg-type]
+        found |= _matmuls_below(child, adapters, top_k, share * routed)
+    # Transformers' attention layers say whether they are causal, and project their output last.
+    if isinstance(causal := vars(module).get("is_causal"), bool):
+        for last in [m for m in module.modules() if found[m] and m not in adapters][-1:]:
+            window = vars(module).get("sliding_window")
+            heads = Attention(
+                next(p for p in last.parameters(recurse=False) if p.dim() > 1).shape[-1],
+                causal,
+                2 * window if isinstance(window, int) else math.inf,
+            )
+            found[last][0] = found[last][0]._replace(after_attention=heads)
     return found
 
 
