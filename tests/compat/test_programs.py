@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from overbrim.compat.utils import free_port
+from tests.support.ranks import unused_port
 
 pytestmark = pytest.mark.any_device
 
@@ -81,7 +81,7 @@ def test_under_pytest(under_pytest, name):
 
 def test_booster_resumes_in_new_processes_from_a_launch_script(spawned, compat):
     spawned(2)  # It leaves the checkpoint, and the weights that training on must reach.
-    launch = f"colossalai run --nproc_per_node 2 --master_port {free_port()}"
+    launch = f"colossalai run --nproc_per_node 2 --master_port {unused_port()}"
     status, output = compat("sh", "-c", f"{launch} -m tests.compat.programs.booster --n 'a b'")
     assert status == 0 and output.count("resumed exactly") == 2, output
     assert output.count("['--n', 'a b']") == 2

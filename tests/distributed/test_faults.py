@@ -3,14 +3,13 @@
 import os
 import runpy
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
 
 import pytest
 
-from tests.support.ranks import forking_context
+from tests.support.ranks import forking_context, unused_port
 
 PROGRAM = Path(__file__).with_name("program.py")
 HANG_SECONDS = 60
@@ -36,8 +35,7 @@ def launch(tmp_path):
     context, processes = forking_context(), []
 
     def start(count, *arguments):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = unused_port()
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
         shared |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
         for rank in range(count):

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -12,6 +11,7 @@ import torch
 
 import overbrim
 from tests.distributed import program
+from tests.support.ranks import unused_port
 
 HANG_SECONDS = 180
 
@@ -46,8 +46,7 @@ def start_nodes(hosts):
     started = []
 
     def start(*arguments):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = unused_port()
         for number, (prefix, interface) in enumerate(nodes):
             launcher = f"-m torch.distributed.run --nnodes 2 --node-rank {number}"
             launcher += f" --master-addr {address} --master-port {port}"

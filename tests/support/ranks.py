@@ -4,8 +4,11 @@ import gc
 import multiprocessing
 import os
 import pickle
+import random
+import socket
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import wait
 
 import torch
@@ -17,6 +20,14 @@ from tests.support.socket_groups import with_socket_groups
 def share_one_gpu(rank):
     """NCCL accepts two ranks on one GPU if it takes them for different hosts."""
     os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def unused_port():
+    """Below the range that the kernel hands out, so gloo cannot take it before a rank listens."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 29_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def forking_context():
