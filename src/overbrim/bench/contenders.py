@@ -28,7 +28,7 @@ class Contender:
     model: nn.Module
     optimizer: torch.optim.Optimizer | None  # The ceiling has none.
     autocast: bool = False
-    packs_records: bool = True
+    packs_sequences: bool = True
     muon: torch.optim.Optimizer | None = None
 
 
@@ -142,7 +142,7 @@ def _bitsandbytes(workload: Workload, device: torch.device) -> Contender:
 
 
 def _one_sequence(workload: Workload, device: torch.device) -> Contender:
-    return replace(_overbrim(workload, device), packs_records=False)
+    return replace(_overbrim(workload, device), packs_sequences=False)
 
 
 def _fsdp2(workload: Workload, device: torch.device, *, liger: bool = False) -> Contender:

@@ -52,7 +52,7 @@ def measure(name: str, workload: Workload, warmup: int, steps: int, tell: Tell) 
         if device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        batches = _batches(workload, device, contender.packs_records)
+        batches = _batches(workload, device, contender.packs_sequences)
         _train(contender, batches, warmup, steps, tell)
         tell(_stats(name, contender))
     finally:

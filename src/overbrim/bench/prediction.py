@@ -16,7 +16,7 @@ from overbrim.forecast.machine import measure_rates
 def predict(workload: Workload) -> dict[str, Any]:
     with torch.device("meta"):
         model = trained_model(workload, torch.device("cuda"))
-    length = workload.record_len or workload.seq_len  # Packed records cost what rows of them do.
+    length = workload.record_len or workload.seq_len  # Packed sequences cost as much as rows.
     tokens = torch.zeros(workload.batch_size * workload.seq_len // length, length, dtype=torch.long)
     found = overbrim.plan(
         model,

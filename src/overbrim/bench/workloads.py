@@ -27,7 +27,7 @@ class Workload:
     batch_size: int = 4
     seq_len: int = 2048
     micro_batches: int = 1
-    record_len: int | None = None  # Each row is packed with records of this length.
+    record_len: int | None = None  # Each row is packed with sequences of this length.
     recompute: bool = True  # in contenders that cannot choose for themselves
     lr: float = 1e-5
     qlora_rank: int | None = None  # The base is frozen in NF4, under adapters of this rank.

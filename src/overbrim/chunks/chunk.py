@@ -113,7 +113,7 @@ class Slot(ParamRange):
                 "back. Reshape or move it before prepare, and cast it with module.to(dtype)."
             )
 
-    def record_range(self) -> ParamRange:
+    def packed_range(self) -> ParamRange:
         """Return where a quantized parameter's blocks lie, in words of the stored array."""
         chunk, words = self.chunk, self.chunk.format.stored_numel
         shape = torch.Size([words(self.numel)])
@@ -123,7 +123,7 @@ class Slot(ParamRange):
         """Gather the whole master, or a quantized parameter's blocks, on ``where``. Collective."""
         shard = self.chunk.shard
         if self.chunk.quantized:
-            place = self.record_range()
+            place = self.packed_range()
             return place.assemble(read(shard.weights, place.piece), where)
         master = shard.read_master(self.piece, where).to(shard.format.master_dtype)
         return self.assemble(master, where)

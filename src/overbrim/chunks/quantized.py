@@ -24,18 +24,18 @@ class QuantizedLoader:
     codec: Codec
     shape: tuple[int, ...]
     read_values: Callable[[], Tensor]
-    read_records: Callable[[], Tensor] | None  # None if a scale changes inside a block
+    read_packed: Callable[[], Tensor] | None  # None if a scale changes inside a block
 
     def __call__(self) -> Tensor:
         return self.read_values()
 
 
-def read_values(codec: Codec, records: Array, part: slice, dtype: torch.dtype) -> Tensor:
-    """Dequantize a range of the weights that the quantized blocks in ``records`` hold."""
+def read_values(codec: Codec, packed: Array, part: slice, dtype: torch.dtype) -> Tensor:
+    """Dequantize a range of the weights that the quantized blocks in ``packed`` hold."""
     if part.start >= part.stop:
-        return read(records, slice(0, 0)).to(dtype)
+        return read(packed, slice(0, 0)).to(dtype)
     start = part.start - part.start % BLOCK_NUMEL
-    wanted = read(records, slice(codec.words(start), codec.words(part.stop)))
+    wanted = read(packed, slice(codec.words(start), codec.words(part.stop)))
     return codec.values(wanted, dtype)[shifted(part, -start)]
 
 

@@ -25,7 +25,7 @@ from overbrim.engine.preparation.initial_plan import (
 )
 from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
-from overbrim.engine.preparation.prequantized import find_records
+from overbrim.engine.preparation.prequantized import find_prequantized
 from overbrim.engine.preparation.quantizing import quantizable_ids, replace_quantized
 from overbrim.engine.prepared_models import is_in_chunk, live_models
 from overbrim.engine.weights.call_stack import CallStack
@@ -58,7 +58,7 @@ __all__ = [
     "engine_of",
     "estimator_for",
     "find_inexact",
-    "find_records",
+    "find_prequantized",
     "forward_without_call",
     "give_state_to",
     "held_bytes",

@@ -19,7 +19,7 @@ import overbrim
 from overbrim.checkpoints import adapter_keys, huggingface
 from overbrim.checkpoints.exporting import export_with
 from overbrim.config import format_size
-from overbrim.engine import find_records, quantizable_ids
+from overbrim.engine import find_prequantized, quantizable_ids
 from overbrim.errors import InvalidInput, OverbrimError
 from overbrim.finetune import merge_check
 from overbrim.finetune.folder import CHECKPOINT
@@ -64,7 +64,7 @@ class Output:
         self._source_weights = {
             name: param.detach().clone()
             for name, param in model.named_parameters()
-            if not param.requires_grad and not find_records(param)
+            if not param.requires_grad and not find_prequantized(param)
         }
 
     def check(self, model: Any, config: overbrim.Config, *, checkpoints: bool) -> None:
@@ -87,7 +87,9 @@ class Output:
             needed += self._base_bytes + sum(tensor.nbytes for tensor in unloaded)
         if checkpoints:
             unsaved = quantizable_ids(model) if config.quantize else set()
-            dense = (p for p in model.parameters() if id(p) not in unsaved and not find_records(p))
+            dense = (
+                p for p in model.parameters() if id(p) not in unsaved and not find_prequantized(p)
+            )
             frozen = sum(p.numel() for p in dense if not p.requires_grad)
             half = config.precision in ("bf16", "fp16") or (
                 config.precision == "auto" and torch.cuda.is_available()

@@ -64,8 +64,8 @@ def _flops_per_token(model: Any) -> float:
     for param, routed in matrices.values():
         used = getattr(config, "num_experts_per_tok", None) if routed and param.ndim == 3 else None
         # Forward and the input's gradient, and for a trained weight its own.
-        products = 3 if param.requires_grad else 2
-        total += 2 * products * param.numel() * (used / len(param) if used else 1)
+        matmuls = 3 if param.requires_grad else 2
+        total += 2 * matmuls * param.numel() * (used / len(param) if used else 1)
     return total
 
 

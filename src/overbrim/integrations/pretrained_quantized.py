@@ -1,6 +1,6 @@
 """Present a quantized checkpoint to the stock loader as a dense one, whose codes can be found.
 
-bitsandbytes' 4-bit and 8-bit files and block-wise fp8 all hold levels times scales, as a record
+bitsandbytes' 4-bit and 8-bit files and block-wise fp8 all hold levels times scales, as ``Codec``
 does. So their codes are copied, and neither bitsandbytes nor a second rounding is needed.
 """
 
@@ -137,19 +137,19 @@ def _four_bit(name: str, state: Mapping[str, Any], left: dict[str, Tensor]) -> Q
         tensors = left.pop(f"{name}.nested_absmax"), left.pop(f"{name}.nested_quant_map")
         nested = *tensors, state["nested_blocksize"], state["nested_offset"]
 
-    def read_records() -> Tensor:
+    def read_packed() -> Tensor:
         scales, count = compute(absmax), -(-numel // BLOCK_NUMEL)
         if nested is not None:
             outer = compute(nested[0]).repeat_interleave(nested[2])[: len(scales)]
             scales = compute(nested[1])[scales.long()] * outer + nested[3]
         codes = compute(packed).reshape(-1).view(torch.uint8)
         codes = nn.functional.pad(codes, (0, count * BLOCK_NUMEL // 2 - len(codes)))
-        return codec.records(codes, scales.repeat_interleave(size // BLOCK_NUMEL)[:count])
+        return codec.pack(codes, scales.repeat_interleave(size // BLOCK_NUMEL)[:count])
 
     def read_values() -> Tensor:
-        return codec.values(read_records(), torch.float32)[:numel].view(shape).clone()
+        return codec.values(read_packed(), torch.float32)[:numel].view(shape).clone()
 
-    return QuantizedLoader(codec, shape, read_values, read_records)
+    return QuantizedLoader(codec, shape, read_values, read_packed)
 
 
 def _eight_bit(
@@ -168,12 +168,12 @@ def _eight_bit(
         each = (compute(scales).float() * factor).view(grid).repeat_interleave(tile[0], -2)
         return each[..., :rows, :].repeat_interleave(tile[1] // width, -1)[..., : columns // width]
 
-    def read_records() -> Tensor:
-        return Codec(kind).records(compute(codes), scale_of_each(BLOCK_NUMEL))
+    def read_packed() -> Tensor:
+        return Codec(kind).pack(compute(codes), scale_of_each(BLOCK_NUMEL))
 
     def read_values() -> Tensor:
         return compute(codes).float().mul_(scale_of_each(1))
 
     in_blocks = columns % BLOCK_NUMEL == 0 == tile[1] % BLOCK_NUMEL
     shape = tuple(codes.shape)
-    return QuantizedLoader(Codec(kind), shape, read_values, read_records if in_blocks else None)
+    return QuantizedLoader(Codec(kind), shape, read_values, read_packed if in_blocks else None)

@@ -167,30 +167,30 @@ def fingerprint(buffer: Tensor) -> Tensor:
 
 @triton.jit
 def _dequantize(
-    records, levels, weights, word_count,
-    BITS: tl.constexpr, IN_A_WORD: tl.constexpr, IN_A_RECORD: tl.constexpr, WORDS: tl.constexpr,
+    packed, levels, weights, word_count,
+    BITS: tl.constexpr, IN_A_WORD: tl.constexpr, IN_A_BLOCK: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
     # Words of codes are counted without the scales that lie between them.
     word = tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS)[:, None]
-    inside, record = word < word_count, word // IN_A_RECORD
-    scale = tl.load(records + record * (IN_A_RECORD + 1), inside, other=0)
-    packed = tl.load(records + word + record + 1, inside, other=0)
+    inside, block = word < word_count, word // IN_A_BLOCK
+    scale = tl.load(packed + block * (IN_A_BLOCK + 1), inside, other=0)
+    codes = tl.load(packed + word + block + 1, inside, other=0)
     place = tl.arange(0, IN_A_WORD)[None, :]
     shift = place * BITS ^ BITS % 8  # A byte's first 4-bit code is in its high half.
-    level = tl.load(levels + (packed >> shift & (1 << BITS) - 1))
+    level = tl.load(levels + (codes >> shift & (1 << BITS) - 1))
     value = level * scale.to(tl.float32, bitcast=True)
     tl.store(weights + word * IN_A_WORD + place, value, inside)
 
 
-def dequantize(records: Tensor, levels: Tensor, into: Tensor, block_numel: int) -> None:
+def dequantize(packed: Tensor, levels: Tensor, into: Tensor, block_numel: int) -> None:
     """Expand quantized blocks into the flat ``into``. ``len(levels)`` gives a code's width."""
     bits = len(levels).bit_length() - 1
     in_a_word = 32 // bits
-    sizes = {"BITS": bits, "IN_A_WORD": in_a_word, "IN_A_RECORD": block_numel // in_a_word}
+    sizes = {"BITS": bits, "IN_A_WORD": in_a_word, "IN_A_BLOCK": block_numel // in_a_word}
     grid, words = (triton.cdiv(len(into), _DEQUANTIZE_BLOCK),), _DEQUANTIZE_BLOCK // in_a_word
     word_count = len(into) // in_a_word
     with torch.cuda.device_of(into):
-        _dequantize[grid](records, levels, into, word_count, WORDS=words, num_warps=8, **sizes)
+        _dequantize[grid](packed, levels, into, word_count, WORDS=words, num_warps=8, **sizes)
 
 
 @triton.jit

@@ -156,7 +156,7 @@ def _fingerprint(words: Any) -> Any:
 
 @_kernel
 def dequantize(scales: Any, codes: Any, levels: Any, weights: Any) -> None:
-    """Each row of ``codes`` is a record's bytes, of which the scale takes the first four."""
+    """Each row of ``codes`` is a block's bytes, of which the scale takes the first four."""
     for row in range(len(weights)):
         scale = scales[row]
         if len(levels) == 16:

@@ -1,8 +1,8 @@
 """Block-wise quantization of frozen weights.
 
-Each block of 64 weights is stored as int32 words: an fp32 scale, then a code for each weight. Names
-here call such a stored block a *record*. A weight is ``levels[code] * scale``. Blocks are
-independent, so a chunk may be sharded between any two.
+Each block of 64 weights is packed into int32 words: an fp32 scale, then a code for each weight. A
+weight is ``levels[code] * scale``. Blocks are independent, so a chunk may be sharded between any
+two.
 """
 
 from __future__ import annotations
@@ -46,17 +46,17 @@ class Codec:
         return 8 if self.kind in _BYTE_DTYPES else 4
 
     @property
-    def record_words(self) -> int:
+    def block_words(self) -> int:
         return 1 + BLOCK_NUMEL * self.bits // 32
 
     def words(self, numel: int) -> int:
         """Return how many int32 words store this many weights."""
-        return -(-numel // BLOCK_NUMEL) * self.record_words
+        return -(-numel // BLOCK_NUMEL) * self.block_words
 
     def levels(self, where: torch.device) -> Tensor:
         return _levels(self.kind, where)
 
-    def records(self, codes: Tensor, scales: Tensor) -> Tensor:
+    def pack(self, codes: Tensor, scales: Tensor) -> Tensor:
         """Pack the bytes of the codes, and a scale for each block, into flat stored blocks."""
         codes = codes.contiguous().view(torch.uint8).view(scales.numel(), -1).view(torch.int32)
         return torch.cat([scales.float().reshape(-1, 1).view(torch.int32), codes], 1).view(-1)
@@ -71,17 +71,17 @@ class Codec:
         if self.kind == "nf4":
             levels = self.levels(values.device)
             codes = torch.bucketize(scaled, (levels[1:] + levels[:-1]) * 0.5, out_int32=True)
-            return self.records((codes[:, ::2] * 16 + codes[:, 1::2]).to(torch.uint8), scales)
+            return self.pack((codes[:, ::2] * 16 + codes[:, 1::2]).to(torch.uint8), scales)
         scaled.clamp_(-_LARGEST_LEVELS[self.kind], _LARGEST_LEVELS[self.kind])
         rounded = scaled.round_() if self.kind == "int8" else scaled
-        return self.records(rounded.to(_BYTE_DTYPES[self.kind]), scales)
+        return self.pack(rounded.to(_BYTE_DTYPES[self.kind]), scales)
 
-    def dequantize(self, records: Tensor, into: Tensor) -> Tensor:
+    def dequantize(self, packed: Tensor, into: Tensor) -> Tensor:
         """Expand stored blocks into ``into``, which has 64 elements for each, and return it."""
         if into.is_cuda and kernels_for(into) is not fallback:
-            kernels_for(into).dequantize(records, self.levels(into.device), into, BLOCK_NUMEL)
+            kernels_for(into).dequantize(packed, self.levels(into.device), into, BLOCK_NUMEL)
             return into
-        rows, blocks = records.view(-1, self.record_words), into.view(-1, BLOCK_NUMEL)
+        rows, blocks = packed.view(-1, self.block_words), into.view(-1, BLOCK_NUMEL)
         if into.is_cpu and into.dtype == torch.float32:  # Numba has no half precision.
             parts = rows.view(torch.float32)[:, 0], rows.view(torch.uint8), self.levels(into.device)
             kernels_for(into).dequantize(*(each.numpy() for each in (*parts, blocks)))
@@ -94,10 +94,10 @@ class Codec:
             torch.mul(levels, part[:, :1].view(torch.float32), out=block)
         return into
 
-    def values(self, records: Tensor, dtype: torch.dtype) -> Tensor:
+    def values(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the flat weights in new memory."""
-        numel = len(records) // self.record_words * BLOCK_NUMEL
-        return self.dequantize(records, records.new_empty(numel, dtype=dtype))
+        numel = len(packed) // self.block_words * BLOCK_NUMEL
+        return self.dequantize(packed, packed.new_empty(numel, dtype=dtype))
 
 
 @functools.cache

@@ -137,7 +137,7 @@ class _CudaEvent(Event):
 
 class _CudaStream(Stream):
     def __init__(self, where: torch.device) -> None:
-        # High priority, so that its few small kernels do not queue behind matrix products.
+        # High priority, so that its few small kernels do not queue behind matmuls.
         self._stream = torch.cuda.Stream(where, priority=-1)
 
     def run(

@@ -8,7 +8,7 @@ import torch
 
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.engine.preparation.inspection import Setup, with_codecs
-from overbrim.engine.preparation.prequantized import find_records
+from overbrim.engine.preparation.prequantized import find_prequantized
 from overbrim.optim.support import has_fused_kernel
 
 
@@ -20,7 +20,7 @@ def other_settings(setup: Setup) -> dict[str, Setup]:
     if adams and tuned and config.moments != "int8":
         int8 = replace(config, moments="int8")
         found["set moments='int8', which is lossy"] = replace(setup, config=int8)
-    if not any(find_records(info.param) for info in infos):
+    if not any(find_prequantized(info.param) for info in infos):
         for kind in {None: ("int8", "nf4"), "nf4": ()}.get(config.quantize, ("nf4",)):
             quantized = with_codecs(setup.model, infos, kind)
             if any(info.format.codec for info in quantized):

@@ -32,5 +32,6 @@ def check_block_settings(
     if dtype.itemsize != 2 or not any(fp8.is_large(m) for block in blocks for m in block.modules()):
         raise InvalidInput(
             "fp8=True applies to nn.Linear layers in repeated blocks, in bf16 or fp16, with both "
-            "sides at least 1,024 and a multiple of 16. This model has none, so leave fp8 at False."
+            "dimensions at least 1,024 and a multiple of 16. This model has none, so leave fp8 at "
+            "False."
         )

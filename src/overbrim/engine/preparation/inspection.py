@@ -16,7 +16,7 @@ from overbrim.config import Config
 from overbrim.distributed.launch import count_ranks
 from overbrim.engine.optimizer.prepared import PreparedOptimizer
 from overbrim.engine.preparation.precision import frozen_in_fp32, spectrally_normed, working_dtypes
-from overbrim.engine.preparation.prequantized import find_records
+from overbrim.engine.preparation.prequantized import find_prequantized
 from overbrim.engine.preparation.quantizing import (
     choose_codecs,
     quantizable_ids,
@@ -123,7 +123,7 @@ def inspect_model(
         _check_generic(optimizer, named, ignored, config)
     usual = working_dtypes(model, precision)
     rounded = quantizable_ids(model) if config.quantize else set()
-    rounded |= {id(param) for param in named.values() if find_records(param) is not None}
+    rounded |= {id(param) for param in named.values() if find_prequantized(param) is not None}
     dtypes = usual | {
         id(p): p.dtype for p in frozen_in_fp32(model, inexact) if id(p) not in rounded
     }
@@ -157,7 +157,7 @@ def inspect_model(
     if config.moments == "int8" and optimizers:
         _check_int8(infos, optimizers, precision)
     for info in infos:
-        if info.trainable and (found := find_records(info.param)) is not None:
+        if info.trainable and (found := find_prequantized(info.param)) is not None:
             raise Unsupported(
                 f"{info.name} is {found.codec.kind} in its checkpoint, so it cannot be trained. "
                 "Freeze it and train adapters (--lora), or use the unquantized checkpoint."

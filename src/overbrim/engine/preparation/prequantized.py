@@ -1,7 +1,4 @@
-"""Find the quantized blocks of an already quantized checkpoint in a lazy parameter's history.
-
-Names here call a quantization block, which is one scale and its codes, a *record*.
-"""
+"""Find the quantized blocks of an already quantized checkpoint in a lazy parameter's history."""
 
 from __future__ import annotations
 
@@ -24,14 +21,14 @@ COPY_OPS = {"aten._to_copy.default", "aten.clone.default"}
 JOIN_OPS = {"aten.cat.default", "aten.stack.default"}
 
 
-class Records(NamedTuple):
+class Prequantized(NamedTuple):
     """A checkpoint's quantization of a parameter, and a function that reads its blocks."""
 
     codec: Codec
     read: _Read | None  # None if the values were rearranged or edited after they were read
 
 
-def find_records(param: Tensor) -> Records | None:
+def find_prequantized(param: Tensor) -> Prequantized | None:
     """Return how the checkpoint quantized a lazy parameter, or None if no part of it is."""
     if not lazy.is_lazy(param) or (version := lazy_storage_of(param).version) is None:
         return None
@@ -45,7 +42,7 @@ def find_records(param: Tensor) -> Records | None:
     if not codecs:
         return None
     whole = len(set(codecs)) == 1 and lazy_storage_of(param).memory is None
-    return Records(codecs[0], _reader(version, Geometry.of(param)) if whole else None)
+    return Prequantized(codecs[0], _reader(version, Geometry.of(param)) if whole else None)
 
 
 def _reader(version: Version | None, view: Geometry) -> _Read | None:
@@ -59,7 +56,7 @@ def _reader(version: Version | None, view: Geometry) -> _Read | None:
         return None
     function, arguments = version.recorded.function, version.recorded.arguments
     if isinstance(function, QuantizedLoader):
-        return function.read_records
+        return function.read_packed
     if str(function) in COPY_OPS:
         return _reader(arguments["self"].version, arguments["self"].geometry)
     if str(function) not in JOIN_OPS:

@@ -15,7 +15,7 @@ from overbrim.chunks.chunk import Slot
 from overbrim.distributed.group import Group
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.preparation.precision import adapter_ids, declared_fp32
-from overbrim.engine.preparation.prequantized import find_records
+from overbrim.engine.preparation.prequantized import find_prequantized
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.kernels.quantized import Codec
 from overbrim.memory.arrays import blocks, shifted, write
@@ -81,7 +81,7 @@ def choose_codecs(
     """
     codecs, dense, wanted = {}, [], quantizable_ids(model) if kind else set()
     for name, param in frozen.items():
-        if (found := find_records(param)) is None:
+        if (found := find_prequantized(param)) is None:
             if kind is not None and id(param) in wanted:
                 codecs[id(param)] = Codec(kind)
         elif kind not in (None, found.codec.kind):
@@ -106,15 +106,15 @@ def store_quantized(slot: Slot, mesh: Mesh, where: torch.device) -> None:
     """Quantize a parameter on rank 0, and store each rank's piece in its shard. Collective."""
     codec = slot.chunk.format.codec
     assert codec is not None
-    _store(slot, _records(slot, codec, where) if mesh.rank == 0 else None, mesh.world, where)
+    _store(slot, _packed_parts(slot, codec, where) if mesh.rank == 0 else None, mesh.world, where)
 
 
 def replace_quantized(slot: Slot, values: Tensor, where: torch.device) -> None:
     """In a barrier, replace a quantized weight with ``values``, which each rank quantizes."""
     codec, flat = slot.chunk.format.codec, values.reshape(-1)
     assert codec is not None
-    records = (codec.quantize(flat[part].to(where)) for part in blocks(slice(0, slot.numel)))
-    _store(slot, records, Group(), where)
+    packed = (codec.quantize(flat[part].to(where)) for part in blocks(slice(0, slot.numel)))
+    _store(slot, packed, Group(), where)
 
 
 def _store(slot: Slot, mine: Iterator[Tensor] | None, group: Group, where: torch.device) -> None:
@@ -124,33 +124,33 @@ def _store(slot: Slot, mine: Iterator[Tensor] | None, group: Group, where: torch
     """
     chunk, codec = slot.chunk, slot.chunk.format.codec
     assert codec is not None
-    place, digest = slot.record_range(), torch.zeros((), dtype=torch.int64, device=where)
+    place, digest = slot.packed_range(), torch.zeros((), dtype=torch.int64, device=where)
     for block in blocks(slice(0, slot.numel)):
         first, last = codec.words(block.start), codec.words(block.stop)
-        records = digest.new_empty(last - first, dtype=torch.int32) if mine is None else next(mine)
-        group.broadcast(records)
-        digest += _digest(records, first)
+        packed = digest.new_empty(last - first, dtype=torch.int32) if mine is None else next(mine)
+        group.broadcast(packed)
+        digest += _digest(packed, first)
         part = slice(max(first, place.span.start), min(last, place.span.stop))
         if part.start < part.stop:
-            write(chunk.shard.weights, place.in_shard(part), records[shifted(part, -first)])
+            write(chunk.shard.weights, place.in_shard(part), packed[shifted(part, -first)])
     slot.digest = int(digest)
 
 
-def _records(slot: Slot, codec: Codec, where: torch.device) -> Iterator[Tensor]:
+def _packed_parts(slot: Slot, codec: Codec, where: torch.device) -> Iterator[Tensor]:
     """Yield a parameter's quantized blocks in parts: the checkpoint's own, or newly quantized."""
     parts = blocks(slice(0, slot.numel))
-    if (found := find_records(slot.param)) is not None and found.read is not None:
+    if (found := find_prequantized(slot.param)) is not None and found.read is not None:
         stored = found.read()
         return (stored[codec.words(p.start) : codec.words(p.stop)].to(where) for p in parts)
     flat = lazy.compute(slot.param).reshape(-1)
     return (codec.quantize(flat[part].to(where)) for part in parts)
 
 
-def _digest(records: Tensor, first: int) -> Tensor:
+def _digest(packed: Tensor, first: int) -> Tensor:
     """Return a checksum of int32 words that start at index ``first``.
 
     It is a wrapping integer sum, so it is the same on any device and for any split into parts.
     """
-    mixed = torch.arange(first, first + len(records), device=records.device) << 32
-    mixed = mixed.add_(records).mul_(_DIGEST_MULTIPLIER)
+    mixed = torch.arange(first, first + len(packed), device=packed.device) << 32
+    mixed = mixed.add_(packed).mul_(_DIGEST_MULTIPLIER)
     return mixed.bitwise_xor_(mixed >> 32).sum()
