@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from overbrim.blocks.host import BlockHost
 from overbrim.blocks.runner import install_runners
 from overbrim.planner.block_plan import BlockPolicy
+from overbrim.platform.ownership import internal
 
 
 class Driver(BlockHost):
@@ -26,6 +27,7 @@ class Driver(BlockHost):
         return {call.mode for call in self.calls}
 
 
+@internal  # Or the blocks that it watches would not be recomputed.
 class Count(TorchDispatchMode):
     """Counts an operator. Recomputation undoes whatever a block could count with itself."""
 

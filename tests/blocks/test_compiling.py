@@ -179,6 +179,70 @@ def test_each_pending_forward_is_recomputed_as_it_ran(checkpoint):
     assert graphs
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot be compiled")
+def test_a_later_failure_to_compile_leaves_pending_forwards_their_graph():
+    class Logs(Block):
+        logs = False
+
+        def forward(self, x):
+            return super().forward(x * np.random.rand() if self.logs else x).tanh()
+
+    results = []
+    with counting_graphs() as graphs:
+        for model in _pair(Logs, activations="recompute")[:2]:
+            torch.manual_seed(1), np.random.seed(1)
+            x, loss = torch.randn(4, 8, device=device(), requires_grad=True), 0
+            for logs in False, True, False:
+                for block in model:
+                    block.logs = logs
+                loss = loss + model(x).square().mean()
+            loss.backward()
+            results.append([p.grad.clone() for p in model.parameters()])
+    torch.testing.assert_close(*results)
+    assert graphs
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be compiled")
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_pythons_draws_are_those_of_eager_code(own_generator):
+    class Draws(Block):
+        def __init__(self):
+            super().__init__()
+            self.generator = random.Random(0)
+
+        def forward(self, x):
+            draw = self.generator.random() if own_generator else random.uniform(0.5, 1.5)
+            return self.down(self.up(x) * draw)
+
+    x, results = torch.randn(4, 8, device=device()), []
+    for model in _pair(Draws, activations="keep")[:2]:
+        random.seed(1)
+        results.append((model(x), model(x), random.random(), model[0].generator.random()))
+    torch.testing.assert_close(*results)
+
+
+def test_a_recomputed_graph_gets_the_tensors_inside_an_argument():
+    class Shifted(Block):
+        def forward(self, x, context):
+            return super().forward(x + context.shift)
+
+    class Context:
+        def __init__(self):
+            self.shift = torch.randn(8, device=device())
+
+    results = []
+    with counting_graphs() as graphs:
+        for model in _pair(Shifted, activations="recompute")[:2]:
+            torch.manual_seed(1)
+            x, context = torch.randn(4, 8, device=device(), requires_grad=True), Context()
+            for block in model:
+                x = block(x, context)
+            x.square().mean().backward()
+            results.append([p.grad.clone() for p in model.parameters()])
+    torch.testing.assert_close(*results)
+    assert graphs
+
+
 class Untraceable(Block):
     def forward(self, x):
         return super().forward(x) if x.sum() > 0 else -super().forward(x)

@@ -138,12 +138,21 @@ def _in_queue(part, x):
     return x
 
 
+def _logging(part, x):
+    part.log.append(x.size(1))
+    return x
+
+
 INSIDES = {
     "token-wise": lambda part, x: x.softmax(-1) * torch.cat(x.chunk(2, -1)[::-1], -1),
     "shift": lambda part, x: x.roll(1, 1),
     "mean": lambda part, x: x - x.mean(1, keepdim=True),
     "positions": lambda part, x: x + torch.arange(x.size(1), device=x.device)[:, None],
     "length": lambda part, x: x / x.size(1),
+    "length as a tensor": lambda part, x: x * torch.tensor(float(x.size(1))),
+    "operand by length": lambda part, x: x * [x.sin(), x.cos()][x.size(1) > 10],
+    "buffer by length": lambda part, x: x * (part.one if x.size(1) > 10 else part.two),
+    "long log": _logging,
     "only when long": lambda part, x: x * 2 if x.size(1) > 10 else x,
     "by value": lambda part, x: x.cumsum(1) if x.abs().max() > 0 else x,
     "reshaped": lambda part, x: x.view(2, x.size(2), -1).softmax(-1).view_as(x),
@@ -166,6 +175,8 @@ class Part(nn.Module):
     def __init__(self, inside):
         super().__init__()
         self.up, self.down, self.inside, self.calls = nn.Linear(4, 8), nn.Linear(8, 4), inside, 0
+        self.one, self.two = nn.Buffer(torch.ones(8)), nn.Buffer(torch.full((8,), 2.0))
+        self.log = [0] * 5000
 
     def names_the_local(self):
         return LOCAL
@@ -199,7 +210,7 @@ def _results(model):
     loss = model(torch.randn(2, 13, 4, device=device())).square().mean()
     left = SIDE.get(), list(ELSEWHERE.queue)
     loss.backward()
-    counts = model[0].part.calls, LOCAL.calls
+    counts = model[0].part.calls, LOCAL.calls, model[0].part.log[5000:]
     return [p.grad.clone() for p in model.parameters()], left, counts, random.random()
 
 
@@ -210,6 +221,37 @@ def test_only_a_part_that_treats_each_token_alone_is_tiled(inside):
     with small_tiles() as parts:
         torch.testing.assert_close(_results(ours), _results(plain))
     assert bool(parts) == (inside == "token-wise")
+
+
+@pytest.mark.any_device
+def test_a_part_in_fp32_is_tiled_under_autocast():
+    x = torch.randn(2, 13, 4, device=device(), requires_grad=True)
+    plain, ours = _pair("token-wise")
+    with small_tiles() as parts, torch.autocast(x.device.type, torch.bfloat16):
+        torch.testing.assert_close(ours(x), plain(x))
+    assert len(parts) == 2
+
+
+def _keeps_in_evaluation(part, x):
+    if not torch.is_grad_enabled():
+        part.calls = x
+    return x
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    ("inside", "tiled"),
+    [
+        (_keeps_in_evaluation, False),
+        (lambda part, x: x if x.requires_grad else x - x.mean(1, keepdim=True), False),
+        (lambda part, x: x if x.requires_grad else x * 2, True),
+    ],
+)
+def test_a_part_is_checked_as_it_runs_without_gradients(inside, tiled):
+    x = torch.randn(2, 13, 4, device=device())
+    with small_tiles() as parts, mock.patch.dict(INSIDES, own=inside), torch.no_grad():
+        torch.testing.assert_close(*[(m(x), m[0].part.calls) for m in _pair("own")])
+    assert bool(parts) == tiled
 
 
 @pytest.mark.any_device

@@ -175,23 +175,26 @@ class LargeAverage(Block):
 
 
 class Hooked(Block):
-    hook = staticmethod(lambda module, args, out: LOSSES.append(out.mean()))
+    """The hooks are made in ``__init__``, so the block's own code does not name their list."""
 
-    def __init__(self):
+    def __init__(self, hook=lambda module, args, out: LOSSES.append(out.mean())):
         super().__init__()
-        self.up.register_forward_hook(self.hook)
+        self.up.register_forward_hook(hook)
 
 
 class HookSaves(Hooked):
-    hook = staticmethod(lambda module, args, out: LOSSES.append(out.square().mean()))
+    def __init__(self):
+        super().__init__(lambda module, args, out: LOSSES.append(out.square().mean()))
 
 
 class HookReplaces(Hooked):
-    hook = staticmethod(lambda module, args, out: out + 1)
+    def __init__(self):
+        super().__init__(lambda module, args, out: out + 1)
 
 
 class HookEdits(Hooked):
-    hook = staticmethod(lambda module, args, out: [out.add_(1), None][1])
+    def __init__(self):
+        super().__init__(lambda module, args, out: [out.add_(1), None][1])
 
 
 RECOMPUTED = [Normed, Counting, GlobalLoss, ClassCounter, Hooked, PartlyCompiled]

@@ -10,11 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from overbrim.platform.meter import Reading
+from overbrim.platform.ownership import internal
 from tests.support.late import LateDevice, own_runtimes
 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that the CPU is a GPU")
 
 
+@internal
 class Allocator(TorchDispatchMode):
     """Counts the storages that operators make, and those that the engine asks the device for."""
 

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from overbrim.blocks.cache_stand_in import CacheStandIn, empty_layer, is_cache
+from overbrim.blocks.history import ChoiceHistory
 from overbrim.blocks.host import BlockHost
 from overbrim.blocks.huggingface import has_fused_attention
 from overbrim.blocks.parts import run_with_parts
+from overbrim.blocks.recompute.call_arguments import CallArguments
 from overbrim.planner.block_plan import WHOLE, BlockPlan
 from overbrim.platform.torch_private import compiler, internals
 
@@ -51,6 +53,7 @@ class _Graphs:
         self.failed = False  # a compilation has failed, so no new one is tried
         self.declined = False  # it failed because the graph has no fused attention
         self.succeeded: set[tuple[Any, ...]] = set()  # the calls that have a graph
+        self.attempts = ChoiceHistory[bool]()  # whether each forward of a call used its graph
         self._varying: _Dimensions = frozenset()
         self._varying_for: dict[tuple[torch.Size, ...], _Dimensions] = {}
         self._functions: dict[tuple[_Dimensions, bool], Callable[..., Any]] = {}
@@ -76,6 +79,9 @@ class _Graphs:
             raise RuntimeError("its code uses .data, through which an edit would go unseen")
         if compiler.edits_a_parameter(graph):
             raise RuntimeError("its code edits a weight, which has to reach the master")
+        # Inductor misreads such a number, and Dynamo leaves the generator where it was.
+        if compiler.draws_in_python():
+            raise RuntimeError("it draws from Python's random generator")
         if compiler.exposes_an_intermediate(graph):
             raise RuntimeError("it keeps or returns an inner tensor, whose gradient would be lost")
         # Compiled code has no second derivative. A block with fused attention has none anyway.
@@ -183,10 +189,11 @@ class Compiler:
             return _NOT_RUN
         # After a failure, graphs that exist stay in use: a recomputation may need them.
         call = id(module), *((x.shape, x.requires_grad) for x in tensors)
-        if graphs.failed and call not in graphs.succeeded:
+        if not graphs.attempts.choose(call, lambda: not graphs.failed or call in graphs.succeeded):
             return _NOT_RUN
         function = graphs.function_for(tensors)
-        for tensor in tensors:  # Touch each input: a recomputation keeps only those that were read.
+        # Touch each input, also inside objects: a recomputation keeps only those that were read.
+        for tensor in CallArguments(args, kwargs).tensors:
             tensor.dim()
         try:
             with (
@@ -199,6 +206,7 @@ class Compiler:
         except compiler.compile_errors() as error:
             graphs.failed = True
             graphs.succeeded.discard(call)
+            graphs.attempts.choose(call, lambda: False)
             if not graphs.declined:
                 self._warn_once(module, error)
             return _NOT_RUN

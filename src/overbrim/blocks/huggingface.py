@@ -35,10 +35,13 @@ def has_fused_attention(block: nn.Module) -> bool:
 
 
 def checkpoints_in_forward(layer: nn.Module) -> bool:
-    """Newer layers call their checkpoint from ``forward``, and older ones from ``__call__``."""
-    code = getattr(type(layer).forward, "__code__", None)
-    named = code is not None and CHECKPOINT in code.co_names
-    return named and torch.is_grad_enabled() and checkpoints_itself(layer)
+    """Is ``forward`` Transformers' wrapper that checkpoints the whole layer?
+
+    Older layers do so in ``__call__``. Other code, such as diffusers', checkpoints only parts.
+    """
+    names = getattr(type(layer).forward, "__globals__", {})
+    is_wrapper = names.get("__name__") == "transformers.modeling_layers"
+    return is_wrapper and torch.is_grad_enabled() and checkpoints_itself(layer)
 
 
 def run_inside_checkpoint(

@@ -101,6 +101,13 @@ def capture() -> RngStreams:
     return RngStreams(_live.states | {_live.current: _read(start_cuda=False)}, _live.current)
 
 
+def as_bytes() -> list[bytes]:
+    """Return the present point of the current stream, for comparison."""
+    state = _read(start_cuda=False)
+    with internals.plain_torch():
+        return [each.numpy().tobytes() for each in (state.cpu, *state.cuda)]
+
+
 def rewind(point: RngStreams) -> None:
     """Put every stream back to a point that ``capture`` returned."""
     _write(point.states[point.current])

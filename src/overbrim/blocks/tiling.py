@@ -6,20 +6,19 @@ a weight gets one gradient as usual.
 
 from __future__ import annotations
 
+import functools
 import math
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from overbrim.blocks.history import ChoiceHistory
 from overbrim.blocks.host import BlockHost
 from overbrim.blocks.parts import run_with_parts
-from overbrim.blocks.recompute.execution_state import ExecutionState
+from overbrim.blocks.recompute.execution_state import ExecutionState, generator_states
 from overbrim.blocks.recompute.module_state import ModuleState
 from overbrim.blocks.recompute.side_effects import VersionSnapshot
 from overbrim.blocks.token_wise import is_token_wise
@@ -100,23 +99,26 @@ class _TiledCall:
         # Shadow the caller's saved-tensor hooks, which would count a tile's tensors as the block's.
         own = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with compiler.plain_modules(self._modules, by_id), own, torch.set_grad_enabled(with_grad):
-            return self._forward(tile)
+            return self._forward(tile.view_as(tile))  # Autocast would cache the cast of a leaf.
 
     def detached_weights(self) -> list[Tensor]:
         return [weight.detach().requires_grad_(weight.requires_grad) for weight in self.weights]
 
     def can_tile(self, hidden: Tensor) -> bool:
         """Run the part on fake tensors. Does it treat each token alone, with no side effect?"""
-        if not compiler.is_unwatched(self._modules):
+        if not compiler.is_unwatched(self._modules) or compiler.has_programs_mode():
             return False
         dim, length = _tile_length(hidden)
-        shapes = {tile.shape for tile in hidden.split(length, dim)}
-        verdicts = []
+        shapes = {hidden.shape, *(tile.shape for tile in hidden.split(length, dim))}
+        # Always trace a training call too, so that a part is tiled with gradients and without.
+        kinds, verdicts = {(True, True), (self.with_grad, hidden.requires_grad)}, []
 
         def check() -> None:
-            draws = _host_draws()
-            verdicts.append(is_token_wise(self, hidden, self.weights, [hidden.shape, *shapes]))
-            verdicts.append(draws == _host_draws())
+            draws = generator_states()
+            for with_grad, for_input in kinds:
+                run = functools.partial(self, with_grad=with_grad)
+                verdicts.append(is_token_wise(run, hidden, self.weights, shapes, for_input))
+            verdicts.append(draws == generator_states())
 
         try:
             with (
@@ -127,12 +129,6 @@ class _TiledCall:
                 return not self.state.is_changed_by(check) and all(verdicts)
         except DoesNotFit:  # The budget has no room for all of its weights at once.
             return False
-
-
-def _host_draws() -> tuple[Any, ...]:
-    """Return the states of Python's and NumPy's generators, in a form that compares."""
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), *state[2:]
 
 
 class _Saved(torch.autograd.Function):
@@ -162,7 +158,8 @@ class _Tiled(torch.autograd.Function):
         (dim, length), weights = _tile_length(hidden), call.detached_weights()
         output: Any = None
         for number, tile in enumerate(hidden.detach().split(length, dim)):
-            result = call(tile.contiguous(), weights, call.with_grad).detach()
+            tile = tile.contiguous().detach().requires_grad_(for_input)
+            result = call(tile, weights, call.with_grad).detach()
             if output is None:
                 output = result.new_empty(*hidden.shape[:-1], result.size(-1))
             output.narrow(dim, number * length, result.size(dim)).copy_(result)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import gc
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -56,12 +56,19 @@ class _NoHiddenEffects(TorchFunctionMode):
 class _RowChecker(meta_ops.TorchDispatchMode):
     """Raises at an operator that may mix tokens. ``operators`` must be equal for every length."""
 
-    def __init__(self, hidden: Tensor, is_in_checkpoint: Callable[[], bool]) -> None:
+    def __init__(
+        self, hidden: Tensor, weights: Sequence[Tensor], is_in_checkpoint: Callable[[], bool]
+    ) -> None:
         super().__init__()
         self._is_in_checkpoint, self.saw_checkpoint = is_in_checkpoint, False
         self._rows = math.prod(hidden.shape[:-1])
         self.by_token = {id(hidden): hidden}
         self.operators: list[Any] = []
+        self._made = {id(x): ((0, at), x) for at, x in enumerate((hidden, *weights))}
+
+    def name(self, x: Tensor) -> Any:
+        """Return what stands for a tensor at every length: its place in the trace, or its id."""
+        return self._made.get(id(x), (id(x),))[0], x.dtype
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, meta_ops.traits(op)
@@ -74,6 +81,7 @@ class _RowChecker(meta_ops.TorchDispatchMode):
         shared = [x for x in inputs if id(x) not in self.by_token]
         if (
             torch.Tag.nondeterministic_seeded in op.tags
+            or traits.name == "lift_fresh"  # A constant from Python, which may be the length.
             or any(map(_is_borrowed, shared))
             or (traits.writes and (id(args[0]) not in self.by_token or "out" in kwargs))
             or (rows and not self._keeps_rows_apart(op, traits.name, args, shared))
@@ -84,9 +92,10 @@ class _RowChecker(meta_ops.TorchDispatchMode):
         if rows and not all(x.dim() > 1 and math.prod(x.shape[:-1]) == self._rows for x in outputs):
             raise _MayMixTokens
         self.by_token |= {id(x): x for x in outputs if rows}
-        options = meta_ops.tree_map_only(Tensor, lambda x: x.dtype, (args, kwargs))
+        operands = args[0] if rows and traits.name in _RESHAPES else (args, kwargs)
         shapes = [x.shape[-1:] if rows else x.shape for x in outputs]
-        self.operators.append((op, shapes, None if rows and traits.name in _RESHAPES else options))
+        self.operators.append((op, shapes, meta_ops.tree_map_only(Tensor, self.name, operands)))
+        self._made |= {id(x): ((len(self.operators), at), x) for at, x in enumerate(outputs)}
         return result
 
     def _keeps_rows_apart(self, op: Any, name: str, args: Any, shared: list[Tensor]) -> bool:
@@ -119,27 +128,29 @@ def is_token_wise(
     function: Callable[[Tensor, Sequence[Tensor]], Any],
     hidden: Tensor,
     weights: Sequence[Tensor],
-    shapes: Sequence[Sequence[int]],
+    shapes: Iterable[Sequence[int]],
+    for_input: bool,
 ) -> bool:
-    """Does ``function(hidden, weights)`` do the same to each row, at each of these shapes?"""
+    """Does ``function(hidden, weights)`` do the same to each row, at each of these shapes?
+
+    With ``for_input`` its input is a leaf that needs a gradient, so an edit in place raises.
+    """
 
     def blank(like: Tensor, shape: Sequence[int]) -> Tensor:
         options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
         return torch.empty(shape, **options, requires_grad=like.requires_grad)
 
     def trace(shape: Sequence[int]) -> tuple[list[Any], list[weakref.ref[Tensor]]]:
-        # The input is a leaf that needs a gradient, so an edit of it in place raises.
-        fake, stand_ins = (
-            blank(hidden, shape).requires_grad_(),
-            [blank(w, w.shape) for w in weights],
-        )
-        with _RowChecker(fake, checkpoint_probe()) as checker, _NoHiddenEffects():
+        fake = blank(hidden, shape).requires_grad_(for_input)
+        stand_ins = [blank(weight, weight.shape) for weight in weights]
+        with _RowChecker(fake, stand_ins, checkpoint_probe()) as checker, _NoHiddenEffects():
             output = function(fake, stand_ins)
         if id(output) not in checker.by_token or output.shape[:-1] != fake.shape[:-1]:
             raise _MayMixTokens
         if checker.saw_checkpoint or _has_custom_backward(output):
             raise _MayMixTokens
-        return checker.operators, list(map(weakref.ref, checker.by_token.values()))
+        made = list(map(weakref.ref, checker.by_token.values()))
+        return [*checker.operators, checker.name(output)], made
 
     def operators(shape: Sequence[int]) -> list[Any]:
         found, made = trace(shape)

@@ -61,7 +61,7 @@ def _recompute(
     if not internals.saved_tensor_hooks_allowed():
         raise Unsupported("recompute cannot run under a torch.func transform. Call fn directly.")
     arguments = CallArguments(args, kwargs)
-    roots = [*_modules_behind(fn), *arguments.modules, *arguments.generators]
+    roots = [*_modules_behind(fn), *arguments.stateful]
     state = ModuleState(roots, with_variables=False)
     own = sorted(arguments.direct) if offload else arguments.owned_indices()
     call = RecomputedCall(getattr(fn, "__qualname__", type(fn).__name__), arguments, state)

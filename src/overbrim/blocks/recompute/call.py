@@ -19,7 +19,7 @@ from overbrim.blocks.recompute.side_effects import (
 from overbrim.blocks.recompute.user_hooks import UserHooks, without_hooks
 from overbrim.hooks.forward_wrapper import outermost_attribute
 from overbrim.planner.activation_profile import Mode
-from overbrim.platform.torch_private import internals
+from overbrim.platform.torch_private import compiler, internals
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -85,7 +85,8 @@ class RecomputedCall:
             not self._side_effects.detected()
             and self._versions.edited(self._reads.originals) is None
         )
-        return unchanged and self._state.can_restore()
+        # A mode of the program's may change any result, and be gone by backward.
+        return unchanged and self._state.can_restore() and not compiler.has_programs_mode()
 
     def drop(self) -> None:
         """Free the saved tensors. Backward will run the second pass to get them again."""
@@ -104,11 +105,11 @@ def run_block(
     Return its result, the mode that was applied, and the bytes that it saved unless it was kept.
     """
     arguments = CallArguments(args, kwargs)
-    state = ModuleState([block, *arguments.modules, *arguments.generators], with_variables=True)
+    state = ModuleState([block, *arguments.stateful], with_variables=True)
     call = RecomputedCall(type(block).__name__, arguments, state)
     # A wrapper of ``forward`` is inside the block's own hooks, so a second pass never meets them.
     hooked = state.modules if outermost_attribute(block) != "forward" else state.modules[1:]
-    hooks, again = UserHooks(hooked, call.first), without_hooks(function, hooked)
+    hooks, again = UserHooks(hooked, call.first, state), without_hooks(function, hooked)
     own, offload = arguments.owned_indices(), mode is Mode.OFFLOAD
     with hooks.probed(compiled=call.compiled):
         result = call.run(function, args, kwargs, again=again, own=own, offload=offload)

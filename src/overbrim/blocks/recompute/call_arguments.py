@@ -10,16 +10,20 @@ from __future__ import annotations
 import copy
 import enum
 import functools
+import random
 import sys
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
+GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
 
 
 @functools.lru_cache(maxsize=1024)
@@ -40,7 +44,7 @@ def is_plain_object(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> list[str]:
+def slots_of(kind: type) -> list[str]:
     fields = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return [k for each in fields for k, v in each.items() if isinstance(v, MemberDescriptorType)]
 
@@ -48,7 +52,7 @@ def _slots(kind: type) -> list[str]:
 def attributes(item: Any) -> dict[str, Any]:
     """Return an object's attributes, those in slots included."""
     kind: type = type(item)
-    slots = {name: getattr(item, name) for name in _slots(kind) if hasattr(item, name)}
+    slots = {name: getattr(item, name) for name in slots_of(kind) if hasattr(item, name)}
     return getattr(item, "__dict__", {}) | slots
 
 
@@ -59,6 +63,7 @@ class _TensorIndex:
 
 @dataclass(eq=False)
 class _ObjectTemplate:
+    original_id: int
     kind: Any
     blank: Any  # an empty one, for containers that have settings of their own
     items: Any
@@ -71,12 +76,12 @@ class CallArguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Tensor] = []  # each once; the owner takes them away
         self.direct: set[int] = set()  # those that are not inside an object, such as a cache
-        self.modules: list[nn.Module] = []
-        self.generators: list[torch.Generator] = []
-        self._template = self._describe((args, kwargs), {}, direct=True)
+        self.stateful: list[Any] = []  # modules, generators and arrays, which are not copied
+        seen: dict[int, Any] = {}
+        self._templates = [self._describe(each, seen, direct=True) for each in (args, kwargs)]
 
     def _describe(self, item: Any, seen: dict[int, Any], *, direct: bool) -> Any:
-        """Return the template of ``item``, and collect its tensors, modules and generators."""
+        """Return the template of ``item``, and collect its tensors and stateful objects."""
         kind: type = type(item)
         if kind in ATOMS:
             return item
@@ -88,15 +93,14 @@ class CallArguments:
                 self.direct.add(seen[id(item)].index)
         if id(item) in seen:
             return seen[id(item)]
-        if isinstance(item, nn.Module):
-            self.modules.append(item)
-        elif isinstance(item, torch.Generator):
-            self.generators.append(item)
+        if isinstance(item, (nn.Module, np.ndarray, *GENERATORS)):
+            self.stateful.append(item)
+            return item
         is_container = isinstance(item, tuple | list | dict | deque)
         fields = attributes(item) if is_container or is_plain_object(kind) else {}
         if not (is_container or fields):
             return item
-        seen[id(item)] = template = _ObjectTemplate(kind, _blank(item), (), {})
+        seen[id(item)] = template = _ObjectTemplate(id(item), kind, _blank(item), (), {})
         if isinstance(item, dict):
             template.items = [(k, self._describe(v, seen, direct=direct)) for k, v in item.items()]
         elif is_container:
@@ -110,9 +114,14 @@ class CallArguments:
         """Return the indices of tensors that likely only this call holds, unlike masks."""
         return [i for i in sorted(self.direct) if i == 0 or self.tensors[i].requires_grad]
 
-    def build(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return new ``args`` and ``kwargs``, with ``tensors`` in place of the first ones."""
-        return _build(self._template, tensors, {})
+    def build(self, tensors: list[Tensor], kept: Mapping[int, Any]) -> tuple[Any, dict[str, Any]]:
+        """Return new ``args`` and ``kwargs``, with ``tensors`` in place of the first ones.
+
+        An object whose id is in ``kept`` is not copied: the module can reach it in another way.
+        """
+        built = dict(kept)
+        args, kwargs = (_build(template, tensors, built) for template in self._templates)
+        return args, kwargs
 
 
 def _blank(item: Any) -> Any:
@@ -124,23 +133,23 @@ def _blank(item: Any) -> Any:
     return None
 
 
-def _build(template: Any, tensors: list[Tensor], built: dict[_ObjectTemplate, Any]) -> Any:
+def _build(template: Any, tensors: list[Tensor], built: dict[int, Any]) -> Any:
     """Make an argument from its template. ``built`` keeps shared objects shared."""
     if type(template) is _TensorIndex:
         return tensors[template.index]
     if type(template) is not _ObjectTemplate:
         return template
-    if template in built:
-        return built[template]
-    kind = template.kind
+    kind, key = template.kind, template.original_id
+    if key in built:
+        return built[key]
     if issubclass(kind, tuple):
         items = [_build(each, tensors, built) for each in template.items]
-        item = built[template] = kind(*items) if hasattr(kind, "_fields") else kind(items)
+        item = built[key] = kind(*items) if hasattr(kind, "_fields") else kind(items)
     elif template.blank is not None:
-        item = built[template] = copy.copy(template.blank)
+        item = built[key] = copy.copy(template.blank)
     else:
         maker: Any = kind if issubclass(kind, dict | list | SimpleNamespace) else object
-        item = built[template] = maker.__new__(kind)
+        item = built[key] = maker.__new__(kind)
     for name, value in template.attributes.items():
         object.__setattr__(item, name, _build(value, tensors, built))
     if isinstance(item, dict):

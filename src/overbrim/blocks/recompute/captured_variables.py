@@ -6,16 +6,17 @@ import functools
 import inspect
 import sys
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from overbrim.blocks.recompute.call_arguments import ATOMS, is_plain_object
+from overbrim.blocks.recompute.call_arguments import ATOMS, GENERATORS, is_plain_object
 
 # These keep no such state, and have registries that are slow to go through.
 _LIBRARIES = {"torch", "transformers", "peft", "numpy", "triton", "overbrim"}
@@ -27,7 +28,7 @@ _UNSET = object()
 
 @dataclass(eq=False)
 class Variable:
-    owner: Any  # a dict of globals, a class or a closure's cell
+    owner: Any  # a dict of globals, a class, a closure's cell, or an object with slots
     name: str
 
     def get(self) -> Any:
@@ -48,11 +49,13 @@ class Variable:
 
     def holds_data(self) -> bool:
         kind: Any = type(self.get())
-        if kind in ATOMS or kind in (Tensor, list, dict, set, deque, defaultdict, ContextVar):
+        if kind in ATOMS or kind in (Tensor, np.ndarray, ContextVar):
             return True
-        return issubclass(kind, threading.local) or (
-            is_plain_object(kind) and not _is_library(kind)
-        )
+        if issubclass(kind, (threading.local, *GENERATORS)):
+            return True
+        if issubclass(kind, list | dict | set | deque | tuple):
+            return kind.__module__ in ("builtins", "collections") or not _is_library(kind)
+        return kind is SimpleNamespace or (is_plain_object(kind) and not _is_library(kind))
 
 
 def _is_library(item: Any) -> bool:

@@ -26,6 +26,12 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 ]
 
 
+def generator_states() -> list[Any]:
+    """Return the states of torch's, Python's and NumPy's generators, in a form that compares."""
+    numpy_state: Any = np.random.get_state()
+    return [rng_state.as_bytes(), random.getstate(), numpy_state[1].tobytes(), *numpy_state[2:]]
+
+
 class ExecutionState:
     """A snapshot of those settings, taken before the first pass and restored for the second.
 

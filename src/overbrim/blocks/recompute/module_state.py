@@ -17,23 +17,17 @@ from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from overbrim.blocks import offloaded_tensors
-from overbrim.blocks.recompute.call_arguments import ATOMS, is_plain_object
+from overbrim.blocks.recompute.call_arguments import ATOMS, GENERATORS, is_plain_object, slots_of
 from overbrim.blocks.recompute.captured_variables import Variable, variables_of
 from overbrim.platform.torch_private import internals, module_fields
 
-_MOST_ITEMS = 4096  # A longer collection is data, and too slow to go through on every call.
+# A longer collection is data: it is copied, but its items are not looked into on every call.
+_MOST_ITEMS = 4096
+_MOST_ARRAY_BYTES = 256 << 10
 _UNSET = object()
-_COLLECTIONS = (dict, list, set, deque, tuple)
-_GENERATORS: tuple[Any, ...] = (
-    torch.Generator,
-    random.Random,
-    np.random.RandomState,
-    np.random.Generator,
-)
 
 
 def _read_state(holder: Any) -> Any:
@@ -43,6 +37,8 @@ def _read_state(holder: Any) -> Any:
         return dict(holder)
     if isinstance(holder, list | set | deque):
         return list(holder)
+    if isinstance(holder, np.ndarray):
+        return holder.copy()
     if isinstance(holder, Variable):
         return holder.get()
     if isinstance(holder, random.Random):
@@ -65,6 +61,10 @@ def _write_state(holder: Any, state: Any) -> None:
         for key, value in state.items():
             if key not in holder or holder[key] is not value:
                 holder[key] = value
+        for key in state if list(holder) != list(state) else ():
+            holder[key] = holder.pop(key)
+    elif isinstance(holder, np.ndarray):
+        holder[...] = state
     elif isinstance(holder, list | set | deque):
         if len(holder) != len(state) or not all(map(operator.is_, holder, state)):
             holder.clear()
@@ -85,7 +85,16 @@ def _is_same(one: Any, other: Any) -> bool:
         return list(one) == list(other) and _is_same(list(one.values()), list(other.values()))
     if one is not other and type(one) is type(other) is list:
         return len(one) == len(other) and all(map(operator.is_, one, other))
+    if one is not other and isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        return one.tobytes() == other.tobytes()
     return one is other
+
+
+def _is_copied_whole(item: Any) -> bool:
+    """Is this a small NumPy array, or a container that is too long to look into?"""
+    if isinstance(item, np.ndarray):
+        return item.flags.writeable and item.nbytes <= _MOST_ARRAY_BYTES
+    return isinstance(item, dict | list | set | deque) and len(item) > _MOST_ITEMS
 
 
 class ModuleState:
@@ -101,51 +110,57 @@ class ModuleState:
         self.generators: set[int] = set()
         self.shared: list[Tensor] = []  # must not change until the second pass
         self.storages: set[int | None] = set()  # of all but parameters
+        self.objects: dict[int, Any] = {}  # by id: those that ``restored`` edits in place
         self._copies: list[Tensor] = []
         self._holders: list[tuple[Any, Any]] = []
-        self._lengths: list[tuple[Any, int]] = []
         self._context_values: dict[ContextVar[Any], Any] = {}
         self._seen: dict[int, Any] = {}
         for root in roots:
             self._note(root)
         for variable in variables_of(self.modules) if with_variables else ():
             self._holders.append((variable, self._note(variable.get())))
+        self.objects |= {id(holder): holder for holder, _ in self._holders}
         self._seen.clear()
 
     def _note(self, item: Any) -> Any:
         """Snapshot ``item`` and all that it holds. Return what replaces it in the second pass."""
-        if type(item) in ATOMS:
+        kind: Any = type(item)
+        if kind in ATOMS:
             return item
         if id(item) in self._seen:
             return self._seen[id(item)]
         self._seen[id(item)] = item
-        if issubclass(type(item), Tensor):
+        if issubclass(kind, Tensor):
             self._seen[id(item)] = self._preserve(item)
         elif isinstance(item, nn.Module):
             self.modules.append(item)
             skipped, fields = module_fields.HOOK_FIELDS, vars(item)
             noted = {k: self._note(v) for k, v in fields.items() if k not in skipped}
             self._holders.append((fields, fields | noted))
-        elif isinstance(item, _COLLECTIONS) and len(item) > _MOST_ITEMS:
-            self._lengths.append((item, len(item)))
+        elif _is_copied_whole(item):
+            self._holders.append((item, _read_state(item)))
         elif isinstance(item, dict):
             self._holders.append((item, {k: self._note(v) for k, v in item.items()}))
+            for key in (key for key in item if type(key) is not str):
+                self._note(key)
         elif isinstance(item, list | set | deque):
             self._holders.append((item, [self._note(each) for each in item]))
-        elif isinstance(item, tuple):
+        elif isinstance(item, tuple) and len(item) <= _MOST_ITEMS:
             parts = tuple(self._note(each) for each in item)
             if not all(map(operator.is_, parts, item)):
-                kind: Any = type(item)
                 self._seen[id(item)] = kind(*parts) if hasattr(kind, "_fields") else kind(parts)
         elif isinstance(item, threading.local):
             self._holders.append((item, {k: self._note(v) for k, v in vars(item).items()}))
         elif isinstance(item, ContextVar):
             self._context_values[item] = self._note(item.get(_UNSET))
-        elif isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
+        elif isinstance(item, GENERATORS) and not isinstance(item, random.SystemRandom):
             self.generators.add(id(item))
             self._holders.append((item, _read_state(item)))
-        elif is_plain_object(type(item)) and hasattr(item, "__dict__"):  # type: ignore[arg-type]
-            self._note(vars(item))
+        elif is_plain_object(kind):
+            self.objects[id(item)] = item
+            self._note(getattr(item, "__dict__", None))
+            for slot in (Variable(item, name) for name in slots_of(kind)):
+                self._holders.append((slot, self._note(slot.get())))
         return self._seen[id(item)]
 
     def _preserve(self, tensor: Tensor) -> Tensor:
@@ -171,8 +186,7 @@ class ModuleState:
 
     def can_restore(self) -> bool:
         """Is all that the first pass changed within the snapshot's reach?"""
-        same_lengths = all(len(item) == length for item, length in self._lengths)
-        return same_lengths and not any(map(_draws_through_cudnn, self.modules))
+        return not any(map(_draws_through_cudnn, self.modules))
 
     def context(self) -> Context:
         """Return a scratch copy of the present context, with the snapshot's ``ContextVar``s."""
@@ -182,18 +196,18 @@ class ModuleState:
                 context.run(variable.set, value)
         return context
 
+    def watch(self) -> Callable[[], bool]:
+        """Return a test of whether the state has changed from now on. A generator always has."""
+        before = [(holder, _read_state(holder)) for holder, _ in self._holders]
+        return lambda: not all(_is_same(then, _read_state(holder)) for holder, then in before)
+
     def is_changed_by(self, action: Callable[[], object]) -> bool:
         """Call ``action`` on the snapshot, undo its side effects, and tell whether it had any."""
         context = self.context()
-
-        def read() -> list[Any]:
-            return [dict(context), *(_read_state(holder) for holder, _ in self._holders)]
-
         with self.restored():
-            before = read()
+            values, has_changed = dict(context), self.watch()
             context.run(action)
-            after = read()
-        return bool(self.generators) or not all(map(_is_same, before, after))
+            return bool(self.generators) or has_changed() or not _is_same(values, dict(context))
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -57,6 +57,7 @@ class SecondPass:
         self._execution_state = ExecutionState()
         self._tensors, arguments.tensors = arguments.tensors, []
         self._needs_grad = [tensor.requires_grad for tensor in self._tensors]
+        self._attributes = [dict(vars(t)) if type(t) is Tensor else {} for t in self._tensors]
         movable = (i for i in own if offloaded_tensors.can_offload(self._tensors[i]))
         self._own = [i for i in movable if not is_weight(self._tensors[i])]
         self._offloaded_indices = self._own if offload else []
@@ -89,10 +90,13 @@ class SecondPass:
         """Return the call's inputs on the device, as new leaves of a graph."""
         tensors = dict(zip(self._offloaded_indices, self.offloaded.fetch(), strict=True))
         tensors |= {index: fetch() for index, fetch in self._held.items()}
-        return [
+        inputs = [
             t if isinstance(t := tensors[i], nn.Parameter) else t.detach().requires_grad_(needs)
             for i, needs in enumerate(self._needs_grad)
         ]
+        for tensor, attributes in zip(inputs, self._attributes, strict=True):
+            vars(tensor).update(attributes)
+        return inputs
 
     def __call__(self, wanted: dict[int, SavedTensor]) -> None:
         """Recompute the tensors that were saved at these positions."""
@@ -114,7 +118,7 @@ class SecondPass:
 
     def _run_until(self, last: int) -> list[Tensor]:
         """Run the call until it has saved the tensor at position ``last``, and return all saved."""
-        args, kwargs = self._arguments.build(self._inputs())
+        args, kwargs = self._arguments.build(self._inputs(), self._state.objects)
         found: list[Tensor] = []
 
         def pack(tensor: Tensor) -> Tensor:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from overbrim.blocks import rng_state
+from overbrim.blocks.recompute.execution_state import generator_states
 from overbrim.blocks.recompute.first_pass import FirstPass
-from overbrim.blocks.recompute.side_effects import VersionSnapshot
+from overbrim.blocks.recompute.module_state import ModuleState
+from overbrim.blocks.recompute.side_effects import InputReads, SideEffectDetector, VersionSnapshot
 from overbrim.platform.ownership import is_internal
 from overbrim.platform.torch_private import internals, recomputation
 
@@ -68,8 +68,8 @@ class UserHooks:
     first pass. The wrappers run on whichever thread calls the modules.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], first: FirstPass) -> None:
-        self._modules, self._first = modules, first
+    def __init__(self, modules: Sequence[nn.Module], first: FirstPass, state: ModuleState) -> None:
+        self._modules, self._first, self._state = modules, first, state
         self.interfered = False
 
     @contextmanager
@@ -85,15 +85,19 @@ class UserHooks:
     def _probe(self, hook: _Hook, args: tuple[Any, ...]) -> Any:
         """Run a hook, and note if it replaced, edited or saved a value, or drew random numbers."""
         saves, objects = self._first.save_count(), self._editable_objects(args)
-        draws = rng_state.capture()
-        versions = VersionSnapshot([each for each in objects if isinstance(each, Tensor)])
-        result = hook(*args)
+        tensors = [each for each in objects if isinstance(each, Tensor)]
+        draws, state_has_changed = generator_states(), self._state.watch()
+        versions = VersionSnapshot(tensors)
+        with SideEffectDetector(tensors, set(), InputReads([])) as side_effects:
+            result = hook(*args)
         self.interfered |= (
             result is not None
             or saves != self._first.save_count()
             or list(map(id, objects)) != list(map(id, self._editable_objects(args)))
             or versions.edited() is not None
-            or _have_drawn(draws)
+            or side_effects.detected()
+            or state_has_changed()
+            or draws != generator_states()
         )
         return result
 
@@ -101,8 +105,3 @@ class UserHooks:
         """Return what a hook could replace or edit to change the rest of the forward."""
         fields = (value for module in self._modules for value in vars(module).values())
         return [*internals.tree_leaves(args), *fields, *args[0].buffers(recurse=False)]
-
-
-def _have_drawn(before: rng_state.RngStreams) -> bool:
-    then, now = before.states[before.current], rng_state.capture().states[before.current]
-    return not all(map(torch.equal, (then.cpu, *then.cuda), (now.cpu, *now.cuda)))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
+from torch.utils import _python_dispatch
 
 from overbrim.platform.ownership import CastingHook, CastingMode, is_internal
 from overbrim.platform.torch_private import internals
@@ -68,6 +69,13 @@ def edits_a_parameter(graph: torch.fx.GraphModule) -> bool:
     return any(isinstance(x, nn.Parameter) and x._version for x in inputs)
 
 
+def draws_in_python() -> bool:
+    """In a backend: did the code that was just traced call Python's ``random``?"""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().output.random_calls)
+
+
 def exposes_an_intermediate(graph: torch.fx.GraphModule) -> bool:
     """Is one floating-point output of the graph used to compute another?
 
@@ -101,6 +109,13 @@ def engine_modes() -> list[Any]:
 
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_programs_mode() -> bool:
+    """Is a function or dispatch mode active that is neither ours nor torch's own?"""
+    modes = *function_modes(), *_python_dispatch._get_current_dispatch_mode_stack()
+    homes = (type(mode).__module__ for mode in modes if not is_internal(mode))
+    return not all(home.startswith(("torch.", "overbrim.")) for home in homes)
 
 
 @contextmanager
