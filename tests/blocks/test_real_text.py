@@ -46,7 +46,7 @@ def held_out_loss(config):
 def test_it_ends_at_the_eager_runs_loss(fp8, tolerance):
     with counting_graphs(generate_code=True) as graphs, counting_fused_losses() as fused:
         ours = held_out_loss(overbrim.Config(fp8=fp8))
-    assert len(graphs) == 1 and fused.call_count > STEPS
+    assert len(graphs) == 2 and fused.call_count > STEPS  # Evaluation has a graph of its own.
     eager = held_out_loss(None)
     print(f"held-out loss: {ours:.4f}, and {eager:.4f} eagerly")
     assert ours == pytest.approx(eager, rel=tolerance)
