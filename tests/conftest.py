@@ -1,6 +1,5 @@
 import gc
 import os
-import sys
 from contextlib import suppress
 
 import pytest
@@ -8,25 +7,6 @@ import torch
 
 from tests.support.command import command  # noqa: F401
 from tests.support.ranks import Ranks, collect_and_freeze, collect_less_often
-
-# The sweeps over many cases, whose CPU ranks use tests/support/socket_groups.py. All other tests
-# run on gloo, and so do these with --gloo.
-OVER_SOCKETS = (
-    "tests/blocks/",
-    "tests/engine/edits/",
-    "tests/engine/grads/",
-    "tests/engine/optimizer/",
-    "tests/engine/placement/",
-    "tests/engine/weights/",
-    "tests/engine/test_cases.py",
-    "tests/engine/test_loop.py",
-    "tests/engine/test_random.py",
-    "tests/hooks/",
-)
-
-
-def pytest_addoption(parser):
-    parser.addoption("--gloo", action="store_true", help="run all CPU collectives through gloo")
 
 
 def pytest_configure(config):
@@ -50,12 +30,6 @@ def pytest_collection():
     finally:
         gc.enable()
         collect_and_freeze()  # Or each full collection would walk torch and transformers again.
-
-
-def pytest_runtest_setup(item):
-    possible = sys.platform == "linux" and not torch.cuda.is_available()
-    wanted = item.nodeid.startswith(OVER_SOCKETS) and not item.config.getoption("gloo")
-    Ranks.over_sockets = possible and wanted
 
 
 def pytest_runtest_logfinish():

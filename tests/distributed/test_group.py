@@ -1,16 +1,12 @@
-"""``Group``'s collectives, over gloo and over the sockets that the sweeps use in its place."""
-
-import sys
+"""``Group``'s collectives, on small and large tensors."""
 
 import pytest
 import torch
 
 from overbrim.distributed.group import CollectiveError
 from overbrim.distributed.mesh import Mesh
-from tests.support.socket_groups import MOST_BYTES, with_socket_groups
 from tests.support.training import place
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's Unix sockets")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.complex64]
 
 
@@ -18,7 +14,7 @@ def check_collectives():
     (rank, count), mesh = place(), Mesh(None, torch.device("cpu"), 60)
     group = mesh.world
     for dtype in DTYPES:
-        for numel in (1, 7, MOST_BYTES):
+        for numel in (1, 7, 64 << 10):
             # Small integers, whose sum is exact in any order.
             rows = (torch.arange(count * numel).view(count, numel) % 31).to(dtype)
             assert torch.equal(group.exchange(rows[rank]), rows)
@@ -39,10 +35,9 @@ def check_a_rank_that_leaves():
     mesh.close(failed=False)
 
 
-@pytest.mark.parametrize("transport", [(), (with_socket_groups,)], ids=["gloo", "sockets"])
 @pytest.mark.parametrize(
     ("count", "check"),
     [(2, check_collectives), (3, check_collectives), (2, check_a_rank_that_leaves)],
 )
-def test_group(ranks, count, check, transport):
-    ranks(count).run(*transport, check)
+def test_group(ranks, count, check):
+    ranks(count).run(check)

@@ -14,8 +14,6 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from tests.support.socket_groups import with_socket_groups
-
 
 def share_one_gpu(rank):
     """NCCL accepts two ranks on one GPU if it takes them for different hosts."""
@@ -82,8 +80,6 @@ def _serve(rank, count, pipe):
 class Ranks:
     """Processes that form one process group. A failure ends them all."""
 
-    over_sockets = False  # Whether models prepared in ``run`` use ``socket_groups``, or gloo.
-
     def __init__(self, count):
         spawn = torch.cuda.is_available()
         context = multiprocessing.get_context("spawn") if spawn else forking_context()
@@ -102,10 +98,9 @@ class Ranks:
     def run(self, function, *args, **kwargs):
         """Call a module-level function on every rank; return the results in rank order."""
         results, deadline = {}, time.monotonic() + 580
-        call = (with_socket_groups, (function, *args)) if self.over_sockets else (function, args)
         try:
             for pipe in self.pipes:
-                pipe.send_bytes(pickle.dumps((*call, kwargs)))
+                pipe.send_bytes(pickle.dumps((function, args, kwargs)))
             while waiting := [pipe for pipe in self.pipes if pipe not in results]:
                 ready = wait(waiting, deadline - time.monotonic())
                 assert ready, f"{function.__name__} hung"
