@@ -102,10 +102,8 @@ class Updater:
     def step_local(
         self, local: LocalParam, group: Mapping[str, Any], state: dict[str, Any]
     ) -> None:
-        """Update a parameter that lives in no chunk, and its ``state``, in place.
-
-        A generic optimizer's own ``step`` has done that already, so the default does nothing.
-        """
+        """Update a parameter that lives in no chunk, and its ``state``, in place."""
+        raise NotImplementedError
 
     def has_written(self) -> bool:
         """Return whether the last ``step`` may have changed stored state, even if it raised."""

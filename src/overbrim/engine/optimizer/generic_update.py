@@ -199,6 +199,11 @@ class GenericUpdater(Updater):
             self._assigned = mode.finish(grads.store)
         self._stepped_whole = [c for c in self._reserved_bytes if all(map(grads.find, c.slots))]
 
+    def step_local(
+        self, local: LocalParam, group: Mapping[str, Any], state: dict[str, Any]
+    ) -> None:
+        """Do nothing: the optimizer's own ``step`` has updated the parameter already."""
+
     def after_step(self) -> None:
         self.fit_plan(self._stepped_whole)
 
