@@ -46,6 +46,11 @@ class Codec:
         return 8 if self.kind in _BYTE_DTYPES else 4
 
     @property
+    def block_numel(self) -> int:
+        """The number of weights in a stored block, which is never split."""
+        return BLOCK_NUMEL
+
+    @property
     def block_words(self) -> int:
         return 1 + BLOCK_NUMEL * self.bits // 32
 

@@ -24,7 +24,6 @@ from overbrim.engine.placement.shared_budget import KEPT_SHARES, EarlierModels, 
 from overbrim.engine.preparation.alternatives import other_settings
 from overbrim.engine.preparation.inspection import ParamInfo, Setup
 from overbrim.errors import InvalidInput
-from overbrim.kernels.quantized import BLOCK_NUMEL
 from overbrim.memory.runtime import Runtime
 from overbrim.optim.state_size import StateSize, state_size
 from overbrim.placement import Plan, Tier
@@ -183,7 +182,8 @@ def make_request(
 
 def _padded(numel: int, info: ParamInfo, shards: int = 1) -> int:
     """Round a size up so that no quantization block spans two parameters or two shards."""
-    return numel if info.format.codec is None else numel + -numel % (BLOCK_NUMEL * shards)
+    codec = info.format.codec
+    return numel if codec is None else numel + -numel % (codec.block_numel * shards)
 
 
 def _report(setup: Setup, where: torch.device) -> _Report:
