@@ -91,7 +91,7 @@ class Config:
     moments: Literal["fp32", "int8"] = "fp32"
     gradients: Literal["auto", "fp32", "working"] = "auto"
     activations: Literal["auto", "keep", "recompute", "offload"] = "auto"
-    quantize: Literal["nf4", "int8", "fp8"] | None = None
+    quantize: Literal["nf4", "int8", "fp8", "mxfp4"] | None = None
     compile: Literal["auto"] | bool = "auto"
     fp8: bool = False
     chunk_size: int | str | None = None
@@ -106,9 +106,9 @@ class Config:
                     f"{field}={getattr(self, field)!r} is unknown. "
                     f"Choose one of: {', '.join(choices)}."
                 )
-        if self.quantize not in (None, "nf4", "int8", "fp8"):
+        if self.quantize not in (None, "nf4", "int8", "fp8", "mxfp4"):
             raise InvalidInput(
-                f"quantize={self.quantize!r} is unknown. Choose one of: nf4, int8, fp8."
+                f"quantize={self.quantize!r} is unknown. Choose one of: nf4, int8, fp8, mxfp4."
             )
         if not (isinstance(self.compile, bool) or self.compile == "auto"):
             raise InvalidInput(

@@ -10,11 +10,14 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+import overbrim
 from overbrim.bench.measure import measure
 from overbrim.bench.workloads import WORKLOADS, Shape
 from tests.cli.test_plan import BATCH, figures, write_model
 from tests.integrations.test_pretrained_quantized import save_in_fp8
+from tests.support.published import declare, save_quantized
 from tests.support.quantized import round_matrices, wide_llama
+from tests.support.training import STREAMED, prepare
 
 OPTIONS = ("text.txt", "--lr", 3e-3, "--precision", "fp32", "--warmup", 0, "--seq-len", 16)
 
@@ -49,7 +52,6 @@ def test_finetune_merges_a_quantized_checkpoint_with_the_heads_it_skips(finetune
     head = {"mtp.weight": torch.ones(16, 64).to(torch.float8_e4m3fn)}
     head["mtp.weight_scale_inv"] = torch.full((1, 1), 0.25)
     save_file(load_file("fp8/model.safetensors") | head, "fp8/model.safetensors")
-    finetune("fp8", "--steps", 1).assert_refused("cannot be trained", "--lora")
     assert finetune("fp8", "--lora", "--merge", "--steps", 1, "--output", "out").status == 0
     wanted = peft.PeftModel.from_pretrained(load("fp8/dense"), "out/adapter").merge_and_unload()
     wanted = wanted.state_dict() | {"mtp.weight": torch.full((16, 64), 0.25)}
@@ -78,7 +80,47 @@ def test_plan_counts_each_formats_bytes(command, no_gpu):
     declared = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     stored = write_model("stored", quantization_config=declared)
     assert figures(command, stored, *streamed[1:], "--state", "host") == found
-    command("plan", stored, *BATCH).assert_refused("quantized already", "--lora")
+    command("plan", stored, *streamed[1:], "--quantize", "nf4").assert_refused("a second time")
+    assert figures(command, stored, *BATCH) == figures(command, streamed[0], *BATCH)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "modelopt", "int4-32-zeros", "gptq", "fp8-fp4"])
+def test_plan_counts_the_bytes_that_prepare_stores(command, no_gpu, name):
+    """With the weights' files, and with the config alone."""
+    folder, dense = save_quantized(Path(name), name), Path(name, "dense")
+    options = "--batch-size", 1, "--seq-len", 8, "--lora", "--weights", "streamed"
+
+    def planned(model):
+        return figures(command, model, *options, "--state", "host")["host_state_bytes"]
+
+    def stored(model):
+        model, _ = prepare(overbrim.from_pretrained(model), precision="bf16", **STREAMED)
+        return overbrim.stats(model).host_bytes
+
+    saved = pytest.approx(stored(dense) - stored(folder), rel=0.01)
+    assert planned(dense) - planned(folder) == saved
+    assert planned(folder / "config.json") == planned(folder)
+
+
+@pytest.mark.parametrize("lora", [(), ("--lora", "--merge")])
+def test_finetune_tunes_gpt_oss_as_its_dense_twin(finetune, lora):
+    save_quantized(Path("oss"), "mxfp4", torch.float32)
+    for model, output in (("oss", "ours"), ("oss/dense", "plain")):
+        assert finetune(model, *lora, "--steps", 1, "--output", output).status == 0
+    ours, plain = (load_file(f"{each}/model.safetensors") for each in ("ours", "plain"))
+    torch.testing.assert_close(ours, plain)
+    key = "model.layers.0.mlp.experts.down_proj"
+    assert not torch.equal(ours[key], load_file("oss/dense/model.safetensors")[key])
+    assert not hasattr(load("ours").config, "quantization_config")
+
+
+def test_both_commands_name_an_unreadable_format_before_all_else(finetune, command):
+    declare(Path("base"), {"quant_method": "hqq"})
+    Path("base/model.safetensors").write_text("not read")
+    result = finetune("base", "--lora")
+    result.assert_refused("quantized with hqq")
+    assert "Data:" not in result.out
+    command("plan", "base", *BATCH).assert_refused("quantized with hqq")
 
 
 def test_plan_proposes_quantizing(command, no_gpu):
@@ -90,7 +132,8 @@ def test_plan_proposes_quantizing(command, no_gpu):
 
 @pytest.mark.any_device
 def test_the_bench_trains_the_same_model_as_bitsandbytes():
-    tiny = replace(WORKLOADS["tiny"], shape=Shape(64, 128, 2, 2, 1, 64), qlora_rank=4, seq_len=16)
+    shape = Shape.of("llama", (64, 128, 2, 2, 1, 64))
+    tiny = replace(WORKLOADS["tiny"], shape=shape, lora_rank=4, quantize="nf4", seq_len=16)
     theirs, ours = {}, {}
     measure("bitsandbytes", tiny, 1, 1, theirs.update)
     measure("overbrim", tiny, 1, 1, ours.update)

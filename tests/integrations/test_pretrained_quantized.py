@@ -1,6 +1,5 @@
 """Checkpoints that are already quantized, against the values that their own formats define."""
 
-import json
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import overbrim
 from overbrim.integrations import stock_loaders
 from overbrim.integrations.transformers import Trainer
 from tests.support.models import VOCAB, tokens
+from tests.support.published import declare
 from tests.support.quantized import MATRICES, wide_llama, with_lora
 from tests.support.training import STREAMED, adamw, prepare
 
@@ -43,14 +43,6 @@ def save_with_bitsandbytes(folder, name):
         elif hasattr(param, "quant_state"):
             values[key] = bnb.dequantize_4bit(param.data, param.quant_state)
     return values
-
-
-def declare(folder, quantization, inside=()):
-    holder = config = json.loads((folder / "config.json").read_text())
-    for name in inside:
-        holder = holder.setdefault(name, {})
-    holder["quantization_config"] = quantization
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def save_in_fp8(folder, model, tile=(16, 64)):
@@ -131,7 +123,7 @@ def test_the_trainer_tunes_it_and_the_merged_model_is_dense(tmp_path):
 
 
 @pytest.mark.parametrize("inside", [(), ("text_config",), ("vision_config", "inner")])
-@pytest.mark.parametrize("method", ["gptq", "compressed-tensors"])
+@pytest.mark.parametrize("method", ["hqq", "quark"])
 def test_other_methods_are_refused_by_name(tmp_path, method, inside):
     wide_llama().save_pretrained(tmp_path)
     declare(tmp_path, {"quant_method": method}, inside)

@@ -9,9 +9,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from overbrim.kernels import gpu
-from overbrim.kernels.quantized import BLOCK_NUMEL, Codec
+from overbrim.kernels import gpu, gpu_dequantize
 from tests.kernels import coded
+from tests.kernels.blocks import CODECS, assert_same_bits, random_blocks
 
 POINTERS = {
     torch.float32: "*fp32",
@@ -55,17 +55,33 @@ def compile_for_hopper(dtype, lead, is_coded):
 
 
 def interpret_dequantize(codec):
-    records = codec.quantize(torch.randn(70 * BLOCK_NUMEL))
-    into = torch.full((71 * BLOCK_NUMEL,), 7.0)
-    gpu.dequantize(records, codec.levels(into.device), into[:-BLOCK_NUMEL], BLOCK_NUMEL)
-    assert torch.equal(into[:-BLOCK_NUMEL], codec.values(records, torch.float32))
-    assert (into[-BLOCK_NUMEL:] == 7).all()
+    packed = random_blocks(codec, 9000)
+    wanted = codec.values(packed, torch.float32)
+    into = torch.full((len(wanted) + 64,), 7.0)
+    gpu.dequantize(codec, packed, into[:-64])
+    assert_same_bits(into[:-64], wanted)
+    assert (into[-64:] == 7).all()
+
+
+def compile_dequantize(codec, dtype=torch.bfloat16):
+    """Return the kernel, built for aligned tensors."""
+    kernel, constants, _, warps = gpu_dequantize._launch(codec, torch.device("cpu"))
+    types = {"packed": "*i32", "weights": POINTERS[dtype], "blocks": "i32", "levels": "*fp32"}
+    signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
+    values = dict(zip(kernel.arg_names[3:], constants, strict=True))
+    values.pop("levels", None)
+    pointers = (at for at in (0, 1) if not kernel.params[at].do_not_specialize_on_alignment)
+    aligned = {(at,): [["tt.divisibility", 16]] for at in pointers}
+    source = ASTSource(kernel, signature, values, aligned)
+    built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": warps})
+    assert built.metadata.shared == 0 and "st.global.v" in built.asm["ptx"]
+    return built
 
 
 if __name__ == "__main__":
     check = interpret if os.environ["TRITON_INTERPRET"] == "1" else compile_for_hopper
-    for kind in ("nf4", "int8", "fp8") if check is interpret else ():
-        interpret_dequantize(Codec(kind))
+    for codec in CODECS:
+        (interpret_dequantize if check is interpret else compile_dequantize)(codec)
     layouts = [(0, False), (0, True), (1, True), (100, True)]
     cases = list(itertools.product((torch.float32, torch.bfloat16), layouts))
     for dtype, layout in cases:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from overbrim.errors import Unsupported
-from overbrim.kernels.quantized import BLOCK_NUMEL, Codec
+from overbrim.kernels.quantized import Codec
 from overbrim.memory.arrays import Array, read, shifted
+
+# Yields a parameter's stored words, in order, in parts of any size.
+PackedReader = Callable[[], Iterator[Tensor]]
 
 
 @dataclass(frozen=True)
 class QuantizedLoader:
-    """The loader of a lazy matrix that its file holds quantized.
+    """The loader of a lazy matrix, or stack of them, that its file holds quantized.
 
     A call gives the values. ``prepare`` finds it in a parameter's history, and takes the quantized
     blocks instead.
@@ -24,17 +27,35 @@ class QuantizedLoader:
     codec: Codec
     shape: tuple[int, ...]
     read_values: Callable[[], Tensor]
-    read_packed: Callable[[], Tensor] | None  # None if a scale changes inside a block
+    read_packed: PackedReader | None  # None if the file's groups do not line up with the codec's
+    read_transposed: PackedReader | None = None  # the same, with the last two dimensions swapped
+    dtype: torch.dtype = torch.float32  # of the values
 
     def __call__(self) -> Tensor:
         return self.read_values()
+
+
+class WordStream:
+    """Gives out stored words in other parts than they are read in, holding one of those at most."""
+
+    def __init__(self, parts: Iterator[Tensor]) -> None:
+        self._parts = parts
+        self._left: Tensor | None = None
+
+    def take(self, count: int) -> Iterator[Tensor]:
+        """Yield the next ``count`` words."""
+        while count:
+            part = next(self._parts) if self._left is None else self._left
+            part, self._left = part[:count], part[count:] if len(part) > count else None
+            count -= len(part)
+            yield part
 
 
 def read_values(codec: Codec, packed: Array, part: slice, dtype: torch.dtype) -> Tensor:
     """Dequantize a range of the weights that the quantized blocks in ``packed`` hold."""
     if part.start >= part.stop:
         return read(packed, slice(0, 0)).to(dtype)
-    start = part.start - part.start % BLOCK_NUMEL
+    start = part.start - part.start % codec.block_numel
     wanted = read(packed, slice(codec.words(start), codec.words(part.stop)))
     return codec.values(wanted, dtype)[shifted(part, -start)]
 

@@ -84,7 +84,7 @@ def training_options(
         str | None, option("A,B", "Default: the projections of every block.")
     ] = None,
     quantize: Annotated[
-        str | None, option("KIND", "With --lora, the lossy nf4, int8 or fp8.")
+        str | None, option("KIND", "With --lora, the lossy nf4, mxfp4, int8 or fp8.")
     ] = None,
     precision: Annotated[str, option("KIND", "auto, bf16, fp16 or fp32.")] = "auto",
     device_memory: Annotated[str | None, option("SIZE", "Each rank's, such as 24GiB.")] = None,

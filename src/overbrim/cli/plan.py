@@ -40,7 +40,7 @@ def plan(
     require_transformers("plan")
     from overbrim.finetune.source import meta_model  # Imports transformers, which is slow.
 
-    network, config = meta_model(model, options["trust_remote_code"], adapters, config)
+    network = meta_model(model, options["trust_remote_code"], adapters)
 
     def forecast_for(length: int, observe: Observer | None = None) -> Forecast:
         tokens = torch.ones((), dtype=torch.long).expand(batch_size, length)

@@ -26,7 +26,11 @@ from overbrim.engine.preparation.initial_plan import (
 from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
 from overbrim.engine.preparation.prequantized import find_prequantized
-from overbrim.engine.preparation.quantizing import quantizable_ids, replace_quantized
+from overbrim.engine.preparation.quantizing import (
+    quantizable_ids,
+    replace_quantized,
+    transposed_ids,
+)
 from overbrim.engine.prepared_models import is_in_chunk, live_models
 from overbrim.engine.weights.call_stack import CallStack
 from overbrim.engine.weights.input_casts import CastInputs, install_input_casts
@@ -77,4 +81,5 @@ __all__ = [
     "saving_weights",
     "stats",
     "swap_optimizer",
+    "transposed_ids",
 ]

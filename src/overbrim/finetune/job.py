@@ -161,7 +161,7 @@ class Job:
         """Build the model as the run began, and add to ``began`` the targets of its adapters."""
         torch.manual_seed(self.recipe.seed)
         # Release 0.1 took the language model out of a multimodal one, and its runs go on so.
-        model = source.build(ranks.device, text_only=began["text_only"])
+        model = source.build(ranks.device, text_only=began["text_only"], in_full=self.lora is None)
         self.console.print(
             f"Model: {self.inputs.model}, {model.num_parameters():,} parameters, "
             f"{'from scratch' if source.from_scratch else 'pretrained'}, on {ranks.count} x "

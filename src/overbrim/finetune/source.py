@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import itertools
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +16,15 @@ from huggingface_hub.utils import enable_progress_bars
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import overbrim
-from overbrim.config import Config
 from overbrim.errors import InvalidInput, OverbrimError
-from overbrim.finetune import architectures
+from overbrim.finetune import architectures, stored_codecs
 from overbrim.finetune.data.decoding import text_blocks
 from overbrim.finetune.data.reading import Reading
 from overbrim.finetune.lora import Lora
 from overbrim.finetune.settings import first_paragraph
+from overbrim.integrations.pretrained_declared import take_quantization
 from overbrim.integrations.pretrained_files import fetch_file, file_names, lazy_state_dict
-from overbrim.integrations.pretrained_quantized import as_dense, declared_kind, take_quantization
+from overbrim.integrations.pretrained_quantized import as_dense
 from overbrim.ops.attention import varlen
 from overbrim.platform.extras import require
 
@@ -64,6 +63,8 @@ class Source:
         self._folder = self._name if files is None else str(folder)
         alternative = "Train it from Python, with overbrim.prepare."
         self._config = _read_config(self._name, trust_remote_code, alternative)
+        self._quantization = take_quantization(self._name, self._config, self._fetch)
+        self._dequantized = False
         self._auto_class = architectures.auto_class(self._config)
         has_tokenizer = files is None or any(map(_TOKENIZER.search, files))
         own = self._read_tokenizer(str(folder)) if has_tokenizer else None
@@ -119,11 +120,12 @@ class Source:
                 f"{largest_token}. Raise vocab_size, or put the model's own tokenizer beside it."
             )
 
-    def build(self, device: torch.device, *, text_only: bool) -> Any:
+    def build(self, device: torch.device, *, text_only: bool, in_full: bool = False) -> Any:
         """Return the model, lazy: ``prepare`` gives it its values.
 
         A multimodal model keeps its class, and all but its language model is frozen. With
-        ``text_only`` it is whatever ``AutoModelForCausalLM`` makes of it.
+        ``text_only`` it is whatever ``AutoModelForCausalLM`` makes of it. With ``in_full`` a
+        quantized checkpoint is dequantized, so that all of it can train.
         """
         if text_only:
             self._auto_class = transformers.AutoModelForCausalLM
@@ -131,8 +133,10 @@ class Source:
             with overbrim.lazy_init(), device:
                 model = _from_config(self._name, self._auto_class, self._config, self._trusted)
         else:
-            model = self._load(self._name)
-        varlen.use_where_possible(model)
+            self._dequantized = in_full and self._quantization is not None
+            dense = {"dequantize": True} if self._dequantized else None
+            model = self._load(self._name, quantization_config=dense)
+        varlen.use_for_packing(model)
         if not text_only:
             architectures.restrict_to_text(model)
         return model
@@ -151,6 +155,11 @@ class Source:
         found = []
         if self.reads_bytes:
             found.append("The model comes with no tokenizer, so each byte of text is a token.")
+        if self._dequantized:
+            found.append(
+                "The checkpoint is quantized, so a dense copy is tuned and written. --lora would "
+                "keep it quantized."
+            )
         if frozen := sum(p.numel() for p in model.parameters() if not p.requires_grad):
             found.append(f"{frozen:,} parameters that text does not train are kept as they are.")
         if type(model.config) is not type(self._config):
@@ -169,8 +178,7 @@ class Source:
         if not patterns or self.from_scratch or type(model.config) is not type(self._config):
             return {}
         tensors = lazy_state_dict(self._name, file_names(None, None), self._fetch)
-        declared = take_quantization(self._name, copy.deepcopy(self._config))
-        tensors = as_dense(self._name, tensors, declared)  # The output declares no quantization.
+        tensors = as_dense(self._name, tensors, self._quantization)  # The output declares none.
         return {k: v for k, v in tensors.items() if any(re.search(p, k) for p in patterns)}
 
     def companion_files(self) -> list[Path]:
@@ -182,7 +190,11 @@ class Source:
         return [Path(path) for name in names if (path := self._fetch(name))]
 
     def _fetch(self, name: str) -> str | None:
-        return fetch_file(self._folder, name, {"_raise_exceptions_for_connection_errors": False})
+        return _fetch_if_there(self._folder, name)
+
+
+def _fetch_if_there(folder: str, name: str) -> str | None:
+    return fetch_file(folder, name, {"_raise_exceptions_for_connection_errors": False})
 
 
 def byte_tokenizer() -> Any:
@@ -261,24 +273,27 @@ def _list(folder: Path) -> list[str]:
         raise InvalidInput(f"Cannot read the folder {folder}: {error.strerror}.") from error
 
 
-def meta_model(name: str, trusted: bool, lora: Lora | None, config: Config) -> tuple[Any, Config]:
-    """Return the model on the meta device, and ``config`` with the quantization of its files."""
+def meta_model(name: str, trusted: bool, lora: Lora | None) -> Any:
+    """Return the model on the meta device. Under adapters, it is quantized as its files are."""
     _check_model_name(name)
     described = _read_config(name, trusted, "Plan it from Python, with overbrim.plan.")
-    declared = take_quantization(name, described)
+    path = Path(os.path.expanduser(name))
+    folder = str(path.parent if path.is_file() else path) if path.exists() else name
+    declared = take_quantization(name, described, functools.partial(_fetch_if_there, folder))
     described.get_text_config().use_cache = False
+    auto = architectures.auto_class(described)
     with torch.device("meta"):
-        model = _from_config(name, architectures.auto_class(described), described, trusted)
+        model = _from_config(name, auto, described, trusted)
     architectures.restrict_to_text(model)
-    if declared is not None:
-        stored_kind: Any = declared_kind(declared)
-        if lora is None or config.quantize not in (None, stored_kind):
-            raise InvalidInput(
-                f"{name} is quantized already, so only adapters can be trained on it, as it is. "
-                "Give --lora, and leave --quantize out."
-            )
-        config = replace(config, quantize=stored_kind)
-    if lora is not None:
-        require("peft", "--lora", "finetune")
-        model = lora.apply(model, lora.choose_targets(model), torch.device("meta"))
-    return model, config
+    if lora is None:
+        return model
+    require("peft", "--lora", "finetune")
+    codecs = {}
+    if declared and path.is_dir() and any(map(_WEIGHTS.search, _list(path))):
+        stored = overbrim.from_pretrained(path, model_class=auto, trust_remote_code=trusted)
+        codecs = stored_codecs.as_loaded(model, stored)
+    elif declared:
+        codecs = stored_codecs.as_declared(model, declared)
+    model = lora.apply(model, lora.choose_targets(model), torch.device("meta"))
+    stored_codecs.mark_quantized(model, codecs)
+    return model

@@ -20,17 +20,18 @@ from torch import nn
 from overbrim.checkpoints.shards import inside_folder
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
 from overbrim.integrations import first_call, stock_loaders
+from overbrim.integrations.pretrained_declared import (
+    asks_for_dense,
+    check_same_method,
+    take_quantization,
+)
 from overbrim.integrations.pretrained_files import (
     fetch_file,
     file_names,
     lazy_state_dict,
     open_weights,
 )
-from overbrim.integrations.pretrained_quantized import (
-    as_dense,
-    refuse_transposed,
-    take_quantization,
-)
+from overbrim.integrations.pretrained_quantized import as_dense, refuse_transposed
 from overbrim.lazy import is_uninitialized, lazy_init
 from overbrim.ops.attention import varlen
 
@@ -42,7 +43,7 @@ _LOADER_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping
 _CUSTOM_GENERATE = "custom_generate/generate.py"
 _REFUSED = {
     "device_map": "prepare decides where the weights live",
-    "quantization_config": "give prepare a Config(quantize='nf4') in its place",
+    "quantization_config": "give prepare a Config(quantize='nf4') instead, or dequantize=True here",
     "torch_dtype": "the option is called dtype",
 }
 
@@ -66,7 +67,9 @@ def from_pretrained(
         dtype: A floating-point dtype or its name; ``"auto"`` keeps the checkpoint's.
         trust_remote_code: Whether to run code that comes with the model.
         **options: As for the stock loader: the Hub's options, overrides of the config,
-            ``attn_implementation``, ``ignore_mismatched_sizes`` and so on.
+            ``attn_implementation``, ``ignore_mismatched_sizes`` and so on. A quantized checkpoint
+            keeps its codes, and must stay frozen. ``quantization_config={"dequantize": True}``, or
+            a stock config that says so, gives a dense copy that can be trained in full.
 
     Returns:
         A lazy model, for ``prepare``, ``materialize`` or ``distribute``.
@@ -74,9 +77,9 @@ def from_pretrained(
     Raises:
         InvalidInput: The config or the weights are missing or damaged, or do not fit the class;
             or an option is unknown.
-        Unsupported: Transformers is not installed; the checkpoint is quantized otherwise than in
-            bitsandbytes' 4 or 8 bits or block-wise fp8; or
-            ``device_map``, ``quantization_config`` or ``torch_dtype`` is given.
+        Unsupported: Transformers is not installed; the checkpoint is quantized in a format that
+            Overbrim cannot read; or ``device_map``, ``torch_dtype`` or any other
+            ``quantization_config`` is given.
 
     Example::
 
@@ -90,6 +93,8 @@ def from_pretrained(
     if not isinstance(name_or_folder, str | os.PathLike):
         raise InvalidInput(f"Expected a model's name or folder, but got {name_or_folder!r}.")
     source = os.fspath(name_or_folder)
+    dense = options.get("quantization_config")
+    dense = options.pop("quantization_config") if asks_for_dense(dense) else None
     for name, reason in _REFUSED.items():
         if options.pop(name, None):
             raise Unsupported(f"from_pretrained does not take {name}: {reason}.")
@@ -98,6 +103,8 @@ def from_pretrained(
     if _is_for_diffusers(source, model_class, hub):
         if importlib.util.find_spec("diffusers") is None:
             raise Unsupported(f"{source} needs diffusers: pip install 'overbrim[diffusers]'")
+        if dense is not None:
+            raise Unsupported("from_pretrained does not dequantize a model of diffusers.")
         remote = {"trust_remote_code": True} if trust_remote_code else {}
         return _from_diffusers(source, model_class, dtype, options | hub | remote)
     loader = _take(options, _LOADER_OPTIONS)
@@ -109,7 +116,9 @@ def from_pretrained(
     adapter, adapter_config = source, _adapter_config(source, hub)
     source = source if adapter_config is None else _base_of(source, adapter_config)
     config, arguments = _config(source, model_class, hub, options, bool(trust_remote_code))
-    quantization = take_quantization(source, config)
+    fetch = functools.partial(fetch_file, source, hub=hub)
+    quantization = take_quantization(source, config, fetch)
+    check_same_method(source, quantization, dense)
     cls = _remote_class(source, config, model_class, hub) if trust_remote_code else None
     cls = cls or _model_class(source, config, model_class)
     if cls.config_class is not None and cls.config_class is config.sub_configs.get("text_config"):
@@ -121,11 +130,11 @@ def from_pretrained(
         )
     if named := getattr(config, "transformers_weights", None):
         names = [inside_folder(named, f"The config of {source}")]
-    weights = lazy_state_dict(source, names, lambda name: fetch_file(source, name, hub))
+    weights = lazy_state_dict(source, names, fetch)
     for name in getattr(type(config), "extra_files", ()):
-        if (path := fetch_file(source, name, hub)) is not None:
+        if (path := fetch(name)) is not None:
             weights |= open_weights(path)
-    weights = as_dense(source, weights, quantization)
+    weights = as_dense(source, weights, quantization, keep_codes=dense is None)
 
     # Given another default device, the stock loader would reserve room for the whole model on it.
     device = torch.get_default_device()

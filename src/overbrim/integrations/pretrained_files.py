@@ -1,7 +1,6 @@
 """Finds the weight files of a Hugging Face model, and presents their tensors as lazy ones."""
 
 import ctypes
-import functools
 import json
 import math
 import os
@@ -10,6 +9,7 @@ import sys
 import weakref
 import zipfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,12 @@ from torch import Tensor
 from overbrim.checkpoints.shards import read_index
 from overbrim.checkpoints.tensorfile import FORMAT_CODES
 from overbrim.errors import InvalidInput, Unsupported
-from overbrim.lazy import deferred
+from overbrim.lazy import compute, deferred
+from overbrim.lazy.storage import lazy_storage_of
 from overbrim.platform.torch_private.dispatch import archive_offset
 from overbrim.platform.torch_private.internals import plain_torch
 
-_DTYPES = {code: dtype for dtype, code in FORMAT_CODES.items()}
+_DTYPES = {code: dtype for dtype, code in FORMAT_CODES.items()} | {"F8_E8M0": torch.float8_e8m0fnu}
 _BYTE_ORDER = sys.byteorder.encode()
 _ZIP_HEADER = struct.Struct("<26xHH")  # It ends in the lengths of the two fields that follow it.
 _FETCH_AGAIN = "Download or copy the model again."
@@ -120,7 +121,30 @@ class _WeightFile:
         return tensor
 
     def defer(self, offset: int, numel: int, dtype: torch.dtype) -> Tensor:
-        return deferred(functools.partial(self.read, offset, numel, dtype), (numel,), dtype)
+        return deferred(_Stretch(self, offset, numel, dtype), (numel,), dtype)
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """The loader of a flat tensor in a file."""
+
+    file: _WeightFile
+    offset: int
+    numel: int
+    dtype: torch.dtype
+
+    def __call__(self) -> Tensor:
+        return self.file.read(self.offset, self.numel, self.dtype)
+
+
+def read_part(view: Tensor) -> Tensor:
+    """Compute a lazy view of a file's tensor. If it is contiguous, only its own bytes are read."""
+    version = lazy_storage_of(view).version
+    stretch = None if version is None else version.recorded.function
+    if not (isinstance(stretch, _Stretch) and view.is_contiguous()):
+        return compute(view)
+    offset = stretch.offset + int(view.storage_offset()) * view.element_size()
+    return stretch.file.read(offset, view.numel(), view.dtype).view(view.shape)
 
 
 def _open_safetensors(path: str) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,12 +21,14 @@ from torch import nn
 from overbrim import lazy
 from overbrim.errors import Unsupported
 from overbrim.integrations import first_call, run_flags
-from overbrim.integrations.pretrained_files import open_weights
-from overbrim.integrations.pretrained_quantized import (
-    as_dense,
-    refuse_transposed,
+from overbrim.integrations.pretrained_declared import (
+    Quantization,
+    asks_for_dense,
+    check_same_method,
     take_quantization,
 )
+from overbrim.integrations.pretrained_files import open_weights
+from overbrim.integrations.pretrained_quantized import as_dense, refuse_transposed
 
 _SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _OWN_LOADING = ("gguf_file", "distributed_config", "tp_plan", "parallel_config", "use_flashpack")
@@ -36,7 +38,8 @@ _OWN_LOADING = ("gguf_file", "distributed_config", "tp_plan", "parallel_config",
 class _Loading:
     """One lazy call of Transformers' loader."""
 
-    quantization: Mapping[str, Any] | None = None
+    quantization: Quantization | None = None
+    keep_codes: bool = True
     weights_read: bool = False
 
 
@@ -83,7 +86,8 @@ def _finish(result: Any, device_map: Any) -> Any:
 
 
 def _loads_its_own_way(options: dict[str, Any]) -> bool:
-    return any(options.get(name) for name in (*_OWN_LOADING, "quantization_config"))
+    asked = options.get("quantization_config")
+    return any(map(options.get, _OWN_LOADING)) or bool(asked and not asks_for_dense(asked))
 
 
 def for_transformers() -> list[Replacement]:
@@ -108,11 +112,13 @@ def for_transformers() -> list[Replacement]:
         finally:
             _loading.reset(token)
 
-    def take_quantizer(config: Any, *args: Any, **options: Any) -> Any:
+    def take_quantizer(config: Any, asked: Any, *args: Any, **options: Any) -> Any:
         if (loading := _loading.get()) is not None:
             with suppress(Unsupported):  # Another kind is left to its own library.
                 loading.quantization = take_quantization(config.name_or_path, config)
-        return find_quantizer(config, *args, **options)
+                check_same_method(config.name_or_path, loading.quantization, asked)
+                loading.keep_codes, asked = not asked, None
+        return find_quantizer(config, asked, *args, **options)
 
     def load_lazily(
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any
@@ -124,7 +130,7 @@ def for_transformers() -> list[Replacement]:
         weights = {k: v for path in checkpoint_files for k, v in open_weights(str(path)).items()}
         source, loading.weights_read = load_config.pretrained_model_name_or_path, True
         refuse_transposed(source, model, loading.quantization)
-        weights = as_dense(source, weights, loading.quantization)
+        weights = as_dense(source, weights, loading.quantization, keep_codes=loading.keep_codes)
         with lazy.lazy_init():
             return load(model, weights, checkpoint_files, load_config, **options)
 

@@ -1,4 +1,4 @@
-"""Triton kernels. Adam and dequantization have the arithmetic of their twins in ``host``."""
+"""Triton kernels. Adam has the arithmetic of its twin in ``host``."""
 
 # Triton reads annotations as its own types, so kernels carry none but ``constexpr``.
 # mypy: disable-error-code="no-untyped-def"
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from overbrim.kernels import codes
 from overbrim.kernels.coefficients import AdamCoefficients
+from overbrim.kernels.gpu_dequantize import dequantize as dequantize
 from overbrim.kernels.split import QUIET_NAN
 
-_ADAM_BLOCK, _HASH_BLOCK, _DEQUANTIZE_BLOCK, _LOSS_BLOCK = 1024, 8192, 4096, 8192
+_ADAM_BLOCK, _HASH_BLOCK, _LOSS_BLOCK = 1024, 8192, 8192
 _QUIET_NAN = tl.constexpr(QUIET_NAN)
 _INFINITY, _INFINITE_LEVEL = tl.constexpr(codes.INFINITY), tl.constexpr(codes.INFINITE_LEVEL)
 _DROPPED_BITS, _SIGN = tl.constexpr(codes.DROPPED_BITS), tl.constexpr(codes.SIGN)
@@ -163,34 +164,6 @@ def fingerprint(buffer: Tensor) -> Tensor:
         grid = (triton.cdiv(words.numel(), _HASH_BLOCK),)
         _fingerprint[grid](words, total, words.numel(), BLOCK=_HASH_BLOCK, num_warps=8)
     return total
-
-
-@triton.jit
-def _dequantize(
-    packed, levels, weights, word_count,
-    BITS: tl.constexpr, IN_A_WORD: tl.constexpr, IN_A_BLOCK: tl.constexpr, WORDS: tl.constexpr,
-):  # fmt: skip
-    # Words of codes are counted without the scales that lie between them.
-    word = tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS)[:, None]
-    inside, block = word < word_count, word // IN_A_BLOCK
-    scale = tl.load(packed + block * (IN_A_BLOCK + 1), inside, other=0)
-    codes = tl.load(packed + word + block + 1, inside, other=0)
-    place = tl.arange(0, IN_A_WORD)[None, :]
-    shift = place * BITS ^ BITS % 8  # A byte's first 4-bit code is in its high half.
-    level = tl.load(levels + (codes >> shift & (1 << BITS) - 1))
-    value = level * scale.to(tl.float32, bitcast=True)
-    tl.store(weights + word * IN_A_WORD + place, value, inside)
-
-
-def dequantize(packed: Tensor, levels: Tensor, into: Tensor, block_numel: int) -> None:
-    """Expand quantized blocks into the flat ``into``. ``len(levels)`` gives a code's width."""
-    bits = len(levels).bit_length() - 1
-    in_a_word = 32 // bits
-    sizes = {"BITS": bits, "IN_A_WORD": in_a_word, "IN_A_BLOCK": block_numel // in_a_word}
-    grid, words = (triton.cdiv(len(into), _DEQUANTIZE_BLOCK),), _DEQUANTIZE_BLOCK // in_a_word
-    word_count = len(into) // in_a_word
-    with torch.cuda.device_of(into):
-        _dequantize[grid](packed, levels, into, word_count, WORDS=words, num_warps=8, **sizes)
 
 
 @triton.jit

@@ -27,7 +27,6 @@ from overbrim.compat.booster.tensor_files import copied, small_blocks
 from overbrim.compat.wrappers import OptimizerWrapper
 from overbrim.engine import Engine, PreparedOptimizer, give_state_to, replace_quantized
 from overbrim.errors import CheckpointError
-from overbrim.kernels.quantized import Codec
 from overbrim.optim.support import params_of
 
 
@@ -117,7 +116,7 @@ def _unchanged_quantized(engine: Engine, reader: Reader, slots: Mapping[str, Slo
             for batch in reader.batches(quantized):
                 changed.update(saved for saved in batch if _differs(slots[saved], batch[saved]))
             for slot in (slots[saved] for saved in changed):
-                if slot.chunk.format.codec == Codec("fp4"):  # It is only ever read from files.
+                if (codec := slot.chunk.format.codec) and not codec.can_quantize:
                     raise edit_refused(slot.name)
         return set(quantized).difference(*deferred.gather_or_raise(changed))
 

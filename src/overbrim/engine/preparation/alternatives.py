@@ -21,7 +21,8 @@ def other_settings(setup: Setup) -> dict[str, Setup]:
         int8 = replace(config, moments="int8")
         found["set moments='int8', which is lossy"] = replace(setup, config=int8)
     if not any(find_prequantized(info.param) for info in infos):
-        for kind in {None: ("int8", "nf4"), "nf4": ()}.get(config.quantize, ("nf4",)):
+        smaller = {None: ("int8", "nf4"), "int8": ("nf4",), "fp8": ("nf4",)}
+        for kind in smaller.get(config.quantize, ()):
             quantized = with_codecs(setup.model, infos, kind)
             if any(info.format.codec for info in quantized):
                 found[f"set quantize={kind!r}, which is lossy"] = replace(setup, infos=quantized)

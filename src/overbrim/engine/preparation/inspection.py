@@ -160,7 +160,8 @@ def inspect_model(
         if info.trainable and (found := find_prequantized(info.param)) is not None:
             raise Unsupported(
                 f"{info.name} is {found.codec.kind} in its checkpoint, so it cannot be trained. "
-                "Freeze it and train adapters (--lora), or use the unquantized checkpoint."
+                "Freeze it and train adapters (--lora), or load a dense copy with "
+                "from_pretrained(..., quantization_config={'dequantize': True})."
             )
     infos = with_codecs(model, infos, config.quantize)
     if config.quantize and not any(info.format.codec for info in infos):

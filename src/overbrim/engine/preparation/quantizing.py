@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from overbrim import lazy
 from overbrim.blocks.search import find_blocks
 from overbrim.chunks.chunk import Slot
+from overbrim.chunks.quantized import WordStream
 from overbrim.distributed.group import Group
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.preparation.precision import adapter_ids, declared_fp32
 from overbrim.engine.preparation.prequantized import find_prequantized
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.kernels.quantized import Codec
-from overbrim.memory.arrays import blocks, shifted, write
+from overbrim.memory.arrays import BLOCK_NUMEL, blocks, shifted, write
 
 # Never quantized: weights with two dimensions that are no matmul's, and small, sensitive ones.
 _KEPT_MODULES = re.compile(r"Embedding|Norm|Router|Gate\b|Conv1d|ConvTranspose1d")
@@ -40,7 +41,7 @@ def refuse_quantized_modules(model: nn.Module) -> None:
         raise Unsupported(
             f"{name or 'The model'} is quantized with {library}, and Overbrim stores quantized "
             "weights itself. Load the model with overbrim.from_pretrained(name), without "
-            "quantization_config, and set Config(quantize='nf4'), 'int8' or 'fp8'. A checkpoint "
+            "quantization_config, and set Config(quantize='nf4') or another format. A checkpoint "
             "that is already quantized needs no setting."
         )
 
@@ -71,6 +72,16 @@ def quantizable_ids(model: nn.Module) -> set[int]:
     return found - kept
 
 
+def transposed_ids(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters whose modules keep their matrices as (in, out)."""
+    return {
+        id(param)
+        for module in model.modules()
+        if vars(module).get("is_transposed") is True or type(module).__name__ == "Conv1D"
+        for param in module.parameters(recurse=False)
+    }
+
+
 def choose_codecs(
     model: nn.Module, frozen: Mapping[str, nn.Parameter], kind: str | None
 ) -> dict[int, Codec]:
@@ -80,10 +91,12 @@ def choose_codecs(
     is stored dense if its blocks cannot be reused. It is never quantized twice.
     """
     codecs, dense, wanted = {}, [], quantizable_ids(model) if kind else set()
+    transposed = transposed_ids(model)
     for name, param in frozen.items():
         if (found := find_prequantized(param)) is None:
             if kind is not None and id(param) in wanted:
-                codecs[id(param)] = Codec(kind)
+                banded = Codec.for_transposed(kind, *param.shape[-2:])
+                codecs[id(param)] = banded if id(param) in transposed else Codec(kind)
         elif kind not in (None, found.codec.kind):
             raise InvalidInput(
                 f"{name} is {found.codec.kind} in its checkpoint, and quantize={kind!r} would "
@@ -96,7 +109,8 @@ def choose_codecs(
     if dense:
         warnings.warn(
             f"{len(dense)} quantized matrices, such as {dense[0]}, are stored dense, which takes "
-            "more memory: they were rearranged or edited, or their rows are no multiple of 64.",
+            "more memory: they were rearranged or edited, or their scales are not shared by "
+            "whole runs of weights in a row, as with GPTQ's activation order.",
             stacklevel=2,
         )
     return codecs
@@ -113,7 +127,7 @@ def replace_quantized(slot: Slot, values: Tensor, where: torch.device) -> None:
     """In a barrier, replace a quantized weight with ``values``, which each rank quantizes."""
     codec, flat = slot.chunk.format.codec, values.reshape(-1)
     assert codec is not None
-    packed = (codec.quantize(flat[part].to(where)) for part in blocks(slice(0, slot.numel)))
+    packed = (codec.quantize(flat[part].to(where)) for part in _parts(slot, codec))
     _store(slot, packed, Group(), where)
 
 
@@ -125,7 +139,7 @@ def _store(slot: Slot, mine: Iterator[Tensor] | None, group: Group, where: torch
     chunk, codec = slot.chunk, slot.chunk.format.codec
     assert codec is not None
     place, digest = slot.packed_range(), torch.zeros((), dtype=torch.int64, device=where)
-    for block in blocks(slice(0, slot.numel)):
+    for block in _parts(slot, codec):
         first, last = codec.words(block.start), codec.words(block.stop)
         packed = digest.new_empty(last - first, dtype=torch.int32) if mine is None else next(mine)
         group.broadcast(packed)
@@ -136,12 +150,17 @@ def _store(slot: Slot, mine: Iterator[Tensor] | None, group: Group, where: torch
     slot.digest = int(digest)
 
 
+def _parts(slot: Slot, codec: Codec) -> list[slice]:
+    """Cut a flat parameter into runs of whole blocks, so that temporaries stay small."""
+    return blocks(slice(0, slot.numel), -(-BLOCK_NUMEL // codec.block_numel) * codec.block_numel)
+
+
 def _packed_parts(slot: Slot, codec: Codec, where: torch.device) -> Iterator[Tensor]:
     """Yield a parameter's quantized blocks in parts: the checkpoint's own, or newly quantized."""
-    parts = blocks(slice(0, slot.numel))
+    parts = _parts(slot, codec)
     if (found := find_prequantized(slot.param)) is not None and found.read is not None:
-        stored = found.read()
-        return (stored[codec.words(p.start) : codec.words(p.stop)].to(where) for p in parts)
+        stream, counts = WordStream(found.read()), (codec.words(p.stop - p.start) for p in parts)
+        return (torch.cat([each.to(where) for each in stream.take(count)]) for count in counts)
     flat = lazy.compute(slot.param).reshape(-1)
     return (codec.quantize(flat[part].to(where)) for part in parts)
 
