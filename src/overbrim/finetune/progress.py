@@ -18,6 +18,7 @@ from torch import nn
 import overbrim
 from overbrim.config import format_size
 from overbrim.engine import choose_precision
+from overbrim.planner.profile.flops import flops_per_token
 from overbrim.platform import gpu_rates
 
 _LOG_SECONDS = 10
@@ -33,7 +34,8 @@ class Utilization:
     """
 
     def __init__(self, model: Any, precision: str, device: torch.device, ranks: int) -> None:
-        self.flops_per_token = _flops_per_token(model)
+        text_parts = model.get_decoder(), model.get_output_embeddings()
+        self.flops_per_token = flops_per_token(part for part in text_parts if part is not None)
         self._peak_speed = ranks * _matmul_speed(device, choose_precision(precision, device))
         self._device_name = "GPU" if device.type == "cuda" else "CPU"
 
@@ -47,26 +49,6 @@ def _matmul_speed(device: torch.device, dtype: torch.dtype) -> float:
     tries = range(3 if device.type == "cpu" else 1)  # Other processes interrupt a CPU.
     size = _MATRIX_SIZES[device.type]
     return max(gpu_rates.matmul_flops_per_second(device, dtype, size) for _ in tries)
-
-
-def _flops_per_token(model: Any) -> float:
-    """Count matmuls with weights. Attention and recomputation are left out."""
-    config = model.config.get_text_config()
-    layers = (*model.get_decoder().modules(), model.get_output_embeddings())
-    matrices = {
-        id(param): (param, "Experts" in type(layer).__name__)
-        for layer in layers
-        if layer is not None and not isinstance(layer, torch.nn.Embedding)
-        for param in layer.parameters(recurse=False)
-        if param.ndim > 1
-    }
-    total = 0.0
-    for param, routed in matrices.values():
-        used = getattr(config, "num_experts_per_tok", None) if routed and param.ndim == 3 else None
-        # Forward and the input's gradient, and for a trained weight its own.
-        matmuls = 3 if param.requires_grad else 2
-        total += 2 * matmuls * param.numel() * (used / len(param) if used else 1)
-    return total
 
 
 def reading_ticker(

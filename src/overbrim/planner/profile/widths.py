@@ -45,29 +45,43 @@ def adapter_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
 def _top_k(module: nn.Module) -> int | None:
     """Return how many experts a token is routed to, if the module or its router says so."""
     stated = [vars(each).get("top_k") for each in (module, *module.children())]
-    stated.append(getattr(vars(module).get("config"), "num_experts_per_tok", None))
+    config = vars(module).get("config")
+    stated += [getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts")]
     return next((count for count in stated if type(count) is int and count > 0), None)
 
 
 def find_matmuls(root: nn.Module) -> dict[nn.Module, list[Matmul]]:
     """Return the matmuls of each module's own weights, for ``root`` and all modules below it."""
-    return _matmuls_below(root, set(adapter_modules(root.modules())), None, 1)
+    # peft keeps the adapters of all the experts of a stack in one matrix.
+    adapters = {
+        adapter: vars(layer).get("num_experts", 1)
+        for layer in root.modules()
+        for adapter in adapter_modules([layer])
+    }
+    return _matmuls_below(root, adapters, None, 1)
 
 
 def _matmuls_below(
-    module: nn.Module, adapters: set[nn.Module], top_k: int | None, share: float
+    module: nn.Module, adapters: dict[nn.Module, int], top_k: int | None, share: float
 ) -> dict[nn.Module, list[Matmul]]:
-    """``top_k`` is the nearest router's, and ``share`` of the tokens reach ``module``."""
+    """``top_k`` is the nearest router's, and ``share`` of the tokens reach ``module``.
+
+    ``adapters`` has the number of experts that each adapter's matrix serves.
+    """
     top_k, found = _top_k(module) or top_k, {module: list[Matmul]()}
-    for weight in () if isinstance(module, _TABLES) else module.parameters(recurse=False):
-        if len(shape := weight.shape) > 1:
+    for name, weight in module.named_parameters(recurse=False):
+        if len(shape := weight.shape) > 1 and not (isinstance(module, _TABLES) or "bias" in name):
             count = shape[0] if len(shape) == 3 and not isinstance(module, _CONVOLUTIONS) else 1
             narrow, wide = sorted(shape[-2:]) if len(shape) < 4 else (0, 0)
+            if adapters.get(module, 1) > 1:
+                count, narrow, wide = adapters[module], 0, 0  # It runs inside the stack's matmul.
             numel, uses = shape.numel() // max(count, 1), share * min(top_k or 1, count)
             found[module].append(Matmul(numel, wide, narrow, uses, count, module in adapters))
     for name, child in module.named_children():
         listed = name == "experts" and isinstance(child, nn.ModuleList | nn.ModuleDict)
         routed = top_k / max(top_k, len(child)) if listed and top_k else 1  # type: ignore[arg-type]
+        if top_k and child in adapters and (experts := vars(module).get("num_experts", 1)) > top_k:
+            routed = top_k / experts  # peft keeps all the experts' adapters in one matrix.
         found |= _matmuls_below(child, adapters, top_k, share * routed)
     # Transformers' attention layers say whether they are causal, and project their output last.
     if isinstance(causal := vars(module).get("is_causal"), bool):
