@@ -9,9 +9,11 @@ from html import escape
 from pathlib import Path
 
 COLOURS = {"overbrim": "#3b6fb6", "overbrim-fp8": "#7fa6dc", "fused-ceiling": "#888"}
-COLOURS |= {"fsdp2": "#e08a1e", "fsdp2-liger": "#b5651d"}
+COLOURS |= {"fsdp2": "#e08a1e", "fsdp2-liger": "#b5651d", "unsloth": "#4a9b5e"}
 BASELINES = {
     "ceiling": "the ceiling",
+    "fused-ceiling": "the fused ceiling",
+    "unsloth": "Unsloth",
     "pytorch": "plain PyTorch",
     "bitsandbytes": "bitsandbytes",
     "one-sequence": "one sequence",
@@ -37,7 +39,8 @@ def draw(runs):
     for name, entry in compared.items():
         parts.append(text(12, y + 14, name, 'font-weight="bold"'))
         baseline = BASELINES[entry["settings"]["baseline"]]
-        for contender in (each for each in COLOURS if each in entry["results"]):
+        others = entry["results"].keys() - {entry["settings"]["baseline"]}
+        for contender in (each for each in COLOURS if each in others):
             result = entry["results"][contender]
             share = result.get("share_of_baseline", 0) * (result["status"] == "ok")
             missing = "no baseline" if result["status"] == "ok" else result["status"]

@@ -14,13 +14,16 @@ import torch
 from transformers.optimization import Adafactor
 
 import overbrim
-from overbrim.bench.contenders import config_for, optimizers_for, stock_llama
+from overbrim.bench.contenders import config_for, optimizers_for
+from overbrim.bench.models import stock_model
 from overbrim.bench.workloads import WORKLOADS, Shape
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 QUARTER = replace(
-    WORKLOADS["overflow"], shape=Shape(4096, 14336, 8, 32, 8, 32000), gpu_cap_bytes=20 << 30
+    WORKLOADS["overflow"],
+    shape=Shape.of("llama", (4096, 14336, 8, 32, 8, 32000)),
+    gpu_cap_bytes=20 << 30,
 )
 WORKLOAD = QUARTER if ON_GPU else WORKLOADS["tiny"]
 WARMUP, LAPS = 2, 3
@@ -40,7 +43,7 @@ def now() -> float:
 def measure(name: str) -> None:
     torch.manual_seed(0)
     with overbrim.lazy_init(), DEVICE:
-        model = stock_llama(WORKLOAD, torch.float32)
+        model = stock_model(WORKLOAD, torch.float32)
     optimizers = OPTIMIZERS[name](model)
     overbrim.prepare(model, optimizers, config_for(WORKLOAD, DEVICE, compile=False))
     size = WORKLOAD.batch_size, WORKLOAD.seq_len

@@ -13,8 +13,9 @@ import torch
 from transformers import TrainerCallback, TrainingArguments
 
 import overbrim
-from overbrim.bench.contenders import config_for, stock_llama
+from overbrim.bench.contenders import config_for
 from overbrim.bench.machine import Stopwatch
+from overbrim.bench.models import stock_model
 from overbrim.bench.workloads import find_workload
 from overbrim.integrations.transformers import Trainer
 
@@ -44,7 +45,7 @@ def main() -> None:
     workload, steps = find_workload(options.workload, has_gpu=on_gpu), options.warmup + options.laps
     torch.manual_seed(0)
     with overbrim.lazy_init(), device:
-        model = stock_llama(workload, torch.float32)
+        model = stock_model(workload, torch.float32)
     # As in the bench, the same few rows come again and again, so the loss must fall.
     size = workload.batch_size * workload.micro_batches, workload.seq_len
     rows = torch.randint(workload.shape.vocabulary, size)

@@ -37,6 +37,7 @@ def test_tiny_trains_like_its_peer_and_reports_every_figure(command):
         assert result["step_seconds"] == pytest.approx(sum(result["lap_seconds"]) / 3)
         assert result["tokens_per_second"] * result["step_seconds"] == pytest.approx(2 * 2 * 64)
         assert result["peak_host_bytes"] > 0
+        assert result["two_steps_seconds"] > 0
         assert ("peak_gpu_reserved_bytes" in result) == ON_GPU
     assert ours["share_of_baseline"] == ceiling["step_seconds"] / ours["step_seconds"]
     assert ours["losses"] == pytest.approx(peer["losses"], rel=1e-2 if ON_GPU else 1e-5)
@@ -95,6 +96,18 @@ def test_a_failing_contender_is_reported_and_the_next_one_still_runs(command, mo
     assert results["fsdp2"]["status"] == ("out of memory" if ON_GPU else "ok")
 
 
+def test_a_mixture_reports_its_routing_and_its_adapters(command, monkeypatch):
+    if not ON_GPU:
+        context = forking_context()
+        monkeypatch.setattr(multiprocessing, "get_context", lambda method: context)
+    outcome = command("bench", "tiny-moe-lora", "--steps", 1, "--json", "moe.json")
+    assert outcome.status == 0, outcome.out
+    assert "busiest expert" in outcome.out
+    entry = json.loads(Path("moe.json").read_text())["workloads"]["tiny-moe-lora"]
+    assert len(entry["routing"]["busiest_expert_loads"]) == 2
+    assert [each["trainable_parameters"] for each in entry["results"].values()] == [35840] * 2
+
+
 def test_a_killed_child_and_a_late_one_are_told_apart():
     others = set(multiprocessing.active_children())
     killed = Child("ceiling", TINY, 1, 1)
@@ -121,6 +134,13 @@ def test_a_loss_that_does_not_fall_fails_the_contender(losses, tmp_path):
 def test_bad_input_is_refused_before_anything_runs(command, monkeypatch):
     command("bench", "tiny", "[/huge]").assert_refused("'[/huge]'", "overflow-32k")
     command("bench", "tiny", "--json", ".").assert_refused("Cannot write --json")
+    command("bench", "tiny", "--peer", "unsloth").assert_refused("only adapters")
+    command("bench", "tiny-moe-lora", "--peer", "fsdp2").assert_refused("no adapters")
+    monkeypatch.setitem(sys.modules, "unsloth", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    command("bench", "moe-lora").assert_refused("pip install unsloth")
+    command("bench", "oss-120b", "--peer", "unsloth").assert_refused("not quantized")
+    command("bench", "hybrid", "--peer", "fsdp2-liger").assert_refused("only Llamas")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     command("bench", "overflow").assert_refused("needs a CUDA GPU")
     monkeypatch.setenv("WORLD_SIZE", "2")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import importlib
 import multiprocessing
 import signal
 import time
@@ -13,11 +14,13 @@ from typing import Any
 
 import torch
 
+from overbrim.bench.unsloth_peer import import_unsloth
 from overbrim.bench.workloads import Workload
 from overbrim.distributed.launch import destroy_group
 from overbrim.errors import DoesNotFit, OverbrimError
 
-PREDICTION = "prediction"  # In a contender's place: plan the workload, and train nothing.
+# In a contender's place, these plan the workload or count its routes, and train nothing.
+PREDICTION, ROUTING = "prediction", "routing"
 _EXIT_SECONDS = 60
 
 
@@ -78,15 +81,23 @@ def _death(exit_code: int | None) -> dict[str, Any]:
 def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, steps: int) -> None:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends us.
-    # Slow, and the parent never needs them.
-    from overbrim.bench.measure import measure
-    from overbrim.bench.prediction import predict
-
+    # Unsloth must be imported before Transformers, and takes the GPU. So both wait for their turn.
+    if contender != "unsloth":
+        importlib.import_module("overbrim.bench.measure")
     pipe.send(None)
     pipe.recv()
     try:
+        if contender == "unsloth":
+            import_unsloth()
+        # Slow, and the parent never needs them.
+        from overbrim.bench.measure import measure
+        from overbrim.bench.prediction import predict
+        from overbrim.bench.routing import measure_routing
+
         if contender == PREDICTION:
             pipe.send(predict(workload))
+        elif contender == ROUTING:
+            pipe.send(measure_routing(workload))
         else:
             measure(contender, workload, warmup, steps, pipe.send)
     except Exception as error:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import overbrim
-from overbrim.bench import qlora
+from overbrim.bench import qlora, unsloth_peer
+from overbrim.bench.models import stock_model, with_adapters, working_dtype
 from overbrim.bench.workloads import Workload
 from overbrim.ops.attention import varlen
 from overbrim.ops.fused_loss import fuse_losses
@@ -41,12 +41,12 @@ def config_for(workload: Workload, device: torch.device, **choices: Any) -> over
         device_memory=cap_bytes(workload, device),
         host_memory=workload.host_cap_bytes,
         moments=workload.moments,
-        quantize="nf4" if workload.qlora_rank else None,
+        quantize=workload.quantize,
         **choices,
     )
 
 
-def optimizers_for(workload: Workload, model: LlamaForCausalLM) -> list[torch.optim.Optimizer]:
+def optimizers_for(workload: Workload, model: Any) -> list[torch.optim.Optimizer]:
     if not workload.muon:
         return [torch.optim.AdamW(model.parameters(), lr=workload.lr)]
     matrices = dict.fromkeys(p for p in model.model.layers.parameters() if p.dim() == 2)
@@ -55,36 +55,19 @@ def optimizers_for(workload: Workload, model: LlamaForCausalLM) -> list[torch.op
     return [torch.optim.AdamW(others, lr=workload.lr), muon]
 
 
-def _working_dtype(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
-
-
-def stock_llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
-    shape = workload.shape
-    config = LlamaConfig(
-        hidden_size=shape.hidden,
-        intermediate_size=shape.mlp,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        vocab_size=shape.vocabulary,
-        max_position_embeddings=workload.seq_len,
-        tie_word_embeddings=False,
-        use_cache=False,
-    )
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
-    return model.train()
-
-
 def trained_model(workload: Workload, device: torch.device) -> nn.Module:
-    """Return the model that Overbrim is given."""
-    if workload.qlora_rank is None:
-        return stock_llama(workload, torch.float32)
-    return qlora.with_adapters(stock_llama(workload, _working_dtype(device)), workload.qlora_rank)
+    """Return the model that Overbrim is given. A frozen base needs no fp32 master."""
+    dtype = torch.float32 if workload.lora_rank is None else working_dtype(device)
+    return with_adapters(stock_model(workload, dtype), workload)
 
 
-def _llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
-    model = stock_llama(workload, dtype)
+def _fused_adamw(workload: Workload, model: nn.Module) -> torch.optim.Optimizer:
+    trained = [param for param in model.parameters() if param.requires_grad]
+    return torch.optim.AdamW(trained, lr=workload.lr, fused=True)
+
+
+def _recomputing(workload: Workload, dtype: torch.dtype) -> Any:
+    model = stock_model(workload, dtype)
     if workload.recompute:
         # transformers renamed this method, and newer releases warn about the old name.
         enable = getattr(model, "activation_checkpointing_enable", None)
@@ -94,7 +77,7 @@ def _llama(workload: Workload, dtype: torch.dtype) -> LlamaForCausalLM:
 
 def _ceiling(workload: Workload, device: torch.device) -> Contender:
     with device:
-        model = _llama(workload, _working_dtype(device))
+        model = _recomputing(workload, working_dtype(device))
     if device.type == "cuda":  # The loss is then computed as Overbrim computes it.
         whole_bytes = torch.cuda.get_device_properties(device).total_memory
         state_bytes = _STATE_BYTES_PER_PARAMETER * model.num_parameters()
@@ -104,7 +87,7 @@ def _ceiling(workload: Workload, device: torch.device) -> Contender:
 
 def _fused_ceiling(workload: Workload, device: torch.device) -> Contender:
     with device:
-        model = stock_llama(workload, _working_dtype(device))
+        model = stock_model(workload, working_dtype(device))
     for block in model.model.layers:
         block.compile()
     slice_losses(model, "auto", None)
@@ -114,9 +97,8 @@ def _fused_ceiling(workload: Workload, device: torch.device) -> Contender:
 
 def _pytorch(workload: Workload, device: torch.device) -> Contender:
     with device:
-        model = _llama(workload, torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=workload.lr, fused=True)
-    return Contender(model, optimizer, autocast=device.type == "cuda")
+        model = with_adapters(_recomputing(workload, torch.float32), workload)
+    return Contender(model, _fused_adamw(workload, model), autocast=device.type == "cuda")
 
 
 def _overbrim(workload: Workload, device: torch.device, **choices: Any) -> Contender:
@@ -130,15 +112,17 @@ def _overbrim(workload: Workload, device: torch.device, **choices: Any) -> Conte
 
 
 def _bitsandbytes(workload: Workload, device: torch.device) -> Contender:
-    assert workload.qlora_rank is not None
     with overbrim.lazy_init(), device:
-        base = _llama(workload, _working_dtype(device))
+        base = _recomputing(workload, working_dtype(device))
     qlora.load_in_four_bits(base, device)
     with device:
-        model = qlora.with_adapters(base, workload.qlora_rank)
-    adapters = [param for param in model.parameters() if param.requires_grad]
-    optimizer = torch.optim.AdamW(adapters, lr=workload.lr, fused=True)
-    return Contender(model, optimizer, autocast=device.type == "cuda")
+        model = with_adapters(base, workload)
+    return Contender(model, _fused_adamw(workload, model), autocast=device.type == "cuda")
+
+
+def _unsloth(workload: Workload, device: torch.device) -> Contender:
+    model = unsloth_peer.load_with_adapters(workload, device)
+    return Contender(model, _fused_adamw(workload, model), autocast=device.type == "cuda")
 
 
 def _one_sequence(workload: Workload, device: torch.device) -> Contender:
@@ -156,24 +140,25 @@ def _fsdp2(workload: Workload, device: torch.device, *, liger: bool = False) -> 
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     settings: dict[str, Any] = {
         "mesh": init_device_mesh(device.type, (1,)),
-        "mp_policy": MixedPrecisionPolicy(param_dtype=_working_dtype(device)),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=working_dtype(device)),
         "offload_policy": CPUOffloadPolicy(pin_memory=on_gpu),
     }
     with device:
-        model = _llama(workload, torch.float32)
+        model = _recomputing(workload, torch.float32)
     if liger:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama(model=model)
     for module in (*model.model.layers, model):
         fully_shard(module, **settings)
-    return Contender(model, torch.optim.AdamW(model.parameters(), lr=workload.lr, fused=True))
+    return Contender(model, _fused_adamw(workload, model))
 
 
 BUILDERS: dict[str, Callable[[Workload, torch.device], Contender]] = {
     "ceiling": _ceiling,
     "pytorch": _pytorch,
     "bitsandbytes": _bitsandbytes,
+    "unsloth": _unsloth,
     "overbrim": _overbrim,
     "one-sequence": _one_sequence,
     "fused-ceiling": _fused_ceiling,

@@ -17,7 +17,7 @@ import torch
 
 from overbrim.platform.extras import installed_version
 
-_PACKAGES = ("overbrim", "transformers", "numba", "triton")
+_PACKAGES = ("overbrim", "transformers", "peft", "numba", "triton", "unsloth")
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS")
 
 
@@ -37,6 +37,10 @@ def describe_host() -> dict[str, Any]:
         },
         "environment": {name: os.environ.get(name) for name in _SETTINGS},
     }
+
+
+def bench_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def describe_gpu() -> dict[str, Any]:

@@ -13,9 +13,11 @@ from torch import Tensor
 
 import overbrim
 from overbrim.bench.contenders import BUILDERS, Contender, cap_bytes
-from overbrim.bench.machine import Stopwatch, describe_gpu, gpu_peaks, peak_host_bytes
+from overbrim.bench.machine import Stopwatch, bench_device, describe_gpu, gpu_peaks, peak_host_bytes
+from overbrim.bench.models import random_tokens, stock_model
 from overbrim.bench.workloads import Workload
 from overbrim.forecast.machine import measure_rates
+from overbrim.planner.profile.flops import flops_per_token
 
 _LONG_CONTEXT = 1 << 16
 Batch = dict[str, Tensor]
@@ -24,16 +26,18 @@ Tell = Callable[[dict[str, Any]], None]
 
 def measure(name: str, workload: Workload, warmup: int, steps: int, tell: Tell) -> None:
     started = time.perf_counter()
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    device = bench_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         tell({"gpu": describe_gpu()})
         if name.startswith("overbrim") and workload.seq_len >= _LONG_CONTEXT:
             tell({"matrix_flops_per_second": measure_rates(device).half_flops_per_second})
+            tell({"flops_per_step": flops_per_step(workload)})
             started = time.perf_counter()
     # The ceiling is a bound on speed, not a way to train, and its gradients may not fit the cap.
-    # bitsandbytes needs the whole card.
-    cap = None if name.endswith(("ceiling", "bitsandbytes")) else cap_bytes(workload, device)
+    # bitsandbytes and Unsloth need the whole card.
+    uncapped = name.endswith(("ceiling", "bitsandbytes", "unsloth"))
+    cap = None if uncapped else cap_bytes(workload, device)
     if cap is not None and device.type == "cuda":
         total_bytes = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total_bytes), device)
@@ -41,10 +45,12 @@ def measure(name: str, workload: Workload, warmup: int, steps: int, tell: Tell) 
         torch.manual_seed(0)
         contender = BUILDERS[name](workload, device)
         torch.get_device_module(device).synchronize(device)
+        params = list(contender.model.parameters())
         tell(
             {
                 "prepare_seconds": time.perf_counter() - started,
-                "parameters": sum(p.numel() for p in contender.model.parameters()),
+                "parameters": sum(p.numel() for p in params),
+                "trainable_parameters": sum(p.numel() for p in params if p.requires_grad),
                 "prepare_gpu_peaks": gpu_peaks(),
                 **_stats(name, contender),
             }
@@ -59,6 +65,14 @@ def measure(name: str, workload: Workload, warmup: int, steps: int, tell: Tell) 
         tell({"peak_host_bytes": peak_host_bytes(), **gpu_peaks()})
 
 
+def flops_per_step(workload: Workload) -> float:
+    """Count the FLOPs of a full fine-tune's matmuls and attention, with no recomputation."""
+    with torch.device("meta"):
+        model = stock_model(workload, torch.float32)
+    length = workload.record_len or workload.seq_len
+    return workload.tokens_per_step * flops_per_token([model], length)
+
+
 def _stats(name: str, contender: Contender) -> dict[str, Any]:
     if not name.startswith("overbrim"):
         return {}
@@ -67,9 +81,7 @@ def _stats(name: str, contender: Contender) -> dict[str, Any]:
 
 def _batches(workload: Workload, device: torch.device, packed: bool) -> list[Batch]:
     """Every step sees the same tokens, so the loss must fall though they are random."""
-    size = workload.micro_batches, workload.batch_size, workload.seq_len
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(workload.shape.vocabulary, size, generator=generator).to(device)
+    tokens = random_tokens(workload).to(device)
     extra = {}
     if packed and workload.record_len:
         places = torch.arange(workload.seq_len, device=device) % workload.record_len
@@ -85,7 +97,8 @@ def _train(contender: Contender, batches: list[Batch], warmup: int, steps: int, 
     """
     model, optimizer = contender.model, contender.optimizer
     device, started = batches[0]["labels"].device, time.perf_counter()
-    stopwatch, losses = Stopwatch(device), []
+    stopwatch, start_up, losses = Stopwatch(device), Stopwatch(device), []
+    start_up.record_event()
     for step in range(1, warmup + steps + 1):
         if step > 1 and optimizer is not None:
             optimizer.step()
@@ -100,6 +113,8 @@ def _train(contender: Contender, batches: list[Batch], warmup: int, steps: int, 
             tell({"first_step_seconds": time.perf_counter() - started})
         if optimizer is not None:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if step == 2:
+            start_up.record_event()
         if step == warmup:
             gc.collect()  # What building and compiling left would otherwise fall in a timed step.
         if step >= warmup:
@@ -107,6 +122,8 @@ def _train(contender: Contender, batches: list[Batch], warmup: int, steps: int, 
         tell({"steps_begun": step, "lap_seconds": stopwatch.lap_seconds()})
     torch.get_device_module(device).synchronize(device)
     tell({"lap_seconds": stopwatch.lap_seconds(), "losses": [float(loss) for loss in losses]})
+    for seconds in start_up.lap_seconds():
+        tell({"two_steps_seconds": seconds})
 
 
 def _backward(contender: Contender, batch: Batch, micro_batches: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The adapters of a QLoRA workload, and its base as bitsandbytes holds it."""
+"""The base of a QLoRA workload, as bitsandbytes holds it."""
 
 from __future__ import annotations
 
@@ -8,14 +8,6 @@ import torch
 from torch import nn
 
 from overbrim import lazy
-
-
-def with_adapters(model: Any, rank: int) -> nn.Module:
-    import peft
-
-    model.enable_input_require_grads()  # As peft's recipe does, so all blocks do the same work.
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    return peft.get_peft_model(model, config)
 
 
 def load_in_four_bits(model: Any, device: torch.device) -> None:

@@ -26,10 +26,10 @@ def conclude(name: str, workload: Workload, results: dict[str, Result]) -> None:
     # The mean, since background work that leaves one step lands in another.
     seconds = result["step_seconds"] = statistics.fmean(result["lap_seconds"])
     result["tokens_per_second"] = workload.tokens_per_step / seconds
-    if workload.baseline and (baseline_seconds := results[workload.baseline].get("step_seconds")):
+    if baseline_seconds := results.get(workload.baseline or "", {}).get("step_seconds"):
         result["share_of_baseline"] = baseline_seconds / seconds
     if rate := result.get("matrix_flops_per_second"):
-        result["share_of_matrix_speed"] = workload.flops_per_step / seconds / rate
+        result["share_of_matrix_speed"] = result["flops_per_step"] / seconds / rate
     if "stats" in result and workload.host_cap_bytes:
         result["host_allowance_bytes"] = workload.host_cap_bytes + (4 << 30)
     elif "stats" in result:
@@ -44,7 +44,10 @@ def conclude(name: str, workload: Workload, results: dict[str, Result]) -> None:
 
 def describe_progress(facts: Result, steps: int) -> str | None:
     if "prepare_seconds" in facts:
-        line = f"{facts['parameters']:,} parameters ready in {facts['prepare_seconds']:.1f} s"
+        line = (
+            f"{facts['parameters']:,} parameters, {facts['trainable_parameters']:,} of them "
+            f"trained, ready in {facts['prepare_seconds']:.1f} s"
+        )
         return f"{line}; {_describe_state(facts['stats'])}" if "stats" in facts else line
     if "steps_begun" in facts:
         latest = "".join(f", latest {seconds:.3f} s" for seconds in facts["lap_seconds"][-1:])
@@ -62,6 +65,7 @@ def describe_result(result: Result) -> str:
         parts.append(f"{result['share_of_baseline']:.2f} of the baseline's speed")
     if "share_of_matrix_speed" in result:
         parts.append(f"MFU {result['share_of_matrix_speed']:.0%} of the measured matmul rate")
+    parts.append(f"{result['two_steps_seconds']:.1f} s to the end of the second step")
     parts.append(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
     if "stats" in result:
         parts.append(_describe_state(result["stats"]))
@@ -70,6 +74,17 @@ def describe_result(result: Result) -> str:
             f"{format_size(result['host_allowance_bytes'])}"
         )
     return "; ".join(parts)
+
+
+def describe_routing(routing: Result) -> str:
+    if routing["status"] != "ok":
+        return f"routing was not measured. {routing['error']}"
+    loads, idle = routing["busiest_expert_loads"], routing["idle_expert_shares"]
+    return (
+        f"a layer's busiest expert gets {statistics.median(loads):.1f} times an even share "
+        f"({min(loads):.1f} to {max(loads):.1f}), and {statistics.fmean(idle):.0%} of the experts "
+        "get under a tenth of one"
+    )
 
 
 def _describe_state(stats: dict[str, int]) -> str:

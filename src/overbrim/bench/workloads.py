@@ -1,27 +1,51 @@
-"""The workloads: Llama shapes with random weights, and how each is trained."""
+"""The workloads: Transformers models with random weights, and how each is trained."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from overbrim.errors import InvalidInput
+
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+Baseline = Literal["ceiling", "fused-ceiling", "pytorch", "one-sequence", "bitsandbytes", "unsloth"]
 
 
 @dataclass(frozen=True)
 class Shape:
-    hidden: int
-    mlp: int
-    layers: int
-    heads: int
-    kv_heads: int
-    vocabulary: int
+    """A Transformers model type, and the fields of its config that are set."""
+
+    model_type: str
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, model_type: str, sizes: tuple[int, ...], **fields: Any) -> Shape:
+        """``sizes`` are the hidden size, MLP size, layers, heads, KV heads and vocabulary."""
+        return cls(model_type, dict(zip(_SIZES, sizes, strict=True)) | fields)
+
+    def with_fields(self, **fields: Any) -> Shape:
+        return replace(self, fields=self.fields | fields)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.fields["vocab_size"]
+
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts_per_tok" in self.fields
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     shape: Shape
-    baseline: Literal["ceiling", "pytorch", "one-sequence", "bitsandbytes"] | None = "ceiling"
+    baseline: Baseline | None = "ceiling"
     moments: Literal["fp32", "int8"] = "fp32"
     muon: bool = False  # Overbrim steps the blocks' matrices with Muon, and the rest with AdamW.
     batch_size: int = 4
@@ -30,7 +54,10 @@ class Workload:
     record_len: int | None = None  # Each row is packed with sequences of this length.
     recompute: bool = True  # in contenders that cannot choose for themselves
     lr: float = 1e-5
-    qlora_rank: int | None = None  # The base is frozen in NF4, under adapters of this rank.
+    lora_rank: int | None = None  # The base is frozen, under adapters of this rank.
+    quantize: Literal["nf4", "mxfp4"] | None = None  # the frozen base's format
+    # The spread of the experts' popularity; 0 routes evenly. None keeps the stock initialization.
+    router_skew: float | None = None
     host_cap_bytes: int | None = None
     gpu_cap_bytes: int | None = None
     # Only a workload with a budget for the CPU's device tier can run without a GPU.
@@ -40,25 +67,48 @@ class Workload:
     def tokens_per_step(self) -> int:
         return self.batch_size * self.seq_len * self.micro_batches
 
-    @property
-    def flops_per_step(self) -> int:
-        """The FLOPs of a full fine-tune's matmuls and causal attention, with no recomputation."""
-        shape, seen = self.shape, self.record_len or self.seq_len
-        projected = 2 * shape.hidden * (shape.heads + shape.kv_heads) // shape.heads
-        width = shape.layers * (projected + 3 * shape.mlp + seen) + shape.vocabulary
-        return 6 * self.tokens_per_step * shape.hidden * width
-
 
 _LARGE = {
     "fits": Workload(
-        shape=Shape(2048, 5632, 22, 32, 4, 32000), baseline="pytorch", batch_size=8, recompute=False
+        shape=Shape.of("llama", (2048, 5632, 22, 32, 4, 32000)),
+        baseline="pytorch",
+        batch_size=8,
+        recompute=False,
     ),
-    "small-gpu": Workload(shape=Shape(4096, 11008, 24, 32, 32, 32000), gpu_cap_bytes=24 << 30),
-    "overflow": Workload(shape=Shape(4096, 14336, 32, 32, 8, 128256)),
-    "capacity": Workload(shape=Shape(5120, 13824, 40, 40, 40, 32000)),
+    "small-gpu": Workload(
+        shape=Shape.of("llama", (4096, 11008, 24, 32, 32, 32000)), gpu_cap_bytes=24 << 30
+    ),
+    "overflow": Workload(shape=Shape.of("llama", (4096, 14336, 32, 32, 8, 128256))),
+    "capacity": Workload(shape=Shape.of("llama", (5120, 13824, 40, 40, 40, 32000))),
 }
 
 _CONTEXT = replace(_LARGE["overflow"], baseline=None, batch_size=1)
+
+# 16 of Qwen3-30B-A3B's 48 layers.
+_MOE = Workload(
+    shape=Shape.of(
+        "qwen3_moe",
+        (2048, 6144, 16, 32, 4, 151936),
+        head_dim=128,
+        moe_intermediate_size=768,
+        num_experts=128,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+    ),
+    baseline="fused-ceiling",
+    micro_batches=4,
+)
+_MOE_LORA = Workload(shape=_MOE.shape, baseline="unsloth", lr=1e-4, lora_rank=16)
+_MOE_QLORA = replace(_MOE_LORA, baseline=None, gpu_cap_bytes=24 << 30)
+
+_TINY = Workload(
+    shape=Shape.of("llama", (128, 256, 4, 4, 2, 512)),
+    batch_size=2,
+    seq_len=64,
+    micro_batches=2,
+    lr=1e-3,
+    cpu_cap_bytes=8 << 20,
+)
 
 WORKLOADS = {
     **_LARGE,
@@ -74,23 +124,47 @@ WORKLOADS = {
     "context-256k-int8": replace(_CONTEXT, seq_len=1 << 18, moments="int8"),
     # Its bf16 weights and gradients alone overflow an H100, so it has no ceiling.
     "capacity-int8": Workload(
-        shape=Shape(6144, 16384, 44, 48, 48, 32000), baseline=None, moments="int8"
+        shape=Shape.of("llama", (6144, 16384, 44, 48, 48, 32000)), baseline=None, moments="int8"
     ),
     "qlora-70b": Workload(
-        shape=Shape(8192, 28672, 80, 64, 8, 128256),
+        shape=Shape.of("llama", (8192, 28672, 80, 64, 8, 128256)),
         baseline="bitsandbytes",
         lr=1e-4,
-        qlora_rank=16,
+        lora_rank=16,
+        quantize="nf4",
         host_cap_bytes=56 << 30,  # With the process itself, under 60 GiB.
         gpu_cap_bytes=24 << 30,
     ),
-    "tiny": Workload(
-        shape=Shape(128, 256, 4, 4, 2, 512),
-        batch_size=2,
-        seq_len=64,
-        micro_batches=2,
-        lr=1e-3,
-        cpu_cap_bytes=8 << 20,
+    "moe": _MOE,
+    "moe-128k": replace(_MOE, micro_batches=16),
+    "moe-lora": _MOE_LORA,
+    "moe-lora-skewed": replace(_MOE_LORA, router_skew=0.4),
+    "moe-qlora-30b": replace(
+        _MOE_QLORA, shape=_MOE.shape.with_fields(num_hidden_layers=48), quantize="nf4"
+    ),
+    "oss-120b": replace(
+        _MOE_QLORA,
+        shape=Shape.of(
+            "gpt_oss", (2880, 2880, 36, 64, 8, 201088), num_local_experts=128, num_experts_per_tok=4
+        ),
+        quantize="mxfp4",
+        host_cap_bytes=76 << 30,  # With the process itself, under 80 GiB.
+    ),
+    "hybrid": Workload(
+        shape=Shape.of("qwen3_5_text", (4096, 12288, 8, 16, 4, 248320), head_dim=256)
+    ),
+    "tiny": _TINY,
+    "tiny-moe-lora": replace(
+        _TINY,
+        shape=Shape.of(
+            "qwen3_moe",
+            (128, 256, 2, 4, 2, 512),
+            moe_intermediate_size=64,
+            num_experts=8,
+            num_experts_per_tok=2,
+        ),
+        baseline="pytorch",
+        lora_rank=4,
     ),
 }
 

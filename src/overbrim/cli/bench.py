@@ -16,6 +16,7 @@ class Peer(StrEnum):
     FSDP2_LIGER = "fsdp2-liger"
     FUSED_CEILING = "fused-ceiling"
     OVERBRIM_FP8 = "overbrim-fp8"
+    UNSLOTH = "unsloth"
 
 
 def bench(

@@ -1,0 +1,86 @@
+"""A workload's model with random weights, its adapters, its tokens and a tokenizer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from overbrim.bench.workloads import Workload
+
+_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_MLP = ["gate_proj", "up_proj", "down_proj"]
+_EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def stock_model(workload: Workload, dtype: torch.dtype) -> Any:
+    """Build the Transformers model, with that library's default attention and experts."""
+    shape = workload.shape
+    config = AutoConfig.for_model(
+        shape.model_type, **shape.fields, tie_word_embeddings=False, use_cache=False
+    )
+    config.max_position_embeddings = max(config.max_position_embeddings, workload.seq_len)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if workload.router_skew is not None:
+        _skew_routing(model, workload.router_skew)
+    return model.train()
+
+
+@torch.no_grad()
+def _skew_routing(model: Any, skew: float) -> None:
+    """Scale the weights so that each token picks its own experts, and some experts are popular.
+
+    With the stock initialization, attention's average swamps the small embeddings, and a
+    sequence's tokens pick nearly the same experts. Larger embeddings and a smaller output
+    projection prevent that. Each row of a router then gets a log-normal scale: a larger row has
+    more widely spread scores, so it reaches the top k more often.
+    """
+    layers = model.model.layers
+    model.get_input_embeddings().weight.div_(model.config.initializer_range)
+    for layer in layers:
+        layer.self_attn.o_proj.weight.div_(math.sqrt(2 * len(layers)))
+        [router] = (part.weight for part in layer.mlp.children() if part is not layer.mlp.experts)
+        router.mul_(torch.randn(len(router), 1).mul_(skew).exp_())
+
+
+def lora_settings(workload: Workload) -> dict[str, Any]:
+    """Return the arguments of ``peft.LoraConfig``: attention, and the MLP or the experts."""
+    assert workload.lora_rank is not None
+    settings = {"r": workload.lora_rank, "lora_alpha": 2 * workload.lora_rank}
+    if workload.shape.has_experts:
+        return settings | {"target_modules": [*_ATTENTION], "target_parameters": [*_EXPERTS]}
+    return settings | {"target_modules": _ATTENTION + _MLP}
+
+
+def with_adapters(model: Any, workload: Workload) -> nn.Module:
+    """Add the workload's adapters, if it has any."""
+    if workload.lora_rank is None:
+        return model
+    import peft
+
+    model.enable_input_require_grads()  # As peft's recipe does, so all blocks do the same work.
+    return peft.get_peft_model(model, peft.LoraConfig(**lora_settings(workload)))
+
+
+def random_tokens(workload: Workload) -> Tensor:
+    """Return a step's tokens on the CPU, by micro-batch, row and position."""
+    size = workload.micro_batches, workload.batch_size, workload.seq_len
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(workload.shape.vocabulary, size, generator=generator)
+
+
+def word_tokenizer(vocabulary: int) -> Any:
+    """Return a tokenizer whose words are w0, w1 and so on."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(vocabulary)}, "w1"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", pad_token="w0")
