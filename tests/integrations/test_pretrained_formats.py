@@ -19,7 +19,7 @@ from overbrim.engine import engine_of, find_prequantized
 from overbrim.engine.preparation import quantizing
 from overbrim.integrations import pretrained_files, stock_loaders
 from tests.support.models import language_loss, tokens
-from tests.support.published import FORMATS, declare, gpt_oss, save_quantized
+from tests.support.published import FORMATS, declare, gpt_oss, qwen_moe, save_quantized
 from tests.support.quantized import with_lora
 from tests.support.small_sizes import counting_graphs
 from tests.support.training import (
@@ -44,7 +44,7 @@ def quantized_slots(model):
 
 def assert_same_weights(model, twin):
     for name, wanted in twin.named_parameters():
-        assert torch.equal(model.get_parameter(name).detach().cpu(), wanted), name
+        assert torch.equal(model.get_parameter(name).detach().cpu(), wanted.detach().cpu()), name
 
 
 @pytest.mark.any_device
@@ -110,6 +110,19 @@ def test_a_stack_is_read_once_and_an_expert_at_a_time(tmp_path):
     with mock.patch.object(pretrained_files._WeightFile, "read_into", record):
         parts = list(find_prequantized(model.model.layers[0].mlp.experts.gate_up_proj).read())
     assert sizes == [128 * 192 // 2, 128 * 192 // 32] * 3 and len(parts) == 3
+
+
+def test_a_dense_stack_is_quantized_without_being_computed_whole(tmp_path, monkeypatch):
+    """The loader joins its experts, and the cast to bf16 comes before the rounding."""
+    qwen_moe().save_pretrained(tmp_path)
+    twin, _ = prepare(stock(tmp_path, dtype=torch.bfloat16), precision="bf16", quantize="mxfp4")
+    model, compute = overbrim.from_pretrained(tmp_path, dtype=torch.bfloat16), lazy.compute
+    computed = []
+    monkeypatch.setattr(lazy, "compute", lambda t: computed.append(t.dim()) or compute(t))
+    monkeypatch.setattr(pretrained_files, "blocks", partial(pretrained_files.blocks, numel=5000))
+    prepare(model, precision="bf16", quantize="mxfp4")
+    assert max(computed) == 2
+    assert_same_weights(model, twin)
 
 
 def _adapted(load, folder):

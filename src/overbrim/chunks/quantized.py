@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ from overbrim.errors import Unsupported
 from overbrim.kernels.quantized import Codec
 from overbrim.memory.arrays import Array, read, shifted
 
-# Yields a parameter's stored words, in order, in parts of any size.
-PackedReader = Callable[[], Iterator[Tensor]]
+# Yields a parameter's stored words, or its flat values, in order and in parts of any size.
+PartReader = Callable[[], Iterator[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -27,28 +28,40 @@ class QuantizedLoader:
     codec: Codec
     shape: tuple[int, ...]
     read_values: Callable[[], Tensor]
-    read_packed: PackedReader | None  # None if the file's groups do not line up with the codec's
-    read_transposed: PackedReader | None = None  # the same, with the last two dimensions swapped
+    read_packed: PartReader | None  # None if the file's groups do not line up with the codec's
+    read_transposed: PartReader | None = None  # the same, with the last two dimensions swapped
     dtype: torch.dtype = torch.float32  # of the values
 
     def __call__(self) -> Tensor:
         return self.read_values()
 
 
-class WordStream:
-    """Gives out stored words in other parts than they are read in, holding one of those at most."""
+@runtime_checkable
+class LoadsInParts(Protocol):
+    """The loader of a lazy, dense tensor, which ``prepare`` can quantize a part at a time."""
+
+    def read_parts(self) -> Iterator[Tensor]: ...
+
+
+class PartStream:
+    """Cuts flat tensors into other parts than they are read in, holding one of those at most."""
 
     def __init__(self, parts: Iterator[Tensor]) -> None:
         self._parts = parts
         self._left: Tensor | None = None
 
     def take(self, count: int) -> Iterator[Tensor]:
-        """Yield the next ``count`` words."""
+        """Yield the next ``count`` elements."""
         while count:
             part = next(self._parts) if self._left is None else self._left
             part, self._left = part[:count], part[count:] if len(part) > count else None
             count -= len(part)
             yield part
+
+    def joined(self, count: int, where: torch.device) -> Tensor:
+        """Return the next ``count`` elements as one tensor on ``where``."""
+        parts = [part.to(where) for part in self.take(count)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def read_values(codec: Codec, packed: Array, part: slice, dtype: torch.dtype) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from overbrim.chunks.quantized import PackedReader, QuantizedLoader
+from overbrim.chunks.quantized import PartReader, QuantizedLoader
 from overbrim.errors import Unsupported
 from overbrim.integrations.pretrained_files import read_part
 from overbrim.kernels.quantized import INT4_GROUP_NUMELS, SCALE_DTYPES, Codec, int4_kind
@@ -50,7 +50,7 @@ def _indices(shape: tuple[int, ...]) -> Iterator[Index]:
 
 def _reader(
     codec: Codec, shape: tuple[int, ...], pack: Callable[[Index], Tensor]
-) -> PackedReader | None:
+) -> PartReader | None:
     """Return a reader of every matrix's blocks, unless a block would span two matrices."""
     if len(shape) > 2 and math.prod(shape[-2:]) % codec.block_numel:
         return None

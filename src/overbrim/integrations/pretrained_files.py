@@ -8,7 +8,7 @@ import struct
 import sys
 import weakref
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from overbrim.checkpoints.tensorfile import FORMAT_CODES
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.lazy import compute, deferred
 from overbrim.lazy.storage import lazy_storage_of
+from overbrim.memory.arrays import blocks
 from overbrim.platform.torch_private.dispatch import archive_offset
 from overbrim.platform.torch_private.internals import plain_torch
 
@@ -135,6 +136,11 @@ class _Stretch:
 
     def __call__(self) -> Tensor:
         return self.file.read(self.offset, self.numel, self.dtype)
+
+    def read_parts(self) -> Iterator[Tensor]:
+        for part in blocks(slice(0, self.numel)):
+            offset = self.offset + part.start * self.dtype.itemsize
+            yield self.file.read(offset, part.stop - part.start, self.dtype)
 
 
 def read_part(view: Tensor) -> Tensor:

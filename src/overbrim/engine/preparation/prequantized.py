@@ -1,18 +1,18 @@
-"""Find the quantized blocks of an already quantized checkpoint in a lazy parameter's history."""
+"""Follow a lazy parameter's history to its files, to read their codes or values in parts."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from overbrim import lazy
-from overbrim.chunks.quantized import PackedReader, QuantizedLoader, WordStream
+from overbrim.chunks.quantized import LoadsInParts, PartReader, PartStream, QuantizedLoader
 from overbrim.kernels.quantized import Codec
-from overbrim.lazy.history import Geometry, Version
+from overbrim.lazy.history import Geometry, Operand, Version
 from overbrim.lazy.storage import lazy_storage_of
 
 # Operators that keep values and codes: casts and moves, and the joins that stack experts.
@@ -24,7 +24,7 @@ class Prequantized(NamedTuple):
     """A checkpoint's quantization of a parameter, and a function that reads its blocks."""
 
     codec: Codec
-    read: PackedReader | None  # None if the values were rearranged or edited after they were read
+    read: PartReader | None  # None if the values were rearranged or edited after they were read
 
 
 def find_prequantized(param: Tensor) -> Prequantized | None:
@@ -45,13 +45,23 @@ def find_prequantized(param: Tensor) -> Prequantized | None:
     return Prequantized(codecs[0], read)
 
 
+def values_in_parts(param: Tensor) -> Iterator[Tensor]:
+    """Yield a parameter's flat values. Those that come straight from files are never all held."""
+    storage = lazy_storage_of(param) if lazy.is_lazy(param) else None
+    if storage is not None and storage.memory is None:
+        read = _reader(None, storage.version, Geometry.of(param))
+        if read is not None:
+            return read()
+    return iter([lazy.compute(param).reshape(-1)])
+
+
 def _reader(
-    codec: Codec, version: Version | None, view: Geometry, transposed: bool = False
-) -> PackedReader | None:
-    """Return a function that reads the quantized blocks of ``view``, or of its transpose.
+    codec: Codec | None, version: Version | None, view: Geometry, transposed: bool = False
+) -> PartReader | None:
+    """Return a reader of the quantized blocks of ``view``, or with no codec, of its values.
 
     Return None if its history has more than casts, copies, transposes, and joins along block
-    boundaries.
+    boundaries. With ``transposed``, the last two dimensions of ``view`` are swapped.
     """
     if version is None or version.geometry is None or version.geometry.dtype != view.dtype:
         return None
@@ -59,27 +69,38 @@ def _reader(
         view, transposed = _transpose(view), not transposed
     if not (_is_whole(view, version.nbytes) and _is_whole(version.geometry, version.nbytes)):
         return None
-    if transposed and view.shape != version.geometry.shape:
+    if transposed and (codec is None or view.shape != version.geometry.shape):
         return None
     function, arguments = version.recorded.function, version.recorded.arguments
-    if isinstance(function, QuantizedLoader):
+    if codec is not None and isinstance(function, QuantizedLoader):
         return function.read_transposed if transposed else function.read_packed
+    if codec is None and isinstance(function, LoadsInParts):
+        return function.read_parts
+    read = None
     if str(function) in COPY_OPS:
-        return _reader(codec, arguments["self"].version, arguments["self"].geometry, transposed)
-    if str(function) not in JOIN_OPS or transposed:
-        return None
-    rows, parts = math.prod(version.geometry.shape[: arguments.get("dim", 0)]), []
-    for each in arguments["tensors"]:
+        read = _reader(codec, arguments["self"].version, arguments["self"].geometry, transposed)
+    elif str(function) in JOIN_OPS and not transposed:
+        rows = math.prod(version.geometry.shape[: arguments.get("dim", 0)])
+        read = _joined(codec, arguments["tensors"], rows)
+    if read is None or codec is not None:
+        return read
+    return lambda: (part.to(view.dtype) for part in read())
+
+
+def _joined(codec: Codec | None, operands: Sequence[Operand], rows: int) -> PartReader | None:
+    """Return a reader that takes each of ``rows`` rows from every operand in turn."""
+    parts = []
+    for each in operands:
         read, numel = _reader(codec, each.version, each.geometry), math.prod(each.geometry.shape)
-        if read is None or numel % (rows * codec.block_numel):
+        if read is None or (codec is not None and numel % (rows * codec.block_numel)):
             return None
-        parts.append((read, codec.words(numel // rows)))
+        parts.append((read, numel // rows if codec is None else codec.words(numel // rows)))
 
     def interleave() -> Iterator[Tensor]:
-        streams = [(WordStream(read()), row_words) for read, row_words in parts]
+        streams = [(PartStream(read()), row_length) for read, row_length in parts]
         for _ in range(rows):
-            for stream, row_words in streams:
-                yield from stream.take(row_words)
+            for stream, row_length in streams:
+                yield from stream.take(row_length)
 
     return interleave
 

@@ -9,14 +9,13 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from overbrim import lazy
 from overbrim.blocks.search import find_blocks
 from overbrim.chunks.chunk import Slot
-from overbrim.chunks.quantized import WordStream
+from overbrim.chunks.quantized import PartStream
 from overbrim.distributed.group import Group
 from overbrim.distributed.mesh import Mesh
 from overbrim.engine.preparation.precision import adapter_ids, declared_fp32
-from overbrim.engine.preparation.prequantized import find_prequantized
+from overbrim.engine.preparation.prequantized import find_prequantized, values_in_parts
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.kernels.quantized import Codec
 from overbrim.memory.arrays import BLOCK_NUMEL, blocks, shifted, write
@@ -157,12 +156,12 @@ def _parts(slot: Slot, codec: Codec) -> list[slice]:
 
 def _packed_parts(slot: Slot, codec: Codec, where: torch.device) -> Iterator[Tensor]:
     """Yield a parameter's quantized blocks in parts: the checkpoint's own, or newly quantized."""
-    parts = _parts(slot, codec)
+    numels = [part.stop - part.start for part in _parts(slot, codec)]
     if (found := find_prequantized(slot.param)) is not None and found.read is not None:
-        stream, counts = WordStream(found.read()), (codec.words(p.stop - p.start) for p in parts)
-        return (torch.cat([each.to(where) for each in stream.take(count)]) for count in counts)
-    flat = lazy.compute(slot.param).reshape(-1)
-    return (codec.quantize(flat[part].to(where)) for part in parts)
+        words = PartStream(found.read())
+        return (words.joined(codec.words(numel), where) for numel in numels)
+    values = PartStream(values_in_parts(slot.param))
+    return (codec.quantize(values.joined(numel, where)) for numel in numels)
 
 
 def _digest(packed: Tensor, first: int) -> Tensor:
