@@ -164,3 +164,15 @@ def test_a_batch_that_is_too_large_is_told_how_far_to_shrink():
     profile = Profile(base_bytes=60 * GIB, forward_seconds=1, backward_seconds=2)
     with pytest.raises(DoesNotFit, match="micro-batch 1/3 of its size"):
         plan_step(billions(1, 24), profile, RATES, "auto")
+
+
+@pytest.mark.parametrize(("forward_seconds", "offloads"), [(0.2, True), (3.0, False)])
+def test_adapters_make_room_for_frozen_weights_if_pcie_is_the_bottleneck(forward_seconds, offloads):
+    layer = [ChunkCost(400 * MIB, 0, 0)] * 4 + [ChunkCost(64 * MIB, 64 * MIB, 384 * MIB)]
+    request = Request(
+        chunks=layer * 32, together_bytes=GIB, device_bytes=24 * GIB, host_bytes=80 * GIB
+    )
+    times = {"forward_seconds": forward_seconds, "backward_seconds": forward_seconds}
+    plan = plan_step(request, Profile(base_bytes=3 * GIB, **times), RATES, "auto").plan
+    adapters_off_device = [at.tier is Tier.HOST for at in plan.placements[4::5]]
+    assert (sum(adapters_off_device) > 16) == offloads

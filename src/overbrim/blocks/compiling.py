@@ -6,6 +6,7 @@ Calls with and without gradients are compiled alike, so that they give equal res
 
 from __future__ import annotations
 
+import re
 import types
 import warnings
 import weakref
@@ -15,17 +16,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overbrim.blocks.cache_stand_in import CacheStandIn, empty_layer, is_cache
+from overbrim.blocks.cache_stand_in import CacheStandIn, empty_layer, is_cache, replay
 from overbrim.blocks.history import ChoiceHistory
 from overbrim.blocks.host import BlockHost
 from overbrim.blocks.huggingface import has_fused_attention
 from overbrim.blocks.parts import run_with_parts
 from overbrim.blocks.recompute.call_arguments import CallArguments
+from overbrim.ops.attention import shared_keys
+from overbrim.ops.experts import layers as experts
 from overbrim.planner.block_plan import WHOLE, BlockPlan
 from overbrim.platform.torch_private import compiler, internals
 
 _Dimensions = frozenset[tuple[int, int]]  # each is a tensor's position, and one of its dimensions
 _NOT_RUN = object()
+# Fused attention and our operators have no second derivative, but for those of experts.
+_DIFFERENTIABLE_ONCE = re.compile(r"dot_product|varlen|overbrim\.(?!routed_|sort_choices)")
 
 
 def _with_argument(args: Any, kwargs: Any, at: int | str | None, value: Any) -> tuple[Any, Any]:
@@ -38,6 +43,7 @@ def _with_argument(args: Any, kwargs: Any, at: int | str | None, value: Any) -> 
 def _forward(module: nn.Module, args: Any, kwargs: Any, cache_at: int | str | None) -> Any:
     """The function that is compiled. It returns the result, and what goes into the KV cache."""
     cache = CacheStandIn()
+    kwargs = shared_keys.with_stand_in(module, kwargs, cache.updates)
     args, kwargs = _with_argument(args, kwargs, cache_at, cache)
     return type(module).forward(module, *args, **kwargs), cache.updates
 
@@ -85,7 +91,7 @@ class _Graphs:
         if compiler.exposes_an_intermediate(graph):
             raise RuntimeError("it keeps or returns an inner tensor, whose gradient would be lost")
         # Compiled code has no second derivative. A block with fused attention has none anyway.
-        if self._only_attention and not any(name in code for name in ("dot_product", "varlen")):
+        if self._only_attention and not _DIFFERENTIABLE_ONCE.search(code):
             self.declined = True
             raise RuntimeError("it has no fused attention")
 
@@ -184,6 +190,7 @@ class Compiler:
         if caches and layer is None:
             return _NOT_RUN
         args, kwargs = _with_argument(args, kwargs, cache_at, None)
+        args, kwargs = shared_keys.without_views(module, args, kwargs)
         tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not tensors or any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
             return _NOT_RUN
@@ -195,11 +202,13 @@ class Compiler:
         # Touch each input, also inside objects: a recomputation keeps only those that were read.
         for tensor in CallArguments(args, kwargs).tensors:
             tensor.dim()
+        routed, in_pieces = experts.routed_layers(module), experts.read_in_pieces(module)
         try:
             with (
                 compiler.without_function_modes(),
                 self._host.hold(module, (tensors[0],), compiled=True),
-                compiler.plain_modules(modules, compiler.weights_in_use(modules)),
+                compiler.plain_modules(modules, compiler.weights_in_use(modules, in_pieces)),
+                experts.traceable(routed, module),
                 compiler.settings(selective=selective),
             ):
                 result, updates = function(module, args, kwargs, cache_at)
@@ -211,8 +220,8 @@ class Compiler:
                 self._warn_once(module, error)
             return _NOT_RUN
         graphs.succeeded.add(call)
-        for keys, values in updates:
-            caches[cache_at].update(keys, values, layer)
+        replay(updates, cache, layer)
+        shared_keys.replay(updates, kwargs)
         return result
 
     def _warn_once(self, block: nn.Module, error: Exception) -> None:

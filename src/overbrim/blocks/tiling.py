@@ -1,4 +1,4 @@
-"""Run the token-wise parts of a block, such as its MLP and norms, on a tile of tokens at a time.
+"""Run the token-wise parts of a block, such as its MLP, experts and norms, a tile at a time.
 
 A tiled part saves only its input. Backward runs each tile again, and sums the tiles' gradients, so
 a weight gets one gradient as usual.
@@ -23,6 +23,8 @@ from overbrim.blocks.recompute.module_state import ModuleState
 from overbrim.blocks.recompute.side_effects import VersionSnapshot
 from overbrim.blocks.token_wise import is_token_wise
 from overbrim.errors import DoesNotFit
+from overbrim.ops.experts import layers as experts
+from overbrim.ops.experts.forward import activate
 from overbrim.placement import TERMS_IN_A_SUM
 from overbrim.planner import block_plan
 from overbrim.planner.block_plan import is_long
@@ -47,26 +49,44 @@ class Tiler:
         busy: list[nn.Module] = []  # the part being checked or tiled, whose own parts are not
 
         def run_part(part: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            if busy or kwargs or len(args) != 1 or not _has_many_rows(args[0]):
+            layer = experts.layer_at(part)
+            takes = experts.is_plain_call(args, kwargs) if layer else len(args) == 1 and not kwargs
+            if busy or not takes or not _has_many_rows(args[0]):
                 return forward(*args, **kwargs)
             busy.append(part)
             try:
-                tiled = self._try(_TiledCall(self._host, part, forward), args[0])
+                tiled = self._try(_TiledCall(self._host, part, forward), layer, args)
             finally:
                 busy.clear()
             return forward(*args) if tiled is None else tiled
 
         return run_with_parts(run_part, list(block.modules())[1:], forward, args, kwargs)
 
-    def _try(self, call: _TiledCall, hidden: Tensor) -> Tensor | None:
-        """Return the part's result, or None if it cannot be tiled."""
-        if not self._verdicts.choose((id(call.part), hidden.shape), lambda: call.can_tile(hidden)):
+    def _try(
+        self, call: _TiledCall, layer: experts.ExpertLayer | None, inputs: Sequence[Tensor]
+    ) -> Tensor | None:
+        """Return the part's result, or None if it cannot be tiled. ``layer``: it is experts."""
+        hidden = inputs[0]
+
+        def can_tile() -> bool:
+            return call.can_tile(hidden) if layer is None else self._can_tile_experts(layer, hidden)
+
+        if not self._verdicts.choose((id(call.part), hidden.shape), can_tile):
             return None
-        hidden.dim()  # Touch the input: a recomputation keeps only those that were read.
+        for each in inputs:
+            each.dim()  # Touch the input: a recomputation keeps only those that were read.
+        needs = [each.requires_grad for each in inputs]
         with call.holding(hidden):
-            return _Tiled.apply(
-                call, hidden.requires_grad, _Saved.apply(hidden, *call.weights), *call.weights
-            )
+            saved = _Saved.apply(*inputs, *call.weights)
+            return _Tiled.apply(call, needs, saved, *inputs[1:], *call.weights)
+
+    def _can_tile_experts(self, layer: experts.ExpertLayer, hidden: Tensor) -> bool:
+        """Routed matmuls keep tokens apart, so only the model's own activation needs a check."""
+        if not layer.is_routable() or getattr(layer.experts, "has_post_expert_norm", False):
+            return False
+        call = _TiledCall(self._host, layer.outermost, functools.partial(activate, layer.experts))
+        width = layer.stacks()[0].size(2 if layer.experts.is_transposed else 1)
+        return call.can_tile(hidden[:, :1].expand(-1, width))
 
 
 def _has_many_rows(x: object) -> bool:
@@ -81,7 +101,7 @@ class _TiledCall:
     def __init__(self, host: BlockHost, part: nn.Module, forward: Callable[..., Any]) -> None:
         self.part, self._forward, self._host = part, forward, host
         self._modules, self.with_grad = list(part.modules()), torch.is_grad_enabled()
-        self._in_use = compiler.weights_in_use(self._modules)
+        self._in_use = compiler.weights_in_use(self._modules, experts.read_in_pieces(part))
         self.weights = list(self._in_use.values())
         self.state, self.settings = ModuleState([part], with_variables=True), ExecutionState()
 
@@ -93,13 +113,16 @@ class _TiledCall:
         ):
             yield
 
-    def __call__(self, tile: Tensor, stand_ins: Sequence[Tensor], with_grad: bool = True) -> Any:
+    def __call__(
+        self, tile: Tensor, stand_ins: Sequence[Tensor], *routing: Tensor, with_grad: bool = True
+    ) -> Any:
         """Run the part on one tile. Stand-ins keep the weights' hooks from seeing its gradients."""
         by_id = dict(zip(self._in_use, stand_ins, strict=True))
         # Shadow the caller's saved-tensor hooks, which would count a tile's tensors as the block's.
         own = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with compiler.plain_modules(self._modules, by_id), own, torch.set_grad_enabled(with_grad):
-            return self._forward(tile.view_as(tile))  # Autocast would cache the cast of a leaf.
+            # Pass views, since autocast would cache the cast of a leaf.
+            return self._forward(*(each.view_as(each) for each in (tile, *routing)))
 
     def detached_weights(self) -> list[Tensor]:
         return [weight.detach().requires_grad_(weight.requires_grad) for weight in self.weights]
@@ -132,14 +155,14 @@ class _TiledCall:
 
 
 class _Saved(torch.autograd.Function):
-    """Saves a part's input and weights before any tile runs.
+    """Saves a part's inputs and weights before any tile runs.
 
     A block's recomputation stops at its last saved tensor, and so skips the tiles of its last part.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, *weights)
+    def forward(ctx: Any, hidden: Tensor, *others: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, *others)
         ctx.set_materialize_grads(False)
         return hidden.view_as(hidden)
 
@@ -149,47 +172,62 @@ class _Saved(torch.autograd.Function):
 
 
 class _Tiled(torch.autograd.Function):
-    """Forward joins the tiles' results. Backward runs each tile again, and sums the gradients."""
+    """Forward joins the tiles' results. Backward runs each tile again, and sums the gradients.
+
+    The tensors are the part's inputs, of which ``needs`` says whether each needs a gradient, and
+    then its weights. Experts have three inputs, and all are cut alike.
+    """
 
     @staticmethod
-    def forward(ctx: Any, call: _TiledCall, for_input: bool, hidden: Tensor, *_: Tensor) -> Tensor:
-        ctx.call, ctx.for_input, ctx.saved = call, for_input, hidden.grad_fn
+    def forward(ctx: Any, call: _TiledCall, needs: list[bool], *tensors: Tensor) -> Tensor:
+        hidden = tensors[0]
+        ctx.call, ctx.needs, ctx.saved = call, needs, hidden.grad_fn
         ctx.versions = VersionSnapshot(call.state.shared)
         (dim, length), weights = _tile_length(hidden), call.detached_weights()
         output: Any = None
-        for number, tile in enumerate(hidden.detach().split(length, dim)):
-            tile = tile.contiguous().detach().requires_grad_(for_input)
-            result = call(tile, weights, call.with_grad).detach()
+        for start in range(0, hidden.size(dim), length):
+            span = dim, start, min(length, hidden.size(dim) - start)
+            tile, *routing = _tiles(tensors, needs, span, attached=False)
+            result = call(tile, weights, *routing, with_grad=call.with_grad).detach()
             if output is None:
                 output = result.new_empty(*hidden.shape[:-1], result.size(-1))
-            output.narrow(dim, number * length, result.size(dim)).copy_(result)
+            output.narrow(*span).copy_(result)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        call, hidden, again = ctx.call, ctx.saved.saved_tensors[0], torch.is_grad_enabled()
+        call, needs, again = ctx.call, ctx.needs, torch.is_grad_enabled()
+        inputs = ctx.saved.saved_tensors[: len(needs)]
         ctx.versions.refuse_edits(type(call.part).__name__)
-        dim, length = _tile_length(hidden)
-        for_hidden = torch.empty_like(hidden) if ctx.for_input else None
+        hidden, (dim, length) = inputs[0], _tile_length(inputs[0])
+        for_inputs = {at: torch.empty_like(x) for at, x in enumerate(inputs) if needs[at]}
         sums: list[Tensor | None] = [None] * len(call.weights)
         with call.holding(hidden), call.state.restored():
             weights = [w.view_as(w) for w in call.weights] if again else call.detached_weights()
             trained = [at for at, weight in enumerate(weights) if weight.requires_grad]
             for start in range(0, hidden.size(dim), length):
                 span = dim, start, min(length, hidden.size(dim) - start)
-                tile = hidden.narrow(*span).contiguous()
-                tile = tile if again else tile.detach().requires_grad_(ctx.for_input)
+                tiles = _tiles(inputs, needs, span, attached=again)
                 with call.settings.restored():
-                    result = call.state.context().run(call, tile, weights)
+                    result = call.state.context().run(call, tiles[0], weights, *tiles[1:])
                 if not result.requires_grad:  # Its code detaches it.
                     return (None,) * len(ctx.needs_input_grad)
-                inputs = [weights[at] for at in trained] + [tile] * ctx.for_input
+                wanted = [weights[at] for at in trained] + [tiles[at] for at in for_inputs]
                 found = torch.autograd.grad(
-                    result, inputs, grad.narrow(*span), create_graph=again, allow_unused=True
+                    result, wanted, grad.narrow(*span), create_graph=again, allow_unused=True
                 )
                 for at, part in zip(trained, found, strict=False):
-                    sums[at] = part if (before := sums[at]) is None else before + part
-                if for_hidden is not None:
-                    for_hidden.narrow(*span).copy_(0 if found[-1] is None else found[-1])
+                    if part is not None:
+                        sums[at] = part if (before := sums[at]) is None else before + part
+                for whole, part in zip(for_inputs.values(), found[len(trained) :], strict=True):
+                    whole.narrow(*span).copy_(0 if part is None else part)
                 del found, result
-        return None, None, for_hidden, *sums
+        return None, None, *map(for_inputs.get, range(len(needs))), *sums
+
+
+def _tiles(
+    inputs: Sequence[Tensor], needs: list[bool], span: tuple[int, int, int], *, attached: bool
+) -> list[Tensor]:
+    """Cut one tile from each input. Unless ``attached`` to their graph, they are new leaves."""
+    tiles = [(x.narrow(*span).contiguous(), need) for x, need in zip(inputs, needs, strict=False)]
+    return [tile if attached else tile.detach().requires_grad_(need) for tile, need in tiles]

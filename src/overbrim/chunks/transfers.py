@@ -33,6 +33,7 @@ class Transfers:
     """
 
     def __init__(self, chunks: Sequence[Chunk], tiers: Tiers, mesh: Mesh, scratch_bytes: int):
+        """``chunks`` is in the order of their indices, and ends with any pieces of stacks."""
         self._chunks, self._device, self._mesh = chunks, tiers.device, mesh
         self._tiers, self._scratch = tiers, tiers.borrow(scratch_bytes, torch.uint8)
         # Held while a collective is queued, and by whoever moves shards outside a barrier.
@@ -108,7 +109,7 @@ class Transfers:
 
     def discard(self) -> None:
         """Forget the stored gradients of all chunks."""
-        for chunk in self._chunks:
+        for chunk in filter(lambda chunk: chunk.slots, self._chunks):
             chunk.shard.forget_grad()
 
     def _await_update(self, chunk: Chunk) -> None:
@@ -123,7 +124,7 @@ class Transfers:
 
         On several ranks, a disk copy first polls the stream.
         """
-        if self._mesh.size > 1 and DiskArray in (type(into), type(source)):
+        if self._mesh.size > 1 and any(isinstance(each, DiskArray) for each in (into, source)):
             # The disk waits for this stream, where a collective with a dead rank may be stuck.
             queued = self._device.record_event()
             while not queued.query():

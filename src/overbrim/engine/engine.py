@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from overbrim.chunks.chunk import Chunk, Slot
+from overbrim.chunks.pieces import cut_stacks
 from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.communicator import Communicator
 from overbrim.distributed.coordinator import Coordinator
@@ -32,6 +33,7 @@ from overbrim.engine.placement.replanner import Replanner
 from overbrim.engine.timeline import Timeline
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.param_fetcher import ParamFetcher
+from overbrim.engine.weights.stack_reader import StackReader
 from overbrim.errors import DiskError, DoesNotFit, OverbrimError, Unsupported
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.memory.tiers import Tiers
@@ -88,12 +90,14 @@ class Engine:
         self.optimizer_names: dict[int, str] = {}  # by the id of the ``OptimizerStep``
         alone = mesh.size == 1
 
-        transfers = Transfers(chunks, tiers, mesh, plan.scratch_bytes)
+        pieces = cut_stacks(chunks, [cost.piece_experts for cost in request.chunks])
+        fetched = [*chunks, *(piece for each in pieces.values() for piece in each)]
+        transfers = Transfers(fetched, tiers, mesh, plan.scratch_bytes)
         communicator = (
             Communicator(transfers) if alone else Coordinator(transfers, mesh, self.device)
         )
         hooks: list[RemovableHandle] = []
-        weakref.finalize(self, _close, chunks, communicator, tiers, hooks).atexit = False
+        weakref.finalize(self, _close, fetched, communicator, tiers, hooks).atexit = False
         never_free_in_children(self)
 
         timeline = self.timeline = Timeline()
@@ -103,8 +107,10 @@ class Engine:
         self.loans = Loans(self.master_access, tiers, self.state_values)
         self.edits = WeightEdits(EditTracker(tiers, mesh), self.loans, self.state_values)
         fetcher = self.param_fetcher = ParamFetcher(
-            chunks, buffer_pool, transfers, communicator, self.edits, timeline, plan.window_bytes
+            *(chunks, pieces, buffer_pool, transfers, communicator, self.edits, timeline),
+            plan.window_bytes,
         )
+        self._stack_readers = [StackReader(each, fetcher, buffer_pool) for each in pieces.values()]
         reducer = self.grad_reducer = GradReducer(
             buffer_pool, communicator, timeline, plan.transit_bytes, alone=alone
         )

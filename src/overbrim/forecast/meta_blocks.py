@@ -14,6 +14,8 @@ from overbrim.blocks.runner import install_runners
 from overbrim.blocks.search import find_blocks
 from overbrim.forecast.liveness import MetaTrace, TracedBlockCall
 from overbrim.forecast.meta_tracer import MetaTracer
+from overbrim.ops.experts.layers import routed_stacks
+from overbrim.ops.linear_attention.layers import is_fused
 from overbrim.planner.block_plan import WHOLE, BlockPlan, BlockPolicy
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import compiler, meta_ops
@@ -46,9 +48,14 @@ class _Recorder(BlockHost):
         return self._limit_bytes
 
     def compilable(self, block: nn.Module, forward: Callable[..., Any]) -> tuple[str, ...]:
-        """Under ``auto``, only Transformers' dense layers are expected to compile."""
-        dense = all(param.dim() < 3 for param in block.parameters())
-        expected = self._policy.compile is True or (dense and has_fused_attention(block))
+        """Under ``auto``, a layer is expected to compile if its attention and experts are fused."""
+        scans = list(filter(is_fused, block.modules()))
+        known = {
+            id(p) for p in (*routed_stacks(block), *(p for m in scans for p in m.parameters()))
+        }
+        plain = all(param.dim() < 3 or id(param) in known for param in block.parameters())
+        attends = bool(scans) or has_fused_attention(block)
+        expected = self._policy.compile is True or (plain and attends)
         return (WHOLE,) if expected and compiler.is_unwatched(list(block.modules())) else ()
 
     def run(

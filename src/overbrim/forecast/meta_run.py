@@ -30,7 +30,9 @@ from overbrim.forecast.meta_copy import MetaCopy
 from overbrim.forecast.meta_tracer import MetaTracer, tensors_in
 from overbrim.forecast.meta_values import MetaValues
 from overbrim.ops.attention.varlen import use_where_possible
+from overbrim.ops.experts.layers import route_experts
 from overbrim.ops.fused_loss import fuse_losses
+from overbrim.ops.linear_attention.install import fuse_linear_attention
 from overbrim.ops.sliced_loss import slice_losses
 from overbrim.planner import block_plan
 from overbrim.planner.request import Request
@@ -73,6 +75,8 @@ def trace_on_meta(
         rows, length = estimator.batch_shape(inputs)
         if long.is_long(rows, labelled, request.device_bytes):
             trace.estimate = long.estimate(rows, length, labelled, limit_bytes)
+        route_experts(meta_model)
+        fuse_linear_attention(meta_model)
         trace_blocks(meta_model, policy, limit_bytes, tracer, trace)
         use_where_possible(meta_model, any_length=False)
         kernels, autocast = meta_ops.kernels_of_a_gpu(), meta_ops.autocast_on_meta()

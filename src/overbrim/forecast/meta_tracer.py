@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 from overbrim.errors import Unsupported
 from overbrim.forecast.meta_values import MetaValues
 from overbrim.ops.lazy_logits import LazyLogits
-from overbrim.planner.profile.costs import CostModel, Kernel, KernelKind, attention
+from overbrim.planner.profile.costs import CostModel, Kernel, KernelKind, attention, grouped_flops
 from overbrim.planner.rates import Rates
 from overbrim.platform.torch_private import meta_ops
 
@@ -218,11 +218,14 @@ def _kernel_of(
     most = written if name in _PICKS else math.inf
     traffic_bytes = written + sum(min(_distinct_bytes(each), most) for each in inputs)
     if name == "addmm_":
-        flops = 2 * args[1].numel() * args[2].size(1)
+        flops: float = 2 * args[1].numel() * args[2].size(1)
     elif "grouped_mm" in name:  # Its rows are routed already, so each meets one expert.
         flops = 2 * args[0].numel() * args[1].size(-1) * (2 if name.endswith("_backward") else 1)
     else:
         flops = meta_ops.counted_flops(op, args, kwargs, result)
+    if name.startswith("routed_"):
+        order, offsets = inputs[-2:]
+        flops = grouped_flops(flops, len(order), len(offsets) - 1)
     if flops:
         return Kernel(KernelKind.MATMUL, flops, traffic_bytes, inputs[0].itemsize)
     efficiency = _STRIDED_EFFICIENCY if _is_strided(inputs) else 1

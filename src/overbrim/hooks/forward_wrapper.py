@@ -24,6 +24,15 @@ def outermost_attribute(module: nn.Module) -> str:
     return recomputation.CALL if internals.has_compiled_forward(module) else "forward"
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Does a call reach the class's ``forward`` through nothing but our wrappers?"""
+    forward = vars(module).get("forward")
+    while isinstance(forward, ForwardWrapper):
+        forward = forward.shadowed
+    # A copy of a wrapped module holds the original method.
+    return forward is None or forward == _original(module, "forward", None)
+
+
 def _original(module: nn.Module, attribute: str, shadowed: Any) -> Callable[..., Any]:
     return MethodType(getattr(type(module), attribute), module) if shadowed is None else shadowed
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from overbrim.memory.disk import DiskArray
+from overbrim.memory.disk import DiskArray, DiskRange
 
 Array = Tensor | DiskArray
 ALL = slice(None)
@@ -36,6 +36,11 @@ def dense(flat: Tensor) -> Tensor:
 def in_memory(array: Array) -> Tensor:
     assert isinstance(array, Tensor), "this state is never on disk"
     return array
+
+
+def view(array: Array, part: slice) -> Array:
+    """Return a range of an array, to be the source of a ``copy``."""
+    return array[part] if isinstance(array, Tensor) else DiskRange(array, part)
 
 
 def read(array: Array, part: slice = ALL) -> Tensor:

@@ -52,6 +52,14 @@ class DiskArray:
         assert not left, "past the end of an array"
 
 
+class DiskRange(DiskArray):
+    """A range of a ``DiskArray``, for reading. It owns no pages, and keeps the array alive."""
+
+    def __init__(self, whole: DiskArray, part: slice) -> None:
+        super().__init__(whole.disk, [], part.stop - part.start, whole.dtype)
+        self.whole, self.first = whole, part.start
+
+
 class Disk:
     """One model's file, and the pinned slabs through which it is read and written.
 
@@ -86,6 +94,8 @@ class Disk:
 
     def read(self, array: DiskArray, first: int, into: Tensor) -> None:
         """Fill a flat tensor, on any device, with the elements from ``first`` on."""
+        if isinstance(array, DiskRange):
+            array, first = array.whole, array.first + first
         target, start = self._as_bytes(array, first, into)
 
         def fetch(pages: Tensor, first_byte: int) -> None:

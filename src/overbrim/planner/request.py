@@ -29,11 +29,16 @@ class ChunkCost:
     dequantized_bytes: int = 0
     # The low bits of frozen weights that the working dtype rounds. They are never on the device.
     frozen_remainder_bytes: int = 0
+    # If it is a frozen stack that is read in pieces: a piece's experts, its stored bytes, and the
+    # buffer that it is dequantized into, which all pieces share.
+    piece_experts: int = 0
+    piece_bytes: int = 0
+    expanded_bytes: int = 0
 
     @property
     def window_bytes(self) -> int:
         """The device memory that its weights take while they are fetched for a use."""
-        return self.dequantized_bytes or self.weight_bytes
+        return self.piece_bytes or self.dequantized_bytes or self.weight_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +48,9 @@ class Request:
     chunks: Sequence[ChunkCost]
     # The most weight bytes that one module and its ancestors need at the same time.
     together_bytes: int
-    block_bytes: int = 0  # a compiled block's weights, which are all fetched before it starts
+    # A compiled block's weights, which are all fetched before it starts. It includes the pieces of
+    # its experts, which backward uses again right after a recomputation.
+    block_bytes: int = 0
     block_grad_bytes: int = 0  # a compiled block's gradients, which all arrive as it ends
     device_bytes: int
     host_bytes: int
@@ -58,6 +65,11 @@ class Request:
     sums_on_device: bool = False  # see ``Plan``
     # For ``DoesNotFit``: a change of settings in words, and the fields that it would change.
     alternatives: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
+
+    @property
+    def expanded_bytes(self) -> int:
+        """The part of the window in which a piece is dequantized."""
+        return max((chunk.expanded_bytes for chunk in self.chunks), default=0)
 
     @property
     def room_bytes(self) -> int:

@@ -46,7 +46,7 @@ def least_plan(request: Request, resident: bool, tier: Tier) -> Plan:
     placements = tuple(trainable if chunk.state_bytes else frozen for chunk in request.chunks)
     largest = max((c.grad_bytes for c in request.chunks), default=0)
     quantized = any(chunk.dequantized_bytes for chunk in request.chunks)
-    window = 0 if resident and not quantized else request.together_bytes
+    window = 0 if resident and not quantized else request.together_bytes + request.expanded_bytes
     if request.ranks == 1:
         transit, scratch = _GRADIENTS_IN_TRANSIT * largest * (tier is Tier.HOST), 0
     else:
@@ -75,13 +75,18 @@ def with_overlap(request: Request, plan: Plan, limit: int) -> Plan:
     wanted = _CHUNKS_IN_FLIGHT * median_high(chunk.window_bytes for chunk in request.chunks)
     buffers = bool(plan.window_bytes) + bool(plan.transit_bytes)
     extra = min(wanted, (limit - plan.device_bytes) // max(buffers, 1))
-    window, used = plan.window_bytes + extra, plan.device_bytes + extra * buffers
+    # Adapters' gradients are far smaller than the frozen weights around them.
+    grads = [chunk.grad_bytes for chunk in request.chunks if chunk.grad_bytes]
+    transit = min(extra, _CHUNKS_IN_FLIGHT * median_high(grads or [0])) * bool(plan.transit_bytes)
+    window = plan.window_bytes + extra * bool(plan.window_bytes)
+    used = plan.device_bytes + window - plan.window_bytes + transit
     # The whole of the next compiled block must arrive while this one runs.
-    more = max(0, min(2 * request.block_bytes - window, limit - used)) if plan.window_bytes else 0
+    wanted = 2 * request.block_bytes + request.expanded_bytes
+    more = max(0, min(wanted - window, limit - used)) if plan.window_bytes else 0
     return replace(
         plan,
-        window_bytes=plan.window_bytes and window + more,
-        transit_bytes=plan.transit_bytes and plan.transit_bytes + extra,
+        window_bytes=window + more,
+        transit_bytes=plan.transit_bytes + transit,
         device_bytes=used + more,
     )
 
@@ -224,6 +229,19 @@ def find_streaming_plan(request: Request) -> Plan | None:
 
     It is the faster one when the host's update is the bottleneck and PCIe has time to spare.
     """
+    return _promoted_from_host(request, _STATE_FIRST)
+
+
+def find_offloading_plan(request: Request) -> Plan | None:
+    """Return the plan that offloads state so as to keep more weights on the device.
+
+    It is the faster one when PCIe is the bottleneck, as under adapters on a large mixture of
+    experts, which has many bytes for little arithmetic.
+    """
+    return _promoted_from_host(request, _WEIGHTS_FIRST)
+
+
+def _promoted_from_host(request: Request, steps: Sequence[str]) -> Plan | None:
     if request.state != "auto" or request.weights != "auto":
         return None
     limit = request.device_bytes - request.reserve_bytes
@@ -231,7 +249,7 @@ def find_streaming_plan(request: Request) -> Plan | None:
     if least.device_bytes > limit:
         return None
     starts = _overlapping(request, least, limit)
-    plans = (_filled(request, start, limit, _STATE_FIRST) for start in starts)
+    plans = (_filled(request, start, limit, steps) for start in starts)
     return next((plan for plan in plans if _within_budgets(request, plan)), None)
 
 

@@ -14,7 +14,12 @@ from overbrim.placement import Plan, Tier
 from overbrim.planner.activation_profile import Mode, Profile, offloaded_bytes, peak_bytes
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
-from overbrim.planner.search import find_plan, find_streaming_plan, nearest_plan
+from overbrim.planner.search import (
+    find_offloading_plan,
+    find_plan,
+    find_streaming_plan,
+    nearest_plan,
+)
 from overbrim.planner.shortfall import describe, least, remedies
 from overbrim.planner.spill import activation_staging_bytes
 from overbrim.planner.timing import spill_seconds, step_seconds
@@ -23,8 +28,8 @@ from overbrim.planner.timing import spill_seconds, step_seconds
 _MARGIN_SHARE, _MARGIN_BYTES = 0.06, 256 << 20
 # Among plans within this factor of the fastest, the one that keeps most blocks wins.
 _NEAR_TIE = 1.01
-# Streaming must be this much faster: resident weights suit torch.compile and custom kernels better.
-_WORTH_STREAMING = 1.03
+# Another placement must be this much faster than the first, which streams and offloads least.
+_WORTH_CHANGING = 1.03
 _MOST_BATCH_DIVISOR, _CUTS = 1024, 128
 
 
@@ -128,14 +133,19 @@ def _cut_to_fit(
 def _fastest_plan(
     request: Request, profile: Profile, modes: tuple[Mode, ...], rates: Rates
 ) -> tuple[Plan, float] | None:
-    """Return the faster of the resident and the streaming placement, with its step time."""
+    """Return the first placement that fits, or one that is clearly faster, with its step time."""
     if (plan := find_plan(request)) is None:
         return None
     seconds = step_seconds(request, plan, profile, modes, rates)
-    if plan.host_bytes and (streaming := find_streaming_plan(request)) is not None:
-        other_seconds = step_seconds(request, streaming, profile, modes, rates)
-        if other_seconds * _WORTH_STREAMING < seconds:
-            return streaming, other_seconds
+    pairs = zip(request.chunks, plan.placements, strict=True)
+    streams_frozen = any(not (chunk.state_bytes or at.resident) for chunk, at in pairs)
+    searches = [find_streaming_plan] * bool(plan.host_bytes) + [
+        find_offloading_plan
+    ] * streams_frozen
+    for other in filter(None, (search(request) for search in searches)):
+        other_seconds = step_seconds(request, other, profile, modes, rates)
+        if other_seconds * _WORTH_CHANGING < seconds:
+            plan, seconds = other, other_seconds
     return plan, seconds
 
 

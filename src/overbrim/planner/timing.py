@@ -136,7 +136,11 @@ def step_seconds(
     backward = profile.backward_seconds + launches
     backward += _GRADIENT_PASSES * gradients / rates.device_bytes_per_second
     pairs = zip(profile.blocks, modes, strict=True)
-    backward += sum(block.forward_seconds for block, mode in pairs if mode is not Mode.KEEP)
+    again = [block.forward_seconds for block, mode in pairs if mode is not Mode.KEEP]
+    # A recomputation expands the pieces of quantized experts once more.
+    expanded_bytes = sum(c.dequantized_bytes for c in request.chunks if c.piece_bytes)
+    expanding = expanded_bytes / rates.device_bytes_per_second / max(1, len(modes))
+    backward += sum(again) + len(again) * expanding
 
     # A pass that waits for the disk takes as long as its reads and writes.
     reading = sum(x.disk_weights for x in streamed) / rates.disk_bytes_per_second

@@ -27,6 +27,26 @@ def format_cost(format: StorageFormat, numel: int, *, inexact: bool = False) -> 
     )
 
 
+def with_pieces(
+    cost: ChunkCost, format: StorageFormat, shape: torch.Size, chunk_bytes: int, shards: int
+) -> ChunkCost:
+    """Cut a chunk that is one frozen stack into pieces that store about ``chunk_bytes``.
+
+    It stays whole unless each rank's shard is whole experts, and each expert is whole blocks.
+    """
+    experts, numel = shape[0], shape[1:].numel()
+    if experts % shards or (format.codec is not None and numel % format.codec.block_numel):
+        return cost
+    pieces = -(-cost.weight_bytes // chunk_bytes)
+    count = -(-experts // shards // pieces) * shards
+    return replace(
+        cost,
+        piece_experts=count,
+        piece_bytes=format.stored_bytes(count * numel),
+        expanded_bytes=format.working_bytes(count * numel) if format.codec else 0,
+    )
+
+
 def with_optimizer_state(
     cost: ChunkCost, size: StateSize, moments: str, numel: int, params: Sequence[int], shards: int
 ) -> ChunkCost:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from overbrim.blocks.search import find_blocks
 from overbrim.errors import DoesNotFit
+from overbrim.ops.experts.layers import routed_stacks
 from overbrim.ops.sliced_loss import WHOLE_BYTES_PER_LOGIT, SlicedLoss
 from overbrim.planner import block_plan
 from overbrim.planner.activation_profile import Profile
@@ -32,7 +33,9 @@ def estimator_for(
     losses = (vars(module).get("_loss_function") for module in model.modules())
     fuses = any(isinstance(loss, SlicedLoss) and loss.fused for loss in losses)
     return ActivationEstimator(
-        model, find_blocks(model), itemsize, in_fp32, WHOLE_BYTES_PER_LOGIT, fuses_loss=fuses
+        *(model, find_blocks(model), itemsize, in_fp32, WHOLE_BYTES_PER_LOGIT),
+        fuses_loss=fuses,
+        routed_stacks=routed_stacks(model),
     )
 
 

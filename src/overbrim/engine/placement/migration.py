@@ -207,11 +207,13 @@ class Migrator:
 
     def _move(self, chunk: Chunk, new: Placement) -> None:
         """Move one chunk's shard, and tell the fetcher how its weights are held from now on."""
-        if chunk in self._unfreezing:
+        if unfreezes := chunk in self._unfreezing:
             chunk.unfreeze(self._unfreezing.pop(chunk), self.mesh.shards, new)
         else:
             chunk.shard.move(new, spare_weights=chunk.held_once)
         shard, fetcher = chunk.shard, self._fetcher
+        if self.request.chunks[chunk.index].piece_experts or unfreezes:
+            fetcher.reset_usage_order()  # Its pieces may no longer be fetched.
         if chunk.quantized:  # Only its quantized blocks move.
             return
         if chunk.resident and not new.resident:

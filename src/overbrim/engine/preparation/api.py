@@ -54,7 +54,9 @@ from overbrim.memory.diskfile import DiskFile
 from overbrim.memory.runtime import runtime_for
 from overbrim.memory.tiers import Budget, Tiers
 from overbrim.ops.attention import packing, varlen
+from overbrim.ops.experts.layers import route_experts
 from overbrim.ops.fused_loss import fuse_losses
+from overbrim.ops.linear_attention.install import fuse_linear_attention
 from overbrim.ops.sliced_loss import slice_losses
 from overbrim.optim.scaler import LossScale
 from overbrim.placement import Plan, Tier
@@ -250,6 +252,8 @@ def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> No
     by_id = {id(info.param): info for info in infos}
     install_input_casts(model, by_id, precision, engine.param_fetcher.call_stack, where.type)
     ModuleHooks(engine, model)
+    route_experts(model)
+    fuse_linear_attention(model)
     install_runners(model, policy, EngineHost(engine, policy))
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)
     fuse_losses(model)

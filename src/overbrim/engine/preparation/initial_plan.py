@@ -19,12 +19,18 @@ from overbrim import lazy
 from overbrim.blocks.search import find_blocks
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.distributed.mesh import Mesh
-from overbrim.engine.placement.chunk_costs import format_cost, update_flops, with_optimizer_state
+from overbrim.engine.placement.chunk_costs import (
+    format_cost,
+    update_flops,
+    with_optimizer_state,
+    with_pieces,
+)
 from overbrim.engine.placement.shared_budget import KEPT_SHARES, EarlierModels, Sizes
 from overbrim.engine.preparation.alternatives import other_settings
 from overbrim.engine.preparation.inspection import ParamInfo, Setup
 from overbrim.errors import InvalidInput
 from overbrim.memory.runtime import Runtime
+from overbrim.ops.experts.layers import routed_stacks
 from overbrim.optim.state_size import StateSize, state_size
 from overbrim.placement import Plan, Tier
 from overbrim.planner.block_plan import LEAST_NUMEL
@@ -148,14 +154,18 @@ def make_request(
             replace(each, numel=_padded(each.numel, infos[each.items[0]], shards))
             for each in pack(items, chunk_bytes, shards)
         ]
-        costs = _costs(setup, packs, shards)
+        costs = _costs(setup, packs, chunk_bytes, shards)
         chunk_of = {id(infos[i].param): at for at, each in enumerate(packs) for i in each.items}
-        needs = [_together_bytes(each, chunk_of, costs, whole) for each in (model, *compiled)]
-        gives = [_grad_bytes(block, chunk_of, costs) for block in compiled]
+        by_block = [[costs[at] for at in _chunks_in(block, chunk_of)] for block in compiled]
+        needs = [
+            sum(cost.weight_bytes if cost.piece_bytes else cost.window_bytes for cost in each)
+            for each in by_block
+        ]
+        gives = [sum(cost.grad_bytes for cost in each) for each in by_block]
         return packs, {
             "chunks": costs,
-            "together_bytes": needs[0],
-            "block_bytes": max(needs[1:], default=0),
+            "together_bytes": _together_bytes(model, chunk_of, costs, whole),
+            "block_bytes": max(needs, default=0),
             "block_grad_bytes": max(gives, default=0),
         }
 
@@ -274,9 +284,10 @@ def _disk_budget(reports: Sequence[_Report]) -> int | None:
     return min(sizes, default=None)
 
 
-def _costs(setup: Setup, packs: Sequence[Pack], shards: int) -> list[ChunkCost]:
+def _costs(setup: Setup, packs: Sequence[Pack], chunk_bytes: int, shards: int) -> list[ChunkCost]:
     """Describe each chunk to the planner, with its optimizer's state."""
     infos, optimizers, moments = setup.infos, setup.optimizers, setup.config.moments
+    stacks = set(map(id, routed_stacks(setup.model)))
 
     @functools.cache
     def size_of(at: int, format: StorageFormat) -> StateSize:
@@ -292,6 +303,8 @@ def _costs(setup: Setup, packs: Sequence[Pack], shards: int) -> list[ChunkCost]:
             cost = with_optimizer_state(cost, size, moments, each.numel, numels, shards)
             shapes = (member.param.shape for member in members)
             cost = replace(cost, update_flops=update_flops(optimizers[first.optimizer], shapes))
+        elif id(first.param) in stacks and numels == [each.numel] and not first.trainable:
+            cost = with_pieces(cost, first.format, first.param.shape, chunk_bytes, shards)
         costs.append(cost)
     return costs
 
@@ -312,7 +325,6 @@ def _together_bytes(
     return most(model, frozenset())
 
 
-def _grad_bytes(block: nn.Module, chunk_of: Mapping[int, int], costs: Sequence[ChunkCost]) -> int:
-    """Return the gradient bytes of all the chunks that hold a parameter of this block."""
-    touched = {chunk_of[id(p)] for p in block.parameters() if id(p) in chunk_of}
-    return sum(costs[at].grad_bytes for at in touched)
+def _chunks_in(block: nn.Module, chunk_of: Mapping[int, int]) -> set[int]:
+    """Return the indices of all the chunks that hold a parameter of this block."""
+    return {chunk_of[id(p)] for p in block.parameters() if id(p) in chunk_of}

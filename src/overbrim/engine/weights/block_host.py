@@ -14,6 +14,7 @@ from overbrim.blocks.host import BlockCall, BlockHost
 from overbrim.engine.engine import Engine
 from overbrim.engine.prepared_models import engines
 from overbrim.engine.weights.saved_weights import saving_weights
+from overbrim.ops.experts.layers import read_in_pieces
 from overbrim.planner import block_plan
 from overbrim.planner.activation_profile import Mode
 from overbrim.platform import signals
@@ -49,8 +50,12 @@ class EngineHost(BlockHost):
 
     @contextmanager
     def hold(self, module: nn.Module, inputs: tuple[Any, ...], *, compiled: bool) -> Iterator[None]:
-        """Compiled and tiled code runs no fetch hook, so pin all the module's weights at once."""
-        engine, params = self._engine(), list(module.parameters())
+        """Compiled and tiled code runs no fetch hook, so pin all the module's weights at once.
+
+        Stacks of experts that are read in pieces are left to their operator.
+        """
+        engine, in_pieces = self._engine(), read_in_pieces(module)
+        params = [param for param in module.parameters() if id(param) not in in_pieces]
         fetcher, slots = engine.param_fetcher, list(filter(None, map(engine.slot_of, params)))
         with ExitStack() as held:
             with signals.deferred, internals.no_subclasses():

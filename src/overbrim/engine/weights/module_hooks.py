@@ -25,6 +25,7 @@ from overbrim.engine.weights.saved_weights import needs_saver, saving_weights
 from overbrim.engine.weights.working_weights import link
 from overbrim.errors import Unsupported
 from overbrim.hooks.forward_wrapper import ForwardWrapper
+from overbrim.ops.experts.stacks import reader_of
 from overbrim.platform import signals
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
@@ -46,6 +47,8 @@ class _FetchHook:
         self._engine, self._compiled = engine, compiled
         own = _managed_slots(engine, module.parameters(recurse=False), split=False)
         self._own = list(dict.fromkeys(slot.chunk for slot in own))
+        # A stack with a reader is fetched whole only if some operation uses it whole.
+        self._pinned = [chunk for chunk in self._own if not reader_of(chunk.slots[0].param)]
         self._all = _managed_slots(engine, module.parameters())
         self._module = weakref.ref(module)
         self._split = [slot for slot in self._all if slot.is_split]
@@ -101,7 +104,7 @@ class _FetchHook:
         if compiled:  # Compiled code runs no hook, so it needs all its weights at once.
             param_fetcher.pin_plain(self._all, held, may_edit_unseen=True)
         else:
-            for chunk in self._own:
+            for chunk in self._pinned:
                 param_fetcher.pin(chunk)
                 held.callback(param_fetcher.unpin, chunk)
         if compiled and self._split and (module := self._module()) is not None:

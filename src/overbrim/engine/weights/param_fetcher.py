@@ -11,12 +11,13 @@ import math
 import os
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 from torch import Tensor
 
 from overbrim.chunks.chunk import Chunk, Presence, Slot
+from overbrim.chunks.pieces import Piece
 from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.agreement import ChunkOp, OpKind
 from overbrim.distributed.communicator import CommRequest, Communicator
@@ -48,6 +49,7 @@ class ParamFetcher:
     def __init__(
         self,
         chunks: Sequence[Chunk],
+        pieces: Mapping[Chunk, Sequence[Piece]],
         buffer_pool: BufferPool,
         transfers: Transfers,
         communicator: Communicator,
@@ -60,8 +62,13 @@ class ParamFetcher:
         self._transfers, self._communicator = transfers, communicator
         self.edits, self.window_bytes = edits, window_bytes
         self.tiers = buffer_pool.tiers
+        self._pieces = pieces
+        self._by_index = [*chunks, *(piece for each in pieces.values() for piece in each)]
+        # The part of the window that is kept free for dequantizing a piece.
+        sizes = (each[0].expanded_numel * whole.dtype.itemsize for whole, each in pieces.items())
+        self._expanded_bytes = max(sizes, default=0)
         self._pid = os.getpid()
-        self._reset_usage_order()
+        self.reset_usage_order()
         self._window: dict[Chunk, None] = {}  # streamed chunks with a buffer, oldest use first
         self._arriving: dict[Chunk, CommRequest] = {}
         self._outdated: dict[Chunk, None] = {}  # stale resident chunks, to be fetched again
@@ -93,9 +100,15 @@ class ParamFetcher:
             set_class(slot.param, MasterParam)
         self.restore_class(slot)
 
-    def _reset_usage_order(self) -> None:
+    def reset_usage_order(self) -> None:
         """Restart the prefetch prediction, because the set of streamed chunks has changed."""
-        self._order = UsageOrder([chunk.index for chunk in self.chunks if not chunk.resident])
+        expected: list[Chunk] = []
+        for chunk in (chunk for chunk in self.chunks if not chunk.resident):
+            if chunk not in self._pieces or chunk.format.trainable:
+                expected.append(chunk)
+            elif not chunk.placement.resident:
+                expected += self._pieces[chunk]
+        self._order = UsageOrder([chunk.index for chunk in expected])
         self.has_streamed_chunks = any(not chunk.resident for chunk in self.chunks)
 
     # --- Use ---
@@ -273,11 +286,12 @@ class ParamFetcher:
 
     def _window_has_room(self, chunk: Chunk) -> bool:
         """Return whether ``chunk`` fits in ``window_bytes`` beside the streamed buffers."""
-        return sum(c.nbytes for c in self._window) + chunk.nbytes <= self.window_bytes
+        used_bytes = sum(c.nbytes for c in self._window) + self._expanded_bytes
+        return used_bytes + chunk.nbytes <= self.window_bytes
 
     def _prefetch(self) -> None:
         """Start fetching the chunks that are predicted next, until one finds no room."""
-        upcoming = [self.chunks[index] for index in self._order.upcoming()]
+        upcoming = [self._by_index[index] for index in self._order.upcoming()]
         for position, chunk in enumerate(upcoming):
             if chunk.presence is Presence.ABSENT:
                 if not self._make_room(chunk, upcoming[:position]):
@@ -361,6 +375,7 @@ class ParamFetcher:
         Resident chunks are queued for a new fetch, and idle streamed ones are released. A chunk
         whose buffer is the stored weights needs neither.
         """
+        chunks = [each for chunk in chunks for each in (chunk, *self._pieces.get(chunk, ()))]
         for chunk in sorted(chunks, key=lambda chunk: chunk.index):
             if chunk.held_once:
                 self.edits.restart_in_place(chunk)
@@ -395,7 +410,7 @@ class ParamFetcher:
 
     def finish_arrivals(self) -> None:
         """Complete every fetch that is in flight."""
-        for chunk in self.chunks:
+        for chunk in self._by_index:
             self.finish_arrival(chunk)
 
     def start_streaming(self, chunk: Chunk) -> None:
@@ -404,7 +419,7 @@ class ParamFetcher:
         self._outdated.pop(chunk, None)
         self._window[chunk] = None
         registry.add_storages(chunk)
-        self._reset_usage_order()
+        self.reset_usage_order()
         self.edits.retrack(chunk)
         self._restore_classes(chunk)
         self.evict_one()
@@ -415,7 +430,7 @@ class ParamFetcher:
         registry.forget_storages(chunk)
         self._window.pop(chunk, None)
         self._awaiting_update.pop(chunk, None)
-        self._reset_usage_order()
+        self.reset_usage_order()
         if chunk.presence is Presence.ABSENT:
             self._attach(chunk, self.tiers.borrow(chunk.numel, chunk.dtype, overdraw=True))
         if chunk.presence is Presence.STALE:

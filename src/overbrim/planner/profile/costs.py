@@ -25,6 +25,9 @@ _COMPILED_POINTWISE_SHARE, _FP8_MATMUL_SHARE = 0.25, 0.62
 # Norms, activations and additions for each matmul, each with the traffic of its input and output.
 # Meta runs of Llama, Qwen3, GPT-2 and Mixtral layers come to between 4.4 and 7.1.
 _POINTWISE_PER_MATMUL = 5
+# A grouped matmul reaches this share of a dense one's speed, and each expert's last tile of rows is
+# half empty. Fitted on an H100.
+_GROUPED_EFFICIENCY, _EMPTY_ROWS = 0.8, 64
 
 
 class KernelKind(enum.Enum):
@@ -45,6 +48,11 @@ def attention(queries: int, keys: float, width: int, itemsize: int, *, causal: b
     pairs = queries * (keys + _OVERHEAD_KEYS) / (2 if causal else 1)
     flops = 4 * pairs * width / _ATTENTION_EFFICIENCY
     return Kernel(KernelKind.ATTENTION, flops, 4 * queries * width * itemsize, itemsize)
+
+
+def grouped_flops(flops: float, rows: float, experts: int) -> float:
+    """Return the FLOPs of a dense matmul that takes as long as this grouped one."""
+    return flops * (1 + min(experts, rows) * _EMPTY_ROWS / max(rows, 1)) / _GROUPED_EFFICIENCY
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,8 @@ class CostModel:
             rows_bytes = routed_rows * (each.wide + each.narrow) * itemsize
             traffic_bytes = rows_bytes + each.stacked * each.numel * itemsize
             flops = 2 * routed_rows * each.numel
+            if each.stacked > 1:
+                flops = grouped_flops(flops, routed_rows, each.stacked)
             pointwise = Kernel(KernelKind.POINTWISE, 0, rows_bytes, itemsize)
             seconds += _POINTWISE_PER_MATMUL * self.kernel_seconds(pointwise)
             kernels = [Kernel(KernelKind.MATMUL, flops, traffic_bytes, itemsize)]

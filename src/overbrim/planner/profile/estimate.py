@@ -38,6 +38,7 @@ class ActivationEstimator:
             stream fp32, while the matmuls' results keep ``itemsize``.
         loss_bytes_per_logit: What a loss over whole logits holds, beside the logits.
         fuses_loss: The model computes its own loss without whole logits.
+        routed_stacks: The stacks of experts that Overbrim's own operators multiply by.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class ActivationEstimator:
         loss_bytes_per_logit: int,
         *,
         fuses_loss: bool,
+        routed_stacks: Iterable[Tensor],
     ) -> None:
         self._itemsize, self._fuses_loss = itemsize, fuses_loss
         self._bytes_per_logit = itemsize + loss_bytes_per_logit
@@ -70,7 +72,9 @@ class ActivationEstimator:
         self._head = max(layers, key=lambda each: each.wide, default=Matmul(0, 0, 0))
         layers = (each for own in found.values() for each in own if not each.is_adapter)
         self._features = {size for each in layers for size in (each.wide, each.narrow)}
-        self._is_dense = all(p.dim() < 3 for block in blocks for p in block.parameters())
+        # Tiles shrink a block unless it has a convolution, or experts that run their own code.
+        weights = (p for block in blocks for p in block.parameters() if p.dim() > 2)
+        self._tiles_well = set(map(id, weights)) <= set(map(id, routed_stacks))
         # Reliable: every block sees every token, and backward passes through them all.
         self.is_reliable = (
             self._takes_tokens
@@ -90,7 +94,7 @@ class ActivationEstimator:
         saved = [SAVED * width * unit for width in self._widths]
         input_bytes = max(inputs, default=0)
         block_bytes = _LIVE_IN_BACKWARD * max(self._widths, default=0) * unit
-        if tiled and self._is_dense:
+        if tiled and self._tiles_well:
             saved = [_TILED_SAVED * nbytes for nbytes in inputs]
             block_bytes = _TILED_LIVE_IN_BACKWARD * input_bytes + block_bytes // TERMS_IN_A_SUM
         loss_bytes = self._head.wide * rows * self._bytes_per_logit

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -136,18 +136,24 @@ def hooks_of(modules: Sequence[nn.Module]) -> Iterator[Callable[..., Any]]:
             yield from getattr(module, f"_{kind}").values()
 
 
-def weights_in_use(modules: Sequence[nn.Module]) -> dict[int, Tensor]:
+def weights_in_use(modules: Sequence[nn.Module], skipped: Container[int]) -> dict[int, Tensor]:
     """Return what the modules' code gets for each of their parameters, by the parameter's id."""
     tables: list[Any] = [module._parameters for module in modules]
-    return {id(p): table[name] for table in tables for name, p in table.items() if p is not None}
+    named = ((table, name, p) for table in tables for name, p in table.items() if p is not None)
+    return {id(p): table[name] for table, name, p in named if id(p) not in skipped}
+
+
+def is_transformed() -> bool:
+    """Is the caller under ``torch.func``, forward-mode differentiation or a TorchScript trace?"""
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return forward_mode or internals.inside_a_transform() or torch.jit.is_tracing()
 
 
 def is_unwatched(modules: Sequence[nn.Module]) -> bool:
     """Would none of the user's hooks, modes or graphs see inside the first module's ``forward``?"""
     return (
         all(map(is_internal, (*hooks_of(modules[1:]), *function_modes())))
-        and not (internals.inside_a_transform() or torch.jit.is_tracing())
-        and torch.autograd.forward_ad._current_level < 0
+        and not is_transformed()
         and not any(
             internals.compiled_call(m) or internals.has_compiled_forward(m) for m in modules
         )
@@ -158,7 +164,7 @@ def is_unwatched(modules: Sequence[nn.Module]) -> bool:
 def plain_modules(modules: Sequence[nn.Module], weights: Mapping[int, Tensor]) -> Iterator[None]:
     """Inside, the modules have plain tables of ``weights``, and no hook but a ``CastingHook``.
 
-    ``weights`` has a tensor for the id of each parameter.
+    ``weights`` is by the parameters' ids. A parameter that it lacks stays as it is.
     """
     fields = "_parameters", "_forward_pre_hooks", "_forward_hooks", "_compiled_call_impl"
     before = [{name: vars(m)[name] for name in fields if name in vars(m)} for m in modules]
@@ -166,7 +172,7 @@ def plain_modules(modules: Sequence[nn.Module], weights: Mapping[int, Tensor]) -
         for module, present in zip(modules, before, strict=True):
             hook = module._forward_pre_hooks.get(_SHARED_HOOK_KEY)
             kept: Any = {_SHARED_HOOK_KEY: hook} if isinstance(hook, CastingHook) else {}
-            table = {name: weights.get(id(p)) for name, p in module._parameters.items()}
+            table = {name: weights.get(id(p), p) for name, p in module._parameters.items()}
             vars(module).update(zip(present, (table, kept, {}, None), strict=False))
         yield
     finally:

@@ -17,9 +17,11 @@ import torch
 from torch import fx
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.utils.checkpoint import CheckpointPolicy
 
 _aten, _CONVERT = torch.ops.aten, torch.ops.prims.convert_element_type.default
 _SUMS = (_aten.sum, _aten.mean, _aten.cumsum, _aten.var, _aten.var_mean)
+_SAVED = (_aten._grouped_mm, _aten.topk, _aten.sort, _aten.argmax, _aten.max)
 
 
 def _call(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -84,7 +86,25 @@ class _SumInFp64(CustomGraphPass):
         return get_hash_for_files((__file__,))
 
 
+class _NeverRecompute(CustomGraphPass):
+    """Keep the partitioner from running grouped matmuls, routing and our operators again.
+
+    It takes any operator that it does not know to be cheap. And a second ``topk``, on inputs that
+    were fused in another way, might choose other experts than forward did.
+    """
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            dear = getattr(node.target, "namespace", None) in ("overbrim", "transformers")
+            if dear or getattr(node.target, "overloadpacket", None) in _SAVED:
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,))
+
+
 _OPTIONS: dict[str, Any] = {
+    "joint_custom_pre_pass": _NeverRecompute(),
     "fallback_random": True,  # Draw the numbers that eager code draws.
     "emulate_precision_casts": True,  # Round after each operator, as eager code does.
     "pattern_matcher": False,  # Whether a matmul absorbs an addition would depend on what is saved.

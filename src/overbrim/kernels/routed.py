@@ -1,0 +1,68 @@
+"""Grouped matmuls on the rows that a router sent to each expert, in torch's own operators.
+
+``routed_gpu`` has the same two functions in Triton. These read the offsets on the host, so they
+serve a CPU, and a GPU only in fp64 or without Triton.
+
+Note [Routed rows]
+A router makes ``top_k`` choices for each token, numbered ``token * top_k + k``. A *row* is a choice
+in the order of the experts: row ``s`` is choice ``order[s]``, and expert ``e`` has the rows from
+``offsets[e]`` to ``offsets[e + 1]``. An operand that has a line for each token is read through
+``order``, so tokens are never copied for each of their experts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Routing(NamedTuple):
+    """See Note [Routed rows]. ``offsets`` may cover only some consecutive experts."""
+
+    order: Tensor
+    offsets: Tensor
+    top_k: int
+
+
+def _spans(routing: Routing) -> Iterator[slice]:
+    return (slice(*pair) for pair in pairwise(routing.offsets.tolist()))
+
+
+def _rows(x: Tensor, routing: Routing, span: slice, by_token: bool) -> Tensor:
+    return x[routing.order[span] // routing.top_k] if by_token else x[span]
+
+
+def matmul(
+    x: Tensor,
+    weights: Tensor,
+    adapter: tuple[Tensor, Tensor] | None,
+    out: Tensor,
+    routing: Routing,
+    *,
+    by_token: bool,
+    by_choice: bool,
+) -> None:
+    """Write ``x[row] @ weights[expert]`` to ``out``, for each row of these experts.
+
+    ``adapter`` is ``(low, up)``, and adds ``low[row] @ up[expert]``. ``by_token``: ``x`` has a line
+    for each token. ``by_choice``: ``out`` is in the order of the choices.
+    """
+    for expert, span in enumerate(_spans(routing)):
+        if span.start < span.stop:
+            result = _rows(x, routing, span, by_token) @ weights[expert]
+            if adapter is not None:
+                result.addmm_(adapter[0][span], adapter[1][expert])
+            out[routing.order[span] if by_choice else span] = result
+
+
+def outer(
+    left: Tensor, right: Tensor, out: Tensor, routing: Routing, *, by_token: tuple[bool, bool]
+) -> None:
+    """Write ``left[rows].T @ right[rows]`` to ``out[expert]``, or zeros if it has no rows."""
+    for expert, span in enumerate(_spans(routing)):
+        operands = _rows(left, routing, span, by_token[0]), _rows(right, routing, span, by_token[1])
+        torch.mm(operands[0].T, operands[1], out=out[expert])

@@ -1,0 +1,203 @@
+"""The grouped matmuls of ``routed``, in Triton. See Note [Routed rows].
+
+torch's grouped matmul cannot start at a row that only the GPU knows, as a piece of a stack must.
+It also needs its input copied for each choice, and before Hopper it loops on the host.
+"""
+
+# Triton reads annotations as its own types, so kernels carry none but ``constexpr``.
+# mypy: disable-error-code="no-untyped-def"
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from overbrim.kernels.routed import Routing
+
+# Hopper's tiles need this much shared memory.
+_LARGE_SHARED_BYTES = 200 << 10
+_THIN = 64  # An adapter's rank, or a bias, is at most this wide.
+
+
+class Tile(NamedTuple):
+    """One program's part of a result, and how it is computed."""
+
+    height: int
+    width: int
+    depth: int  # of one step along the summed dimension
+    warps: int
+    stages: int
+    per_processor: int = 1  # programs that share a multiprocessor
+
+
+@functools.cache
+def _processors(where: torch.device) -> tuple[int, int]:
+    """Return how many multiprocessors a GPU has, and the shared memory of one program."""
+    found = torch.cuda.get_device_properties(where)
+    return found.multi_processor_count, found.shared_memory_per_block_optin
+
+
+def _tile(x: Tensor, width: int, *, is_outer: bool) -> Tile:
+    """Choose by rule: autotuning would cost seconds, and make rounding vary between runs."""
+    thin = max(16, triton.next_power_of_2(width))
+    if x.itemsize > 2:
+        return Tile(64, min(64, thin), 32, 4, 2, 4)
+    if width <= _THIN:
+        return Tile(128, thin, 64, 4, 3, 2) if is_outer else Tile(64, thin, 128, 4, 3, 4)
+    if _processors(x.device)[1] < _LARGE_SHARED_BYTES:
+        return Tile(128, 128, 32, 4, 3, 2)
+    return Tile(128, 256, 64, 8, 3)
+
+
+def _options(x: Tensor, tile: Tile) -> dict[str, object]:
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return {
+        "HEIGHT": tile.height,
+        "WIDTH": tile.width,
+        "DEPTH": tile.depth,
+        "PRECISION": "tf32" if tf32 or x.itemsize == 2 else "ieee",
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+@triton.jit
+def _add_product(
+    total, lines, columns, inside, depth, column_step,
+    DEPTH: tl.constexpr, EVEN: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Add the product of contiguous ``lines`` and strided ``columns``, both given by pointers."""
+    along = tl.arange(0, DEPTH)
+    left = lines[:, None] + along[None, :]
+    right = columns[None, :] + along[:, None] * column_step
+    for start in range(0, depth, DEPTH):
+        if EVEN:
+            a, b = tl.load(left), tl.load(right, inside[None, :], other=0.0)
+        else:
+            within = along < depth - start
+            a = tl.load(left, within[None, :], other=0.0)
+            b = tl.load(right, within[:, None] & inside[None, :], other=0.0)
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+        left += DEPTH
+        right += DEPTH * column_step
+    return total
+
+
+# The flags are values at run time, so that few variants have to be compiled.
+@triton.jit(
+    do_not_specialize=["experts", "top_k", "by_token", "by_choice"],
+    do_not_specialize_on_alignment=["offsets"],
+)
+def _matmul(
+    x, weights, low, up, out, order, offsets, experts, top_k, by_token, by_choice,
+    depth, width, rank, weights_e, weights_k, weights_n, up_e, up_r, up_n,
+    EXPERTS: tl.constexpr, RANK_STEP: tl.constexpr, EVEN: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    # The host does not know how many tiles there are, so a fixed number of programs share them.
+    each = tl.arange(0, EXPERTS)
+    firsts = tl.load(offsets + each, each < experts, other=0)
+    bands = tl.cdiv(tl.load(offsets + each + 1, each < experts, other=0) - firsts, HEIGHT)
+    bands_until, across = tl.cumsum(bands), tl.cdiv(width, WIDTH)
+    for tile in range(tl.program_id(0), tl.sum(bands) * across, tl.num_programs(0)):
+        band = tile // across
+        earlier = bands_until <= band
+        expert = tl.sum(earlier.to(tl.int32))
+        first = tl.load(offsets + expert) + (band - tl.sum(tl.where(earlier, bands, 0))) * HEIGHT
+        end = tl.load(offsets + expert + 1)
+        # Rows past the expert's last repeat it, and are not stored.
+        rows = tl.minimum(first + tl.arange(0, HEIGHT), end - 1)
+        choices = tl.load(order + rows).to(tl.int32)
+        lines = tl.where(by_token != 0, choices // top_k, rows).to(tl.int64)
+        columns = tile % across * WIDTH + tl.arange(0, WIDTH)
+        inside = columns < width
+
+        total = tl.zeros([HEIGHT, WIDTH], tl.float32)
+        matrix = weights + expert.to(tl.int64) * weights_e + columns * weights_n
+        total = _add_product(
+            total, x + lines * depth, matrix, inside, depth, weights_k, DEPTH, EVEN, PRECISION
+        )
+        if RANK_STEP > 0:
+            factor = up + expert.to(tl.int64) * up_e + columns * up_n
+            thin = low + rows.to(tl.int64) * rank
+            total = _add_product(
+                total, thin, factor, inside, rank, up_r, RANK_STEP, False, PRECISION
+            )
+        targets = tl.where(by_choice != 0, choices, rows).to(tl.int64)
+        stored = (first + tl.arange(0, HEIGHT) < end)[:, None] & inside[None, :]
+        places = out + targets[:, None] * width + columns[None, :]
+        tl.store(places, total.to(out.dtype.element_ty), stored)
+
+
+def matmul(
+    x: Tensor,
+    weights: Tensor,
+    adapter: tuple[Tensor, Tensor] | None,
+    out: Tensor,
+    routing: Routing,
+    *,
+    by_token: bool,
+    by_choice: bool,
+) -> None:
+    """As ``routed.matmul``. ``x``, ``low`` and ``out`` are contiguous."""
+    experts, depth, width = weights.shape
+    low, up = adapter or (x, weights)
+    rank, tile = up.size(1) if adapter else 0, _tile(x, width, is_outer=False)
+    if depth <= _THIN:
+        tile = tile._replace(depth=min(tile.depth, max(16, triton.next_power_of_2(depth))))
+    with torch.cuda.device_of(x):
+        _matmul[(_processors(x.device)[0] * tile.per_processor,)](
+            *(x, weights, low, up, out, routing.order, routing.offsets, experts, routing.top_k),
+            *(int(by_token), int(by_choice), depth, width, rank, *weights.stride(), *up.stride()),
+            EXPERTS=max(128, triton.next_power_of_2(experts)),
+            RANK_STEP=rank and (16 if rank <= 16 else 32),
+            EVEN=depth % tile.depth == 0,
+            **_options(x, tile),
+        )
+
+
+@triton.jit(do_not_specialize=["top_k"])
+def _outer(
+    left, right, out, order, offsets, top_k, height, width, out_m, out_n,
+    LEFT_BY_TOKEN: tl.constexpr, RIGHT_BY_TOKEN: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    expert, across = tl.program_id(1), tl.cdiv(width, WIDTH)
+    down = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)
+    along = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)
+    end, total = tl.load(offsets + expert + 1), tl.zeros([HEIGHT, WIDTH], tl.float32)
+    for first in range(tl.load(offsets + expert), end, DEPTH):
+        rows = first + tl.arange(0, DEPTH)
+        inside = rows < end
+        left_lines, right_lines = rows, rows
+        if LEFT_BY_TOKEN:
+            left_lines = tl.load(order + rows, inside, other=0).to(tl.int32) // top_k
+        if RIGHT_BY_TOKEN:
+            right_lines = tl.load(order + rows, inside, other=0).to(tl.int32) // top_k
+        a = left + left_lines.to(tl.int64)[:, None] * height + down[None, :]
+        b = right + right_lines.to(tl.int64)[:, None] * width + along[None, :]
+        a = tl.load(a, inside[:, None] & (down < height)[None, :], other=0.0)
+        b = tl.load(b, inside[:, None] & (along < width)[None, :], other=0.0)
+        total = tl.dot(tl.trans(a), b, total, input_precision=PRECISION)
+    out += expert.to(tl.int64) * height * width + down[:, None] * out_m + along[None, :] * out_n
+    tl.store(out, total, (down < height)[:, None] & (along < width)[None, :])
+
+
+def outer(
+    left: Tensor, right: Tensor, out: Tensor, routing: Routing, *, by_token: tuple[bool, bool]
+) -> None:
+    """As ``routed.outer``. All three tensors are contiguous."""
+    if left.size(1) <= _THIN < right.size(1):  # Tensor cores take a thin right operand best.
+        left, right, out, by_token = right, left, out.mT, (by_token[1], by_token[0])
+    experts, height, width = out.shape
+    tile = _tile(left, width, is_outer=True)
+    with torch.cuda.device_of(out):
+        _outer[triton.cdiv(height, tile.height) * triton.cdiv(width, tile.width), experts](
+            *(left, right, out, *routing, height, width, *out.stride()[1:]),
+            LEFT_BY_TOKEN=by_token[0],
+            RIGHT_BY_TOKEN=by_token[1],
+            **_options(left, tile),
+        )

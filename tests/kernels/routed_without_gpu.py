@@ -1,0 +1,43 @@
+"""Run the grouped matmuls' Triton kernels in its interpreter, or else compile them for an H100."""
+
+import os
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from overbrim.kernels import routed_gpu
+from overbrim.ops.experts import linear
+from tests.ops.experts.test_linear import FLAGS, check, operands, ours, results
+
+
+def compile_for_hopper(sizes, flags):
+    """Return the kernels of a forward and backward, specialized as a launch would have them."""
+    built, real = [], triton.JITFunction.run
+
+    def build(kernel, *args, warmup, **options):
+        built.append(real(kernel, *args, warmup=True, **options))
+
+    hopper = mock.Mock(get_current_device=lambda: 0)
+    hopper.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+    chosen, tensors = operands(*sizes, flags, torch.bfloat16)
+    driver.set_active(hopper)
+    with mock.patch.object(triton.JITFunction, "run", build):
+        results(ours, chosen, flags, tensors)
+    return built
+
+
+if __name__ == "__main__":
+    with (
+        mock.patch.object(linear, "_kernels", lambda x: routed_gpu),
+        mock.patch.object(routed_gpu, "_processors", lambda where: (2, 227 << 10)),
+    ):
+        if os.environ["TRITON_INTERPRET"] == "1":
+            check((90, 2, 3, 40, 70, 3), FLAGS[2], torch.float32)
+            check((90, 2, 3, 128, 264, 40), FLAGS[5], torch.float16)
+        else:
+            for kernel in compile_for_hopper((64, 2, 4, 128, 256, 0), FLAGS[2]):
+                assert "wgmma" in kernel.asm["ptx"] and kernel.metadata.shared <= 227 << 10
+    print("passed")
