@@ -1,6 +1,5 @@
 """Checkpoints that are already quantized, against the values that their own formats define."""
 
-
 import pytest
 import torch
 import transformers as hf
