@@ -63,7 +63,7 @@ def case(build, *args, **kwargs):
 
 
 def stacks_of(model):
-    return [stack for layer in layers.layers_in(model) for stack in layer.stacks()]
+    return [stack for layer in layers.layers_among(model.modules()) for stack in layer.stacks()]
 
 
 @contextmanager

@@ -98,7 +98,8 @@ _MOE = Workload(
     baseline="fused-ceiling",
     micro_batches=4,
 )
-_MOE_LORA = Workload(shape=_MOE.shape, baseline="unsloth", lr=1e-4, lora_rank=16)
+# All its activations fit, and Unsloth is faster when it keeps them.
+_MOE_LORA = Workload(shape=_MOE.shape, baseline="unsloth", lr=1e-4, lora_rank=16, recompute=False)
 _MOE_QLORA = replace(_MOE_LORA, baseline=None, gpu_cap_bytes=24 << 30)
 
 _TINY = Workload(

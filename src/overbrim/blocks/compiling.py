@@ -23,7 +23,7 @@ from overbrim.blocks.huggingface import has_fused_attention
 from overbrim.blocks.parts import run_with_parts
 from overbrim.blocks.recompute.call_arguments import CallArguments
 from overbrim.ops.attention import shared_keys
-from overbrim.ops.experts import layers as experts
+from overbrim.ops.experts.layers import BlockExperts
 from overbrim.planner.block_plan import WHOLE, BlockPlan
 from overbrim.platform.torch_private import compiler, internals
 
@@ -202,13 +202,14 @@ class Compiler:
         # Touch each input, also inside objects: a recomputation keeps only those that were read.
         for tensor in CallArguments(args, kwargs).tensors:
             tensor.dim()
-        routed, in_pieces = experts.routed_layers(module), experts.read_in_pieces(module)
+        experts = BlockExperts(modules)
+        params = compiler.parameters_of(modules, without=experts.in_pieces)
         try:
             with (
                 compiler.without_function_modes(),
-                self._host.hold(module, (tensors[0],), compiled=True),
-                compiler.plain_modules(modules, compiler.weights_in_use(modules, in_pieces)),
-                experts.traceable(routed, module),
+                self._host.hold(module, params, tensors[0], compiled=True),
+                compiler.plain_modules(modules, compiler.weights_in_use(modules, params)),
+                experts.traceable(),
                 compiler.settings(selective=selective),
             ):
                 result, updates = function(module, args, kwargs, cache_at)

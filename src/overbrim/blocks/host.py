@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from overbrim.planner.activation_profile import Mode
 from overbrim.planner.block_plan import BlockPlan
@@ -45,9 +45,9 @@ class BlockHost:
         return math.inf
 
     def hold(
-        self, module: nn.Module, inputs: tuple[Any, ...], *, compiled: bool
+        self, module: nn.Module, params: Mapping[int, Tensor], hidden: Tensor, *, compiled: bool
     ) -> AbstractContextManager[None]:
-        """Pin all of a module's weights as plain tensors, for a compiled or tiled call."""
+        """Pin ``params``, by id, as plain tensors for a compiled or tiled call on ``hidden``."""
         return nullcontext()
 
 

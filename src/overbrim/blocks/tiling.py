@@ -101,7 +101,9 @@ class _TiledCall:
     def __init__(self, host: BlockHost, part: nn.Module, forward: Callable[..., Any]) -> None:
         self.part, self._forward, self._host = part, forward, host
         self._modules, self.with_grad = list(part.modules()), torch.is_grad_enabled()
-        self._in_use = compiler.weights_in_use(self._modules, experts.read_in_pieces(part))
+        in_pieces = experts.BlockExperts(self._modules).in_pieces
+        self._params = compiler.parameters_of(self._modules, without=in_pieces)
+        self._in_use = compiler.weights_in_use(self._modules, self._params)
         self.weights = list(self._in_use.values())
         self.state, self.settings = ModuleState([part], with_variables=True), ExecutionState()
 
@@ -109,7 +111,7 @@ class _TiledCall:
     def holding(self, hidden: Tensor) -> Iterator[None]:
         with (
             compiler.without_function_modes(),
-            self._host.hold(self.part, (hidden,), compiled=False),
+            self._host.hold(self.part, self._params, hidden, compiled=False),
         ):
             yield
 

@@ -59,10 +59,10 @@ def matmul(
             out[routing.order[span] if by_choice else span] = result
 
 
-def outer(
-    left: Tensor, right: Tensor, out: Tensor, routing: Routing, *, by_token: tuple[bool, bool]
-) -> None:
-    """Write ``left[rows].T @ right[rows]`` to ``out[expert]``, or zeros if it has no rows."""
+def outer(left: Tensor, right: Tensor, routing: Routing, *, by_token: tuple[bool, bool]) -> Tensor:
+    """Return ``left[rows].T @ right[rows]`` for each expert, or zeros if it has no rows."""
+    out = left.new_empty(len(routing.offsets) - 1, left.size(1), right.size(1))
     for expert, span in enumerate(_spans(routing)):
         operands = _rows(left, routing, span, by_token[0]), _rows(right, routing, span, by_token[1])
         torch.mm(operands[0].T, operands[1], out=out[expert])
+    return out

@@ -11,6 +11,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -46,10 +47,10 @@ def _tile(x: Tensor, width: int, *, is_outer: bool) -> Tile:
     if x.itemsize > 2:
         return Tile(64, min(64, thin), 32, 4, 2, 4)
     if width <= _THIN:
-        return Tile(128, thin, 64, 4, 3, 2) if is_outer else Tile(64, thin, 128, 4, 3, 4)
+        return Tile(128, thin, 64, 4, 3, 2) if is_outer else Tile(64, thin, 64, 4, 4, 4)
     if _processors(x.device)[1] < _LARGE_SHARED_BYTES:
         return Tile(128, 128, 32, 4, 3, 2)
-    return Tile(128, 256, 64, 8, 3)
+    return Tile(128, 256, 64, 8, 4)
 
 
 def _options(x: Tensor, tile: Tile) -> dict[str, object]:
@@ -186,11 +187,18 @@ def _outer(
     tl.store(out, total, (down < height)[:, None] & (along < width)[None, :])
 
 
-def outer(
-    left: Tensor, right: Tensor, out: Tensor, routing: Routing, *, by_token: tuple[bool, bool]
-) -> None:
-    """As ``routed.outer``. All three tensors are contiguous."""
-    if left.size(1) <= _THIN < right.size(1):  # Tensor cores take a thin right operand best.
+def outer(left: Tensor, right: Tensor, routing: Routing, *, by_token: tuple[bool, bool]) -> Tensor:
+    """As ``routed.outer``. Both operands are contiguous."""
+    sizes = left.size(1), right.size(1)
+    if min(sizes) > _THIN and _has_grouped_mm(left) and _has_grouped_mm(right):
+        # For a whole stack's gradient, torch's kernel is faster even after copying the tokens.
+        tokens = routing.order // routing.top_k
+        left, right = (
+            x[tokens] if by else x for x, by in zip((left, right), by_token, strict=True)
+        )
+        return F.grouped_mm(left.T, right, offs=routing.offsets[1:].clone())
+    out = result = left.new_empty(len(routing.offsets) - 1, *sizes)
+    if sizes[0] <= _THIN < sizes[1]:  # Tensor cores take a thin right operand best.
         left, right, out, by_token = right, left, out.mT, (by_token[1], by_token[0])
     experts, height, width = out.shape
     tile = _tile(left, width, is_outer=True)
@@ -201,3 +209,10 @@ def outer(
             RIGHT_BY_TOKEN=by_token[1],
             **_options(left, tile),
         )
+    return result
+
+
+def _has_grouped_mm(x: Tensor) -> bool:
+    """Is torch's grouped matmul one kernel for this tensor, and not a loop on the host?"""
+    is_hopper = x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9
+    return is_hopper and x.dtype == torch.bfloat16 and x.data_ptr() % 16 == x.size(1) % 8 == 0

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from overbrim.finetune.lora import Lora
-from overbrim.ops.experts.layers import layers_in
+from overbrim.ops.experts.layers import layers_among
 from tests.support.architectures import CAUSAL_KINDS, VOCAB, init_unit_embeddings, small_model
 from tests.support.metered import on_cpu
 from tests.support.mixtures import routed_calls
@@ -83,7 +83,7 @@ def compare(kind, way):
                     *grads, rtol=1e-5, atol=1e-5, msg=lambda m, n=name: n + m
                 )
             model.zero_grad(), plain.zero_grad()
-    assert bool(calls) == any(layers_in(plain))
+    assert bool(calls) == bool(layers_among(plain.modules()))
     return len(calls)
 
 

@@ -51,6 +51,7 @@ def results(function, chosen, flags, tensors):
 def check(sizes, flags, dtype):
     chosen, tensors = operands(*sizes, flags, dtype)
     exact = results(plain, chosen, flags, [t.detach().double().requires_grad_() for t in tensors])
+    torch.full((1 << 22,), torch.nan, device=device())  # A GPU's allocator hands this out again.
     for found, wanted in zip(results(ours, chosen, flags, tensors), exact, strict=True):
         assert found.dtype == dtype
         assert (found - wanted).norm() <= 8 * torch.finfo(dtype).eps * wanted.norm()

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from overbrim.blocks.host import BlockCall, BlockHost
 from overbrim.engine.engine import Engine
 from overbrim.engine.prepared_models import engines
 from overbrim.engine.weights.saved_weights import saving_weights
-from overbrim.ops.experts.layers import read_in_pieces
 from overbrim.planner import block_plan
 from overbrim.planner.activation_profile import Mode
 from overbrim.platform import signals
@@ -49,14 +48,12 @@ class EngineHost(BlockHost):
         return min(limits, default=block_plan.TILED_SHARE * engine.migrator.request.device_bytes)
 
     @contextmanager
-    def hold(self, module: nn.Module, inputs: tuple[Any, ...], *, compiled: bool) -> Iterator[None]:
-        """Compiled and tiled code runs no fetch hook, so pin all the module's weights at once.
-
-        Stacks of experts that are read in pieces are left to their operator.
-        """
-        engine, in_pieces = self._engine(), read_in_pieces(module)
-        params = [param for param in module.parameters() if id(param) not in in_pieces]
-        fetcher, slots = engine.param_fetcher, list(filter(None, map(engine.slot_of, params)))
+    def hold(
+        self, module: nn.Module, params: Mapping[int, Tensor], hidden: Tensor, *, compiled: bool
+    ) -> Iterator[None]:
+        """Compiled and tiled code runs no fetch hook, so pin all its weights at once."""
+        engine = self._engine()
+        fetcher, slots = engine.param_fetcher, list(filter(None, map(engine.slots.get, params)))
         with ExitStack() as held:
             with signals.deferred, internals.no_subclasses():
                 fetcher.forget_pointers()
@@ -66,4 +63,6 @@ class EngineHost(BlockHost):
                 yield
             if engine.replanner is not None:
                 fp8 = self._policy.fp8
-                engine.replanner.count_work(module, inputs, whole=True, compiled=compiled, fp8=fp8)
+                engine.replanner.count_work(
+                    module, [hidden], whole=True, compiled=compiled, fp8=fp8
+                )

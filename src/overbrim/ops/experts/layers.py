@@ -7,7 +7,7 @@ Whatever is not known here runs the model's own code, on whole stacks.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -91,34 +91,51 @@ def layer_at(module: Any) -> ExpertLayer | None:
     return ExpertLayer(module, wrappers) if home == _REGISTRY else None
 
 
-def layers_in(module: nn.Module) -> Iterator[ExpertLayer]:
-    """Yield the layers of experts at or below a module."""
-    if _REGISTRY not in sys.modules:
-        return
-    if (layer := layer_at(module)) is not None:
-        yield layer
-        return
-    for child in module.children():
-        yield from layers_in(child)
-
-
-def routed_layers(module: nn.Module) -> list[ExpertLayer]:
-    """Return the layers at or below ``module`` that would now run ``RoutedForward``."""
-    return [layer for layer in layers_in(module) if layer.is_routable()]
+def layers_among(modules: Iterable[nn.Module]) -> list[ExpertLayer]:
+    """Return the layers of experts in a result of ``Module.modules``."""
+    layers: dict[nn.Module, ExpertLayer] = {}
+    for module in modules:  # It runs for each call of a block, so most are ruled out cheaply.
+        attributes = vars(module)
+        if ("has_gate" in attributes or "parameter_name" in attributes) and (
+            layer := layer_at(module)
+        ):
+            layers.setdefault(layer.experts, layer)
+    return list(layers.values())
 
 
 def routed_stacks(module: nn.Module) -> list[Tensor]:
-    return [stack for layer in routed_layers(module) for stack in layer.stacks()]
+    """Return the stacks that a call of ``module`` would now give to ``RoutedForward``."""
+    layers = filter(ExpertLayer.is_routable, layers_among(module.modules()))
+    return [stack for layer in layers for stack in layer.stacks()]
 
 
-def read_in_pieces(module: nn.Module) -> set[int]:
-    """Return the ids of the parameters that a call of ``module`` does not need whole."""
-    return {id(stack) for stack in routed_stacks(module) if stacks.reader_of(stack)}
+class BlockExperts:
+    """The layers of experts among some modules, and how a call of them would run now."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._layers = layers_among(modules)
+        self._routed = list(filter(ExpertLayer.is_routable, self._layers))
+        whole = (stack for layer in self._routed for stack in layer.stacks())
+        # The ids of the parameters that the call does not need whole.
+        self.in_pieces = {id(stack) for stack in whole if stacks.reader_of(stack)}
+
+    @contextmanager
+    def traceable(self) -> Iterator[None]:
+        """Inside, compiled code finds ``RoutedForward`` in the layers that can run it.
+
+        The other layers lose our wrappers, which would tie a graph to one of them.
+        """
+        forwards = {layer.outermost: layer.bind().run for layer in self._routed}
+        with ExitStack() as swaps:
+            for layer in self._layers:
+                for each in filter(has_own_forward, (*layer.wrappers, layer.experts)):
+                    swaps.enter_context(_with_forward(each, forwards.get(each)))
+            yield
 
 
 def route_experts(model: nn.Module) -> None:
     """Intercept the eager calls of every layer, also inside wrappers that peft may take off."""
-    for layer in layers_in(model):
+    for layer in layers_among(model.modules()):
         for module in (*layer.wrappers, layer.experts):
             ForwardWrapper(module, "forward", _call)
 
@@ -153,17 +170,3 @@ def _with_forward(module: nn.Module, forward: Callable[..., Any] | None) -> Iter
     finally:
         attributes.pop("forward", None)
         attributes.update(before)
-
-
-@contextmanager
-def traceable(routed: list[ExpertLayer], module: nn.Module) -> Iterator[None]:
-    """Inside, compiled code finds ``RoutedForward`` in the ``routed`` layers below ``module``.
-
-    The other layers lose our wrappers, which would tie a graph to one of them.
-    """
-    forwards = {layer.outermost: layer.bind().run for layer in routed}
-    with ExitStack() as swaps:
-        for layer in layers_in(module):
-            for each in filter(has_own_forward, (*layer.wrappers, layer.experts)):
-                swaps.enter_context(_with_forward(each, forwards.get(each)))
-        yield

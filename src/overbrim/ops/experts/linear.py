@@ -101,11 +101,11 @@ def routed_outer(
     right_by_token: bool,
 ) -> Tensor:
     """Return ``left.T @ right`` over each expert's rows: the gradient of a stack."""
-    out = left.new_empty(len(offsets) - 1, left.size(1), right.size(1))
     routing, by_token = Routing(order, offsets, top_k), (left_by_token, right_by_token)
     with torch.autocast(left.device.type, enabled=False):
-        _kernels(left).outer(left.contiguous(), right.contiguous(), out, routing, by_token=by_token)
-    return out
+        return _kernels(left).outer(
+            left.contiguous(), right.contiguous(), routing, by_token=by_token
+        )
 
 
 @routed_outer.register_fake

@@ -80,8 +80,6 @@ def _matmuls_below(
     for name, child in module.named_children():
         listed = name == "experts" and isinstance(child, nn.ModuleList | nn.ModuleDict)
         routed = top_k / max(top_k, len(child)) if listed and top_k else 1  # type: ignore[arg-type]
-        if top_k and child in adapters and (experts := vars(module).get("num_experts", 1)) > top_k:
-            routed = top_k / experts  # peft keeps all the experts' adapters in one matrix.
         found |= _matmuls_below(child, adapters, top_k, share * routed)
     # Transformers' attention layers say whether they are causal, and project their output last.
     if isinstance(causal := vars(module).get("is_causal"), bool):

@@ -136,11 +136,16 @@ def hooks_of(modules: Sequence[nn.Module]) -> Iterator[Callable[..., Any]]:
             yield from getattr(module, f"_{kind}").values()
 
 
-def weights_in_use(modules: Sequence[nn.Module], skipped: Container[int]) -> dict[int, Tensor]:
-    """Return what the modules' code gets for each of their parameters, by the parameter's id."""
+def parameters_of(modules: Sequence[nn.Module], without: Container[int]) -> dict[int, Tensor]:
+    """Return the modules' own parameters by id, but for those with these ids."""
+    params = (param for module in modules for param in module._parameters.values())
+    return {id(p): p for p in params if p is not None and id(p) not in without}
+
+
+def weights_in_use(modules: Sequence[nn.Module], ids: Container[int]) -> dict[int, Tensor]:
+    """Return what the modules' code gets for each of these parameters, by the parameter's id."""
     tables: list[Any] = [module._parameters for module in modules]
-    named = ((table, name, p) for table in tables for name, p in table.items() if p is not None)
-    return {id(p): table[name] for table, name, p in named if id(p) not in skipped}
+    return {id(p): table[name] for table in tables for name, p in table.items() if id(p) in ids}
 
 
 def is_transformed() -> bool:
