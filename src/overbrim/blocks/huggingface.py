@@ -16,6 +16,7 @@ from overbrim.blocks.recompute.first_pass import FirstPass, is_checkpointed
 from overbrim.blocks.recompute.saved_tensors import fetch_from_host
 from overbrim.blocks.recompute.side_effects import VersionSnapshot
 from overbrim.hooks.forward_wrapper import Handler
+from overbrim.ops.attention import sinks
 
 CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -28,10 +29,11 @@ def checkpoints_itself(module: nn.Module) -> bool:
 
 
 def has_fused_attention(block: nn.Module) -> bool:
-    """Is this a Transformers layer whose attention is SDPA or the variable-length kernel?"""
+    """Is this a Transformers layer whose attention is SDPA, or one of our kernels?"""
     configs = (getattr(module, "config", None) for module in block.modules())
     names = (str(getattr(config, "_attn_implementation", None)) for config in configs)
-    return any(name.startswith(("sdpa", "varlen")) for name in names)
+    by_name = any(name.startswith(("sdpa", "varlen")) for name in names)
+    return by_name or any(map(sinks.is_fused, block.modules()))
 
 
 def checkpoints_in_forward(layer: nn.Module) -> bool:

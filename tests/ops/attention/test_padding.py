@@ -66,7 +66,8 @@ def test_padding_is_hidden_however_well_it_matches_the_query(dtype, scale):
     query = torch.full((1, 2, 1, 8), 100.0, dtype=dtype, device=device(), requires_grad=True)
     signs = torch.tensor([1, -1], device=device()).view(1, 2, 1, 1)
     unpadded = torch.tensor([[False, True]], device=device())
-    row = sequences.Sequences.of(torch.tensor([0, 2], device=device()), 2, None, unpadded)
+    starts = torch.tensor([0, 2], device=device())
+    row = sequences.Sequences.of(starts, 2, None, unpadded, (1, 2))
     output = sequences.attend(row, query, query * signs, query * signs, scale)
     output.sum().backward()
     assert output[0, :, 0, 0].tolist() == [0, -100]

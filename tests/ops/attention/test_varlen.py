@@ -198,7 +198,11 @@ def test_by_name_it_keeps_sinks_and_soft_caps(kind, call):
     config.attn_logit_softcapping, config.initializer_range = 0.1, 0.5
     plain = hf.AutoModel.from_config(config, attn_implementation="eager").eval()
     call = {"input_ids": PLACES + 3, "use_cache": False, **CALLS[call]}
-    torch.testing.assert_close(by_name(copy.deepcopy(plain))(**call)[0], plain(**call)[0])
+    found = by_name(copy.deepcopy(plain))(**call)[0]
+    if kind == "gpt_oss" and "position_ids" in call:  # Stock 5.17 would join the sequences.
+        build = hf.masking_utils.create_masks_for_generate
+        call["attention_mask"] = build(plain.config, found, None, None, PLACES)
+    torch.testing.assert_close(found, plain(**call)[0])
 
 
 @pytest.mark.parametrize("argument", [{"softcap": 0.1}, {"s_aux": torch.ones(4)}])

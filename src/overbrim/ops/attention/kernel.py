@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 _TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
-_MOST_HEAD_SIZE = 256
+MOST_HEAD_SIZE = 256
 
 
 def takes(query: Tensor, value: Tensor) -> bool:
     """Return whether flash attention supports the tensors' dtype and head size."""
     size = query.size(-1)
-    return query.itemsize == 2 and size == value.size(-1) <= _MOST_HEAD_SIZE and size % 8 == 0
+    return query.itemsize == 2 and size == value.size(-1) <= MOST_HEAD_SIZE and size % 8 == 0
 
 
 def ungrouped(query: Tensor, shared: Tensor) -> Tensor:

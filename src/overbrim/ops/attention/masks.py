@@ -11,7 +11,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,20 +24,49 @@ _MASKLESS_FLAGS = ("_supports_flex_attn", "_supports_flash_attn")
 # Code that names flex attention's mask reads the other masks. Code that tests for "sdpa" by name
 # expects SDPA's mask.
 _NEEDS_SDPA = re.compile(r'\bBlockMask\b|\._attn_implementation\b.*"sdpa"')
+# Gemma 4 tests for "sdpa" only before it slices its mask, which ``Sequences`` allows.
+_GEMMA_4 = ("gemma4", "gemma4_unified")
 _CAUSAL, _PACKED = "causal_mask_function", "packed_sequence_mask_function"
 _WINDOW = "sliding_window_overlay"
 
 
+class Support(NamedTuple):
+    """What the code of a config's models allows."""
+
+    sdpa: bool = False
+    takes_sequences: bool = (
+        False  # it passes its mask on unread, to SDPA or to eager code with sinks
+    )
+    needs_sdpa: bool = False  # it has SDPA, and would go wrong under another name
+    file_with_sinks: str | None = None  # the module of its eager function, if it has only that
+    at_any_length: bool = False  # stock code is slow and large even on short rows
+
+
 @functools.cache
-def support(config_class: Any) -> tuple[bool, bool]:
-    """Return whether the config's models can use SDPA, and whether they pass a mask on unread."""
+def support(config_class: Any) -> Support:
     if not (models := _model_classes(config_class)):
-        return False, False
-    module = sys.modules[models[0].__module__]
-    sdpa = hasattr(module, "ALL_ATTENTION_FUNCTIONS") and all(c._supports_sdpa for c in models)
+        return Support()
+    module = sys.modules[file := models[0].__module__]
+    if not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+        return Support()
+    sdpa = all(c._supports_sdpa for c in models)
     # Flex and flash attention have no dense mask either.
     maskless = any(all(getattr(c, flag, False) for c in models) for flag in _MASKLESS_FLAGS)
-    return sdpa, sdpa and maskless and not _NEEDS_SDPA.search(inspect.getsource(module))
+    source = _source(module) if maskless else None
+    passes_on = source is not None and not _NEEDS_SDPA.search(source)
+    if not sdpa:
+        # ``s_aux`` gives the sinks to flex and flash attention, so eager code must equal those.
+        has_sinks = passes_on and "s_aux=" in str(source)
+        return Support(False, True, False, file, True) if has_sinks else Support()
+    is_gemma_4 = file.removeprefix("transformers.models.").partition(".")[0] in _GEMMA_4
+    return Support(True, passes_on or is_gemma_4, not passes_on, None, is_gemma_4)
+
+
+def _source(module: Any) -> str | None:
+    try:
+        return inspect.getsource(module)
+    except (OSError, TypeError):  # A model that was defined in a notebook has no file.
+        return None
 
 
 def _model_classes(config_class: Any) -> list[Any]:
@@ -52,7 +81,7 @@ def _model_classes(config_class: Any) -> list[Any]:
     return [c for c in own if hasattr(c, "_supports_sdpa")]
 
 
-def as_sequences(options: dict[str, Any]) -> Sequences | None:
+def as_sequences(options: dict[str, Any], code: Support) -> Sequences | None:
     """Return the boundaries that a mask function's arguments describe.
 
     Return None if they describe another kind of mask, or if the stock mask costs no more.
@@ -71,11 +100,15 @@ def as_sequences(options: dict[str, Any]) -> Sequences | None:
         return None
     if unpadded is not None and not unpadded.is_meta and unpadded.all():
         unpadded = None
+    # Eager code keeps all the scores, and SDPA is slow on the large heads of Gemma's global layers.
+    always = code.at_any_length and (window is None or not code.sdpa)
     if unpadded is None:
-        # Whole rows with no window need no mask in SDPA either.
-        gains = sequence_ids is not None or (window or length) < length
+        # SDPA needs no mask either for whole rows within the window, if it may leave that out.
+        may_skip = options.get("allow_is_causal_skip") or not code.at_any_length
+        is_plain = sequence_ids is None and (window is None or window > length) and may_skip
+        gains = always or not is_plain
     else:
-        gains = sequence_ids is None and length >= LONG_ROW
+        gains = sequence_ids is None and (always or length >= LONG_ROW)
     if not gains or any(
         x.shape != (batch, length) for x in (sequence_ids, unpadded) if x is not None
     ):
@@ -88,7 +121,8 @@ def as_sequences(options: dict[str, Any]) -> Sequences | None:
         begins = F.pad(sequence_ids.diff() != 0, (1, 0), value=True).flatten().cpu()
         starts = F.pad(begins, (0, 1), value=True).nonzero().flatten()
         longest = int(starts.diff().max())
-    return Sequences.of(starts.to(device, non_blocking=True), longest, window, unpadded)
+    starts = starts.to(device, non_blocking=True)
+    return Sequences.of(starts, longest, window, unpadded, (batch, length))
 
 
 def _conditions(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -101,5 +135,14 @@ def _conditions(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, A
             yield from _conditions(part)
     elif name == "remap_positions_for_packed_sequence":  # It keeps distances within a sequence.
         yield from _conditions(captured["mask_function"])
+    elif name == "or_masks" and all(map(_adds_nothing, captured["mask_functions"][1:])):
+        yield from _conditions(captured["mask_functions"][0])
     else:
         yield name, captured
+
+
+def _adds_nothing(function: Callable[..., Any]) -> bool:
+    """Return whether this lets each image's tokens see each other, in a batch with no image."""
+    (name, captured), *others = _conditions(function)
+    images = captured.get("block_sequence_ids") if name == "blockwise_overlay" else None
+    return not (others or images is None or images.is_meta) and bool((images < 0).all())

@@ -7,7 +7,7 @@ stock library code. The checks keep no state, so an interrupted forward leaves n
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -20,19 +20,20 @@ from overbrim.platform.torch_private import compiler
 # Wrappers from torch, peft and Hugging Face's ``kernels`` pass their arguments on unread.
 _LIBRARIES = ("transformers.", "torch.", "peft.", "kernels._internals.", "kernels.layer.")
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+EAGER = "eager_attention_forward"
 
 
-def calling_module(frame: FrameType | None) -> Any:
-    """Return the module whose stock ``forward`` is the nearest at or above ``frame``.
+def forward_variables(frame: FrameType | None) -> dict[str, Any]:
+    """Return the variables of the stock ``forward`` that is the nearest at or above ``frame``.
 
     A mask function is given only a config, which several models may share, so the call stack is
-    what identifies the model. Return None if code outside Transformers would get the mask first.
+    what identifies the model. There are none if code outside Transformers would get the mask first.
     """
     while frame is not None and frame.f_globals.get("__name__", "").startswith("transformers."):
         if frame.f_code.co_name == "forward":
-            return frame.f_locals.get("self")
+            return frame.f_locals
         frame = frame.f_back
-    return None
+    return {}
 
 
 def mask_receivers(parent: nn.Module) -> Iterator[nn.Module]:
@@ -50,20 +51,26 @@ def mask_receivers(parent: nn.Module) -> Iterator[nn.Module]:
             yield from (child, *below)
 
 
-def are_unobserved(receivers: list[Any], attention_function: Any) -> bool:
-    """Return whether a mask would reach ``attention_function`` through stock code alone."""
-    functions = [*compiler.hooks_of(receivers)]
+def attention_function(module: nn.Module) -> Any:
+    """Return the function that an attention module calls, or None for any other module."""
+    if _REGISTRY not in _forward_code(module).co_names:
+        return None
+    names = inspect.unwrap(type(module).forward).__globals__
+    name = getattr(getattr(module, "config", None), "_attn_implementation", None)
+    return names.get(_REGISTRY, {}).get(name, names.get(EAGER))
+
+
+def are_unobserved(receivers: list[Any], ours: Container[Any]) -> bool:
+    """Return whether a mask would reach one of ``ours`` through stock code alone."""
+    functions = [F.softmax, F.dropout, *compiler.hooks_of(receivers)]
     functions += [mode.__torch_function__ for mode in compiler.function_modes()]
     for module in receivers:
         forward = vars(module).get("forward")
         while is_internal(forward):  # Look behind Overbrim's wrappers.
             forward = getattr(forward, "shadowed", None)
         functions += [forward or type(module).forward, type(module).__call__]
-        if _REGISTRY in _forward_code(module).co_names:
-            registry = inspect.unwrap(type(module).forward).__globals__.get(_REGISTRY, {})
-            name = getattr(getattr(module, "config", None), "_attn_implementation", None)
-            if registry.get(name) is not attention_function:
-                return False
+        if _REGISTRY in _forward_code(module).co_names and attention_function(module) not in ours:
+            return False
     sdpa_is_stock = inspect.isbuiltin(F.scaled_dot_product_attention)
     return sdpa_is_stock and all(is_internal(each) or is_stock(each) for each in functions)
 
