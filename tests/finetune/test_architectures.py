@@ -39,8 +39,8 @@ FAMILIES = {
     "qwen3_vl": (True, "down_proj"),
     "openai-gpt": (False, "c_attn"),
     "lfm2": (False, "conv.in_proj"),
-    "bamba": (False, "mamba.in_proj"),
-    "qwen3_5_text": (False, "linear_attn.out_proj"),
+    "bamba": (True, "mamba.in_proj"),
+    "qwen3_5_text": (True, "linear_attn.out_proj"),
 }
 
 

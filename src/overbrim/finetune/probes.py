@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overbrim.ops.attention.packing import mixes_tokens_outside_attention
+from overbrim.errors import Unsupported
+from overbrim.ops.attention.packing import mixes_tokens_outside_attention, restart_recurrent_layers
+from overbrim.ops.linear_attention.layers import has_only_fused_convolutions
 
 _FIRST, _SECOND = 5, 6  # The lengths of the probe's two records.
 
@@ -21,15 +23,20 @@ def keeps_records_apart(model: Any, device: torch.device, largest_token: int, se
 
     The structure rules out what a short probe could miss: a convolution whose weights are still
     zero, or attention that selects or compresses keys only in long rows. The probe is exact.
+    From now on, the model's linear-attention layers restart at each record if they can.
     """
     base = _unwrapped(model)
     takes_positions = "position_ids" in inspect.signature(base.forward).parameters
-    if not (takes_positions and _builds_stock_mask(base) and _only_attends(base, seq_len)):
+    if not (takes_positions and _builds_stock_mask(base) and _can_part_records(base, seq_len)):
         return False
+    restart_recurrent_layers(base.config)
     ids = _probe_ids(largest_token, device)
     positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)])[None].to(device)
-    with _embedding_lookups(base) as packed:
-        reached = _reached(model, slice(_FIRST, None), input_ids=ids, position_ids=positions)
+    try:
+        with _embedding_lookups(base) as packed:
+            reached = _reached(model, slice(_FIRST, None), input_ids=ids, position_ids=positions)
+    except Unsupported:  # A layer could not restart.
+        return False
     if reached != [False] * _FIRST + [True] * _SECOND:
         return False
     # No gradient flows through a table of positions, or of hashes of the tokens before.
@@ -42,7 +49,7 @@ def looks_ahead(model: Any, device: torch.device, largest_token: int) -> bool:
     """Return whether attention sees later tokens. The model would learn to copy its labels."""
     base = _unwrapped(model)
     # The scans of other layers may cancel a gradient only up to rounding.
-    if not _only_attends(base, 1):
+    if not _can_part_records(base, 1):
         return False
     if base.config.model_type == "reformer":  # It has no backward in eval mode.
         return False
@@ -84,11 +91,11 @@ def _builds_stock_mask(model: nn.Module) -> bool:
     return any(hasattr(sys.modules.get(name), "create_causal_mask") for name in files)
 
 
-def _only_attends(model: Any, seq_len: int) -> bool:
-    """Return whether plain attention alone mixes tokens, in rows of this length."""
+def _can_part_records(model: Any, seq_len: int) -> bool:
+    """Return whether only plain attention and our scans mix tokens, in rows of this length."""
     inside = model.get_decoder() if model.config.get_text_config() is not model.config else model
-    convolves = any(isinstance(module, nn.Conv1d) for module in inside.modules())
-    return not (convolves or mixes_tokens_outside_attention(model.config, seq_len))
+    mixes = mixes_tokens_outside_attention(model.config, seq_len)
+    return has_only_fused_convolutions(inside) and not mixes
 
 
 def _ends_with(packed: Tensor, alone: Tensor) -> bool:

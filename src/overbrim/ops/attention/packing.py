@@ -3,30 +3,49 @@
 Stock Transformers reads ``position_ids`` only where there is neither a cache nor a padding mask.
 Otherwise it builds one causal mask over all the sequences. A mask function never gets the
 positions, so this file wraps ``_preprocess_mask_arguments``, the one step that does.
+
+Linear-attention layers that ``ops/linear_attention`` has fused get the same boundaries, as
+``Restarts`` in place of their own mask.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from overbrim.errors import Unsupported
+from overbrim.ops.attention import sinks
 from overbrim.ops.attention.sequences import Sequences
 
 NAME = "varlen"
 # Layers of any other type carry state along a row, or group its tokens by their place in it.
 _SEPARABLE = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
+_RECURRENT = {"linear_attention", "mamba", "hybrid"}
+_RECURRENT_MASK = "create_recurrent_attention_mask"
 # Configs that asked for varlen but whose layers need SDPA, by id, since configs are not hashable.
 _moved_to_sdpa = weakref.WeakValueDictionary[int, Any]()
 # Configs whose forward in progress has built its mask from ``position_ids``.
 _masked = weakref.WeakValueDictionary[int, Any]()
+# Configs whose recurrent layers all take ``Restarts``.
+_restarting = weakref.WeakValueDictionary[int, Any]()
+# Those of them whose forward in progress has looked for restarts in ``position_ids``.
+_searched = weakref.WeakValueDictionary[int, Any]()
+
+
+class Restarts(NamedTuple):
+    """What recurrent layers are given as their mask, if the rows are packed."""
+
+    positions: Tensor  # int32, rows x tokens: how many tokens of its sequence come before each
+    padding: Tensor | None  # the stock mask
 
 
 def mixes_tokens_outside_attention(config: Any, length: int) -> bool:
@@ -34,7 +53,22 @@ def mixes_tokens_outside_attention(config: Any, length: int) -> bool:
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None)
     one_chunk = length <= (getattr(text, "attention_chunk_size", None) or length)
-    return bool(set(kinds or ()) - _SEPARABLE - ({"chunked_attention"} if one_chunk else set()))
+    others = set(kinds or ()) - _SEPARABLE - ({"chunked_attention"} if one_chunk else set())
+    return bool(others - _RECURRENT if id(text) in _restarting else others)
+
+
+def allow_restarts(decoder: Any, file: ModuleType) -> None:
+    """Note that the decoder's recurrent layers take ``Restarts``, and make its file build them."""
+    takes_positions = "position_ids" in inspect.signature(decoder.forward).parameters
+    if takes_positions and hasattr(file, _RECURRENT_MASK):
+        _wrap_recurrent_mask(file)
+        _restarting[id(decoder.config)] = decoder.config
+
+
+def restart_recurrent_layers(config: Any) -> None:
+    """Make those layers restart as under varlen, if they can, though the model is on SDPA."""
+    if id(text := config.get_text_config()) in _restarting:
+        _moved_to_sdpa[id(text)] = text
 
 
 def move_to_sdpa(config: Any) -> None:
@@ -86,6 +120,7 @@ def _finding_sequences(stock: Callable[..., Any]) -> Callable[..., Any]:
             return result
         ready, padding, numbers, q_length, kv_length, *offsets = result
         positions: Any = args[3] if len(args) > 3 else kwargs.get("position_ids")
+        positions = sinks.withheld_positions(config) if positions is None else positions
         if (ready or positions is not None) and not torch.compiler.is_compiling():
             _masked[id(config)] = config
         if ready or not _could_restart(positions):
@@ -107,9 +142,58 @@ def _finding_sequences(stock: Callable[..., Any]) -> Callable[..., Any]:
     return preprocess
 
 
+@functools.cache
+def _wrap_recurrent_mask(file: ModuleType) -> None:
+    stock = getattr(file, _RECURRENT_MASK)
+
+    @functools.wraps(stock)
+    def create(*args: Any, **kwargs: Any) -> Any:
+        mask, config = stock(*args, **kwargs), kwargs.get("config")
+        if config is None or not _could_restart(kwargs.get("position_ids")):
+            return mask
+        if not (_asked_for_varlen(config) and id(config) in _restarting):
+            return mask
+        _searched[id(config)] = config
+        numbers = _numbers_in_call(**kwargs)
+        return mask if numbers is None else Restarts(_positions_within(numbers), mask)
+
+    setattr(file, _RECURRENT_MASK, create)
+
+
+def _numbers_in_call(
+    inputs_embeds: Tensor, attention_mask: Any, position_ids: Tensor, **others: Any
+) -> Tensor | None:
+    """Return the sequence numbers that attention's mask has for the same arguments."""
+    from transformers.masking_utils import find_packed_sequence_indices
+
+    positions = position_ids.expand(len(inputs_embeds), -1)
+    if attention_mask is None:
+        cached = any(others.get(name) is not None for name in ("cache", "past_key_values"))
+        return (
+            _sequence_numbers(positions, None)
+            if cached
+            else find_packed_sequence_indices(positions)
+        )
+    if attention_mask.ndim != 2:  # The program built the mask itself.
+        return None
+    return _sequence_numbers(
+        positions, attention_mask[:, -positions.size(1) :].to(positions).bool()
+    )
+
+
+def _positions_within(numbers: Tensor) -> Tensor:
+    places = torch.arange(numbers.size(1), device=numbers.device)
+    starts = torch.where(F.pad(numbers.diff() != 0, (1, 0)), places, 0).cummax(1).values
+    return (places - starts).int()
+
+
 def _check_masked(module: Any, _: Any, kwargs: dict[str, Any], __: Any) -> None:
     """Forward hook: raise if the rows were packed, but no mask was built from their positions."""
-    if torch.compiler.is_compiling() or _masked.pop(id(module.config), None) is not None:
+    if torch.compiler.is_compiling():
+        return
+    key = id(module.config)
+    searched = _searched.pop(key, None) is not None or key not in _restarting
+    if _masked.pop(key, None) is not None and searched:
         return
     positions: Any = kwargs.get("position_ids")
     padding = kwargs.get("attention_mask")
