@@ -8,7 +8,7 @@ It also needs its input copied for each choice, and before Hopper it loops on th
 # mypy: disable-error-code="no-untyped-def"
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +37,7 @@ class Tile(NamedTuple):
 @functools.cache
 def _processors(where: torch.device) -> tuple[int, int]:
     """Return how many multiprocessors a GPU has, and the shared memory of one program."""
-    found = torch.cuda.get_device_properties(where)
+    found: Any = torch.cuda.get_device_properties(where)
     return found.multi_processor_count, found.shared_memory_per_block_optin
 
 

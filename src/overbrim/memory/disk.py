@@ -95,7 +95,7 @@ class Disk:
     def read(self, array: DiskArray, first: int, into: Tensor) -> None:
         """Fill a flat tensor, on any device, with the elements from ``first`` on."""
         if isinstance(array, DiskRange):
-            array, first = array.whole, array.first + first
+            return self.read(array.whole, array.first + first, into)
         target, start = self._as_bytes(array, first, into)
 
         def fetch(pages: Tensor, first_byte: int) -> None:

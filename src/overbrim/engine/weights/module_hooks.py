@@ -242,13 +242,11 @@ class ModuleHooks:
 
     def _find_compiled(self, parent: nn.Module) -> None:
         """Move the hooks of each compiled block to its outside, where they break no graph."""
-        for module in parent.children():
+        for module in internals.compiled_below(parent):
             call = internals.compiled_call(module)
             if call is not None and not isinstance(call, _HookedCall):
                 calls, hook = self.engine.param_fetcher.call_stack, self._cover(module)
                 internals.set_compiled_call(module, _HookedCall(module, calls, hook))
-            elif call is None and not internals.has_compiled_forward(module):
-                self._find_compiled(module)
             elif call is None and module not in self._compiled:
                 self._compiled.add(module)
                 self._hooks[module] = self._cover(module).install(module)

@@ -26,7 +26,8 @@ def has_known_factors(wrapper: Any) -> bool:
     unmerges = wrapper.disable_adapters and wrapper.merged
     if unmerges or wrapper.lora_variant or wrapper.num_experts == 1:
         return False
-    return _has_known_layout(type(wrapper), _is_swapped(wrapper))
+    kind: Any = type(wrapper)
+    return _has_known_layout(kind, _is_swapped(wrapper))
 
 
 def applied_adapters(wrapper: Any) -> list[str]:

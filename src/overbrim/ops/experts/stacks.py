@@ -21,7 +21,10 @@ class StackReader(Protocol):
     """The engine's side: it fetches and dequantizes one stack."""
 
     name: str
-    dtype: torch.dtype  # of the pieces
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the pieces."""
 
     def is_frozen(self) -> bool:
         """Return whether the stack still needs no gradient."""

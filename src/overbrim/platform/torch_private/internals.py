@@ -263,6 +263,20 @@ def has_compiled_forward(module: nn.Module) -> bool:
     return hasattr(module.__dict__.get("forward"), "_torchdynamo_orig_callable")
 
 
+def compiled_below(parent: nn.Module) -> list[nn.Module]:
+    """Return the outermost modules below ``parent`` that the user has compiled."""
+    # Every forward waits for this walk, and ``children()`` would triple its cost.
+    found, waiting = [], list(parent._modules.values())
+    for module in waiting:
+        if module is None:
+            continue
+        if compiled_call(module) or ("forward" in module.__dict__ and has_compiled_forward(module)):
+            found.append(module)
+        else:
+            waiting += module._modules.values()
+    return found
+
+
 def has_own_loader(module: nn.Module) -> bool:
     """Does the module's class override how it takes its part of a state dict?"""
     return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
