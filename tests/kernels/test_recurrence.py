@@ -95,7 +95,7 @@ def test_the_triton_kernels(dtype):
     from overbrim.kernels import recurrence, short_convolution
 
     check_convolution(short_convolution, dtype, "cuda")
-    for delta, keys, values in ((True, 128, 128), (True, 96, 192), (False, 256, 64)):
+    for delta, keys, values in ((True, 128, 128), (True, 96, 192), (False, 128, 64), (True, 8, 8)):
         check_scan(recurrence, delta, dtype, "cuda", keys=keys, values=values)
 
 

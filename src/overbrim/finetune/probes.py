@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from overbrim.errors import Unsupported
 from overbrim.ops.attention.packing import mixes_tokens_outside_attention, restart_recurrent_layers
-from overbrim.ops.linear_attention.layers import has_only_fused_convolutions
+from overbrim.ops.linear_attention.layers import has_only_fused_convolutions, is_fused
 
 _FIRST, _SECOND = 5, 6  # The lengths of the probe's two records.
 
@@ -49,7 +49,7 @@ def looks_ahead(model: Any, device: torch.device, largest_token: int) -> bool:
     """Return whether attention sees later tokens. The model would learn to copy its labels."""
     base = _unwrapped(model)
     # The scans of other layers may cancel a gradient only up to rounding.
-    if not _can_part_records(base, 1):
+    if any(map(is_fused, base.modules())) or not _can_part_records(base, 1):
         return False
     if base.config.model_type == "reformer":  # It has no backward in eval mode.
         return False

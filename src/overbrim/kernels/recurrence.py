@@ -15,15 +15,10 @@ from torch import Tensor
 from overbrim.kernels import recurrence_triton as kernels
 from overbrim.kernels.recurrence_torch import CHUNK, MOST_KEYS
 
-# Loops are not pipelined. That saves little, needs more shared memory than consumer GPUs have, and
-# with Triton 3.6 on Hopper gives wrong gradients.
+# Test any change to these on Hopper with Triton 3.6. There, pipelined loops gave wrong gradients,
+# and so did tiles of 32 columns. So smaller heads get the same tiles, partly masked.
 _LAUNCH = {"num_warps": 4, "num_stages": 1}
-# The elements of a state that one program carries along a row, and the width of a tile in backward.
-_STATE_NUMEL, _TILE = 8192, 64
-
-
-def _block(size: int, most: int = MOST_KEYS) -> int:
-    return max(min(triton.next_power_of_2(size), most), 16)
+_TILE = 64
 
 
 class _Launcher:
@@ -40,15 +35,13 @@ class _Launcher:
         inverses = torch.empty_like(scores) if delta else None
         self.prepared = g.new_empty(self.chunks, 3, CHUNK), scores, inverses
         kernels.prepare[(self.chunks,)](
-            q, k, g, beta, positions, *self.prepared, *self.sizes, _block(self.keys), delta,
-            **_LAUNCH,
+            q, k, g, beta, positions, *self.prepared, *self.sizes, MOST_KEYS, delta, **_LAUNCH
         )  # fmt: skip
 
     def along_rows(self, kernel: Any, inputs: Any, outputs: Any, **options: Any) -> None:
-        block = _block(self.values, min(_STATE_NUMEL // _block(self.keys), _TILE))
-        kernel[self.row_heads, triton.cdiv(self.values, block)](
-            *inputs, *self.prepared, *outputs, *self.sizes, _block(self.keys), self.delta,
-            self.values, block, **options, **_LAUNCH,
+        kernel[self.row_heads, triton.cdiv(self.values, _TILE)](
+            *inputs, *self.prepared, *outputs, *self.sizes, MOST_KEYS, self.delta,
+            self.values, _TILE, **options, **_LAUNCH,
         )  # fmt: skip
 
 
@@ -77,8 +70,7 @@ def scan_backward(
     dg, d_beta = torch.empty_like(g), torch.empty_like(beta)
     kernels.gradients[(launcher.chunks,)](
         q, k, v, g, positions, launcher.prepared[0], updates, states, d_out, d_writes, d_states,
-        dq, dk, dv, dg, d_beta, *launcher.sizes, _block(keys, _TILE), delta,
-        values, _block(values, _TILE), **_LAUNCH,
+        dq, dk, dv, dg, d_beta, *launcher.sizes, _TILE, delta, values, _TILE, **_LAUNCH,
     )  # fmt: skip
     if dq.shape != q.shape:
         dq, dk = (each.unflatten(2, (q.size(2), -1)).sum(3) for each in (dq, dk))

@@ -33,7 +33,7 @@ from torch import Tensor
 
 CHUNK = 64
 # The Triton kernels hold all the keys of a head at once.
-MOST_KEYS = 256
+MOST_KEYS = 128
 
 
 def _widened(x: Tensor) -> Tensor:

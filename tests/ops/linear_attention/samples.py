@@ -9,6 +9,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from overbrim.ops.linear_attention import functions, stock
 
+RESULTS = ("output", "state", "dq", "dk", "dv", "dg", "d_beta")
 # The mean of -g, and the part that all keys have in common.
 REGIMES = {
     "strong": (8.0, 0.0),

@@ -15,6 +15,7 @@ import pytest
 from overbrim.errors import Unsupported
 from overbrim.finetune.lora import Lora
 from overbrim.ops.linear_attention.layers import has_known_scan
+from tests.finetune import small_models
 from tests.ops.attention.test_varlen import by_name
 from tests.ops.linear_attention import hybrids
 from tests.support.architectures import CAUSAL_KINDS, small_model
@@ -24,11 +25,12 @@ from tests.support.training import STREAMED, adamw, on_ranks, place, prepare
 
 pytestmark = on_cpu
 WAYS = ("full", "lora", "quantized", "packed")
+_OWN_SIZES = ("bailing_hybrid", "lfm2", "qwen4_exp_text", "zamba")
 
 
 def _build(kind, way):
     """Return the model if it runs, and has a recurrence or a convolution."""
-    model = small_model(kind)
+    model = small_models.build(kind) if kind in _OWN_SIZES else small_model(kind)
     if model is None or not re.search(r"A_log|\.conv|slope_rate", " ".join(model.state_dict())):
         return None
     hybrids.remember_long(model).eval()

@@ -41,9 +41,10 @@ def _has_kernels(x: Tensor) -> bool:
 
 def scan_backend(k: Tensor, v: Tensor, delta: bool) -> Any:
     """Return the module whose ``scan`` and ``scan_backward`` take these tensors."""
-    if not _has_kernels(v) or k.size(3) > recurrence_torch.MOST_KEYS:
+    keys, values = k.size(3), v.size(3)
+    if not _has_kernels(v) or keys > recurrence_torch.MOST_KEYS or keys % 8 or values % 8:
         return recurrence_torch
-    return _checked_scan(v.device, v.dtype, k.size(3), v.size(3), delta)
+    return _checked_scan(v.device, v.dtype, keys, values, delta)
 
 
 def convolution_backend(x: Tensor, weight: Tensor) -> Any:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from overbrim.kernels.recurrence_torch import MOST_KEYS
 from overbrim.ops.linear_attention import operators
 
 _NORM_EPSILON = 1e-6
@@ -115,7 +116,12 @@ def state_space_scan(
         return None
     dt = _widened(dt) if dt_bias is None else _widened(dt) + dt_bias
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(dt_limit[0], dt_limit[1])
-    q, k, v = (each.to(hidden_states.dtype).contiguous() for each in (C, B, hidden_states))
-    output, state = operators.scan(q, k, v, A * dt, dt, positions, 1.0, False)
-    output = _widened(output) if D is None else torch.addcmul(output, _widened(D)[:, None], v)
-    return (output, state.transpose(2, 3)) if return_final_states else output
+    v, states = hidden_states.contiguous(), []
+    output: Any = 0 if D is None else _widened(D)[:, None] * v
+    # Without the delta rule, each key has its own row of the state. So a large one can be split.
+    for q, k in zip(C.split(MOST_KEYS, 3), B.split(MOST_KEYS, 3), strict=True):
+        q, k = q.to(v.dtype).contiguous(), k.to(v.dtype).contiguous()
+        part, state = operators.scan(q, k, v, A * dt, dt, positions, 1.0, False)
+        output = output + _widened(part)
+        states.append(state.transpose(2, 3))
+    return (output, torch.cat(states, 3)) if return_final_states else output
