@@ -55,7 +55,7 @@ def plans(build, card, capacity):
 
 # The two peaks of activations differ by up to 6%, so near some budgets the plans are a chunk apart.
 @on_cpu
-@pytest.mark.parametrize(("build", "capacity"), [(dense, 116 << 20), (experts, 166 << 20)])
+@pytest.mark.parametrize(("build", "capacity"), [(dense, 116 << 20), (experts, 164 << 20)])
 def test_the_forecast_and_training_choose_the_same_plan_for_each_card(build, capacity):
     (fast, trained_fast), (slow, trained_slow) = (
         plans(build, card, capacity) for card in ("H100", "L4")

@@ -52,6 +52,9 @@ class Request:
     # its experts, which backward uses again right after a recomputation.
     block_bytes: int = 0
     block_grad_bytes: int = 0  # a compiled block's gradients, which all arrive as it ends
+    # What Python's time in a step grows with: the modules in a compiled block, and the gradients.
+    block_modules: int = 0
+    gradient_count: int = 0
     device_bytes: int
     host_bytes: int
     disk_bytes: int | None = None  # None without a disk_dir

@@ -24,6 +24,11 @@ _LAUNCHES_PER_CHUNK = 4
 _INT8_SLOWDOWN = 2.4
 # The GPU-assisted update adds this share of PCIe's rate to the host's. Fitted on an H100.
 _ASSIST_EFFICIENCY = 0.35
+# Python's time, in kernel launches, fitted on an H100. For each module of a compiled block: in its
+# forward, its backward, and a recomputation. An adapter adds about ten modules to a layer.
+_MODULE_LAUNCHES = 5, 4, 8
+# For each use of a piece of a stack; and for each gradient, in clipping and ``step()``.
+_PIECE_LAUNCHES, _GRADIENT_LAUNCHES = 30, 10
 
 
 class _Load:
@@ -116,6 +121,22 @@ def spill_seconds(profile: Profile, spilled_bytes: int, rates: Rates) -> float:
     return profile.micro_batches * exposed
 
 
+def _python_seconds(
+    request: Request, blocks: int, recomputed: int, rates: Rates
+) -> tuple[float, float]:
+    """Return the least time of a forward and a backward: the host has to queue their kernels.
+
+    That bounds blocks with many modules and little arithmetic, as with adapters on a mixture.
+    """
+    pieces = sum(c.weight_bytes / c.piece_bytes for c in request.chunks if c.expanded_bytes)
+    for_pieces = pieces * _PIECE_LAUNCHES / max(1, blocks)
+    forward, backward, again = (
+        (request.block_modules * each + for_pieces) * rates.launch_seconds
+        for each in _MODULE_LAUNCHES
+    )
+    return blocks * forward, blocks * backward + recomputed * again
+
+
 def step_seconds(
     request: Request, plan: Plan, profile: Profile, modes: Sequence[Mode], rates: Rates
 ) -> float:
@@ -142,12 +163,16 @@ def step_seconds(
     expanding = expanded_bytes / rates.device_bytes_per_second / max(1, len(modes))
     backward += sum(again) + len(again) * expanding
 
+    in_python = _python_seconds(request, len(modes), len(again), rates)
+    forward, backward = max(forward, in_python[0]), max(backward, in_python[1])
+
     # A pass that waits for the disk takes as long as its reads and writes.
     reading = sum(x.disk_weights for x in streamed) / rates.disk_bytes_per_second
     writing = sum(x.disk_weights for x in trained) / rates.disk_bytes_per_second
 
     later_forward = max(reading, _pass(forward, fetched, inputs, gathered, rates))
     first = max(later_forward, _first_forward(request, loads, later_forward, rates))
+    first += request.gradient_count * _GRADIENT_LAUNCHES * rates.launch_seconds  # The GPU idles.
     between = gathered + reduced
     first += max(reading + writing, _pass(backward, fetched + inputs, leaving, between, rates))
     # Each later micro-batch uploads the host's gradients, adds to them, and sends them back.

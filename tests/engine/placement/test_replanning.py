@@ -10,6 +10,7 @@ from torch import nn
 
 import overbrim
 from overbrim.engine.placement.migration import Migrator
+from overbrim.engine.preparation.api import engine_of
 from overbrim.optim.adam import FusedAdamUpdater
 from overbrim.placement import Placement, Plan, Tier
 from overbrim.platform.torch_private import internals
@@ -319,3 +320,15 @@ def test_an_allocation_that_the_update_did_without_is_no_failed_batch():
             optimizer.step()
             optimizer.zero_grad()
     assert moves.call_count == 1
+
+
+@on_cpu
+def test_chunks_that_trade_places_are_never_all_on_the_host():
+    with prepared_within(0.9, chunk_size=1 << 16) as (model, _, _):
+        engine = engine_of(model, "")
+        hosted = [chunk for chunk in engine.chunks if chunk.shard.tier is Tier.HOST]
+        staying = [chunk for chunk in engine.chunks if chunk.shard.tier is Tier.DEVICE]
+        moves = dict.fromkeys(staying[:4], Placement(Tier.HOST, True))
+        moves |= dict.fromkeys(hosted[:4], Placement(Tier.DEVICE, True))
+        order = [moves[chunk].tier for chunk in engine.migrator._in_order(moves)]
+    assert len(order) == 8 and order[0] is Tier.HOST and Tier.DEVICE in order[:3]

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import overbrim
+from overbrim.ops.experts.layers import route_experts
 from tests.support.architectures import small_model
 from tests.support.training import STREAMED, adamw, prepare, working_dtypes
 
@@ -33,6 +34,7 @@ def test_through_load_train_save_and_export(kind, sizes, activations, tmp_path):
             param.data = 5 + 0.005 * torch.randn_like(param)
     source.save_pretrained(tmp_path / "source")
     stock = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "source", dtype=torch.bfloat16)
+    route_experts(stock)  # Routed matmuls round in other places, and bits are compared below.
     model = overbrim.from_pretrained(tmp_path / "source", dtype=torch.bfloat16)
     _, optimizer = prepare(
         model, adamw(model), precision="bf16", activations=activations, **STREAMED

@@ -150,3 +150,37 @@ def test_a_resumed_run_goes_on_exactly(tmp_path):
     overbrim.load(tmp_path / "run", *second)
     for _ in range(2):
         torch.testing.assert_close(step(*second), step(*first), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_pieces_that_were_fetched_before_an_edit_are_dropped(precision):
+    model, _ = twins(adapted, precision=precision)
+    whole, _ = twins(adapted, precision=precision, chunk_size=1 << 22)
+    engine = engine_of(model, "")
+    engine.param_fetcher.window_bytes = 1 << 22  # Pieces stay beside the whole stack.
+    for each in (model, whole):
+        each(tokens())
+        with torch.no_grad():
+            stack = stacks_of(each)[0].mul_(2)
+        if each is model:
+            chunk = engine.slot_of(stack).chunk
+            others = [c for c in engine.param_fetcher._by_index if c is not chunk]
+            engine.param_fetcher.evict_one(spare=others)
+    torch.testing.assert_close(model(tokens()).logits, whole(tokens()).logits)
+
+
+def _step_between_forward_and_backward():
+    torch.manual_seed(0)
+    model = adapted()
+    model, optimizer = prepare(model, adamw(model), **IN_PIECES | STREAMED, precision="bf16")
+    with torch.no_grad():
+        stacks_of(model)[0].mul_(2)
+    loss = model(tokens(), labels=tokens()).loss
+    optimizer.step()  # It has no gradient, and only merges the ranks' edits.
+    loss.backward()
+    found = {n: p.grad.clone() for n, p in model.named_parameters() if p.grad is not None}
+    torch.testing.assert_close(found, loss_and_gradients(model)[1])
+
+
+def test_an_edit_before_forward_may_be_merged_after_it(ranks):
+    ranks(2).run(_step_between_forward_and_backward)

@@ -188,3 +188,28 @@ def test_a_choice_past_the_last_expert_adds_nothing():
     found = model.model.layers[0].mlp.experts(hidden, chosen, weights)
     expected = plain.model.layers[0].mlp.experts(hidden, chosen % 8, weights * (chosen < 8))
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 1 << 22, "weights": "resident"}], ids=str)
+def test_merging_before_backward_raises(options):
+    model, _ = twins(partial(adapted, target_modules=[]), **options)
+    loss = model(tokens(), labels=tokens()).loss
+    model.merge_adapter()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_decoding_runs_on_the_routed_rows():
+    model, plain = twins(adapted)
+    model.set_experts_implementation("batched_mm")  # As Transformers 5.17 does on a GPU.
+    options = {"input_ids": tokens(), "max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+    with routed_calls() as calls:
+        assert torch.equal(model.generate(**options), plain.generate(**options))
+    assert len(calls) == 2 * 3
+
+
+def test_the_user_may_compile_a_block_with_adapted_experts():
+    compiled, eager = (twins(adapted, precision="bf16")[0] for _ in range(2))
+    for layer in compiled.base_model.model.model.layers:
+        layer.compile(backend="eager")
+    torch.testing.assert_close(*map(loss_and_gradients, (compiled, eager)))

@@ -88,6 +88,13 @@ def test_any_operand_may_be_frozen(frozen):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("flags", [FLAGS[2], FLAGS[1], FLAGS[6], FLAGS[5]])
+@pytest.mark.parametrize("rank", [1, 8, 32, 64, 128])
+def test_each_tile_of_an_adapter_at_a_real_size(rank, flags):
+    check((2000, 4, 16, 2880, 768, rank), flags, torch.bfloat16)
+
+
+@pytest.mark.gpu
 def test_the_host_never_waits():
     chosen, tensors = operands(300, 3, 6, 192, 320, 16, FLAGS[2], torch.bfloat16)
     expected = results(ours, chosen, FLAGS[2], tensors)

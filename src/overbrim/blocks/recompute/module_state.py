@@ -11,7 +11,7 @@ import operator
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
@@ -22,72 +22,13 @@ from torch import Tensor, nn
 from overbrim.blocks import offloaded_tensors
 from overbrim.blocks.recompute.call_arguments import ATOMS, GENERATORS, is_plain_object, slots_of
 from overbrim.blocks.recompute.captured_variables import Variable, variables_of
+from overbrim.blocks.recompute.holders import Contents, is_same, read_state, write_state
 from overbrim.platform.torch_private import internals, module_fields
 
 # A longer collection is data: it is copied, but its items are not looked into on every call.
 _MOST_ITEMS = 4096
 _MOST_ARRAY_BYTES = 256 << 10
 _UNSET = object()
-
-
-def _read_state(holder: Any) -> Any:
-    """Return a shallow copy of a container's items, or a variable's or generator's state."""
-    holder = vars(holder) if isinstance(holder, threading.local) else holder
-    if isinstance(holder, dict):
-        return dict(holder)
-    if isinstance(holder, list | set | deque):
-        return list(holder)
-    if isinstance(holder, np.ndarray):
-        return holder.copy()
-    if isinstance(holder, Variable):
-        return holder.get()
-    if isinstance(holder, random.Random):
-        return holder.getstate()
-    if isinstance(holder, np.random.Generator):
-        return holder.bit_generator.state
-    return holder.get_state()
-
-
-def _write_state(holder: Any, state: Any) -> None:
-    """Put back what ``_read_state`` returned, in place."""
-    holder = vars(holder) if isinstance(holder, threading.local) else holder
-    if isinstance(holder, dict):
-        same_values = all(map(operator.is_, holder.values(), state.values()))
-        if same_values and list(holder) == list(state):
-            return
-        # Never emptied, as another thread may be reading a module's attributes.
-        for key in holder.keys() - state.keys():
-            del holder[key]
-        for key, value in state.items():
-            if key not in holder or holder[key] is not value:
-                holder[key] = value
-        for key in state if list(holder) != list(state) else ():
-            holder[key] = holder.pop(key)
-    elif isinstance(holder, np.ndarray):
-        holder[...] = state
-    elif isinstance(holder, list | set | deque):
-        if len(holder) != len(state) or not all(map(operator.is_, holder, state)):
-            holder.clear()
-            (holder.update if isinstance(holder, set) else holder.extend)(state)
-    elif isinstance(holder, Variable):
-        holder.set(state)
-    elif isinstance(holder, random.Random):
-        holder.setstate(state)
-    elif isinstance(holder, np.random.Generator):
-        holder.bit_generator.state = state
-    else:
-        holder.set_state(state)
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    """Do two results of ``_read_state`` hold the very same objects?"""
-    if one is not other and type(one) is type(other) is dict:
-        return list(one) == list(other) and _is_same(list(one.values()), list(other.values()))
-    if one is not other and type(one) is type(other) is list:
-        return len(one) == len(other) and all(map(operator.is_, one, other))
-    if one is not other and isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
-        return one.tobytes() == other.tobytes()
-    return one is other
 
 
 def _is_copied_whole(item: Any) -> bool:
@@ -113,13 +54,18 @@ class ModuleState:
         self.objects: dict[int, Any] = {}  # by id: those that ``restored`` edits in place
         self._copies: list[Tensor] = []
         self._holders: list[tuple[Any, Any]] = []
+        # The containers in which the second pass is to find the very same items.
+        self._dicts: list[Any] = []
+        self._collections: list[Any] = []
         self._context_values: dict[ContextVar[Any], Any] = {}
         self._seen: dict[int, Any] = {}
         for root in roots:
             self._note(root)
         for variable in variables_of(self.modules) if with_variables else ():
             self._holders.append((variable, self._note(variable.get())))
-        self.objects |= {id(holder): holder for holder, _ in self._holders}
+        self._contents = Contents(self._dicts, self._collections)
+        holders = *self._dicts, *self._collections, *(holder for holder, _ in self._holders)
+        self.objects.update(zip(map(id, holders), holders, strict=True))
         self._seen.clear()
 
     def _note(self, item: Any) -> Any:
@@ -130,21 +76,23 @@ class ModuleState:
         if id(item) in self._seen:
             return self._seen[id(item)]
         self._seen[id(item)] = item
-        if issubclass(kind, Tensor):
+        if kind is dict and len(item) <= _MOST_ITEMS:  # First, as most items are.
+            self._note_dict(item)
+        elif issubclass(kind, Tensor):
             self._seen[id(item)] = self._preserve(item)
         elif isinstance(item, nn.Module):
             self.modules.append(item)
-            skipped, fields = module_fields.HOOK_FIELDS, vars(item)
-            noted = {k: self._note(v) for k, v in fields.items() if k not in skipped}
-            self._holders.append((fields, fields | noted))
+            self._note_dict(vars(item), module_fields.HOOK_FIELDS)
         elif _is_copied_whole(item):
-            self._holders.append((item, _read_state(item)))
+            self._holders.append((item, read_state(item)))
         elif isinstance(item, dict):
-            self._holders.append((item, {k: self._note(v) for k, v in item.items()}))
-            for key in (key for key in item if type(key) is not str):
-                self._note(key)
+            self._note_dict(item)
         elif isinstance(item, list | set | deque):
-            self._holders.append((item, [self._note(each) for each in item]))
+            noted = [self._note(each) for each in item]
+            if all(map(operator.is_, noted, item)):
+                self._collections.append(item)
+            else:
+                self._holders.append((item, noted))
         elif isinstance(item, tuple) and len(item) <= _MOST_ITEMS:
             parts = tuple(self._note(each) for each in item)
             if not all(map(operator.is_, parts, item)):
@@ -155,13 +103,30 @@ class ModuleState:
             self._context_values[item] = self._note(item.get(_UNSET))
         elif isinstance(item, GENERATORS) and not isinstance(item, random.SystemRandom):
             self.generators.add(id(item))
-            self._holders.append((item, _read_state(item)))
+            self._holders.append((item, read_state(item)))
         elif is_plain_object(kind):
             self.objects[id(item)] = item
             self._note(getattr(item, "__dict__", None))
             for slot in (Variable(item, name) for name in slots_of(kind)):
                 self._holders.append((slot, self._note(slot.get())))
         return self._seen[id(item)]
+
+    def _note_dict(self, holder: Any, skipped: Container[str] = ()) -> None:
+        """Snapshot a dict, and look into all its values but those of the ``skipped`` keys."""
+        replaced = {}
+        for key, value in holder.items():
+            if type(key) is not str:
+                self._note(key)
+            if (kind := type(value)) in ATOMS or key in skipped:
+                continue
+            if (kind is dict or kind is set) and not value:  # Each module has several.
+                (self._dicts if kind is dict else self._collections).append(value)
+            elif (noted := self._note(value)) is not value:
+                replaced[key] = noted
+        if replaced:
+            self._holders.append((holder, dict(holder.items()) | replaced))
+        else:
+            self._dicts.append(holder)
 
     def _preserve(self, tensor: Tensor) -> Tensor:
         """Return a copy of a small buffer. Any other tensor is shared, and must stay unedited."""
@@ -190,16 +155,25 @@ class ModuleState:
 
     def context(self) -> Context:
         """Return a scratch copy of the present context, with the snapshot's ``ContextVar``s."""
-        context = Context()
-        for variable, value in (dict(copy_context()) | self._context_values).items():
+        context, values = copy_context(), self._context_values
+        # A variable cannot be unset, so then the context is built anew.
+        if any(value is _UNSET and variable in context for variable, value in values.items()):
+            context, values = Context(), dict(context) | values
+        for variable, value in values.items():
             if value is not _UNSET:
                 context.run(variable.set, value)
         return context
 
     def watch(self) -> Callable[[], bool]:
         """Return a test of whether the state has changed from now on. A generator always has."""
-        before = [(holder, _read_state(holder)) for holder, _ in self._holders]
-        return lambda: not all(_is_same(then, _read_state(holder)) for holder, then in before)
+        before = [(holder, read_state(holder)) for holder, _ in self._holders]
+        contents = self._contents.now()
+        return lambda: (
+            not (
+                contents.is_same(contents.now())
+                and all(is_same(then, read_state(holder)) for holder, then in before)
+            )
+        )
 
     def is_changed_by(self, action: Callable[[], object]) -> bool:
         """Call ``action`` on the snapshot, undo its side effects, and tell whether it had any."""
@@ -207,21 +181,24 @@ class ModuleState:
         with self.restored():
             values, has_changed = dict(context), self.watch()
             context.run(action)
-            return bool(self.generators) or has_changed() or not _is_same(values, dict(context))
+            return bool(self.generators) or has_changed() or not is_same(values, dict(context))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Make the modules hold the snapshot inside the ``with``, and their present state after."""
-        present = [(holder, _read_state(holder)) for holder, _ in self._holders]
+        present = [(holder, read_state(holder)) for holder, _ in self._holders]
         # A retained graph is recomputed again, so the copies must be left as they are.
         spares = [offloaded_tensors.duplicate(copied) for copied in self._copies]
+        contents = self._contents.now()
         try:
+            self._contents.write(contents)
             for holder, state in self._holders:
-                _write_state(holder, state)
+                write_state(holder, state)
             yield
         finally:
+            contents.write(contents.now())
             for holder, state in present:
-                _write_state(holder, state)
+                write_state(holder, state)
             for copied, spare in zip(self._copies, spares, strict=True):
                 copied.data = spare  # Not in place: backward needs what the second pass left.
 

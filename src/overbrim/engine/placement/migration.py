@@ -13,7 +13,7 @@ from overbrim.chunks.storage_format import StorageFormat
 from overbrim.engine.barrier import Barrier
 from overbrim.engine.weights.param_fetcher import ParamFetcher
 from overbrim.placement import Placement, Plan, Tier, held_once
-from overbrim.planner.request import ChunkCost, Request
+from overbrim.planner.request import ChunkCost, Request, stored_bytes
 from overbrim.planner.spill import whole_pages
 from overbrim.platform.torch_private import internals
 
@@ -198,12 +198,34 @@ class Migrator:
             fetcher.window_bytes, reducer.transit_bytes = plan.window_bytes, plan.transit_bytes
             while fetcher.evict_one():
                 pass
-            for chunk, new in sorted(moves.items(), key=lambda move: _order(*move)):
-                self._move(chunk, new)
+            for chunk in self._in_order(moves):
+                self._move(chunk, moves[chunk])
             self._transfers.ensure_scratch(plan.scratch_bytes)
             device.synchronize()
             self._transfers.fence = device.record_event()
         return True
+
+    def _in_order(self, moves: Mapping[Chunk, Placement]) -> list[Chunk]:
+        """Order the moves so that chunks leave a tier before others enter it.
+
+        Those that leave the device alternate with those that enter it. Otherwise the host would
+        hold both kinds at once.
+        """
+        keys, freed_bytes, taken_bytes = {}, 0, 0
+        for chunk, new in moves.items():
+            cost, old = self.request.chunks[chunk.index], chunk.placement
+            before, after = (stored_bytes(self.request, cost, at).device for at in (old, new))
+            if new.tier is Tier.DISK and not old.all_on_disk:
+                keys[chunk] = 0, 0, 0
+            elif new.tier is Tier.DEVICE:
+                taken_bytes += max(0, after - before)
+                keys[chunk] = 1, taken_bytes, 0
+            elif old.tier is Tier.DISK:
+                keys[chunk] = 2, 0, 0
+            else:
+                keys[chunk] = 1, freed_bytes, 1
+                freed_bytes += max(0, before - after)
+        return sorted(moves, key=keys.__getitem__)
 
     def _move(self, chunk: Chunk, new: Placement) -> None:
         """Move one chunk's shard, and tell the fetcher how its weights are held from now on."""
@@ -224,13 +246,3 @@ class Migrator:
             fetcher.hold_once(chunk)
         elif chunk.resident:
             fetcher.edits.retrack(chunk)
-
-
-def _order(chunk: Chunk, new: Placement) -> int:
-    """Rank a move so that chunks leave a tier before others enter it, and so make room."""
-    old = chunk.placement
-    if new.tier is Tier.DISK and not old.all_on_disk:
-        return 0
-    if new.tier is Tier.DEVICE:
-        return 2
-    return 3 if old.tier is Tier.DISK else 1

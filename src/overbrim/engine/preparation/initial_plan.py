@@ -180,6 +180,8 @@ def make_request(
     packs, sizes = packed(setup)
     return packs, Request(
         **sizes,
+        block_modules=max((len(list(block.modules())) for block in compiled), default=0),
+        gradient_count=sum(info.trainable for info in setup.infos) if compiled else 0,
         device_bytes=device_bytes,
         host_bytes=host_bytes,
         shards=shards,

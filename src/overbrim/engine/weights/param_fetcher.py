@@ -314,8 +314,9 @@ class ParamFetcher:
         return True
 
     def _unsent(self) -> list[Chunk]:
-        """Return the arriving chunks whose all-gather the coordinator has not launched yet."""
-        return [chunk for chunk, request in self._arriving.items() if request.event is None]
+        """Return the streamed chunks whose all-gather the coordinator has not launched yet."""
+        requests = ((chunk, self._arriving.get(chunk)) for chunk in self._window)
+        return [chunk for chunk, request in requests if request and request.event is None]
 
     # --- Releasing ---
 
@@ -326,6 +327,11 @@ class ParamFetcher:
         autograd graph are kept.
         """
         kept = {*spare, *self._pointed_at}
+        # A prefetch that finds the window full ends here, after each use.
+        if all(
+            chunk in kept and not chunk.adopted for chunk in self._window if self._pins[chunk] <= 0
+        ):
+            return False
         soon = {index: place for place, index in enumerate(self._order.upcoming())}
         soon |= {chunk.index: -1 for chunk in self._looked_up}
         for chunk in sorted(self._window, key=lambda c: -soon.get(c.index, math.inf)):

@@ -27,7 +27,7 @@ class StackReader:
     def __init__(self, pieces: list[Piece], fetcher: ParamFetcher, buffer_pool: BufferPool) -> None:
         self._pieces, self._chunk, self._slot = pieces, pieces[0].whole, pieces[0].whole.slots[0]
         self._fetcher, self._buffer_pool = fetcher, buffer_pool
-        self.name = self._slot.name
+        self.name, self._revision = self._slot.name, self._slot.revision
         stacks.register(self._slot.param, self)
 
     @property
@@ -39,11 +39,11 @@ class StackReader:
             return not (self._chunk.format.trainable or self._slot.param.requires_grad)
 
     def version(self) -> int:
-        """Store pending edits first. Those of a split slot's master bump only its revision."""
+        """Store pending edits first. Those of a split slot's master bump no version."""
         slot = self._slot
         self._fetcher.edits.store_master(slot)
         with internals.no_subclasses():
-            return internals.version(slot.working) + slot.revision * slot.is_split
+            return internals.version(slot.working) + slot.edit_count
 
     def pieces(self) -> Iterator[tuple[int, Tensor]]:
         """Yield runs of experts in the working dtype, each with its first one's number."""
@@ -58,6 +58,10 @@ class StackReader:
                     whole = slot.working.detach()
                 yield 0, whole
                 return
+            if self._revision != slot.revision:  # An edit was stored after pieces were fetched.
+                with internals.plain_torch():
+                    self._fetcher.invalidate(self._pieces)
+                self._revision = slot.revision
             expanded = self._borrow_expanded(held)
             for piece in self._pieces:
                 with ExitStack() as pinned:

@@ -24,6 +24,7 @@ from overbrim.platform.torch_private import compiler, internals
 _REGISTRY = "transformers.integrations.moe"
 # What a model gets if the user names no ``experts_implementation``.
 _DEFAULTS = ("auto", "grouped_mm")
+_DECODING = "batched_mm"  # Transformers 5.17 switches to it in ``generate``.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -51,7 +52,7 @@ class ExpertLayer:
         name, stock = self.experts.config._experts_implementation, sys.modules[_REGISTRY]
         inner = [*self.wrappers, self.experts][1:]
         return (
-            name in _DEFAULTS
+            (name in _DEFAULTS or (name == _DECODING and not torch.is_grad_enabled()))
             and stock.ALL_EXPERTS_FUNCTIONS[name].__module__ == _REGISTRY
             and all(s is not None and s.dim() == 3 and s.dtype in _DTYPES for s in self.stacks())
             and all(map(has_own_forward, (self.outermost, *inner)))
@@ -136,8 +137,23 @@ class BlockExperts:
 def route_experts(model: nn.Module) -> None:
     """Intercept the eager calls of every layer, also inside wrappers that peft may take off."""
     for layer in layers_among(model.modules()):
-        for module in (*layer.wrappers, layer.experts):
-            ForwardWrapper(module, "forward", _call)
+        ForwardWrapper(layer.experts, "forward", _call)
+        for wrapper in layer.wrappers:
+            # In code that the user compiles, peft's own forward would break the graph too.
+            ForwardWrapper(wrapper, "forward", _call, breaks_graph=True)
+            ForwardWrapper(wrapper, "merge", _edit)
+            ForwardWrapper(wrapper, "unmerge", _edit)
+
+
+def _edit(wrapper: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Merge or unmerge, and make a pending backward raise: it has no copy of the stack."""
+    merged = list(wrapper.merged_adapters)
+    try:
+        return method(*args, **kwargs)
+    finally:
+        if wrapper.merged_adapters != merged:  # peft writes through ``.data``, unseen by autograd.
+            with internals.no_subclasses():
+                torch.autograd.graph.increment_version(wrapper.get_param())
 
 
 def is_plain_call(args: Any, kwargs: Any) -> bool:

@@ -172,6 +172,8 @@ def plain_modules(modules: Sequence[nn.Module], weights: Mapping[int, Tensor]) -
     ``weights`` is by the parameters' ids. A parameter that it lacks stays as it is.
     """
     fields = "_parameters", "_forward_pre_hooks", "_forward_hooks", "_compiled_call_impl"
+    # Half of the modules of a block with adapters are empty containers.
+    modules = [m for m in modules if any(map(vars(m).get, fields))]
     before = [{name: vars(m)[name] for name in fields if name in vars(m)} for m in modules]
     try:
         for module, present in zip(modules, before, strict=True):
