@@ -16,7 +16,7 @@ from tests.support.training_cases import Case
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 # A stack of the models below is then a chunk of its own, in several pieces.
-IN_PIECES = {"chunk_size": 4096}
+IN_PIECES = {"chunk_size": 1024}
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": VOCAB, "use_cache": False}
 _SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
 

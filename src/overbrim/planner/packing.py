@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _USUAL_CHUNK_BYTES = 64 << 20
 _SEARCH_STEPS = 32
+# Each piece of a stack of experts costs Python's time, so it may store several chunks' bytes. As
+# working weights it takes at most this share of the device.
+_CHUNKS_IN_A_PIECE, _PIECE_SHARE = 4, 1 / 24
 # Large tensors are aligned to 256 bytes, for matmul kernels. Small ones would be mostly padding.
 _LARGE_NUMEL, _WIDE_ALIGNMENT, _NARROW_ALIGNMENT = 1 << 14, 128, 16
 
@@ -28,6 +32,16 @@ class Pack:
     items: tuple[int, ...]
     offsets: tuple[int, ...]
     numel: int
+
+
+class PieceLimits(NamedTuple):
+    stored_bytes: int
+    working_bytes: int
+
+
+def piece_limits(chunk_bytes: int, device_bytes: int) -> PieceLimits:
+    working_bytes = max(chunk_bytes, int(device_bytes * _PIECE_SHARE))
+    return PieceLimits(_CHUNKS_IN_A_PIECE * chunk_bytes, working_bytes)
 
 
 def _aligned(offset: int, numel: int, multiple: int = 1) -> int:

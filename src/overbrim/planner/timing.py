@@ -26,9 +26,9 @@ _INT8_SLOWDOWN = 2.4
 _ASSIST_EFFICIENCY = 0.35
 # Python's time, in kernel launches, fitted on an H100. For each module of a compiled block: in its
 # forward, its backward, and a recomputation. An adapter adds about ten modules to a layer.
-_MODULE_LAUNCHES = 5, 4, 8
+_MODULE_LAUNCHES = 6, 5, 10
 # For each use of a piece of a stack; and for each gradient, in clipping and ``step()``.
-_PIECE_LAUNCHES, _GRADIENT_LAUNCHES = 30, 10
+_PIECE_LAUNCHES, _GRADIENT_LAUNCHES = 70, 12
 
 
 class _Load:

@@ -25,7 +25,8 @@ def test_the_delta_rule_in_bf16_is_as_close_as_under_autocast(regime):
 
 @pytest.mark.parametrize("regime", samples.REGIMES)
 def test_mamba_in_bf16_is_within_a_few_roundings(regime):
-    ours, _ = samples.errors("mamba", regime, (1, 150, 2, 256, 64), torch.bfloat16, device())
+    # A's gradient is one sum for each head. With few heads, all may happen to nearly cancel.
+    ours, _ = samples.errors("mamba", regime, (1, 150, 8, 256, 64), torch.bfloat16, device())
     assert max(ours) < torch.finfo(torch.bfloat16).eps
 
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.optim.moments import scale_numel
 from overbrim.optim.state_size import StateSize
+from overbrim.planner.packing import PieceLimits
 from overbrim.planner.request import ChunkCost
 
 
@@ -28,16 +29,19 @@ def format_cost(format: StorageFormat, numel: int, *, inexact: bool = False) -> 
 
 
 def with_pieces(
-    cost: ChunkCost, format: StorageFormat, shape: torch.Size, chunk_bytes: int, shards: int
+    cost: ChunkCost, format: StorageFormat, shape: torch.Size, limits: PieceLimits, shards: int
 ) -> ChunkCost:
-    """Cut a chunk that is one frozen stack into pieces that store about ``chunk_bytes``.
+    """Cut a chunk that is one frozen stack into the fewest pieces that keep near the limits.
 
     It stays whole unless each rank's shard is whole experts, and each expert is whole blocks.
     """
     experts, numel = shape[0], shape[1:].numel()
     if experts % shards or (format.codec is not None and numel % format.codec.block_numel):
         return cost
-    pieces = -(-cost.weight_bytes // chunk_bytes)
+    whole_bytes = format.working_bytes(shape.numel())
+    pieces = max(
+        -(-cost.weight_bytes // limits.stored_bytes), -(-whole_bytes // limits.working_bytes)
+    )
     count = -(-experts // shards // pieces) * shards
     return replace(
         cost,

@@ -34,7 +34,7 @@ from overbrim.ops.experts.layers import routed_stacks
 from overbrim.optim.state_size import StateSize, state_size
 from overbrim.placement import Plan, Tier
 from overbrim.planner.block_plan import LEAST_NUMEL
-from overbrim.planner.packing import Item, Pack, pack, search_chunk_bytes
+from overbrim.planner.packing import Item, Pack, PieceLimits, pack, piece_limits, search_chunk_bytes
 from overbrim.planner.rates import Rates, rates_for, update_threads
 from overbrim.planner.request import ChunkCost, Request
 from overbrim.planner.search import find_plan, make_plan, with_reserve
@@ -154,7 +154,7 @@ def make_request(
             replace(each, numel=_padded(each.numel, infos[each.items[0]], shards))
             for each in pack(items, chunk_bytes, shards)
         ]
-        costs = _costs(setup, packs, chunk_bytes, shards)
+        costs = _costs(setup, packs, piece_limits(chunk_bytes, device_bytes), shards)
         chunk_of = {id(infos[i].param): at for at, each in enumerate(packs) for i in each.items}
         by_block = [[costs[at] for at in _chunks_in(block, chunk_of)] for block in compiled]
         needs = [
@@ -286,7 +286,9 @@ def _disk_budget(reports: Sequence[_Report]) -> int | None:
     return min(sizes, default=None)
 
 
-def _costs(setup: Setup, packs: Sequence[Pack], chunk_bytes: int, shards: int) -> list[ChunkCost]:
+def _costs(
+    setup: Setup, packs: Sequence[Pack], limits: PieceLimits, shards: int
+) -> list[ChunkCost]:
     """Describe each chunk to the planner, with its optimizer's state."""
     infos, optimizers, moments = setup.infos, setup.optimizers, setup.config.moments
     stacks = set(map(id, routed_stacks(setup.model)))
@@ -306,7 +308,7 @@ def _costs(setup: Setup, packs: Sequence[Pack], chunk_bytes: int, shards: int) -
             shapes = (member.param.shape for member in members)
             cost = replace(cost, update_flops=update_flops(optimizers[first.optimizer], shapes))
         elif id(first.param) in stacks and numels == [each.numel] and not first.trainable:
-            cost = with_pieces(cost, first.format, first.param.shape, chunk_bytes, shards)
+            cost = with_pieces(cost, first.format, first.param.shape, limits, shards)
         costs.append(cost)
     return costs
 

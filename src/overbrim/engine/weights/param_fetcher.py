@@ -291,7 +291,7 @@ class ParamFetcher:
 
     def _prefetch(self) -> None:
         """Start fetching the chunks that are predicted next, until one finds no room."""
-        upcoming = [self._by_index[index] for index in self._order.upcoming()]
+        upcoming = list(map(self._by_index.__getitem__, self._order.upcoming()))
         for position, chunk in enumerate(upcoming):
             if chunk.presence is Presence.ABSENT:
                 if not self._make_room(chunk, upcoming[:position]):
@@ -328,9 +328,7 @@ class ParamFetcher:
         """
         kept = {*spare, *self._pointed_at}
         # A prefetch that finds the window full ends here, after each use.
-        if all(
-            chunk in kept and not chunk.adopted for chunk in self._window if self._pins[chunk] <= 0
-        ):
+        if not any(c.adopted or (c not in kept and self._pins[c] <= 0) for c in self._window):
             return False
         soon = {index: place for place, index in enumerate(self._order.upcoming())}
         soon |= {chunk.index: -1 for chunk in self._looked_up}

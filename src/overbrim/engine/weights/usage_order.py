@@ -6,6 +6,7 @@ A wrong prediction wastes a transfer, and never changes a result.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 _Use = tuple[int, bool]  # a chunk's index, and whether backward used it
 _STEP: _Use = (-1, False)
@@ -67,4 +68,4 @@ class UsageOrder:
         ahead = self._history[self._cursor + 1 : self._cursor + 1 + _HORIZON]
         if _STEP in ahead:
             ahead = ahead[: ahead.index(_STEP)]
-        return list(dict.fromkeys(chunk for chunk, _ in ahead))
+        return list(dict.fromkeys(map(itemgetter(0), ahead)))
