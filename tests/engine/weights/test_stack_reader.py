@@ -4,6 +4,7 @@ import warnings
 from functools import partial
 from unittest import mock
 
+import peft
 import pytest
 import torch
 
@@ -11,7 +12,17 @@ import overbrim
 from overbrim.chunks.chunk import Chunk
 from overbrim.engine.preparation.api import engine_of
 from tests.ops.experts.test_layers import SHORT, loss_and_gradients, tokens, twins
-from tests.support.mixtures import IN_PIECES, adapted, case, qwen, stacks_of, with_rounded_base
+from tests.support.architectures import small_model
+from tests.support.mixtures import (
+    IN_PIECES,
+    adapted,
+    case,
+    gpt_oss,
+    lora_config,
+    qwen,
+    stacks_of,
+    with_rounded_base,
+)
 from tests.support.training import (
     ALL_ON_DISK,
     STREAMED,
@@ -133,11 +144,21 @@ def test_an_unfrozen_stack_trains(ranks, count):
     on_ranks(ranks, count, _unfreeze)
 
 
-def test_a_resumed_run_goes_on_exactly(tmp_path):
+def _hybrid():
+    model = small_model("qwen3_5_moe_text")
+    return peft.get_peft_model(model, lora_config(target_modules=["in_proj_qkv", "q_proj"]))
+
+
+@pytest.mark.parametrize(
+    ("build", "kind"),
+    [(adapted, "nf4"), (partial(adapted, gpt_oss), "mxfp4"), (_hybrid, "int8")],
+    ids=["qwen", "gpt_oss", "hybrid"],
+)
+def test_a_resumed_run_goes_on_exactly(build, kind, tmp_path):
     def start():
         torch.manual_seed(0)
-        model = adapted()
-        return prepare(model, adamw(model), **IN_PIECES, precision="bf16", quantize="nf4")
+        model = build()
+        return prepare(model, adamw(model), **IN_PIECES, precision="bf16", quantize=kind)
 
     def step(model, optimizer):
         found = loss_and_gradients(model)

@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from overbrim.ops.attention import fused, sequences, tiles
+from overbrim.platform.torch_private import meta_ops
 from tests.support.training_cases import device
 
 LENGTH = 37
@@ -103,14 +103,23 @@ def test_the_operator_keeps_torchs_rules():
     torch.library.opcheck(fused.attention, (*_inputs(torch.float32), *settings))
 
 
+class _Charged(meta_ops.TorchDispatchMode):
+    flops = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.flops += meta_ops.counted_flops(op, args, kwargs or {}, result)
+        return result
+
+
 def test_a_window_lowers_the_forecast_cost():
     flops = []
     for window in (None, 128):
         query = torch.empty(1, 4096, 4, 64, dtype=torch.bfloat16, device="meta").requires_grad_()
         starts = torch.empty(2, device="meta")
         layout = sequences.Sequences.of(starts, 4096, window, None, (1, 4096))
-        with FlopCounterMode(display=False) as counter:
+        with _Charged() as counter:
             _ours(layout, query, query, query, None).sum().backward()
-        flops.append(counter.get_total_flops())
+        flops.append(counter.flops)
     causal = 7 * 4096**2 * 4 * 64  # Seven matmuls, each over half of the scores.
     assert causal < flops[0] < 4 * causal and flops[1] < flops[0] / 3

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from overbrim.ops.attention import tiles
 from overbrim.platform.torch_private import flash
+from overbrim.platform.torch_private.meta_ops import flop_formula
 
 # For forecasts, fitted on an H200. Flash attention reaches this share of a matmul's speed, and a
 # query also costs as much as this many further keys.
@@ -153,8 +153,8 @@ def _dense_backward(
 attention.register_autograd(_backward, setup_context=_save)
 
 
-@register_flop_formula(torch.ops.overbrim.attention, get_raw=True)
-def _forward_flops(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **_: Any) -> int:
+@flop_formula(torch.ops.overbrim.attention)
+def _forward_flops(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> int:
     """Return the FLOPs of a matmul that takes as long."""
     (batch, length, heads, size), (longest, _scale, use_flash) = query.shape, rest[3:6]
     keys = longest - longest * longest // (2 * length) + _OVERHEAD_KEYS
@@ -164,7 +164,7 @@ def _forward_flops(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **_: A
     return torch.sym_int(batch * length * heads * keys * per_score)
 
 
-@register_flop_formula(torch.ops.overbrim.attention_backward, get_raw=True)
-def _backward_flops(*args: Any, **_: Any) -> int:
+@flop_formula(torch.ops.overbrim.attention_backward)
+def _backward_flops(*args: Any) -> int:
     ratio = _FLASH_BACKWARD_RATIO if args[8] else _TILE_BACKWARD_RATIO
     return torch.sym_int(ratio * _forward_flops(*args))

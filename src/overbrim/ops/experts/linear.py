@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from overbrim.kernels import fallback, kernels_for, routed
 from overbrim.kernels.routed import Routing
 from overbrim.ops.experts import stacks
+from overbrim.platform.torch_private.meta_ops import flop_formula
 
 
 def _kernels(x: Tensor) -> Any:
@@ -113,15 +113,15 @@ def _(left: Tensor, right: Tensor, order: Tensor, offsets: Tensor, *_: Any) -> T
     return left.new_empty(offsets.size(0) - 1, left.size(1), right.size(1))
 
 
-@register_flop_formula(torch.ops.overbrim.routed_linear)
-def _(x: Any, weights: Any, key: Any, down: Any, up: Any, order: Any, *args: Any, **_: Any) -> int:
-    depth, width, rank = x[1], args[2], 0 if down is None else down[1]
-    return 2 * order[0] * (depth * width + rank * (depth + width))
+@flop_formula(torch.ops.overbrim.routed_linear)
+def _(x: Any, weights: Any, key: Any, down: Any, up: Any, order: Any, *args: Any) -> int:
+    depth, width, rank = x.size(1), args[2], 0 if down is None else down.size(1)
+    return 2 * len(order) * (depth * width + rank * (depth + width))
 
 
-@register_flop_formula(torch.ops.overbrim.routed_outer)
-def _(left: Any, right: Any, order: Any, *args: Any, **_: Any) -> int:
-    return 2 * order[0] * left[1] * right[1]
+@flop_formula(torch.ops.overbrim.routed_outer)
+def _(left: Any, right: Any, order: Any, *args: Any) -> int:
+    return 2 * len(order) * left.size(1) * right.size(1)
 
 
 def plain_linear(

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from overbrim.kernels import recurrence_torch
 from overbrim.ops.linear_attention.backends import convolution_backend, scan_backend
+from overbrim.platform.torch_private.meta_ops import flop_formula
 
 # These kernels wait on memory and on each other. So a forecast charges them the matmul FLOPs that
 # would take as long on an H100: for each token and element of the states, or each input element.
@@ -106,21 +106,21 @@ scan.register_autograd(_scan_gradients, setup_context=_save)
 convolve.register_autograd(_convolution_gradients, setup_context=_save)
 
 
-@register_flop_formula(torch.ops.overbrim.linear_scan)
-def _(q: Any, k: Any, v: Any, *args: Any, **_: Any) -> int:
-    return _SCAN_FLOPS * math.prod(v) * k[3]
+@flop_formula(torch.ops.overbrim.linear_scan)
+def _(q: Any, k: Any, v: Any, *args: Any) -> int:
+    return _SCAN_FLOPS * v.numel() * k.size(3)
 
 
-@register_flop_formula(torch.ops.overbrim.linear_scan_backward)
-def _(d_out: Any, d_state: Any, *args: Any, **_: Any) -> int:
-    return _SCAN_BACKWARD_FLOPS * math.prod(d_out) * d_state[2]
+@flop_formula(torch.ops.overbrim.linear_scan_backward)
+def _(d_out: Any, d_state: Any, *args: Any) -> int:
+    return _SCAN_BACKWARD_FLOPS * d_out.numel() * d_state.size(2)
 
 
-@register_flop_formula(torch.ops.overbrim.short_convolution)
-def _(x: Any, *args: Any, **_: Any) -> int:
-    return _CONVOLVE_FLOPS * math.prod(x)
+@flop_formula(torch.ops.overbrim.short_convolution)
+def _(x: Any, *args: Any) -> int:
+    return _CONVOLVE_FLOPS * x.numel()
 
 
-@register_flop_formula(torch.ops.overbrim.short_convolution_backward)
-def _(d_out: Any, *args: Any, **_: Any) -> int:
-    return _CONVOLVE_BACKWARD_FLOPS * math.prod(d_out)
+@flop_formula(torch.ops.overbrim.short_convolution_backward)
+def _(d_out: Any, *args: Any) -> int:
+    return _CONVOLVE_BACKWARD_FLOPS * d_out.numel()

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -22,6 +22,7 @@ _aten: Any = torch.ops.aten
 _MATMULS = {each.default for each in (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm)}
 # How the names of the fused attention operators start, forward and backward.
 FUSED_ATTENTION = "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention"
+_formulas: dict[Any, Callable[..., int]] = {}
 
 
 class Traits(NamedTuple):
@@ -48,8 +49,18 @@ def traits(op: OpOverload) -> Traits:
     )
 
 
+def flop_formula(packet: Any) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    """Declare what a forecast charges one of our operators, given its arguments.
+
+    torch's own registry would load Triton, and some formulas give a time rather than arithmetic.
+    """
+    return functools.partial(_formulas.setdefault, packet)
+
+
 def counted_flops(op: OpOverload, args: Any, kwargs: Any, result: Any) -> int:
-    """Return torch's count for matmuls and convolutions, and 0 for the rest."""
+    """Return the count for our operators, matmuls and convolutions, and 0 for the rest."""
+    if (formula := _formulas.get(op.overloadpacket)) is not None:
+        return formula(*args, **kwargs)
     from torch.utils.flop_counter import flop_registry  # It looks for Triton, which is slow.
 
     count = flop_registry.get(op.overloadpacket)
