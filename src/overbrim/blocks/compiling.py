@@ -62,9 +62,9 @@ class _Graphs:
         self.attempts = ChoiceHistory[bool]()  # whether each forward of a call used its graph
         self._varying: _Dimensions = frozenset()
         self._varying_for: dict[tuple[torch.Size, ...], _Dimensions] = {}
-        self._functions: dict[tuple[_Dimensions, bool], Callable[..., Any]] = {}
+        self._functions: dict[tuple[_Dimensions, bool, bool], Callable[..., Any]] = {}
 
-    def _compile(self, dynamic: bool | None) -> Callable[..., Any]:
+    def _compile(self, dynamic: bool | None, selective: bool) -> Callable[..., Any]:
         # Copy the code object: Dynamo keeps graphs, and counts them against a limit, for each one.
         own = types.FunctionType(_forward.__code__.replace(), globals())
         reference = weakref.ref(self)
@@ -72,7 +72,8 @@ class _Graphs:
         def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             graphs: Any = reference()
             graphs._check(graph)
-            return compiler.inductor(graph, inputs)
+            with compiler.partitioning(selective=selective):
+                return compiler.inductor(graph, inputs)
 
         return torch.compile(own, backend=backend, fullgraph=True, dynamic=dynamic)
 
@@ -95,7 +96,7 @@ class _Graphs:
             self.declined = True
             raise RuntimeError("it has no fused attention")
 
-    def function_for(self, tensors: list[Tensor]) -> Callable[..., Any]:
+    def function_for(self, tensors: list[Tensor], selective: bool) -> Callable[..., Any]:
         """Return the function for these inputs, and mark their dimensions that have varied."""
         shapes = tuple(tensor.shape for tensor in tensors)
         if shapes not in self._varying_for:
@@ -111,8 +112,8 @@ class _Graphs:
             if number < len(tensors) and dim < tensors[number].dim():
                 compiler.mark_dynamic(tensors[number], dim)
         # Evaluation has functions of its own, so that it cannot use up training's recompile limit.
-        if (key := (varying, torch.is_grad_enabled())) not in self._functions:
-            self._functions[key] = self._compile(None if varying else False)
+        if (key := (varying, torch.is_grad_enabled(), selective)) not in self._functions:
+            self._functions[key] = self._compile(None if varying else False, selective)
         return self._functions[key]
 
 
@@ -144,7 +145,7 @@ class Compiler:
         ):
             return ()
         children = dict(block.named_children())
-        if compiler.is_unwatched(list(block.modules())):
+        if compiler.is_unwatched(compiler.modules_in(block)):
             return WHOLE, *children
         return tuple(n for n, m in children.items() if compiler.is_unwatched(list(m.modules())))
 
@@ -174,7 +175,8 @@ class Compiler:
 
     def _graphs_for(self, module: nn.Module, only_attention: bool) -> _Graphs:
         """Layers of one class may differ, as the dense and the sparse ones of a mixture do."""
-        key = type(module), only_attention, *(type(each).__name__ for each in module.modules())
+        kinds = [type(each).__name__ for each in compiler.modules_in(module)]
+        key = type(module), only_attention, *kinds
         if key not in self._graphs:
             self._graphs[key] = _Graphs(only_attention=only_attention)
         return self._graphs[key]
@@ -183,7 +185,7 @@ class Compiler:
         self, graphs: _Graphs, module: nn.Module, args: Any, kwargs: Any, selective: bool
     ) -> Any:
         """Return the module's result from its graph, or ``_NOT_RUN`` if none of its code ran."""
-        modules = list(module.modules())
+        modules = compiler.modules_in(module)
         caches = {at: x for at, x in (*enumerate(args), *kwargs.items()) if is_cache(x)}
         cache_at, cache = next(iter(caches.items()), (None, None))
         layer = empty_layer(cache, modules) if len(caches) == 1 else None
@@ -198,7 +200,7 @@ class Compiler:
         call = id(module), *((x.shape, x.requires_grad) for x in tensors)
         if not graphs.attempts.choose(call, lambda: not graphs.failed or call in graphs.succeeded):
             return _NOT_RUN
-        function = graphs.function_for(tensors)
+        function = graphs.function_for(tensors, selective)
         # Touch each input, also inside objects: a recomputation keeps only those that were read.
         for tensor in CallArguments(args, kwargs).tensors:
             tensor.dim()
@@ -210,7 +212,7 @@ class Compiler:
                 self._host.hold(module, params, tensors[0], compiled=True),
                 compiler.plain_modules(modules, compiler.weights_in_use(modules, params)),
                 experts.traceable(),
-                compiler.settings(selective=selective),
+                compiler.tracing(),
             ):
                 result, updates = function(module, args, kwargs, cache_at)
         except compiler.compile_errors() as error:

@@ -53,7 +53,9 @@ def matmul(
     """
     for expert, span in enumerate(_spans(routing)):
         if span.start < span.stop:
-            result = _rows(x, routing, span, by_token) @ weights[expert]
+            result = x.new_empty(span.stop - span.start, out.size(1))
+            # Autocast leaves alone an operator that is given its output.
+            torch.mm(_rows(x, routing, span, by_token), weights[expert], out=result)
             if adapter is not None:
                 result.addmm_(adapter[0][span], adapter[1][expert])
             out[routing.order[span] if by_choice else span] = result

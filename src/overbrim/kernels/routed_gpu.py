@@ -41,28 +41,27 @@ def _processors(where: torch.device) -> tuple[int, int]:
     return found.multi_processor_count, found.shared_memory_per_block_optin
 
 
-def _tile(x: Tensor, width: int, *, is_outer: bool) -> Tile:
+@functools.cache
+def _tile(where: torch.device, itemsize: int, width: int, *, is_outer: bool) -> Tile:
     """Choose by rule: autotuning would cost seconds, and make rounding vary between runs."""
     thin = max(16, triton.next_power_of_2(width))
-    if x.itemsize > 2:
+    if itemsize > 2:
         return Tile(64, min(64, thin), 32, 4, 2, 4)
     if width <= _THIN:
         return Tile(128, thin, 64, 4, 3, 2) if is_outer else Tile(64, thin, 64, 4, 4, 4)
-    if _processors(x.device)[1] < _LARGE_SHARED_BYTES:
+    if _processors(where)[1] < _LARGE_SHARED_BYTES:
         return Tile(128, 128, 32, 4, 3, 2)
     return Tile(128, 256, 64, 8, 4)
 
 
-def _options(x: Tensor, tile: Tile) -> dict[str, object]:
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return {
-        "HEIGHT": tile.height,
-        "WIDTH": tile.width,
-        "DEPTH": tile.depth,
-        "PRECISION": "tf32" if tf32 or x.itemsize == 2 else "ieee",
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-    }
+def _precision(x: Tensor) -> str:
+    exact = x.itemsize > 2 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return "ieee" if exact else "tf32"
+
+
+def _options(tile: Tile) -> dict[str, int]:
+    sizes = {"HEIGHT": tile.height, "WIDTH": tile.width, "DEPTH": tile.depth}
+    return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
 
 
 @triton.jit
@@ -146,18 +145,29 @@ def matmul(
     """As ``routed.matmul``. ``x``, ``low`` and ``out`` are contiguous."""
     experts, depth, width = weights.shape
     low, up = adapter or (x, weights)
-    rank, tile = up.size(1) if adapter else 0, _tile(x, width, is_outer=False)
-    if depth <= _THIN:
-        tile = tile._replace(depth=min(tile.depth, max(16, triton.next_power_of_2(depth))))
+    rank = up.size(1) if adapter else 0
+    grid, options = _matmul_launch(x.device, x.itemsize, experts, depth, width, rank)
     with torch.cuda.device_of(x):
-        _matmul[(_processors(x.device)[0] * tile.per_processor,)](
+        _matmul[grid](
             *(x, weights, low, up, out, routing.order, routing.offsets, experts, routing.top_k),
             *(int(by_token), int(by_choice), depth, width, rank, *weights.stride(), *up.stride()),
-            EXPERTS=max(128, triton.next_power_of_2(experts)),
-            RANK_STEP=rank and (16 if rank <= 16 else 32),
-            EVEN=depth % tile.depth == 0,
-            **_options(x, tile),
+            PRECISION=_precision(x),
+            **options,
         )
+
+
+@functools.cache
+def _matmul_launch(
+    where: torch.device, itemsize: int, experts: int, depth: int, width: int, rank: int
+) -> tuple[tuple[int], dict[str, int]]:
+    """Return the grid and the options of ``_matmul``."""
+    tile = _tile(where, itemsize, width, is_outer=False)
+    tile = tile._replace(depth=min(tile.depth, max(16, triton.next_power_of_2(depth))))
+    return (_processors(where)[0] * tile.per_processor,), _options(tile) | {
+        "EXPERTS": max(128, triton.next_power_of_2(experts)),
+        "RANK_STEP": rank and (16 if rank <= 16 else 32),
+        "EVEN": depth % tile.depth == 0,
+    }
 
 
 @triton.jit(do_not_specialize=["top_k"])
@@ -201,13 +211,14 @@ def outer(left: Tensor, right: Tensor, routing: Routing, *, by_token: tuple[bool
     if sizes[0] <= _THIN < sizes[1]:  # Tensor cores take a thin right operand best.
         left, right, out, by_token = right, left, out.mT, (by_token[1], by_token[0])
     experts, height, width = out.shape
-    tile = _tile(left, width, is_outer=True)
+    tile = _tile(left.device, left.itemsize, width, is_outer=True)
     with torch.cuda.device_of(out):
         _outer[triton.cdiv(height, tile.height) * triton.cdiv(width, tile.width), experts](
             *(left, right, out, *routing, height, width, *out.stride()[1:]),
             LEFT_BY_TOKEN=by_token[0],
             RIGHT_BY_TOKEN=by_token[1],
-            **_options(left, tile),
+            PRECISION=_precision(left),
+            **_options(tile),
         )
     return result
 

@@ -22,11 +22,6 @@ from overbrim.planner.activation_profile import Mode
 from overbrim.platform.torch_private import compiler, internals
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """Did the user compile this module, or its ``forward``?"""
-    return internals.compiled_call(module) is not None or internals.has_compiled_forward(module)
-
-
 class RecomputedCall:
     """Runs the first pass, and tells whether a second would give the same tensors.
 
@@ -37,7 +32,7 @@ class RecomputedCall:
     def __init__(self, name: str, arguments: CallArguments, state: ModuleState) -> None:
         self._name, self._arguments, self._state = name, arguments, state
         self.first = FirstPass()
-        self.compiled = any(map(is_compiled, state.modules))
+        self.compiled = any(map(internals.is_compiled, state.modules))
         self._inputs = inputs = arguments.tensors
         fixed = [*inputs, *state.shared]
         nested = [t for i, t in enumerate(inputs) if i not in arguments.direct]

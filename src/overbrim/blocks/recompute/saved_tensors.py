@@ -64,8 +64,7 @@ class SavedTensor:
         tensor = self.tensor
         assert tensor is not None
         with internals.no_subclasses():
-            what = f"a tensor of shape {self.description[2]}"
-            internals.check_version(what, tensor, self.version)
+            internals.check_version(tensor, self.version)
         # If the graph is not kept, this is freed with its node, which may unpack it twice.
         if self.dropped is not None and recomputation.graph_is_kept():
             self.tensor = None

@@ -156,6 +156,12 @@ class _HookedCall(CallGuard):
         return result
 
 
+def _has_a_forward(module: nn.Module) -> bool:
+    """A container has none, and reading a parametrized weight is no forward of the model."""
+    defined = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return defined and not isinstance(module, ParametrizationList)
+
+
 @internal
 class ModuleHooks:
     """All fetch hooks of one model. It is also the root's first pre-hook."""
@@ -189,8 +195,7 @@ class ModuleHooks:
             if hook.needed():
                 call_stack = self.engine.param_fetcher.call_stack
                 internals.set_parameter_table(module, ParameterTable(module, call_stack))
-            # Reading a parametrized weight calls a module, but is no forward of the model.
-            if hook.is_root or (hook.needed() and not isinstance(module, ParametrizationList)):
+            if hook.is_root or (hook.needed() and _has_a_forward(module)):
                 self._hooks[module] = hook.install(module)
         self._hooks[model].append(internals.add_first_pre_hook(model, self, with_kwargs=True))
         self._stream = self.engine.device.current_stream_id()

@@ -70,7 +70,7 @@ class _SavedWeight:
         """
         with internals.plain_torch():
             if self._kept is None or not self.slot.is_rounded_matrix:
-                internals.check_version(self.slot.name, self.slot.working, self._version)
+                internals.check_version(self.slot.working, self._version, self.slot.name)
             self._param_fetcher.forget_pointers()
             return self._view() if self._kept is None else self._kept
 
@@ -144,7 +144,7 @@ class _Saver:
             tensor = self._outer[1](packed)
             saved = _SavedWeight.carried_by(tensor) if self._in_checkpoint else None
             return tensor if saved is None else saved.restore()
-        internals.check_version(f"a tensor of shape {list(packed[0].shape)}", *packed)
+        internals.check_version(*packed)
         return packed[0]
 
 

@@ -122,10 +122,8 @@ def _unobserved_sequences(
     if (sequences := masks.as_sequences(options, code)) is None:
         return None
     receivers = list(observers.mask_receivers(model))
-    if not is_traceable(sequences) and any(  # It would break a graph of the user's.
-        internals.compiled_call(each) or internals.has_compiled_forward(each) for each in receivers
-    ):
-        return None
+    if not is_traceable(sequences) and any(map(internals.is_compiled, receivers)):
+        return None  # It would break a graph of the user's.
     return sequences if observers.are_unobserved(receivers, ours) else None
 
 

@@ -93,7 +93,7 @@ def layer_at(module: Any) -> ExpertLayer | None:
 
 
 def layers_among(modules: Iterable[nn.Module]) -> list[ExpertLayer]:
-    """Return the layers of experts in a result of ``Module.modules``."""
+    """Return the layers of experts among modules that are listed before their children."""
     layers: dict[nn.Module, ExpertLayer] = {}
     for module in modules:  # It runs for each call of a block, so most are ruled out cheaply.
         attributes = vars(module)

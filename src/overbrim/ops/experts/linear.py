@@ -69,18 +69,23 @@ def routed_linear(
         The result, and each row's product with ``down``.
     """
     kernels, x, routing = _kernels(x), x.contiguous(), Routing(order, offsets, top_k)
-    low = x.new_empty(len(order), 0 if down is None else down.size(1))
-    out, sides = x.new_empty(len(order), width), {"by_token": from_tokens, "by_choice": to_tokens}
-    with torch.autocast(x.device.type, enabled=False):
-        if down is not None:
-            kernels.matmul(x, down.mT, None, low, routing, by_token=from_tokens, by_choice=False)
-        for first, piece in [(0, weights)] if key is None else stacks.pieces(key):
-            assert piece is not None
-            last = first + len(piece)
-            adapter = None if up is None else (low, up[first:last].mT)
+    low = x.new_empty(order.size(0), 0 if down is None else down.size(1))
+    out, sides = (
+        x.new_empty(order.size(0), width),
+        {"by_token": from_tokens, "by_choice": to_tokens},
+    )
+    if down is not None:
+        kernels.matmul(x, down.mT, None, low, routing, by_token=from_tokens, by_choice=False)
+    for first, piece in [(0, weights)] if key is None else stacks.pieces(key):
+        assert piece is not None
+        factor, part, last = up, routing, first + piece.size(0)
+        if piece.size(0) < offsets.size(0) - 1:
+            factor = None if up is None else up[first:last]
             part = Routing(order, offsets[first : last + 1], top_k)
-            kernels.matmul(x, piece if transposed else piece.mT, adapter, out, part, **sides)
-        return (out.unflatten(0, (-1, top_k)).sum(1) if to_tokens else out), low
+        adapter = None if factor is None else (low, factor.mT)
+        kernels.matmul(x, piece if transposed else piece.mT, adapter, out, part, **sides)
+    # The dtype is named, or autocast would return fp32.
+    return (out.view(-1, top_k, width).sum(1, dtype=x.dtype) if to_tokens else out), low
 
 
 @routed_linear.register_fake
@@ -102,10 +107,7 @@ def routed_outer(
 ) -> Tensor:
     """Return ``left.T @ right`` over each expert's rows: the gradient of a stack."""
     routing, by_token = Routing(order, offsets, top_k), (left_by_token, right_by_token)
-    with torch.autocast(left.device.type, enabled=False):
-        return _kernels(left).outer(
-            left.contiguous(), right.contiguous(), routing, by_token=by_token
-        )
+    return _kernels(left).outer(left.contiguous(), right.contiguous(), routing, by_token=by_token)
 
 
 @routed_outer.register_fake

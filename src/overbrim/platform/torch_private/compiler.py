@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +18,9 @@ from overbrim.platform.ownership import CastingHook, CastingMode, is_internal
 from overbrim.platform.torch_private import internals
 
 _SHARED_HOOK_KEY = -1
+_HOOK_KINDS = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
+_HOOK_TABLES = attrgetter(*(f"_{kind}" for kind in _HOOK_KINDS))
+_GLOBAL_HOOK_TABLES = attrgetter(*(f"_global_{kind}" for kind in _HOOK_KINDS))
 scaled_mm, assert_async = torch._scaled_mm, torch._assert_async
 
 
@@ -31,8 +37,12 @@ def compile_errors() -> tuple[type[Exception], ...]:
     return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
 
 
-@contextmanager
-def settings(*, selective: bool) -> Iterator[None]:
+def tracing() -> AbstractContextManager[None]:
+    """Refuse NumPy's random functions, for which Dynamo would substitute torch's generator."""
+    return torch._dynamo.config.patch(use_numpy_random_stream=True)
+
+
+def partitioning(*, selective: bool) -> AbstractContextManager[None]:
     """``selective`` saves only the results of matmuls and attention, and recomputes the rest."""
     from torch._functorch import config
 
@@ -41,12 +51,7 @@ def settings(*, selective: bool) -> Iterator[None]:
         "donated_buffer": False,  # Otherwise retain_graph would raise.
         "force_non_lazy_backward_lowering": True,  # In backward it is too late to fall back.
     }
-    with (
-        config.patch({name: on for name, on in options.items() if hasattr(config, name)}),
-        # Refuse NumPy's random functions, for which Dynamo would substitute torch's generator.
-        torch._dynamo.config.patch(use_numpy_random_stream=True),
-    ):
-        yield
+    return config.patch({name: on for name, on in options.items() if hasattr(config, name)})
 
 
 def is_at_work() -> bool:
@@ -128,12 +133,22 @@ def without_function_modes() -> Iterator[None]:
             torch.overrides._push_mode(mode)
 
 
-def hooks_of(modules: Sequence[nn.Module]) -> Iterator[Callable[..., Any]]:
-    """Yield every hook that would run for a call of these modules."""
-    for kind in ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"):
-        yield from getattr(_module, f"_global_{kind}").values()
-        for module in modules:
-            yield from getattr(module, f"_{kind}").values()
+def modules_in(root: nn.Module) -> list[nn.Module]:
+    """Return ``root.modules()``, parents before their children, at a fifth of the cost.
+
+    This and the functions below run for each call of a block, which the GPU may be waiting for.
+    """
+    found = [root]
+    for module in found:
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
+    return list(dict.fromkeys(found))
+
+
+def hooks_of(modules: Sequence[nn.Module]) -> list[Callable[..., Any]]:
+    """Return every hook that would run for a call of these modules."""
+    tables = chain(_GLOBAL_HOOK_TABLES(_module), *map(_HOOK_TABLES, modules))
+    return [hook for table in filter(None, tables) for hook in table.values()]
 
 
 def parameters_of(modules: Sequence[nn.Module], without: Container[int]) -> dict[int, Tensor]:
@@ -159,9 +174,7 @@ def is_unwatched(modules: Sequence[nn.Module]) -> bool:
     return (
         all(map(is_internal, (*hooks_of(modules[1:]), *function_modes())))
         and not is_transformed()
-        and not any(
-            internals.compiled_call(m) or internals.has_compiled_forward(m) for m in modules
-        )
+        and not any(map(internals.is_compiled, modules))
     )
 
 
@@ -171,17 +184,24 @@ def plain_modules(modules: Sequence[nn.Module], weights: Mapping[int, Tensor]) -
 
     ``weights`` is by the parameters' ids. A parameter that it lacks stays as it is.
     """
-    fields = "_parameters", "_forward_pre_hooks", "_forward_hooks", "_compiled_call_impl"
-    # Half of the modules of a block with adapters are empty containers.
-    modules = [m for m in modules if any(map(vars(m).get, fields))]
-    before = [{name: vars(m)[name] for name in fields if name in vars(m)} for m in modules]
+    before: list[tuple[dict[str, Any], dict[str, Any]]] = []
     try:
-        for module, present in zip(modules, before, strict=True):
-            hook = module._forward_pre_hooks.get(_SHARED_HOOK_KEY)
-            kept: Any = {_SHARED_HOOK_KEY: hook} if isinstance(hook, CastingHook) else {}
-            table = {name: weights.get(id(p), p) for name, p in module._parameters.items()}
-            vars(module).update(zip(present, (table, kept, {}, None), strict=False))
+        for fields in map(vars, modules):
+            plain: dict[str, Any] = {}
+            if (table := fields["_parameters"]) or type(table) is not dict:
+                plain["_parameters"] = {name: weights.get(id(p), p) for name, p in table.items()}
+            if hooks := fields["_forward_pre_hooks"]:
+                hook = hooks.get(_SHARED_HOOK_KEY)
+                kept = {_SHARED_HOOK_KEY: hook} if isinstance(hook, CastingHook) else {}
+                plain["_forward_pre_hooks"] = OrderedDict(kept)
+            if fields["_forward_hooks"]:
+                plain["_forward_hooks"] = OrderedDict()
+            if fields.get("_compiled_call_impl") is not None:
+                plain["_compiled_call_impl"] = None
+            if plain:
+                before.append((fields, {name: fields[name] for name in plain}))
+                fields.update(plain)
         yield
     finally:
-        for module, tables in zip(modules, before, strict=True):
-            vars(module).update(tables)
+        for fields, tables in before:
+            fields.update(tables)

@@ -263,6 +263,14 @@ def has_compiled_forward(module: nn.Module) -> bool:
     return hasattr(module.__dict__.get("forward"), "_torchdynamo_orig_callable")
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Did the user compile this module, or its ``forward``?"""
+    fields = module.__dict__
+    return bool(fields.get("_compiled_call_impl")) or (
+        "forward" in fields and has_compiled_forward(module)
+    )
+
+
 def compiled_below(parent: nn.Module) -> list[nn.Module]:
     """Return the outermost modules below ``parent`` that the user has compiled."""
     # Every forward waits for this walk, and ``children()`` would triple its cost.
@@ -270,7 +278,7 @@ def compiled_below(parent: nn.Module) -> list[nn.Module]:
     for module in waiting:
         if module is None:
             continue
-        if compiled_call(module) or ("forward" in module.__dict__ and has_compiled_forward(module)):
+        if is_compiled(module):
             found.append(module)
         else:
             waiting += module._modules.values()
@@ -309,9 +317,10 @@ def reduce_scatter(backend: Any, part: Tensor, whole: Tensor) -> dist.Work:
     return start(part, whole)
 
 
-def check_version(what: str, tensor: Tensor, expected: int) -> None:
+def check_version(tensor: Tensor, expected: int, name: str | None = None) -> None:
     """Raise autograd's error for an edited saved tensor: under hooks it skips its own check."""
     if (now := version(tensor)) != expected:
+        what = name or f"a tensor of shape {None if tensor.is_nested else list(tensor.shape)}"
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an "
             f"inplace operation: {what} is at version {now}; expected version {expected} instead. "
