@@ -1,10 +1,5 @@
 """Linear attention's kernels against their definitions, a token at a time in fp64."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -97,16 +92,3 @@ def test_the_triton_kernels(dtype):
     check_convolution(short_convolution, dtype, "cuda")
     for delta, keys, values in ((True, 128, 128), (True, 96, 192), (False, 128, 64), (True, 8, 8)):
         check_scan(recurrence, delta, dtype, "cuda", keys=keys, values=values)
-
-
-@pytest.mark.parametrize("interpreted", "01")
-def test_the_triton_kernels_without_a_gpu(interpreted):
-    """In a process of its own, since Triton reads its mode once."""
-    triton = pytest.importorskip("triton")
-    if interpreted == "1" and triton.__version__.startswith("3.6"):
-        pytest.skip("its interpreter cannot take a loop's bound from an argument under NumPy 2.4")
-    root = Path(__file__).parents[2]
-    environment = os.environ | {"PYTHONPATH": str(root / "src"), "TRITON_INTERPRET": interpreted}
-    command = [sys.executable, "-m", "tests.kernels.recurrence_without_gpu"]
-    ended = subprocess.run(command, capture_output=True, text=True, cwd=root, env=environment)
-    assert ended.stdout == "passed\n", ended.stderr

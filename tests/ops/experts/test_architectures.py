@@ -72,9 +72,8 @@ def compare(kind, way):
                 (expected := _loss(plain, player, length)).div(count).backward()
                 if player == rank:
                     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=1e-5)
-            for (name, ours), theirs in zip(
-                model.named_parameters(), plain.parameters(), strict=True
-            ):
+            for name, ours in model.named_parameters():
+                theirs = plain.get_parameter(name)  # peft's own forward changes their order.
                 grads = (
                     torch.zeros(p.shape) if p.grad is None else p.grad.clone()
                     for p in (ours, theirs)
@@ -87,13 +86,14 @@ def compare(kind, way):
     return len(calls)
 
 
-# No gate; a norm after each expert; experts beside the MLP; shared experts and latent attention.
+# No gate; a norm after each expert; experts beside the MLP; biases; shared experts.
 @pytest.mark.parametrize(
     ("kind", "way", "count"),
     [
         ("nemotron_h", "lora", 1),
         ("ergo", "quantized", 1),
         ("longcat_flash", "full", 1),
+        ("gpt_oss", "quantized", 1),
         ("deepseek_v3", "quantized", 2),
     ],
 )

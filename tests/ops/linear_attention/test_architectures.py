@@ -29,9 +29,10 @@ _OWN_SIZES = ("bailing_hybrid", "lfm2", "qwen4_exp_text", "zamba")
 
 
 def _build(kind, way):
-    """Return the model if it runs, and has a recurrence or a convolution."""
+    """Return the model if it runs, and its text meets a recurrence or a convolution."""
     model = small_models.build(kind) if kind in _OWN_SIZES else small_model(kind)
-    if model is None or not re.search(r"A_log|\.conv|slope_rate", " ".join(model.state_dict())):
+    names = [name for name in model.state_dict() if "_tower." not in name] if model else []
+    if not re.search(r"A_log|\.conv|slope_rate", " ".join(names)):
         return None
     hybrids.remember_long(model).eval()
     if way in ("lora", "quantized"):
@@ -102,5 +103,7 @@ if __name__ == "__main__":
             if alone := compare(name, way):
                 print(name, way, alone, pool.run(named.compare, name, way), flush=True)
         except Exception as error:
-            print(name, way, "FAILED", repr(error)[:400], flush=True)
+            print(name, way, "FAILED", repr(error)[-400:], flush=True)
+            pool.close()
+            pool = Ranks(2)
     pool.close()
