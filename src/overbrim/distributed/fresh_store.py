@@ -31,13 +31,15 @@ def fresh_store(store: dist.Store, me: int, members: Sequence[int], seconds: flo
         if prefix is None and store.check([f"answer/{token}"]):
             prefix = store.get(f"answer/{token}").decode()
             store.set(f"{prefix}/here/{me}", token)
+        # Read the questions first: a rank that has arrived may already ask for its next prefix.
+        asking = [rank for rank in absent if me == leader and store.check([f"asks/{rank}"])]
+        questions = {rank: store.get(f"asks/{rank}").decode() for rank in asking}
         if prefix is not None:
             absent = [rank for rank in absent if not store.check([f"{prefix}/here/{rank}"])]
             if not absent:
                 return dist.PrefixStore(prefix, store)
-        for rank in absent if me == leader else ():
-            if store.check([f"asks/{rank}"]):  # It may be an old question, which nobody reads.
-                store.set(f"answer/{store.get(f'asks/{rank}').decode()}", token)
+        for rank in questions.keys() & absent:  # It may be an old question, which nobody reads.
+            store.set(f"answer/{questions[rank]}", token)
         if time.monotonic() > deadline:
             raise RanksAbsent(absent if prefix else [leader])
         time.sleep(pause := min(2 * pause, 0.05))
