@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-import json
 import os
-import struct
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -16,9 +14,9 @@ from torch import nn
 
 from overbrim import lazy
 from overbrim.bench.workloads import Workload
+from overbrim.checkpoints.tensorfile import TensorEntry, with_header, write_blocks
 
 _OFFLINE = {"UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_AUTO_INSTALL": "0", "HF_HUB_OFFLINE": "1"}
-_STORED_DTYPES = {torch.bfloat16: "BF16", torch.float32: "F32"}
 
 
 @functools.cache
@@ -68,14 +66,8 @@ def save_with_zeros(model: Any, folder: Path) -> None:
     """
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, param in model.named_parameters():
-        start, end = end, end + param.nbytes
-        stored = {"dtype": _STORED_DTYPES[param.dtype], "shape": list(param.shape)}
-        header[name] = {**stored, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    entries = [TensorEntry.of(name, param) for name, param in model.named_parameters()]
+    header, *_ = with_header(entries, {})
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + end)
+        write_blocks((file, block) for block in header.blocks())
+        file.truncate(header.nbytes + sum(entry.nbytes for entry in entries))

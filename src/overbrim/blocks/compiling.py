@@ -156,8 +156,9 @@ class Compiler:
         if self._generating and any(map(is_cache, (*args, *kwargs.values()))):
             return eager(*args, **kwargs)
         if WHOLE in plan.compiled:
-            graphs = self._graphs_for(block, self._only_attention)
-            if (result := self._try(graphs, block, args, kwargs, plan.selective)) is not _NOT_RUN:
+            modules = compiler.modules_in(block)
+            graphs = self._graphs_for(modules, self._only_attention)
+            if (result := self._try(graphs, modules, args, kwargs, plan.selective)) is not _NOT_RUN:
                 return result
             if graphs.declined or not graphs.failed:
                 return eager(*args, **kwargs)
@@ -166,26 +167,29 @@ class Compiler:
         def run_part(part: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             result = _NOT_RUN
             if _is_own_forward(part, eager):
-                graphs = self._graphs_for(part, only_attention)
-                result = self._try(graphs, part, args, kwargs, plan.selective)
+                modules = compiler.modules_in(part)
+                graphs = self._graphs_for(modules, only_attention)
+                result = self._try(graphs, modules, args, kwargs, plan.selective)
             return eager(*args, **kwargs) if result is _NOT_RUN else result
 
         parts = (child for name, child in block.named_children() if name in plan.compiled)
         return run_with_parts(run_part, parts, eager, args, kwargs)
 
-    def _graphs_for(self, module: nn.Module, only_attention: bool) -> _Graphs:
+    def _graphs_for(self, modules: list[nn.Module], only_attention: bool) -> _Graphs:
         """Layers of one class may differ, as the dense and the sparse ones of a mixture do."""
-        kinds = [type(each).__name__ for each in compiler.modules_in(module)]
-        key = type(module), only_attention, *kinds
+        key = type(modules[0]), only_attention, *(type(each).__name__ for each in modules)
         if key not in self._graphs:
             self._graphs[key] = _Graphs(only_attention=only_attention)
         return self._graphs[key]
 
     def _try(
-        self, graphs: _Graphs, module: nn.Module, args: Any, kwargs: Any, selective: bool
+        self, graphs: _Graphs, modules: list[nn.Module], args: Any, kwargs: Any, selective: bool
     ) -> Any:
-        """Return the module's result from its graph, or ``_NOT_RUN`` if none of its code ran."""
-        modules = compiler.modules_in(module)
+        """Return the result of a module's graph, or ``_NOT_RUN`` if none of its code ran.
+
+        ``modules`` is that module, and then all those inside it.
+        """
+        module = modules[0]
         caches = {at: x for at, x in (*enumerate(args), *kwargs.items()) if is_cache(x)}
         cache_at, cache = next(iter(caches.items()), (None, None))
         layer = empty_layer(cache, modules) if len(caches) == 1 else None

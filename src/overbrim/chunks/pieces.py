@@ -67,10 +67,8 @@ def cut_stacks(chunks: Sequence[Chunk], piece_experts: Sequence[int]) -> dict[Ch
     pieces, indices = {}, itertools.count(len(chunks))
     for chunk, count in zip(chunks, piece_experts, strict=True):
         if count:
-            mine, step = (
-                range(chunk.slots[0].shape[0] // chunk.group.size),
-                count // chunk.group.size,
-            )
+            mine = range(chunk.slots[0].shape[0] // chunk.group.size)
+            step = count // chunk.group.size
             pieces[chunk] = [
                 Piece(next(indices), chunk, mine[at : at + step]) for at in mine[::step]
             ]

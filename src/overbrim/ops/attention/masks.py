@@ -34,9 +34,7 @@ class Support(NamedTuple):
     """What the code of a config's models allows."""
 
     sdpa: bool = False
-    takes_sequences: bool = (
-        False  # it passes its mask on unread, to SDPA or to eager code with sinks
-    )
+    takes_sequences: bool = False  # it passes its mask on unread, to SDPA or eager code with sinks
     needs_sdpa: bool = False  # it has SDPA, and would go wrong under another name
     file_with_sinks: str | None = None  # the module of its eager function, if it has only that
     at_any_length: bool = False  # stock code is slow and large even on short rows

@@ -31,9 +31,7 @@ class Sequences(NamedTuple):
     window_value: Tensor
     unpadded: Tensor | None  # bool, rows x tokens. With it, each row is one sequence.
     has_kernel: bool  # whether flash attention runs on the device
-    batch_shape: tuple[
-        int, int
-    ]  # rows and tokens. Compiled code must not read it: see ``longest``.
+    batch_shape: tuple[int, int]  # rows and tokens. Compiled code must not read it: see ``longest``
 
     def __getitem__(self, index: Any) -> Any:
         """Gemma 4 slices its mask's queries for its last layers: in training, it keeps them all."""

@@ -106,8 +106,7 @@ def layers_among(modules: Iterable[nn.Module]) -> list[ExpertLayer]:
 
 def routed_stacks(module: nn.Module) -> list[Tensor]:
     """Return the stacks that a call of ``module`` would now give to ``RoutedForward``."""
-    layers = filter(ExpertLayer.is_routable, layers_among(module.modules()))
-    return [stack for layer in layers for stack in layer.stacks()]
+    return BlockExperts(module.modules()).stacks
 
 
 class BlockExperts:
@@ -116,9 +115,9 @@ class BlockExperts:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._layers = layers_among(modules)
         self._routed = list(filter(ExpertLayer.is_routable, self._layers))
-        whole = (stack for layer in self._routed for stack in layer.stacks())
+        self.stacks = [stack for layer in self._routed for stack in layer.stacks()]
         # The ids of the parameters that the call does not need whole.
-        self.in_pieces = {id(stack) for stack in whole if stacks.reader_of(stack)}
+        self.in_pieces = {id(stack) for stack in self.stacks if stacks.reader_of(stack)}
 
     @contextmanager
     def traceable(self) -> Iterator[None]:
