@@ -446,3 +446,14 @@ def test_module_that_saves_itself_its_own_way():
             state[prefix + "weight"] = 2 * state[prefix + "weight"]
 
     Pair(STREAMED, build=lambda: Doubling(WIDTH, WIDTH)).step()
+
+
+def test_clipping_launches_no_kernel_for_each_gradient():
+    pair = Pair({}, build=lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(20))))
+    pair.backward()
+    norm = nn.utils.get_total_norm([param.grad for param in pair.ours.parameters()])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        nn.utils.clip_grads_with_norm_(pair.ours.parameters(), 0.01, norm)
+    assert 0 < sum(event.name == "aten::copy_" for event in profile.events()) < 5
+    nn.utils.clip_grad_norm_(pair.plain.parameters(), 0.01)
+    pair.step()

@@ -24,15 +24,15 @@ from overbrim.platform import signals
 from overbrim.platform.torch_private import autograd, internals
 
 
-def _weakly(method: Callable[..., Any], *first: Any) -> Callable[..., Any]:
+def _weakly(method: Any, *first: Any) -> Callable[..., Any]:
     """Wrap a bound method as a hook that holds its object weakly, and passes ``first`` first.
 
     The garbage collector cannot see autograd's references, so a strong one would leak the engine.
     """
-    reference = weakref.WeakMethod(method)
+    reference, function = weakref.ref(method.__self__), method.__func__
 
     def hook(*args: Any) -> Any:
-        return None if (live := reference()) is None else live(*first, *args)
+        return None if (live := reference()) is None else function(live, *first, *args)
 
     return hook
 
@@ -112,10 +112,11 @@ class GradHooks:
         ``_begin`` runs first, at a backward's first gradient or if the user has touched any
         ``.grad``.
         """
-        with internals.plain_torch():
+        with signals.deferred, internals.no_torch_functions():
             slot.check_unchanged()
             if self._backward_id != internals.backward_id() or self._grad_store.may_be_edited:
-                self._begin()
+                with internals.plain_torch():
+                    self._begin()
             slot.param.grad, self._cleared = None, slot
 
     def _begin(self) -> None:

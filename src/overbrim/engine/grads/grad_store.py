@@ -225,7 +225,8 @@ class GradStore:
         The least over the ranks is taken. Ranks that differ raise, unless rank-local parameters
         explain it.
         """
-        tensors = [f for s in slots for f in self.entries[s].factors if isinstance(f, Tensor)]
+        # Clipping gives all gradients the same tensor.
+        tensors = {f for s in slots for f in self.entries[s].factors if isinstance(f, Tensor)}
         values: dict[int, float] = {}
         for where in {tensor.device for tensor in tensors}:
             there = [tensor for tensor in tensors if tensor.device == where]
@@ -312,16 +313,11 @@ class GradStore:
         if (entry := self.entries.get(slot)) is not None:
             entry.zeroed, entry.factors, self.may_be_edited = True, [], True
 
-    def scale_by(self, slot: Slot, factor: Any, *, invert: bool) -> None:
-        """Record that a gradient is multiplied by ``factor``, or with ``invert``, divided by it."""
-        if (entry := self.entries.get(slot)) is None or entry.zeroed:
-            return
-        if isinstance(factor, Tensor):  # Copy it, since the user may edit it before the step.
-            factor = factor.detach().to(torch.float64, copy=True)
-        if invert:
-            factor = torch.as_tensor(factor, dtype=torch.float64).reciprocal()
-        entry.factors.append(factor)
-        self.may_be_edited = True
+    def scale_by(self, slot: Slot, factor: Any) -> None:
+        """Record that a gradient is multiplied by ``factor``, which nobody may edit afterwards."""
+        if (entry := self.entries.get(slot)) is not None and not entry.zeroed:
+            entry.factors.append(factor)
+            self.may_be_edited = True
 
     def read(self, slot: Slot) -> Tensor:
         """Return an unsharded copy of a true gradient, in the parameter's dtype. Collective."""

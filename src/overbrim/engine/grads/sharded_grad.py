@@ -8,6 +8,7 @@ copy's memory, the copy becomes ``.grad``, as if the user had assigned it.
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from typing import Any, Protocol, TypeGuard
 
@@ -32,7 +33,7 @@ class StoredGrads(Protocol):
 
     def norm(self, slot: Slot) -> Tensor: ...
     def zero(self, slot: Slot) -> None: ...
-    def scale_by(self, slot: Slot, factor: Any, *, invert: bool) -> None: ...
+    def scale_by(self, slot: Slot, factor: Any) -> None: ...
     def read(self, slot: Slot) -> Tensor: ...
     def write(self, slot: Slot, whole: Tensor) -> None: ...
     def assign(self, slot: Slot, grad: Tensor) -> None: ...
@@ -138,8 +139,14 @@ def _without_gathering(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         for source in sources:
             source.grad_store().zero(source.slot)
     elif (func in _MULTIPLIES or func in _DIVIDES) and len(rest) == 1 and _is_number(rest[0]):
+        factor = rest[0]
+        # Copy a tensor that the user could edit before the step. That is a kernel for each call.
+        if isinstance(factor, Tensor) and not internals.is_clipping(sys._getframe(2)):
+            factor = factor.detach().to(torch.float64, copy=True)
+        if func in _DIVIDES:
+            factor = torch.as_tensor(factor, dtype=torch.float64).reciprocal()
         for source in sources:
-            source.grad_store().scale_by(source.slot, rest[0], invert=func in _DIVIDES)
+            source.grad_store().scale_by(source.slot, factor)
     else:
         return NotImplemented
     return args[0]

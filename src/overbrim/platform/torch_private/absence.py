@@ -7,6 +7,8 @@ and every operator on ``x`` then reaches ``_fall_back`` first.
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -19,9 +21,17 @@ from torch.utils._pytree import tree_leaves
 from overbrim.errors import Unsupported
 
 _C: Any = torch._C
+
+
+def key_set(names: str) -> Any:
+    """Return the set of these space-separated dispatch keys."""
+    keys = (_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names.split())
+    return functools.reduce(operator.or_, keys)
+
+
 # Both keys rank above autograd.
-_ABSENT_KEY, _SHELL_KEY = "DeferredInit", "TESTING_ONLY_GenericWrapper"
-_ABSENT, _SHELL = (_C.DispatchKeySet(_C._parse_dispatch_key(k)) for k in (_ABSENT_KEY, _SHELL_KEY))
+ABSENT_KEY, _SHELL_KEY = "DeferredInit", "TESTING_ONLY_GenericWrapper"
+_ABSENT, _SHELL = key_set(ABSENT_KEY), key_set(_SHELL_KEY)
 # What ``t.data = x`` asks before it takes the memory of ``x``.
 MAY_SHARE_MEMORY = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -33,7 +43,7 @@ def ignored() -> AbstractContextManager[None]:
 
 def noticed() -> AbstractContextManager[None]:
     """Undo an enclosing ``ignored``."""
-    return _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key(_ABSENT_KEY), False)
+    return _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key(ABSENT_KEY), False)
 
 
 def _has_key(tensor: Tensor, keys: Any) -> bool:
@@ -130,6 +140,6 @@ def _may_share(target: Tensor, source: Tensor) -> bool:
 
 
 _fallbacks, _kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-_fallbacks.fallback(_fall_back, _ABSENT_KEY)
+_fallbacks.fallback(_fall_back, ABSENT_KEY)
 _fallbacks.fallback(torch.library.fallthrough_kernel, _SHELL_KEY)
 _kernels.impl(MAY_SHARE_MEMORY, _may_share, _SHELL_KEY)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -32,6 +34,7 @@ GATHERS_GROUP = "_init_group"  # The method by which torch's steps read gradient
 TENSOR_BOOKKEEPING = "_grad _version _base _backward_hooks _post_accumulate_grad_hooks"
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 no_subclasses = torch._C.DisableTorchFunctionSubclass
+no_torch_functions = torch._C.DisableTorchFunction  # of modes too
 no_autocast = torch._C._DisableAutocast
 aten_cast = torch.ops.aten._to_copy.default
 tree_map_only = _pytree.tree_map_only
@@ -41,6 +44,12 @@ _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "
 _IN_PLACE_OPERATORS |= {"__imod__", "__ifloordiv__", "__setitem__"}
 foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
 foreach_mul_, foreach_div_ = torch._foreach_mul_, torch._foreach_div_
+_CLIP_CODE = inspect.unwrap(nn.utils.clip_grads_with_norm_).__code__
+# The dispatch keys of placeholders, of ``__torch_dispatch__`` and of ``torch.func``.
+_NOT_PLAIN = absence.key_set(
+    f"{absence.ABSENT_KEY} Python PythonTLSSnapshot PreDispatch "
+    "FuncTorchDynamicLayerFrontMode FuncTorchDynamicLayerBackMode"
+)
 
 
 @contextmanager
@@ -51,18 +60,13 @@ def plain_torch(*, dispatch_subclasses: bool = False) -> Iterator[None]:
     ``__torch_dispatch__``. It leaves that and ``torch.func`` transforms on, and turns autocast off.
     """
     # It runs for each chunk and gradient, and torch's Python wrappers would double its cost.
-    with (
-        signals.deferred,
-        torch._C.DisableTorchFunction(),
-        torch._C._InferenceMode(False),
-        absence.ignored(),
-    ):
+    with signals.deferred, no_torch_functions(), torch._C._InferenceMode(False):
         torch._C._set_grad_enabled(False)  # Leaving the inference guard restores it.
         if dispatch_subclasses:
-            with _disable_current_modes(), torch._C._DisableAutocast():
+            with absence.ignored(), _disable_current_modes(), no_autocast():
                 yield
         else:
-            with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+            with torch._C._ExcludeDispatchKeyGuard(_NOT_PLAIN):
                 yield
 
 
@@ -84,6 +88,11 @@ def is_in_place(func: Any) -> bool:
     """Does this function, as ``__torch_function__`` gets it, write to its first argument?"""
     name = getattr(func, "__name__", "")
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def is_clipping(frame: FrameType) -> bool:
+    """Is this the part of ``clip_grad_norm_`` that scales? Nothing else can reach its factor."""
+    return frame.f_code is _CLIP_CODE
 
 
 def foreach_rows(func: Any, args: tuple[Any, ...], kwargs: Any) -> list[tuple[Any, ...]] | None:
