@@ -8,6 +8,7 @@ It also needs its input copied for each choice, and before Hopper it loops on th
 # mypy: disable-error-code="no-untyped-def"
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from overbrim.kernels.launcher import Launcher
 from overbrim.kernels.routed import Routing
 
 # Hopper's tiles need this much shared memory.
@@ -59,7 +61,7 @@ def _precision(x: Tensor) -> str:
     return "ieee" if exact else "tf32"
 
 
-def _options(tile: Tile) -> dict[str, int]:
+def _options(tile: Tile) -> dict[str, Any]:
     sizes = {"HEIGHT": tile.height, "WIDTH": tile.width, "DEPTH": tile.depth}
     return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
 
@@ -87,6 +89,7 @@ def _add_product(
 
 
 # The flags are values at run time, so that few variants have to be compiled.
+@Launcher
 @triton.jit(
     do_not_specialize=["experts", "top_k", "by_token", "by_choice"],
     do_not_specialize_on_alignment=["offsets"],
@@ -147,29 +150,27 @@ def matmul(
     low, up = adapter or (x, weights)
     rank = up.size(1) if adapter else 0
     grid, options = _matmul_launch(x.device, x.itemsize, experts, depth, width, rank)
-    with torch.cuda.device_of(x):
-        _matmul[grid](
-            *(x, weights, low, up, out, routing.order, routing.offsets, experts, routing.top_k),
-            *(int(by_token), int(by_choice), depth, width, rank, *weights.stride(), *up.stride()),
-            PRECISION=_precision(x),
-            **options,
-        )
+    tensors = x, weights, low, up, out, routing.order, routing.offsets
+    sizes = experts, routing.top_k, int(by_token), int(by_choice), depth, width, rank
+    strides = *weights.stride(), *up.stride()
+    _matmul(grid, tensors, sizes + strides, options | {"PRECISION": _precision(x)})
 
 
 @functools.cache
 def _matmul_launch(
     where: torch.device, itemsize: int, experts: int, depth: int, width: int, rank: int
-) -> tuple[tuple[int], dict[str, int]]:
+) -> tuple[tuple[int, int, int], dict[str, Any]]:
     """Return the grid and the options of ``_matmul``."""
     tile = _tile(where, itemsize, width, is_outer=False)
     tile = tile._replace(depth=min(tile.depth, max(16, triton.next_power_of_2(depth))))
-    return (_processors(where)[0] * tile.per_processor,), _options(tile) | {
+    return (_processors(where)[0] * tile.per_processor, 1, 1), _options(tile) | {
         "EXPERTS": max(128, triton.next_power_of_2(experts)),
         "RANK_STEP": rank and (16 if rank <= 16 else 32),
         "EVEN": depth % tile.depth == 0,
     }
 
 
+@Launcher
 @triton.jit(do_not_specialize=["top_k"])
 def _outer(
     left, right, out, order, offsets, top_k, height, width, out_m, out_n,
@@ -207,19 +208,19 @@ def outer(left: Tensor, right: Tensor, routing: Routing, *, by_token: tuple[bool
             x[tokens] if by else x for x, by in zip((left, right), by_token, strict=True)
         )
         return F.grouped_mm(left.T, right, offs=routing.offsets[1:].clone())
-    out = result = left.new_empty(len(routing.offsets) - 1, *sizes)
+    out = result = left.new_empty(routing.offsets.size(0) - 1, *sizes)
     if sizes[0] <= _THIN < sizes[1]:  # Tensor cores take a thin right operand best.
         left, right, out, by_token = right, left, out.mT, (by_token[1], by_token[0])
     experts, height, width = out.shape
     tile = _tile(left.device, left.itemsize, width, is_outer=True)
-    with torch.cuda.device_of(out):
-        _outer[triton.cdiv(height, tile.height) * triton.cdiv(width, tile.width), experts](
-            *(left, right, out, *routing, height, width, *out.stride()[1:]),
-            LEFT_BY_TOKEN=by_token[0],
-            RIGHT_BY_TOKEN=by_token[1],
-            PRECISION=_precision(left),
-            **_options(tile),
-        )
+    _outer(
+        (math.ceil(height / tile.height) * math.ceil(width / tile.width), experts, 1),
+        (left, right, out, routing.order, routing.offsets),
+        (routing.top_k, height, width, *out.stride()[1:]),
+        _options(tile)
+        | {"LEFT_BY_TOKEN": by_token[0], "RIGHT_BY_TOKEN": by_token[1]}
+        | {"PRECISION": _precision(left)},
+    )
     return result
 
 

@@ -1,9 +1,12 @@
 """The routed operators against a matmul for each choice, and their derivatives."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from overbrim.ops.experts.linear import routed_linear, sort_choices
 from tests.support.training_cases import device
@@ -85,6 +88,41 @@ def test_any_operand_may_be_frozen(frozen):
     wanted = [each for each in tensors if each.requires_grad]
     losses = (f(chosen, FLAGS[2], *tensors).square().sum() for f in (ours, plain))
     torch.testing.assert_close(*(torch.autograd.grad(loss, wanted) for loss in losses))
+
+
+@torch.no_grad()
+def test_without_gradients_only_modes_and_meta_tensors_take_the_dispatcher():
+    chosen, tensors = operands(9, 2, 4, 5, 6, 2, FLAGS[2], torch.float64)
+    wanted, seen = plain(chosen, FLAGS[2], *tensors), set()
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(("function", func))
+            return func(*args, **kwargs or {})
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(("operator", func))
+            return func(*args, **kwargs or {})
+
+    operator = torch.ops.overbrim.routed_linear.default
+    with mock.patch.object(operator, "_op", side_effect=AssertionError):
+        torch.testing.assert_close(ours(chosen, FLAGS[2], *tensors), wanted)
+    for mode in Functions, Operators:
+        with mode():
+            torch.testing.assert_close(ours(chosen, FLAGS[2], *tensors), wanted)
+    assert {("function", operator), ("operator", operator)} <= seen
+    assert ours(chosen.to("meta"), FLAGS[2], *(x.to("meta") for x in tensors)).shape == wanted.shape
+
+
+@pytest.mark.gpu
+def test_a_kernel_for_aligned_operands_is_not_launched_on_others():
+    chosen, tensors = operands(300, 3, 6, 192, 320, 16, FLAGS[2], torch.bfloat16)
+    expected = results(ours, chosen, FLAGS[2], tensors)
+    shifted = [x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x.detach()) for x in tensors]
+    shifted = [each.requires_grad_() for each in shifted]
+    for _ in range(2):
+        torch.testing.assert_close(results(ours, chosen, FLAGS[2], shifted), expected)
 
 
 @pytest.mark.gpu

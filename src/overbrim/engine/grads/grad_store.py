@@ -6,6 +6,7 @@ Scaling and zeroing a gradient are only recorded here. The update applies them, 
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -38,6 +39,12 @@ class _Entry:
     zeroed: bool = False
     has_graph: bool = False
     factors: list[Any] = field(default_factory=list)
+
+
+@functools.cache
+def _meta_tensor(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    with internals.plain_torch():
+        return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _refuse_drifting_sum(missing_bytes: int) -> None:
@@ -119,7 +126,7 @@ class GradStore:
         return self.entries[slot]
 
     def _new_sharded_grad(self, slot: Slot) -> ShardedGrad:
-        like = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
+        like = _meta_tensor(slot.shape, slot.dtype)
         return ShardedGrad(GradSource(self, slot), like, self._device.where)
 
     # --- Gradients that become plain tensors ---

@@ -15,6 +15,7 @@ from overbrim.kernels import fallback, kernels_for, routed
 from overbrim.kernels.routed import Routing
 from overbrim.ops.experts import stacks
 from overbrim.platform.torch_private.meta_ops import flop_formula
+from overbrim.platform.torch_private.operators import called_directly
 
 
 def _kernels(x: Tensor) -> Any:
@@ -25,6 +26,7 @@ def _kernels(x: Tensor) -> Any:
     return routed_gpu
 
 
+@called_directly
 @torch.library.custom_op("overbrim::sort_choices", mutates_args=())
 def sort_choices(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Return ``order`` and ``offsets`` for the experts that were chosen, tokens x ``top_k``."""
@@ -40,6 +42,7 @@ def _(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return order, chosen.new_empty(experts + 1, dtype=torch.int32)
 
 
+@called_directly
 @torch.library.custom_op("overbrim::routed_linear", mutates_args=())
 def routed_linear(
     x: Tensor,
@@ -95,6 +98,7 @@ def _(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(rows // top_k if to_tokens else rows, width), x.new_empty(rows, rank)
 
 
+@called_directly
 @torch.library.custom_op("overbrim::routed_outer", mutates_args=())
 def routed_outer(
     left: Tensor,
