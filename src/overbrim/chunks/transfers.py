@@ -34,7 +34,7 @@ class Transfers:
 
     def __init__(self, chunks: Sequence[Chunk], tiers: Tiers, mesh: Mesh, scratch_bytes: int):
         """``chunks`` is in the order of their indices, and ends with any pieces of stacks."""
-        self._chunks, self._device, self._mesh = chunks, tiers.device, mesh
+        self.by_index, self._device, self._mesh = chunks, tiers.device, mesh
         self._tiers, self._scratch = tiers, tiers.borrow(scratch_bytes, torch.uint8)
         # Held while a collective is queued, and by whoever moves shards outside a barrier.
         self.lock = threading.RLock()
@@ -67,7 +67,7 @@ class Transfers:
 
         Without a request of this rank's, it goes to the scratch buffer.
         """
-        chunk = self._chunks[index]
+        chunk = self.by_index[index]
         self._await_update(chunk)
         nbytes, dtype = chunk.format.stored_bytes(chunk.numel), chunk.format.stored_dtype
         whole = request.buffers[0] if request else self._scratch[:nbytes].view(dtype)
@@ -83,7 +83,7 @@ class Transfers:
 
         Without a request of its own, this rank contributes zeros.
         """
-        chunk = self._chunks[index]
+        chunk = self.by_index[index]
         shard = chunk.shard
         self._await_update(chunk)  # The last update may still be reading the stored gradient.
         if self._mesh.size == 1:
@@ -97,7 +97,7 @@ class Transfers:
 
     def assemble_master(self, index: int, request: CommRequest | None) -> Event:
         """Gather the master of slot number ``index`` on the host, into the request's buffers."""
-        slot = [slot for chunk in self._chunks for slot in chunk.slots][index]
+        slot = [slot for chunk in self.by_index for slot in chunk.slots][index]
         self._await_update(slot.chunk)
 
         def work() -> None:
@@ -109,7 +109,7 @@ class Transfers:
 
     def discard(self) -> None:
         """Forget the stored gradients of all chunks."""
-        for chunk in filter(lambda chunk: chunk.slots, self._chunks):
+        for chunk in filter(lambda chunk: chunk.slots, self.by_index):
             chunk.shard.forget_grad()
 
     def _await_update(self, chunk: Chunk) -> None:

@@ -185,7 +185,7 @@ def test_pieces_that_were_fetched_before_an_edit_are_dropped(precision):
             stack = stacks_of(each)[0].mul_(2)
         if each is model:
             chunk = engine.slot_of(stack).chunk
-            others = [c for c in engine.param_fetcher._by_index if c is not chunk]
+            others = [c for c in engine.param_fetcher._transfers.by_index if c is not chunk]
             engine.param_fetcher.evict_one(spare=others)
     torch.testing.assert_close(model(tokens()).logits, whole(tokens()).logits)
 

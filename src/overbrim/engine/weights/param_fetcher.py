@@ -63,7 +63,6 @@ class ParamFetcher:
         self.edits, self.window_bytes = edits, window_bytes
         self.tiers = buffer_pool.tiers
         self._pieces = pieces
-        self._by_index = [*chunks, *(piece for each in pieces.values() for piece in each)]
         # The part of the window that is kept free for dequantizing a piece.
         sizes = (each[0].expanded_numel * whole.dtype.itemsize for whole, each in pieces.items())
         self._expanded_bytes = max(sizes, default=0)
@@ -291,7 +290,7 @@ class ParamFetcher:
 
     def _prefetch(self) -> None:
         """Start fetching the chunks that are predicted next, until one finds no room."""
-        upcoming = list(map(self._by_index.__getitem__, self._order.upcoming()))
+        upcoming = list(map(self._transfers.by_index.__getitem__, self._order.upcoming()))
         for position, chunk in enumerate(upcoming):
             if chunk.presence is Presence.ABSENT:
                 if not self._make_room(chunk, upcoming[:position]):
@@ -414,7 +413,7 @@ class ParamFetcher:
 
     def finish_arrivals(self) -> None:
         """Complete every fetch that is in flight."""
-        for chunk in self._by_index:
+        for chunk in self._transfers.by_index:
             self.finish_arrival(chunk)
 
     def start_streaming(self, chunk: Chunk) -> None:
