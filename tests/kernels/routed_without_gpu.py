@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from overbrim.kernels import routed_gpu
@@ -14,19 +15,27 @@ from tests.ops.experts.test_linear import FLAGS, check, operands, ours, results
 
 
 def compile_for_hopper(sizes, flags):
-    """Return the kernels of a forward and backward, specialized as a launch would have them."""
-    built, real = [], triton.JITFunction.run
+    """Return the kernels of a forward and backward, and check that a second one launches alike.
 
-    def build(kernel, *args, warmup, **options):
-        built.append(real(kernel, *args, warmup=True, **options))
+    The first goes through Triton's own search, and the second must not.
+    """
+    launches = []
 
-    hopper = mock.Mock(get_current_device=lambda: 0)
+    def record(kernel, *args):
+        shown = [(x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in args]
+        launches.append((kernel, shown[:6], shown[7:]))  # Between them is a new object each time.
+
+    hopper = mock.Mock(get_current_device=lambda: 0, get_current_stream=lambda device: 7)
     hopper.get_current_target.return_value = GPUTarget("cuda", 90, 32)
     chosen, tensors = operands(*sizes, flags, torch.bfloat16)
     driver.set_active(hopper)
-    with mock.patch.object(triton.JITFunction, "run", build):
+    with mock.patch.multiple(CompiledKernel, run=record, _init_handles=mock.DEFAULT):
         results(ours, chosen, flags, tensors)
-    return built
+        count = len(launches)
+        with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
+            results(ours, chosen, flags, tensors)
+    assert count and launches[:count] == launches[count:]
+    return [kernel for kernel, *_ in launches]
 
 
 if __name__ == "__main__":
