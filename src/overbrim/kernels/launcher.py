@@ -1,4 +1,4 @@
-"""Launch a Triton kernel again without Triton's search for its variant, which doubles the time."""
+"""Launch a Triton kernel again without Triton's search for its compiled variant."""
 
 from __future__ import annotations
 
