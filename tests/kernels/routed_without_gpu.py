@@ -11,7 +11,7 @@ from triton.runtime import driver
 
 from overbrim.kernels import routed_gpu
 from overbrim.ops.experts import linear
-from tests.ops.experts.test_linear import FLAGS, check, operands, ours, results
+from tests.ops.experts.test_linear import FLAGS, check, check_sort, operands, ours, results
 
 
 def compile_for_hopper(sizes, flags):
@@ -30,10 +30,13 @@ def compile_for_hopper(sizes, flags):
     chosen, tensors = operands(*sizes, flags, torch.bfloat16)
     driver.set_active(hopper)
     with mock.patch.multiple(CompiledKernel, run=record, _init_handles=mock.DEFAULT):
-        results(ours, chosen, flags, tensors)
-        count = len(launches)
-        with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
+        routing = routed_gpu.sort(chosen.flatten(), sizes[2])
+        assert launches.pop()[0].asm["cubin"]
+        with mock.patch.object(routed_gpu, "sort", return_value=routing):
             results(ours, chosen, flags, tensors)
+            count = len(launches)
+            with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
+                results(ours, chosen, flags, tensors)
     assert count and launches[:count] == launches[count:]
     return [kernel for kernel, *_ in launches]
 
@@ -44,6 +47,7 @@ if __name__ == "__main__":
         mock.patch.object(routed_gpu, "_processors", lambda where: (2, 227 << 10)),
     ):
         if os.environ["TRITON_INTERPRET"] == "1":
+            check_sort(2500, 2, 3, torch.int64)
             check((90, 2, 3, 40, 70, 3), FLAGS[2], torch.float32)
             check((90, 2, 3, 128, 264, 40), FLAGS[5], torch.float16)
         else:

@@ -65,11 +65,11 @@ def interpret_dequantize(codec):
 
 def compile_dequantize(codec, dtype=torch.bfloat16):
     """Return the kernel, built for aligned tensors."""
-    kernel, constants, _, warps = gpu_dequantize._launch(codec, torch.device("cpu"))
+    launcher, _, options = gpu_dequantize._launch(codec, torch.device("cpu"))
+    kernel, values = launcher._kernel, dict(options)
+    warps = values.pop("num_warps")
     types = {"packed": "*i32", "weights": POINTERS[dtype], "blocks": "i32", "levels": "*fp32"}
     signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
-    values = dict(zip(kernel.arg_names[3:], constants, strict=True))
-    values.pop("levels", None)
     pointers = (at for at in (0, 1) if not kernel.params[at].do_not_specialize_on_alignment)
     aligned = {(at,): [["tt.divisibility", 16]] for at in pointers}
     source = ASTSource(kernel, signature, values, aligned)

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from overbrim.kernels.launcher import Launcher
+
 _WORDS, _WARPS = 512, 4  # of codes, that one program expands
-_BAND_WORDS, _BAND_WARPS = 512, 4
 
 
 @triton.jit
@@ -74,9 +75,10 @@ def _decode_all(
 
 
 # Vector loads of aligned codes would give a thread other words than it stores.
+@Launcher
 @triton.jit(do_not_specialize=["blocks"], do_not_specialize_on_alignment=["packed"])
 def _dequantize(
-    packed, weights, blocks, levels,
+    packed, weights, levels, blocks,
     CODES: tl.constexpr, SCALES: tl.constexpr, IN_A_WORD: tl.constexpr, GROUPS: tl.constexpr,
     SCALE_WORDS: tl.constexpr, ZERO_WORDS: tl.constexpr, FACTOR_WORDS: tl.constexpr,
     CODE_WORDS: tl.constexpr, WORDS: tl.constexpr,
@@ -105,6 +107,7 @@ def _dequantize(
     tl.store(weights + places, values * scale[:, None], inside[:, None])
 
 
+@Launcher
 @triton.jit(do_not_specialize=["blocks"])
 def _dequantize_bands(packed, weights, blocks, WIDTH: tl.constexpr, WORDS: tl.constexpr):
     """Expand MXFP4 in bands, four columns by eight rows to a thread. See Note [bands]."""
@@ -126,19 +129,19 @@ def _dequantize_bands(packed, weights, blocks, WIDTH: tl.constexpr, WORDS: tl.co
 
 
 @functools.cache
-def _launch(codec: Any, where: torch.device) -> tuple[Any, tuple[Any, ...], int, int]:
-    """Return a codec's kernel, its constant arguments, the weights of a program, and its warps."""
+def _launch(codec: Any, where: torch.device) -> tuple[Launcher, list[Tensor], dict[str, Any]]:
+    """Return a codec's kernel, the tables that it reads, and its options."""
+    options = {"WORDS": _WORDS, "num_warps": _WARPS}
     if codec.width > 1:
-        return _dequantize_bands, (codec.width, _BAND_WORDS), 8 * _BAND_WORDS, _BAND_WARPS
-    format, in_a_word = codec.format, 32 // codec.bits
-    layout = format.codes, format.scales, in_a_word, format.groups, *codec.section_words
-    return _dequantize, (codec.levels(where), *layout, _WORDS), in_a_word * _WORDS, _WARPS
+        return _dequantize_bands, [], options | {"WIDTH": codec.width}
+    format, sections = codec.format, ("SCALE_WORDS", "ZERO_WORDS", "FACTOR_WORDS", "CODE_WORDS")
+    layout = dict(zip(sections, codec.section_words, strict=True))
+    layout |= {"CODES": format.codes, "SCALES": format.scales, "GROUPS": format.groups}
+    return _dequantize, [codec.levels(where)], options | layout | {"IN_A_WORD": 32 // codec.bits}
 
 
 def dequantize(codec: Any, packed: Tensor, into: Tensor) -> None:
     """Expand a ``Codec``'s blocks into the flat ``into``."""
-    kernel, constants, program_numel, warps = _launch(codec, into.device)
-    numel = into.numel()
-    with torch.cuda.device_of(into):
-        launch = kernel[(-(-numel // program_numel),)]
-        launch(packed, into, numel // codec.block_numel, *constants, num_warps=warps)
+    (kernel, tables, options), numel = _launch(codec, into.device), into.numel()
+    programs = -(-numel // (32 // codec.bits * _WORDS))
+    kernel((programs, 1, 1), (packed, into, *tables), (numel // codec.block_numel,), options)

@@ -1,7 +1,7 @@
 """Grouped matmuls on the rows that a router sent to each expert, in torch's own operators.
 
-``routed_gpu`` has the same two functions in Triton. These read the offsets on the host, so they
-serve a CPU, and a GPU only in fp64 or without Triton.
+``routed_gpu`` has the same functions in Triton. The matmuls here read the offsets on the host, so
+they serve a CPU, and a GPU only in fp64 or without Triton.
 
 Note [Routed rows]
 A router makes ``top_k`` choices for each token, numbered ``token * top_k + k``. A *row* is a choice
@@ -26,6 +26,13 @@ class Routing(NamedTuple):
     order: Tensor
     offsets: Tensor
     top_k: int
+
+
+def sort(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Return ``order`` and ``offsets`` for flat choices, with each expert's in their order."""
+    ascending, order = chosen.sort(stable=True)
+    numbers = torch.arange(experts + 1, dtype=chosen.dtype, device=chosen.device)
+    return order, torch.searchsorted(ascending, numbers, out_int32=True)
 
 
 def _spans(routing: Routing) -> Iterator[slice]:

@@ -66,6 +66,32 @@ def _options(tile: Tile) -> dict[str, Any]:
     return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
 
 
+@triton.jit(do_not_specialize=["count"])
+def _sort(chosen, order, offsets, count, STEP: tl.constexpr):
+    # Each program reads all the choices twice: to find its expert's first row, and to fill them.
+    expert, along = tl.program_id(0), tl.arange(0, STEP)
+    earlier = tl.zeros([STEP], tl.int32)
+    for start in range(0, count, STEP):
+        at = start + along
+        earlier += (tl.load(chosen + at, at < count, other=expert) < expert).to(tl.int32)
+    row = tl.sum(earlier)
+    tl.store(offsets + expert, row)
+    for start in range(0, count, STEP):
+        at = start + along
+        mine = (at < count) & (tl.load(chosen + at, at < count) == expert)
+        tl.store(order + row + tl.cumsum(mine.to(tl.int32)) - 1, at, mine)
+        row += tl.sum(mine.to(tl.int32))
+
+
+def sort(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """As ``routed.sort``, in one kernel: the host takes far longer to launch torch's dozen."""
+    order = torch.empty_like(chosen, dtype=torch.int64)
+    offsets = chosen.new_empty(experts + 1, dtype=torch.int32)
+    with torch.cuda.device_of(chosen):
+        _sort[(experts + 1,)](chosen, order, offsets, chosen.numel(), STEP=4096, num_warps=16)
+    return order, offsets
+
+
 @triton.jit
 def _add_product(
     total, lines, columns, inside, depth, column_step,

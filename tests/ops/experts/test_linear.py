@@ -75,6 +75,25 @@ def test_results_and_gradients_are_a_matmul_for_each_choice(sizes, flags, dtype)
     check(sizes, flags, dtype)
 
 
+def check_sort(tokens, top_k, experts, dtype):
+    """The choices are a strided view, and the first and last experts are often idle."""
+    torch.manual_seed(0)
+    chosen = (torch.randn(tokens, top_k + 1) * experts / 8 + experts / 2).clamp(0, experts - 1)
+    chosen = chosen.to(device(), dtype)[:, :top_k]
+    order, offsets = sort_choices(chosen, experts)
+    flat = chosen.flatten().tolist()
+    assert order.tolist() == sorted(range(len(flat)), key=flat.__getitem__)
+    counts = torch.tensor(flat).bincount(minlength=experts)
+    assert offsets.tolist() == [0, *counts.cumsum(0).tolist()]
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (7, 1, 3), (512, 8, 128), (20_001, 10, 512)])
+def test_choices_are_sorted_by_expert_and_then_by_token(sizes, dtype):
+    check_sort(*sizes, dtype)
+
+
 @pytest.mark.parametrize("flags", FLAGS)
 def test_second_derivatives(flags):
     chosen, tensors = operands(3, 2, 3, 2, 3, 2, flags, torch.float64)

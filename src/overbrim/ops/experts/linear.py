@@ -29,11 +29,8 @@ def _kernels(x: Tensor) -> Any:
 @called_directly
 @torch.library.custom_op("overbrim::sort_choices", mutates_args=())
 def sort_choices(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Return ``order`` and ``offsets`` for the experts that were chosen, tokens x ``top_k``."""
-    narrow = torch.int16 if experts < 1 << 15 else torch.int32  # A radix sort has fewer passes.
-    ascending, order = chosen.flatten().to(narrow).sort(stable=True)
-    numbers = torch.arange(experts + 1, dtype=narrow, device=chosen.device)
-    return order, torch.searchsorted(ascending, numbers, out_int32=True)
+    """Return ``order`` and ``offsets`` for tokens x ``top_k`` choices, all below ``experts``."""
+    return _kernels(chosen).sort(chosen.contiguous().view(-1), experts)
 
 
 @sort_choices.register_fake
