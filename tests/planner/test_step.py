@@ -1,6 +1,7 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,7 @@ from overbrim.placement import Tier
 from overbrim.planner.activation_profile import Block, Mode, Profile, offloaded_bytes, peak_bytes
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import ChunkCost, Request
-from overbrim.planner.step import find_step, plan_step
+from overbrim.planner.step import _fastest, find_step, plan_step
 from tests.planner.requests import (
     GIB,
     MIB,
@@ -66,6 +67,14 @@ def test_auto_fits_whenever_a_uniform_choice_does_and_is_as_fast():
         times = [step.step_seconds for step in others if step]
         assert bool(auto) == bool(times)
         assert not auto or auto.step_seconds <= 1.01 * min(times)
+
+
+def test_the_search_passes_a_plateau_to_reach_a_valley_near_the_last_level_that_fits():
+    def at(level):
+        seconds = 1.43 + 1e-6 * level if level <= 0 else 1.38 - 0.008 * level
+        return SimpleNamespace(level=level, step_seconds=seconds) if level <= 38 else None
+
+    assert _fastest(at, [-48, 0, 48]).level == 38
 
 
 def test_everything_is_kept_when_all_fits():

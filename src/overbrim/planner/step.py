@@ -30,7 +30,7 @@ _MARGIN_SHARE, _MARGIN_BYTES = 0.06, 256 << 20
 _NEAR_TIE = 1.01
 # Another placement must be this much faster than the first, which streams and offloads least.
 _WORTH_CHANGING = 1.03
-_MOST_BATCH_DIVISOR, _CUTS = 1024, 128
+_MOST_BATCH_DIVISOR, _CUTS, _GRID_STEPS = 1024, 128, 8
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,10 @@ def _leaving_room(
 
 
 def _fastest(at: Callable[[int], StepPlan | None], levels: list[int]) -> StepPlan:
-    """Return the plan of the fastest level, found by halving: planning all would stall training."""
+    """Return the plan of the fastest level. Planning them all would stall training.
+
+    A coarse grid comes first, since each placement makes a valley of its own. Then the steps halve.
+    """
     found: dict[int, StepPlan] = {}
 
     def visit(*wanted: int) -> int:
@@ -201,7 +204,8 @@ def _fastest(at: Callable[[int], StepPlan | None], levels: list[int]) -> StepPla
                 found[level] = plan
         return min(found, key=lambda level: (found[level].step_seconds, -level))
 
-    best, stride = visit(*levels), (levels[-1] - levels[0]) // 2
+    stride = max(1, (levels[-1] - levels[0]) // _GRID_STEPS)
+    best = visit(*levels, *range(levels[0], levels[-1], stride))
     while stride > 1:
         stride = (stride + 1) // 2
         best = visit(best - stride, best + stride)

@@ -24,11 +24,11 @@ _LAUNCHES_PER_CHUNK = 4
 _INT8_SLOWDOWN = 2.4
 # The GPU-assisted update adds this share of PCIe's rate to the host's. Fitted on an H100.
 _ASSIST_EFFICIENCY = 0.35
-# Python's time, in kernel launches, fitted on an H100. For each module of a compiled block: in its
-# forward, its backward, and a recomputation. An adapter adds about ten modules to a layer.
-_MODULE_LAUNCHES = 6, 5, 10
+# Python's time, in kernel launches, fitted between the hosts of several H100s. For each module of a
+# compiled block: in forward, backward, and a recomputation. An adapter adds about ten modules.
+_MODULE_LAUNCHES = 8, 6, 12
 # For each use of a piece of a stack; and for each gradient, in clipping and ``step()``.
-_PIECE_LAUNCHES, _GRADIENT_LAUNCHES = 70, 12
+_PIECE_LAUNCHES, _GRADIENT_LAUNCHES = 140, 12
 
 
 class _Load:
