@@ -12,7 +12,7 @@ from overbrim.bench.workloads import WORKLOADS
 FIGURES = Path(__file__).parents[2] / "docs" / "figures"
 
 
-@pytest.mark.parametrize("name", ["context-64k-small-gpu", "overflow-32k-muon"])
+@pytest.mark.parametrize("name", ["context-64k-small-gpu", "overflow-32k-muon", "moe-qlora-30b"])
 def test_a_forecast_is_near_the_measured_run(name, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     runs = [json.loads(path.read_text())["workloads"] for path in FIGURES.glob("*.json")]

@@ -17,6 +17,8 @@ def fuse_allocations(trace: MetaTrace, call: TracedBlockCall, *, selective: bool
     forward = [a for a in trace.allocations[made(call.entered, call.left)] if a not in call.outputs]
     ends = [a.freed_at for a in forward if call.reached < a.freed_at < float("inf")]
     for allocation in forward:
+        if selective and allocation.low_rank:
+            continue  # An adapter's output is added to its layer's, and only the sum is saved.
         if ends and (allocation.from_product or (allocation.into_product and not selective)):
             # The last matmul's result is not saved, and stands for the block's input, which is.
             allocation.freed_at = max(allocation.freed_at, (call.reached + max(ends)) / 2)

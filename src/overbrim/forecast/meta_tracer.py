@@ -26,6 +26,8 @@ _ALLOCATION_UNIT_BYTES = 512
 _STRIDED_EFFICIENCY = 0.6
 # Attention's backward computes the scores again, and two gradients for each of forward's matmuls.
 _ATTENTION_BACKWARD_RATIO = 2.5
+# A matmul is low-rank if its result is this many times as wide as its input.
+_LOW_RANK = 16
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These operators read no more of an input than they write.
@@ -42,6 +44,7 @@ class Allocation:
     freed_at: float = math.inf
     from_product: bool = False  # a matmul or attention made it
     into_product: bool = False  # a matmul reads it
+    low_rank: bool = False  # a matmul made it from a thin input, as an adapter's second one does
 
 
 def tensors_in(items: Iterable[Any]) -> list[Tensor]:
@@ -126,6 +129,7 @@ class MetaTracer(meta_ops.TorchDispatchMode):
         if kind is not KernelKind.POINTWISE:
             for allocation in self.allocations_in(result):
                 allocation.from_product = True
+                allocation.low_rank = traits.name == "mm" and _is_low_rank(*args)
         for allocation in self.allocations_in(inputs) if kind is KernelKind.MATMUL else ():
             allocation.into_product = True
         return result
@@ -188,6 +192,10 @@ class MetaTracer(meta_ops.TorchDispatchMode):
 
     def _record_free(self, allocation: Allocation) -> None:
         allocation.freed_at = self.tick + 1
+
+
+def _is_low_rank(x: Tensor, weight: Tensor) -> bool:
+    return _LOW_RANK * x.size(1) <= weight.size(1)
 
 
 def _on_meta(args: Any) -> Any:
