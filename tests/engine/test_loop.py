@@ -454,6 +454,7 @@ def test_clipping_launches_no_kernel_for_each_gradient():
     norm = nn.utils.get_total_norm([param.grad for param in pair.ours.parameters()])
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         nn.utils.clip_grads_with_norm_(pair.ours.parameters(), 0.01, norm)
-    assert 0 < sum(event.name == "aten::copy_" for event in profile.events()) < 5
+    names = [event.name for event in profile.events()]
+    assert "aten::clamp" in names and names.count("aten::copy_") < 5
     nn.utils.clip_grad_norm_(pair.plain.parameters(), 0.01)
     pair.step()
