@@ -84,7 +84,7 @@ def _sort(chosen, order, offsets, count, STEP: tl.constexpr):
 
 
 def sort(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """As ``routed.sort``, in one kernel: the host takes far longer to launch torch's dozen."""
+    """As ``routed.sort``, in one launch, where torch's sort and search take several."""
     order = torch.empty_like(chosen, dtype=torch.int64)
     offsets = chosen.new_empty(experts + 1, dtype=torch.int32)
     with torch.cuda.device_of(chosen):
