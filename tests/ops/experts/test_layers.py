@@ -18,6 +18,7 @@ from tests.support.mixtures import (
     lora_config,
     qwen,
     routed_calls,
+    stacks_of,
 )
 from tests.support.training import (
     STREAMED,
@@ -197,6 +198,60 @@ def test_merging_before_backward_raises(options):
     model.merge_adapter()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def _edit_through_data(edit, dtype, options):
+    precision = "fp32" if dtype is torch.float32 else "bf16"
+    model, _ = twins(lambda: adapted().to(dtype), precision=precision, **options)
+    stack = stacks_of(model)[-1]
+    wanted, earlier = loss_and_gradients(model)[1], stack.data
+
+    model.zero_grad()
+    loss = model(tokens(), labels=tokens()).loss
+    assert stack.data.norm() > 0  # Reading is no edit.
+    loss.backward()
+    torch.testing.assert_close({n: model.get_parameter(n).grad.clone() for n in wanted}, wanted)
+
+    loss = model(tokens(), labels=tokens()).loss
+    if edit == "assign":
+        stack.data = 3 * stack.data
+    else:
+        (earlier if edit == "earlier alias" else stack.data)[3:].mul_(3)
+    with pytest.raises(RuntimeError, match=r"modified by an inplace operation|A weight or buffer"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("edit", ["in place", "earlier alias", "assign"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"weights": "resident"},
+        {"chunk_size": 1 << 22},
+        {"chunk_size": 1 << 22, "weights": "resident"},
+        {"activations": "recompute"},
+    ],
+    ids=str,
+)
+def test_editing_an_adapted_stack_through_data_before_backward_raises(edit, dtype, options):
+    """peft's own code saves a copy, so there the gradients are those of the unedited stack."""
+    _edit_through_data(edit, dtype, options)
+
+
+def test_on_two_ranks_an_edit_through_data_before_backward_raises(ranks):
+    on_ranks(ranks, 2, _edit_through_data, "in place", torch.float32, {})
+
+
+def test_an_ignored_stack_keeps_the_copy_that_peft_saves():
+    names = [name for name, param in adapted().named_parameters() if param.dim() == 3]
+    found = []
+    for model in twins(adapted, ignore=names):
+        loss = model(tokens(), labels=tokens()).loss
+        stacks_of(model)[-1].data.mul_(3)
+        loss.backward()
+        found.append([param.grad.clone() for param in model.parameters() if param.requires_grad])
+    torch.testing.assert_close(*found)
 
 
 def test_decoding_runs_on_the_routed_rows():

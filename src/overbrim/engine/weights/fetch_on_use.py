@@ -37,7 +37,7 @@ _OF_THE_PARAMETER = SETS_REQUIRES_GRAD | accessors(
 
 
 class FetchOnUse(ManagedParam):
-    """The class of a weight while it is streamed, or is stale after an optimizer step."""
+    """The class of a weight that is streamed, is stale after a step, or has ``versions_data``."""
 
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,6 +66,8 @@ class FetchOnUse(ManagedParam):
                 set_class(slot.working, None)
                 if func in REBINDS and slot.working is args[0]:
                     keep_saved_views(slot)
+                if slot.versions_data and args and slot.working is args[0]:
+                    func = _with_versions(func, slot.working)
                 if writes_unseen:
                     fetcher.edits.expose(slot.chunk)
             with saving_weights(any(not slot.chunk.resident for _, slot in uses)):
@@ -80,6 +82,13 @@ class FetchOnUse(ManagedParam):
             for fetcher, slot in pinned:
                 fetcher.unpin(slot.chunk)
                 fetcher.restore_class(slot)
+
+
+def _with_versions(func: Any, weight: Tensor) -> Any:
+    """Return the function to call for ``func``, so that graphs notice edits through ``.data``."""
+    if func == internals.SET_DATA:
+        torch.autograd.graph.increment_version(weight)
+    return Tensor.detach if func == internals.GET_DATA else func  # A detach shares the version.
 
 
 class WorkingWeight(FetchOnUse):

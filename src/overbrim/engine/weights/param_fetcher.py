@@ -176,15 +176,22 @@ class ParamFetcher:
         self._pointed_at.clear()
         self._looked_up.clear()
 
+    def version_data(self, param: Tensor) -> bool:
+        """Make edits through ``param.data`` bump its version. Return False if it has no slot."""
+        if (slot := registry.by_param.get(id(param))) is not None:
+            slot.versions_data = True
+            self.restore_class(slot)
+        return slot is not None
+
     def restore_class(self, slot: Slot) -> None:
         """Give a slot's working weight the class that suits its chunk's state.
 
-        A present weight is plain if it is resident and not split, or is under ``pin_plain``. Any
-        other weight fetches on use. That includes present streamed ones, so that autograd saves a
-        reference in their place.
+        A present weight is plain if it is under ``pin_plain``, or is resident with no ``.data`` to
+        intercept. Any other weight fetches on use. That includes present streamed ones, so that
+        autograd saves a reference in their place.
         """
         chunk, pinned = slot.chunk, self._plain_classes.get(slot)
-        needs_no_fetch = pinned or (chunk.resident and not slot.is_split)
+        needs_no_fetch = pinned or (chunk.resident and not (slot.is_split or slot.versions_data))
         if needs_no_fetch and chunk.presence is Presence.PRESENT:
             set_class(slot.working, pinned[-1] if pinned else None)
         else:

@@ -7,6 +7,7 @@ Whatever is not known here runs the model's own code, on whole stacks.
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ _REGISTRY = "transformers.integrations.moe"
 _DEFAULTS = ("auto", "grouped_mm")
 _DECODING = "batched_mm"  # Transformers 5.17 switches to it in ``generate``.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_unwatched = weakref.WeakSet[nn.Module]()  # See ``route_experts``.
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,13 @@ class ExpertLayer:
         """Would ``RoutedForward`` equal the layer's own code, for all that the program can see?"""
         name, stock = self.experts.config._experts_implementation, sys.modules[_REGISTRY]
         inner = [*self.wrappers, self.experts][1:]
+        with internals.no_subclasses():
+            fit = [s is not None and s.dim() == 3 and s.dtype in _DTYPES for s in self.stacks()]
         return (
             (name in _DEFAULTS or (name == _DECODING and not torch.is_grad_enabled()))
             and stock.ALL_EXPERTS_FUNCTIONS[name].__module__ == _REGISTRY
-            and all(s is not None and s.dim() == 3 and s.dtype in _DTYPES for s in self.stacks())
+            and all(fit)
+            and not (self.wrappers and self.experts in _unwatched)
             and all(map(has_own_forward, (self.outermost, *inner)))
             and all(wrapper.parameter_name in self._names() for wrapper in self.wrappers)
             and all(map(adapters.has_known_factors, self.wrappers))
@@ -133,26 +138,19 @@ class BlockExperts:
             yield
 
 
-def route_experts(model: nn.Module) -> None:
-    """Intercept the eager calls of every layer, also inside wrappers that peft may take off."""
+def route_experts(model: nn.Module, watch: Callable[[Tensor], bool] | None = None) -> None:
+    """Intercept the eager calls of every layer, also inside wrappers that peft may take off.
+
+    peft's forward saves a copy of an adapted stack, and ours saves none. So ``watch`` makes edits
+    through a stack's ``.data`` bump its version. If it returns False, peft's forward stays.
+    """
     for layer in layers_among(model.modules()):
+        if watch and layer.wrappers and not all(map(watch, layer.stacks())):
+            _unwatched.add(layer.experts)
         ForwardWrapper(layer.experts, "forward", _call)
         for wrapper in layer.wrappers:
             # In code that the user compiles, peft's own forward would break the graph too.
             ForwardWrapper(wrapper, "forward", _call, breaks_graph=True)
-            ForwardWrapper(wrapper, "merge", _edit)
-            ForwardWrapper(wrapper, "unmerge", _edit)
-
-
-def _edit(wrapper: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Merge or unmerge, and make a pending backward raise: it has no copy of the stack."""
-    merged = list(wrapper.merged_adapters)
-    try:
-        return method(*args, **kwargs)
-    finally:
-        if wrapper.merged_adapters != merged:  # peft writes through ``.data``, unseen by autograd.
-            with internals.no_subclasses():
-                torch.autograd.graph.increment_version(wrapper.get_param())
 
 
 def is_plain_call(args: Any, kwargs: Any) -> bool:
