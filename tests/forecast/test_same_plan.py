@@ -53,9 +53,20 @@ def plans(build, card, capacity):
     return [{name: getattr(plan, name) for name in CHOICES} for plan in chosen]
 
 
-# The two peaks of activations differ by up to 6%, so near some budgets the plans are a chunk apart.
+A_CHUNK_APART = pytest.mark.xfail(
+    reason="the two peaks of activations differ by up to 6%", raises=AssertionError, strict=True
+)
+
+
 @on_cpu
-@pytest.mark.parametrize(("build", "capacity"), [(dense, 116 << 20), (experts, 164 << 20)])
+@pytest.mark.parametrize(
+    ("build", "capacity"),
+    [
+        (dense, 116 << 20),
+        (experts, 164 << 20),
+        pytest.param(experts, 166 << 20, marks=A_CHUNK_APART),
+    ],
+)
 def test_the_forecast_and_training_choose_the_same_plan_for_each_card(build, capacity):
     (fast, trained_fast), (slow, trained_slow) = (
         plans(build, card, capacity) for card in ("H100", "L4")
