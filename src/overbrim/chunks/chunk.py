@@ -48,8 +48,6 @@ class Slot(ParamRange):
         self.digest = 0  # a checksum of all its blocks, if it is quantized
         self.revision = 0
         self.edit_count = 0  # of this rank's own writes to the master
-        # Edits through ``.data`` bump the version: backward reads it where stock code has a copy.
-        self.versions_data = False
         self.revised: set[Slot] = set()  # slots revised since the last barrier; one set for a model
         # This rank's edited master, off the device, until the next barrier merges it.
         self.edited: Array | None = None

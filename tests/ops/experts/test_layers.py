@@ -1,6 +1,7 @@
 """Prepared mixtures against Transformers' and peft's own code."""
 
 import copy
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -86,9 +87,9 @@ def test_experts_are_tiled(name, part):
     assert part in _train_with_no_changed_stack(name, options, tiled=True)[1]
 
 
-@pytest.mark.filterwarnings("error:.*cannot be compiled")
-@pytest.mark.parametrize("name", ["qwen", "gpt_oss-lora"])
-def test_all_blocks_share_one_graph_which_recomputes_no_routing(name):
+@contextmanager
+def without_generated_code():
+    """Trace and partition blocks as usual, but run the graphs as they are. Yield a list of them."""
     from functorch.compile import make_boxed_func
 
     from overbrim.platform.torch_private import inductor
@@ -99,10 +100,17 @@ def test_all_blocks_share_one_graph_which_recomputes_no_routing(name):
         graphs.append(graph)
         return make_boxed_func(graph.forward)
 
-    options = IN_PIECES | STREAMED | {"compile": True, "activations": "recompute"}
     partitioned = partial(inductor.compile_fx, inner_compile=without_code)
     uncached = torch._functorch.config.patch(enable_autograd_cache=False)
     with mock.patch.object(inductor, "compile_fx", partitioned), uncached:
+        yield graphs
+
+
+@pytest.mark.filterwarnings("error:.*cannot be compiled")
+@pytest.mark.parametrize("name", ["qwen", "gpt_oss-lora"])
+def test_all_blocks_share_one_graph_which_recomputes_no_routing(name):
+    options = IN_PIECES | STREAMED | {"compile": True, "activations": "recompute"}
+    with without_generated_code() as graphs:
         check(case(BUILDS[name]), options, SHORT)
     # A forward and a backward. Of gpt-oss's two blocks, one has a sliding window.
     assert len(graphs) == (4 if "gpt_oss" in name else 2)

@@ -37,7 +37,7 @@ _OF_THE_PARAMETER = SETS_REQUIRES_GRAD | accessors(
 
 
 class FetchOnUse(ManagedParam):
-    """The class of a weight that is streamed, is stale after a step, or has ``versions_data``."""
+    """The class of a weight that is streamed, is stale after a step, or has a ``StackWatch``."""
 
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,8 +66,8 @@ class FetchOnUse(ManagedParam):
                 set_class(slot.working, None)
                 if func in REBINDS and slot.working is args[0]:
                     keep_saved_views(slot)
-                if slot.versions_data and args and slot.working is args[0]:
-                    func = _with_versions(func, slot.working)
+                if getattr(func, "namespace", None) != "overbrim":  # Our operators only read.
+                    fetcher.edits.expose_stack(slot)
                 if writes_unseen:
                     fetcher.edits.expose(slot.chunk)
             with saving_weights(any(not slot.chunk.resident for _, slot in uses)):
@@ -82,13 +82,6 @@ class FetchOnUse(ManagedParam):
             for fetcher, slot in pinned:
                 fetcher.unpin(slot.chunk)
                 fetcher.restore_class(slot)
-
-
-def _with_versions(func: Any, weight: Tensor) -> Any:
-    """Return the function to call for ``func``, so that graphs notice edits through ``.data``."""
-    if func == internals.SET_DATA:
-        torch.autograd.graph.increment_version(weight)
-    return Tensor.detach if func == internals.GET_DATA else func  # A detach shares the version.
 
 
 class WorkingWeight(FetchOnUse):
@@ -152,9 +145,10 @@ def _may_be_written_back(operands: list[Tensor]) -> bool:
 
 
 def _is_ready(operand: Tensor) -> bool:
-    """Return whether an operand needs no fetch: a plain tensor, or a resident, unlent weight."""
+    """Return whether an operand needs no fetch: it is plain, or resident, unlent and unwatched."""
     if not issubclass(type(operand), WorkingWeight):
         return type(operand) in (Tensor, nn.Parameter)
     slot = registry.slot_of(operand)
+    edits = registry.fetcher_of(slot).edits
     resident = slot.chunk.resident and slot.chunk.presence is Presence.PRESENT
-    return resident and slot not in registry.fetcher_of(slot).edits.loans
+    return resident and slot not in edits.loans and slot not in edits.watches

@@ -22,6 +22,7 @@ from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.agreement import ChunkOp, OpKind
 from overbrim.distributed.communicator import CommRequest, Communicator
 from overbrim.engine.edits.master_param import MasterParam
+from overbrim.engine.edits.stack_watch import StackWatch
 from overbrim.engine.edits.weight_edits import WeightEdits
 from overbrim.engine.timeline import Timeline
 from overbrim.engine.weights import registry
@@ -176,23 +177,24 @@ class ParamFetcher:
         self._pointed_at.clear()
         self._looked_up.clear()
 
-    def version_data(self, param: Tensor) -> bool:
-        """Make edits through ``param.data`` bump its version. Return False if it has no slot."""
-        if (slot := registry.by_param.get(id(param))) is not None:
-            slot.versions_data = True
-            self.restore_class(slot)
-        return slot is not None
+    def watch(self, stack: Tensor) -> StackWatch | None:
+        """Start to watch a stack of experts for unversioned writes, unless it has no slot."""
+        if (slot := registry.by_param.get(id(stack))) is None:
+            return None
+        watch = self.edits.watches.setdefault(slot, StackWatch(slot))
+        self.restore_class(slot)
+        return watch
 
     def restore_class(self, slot: Slot) -> None:
         """Give a slot's working weight the class that suits its chunk's state.
 
-        A present weight is plain if it is under ``pin_plain``, or is resident with no ``.data`` to
-        intercept. Any other weight fetches on use. That includes present streamed ones, so that
+        A present weight is plain if it is under ``pin_plain``, or is resident and neither split
+        nor watched. Any other weight fetches on use. That includes present streamed ones, so that
         autograd saves a reference in their place.
         """
         chunk, pinned = slot.chunk, self._plain_classes.get(slot)
-        needs_no_fetch = pinned or (chunk.resident and not (slot.is_split or slot.versions_data))
-        if needs_no_fetch and chunk.presence is Presence.PRESENT:
+        is_intercepted = not chunk.resident or slot.is_split or slot in self.edits.watches
+        if (pinned or not is_intercepted) and chunk.presence is Presence.PRESENT:
             set_class(slot.working, pinned[-1] if pinned else None)
         else:
             set_class(slot.working, WorkingWeight if slot.is_split else FetchOnUse)

@@ -21,7 +21,7 @@ class Projection:
     """One stack of experts, with its bias and its adapters, for one call."""
 
     weights: Tensor | None
-    key: Tensor | None  # in place of ``weights``, if they are read in pieces
+    key: Tensor | None  # see ``stacks.key_of``; it stands for ``weights`` that are None
     shape: tuple[int, ...]
     dtype: torch.dtype
     transposed: bool  # the stack is experts x inputs x outputs

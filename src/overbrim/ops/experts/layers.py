@@ -78,7 +78,7 @@ class ExpertLayer:
         weights = getattr(experts, name) if reader is None else None
         return Projection(
             weights,
-            None if reader is None else stacks.key_of(reader),
+            stacks.key_of(stack, reader),
             tuple(stack.shape),
             (reader or weights).dtype,  # type: ignore[union-attr]
             experts.is_transposed,
@@ -138,15 +138,20 @@ class BlockExperts:
             yield
 
 
-def route_experts(model: nn.Module, watch: Callable[[Tensor], bool] | None = None) -> None:
+def route_experts(
+    model: nn.Module, watch: Callable[[Tensor], stacks.StackWatch | None] | None = None
+) -> None:
     """Intercept the eager calls of every layer, also inside wrappers that peft may take off.
 
-    peft's forward saves a copy of an adapted stack, and ours saves none. So ``watch`` makes edits
-    through a stack's ``.data`` bump its version. If it returns False, peft's forward stays.
+    peft's forward saves a copy of an adapted stack, and ours saves none. So ``watch`` starts to
+    watch each for writes. If it returns None, peft's forward stays.
     """
     for layer in layers_among(model.modules()):
-        if watch and layer.wrappers and not all(map(watch, layer.stacks())):
-            _unwatched.add(layer.experts)
+        for stack in layer.stacks() if layer.wrappers else ():
+            if watch and (started := watch(stack)):
+                stacks.register_watch(stack, started)
+            elif watch:
+                _unwatched.add(layer.experts)
         ForwardWrapper(layer.experts, "forward", _call)
         for wrapper in layer.wrappers:
             # In code that the user compiles, peft's own forward would break the graph too.

@@ -60,7 +60,7 @@ def routed_linear(
     Args:
         x: A line for each token if ``from_tokens``, and else for each row.
         weights: Experts x ``width`` x inputs, or with ``transposed``, experts x inputs x ``width``.
-        key: Stands for ``weights`` that are read in pieces.
+        key: Stands for ``weights`` that are read in pieces, or guards those that are given.
         down: An adapter's first factor, experts x rank x inputs.
         up: Its second, experts x ``width`` x rank.
         to_tokens: Sum the rows of each token.
@@ -76,8 +76,7 @@ def routed_linear(
     )
     if down is not None:
         kernels.matmul(x, down.mT, None, low, routing, by_token=from_tokens, by_choice=False)
-    for first, piece in [(0, weights)] if key is None else stacks.pieces(key):
-        assert piece is not None
+    for first, piece in stacks.pieces(weights, key):
         factor, part, last = up, routing, first + piece.size(0)
         if piece.size(0) < offsets.size(0) - 1:
             factor = None if up is None else up[first:last]
