@@ -187,3 +187,19 @@ def check_ways(kind):
 @pytest.mark.parametrize("kind", OURS)
 def test_each_way_to_take_memory_gives_the_values_or_raises(ranks, kind):
     ranks(1).run(check_ways, kind)  # In another process, which may crash.
+
+
+@pytest.mark.parametrize("method", ["untyped_storage", "storage"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("options", PLANS.values(), ids=PLANS)
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+def test_a_write_to_a_weights_storage_is_kept(options, precision, method):
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(12)))
+    expected = [2 * layer.weight.detach() for layer in model]
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    prepare(model, optimizer, precision=precision, chunk_size=4096, **options)
+    for weight in model.parameters():
+        weight.new_empty(0).set_(getattr(weight, method)()).mul_(2)
+    model(torch.ones(64, device=device())).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close([layer.weight.detach().cpu() for layer in model], expected)

@@ -27,6 +27,7 @@ from overbrim.engine.weights.managed import (
     REBINDS,
     SETS_REQUIRES_GRAD,
     TAKES_POINTER,
+    TELLS_ADDRESS,
     LikeAnyTensor,
     Managed,
     ManagedParam,
@@ -43,13 +44,12 @@ from overbrim.platform.torch_private import autograd, compiler, internals
 
 # These answer for the working weight in forward: a kernel's dtype, strides and address must agree.
 _TELLS_DTYPE = accessors("dtype itemsize element_size stride") | MAKES_ALIKE | TAKES_POINTER
-_TELLS_ADDRESS = TAKES_POINTER | accessors("untyped_storage storage")
 _GRAD: Any = Tensor.grad
 _OF_THE_MASTER = NEEDS_NO_VALUES | accessors("data") | {torch.autograd.grad}
 _MATMULS = {F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, torch.mm, torch.addmm}
 _MATMULS |= accessors("matmul mm __matmul__ __rmatmul__")
 # These use the working weight even for a known write-back.
-STAYS_WORKING = _MATMULS | _TELLS_DTYPE | _TELLS_ADDRESS | {F.embedding}
+STAYS_WORKING = _MATMULS | _TELLS_DTYPE | TELLS_ADDRESS | {F.embedding}
 _COPIES = accessors("clone to cpu cuda type type_as float double half bfloat16 new_tensor")
 _COPIES |= {torch.clone, torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like}
 _COPIES |= {torch.rand_like, torch.randn_like}
@@ -209,7 +209,7 @@ def _call_on_masters(
     known = {id(tensor) for tensor in masters}
     operands = [x for x in operands_of(Tensor, args, kwargs) if id(x) not in known]
     others = [x for x in operands if x.is_floating_point() and x.dim()]
-    if func in _TELLS_ADDRESS:
+    if func in TELLS_ADDRESS:
         for fetcher in registry.live_fetchers():
             fetcher.edits.loans.keep_address(args[0])
     with as_plain(masters):

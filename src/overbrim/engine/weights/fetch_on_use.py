@@ -17,7 +17,7 @@ from overbrim.engine.weights.managed import (
     NEEDS_NO_VALUES,
     REBINDS,
     SETS_REQUIRES_GRAD,
-    TAKES_POINTER,
+    TELLS_ADDRESS,
     ManagedParam,
     accessors,
     operands_of,
@@ -29,7 +29,7 @@ from overbrim.platform.torch_private import absence, internals
 
 _KEEPS_STATISTICS = {F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm}
 _EMBEDDINGS = {F.embedding, F.embedding_bag}
-_TAKES_POINTER = TAKES_POINTER | {absence.MAY_SHARE_MEMORY}
+_TAKES_POINTER = TELLS_ADDRESS | {absence.MAY_SHARE_MEMORY}
 _OF_THE_PARAMETER = SETS_REQUIRES_GRAD | accessors(
     "data grad grad_dtype grad_fn is_leaf retain_grad register_hook "
     "register_post_accumulate_grad_hook"

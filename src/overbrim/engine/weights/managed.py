@@ -46,6 +46,7 @@ NEEDS_NO_VALUES |= {torch.numel, torch.is_floating_point, torch.is_complex}
 NEEDS_NO_VALUES |= {internals.may_share_memory}
 REBINDS = {internals.SET_DATA, *accessors("set_")}
 TAKES_POINTER = accessors("data_ptr __cuda_array_interface__")
+TELLS_ADDRESS = TAKES_POINTER | accessors("untyped_storage storage")
 POINTERS_IN_ONE_KERNEL = 6
 SETS_REQUIRES_GRAD = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 # torch calls no ``__torch_function__`` for these methods.
