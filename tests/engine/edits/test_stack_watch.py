@@ -125,6 +125,22 @@ def test_a_write_by_address_during_backward_raises(options):
 
 
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
+def test_a_write_by_address_to_a_rounded_working_weight_raises(options):
+    model, _ = twins(adapted, precision="bf16", **options)
+    decoder = model.base_model.model.model
+
+    def write(*_):
+        working = decoder.layers[-1].mlp.experts.get_base_layer().down_proj
+        assert working.dtype == torch.bfloat16
+        _write_by_address(working, working.data_ptr())
+
+    decoder.norm.register_forward_hook(write)
+    loss = _loss(model)
+    with pytest.raises(RuntimeError, match=EDITED):
+        loss.backward()
+
+
+@pytest.mark.parametrize("options", LAYOUTS, ids=str)
 def test_a_write_is_remembered_over_another_forward(options):
     """It ends the exposure, and evicts a streamed stack."""
     model, _ = twins(adapted, **options)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from overbrim.chunks.chunk import Presence, Slot
 from overbrim.engine.edits.edit_tracker import fingerprint
 from overbrim.engine.weights import registry
+from overbrim.ops.experts import stacks
 from overbrim.platform.torch_private import internals
 
 
@@ -22,6 +23,7 @@ class StackWatch:
         self.name, self._slot = slot.name, slot
         self._fingerprint: int | None = None  # None unless the stack is exposed
         self._changes = 0
+        stacks.register_watch(slot.param, self)
 
     def expose(self) -> None:
         """Take a fingerprint, before the user's code gets the working weight, which is present."""

@@ -177,13 +177,12 @@ class ParamFetcher:
         self._pointed_at.clear()
         self._looked_up.clear()
 
-    def watch(self, stack: Tensor) -> StackWatch | None:
-        """Start to watch a stack of experts for unversioned writes, unless it has no slot."""
-        if (slot := registry.by_param.get(id(stack))) is None:
-            return None
-        watch = self.edits.watches.setdefault(slot, StackWatch(slot))
-        self.restore_class(slot)
-        return watch
+    def watch(self, stack: Tensor) -> bool:
+        """Watch a stack of experts for unversioned writes. Return False if it has no slot."""
+        if (slot := registry.by_param.get(id(stack))) is not None:
+            self.edits.watches[slot] = StackWatch(slot)
+            self.restore_class(slot)
+        return slot is not None
 
     def restore_class(self, slot: Slot) -> None:
         """Give a slot's working weight the class that suits its chunk's state.

@@ -138,20 +138,15 @@ class BlockExperts:
             yield
 
 
-def route_experts(
-    model: nn.Module, watch: Callable[[Tensor], stacks.StackWatch | None] | None = None
-) -> None:
+def route_experts(model: nn.Module, watch: Callable[[Tensor], bool] | None = None) -> None:
     """Intercept the eager calls of every layer, also inside wrappers that peft may take off.
 
     peft's forward saves a copy of an adapted stack, and ours saves none. So ``watch`` starts to
-    watch each for writes. If it returns None, peft's forward stays.
+    watch each for writes. If it returns False, peft's forward stays.
     """
     for layer in layers_among(model.modules()):
-        for stack in layer.stacks() if layer.wrappers else ():
-            if watch and (started := watch(stack)):
-                stacks.register_watch(stack, started)
-            elif watch:
-                _unwatched.add(layer.experts)
+        if watch and layer.wrappers and not all(map(watch, layer.stacks())):
+            _unwatched.add(layer.experts)
         ForwardWrapper(layer.experts, "forward", _call)
         for wrapper in layer.wrappers:
             # In code that the user compiles, peft's own forward would break the graph too.
