@@ -52,7 +52,10 @@ def test_gradients_of_either_dtype_with_coupled_decay(weight_dtype, grad_dtype):
 def test_fingerprint_is_the_host_kernels(monkeypatch, numel):
     monkeypatch.setattr(fallback, "_SLICE_NUMEL", 512)
     values = torch.randn(numel).bfloat16()
-    assert int(fallback.fingerprint(values.to(WHERE))) == int(host.fingerprint(values))
+    for start in (0, 77):
+        assert fallback.fingerprint(values.to(WHERE), start).cpu() == host.fingerprint(
+            values, start
+        )
 
 
 def hide_triton(monkeypatch):

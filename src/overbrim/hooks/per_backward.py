@@ -32,3 +32,8 @@ class PerBackward(Generic[_T]):
                 state = self._states[internals.backward_id()] = self._begin()
                 internals.after_backward(partial(self._end, state))
             return state
+
+    def others(self, state: _T) -> list[_T]:
+        """Return the states of the other running backwards, such as those that enclose this one."""
+        with self._lock:
+            return [each for each in self._states.values() if each is not state]

@@ -71,13 +71,13 @@ def _store_codes(moments: list[Tensor], stored: list[Tensor], blocks: codes.Bloc
         into[:], blocks.bases[:, column] = codes.encode(rounded, blocks.lead, signed=column == 0)
 
 
-def fingerprint(buffer: Tensor) -> Tensor:
-    """Hash a flat buffer's bits and their positions to one int64, without a host sync."""
+def fingerprint(buffer: Tensor, start: int = 0) -> Tensor:
+    """Equals ``host.fingerprint``, without a host sync."""
     words = buffer.view(torch.int32)
     total = torch.zeros((), dtype=torch.int64, device=buffer.device)
-    for start in range(0, len(words), _SLICE_NUMEL):
-        mixed = words[start : start + _SLICE_NUMEL].long() & 0xFFFFFFFF
-        mixed += torch.arange(start, start + len(mixed), device=buffer.device) << 32
+    for at in range(0, len(words), _SLICE_NUMEL):
+        mixed = words[at : at + _SLICE_NUMEL].long() & 0xFFFFFFFF
+        mixed += torch.arange(start + at, start + at + len(mixed), device=buffer.device) << 32
         mixed *= 0x2545F4914F6CDD1D
         mixed ^= mixed >> 32 & 0xFFFFFFFF
         total += mixed.mul_(0x5851F42D4C957F2D).sum()

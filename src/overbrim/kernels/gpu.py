@@ -13,6 +13,7 @@ from torch import Tensor
 from overbrim.kernels import codes
 from overbrim.kernels.coefficients import AdamCoefficients
 from overbrim.kernels.gpu_dequantize import dequantize as dequantize
+from overbrim.kernels.launcher import Launcher
 from overbrim.kernels.split import QUIET_NAN
 
 _ADAM_BLOCK, _HASH_BLOCK, _LOSS_BLOCK = 1024, 8192, 8192
@@ -121,13 +122,16 @@ def _adam_coded(
     _pack(second, noise >> 16, seconds + at, inside, bases + 1, wanted, _SECOND_TOP)
 
 
-@triton.jit
-def _fingerprint(words, total, numel, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["start"])
+def _fingerprint(words, total, numel, start, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     word = tl.load(words + at, at < numel, other=0).to(tl.int64)
-    mixed = (word + (at << 32)) * 0x2545F4914F6CDD1D
+    mixed = (word + ((start + at) << 32)) * 0x2545F4914F6CDD1D
     mixed = (mixed ^ (mixed >> 32)) * 0x5851F42D4C957F2D
     tl.atomic_add(total, tl.sum(mixed), sem="relaxed")
+
+
+_launch_fingerprint = Launcher(_fingerprint)
 
 
 def adam(
@@ -156,13 +160,13 @@ def adam(
         _adam_coded[grid](*tensors, numel, *layout, *coefficients, **tile, **options)
 
 
-def fingerprint(buffer: Tensor) -> Tensor:
-    """Hash a flat buffer's bits and their positions to one int64, without a host sync."""
+def fingerprint(buffer: Tensor, start: int = 0) -> Tensor:
+    """As ``host.fingerprint``, with other values and without a host sync."""
     words = buffer.view(torch.int32)
     total = torch.zeros((), dtype=torch.int64, device=buffer.device)
-    with _launching, torch.cuda.device(buffer.device):
-        grid = (triton.cdiv(words.numel(), _HASH_BLOCK),)
-        _fingerprint[grid](words, total, words.numel(), BLOCK=_HASH_BLOCK, num_warps=8)
+    grid, options = (-(-words.numel() // _HASH_BLOCK), 1, 1), {"BLOCK": _HASH_BLOCK, "num_warps": 8}
+    with _launching:
+        _launch_fingerprint(grid, (words, total), (words.numel(), start), options)
     return total
 
 

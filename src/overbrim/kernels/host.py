@@ -144,10 +144,10 @@ def _adam_coded(
 
 
 @_kernel
-def _fingerprint(words: Any) -> Any:
+def _fingerprint(words: Any, start: int) -> Any:
     total = np.uint64(0)
     for i in range(words.size):
-        mixed = (np.uint64(words[i]) + (np.uint64(i) << np.uint64(32))) * np.uint64(
+        mixed = (np.uint64(words[i]) + (np.uint64(start + i) << np.uint64(32))) * np.uint64(
             0x2545F4914F6CDD1D
         )
         total += (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x5851F42D4C957F2D)
@@ -207,6 +207,9 @@ def adam(weights: Tensor, *arguments: Any) -> None:
     bound_adam(weights, *arguments)(slice(0, len(weights) + BLOCK_NUMEL))
 
 
-def fingerprint(buffer: Tensor) -> Tensor:
-    """Hash a flat buffer's bits and their positions to one int64."""
-    return torch.tensor(_fingerprint(buffer.view(torch.uint32).numpy()), device="cpu")
+def fingerprint(buffer: Tensor, start: int = 0) -> Tensor:
+    """Hash a flat buffer's 32-bit words and their positions, from ``start`` on, to one int64.
+
+    The hashes of a buffer's parts add up to that of the whole.
+    """
+    return torch.tensor(_fingerprint(buffer.view(torch.uint32).numpy(), start), device="cpu")

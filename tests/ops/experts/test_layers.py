@@ -251,17 +251,6 @@ def test_on_two_ranks_an_edit_through_data_before_backward_raises(ranks):
     on_ranks(ranks, 2, _edit_through_data, "in place", torch.float32, {})
 
 
-def test_an_ignored_stack_keeps_the_copy_that_peft_saves():
-    names = [name for name, param in adapted().named_parameters() if param.dim() == 3]
-    found = []
-    for model in twins(adapted, ignore=names):
-        loss = model(tokens(), labels=tokens()).loss
-        stacks_of(model)[-1].data.mul_(3)
-        loss.backward()
-        found.append([param.grad.clone() for param in model.parameters() if param.requires_grad])
-    torch.testing.assert_close(*found)
-
-
 def test_decoding_runs_on_the_routed_rows():
     model, plain = twins(adapted)
     model.set_experts_implementation("batched_mm")  # As Transformers 5.17 does on a GPU.

@@ -12,6 +12,7 @@ import torch
 from torch.backends import cuda
 
 from overbrim.blocks import rng_state
+from overbrim.ops.experts import stack_watch
 from overbrim.platform.torch_private import compiler
 
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
@@ -40,6 +41,7 @@ class ExecutionState:
 
     def __init__(self) -> None:
         self._settings = [read() for read, _ in _SETTINGS]
+        self._time = stack_watch.forward_time()
         self._default_device = torch.get_default_device()
         self._casting_modes = compiler.engine_modes()
         self._caches_casts = torch.is_autocast_cache_enabled()
@@ -61,5 +63,6 @@ class ExecutionState:
                 stack.enter_context(self._default_device)
             for mode in () if compiler.engine_modes() else self._casting_modes:
                 stack.enter_context(mode)
+            stack.enter_context(stack_watch.repeating(self._time))
             stack.enter_context(torch.enable_grad())
             yield

@@ -13,7 +13,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from overbrim.blocks import offloaded_tensors
 from overbrim.blocks.recompute.saved_tensors import is_weight
 from overbrim.errors import Unsupported
-from overbrim.ops.experts import stacks
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
 
@@ -23,10 +22,9 @@ _SAVE_EARLY = {torch.rrelu, torch.rrelu_, torch.nn.functional.rrelu}
 
 
 def _version(tensor: Tensor) -> tuple[int, int]:
-    """Return a tensor's edit counts. A master or an adapted stack includes unversioned ones."""
+    """Return a tensor's count of edits. A master also counts those that bump no version."""
     count_edits = getattr(type(tensor), "count_edits", None)
-    unversioned = count_edits(tensor) if count_edits else 0
-    return unversioned + stacks.unversioned_writes(tensor), internals.version(tensor)
+    return count_edits(tensor) if count_edits else 0, internals.version(tensor)
 
 
 class VersionSnapshot:

@@ -210,8 +210,6 @@ class StateValues:
         """Return the ``state_dict()`` value of a parameter that lives in a chunk."""
         with internals.plain_torch():
             if slot.chunk.held_once and not slot.is_split and slot.param.is_cpu:
-                engine: Any = self._engine()
-                engine.edits.expose_stack(slot)
                 return slot.param.detach()  # It is on the host already, and never fetched.
             if slot in self._mirrors:
                 self._mirrors[slot].refresh()  # This notices a ``p.data = x``.

@@ -12,7 +12,6 @@ from overbrim.chunks.chunk import Chunk, Presence, Slot
 from overbrim.engine.edits import adoption
 from overbrim.engine.edits.edit_tracker import EditTracker
 from overbrim.engine.edits.loans import Loans
-from overbrim.engine.edits.stack_watch import StackWatch
 from overbrim.engine.edits.state_values import StateValues
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.saved_weights import keep_saved_views
@@ -32,7 +31,6 @@ class WeightEdits:
     def __init__(self, tracker: EditTracker, loans: Loans, state_values: StateValues) -> None:
         self.tracker, self.loans, self._state_values = tracker, loans, state_values
         self.in_state_dict = False  # True while torch's state_dict walks a module's parameters
-        self.watches: dict[Slot, StackWatch] = {}  # of the stacks of experts that have adapters
 
     def store_master(self, slot: Slot) -> None:
         """Store what the user wrote to a slot's lent master, or to its ``state_dict()`` value."""
@@ -45,11 +43,6 @@ class WeightEdits:
         """Fingerprint a chunk, because the user may now write to it without bumping a version."""
         with internals.plain_torch():
             self.tracker.expose(chunk)
-
-    def expose_stack(self, slot: Slot) -> None:
-        """If a slot is watched, fingerprint it, because the user's code is about to get it."""
-        if slot in self.watches:
-            self.watches[slot].expose()
 
     def after_operation(self, slot: Slot, *, by_pointer: bool, rebinds: bool) -> None:
         """Follow up a torch function that used a ``FetchOnUse`` weight.
@@ -95,9 +88,6 @@ class WeightEdits:
         """
         present = [chunk for chunk in chunks if chunk.presence is Presence.PRESENT]
         for chunk in present:
-            if evicting and self.watches:  # Check now, or the watch would fetch the chunk again.
-                for watch in filter(None, map(self.watches.get, chunk.slots)):
-                    watch.check(forget_addresses=True)
             if rebound := [slot for slot in chunk.slots if not chunk.is_bound(slot)]:
                 self._take_assigned_data(chunk, rebound)
             if chunk.adopted:

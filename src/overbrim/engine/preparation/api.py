@@ -252,7 +252,7 @@ def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> No
     by_id = {id(info.param): info for info in infos}
     install_input_casts(model, by_id, precision, engine.param_fetcher.call_stack, where.type)
     ModuleHooks(engine, model)
-    route_experts(model, engine.param_fetcher.watch)
+    route_experts(model)
     fuse_linear_attention(model)
     install_runners(model, policy, EngineHost(engine, policy))
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)

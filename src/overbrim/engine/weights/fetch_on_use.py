@@ -37,7 +37,7 @@ _OF_THE_PARAMETER = SETS_REQUIRES_GRAD | accessors(
 
 
 class FetchOnUse(ManagedParam):
-    """The class of a weight that is streamed, is stale after a step, or has a ``StackWatch``."""
+    """The class of a weight while it is streamed, or is stale after an optimizer step."""
 
     @classmethod
     def run_with_values(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,8 +66,6 @@ class FetchOnUse(ManagedParam):
                 set_class(slot.working, None)
                 if func in REBINDS and slot.working is args[0]:
                     keep_saved_views(slot)
-                if getattr(func, "namespace", None) != "overbrim":  # Our operators only read.
-                    fetcher.edits.expose_stack(slot)
                 if writes_unseen:
                     fetcher.edits.expose(slot.chunk)
             with saving_weights(any(not slot.chunk.resident for _, slot in uses)):
@@ -145,10 +143,9 @@ def _may_be_written_back(operands: list[Tensor]) -> bool:
 
 
 def _is_ready(operand: Tensor) -> bool:
-    """Return whether an operand needs no fetch: it is plain, or resident, unlent and unwatched."""
+    """Return whether an operand needs no fetch: a plain tensor, or a resident, unlent weight."""
     if not issubclass(type(operand), WorkingWeight):
         return type(operand) in (Tensor, nn.Parameter)
     slot = registry.slot_of(operand)
-    edits = registry.fetcher_of(slot).edits
     resident = slot.chunk.resident and slot.chunk.presence is Presence.PRESENT
-    return resident and slot not in edits.loans and slot not in edits.watches
+    return resident and slot not in registry.fetcher_of(slot).edits.loans

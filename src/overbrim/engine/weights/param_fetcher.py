@@ -22,7 +22,6 @@ from overbrim.chunks.transfers import Transfers
 from overbrim.distributed.agreement import ChunkOp, OpKind
 from overbrim.distributed.communicator import CommRequest, Communicator
 from overbrim.engine.edits.master_param import MasterParam
-from overbrim.engine.edits.stack_watch import StackWatch
 from overbrim.engine.edits.weight_edits import WeightEdits
 from overbrim.engine.timeline import Timeline
 from overbrim.engine.weights import registry
@@ -177,23 +176,16 @@ class ParamFetcher:
         self._pointed_at.clear()
         self._looked_up.clear()
 
-    def watch(self, stack: Tensor) -> bool:
-        """Watch a stack of experts for unversioned writes. Return False if it has no slot."""
-        if (slot := registry.by_param.get(id(stack))) is not None:
-            self.edits.watches[slot] = StackWatch(slot)
-            self.restore_class(slot)
-        return slot is not None
-
     def restore_class(self, slot: Slot) -> None:
         """Give a slot's working weight the class that suits its chunk's state.
 
-        A present weight is plain if it is under ``pin_plain``, or is resident and neither split
-        nor watched. Any other weight fetches on use. That includes present streamed ones, so that
-        autograd saves a reference in their place.
+        A present weight is plain if it is resident and not split, or is under ``pin_plain``. Any
+        other weight fetches on use. That includes present streamed ones, so that autograd saves a
+        reference in their place.
         """
         chunk, pinned = slot.chunk, self._plain_classes.get(slot)
-        is_intercepted = not chunk.resident or slot.is_split or slot in self.edits.watches
-        if (pinned or not is_intercepted) and chunk.presence is Presence.PRESENT:
+        needs_no_fetch = pinned or (chunk.resident and not slot.is_split)
+        if needs_no_fetch and chunk.presence is Presence.PRESENT:
             set_class(slot.working, pinned[-1] if pinned else None)
         else:
             set_class(slot.working, WorkingWeight if slot.is_split else FetchOnUse)

@@ -28,6 +28,7 @@ class StackReader:
         self._pieces, self._chunk, self._slot = pieces, pieces[0].whole, pieces[0].whole.slots[0]
         self._fetcher, self._buffer_pool = fetcher, buffer_pool
         self.name, self._revision = self._slot.name, self._slot.revision
+        self.quantized = self._chunk.quantized
         stacks.register(self._slot.param, self)
 
     @property

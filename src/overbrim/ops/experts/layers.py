@@ -7,7 +7,6 @@ Whatever is not known here runs the model's own code, on whole stacks.
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -27,7 +26,6 @@ _REGISTRY = "transformers.integrations.moe"
 _DEFAULTS = ("auto", "grouped_mm")
 _DECODING = "batched_mm"  # Transformers 5.17 switches to it in ``generate``.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_unwatched = weakref.WeakSet[nn.Module]()  # See ``route_experts``.
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,6 @@ class ExpertLayer:
             (name in _DEFAULTS or (name == _DECODING and not torch.is_grad_enabled()))
             and stock.ALL_EXPERTS_FUNCTIONS[name].__module__ == _REGISTRY
             and all(fit)
-            and not (self.wrappers and self.experts in _unwatched)
             and all(map(has_own_forward, (self.outermost, *inner)))
             and all(wrapper.parameter_name in self._names() for wrapper in self.wrappers)
             and all(map(adapters.has_known_factors, self.wrappers))
@@ -76,9 +73,10 @@ class ExpertLayer:
         experts, wrappers = self.experts, [w for w in self.wrappers if w.parameter_name == name]
         reader = stacks.reader_of(stack)
         weights = getattr(experts, name) if reader is None else None
+        is_watched = wrappers and torch.is_grad_enabled() and not (reader and reader.quantized)
         return Projection(
             weights,
-            stacks.key_of(stack, reader),
+            stacks.key_of(reader, stacks.watch_of(experts, name) if is_watched else None),
             tuple(stack.shape),
             (reader or weights).dtype,  # type: ignore[union-attr]
             experts.is_transposed,
@@ -138,15 +136,9 @@ class BlockExperts:
             yield
 
 
-def route_experts(model: nn.Module, watch: Callable[[Tensor], bool] | None = None) -> None:
-    """Intercept the eager calls of every layer, also inside wrappers that peft may take off.
-
-    peft's forward saves a copy of an adapted stack, and ours saves none. So ``watch`` starts to
-    watch each for writes. If it returns False, peft's forward stays.
-    """
+def route_experts(model: nn.Module) -> None:
+    """Intercept the eager calls of every layer, also inside wrappers that peft may take off."""
     for layer in layers_among(model.modules()):
-        if watch and layer.wrappers and not all(map(watch, layer.stacks())):
-            _unwatched.add(layer.experts)
         ForwardWrapper(layer.experts, "forward", _call)
         for wrapper in layer.wrappers:
             # In code that the user compiles, peft's own forward would break the graph too.

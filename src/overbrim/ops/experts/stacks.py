@@ -2,7 +2,7 @@
 
 A key is a CPU tensor, and so one compiled graph serves every layer. Autograd saves the key in place
 of the stack, and backward reads the pieces again. An adapted stack that is used whole has a key
-too, by which backward finds the edits that autograd misses.
+too, which names its ``StackWatch``.
 """
 
 from __future__ import annotations
@@ -13,15 +13,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from overbrim.errors import OverbrimError
+from overbrim.ops.experts.stack_watch import StackWatch, edited_error, forward_time
 
 
 class StackReader(Protocol):
     """The engine's side: it fetches and dequantizes one stack."""
 
     name: str
+    quantized: bool  # then it cannot be written to
 
     @property
     def dtype(self) -> torch.dtype:
@@ -37,33 +39,23 @@ class StackReader(Protocol):
         """Yield runs of experts, each with its first one's number. A run lasts until the next."""
 
 
-class StackWatch(Protocol):
-    """The engine's side: it finds the writes to one stack that autograd would not notice."""
-
-    name: str
-
-    def version(self) -> int:
-        """Return a number that grows with each such write."""
-
-
 _readers = weakref.WeakValueDictionary[int, StackReader]()  # by the parameter's id
-_watches = weakref.WeakValueDictionary[int, StackWatch]()  # likewise
+_watches = weakref.WeakKeyDictionary[nn.Module, dict[str, StackWatch]]()  # by the stack's name
 # By a number that is never used again, as an id may be while an old graph still holds its key.
 _by_number = weakref.WeakValueDictionary[int, Any]()
 _numbers, _counter = weakref.WeakKeyDictionary[StackReader | StackWatch, int](), itertools.count()
-_NO_MARK = [-1, 0]  # All keys have one shape, so that no graph is compiled again for another.
+_NONE = -1, 0  # All keys have one shape, so that no graph is compiled again for another.
+
+
+def _give_number(holder: StackReader | StackWatch) -> None:
+    _numbers[holder] = next(_counter)
+    _by_number[_numbers[holder]] = holder
 
 
 def register(stack: Tensor, reader: StackReader) -> None:
     """Let ``reader`` serve this parameter, for as long as the caller keeps both alive."""
-    _numbers[reader] = next(_counter)
-    _readers[id(stack)] = _by_number[_numbers[reader]] = reader
-
-
-def register_watch(stack: Tensor, watch: StackWatch) -> None:
-    """Let ``watch`` guard this parameter, for as long as the caller keeps both alive."""
-    _numbers[watch] = next(_counter)
-    _watches[id(stack)] = _by_number[_numbers[watch]] = watch
+    _give_number(reader)
+    _readers[id(stack)] = reader
 
 
 def reader_of(stack: Tensor) -> StackReader | None:
@@ -72,40 +64,41 @@ def reader_of(stack: Tensor) -> StackReader | None:
     return reader if reader is not None and reader.is_frozen() else None
 
 
-def unversioned_writes(tensor: Tensor) -> int:
-    """Return the count of a stack's watch, or 0 for a tensor that has none."""
-    watch = _watches.get(id(tensor))
-    return 0 if watch is None else watch.version()
+def watch_of(experts: nn.Module, name: str) -> StackWatch:
+    """Return the watch of a module's stack, which lives as long as the module."""
+    watches = _watches.setdefault(experts, {})
+    if name not in watches:
+        watches[name] = StackWatch(f"{type(experts).__name__}.{name}")
+        _give_number(watches[name])
+    return watches[name]
 
 
-def key_of(stack: Tensor, reader: StackReader | None) -> Tensor | None:
-    """Return the key of a stack's present values, or None if it has no reader and no watch.
-
-    It holds a number and a version for each. Without gradients, no backward needs the watch.
-    """
-    watch = _watches.get(id(stack)) if torch.is_grad_enabled() else None
+def key_of(reader: StackReader | None, watch: StackWatch | None) -> Tensor | None:
+    """Return the reader's number and version, and the watch's number and the forward's time."""
     if reader is None and watch is None:
         return None
-    marks = [[_numbers[each], each.version()] if each else _NO_MARK for each in (reader, watch)]
-    return torch.tensor(marks, device="cpu")
+    read = _NONE if reader is None else (_numbers[reader], reader.version())
+    watched = _NONE if watch is None else (_numbers[watch], forward_time())
+    return torch.tensor([*read, *watched], device="cpu")
 
 
 def pieces(weights: Tensor | None, key: Tensor | None) -> Iterable[tuple[int, Tensor]]:
     """Return ``weights`` as one piece, or without them, read the stack behind the key.
 
-    As autograd would, raise if the stack has been edited since the key was made.
+    As autograd would, raise if the stack has been edited since the key was made. A watch raises
+    only when backward ends.
     """
-    found = [] if key is None else [_unedited(*mark) for mark in key.tolist() if mark != _NO_MARK]
-    return found[0].pieces() if weights is None else [(0, weights)]
+    number, version, watch_number, time = (*_NONE, *_NONE) if key is None else key.tolist()
+    if weights is not None:
+        found: Iterable[tuple[int, Tensor]] = [(0, weights)]
+    elif (reader := _numbered(number)).version() == version:
+        found = reader.pieces()
+    else:
+        raise edited_error(reader.name)
+    return found if watch_number < 0 else _numbered(watch_number).hashed(found, time)
 
 
-def _unedited(number: int, version: int) -> Any:
-    """Return the reader or watch with this number, which must still have this version."""
+def _numbered(number: int) -> Any:
     if (found := _by_number.get(number)) is None:
         raise OverbrimError("This graph's prepared model has been dropped. Keep it until backward.")
-    if found.version() != version:
-        raise RuntimeError(
-            f"{found.name} is needed for gradient computation, and has been modified by an "
-            "inplace operation since forward. Edit it after backward."
-        )
     return found

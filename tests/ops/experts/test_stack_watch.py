@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import overbrim
-from overbrim.engine.edits import stack_watch
+from overbrim.ops.experts import stack_watch
 from tests.blocks.test_long_batches import small_tiles
 from tests.ops.experts.test_layers import loss_and_gradients, tokens, twins, without_generated_code
-from tests.support.mixtures import adapted, routed_calls, stacks_of
+from tests.support.mixtures import adapted, qwen, routed_calls, stacks_of
 from tests.support.training import on_ranks
+from tests.support.training_cases import device
 
 pytestmark = pytest.mark.any_device
 
@@ -54,6 +55,16 @@ def _gradients(model):
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
+def _raises_or_gives(wanted, loss, model):
+    """A backward that still has the memory that its forward read is right, as peft's is."""
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        assert EDITED in str(error)
+    else:
+        torch.testing.assert_close(_gradients(model), wanted)
+
+
 def _writes_raise(dtype, options, build=adapted):
     precision = "fp32" if dtype is torch.float32 else "bf16"
     model, _ = twins(lambda: build().to(dtype), precision=precision, **options)
@@ -65,9 +76,13 @@ def _writes_raise(dtype, options, build=adapted):
         torch.testing.assert_close(_gradients(model), wanted)
 
         loss = _loss(model)
-        route(stack)[3:].mul_(2)
-        with pytest.raises(RuntimeError, match=EDITED):
-            loss.backward()
+        written = route(stack)[3:].mul_(2).clone()
+        if route is _assigned:
+            _raises_or_gives(wanted, loss, model)
+        else:
+            with pytest.raises(RuntimeError, match=EDITED):
+                loss.backward()
+        assert torch.equal(stack.detach()[3:], written)
 
         earlier = route(stack)
         loss_and_gradients(model)
@@ -107,6 +122,11 @@ def test_a_write_to_a_stack_that_also_trains_raises():
     _writes_raise(torch.float32, {}, lambda: adapted().requires_grad_())
 
 
+def test_a_write_to_a_stack_that_prepare_ignores_raises():
+    names = [name for name, param in adapted().named_parameters() if param.dim() == 3]
+    _writes_raise(torch.float32, {"ignore": names})
+
+
 def _write_by_address(stack, address):
     storage = torch._C._construct_storage_from_data_pointer(address, stack.device, stack.nbytes)
     stack.new_empty(0).set_(storage).mul_(2)
@@ -142,7 +162,7 @@ def test_a_write_by_address_to_a_rounded_working_weight_raises(options):
 
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
 def test_a_write_is_remembered_over_another_forward(options):
-    """It ends the exposure, and evicts a streamed stack."""
+    """It evicts a streamed stack."""
     model, _ = twins(adapted, **options)
     loss = _loss(model)
     _on_the_same_memory(stacks_of(model)[0]).mul_(2)
@@ -177,26 +197,90 @@ def test_a_write_to_a_copy_that_follows_the_stack_raises_or_is_missed_as_in_peft
     wanted, loss = loss_and_gradients(model)[1], _loss(model)
     tensors = dict(getattr(model, source)())
     _on_the_same_memory([t for t in tensors.values() if t.dim() == 3][-1]).mul_(2)
-    try:
+    _raises_or_gives(wanted, loss, model)
+
+
+RESIDENT = [options for options in LAYOUTS if "weights" in options]
+
+
+@pytest.mark.parametrize("options", RESIDENT, ids=str)
+def test_a_write_by_an_address_from_an_earlier_step_raises(options):
+    model, _ = twins(adapted, **options)
+    stack = stacks_of(model)[-1]
+    address = stack.data_ptr()
+    for _ in range(2):
+        loss_and_gradients(model)
+    loss = _loss(model)
+    _write_by_address(stack, address)
+    with pytest.raises(RuntimeError, match=EDITED):
         loss.backward()
-    except RuntimeError as error:
-        assert EDITED in str(error)
-    else:
-        torch.testing.assert_close(_gradients(model), wanted)
 
 
-@pytest.mark.parametrize("options", [*LAYOUTS, {"quantize": "nf4"}], ids=str)
-def test_a_stack_is_hashed_only_while_the_user_can_reach_it(options):
-    model, _ = twins(lambda: adapted().bfloat16(), precision="bf16", **options)
-    with mock.patch.object(stack_watch, "fingerprint", wraps=stack_watch.fingerprint) as hashed:
-        loss_and_gradients(model)
-        assert not hashed.called
-        assert all(stack.data.norm() > 0 for stack in stacks_of(model))
-        loss_and_gradients(model)
-        assert hashed.call_count <= 2 * len(stacks_of(model))
-        hashed.reset_mock()
-        loss_and_gradients(model)
-        assert not hashed.called
+@pytest.mark.parametrize("options", RESIDENT, ids=str)
+@pytest.mark.parametrize("undone", [False, True], ids=["done", "undone"])
+def test_a_write_of_one_element_that_python_never_sees_raises(undone, options):
+    """As a C++ extension would do it. A perturbation may also be undone before backward."""
+    model, _ = twins(adapted, **options)
+    stack = stacks_of(model)[-1]
+
+    def negate():
+        with torch._C.DisableTorchFunction():
+            stack.data[-1, -1, -1].neg_()
+
+    loss_and_gradients(model)
+    if undone:
+        negate()
+    loss = _loss(model)
+    negate()
+    with pytest.raises(RuntimeError, match=EDITED):
+        loss.backward()
+
+
+@pytest.mark.parametrize("options", LAYOUTS, ids=str)
+def test_autograd_grad_raises_too(options):
+    model, _ = twins(adapted, **options)
+    loss = _loss(model)
+    stacks_of(model)[-1].data.mul_(2)
+    with pytest.raises(RuntimeError, match=EDITED):
+        torch.autograd.grad(loss, [param for param in model.parameters() if param.requires_grad])
+
+
+def test_a_write_is_remembered_over_many_forwards():
+    model, _ = twins(adapted)
+    with mock.patch.object(stack_watch, "_MOST_PENDING_HASHES", 2):
+        loss = _loss(model)
+        stacks_of(model)[-1].data.mul_(2)
+        *_, latest = (_loss(model) for _ in range(7))
+    latest.backward()
+    with pytest.raises(RuntimeError, match=EDITED):
+        loss.backward()
+
+
+@pytest.mark.parametrize("shape", [(6, 4, 2), (6, 3, 5)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_the_hashes_of_pieces_add_up_to_that_of_the_stack(shape, dtype):
+    stack = torch.randn(shape, device=device()).to(dtype)
+    shifted = stack.new_empty(stack.numel() + 1)[1:].view(shape).copy_(stack)
+    parts = stack_watch._fingerprint(shifted[:1], 0) + stack_watch._fingerprint(shifted[1:], 1)
+    assert parts == stack_watch._fingerprint(stack, 0) != stack_watch._fingerprint(stack.flip(0), 0)
+
+
+def test_only_a_stack_that_can_be_written_before_a_backward_is_hashed():
+    quantized, _ = twins(lambda: adapted().bfloat16(), precision="bf16", quantize="nf4")
+    with mock.patch.object(stack_watch, "_fingerprint") as hashed:
+        loss_and_gradients(quantized)
+        loss_and_gradients(twins(qwen)[0])
+        with torch.no_grad():
+            twins(adapted)[0](tokens())
+    assert not hashed.called
+
+
+def test_tiles_make_backward_wait_only_once():
+    watch = stack_watch.StackWatch
+    with small_tiles(), mock.patch.object(watch, "compare", wraps=watch.compare) as compare:
+        loss_and_gradients(twins(adapted, activations="offload")[0])
+    waits = [bool(call.args[0]) for call in compare.call_args_list]
+    assert len(waits) > 1 and sum(waits) == 1
 
 
 @pytest.mark.parametrize("change", ["unfreeze", "cast", "resume"])
