@@ -62,8 +62,8 @@ def scan_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     launcher = _Launcher(q, k, v, g, beta, positions, scale, delta)
     keys, values = launcher.keys, launcher.values
-    updates, d_writes, dv = (torch.empty_like(v) for _ in range(3))
-    states, d_states = (v.new_empty(launcher.chunks, keys, values) for _ in range(2))
+    updates, d_writes, dv = g.new_empty(v.shape), g.new_empty(v.shape), torch.empty_like(v)
+    states, d_states = (g.new_empty(launcher.chunks, keys, values) for _ in range(2))
     launcher.along_rows(kernels.scan, (q, k, v), (updates, states), FOR_BACKWARD=True)
     launcher.along_rows(kernels.scan_back, (q, k, d_out, d_state), (d_writes, d_states))
     dq, dk = (q.new_empty(*v.shape[:3], keys) for _ in range(2))

@@ -1,7 +1,8 @@
 """The Triton kernels that ``recurrence`` launches.
 
-See Note [The chunked recurrence] in ``recurrence_torch``. Matmuls take 16-bit operands, and the
-state and all sums are fp32.
+See Note [The chunked recurrence] in ``recurrence_torch``. The state, all sums and what the
+kernels pass each other are fp32. The decay's gradient sums terms that nearly cancel, so the matmuls
+that lead to it take fp32 operands as TF32, or in two 16-bit parts.
 """
 
 # Triton reads annotations as its own types, so kernels carry none but ``constexpr``.
@@ -49,10 +50,15 @@ def _square(squares, index):
 
 
 @triton.jit
-def _precise_dot(square, other, total):
-    """Add ``square @ other`` to ``total``, with the fp32 ``square`` split in two 16-bit parts."""
-    high = square.to(other.dtype)
-    return tl.dot((square - high).to(other.dtype), other, tl.dot(high, other, total))
+def _precise_dot(left, right, total):
+    """Add ``left @ right`` to ``total``. One of them is fp32, and is split in two 16-bit parts."""
+    if left.dtype == tl.float32:
+        high = left.to(right.dtype)
+        total = tl.dot((left - high).to(right.dtype), right, tl.dot(high, right, total))
+    else:
+        high = right.to(left.dtype)
+        total = tl.dot(left, (right - high).to(left.dtype), tl.dot(left, high, total))
+    return total
 
 
 @triton.jit
@@ -142,18 +148,17 @@ def scan(
         update = _load(v, at, inside, values, VALUES).to(tl.float32)
         if DELTA:
             update = rate[:, None] * (update - incoming[:, None] * tl.dot(key, before))
-            inverse = tl.load(_square(inverses, index))
-            update = _precise_dot(inverse, update.to(half), tl.zeros_like(update))
+            update = tl.dot(tl.load(_square(inverses, index)), update)
         else:
             update *= rate[:, None]
         if FOR_BACKWARD:
-            _store(states, index * KEYS + keys, keys < KEYS, values, VALUES, before)
+            _store(states, index * KEYS + keys, keys < KEYS, values, VALUES, state)
             _store(out, at, inside, values, VALUES, update)
         else:
             read = scale * incoming[:, None] * tl.dot(_load(q, shared, inside, keys, KEYS), before)
             read = _precise_dot(tl.load(_square(scores, index)), update.to(half), read)
             _store(out, at, inside, values, VALUES, read)
-        state = tl.dot(tl.trans(key), (outgoing[:, None] * update).to(half), carried * state)
+        state = _precise_dot(tl.trans(key), outgoing[:, None] * update, carried * state)
     if not FOR_BACKWARD:
         _store(states, row_head * KEYS + keys, keys < KEYS, values, VALUES, state)
 
@@ -180,14 +185,13 @@ def scan_back(
         incoming, outgoing, rate, carried = _factors(factors, index)
         query, key = _load(q, shared, inside, keys, KEYS), _load(k, shared, inside, keys, KEYS)
         d_read = _load(d_out, at, inside, values, VALUES)
-        _store(d_states, index * KEYS + keys, keys < KEYS, values, VALUES, after)
+        _store(d_states, index * KEYS + keys, keys < KEYS, values, VALUES, d_state)
         d_write = outgoing[:, None] * tl.dot(key, after)
         d_write = _precise_dot(tl.trans(tl.load(_square(scores, index))), d_read, d_write)
-        d_read = (scale * incoming[:, None] * d_read).to(half)
-        d_state = tl.dot(tl.trans(query), d_read, carried * d_state)
+        d_read = scale * incoming[:, None] * d_read
+        d_state = _precise_dot(tl.trans(query), d_read, carried * d_state)
         if DELTA:
-            inverse = tl.trans(tl.load(_square(inverses, index)))
-            d_write = _precise_dot(inverse, d_write.to(half), tl.zeros_like(d_write))
+            d_write = tl.dot(tl.trans(tl.load(_square(inverses, index))), d_write)
             d_recalled = (-(incoming * rate)[:, None] * d_write).to(half)
             d_state = tl.dot(tl.trans(key), d_recalled, d_state)
         _store(d_writes, at, inside, values, VALUES, d_write)
@@ -217,10 +221,10 @@ def gradients(
         values = first + tl.arange(0, VALUE_BLOCK)
         update = tl.trans(_load(updates, at, inside, values, VALUES))
         d_write = _load(d_writes, at, inside, values, VALUES)
-        d_scores = tl.dot(_load(d_out, at, inside, values, VALUES), update, d_scores)
+        d_scores = tl.dot(_load(d_out, at, inside, values, VALUES).to(tl.float32), update, d_scores)
         if DELTA:
             d_system = tl.dot(d_write, update, d_system)
-        d_rate += tl.sum(d_write.to(tl.float32) * _load(v, at, inside, values, VALUES), 1)
+        d_rate += tl.sum(d_write * _load(v, at, inside, values, VALUES), 1)
         _store(dv, at, inside, values, VALUES, rate[:, None] * d_write)
     scores, overlaps = (
         tl.zeros((_CHUNK, _CHUNK), tl.float32),
@@ -258,8 +262,9 @@ def gradients(
             values = first + tl.arange(0, VALUE_BLOCK)
             state = _load(states, index * KEYS + keys, keys < KEYS, values, VALUES)
             d_state = _load(d_states, index * KEYS + keys, keys < KEYS, values, VALUES)
-            d_carried += tl.sum(state.to(tl.float32) * d_state, 1)
-            d_query = tl.dot(_load(d_out, at, inside, values, VALUES), tl.trans(state), d_query)
+            d_carried += tl.sum(state * d_state, 1)
+            d_read = _load(d_out, at, inside, values, VALUES).to(tl.float32)
+            d_query = tl.dot(d_read, tl.trans(state), d_query)
             d_key = tl.dot(_load(updates, at, inside, values, VALUES), tl.trans(d_state), d_key)
             if DELTA:
                 d_write = _load(d_writes, at, inside, values, VALUES)

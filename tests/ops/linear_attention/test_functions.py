@@ -16,14 +16,13 @@ pytestmark = pytest.mark.any_device
 @pytest.mark.parametrize("regime", samples.REGIMES)
 def test_the_delta_rule_in_bf16_is_as_close_as_under_autocast(regime):
     ours, own = samples.errors("delta", regime, (1, 333, 4, 128, 128), torch.bfloat16, device())
-    # The GPU's kernel misses this for the decay's gradient, which sums products of rounded states.
     assert all(x <= y for x, y in zip(ours, own, strict=True)), (samples.RESULTS, ours, own)
 
 
 @pytest.mark.parametrize("heads", [2, 8])
 @pytest.mark.parametrize("regime", samples.REGIMES)
 def test_mamba_in_bf16_is_within_a_few_roundings(regime, heads):
-    # A's gradient is one sum for each head. With two, they nearly cancel, and a GPU misses this.
+    # A's gradient is one sum for each head. With two, its terms nearly cancel.
     ours, _ = samples.errors("mamba", regime, (1, 150, heads, 256, 64), torch.bfloat16, device())
     assert max(ours) < torch.finfo(torch.bfloat16).eps
 

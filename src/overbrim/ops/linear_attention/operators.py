@@ -83,7 +83,8 @@ def _scan_scratch_numel(k: Tensor, v: Tensor) -> int:
     """Count the 16-bit elements that backward's kernels allocate beside their results."""
     keys, values, chunk = k.size(3), v.size(3), recurrence_torch.CHUNK
     by_head = keys if k.size(2) < v.size(2) else 0
-    return 2 * math.prod(v.shape[:3]) * (keys * values // chunk + values + 2 * chunk + by_head)
+    in_fp32 = keys * values // chunk + values + chunk
+    return 2 * math.prod(v.shape[:3]) * (2 * in_fp32 + by_head)
 
 
 def _scan_gradients(ctx: Any, d_out: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
