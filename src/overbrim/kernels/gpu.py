@@ -128,7 +128,7 @@ def _fingerprint(words, total, numel, start, BLOCK: tl.constexpr):
     word = tl.load(words + at, at < numel, other=0).to(tl.int64)
     mixed = (word + ((start + at) << 32)) * 0x2545F4914F6CDD1D
     mixed = (mixed ^ (mixed >> 32)) * 0x5851F42D4C957F2D
-    tl.atomic_add(total, tl.sum(mixed), sem="relaxed")
+    tl.atomic_add(total, tl.sum(tl.where(at < numel, mixed, 0)), sem="relaxed")
 
 
 _launch_fingerprint = Launcher(_fingerprint)
