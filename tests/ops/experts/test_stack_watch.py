@@ -1,5 +1,7 @@
 """Writes to an adapted stack that bump no version. peft's own code saves a copy, and ours none."""
 
+import copy
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -9,8 +11,8 @@ import overbrim
 from overbrim.ops.experts import stack_watch
 from tests.blocks.test_long_batches import small_tiles
 from tests.ops.experts.test_layers import loss_and_gradients, tokens, twins, without_generated_code
-from tests.support.mixtures import adapted, qwen, routed_calls, stacks_of
-from tests.support.training import on_ranks
+from tests.support.mixtures import IN_PIECES, adapted, qwen, routed_calls, stacks_of
+from tests.support.training import STREAMED, adamw, on_ranks, prepare
 from tests.support.training_cases import device
 
 pytestmark = pytest.mark.any_device
@@ -247,10 +249,9 @@ def test_autograd_grad_raises_too(options):
 
 def test_a_write_is_remembered_over_many_forwards():
     model, _ = twins(adapted)
-    with mock.patch.object(stack_watch, "_MOST_PENDING_HASHES", 2):
-        loss = _loss(model)
-        stacks_of(model)[-1].data.mul_(2)
-        *_, latest = (_loss(model) for _ in range(7))
+    loss = _loss(model)
+    stacks_of(model)[-1].data.mul_(2)
+    *_, latest = (_loss(model) for _ in range(7))
     latest.backward()
     with pytest.raises(RuntimeError, match=EDITED):
         loss.backward()
@@ -275,12 +276,88 @@ def test_only_a_stack_that_can_be_written_before_a_backward_is_hashed():
     assert not hashed.called
 
 
+@contextmanager
+def _waits():
+    """Yield a list that tells, for each check, whether it had anything to wait for."""
+    waits, check = [], stack_watch._Findings.check
+
+    def counted(findings):
+        waits.append(bool(findings.flags))
+        check(findings)
+
+    with mock.patch.object(stack_watch._Findings, "check", counted):
+        yield waits
+
+
 def test_tiles_make_backward_wait_only_once():
-    watch = stack_watch.StackWatch
-    with small_tiles(), mock.patch.object(watch, "compare", wraps=watch.compare) as compare:
+    with small_tiles(), _waits() as waits:
         loss_and_gradients(twins(adapted, activations="offload")[0])
-    waits = [bool(call.args[0]) for call in compare.call_args_list]
     assert len(waits) > 1 and sum(waits) == 1
+
+
+def _as_on_a_gpu():
+    if device().type == "cuda":
+        return nullcontext()
+    return mock.patch.object(stack_watch, "_is_worth_deferring", lambda _: True)
+
+
+def _the_step_raises(options, which):
+    """Both models skip a batch, and must then train alike."""
+    torch.manual_seed(0)
+    plain = adapted().to(device())
+    models = model, _ = copy.deepcopy(plain), plain
+    optimizers = optimizer, _ = [adamw(each) for each in models]
+    prepare(model, optimizer, **IN_PIECES | STREAMED | options)
+
+    def train():
+        for each, its_optimizer in zip(models, optimizers, strict=True):
+            _loss(each).backward()
+            its_optimizer.step()
+
+    with _as_on_a_gpu():
+        train()
+        loss = _loss(model)
+        stacks_of(model)[which].data.neg_()
+        with _waits() as waits:
+            loss.backward()
+        assert waits and not any(waits)
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isnan()
+        stacks_of(model)[which].data.neg_()
+        model(tokens(), labels=tokens()).loss.backward()  # A sound micro-batch hides nothing.
+        with pytest.warns(match="skips this step"), pytest.raises(RuntimeError, match=EDITED):
+            optimizer.step()
+        train()
+    torch.testing.assert_close(*map(_loss, models))
+
+
+@pytest.mark.parametrize("options", LAYOUTS, ids=str)
+@pytest.mark.parametrize("which", [1, -1])
+def test_in_a_training_loop_the_step_raises_and_updates_nothing(options, which):
+    _the_step_raises(options, which)
+
+
+def test_on_two_ranks_the_step_raises(ranks):
+    on_ranks(ranks, 2, _the_step_raises, {}, -1)
+
+
+def test_in_compiled_blocks_and_tiles_the_step_raises():
+    with without_generated_code():
+        _the_step_raises({"compile": True}, -1)
+    with small_tiles():
+        _the_step_raises({"activations": "offload"}, -1)
+
+
+@pytest.mark.parametrize("options", LAYOUTS, ids=str)
+@pytest.mark.parametrize("which", range(4))
+def test_each_gradient_is_right_or_holds_nan(options, which):
+    model, _ = twins(lambda: adapted().requires_grad_(), **options)
+    wanted, loss = loss_and_gradients(model)[1], _loss(model)
+    [p for p in model.parameters() if p.dim() == 3][which].data.mul_(2)
+    with pytest.raises(RuntimeError, match=EDITED):
+        loss.backward()
+    sound = {name: grad for name, grad in _gradients(model).items() if not grad.isnan().any()}
+    assert 0 < len(sound) < len(wanted)
+    torch.testing.assert_close(sound, {name: wanted[name] for name in sound})
 
 
 @pytest.mark.parametrize("change", ["unfreeze", "cast", "resume"])

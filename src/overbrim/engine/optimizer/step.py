@@ -23,6 +23,7 @@ from overbrim.engine.optimizer.generic_update import GenericUpdater
 from overbrim.engine.phase import Phase
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.memory.thread_pool import ThreadPool
+from overbrim.ops.experts import stack_watch
 from overbrim.optim.adam import FusedAdamUpdater
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.moments import scale_numel
@@ -160,7 +161,9 @@ class OptimizerStep:
             if engine.whole_weights_bytes() > _WORTH_TRIMMING_BYTES:
                 engine.device.trim()
             engine.barrier.communicator.release_gradients()
-            if self._decide_skip([slot.name for slot in broken] + self._nonfinite_locals(locals_)):
+            skips = self._decide_skip([s.name for s in broken] + self._nonfinite_locals(locals_))
+            stack_watch.check_in_step()
+            if skips:
                 return
             if engine.replanner is not None:
                 engine.replanner.before_update()

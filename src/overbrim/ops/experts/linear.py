@@ -76,7 +76,7 @@ def routed_linear(
     )
     if down is not None:
         kernels.matmul(x, down.mT, None, low, routing, by_token=from_tokens, by_choice=False)
-    for first, piece in stacks.pieces(weights, key):
+    for first, piece in stacks.pieces(weights, key, out):
         factor, part, last = up, routing, first + piece.size(0)
         if piece.size(0) < offsets.size(0) - 1:
             factor = None if up is None else up[first:last]

@@ -2,13 +2,18 @@
 
 peft's forward saves a copy of the stack, which later writes miss. Ours saves none, and a write
 through ``.data``, an address or C++ code bumps no version. So the operators hash the stack on its
-device each time they read it, and the host compares the hashes when backward ends.
+device each time they read it, and a backward that finds it changed gives NaN gradients.
+
+The host raises when that backward ends. In a training loop it raises in the optimizer's step, which
+waits for the GPU anyway, so that clipping is launched while the GPU is still busy with backward.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -19,7 +24,6 @@ from overbrim.hooks.per_backward import PerBackward
 from overbrim.kernels import kernels_for
 from overbrim.platform.torch_private import autograd, internals
 
-_MOST_PENDING_HASHES = 1024  # Forwards with no backward would pile them up.
 _clock = itertools.count()  # It orders all forwards and reads.
 _recomputing = threading.local()
 _lock = threading.Lock()
@@ -48,22 +52,25 @@ def edited_error(name: str) -> RuntimeError:
 
 
 class StackWatch:
-    """The hashes of one stack's reads.
+    """What the reads of one stack have found.
 
-    The user's thread adds them in forward and autograd's in backward, on the compute stream.
+    The user's thread reads in forward and autograd's in backward, on the compute stream.
     ``_lock`` guards the attributes.
     """
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._pending: list[tuple[int, Tensor]] = []  # each read's time and hash, not yet compared
-        self._latest = -1, 0  # the same for the last read that was compared
-        self._outdated_time = -1  # of the last read whose values a later one found changed
+        self.raises_in_step = False  # a step has followed a backward, so one will again
+        self._latest: tuple[int, Tensor] | None = None  # the last read's time and hash
+        self._outdated_time: Tensor  # of the last read whose values the next one found changed
 
     def hashed(
-        self, pieces: Iterable[tuple[int, Tensor]], since: int
+        self, pieces: Iterable[tuple[int, Tensor]], since: int, product: Tensor
     ) -> Iterator[tuple[int, Tensor]]:
-        """Yield and hash a stack's pieces, for the graph of a forward that began at ``since``."""
+        """Yield and hash a stack's pieces, for the graph of a forward that began at ``since``.
+
+        The caller computes ``product`` from them. If they have changed, each row gets a NaN.
+        """
         total = None
         for first, piece in pieces:
             part = _fingerprint(piece, first)
@@ -71,50 +78,69 @@ class StackWatch:
             yield first, piece
         assert total is not None
         with _lock:
-            self._pending.append((next(_clock), total))
-        if internals.backward_id() >= 0:
-            needs = _needs.current()
-            needs.since[self] = min(since, needs.since.get(self, since))
-        elif len(self._pending) > _MOST_PENDING_HASHES:
-            self.compare([self])
+            self._record(total)
+            if internals.backward_id() >= 0:
+                changed = self._outdated_time >= since
+                product[:, 0].masked_fill_(changed, math.nan)
+                _in_backward.current().add(self, changed)
 
-    @staticmethod
-    def compare(watches: Iterable[StackWatch]) -> None:
-        """Compare each pending hash with the one before it. This waits for the device, once."""
-        with _lock, internals.plain_torch():
-            reads = [(watch, *read) for watch in watches for read in watch._pending]
-            hashes = [value.to(reads[0][2].device) for *_, value in reads]
-            values = torch.stack(hashes).tolist() if reads else []
-            for (watch, time, _), value in zip(reads, values, strict=True):
-                if value != watch._latest[1]:
-                    watch._outdated_time = watch._latest[0]
-                watch._latest, watch._pending = (time, value), []
-
-    def has_changed(self, since: int) -> bool:
-        return self._outdated_time >= since
+    def _record(self, total: Tensor) -> None:
+        if self._latest is None or self._latest[1].device != total.device:
+            self._outdated_time = torch.full_like(total, self._latest[0] if self._latest else -1)
+        else:
+            self._outdated_time.masked_fill_(total != self._latest[1], self._latest[0])
+        self._latest = next(_clock), total
 
 
-class _Needs:
-    """For one backward: each stack that it read, and since when that must not have changed."""
+class _Findings:
+    """For each stack, a flag on its device: a backward has read it changed."""
 
     def __init__(self) -> None:
-        self.since: dict[StackWatch, int] = {}
+        self.flags = weakref.WeakKeyDictionary[StackWatch, Tensor]()
+
+    def add(self, watch: StackWatch, changed: Tensor) -> None:
+        before = self.flags.get(watch)
+        self.flags[watch] = changed if before is None else changed | before.to(changed.device)
+
+    def end_backward(self) -> None:
+        """Check the flags, but leave them to an enclosing backward or a step that would anyway."""
+        outers = _in_backward.others(self) if autograd.running_node() is not None else []
+        with _lock:
+            for watch, changed in list(self.flags.items()):
+                outer = next((each for each in outers if watch in each.flags), None)
+                if outer is not None:
+                    outer.add(watch, self.flags.pop(watch))
+                elif watch.raises_in_step and _is_worth_deferring(changed):
+                    _until_step.add(watch, self.flags.pop(watch))
+                _read_since_step.add(watch)
+        self.check()
 
     def check(self) -> None:
-        """A nested backward, such as a tile's, skips what the enclosing one will check."""
-        due = self.since
-        if autograd.running_node() is not None:
-            for outer in _needs.others(self):
-                due = {
-                    w: since for w, since in due.items() if outer.since.get(w, since + 1) > since
-                }
-        StackWatch.compare(due)
-        for watch, since in due.items():
-            if watch.has_changed(since):
+        """Raise if a flag is set, and forget them all. This waits for the device, once."""
+        with _lock, internals.plain_torch():
+            found = dict(self.flags)
+            self.flags.clear()
+            where = next((flag.device for flag in found.values()), None)
+            flags = torch.stack([x.to(where) for x in found.values()]).tolist() if found else []
+        for watch, changed in zip(found, flags, strict=True):
+            if changed:
                 raise edited_error(watch.name)
 
 
-_needs = PerBackward(_Needs, _Needs.check)
+_in_backward = PerBackward(_Findings, _Findings.end_backward)
+_until_step, _read_since_step = _Findings(), weakref.WeakSet[StackWatch]()
+
+
+def check_in_step() -> None:
+    """Raise for a backward that left its check to the optimizer's step."""
+    with _lock:
+        while _read_since_step:
+            _read_since_step.pop().raises_in_step = True
+    _until_step.check()
+
+
+def _is_worth_deferring(flag: Tensor) -> bool:
+    return not flag.is_cpu
 
 
 def _fingerprint(piece: Tensor, first: int) -> Tensor:

@@ -82,11 +82,13 @@ def key_of(reader: StackReader | None, watch: StackWatch | None) -> Tensor | Non
     return torch.tensor([*read, *watched], device="cpu")
 
 
-def pieces(weights: Tensor | None, key: Tensor | None) -> Iterable[tuple[int, Tensor]]:
+def pieces(
+    weights: Tensor | None, key: Tensor | None, product: Tensor
+) -> Iterable[tuple[int, Tensor]]:
     """Return ``weights`` as one piece, or without them, read the stack behind the key.
 
     As autograd would, raise if the stack has been edited since the key was made. A watch raises
-    only when backward ends.
+    later, and meanwhile marks ``product``, which the caller computes from the pieces.
     """
     number, version, watch_number, time = (*_NONE, *_NONE) if key is None else key.tolist()
     if weights is not None:
@@ -95,7 +97,7 @@ def pieces(weights: Tensor | None, key: Tensor | None) -> Iterable[tuple[int, Te
         found = reader.pieces()
     else:
         raise edited_error(reader.name)
-    return found if watch_number < 0 else _numbered(watch_number).hashed(found, time)
+    return found if watch_number < 0 else _numbered(watch_number).hashed(found, time, product)
 
 
 def _numbered(number: int) -> Any:
