@@ -145,9 +145,9 @@ def _is_worth_deferring(flag: Tensor) -> bool:
 
 def _fingerprint(piece: Tensor, first: int) -> Tensor:
     """Hash the experts from ``first`` on, so that any pieces' hashes add up to the stack's."""
-    values = piece.detach().reshape(-1)
-    if piece.nbytes // len(piece) % 4:  # The kernels take words of four bytes.
+    values, experts = piece.detach().reshape(-1), piece.size(0)
+    if values.nbytes // experts % 4:  # The kernels take words of four bytes.
         values = values.float()
     elif values.data_ptr() % 4 or values.storage_offset() % 2:
         values = values.clone()
-    return kernels_for(values).fingerprint(values, first * (values.nbytes // len(piece) // 4))
+    return kernels_for(values).fingerprint(values, first * (values.nbytes // experts // 4))

@@ -18,7 +18,7 @@ from overbrim.platform.torch_private.meta_ops import flop_formula
 
 # These kernels wait on memory and on each other. So a forecast charges them the matmul FLOPs that
 # would take as long on an H100: for each token and element of the states, or each input element.
-_SCAN_FLOPS, _SCAN_BACKWARD_FLOPS = 70, 260
+_SCAN_FLOPS, _SCAN_BACKWARD_FLOPS = 70, 380
 _CONVOLVE_FLOPS, _CONVOLVE_BACKWARD_FLOPS = 1400, 5400
 
 
