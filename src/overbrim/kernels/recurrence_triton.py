@@ -1,8 +1,8 @@
 """The Triton kernels that ``recurrence`` launches.
 
-See Note [The chunked recurrence] in ``recurrence_torch``. The state, all sums and what the
-kernels pass each other are fp32. The decay's gradient sums terms that nearly cancel, so the matmuls
-that lead to it take fp32 operands as TF32, or in two 16-bit parts.
+See Note [The chunked recurrence] in ``recurrence_torch``. The state and all sums are fp32. The
+decay's gradient sums terms that nearly cancel, so the matmuls that lead to it take fp32 operands as
+TF32, or in two 16-bit parts.
 """
 
 # Triton reads annotations as its own types, so kernels carry none but ``constexpr``.
@@ -59,6 +59,13 @@ def _precise_dot(left, right, total):
         high = right.to(left.dtype)
         total = tl.dot(left, (right - high).to(left.dtype), tl.dot(left, high, total))
     return total
+
+
+@triton.jit
+def _tf32(x):
+    """Round to the nearest TF32. A matmul would truncate, and such errors all have one sign."""
+    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
 
 
 @triton.jit
@@ -120,7 +127,7 @@ def prepare(
     if DELTA:
         system = rate[:, None] * decay * tl.dot(key, tl.trans(key))
         inverse = _invert(tl.where(places[:, None] > places[None, :], system, 0.0))
-        tl.store(_square(inverses, index), inverse)
+        tl.store(_square(inverses, index), _tf32(inverse))
 
 
 @_jit
@@ -148,12 +155,12 @@ def scan(
         update = _load(v, at, inside, values, VALUES).to(tl.float32)
         if DELTA:
             update = rate[:, None] * (update - incoming[:, None] * tl.dot(key, before))
-            update = tl.dot(tl.load(_square(inverses, index)), update)
+            update = tl.dot(tl.load(_square(inverses, index)), _tf32(update))
         else:
             update *= rate[:, None]
         if FOR_BACKWARD:
-            _store(states, index * KEYS + keys, keys < KEYS, values, VALUES, state)
-            _store(out, at, inside, values, VALUES, update)
+            _store(states, index * KEYS + keys, keys < KEYS, values, VALUES, _tf32(state))
+            _store(out, at, inside, values, VALUES, _tf32(update))
         else:
             read = scale * incoming[:, None] * tl.dot(_load(q, shared, inside, keys, KEYS), before)
             read = _precise_dot(tl.load(_square(scores, index)), update.to(half), read)
@@ -185,16 +192,16 @@ def scan_back(
         incoming, outgoing, rate, carried = _factors(factors, index)
         query, key = _load(q, shared, inside, keys, KEYS), _load(k, shared, inside, keys, KEYS)
         d_read = _load(d_out, at, inside, values, VALUES)
-        _store(d_states, index * KEYS + keys, keys < KEYS, values, VALUES, d_state)
+        _store(d_states, index * KEYS + keys, keys < KEYS, values, VALUES, _tf32(d_state))
         d_write = outgoing[:, None] * tl.dot(key, after)
         d_write = _precise_dot(tl.trans(tl.load(_square(scores, index))), d_read, d_write)
         d_read = scale * incoming[:, None] * d_read
         d_state = _precise_dot(tl.trans(query), d_read, carried * d_state)
         if DELTA:
-            d_write = tl.dot(tl.trans(tl.load(_square(inverses, index))), d_write)
+            d_write = tl.dot(tl.trans(tl.load(_square(inverses, index))), _tf32(d_write))
             d_recalled = (-(incoming * rate)[:, None] * d_write).to(half)
             d_state = tl.dot(tl.trans(key), d_recalled, d_state)
-        _store(d_writes, at, inside, values, VALUES, d_write)
+        _store(d_writes, at, inside, values, VALUES, _tf32(d_write))
 
 
 @_jit
@@ -248,7 +255,7 @@ def gradients(
         d_overlaps = (d_system + tl.trans(d_system)).to(v.dtype.element_ty)
     # A token's g is in each decay that spans the token. No two terms cancel, so one sequence
     # leaves no rounding error in the gradients of another.
-    spans = tl.dot(tl.where(earlier, 0.0, 1.0), d_decay)
+    spans = tl.dot(tl.where(earlier, 0.0, 1.0), _tf32(d_decay))
     d_gate = tl.sum(tl.where(earlier, spans, 0.0), 1)
 
     # Through the states before and after the chunk.
