@@ -241,6 +241,7 @@ def test_the_measurements_that_need_no_gpu_run():
     assert machine.host_update_bytes_per_second() > 0
     assert gpu_rates.matmul_flops_per_second(host, torch.float32, size=64) > 0
     assert gpu_rates.memory_bytes_per_second(host, 1 << 16) > 0
+    assert gpu_rates.launch_seconds(host) > 0
 
 
 @pytest.mark.gpu

@@ -23,8 +23,9 @@ from overbrim.planner.rates import Rates, rates_for
 from overbrim.platform import gpu_models, gpu_rates, resources
 from overbrim.platform.gpu_models import GpuModel
 
-# Python, torch, the CUDA libraries and the compilers, in a process that trains on a GPU.
-PROCESS_BYTES = 1792 << 20
+# Python, torch, the CUDA libraries and the compilers, in a process that trains on a GPU. Measured:
+# 1.64 to 1.95 GiB.
+PROCESS_BYTES = 1840 << 20
 # What the CUDA context and the engine's slack take of a card.
 _CONTEXT_GIB = 1.1
 _H100_HOST_BYTES, _H100_HOST_CORES = 125 << 30, 16
@@ -143,6 +144,7 @@ def measure_rates(where: torch.device) -> Rates:
             host_update_bytes_per_second=host_update_bytes_per_second(),
             link_bytes_per_second=link,
             duplex_bytes_per_second=duplex,
+            launch_seconds=gpu_rates.launch_seconds(where),
         )
     torch.cuda.empty_cache()
     return found

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -39,6 +41,16 @@ def memory_bytes_per_second(where: torch.device, nbytes: int = 256 << 20) -> flo
     """Measure the memory traffic, reads and writes together, of an in-place pointwise kernel."""
     buffer = torch.ones(nbytes // 4, dtype=torch.float32, device=where)
     return 2 * nbytes / seconds_each(buffer.neg_, where, 0.03)
+
+
+def launch_seconds(where: torch.device) -> float:
+    """Measure the host's time for each operator of a layer too small to keep the GPU busy."""
+    x = torch.ones(8, 8, dtype=torch.float32, device=where)
+
+    def layer() -> Tensor:
+        return x + F.silu(F.linear(F.layer_norm(x, (8,)), x))
+
+    return statistics.median(seconds_each(layer, where, 0.01) for _ in range(15)) / 4
 
 
 def link_bytes_per_second(where: torch.device, pinned: Tensor) -> tuple[float, float]:
