@@ -12,11 +12,18 @@ from overbrim.bench.workloads import WORKLOADS
 FIGURES = Path(__file__).parents[2] / "docs" / "figures"
 
 
-@pytest.mark.parametrize("name", ["context-64k-small-gpu", "overflow-32k-muon", "moe-qlora-30b"])
-def test_a_forecast_is_near_the_measured_run(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("qlora-and-64k.json", "context-64k-small-gpu"),
+        ("long-context-and-muon.json", "overflow-32k-muon"),
+        # The default rates describe this host. They are 42% too slow for that of mixtures.json.
+        ("mixtures-slower-host.json", "moe-qlora-30b"),
+    ],
+)
+def test_a_forecast_is_near_the_measured_run(file, name, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    runs = [json.loads(path.read_text())["workloads"] for path in FIGURES.glob("*.json")]
-    [measured] = [run[name]["results"]["overbrim"] for run in runs if name in run]
+    measured = json.loads((FIGURES / file).read_text())["workloads"][name]["results"]["overbrim"]
     found = predict(WORKLOADS[name])
     peaks = measured["peak_gpu_allocated_bytes"], measured["peak_host_bytes"]
     assert (found["peak_device_bytes"], found["peak_host_bytes"]) == pytest.approx(peaks, rel=0.1)
