@@ -122,6 +122,7 @@ def _adam_coded(
     _pack(second, noise >> 16, seconds + at, inside, bases + 1, wanted, _SECOND_TOP)
 
 
+@Launcher
 @triton.jit(do_not_specialize=["start"])
 def _fingerprint(words, total, numel, start, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -129,9 +130,6 @@ def _fingerprint(words, total, numel, start, BLOCK: tl.constexpr):
     mixed = (word + ((start + at) << 32)) * 0x2545F4914F6CDD1D
     mixed = (mixed ^ (mixed >> 32)) * 0x5851F42D4C957F2D
     tl.atomic_add(total, tl.sum(tl.where(at < numel, mixed, 0)), sem="relaxed")
-
-
-_launch_fingerprint = Launcher(_fingerprint)
 
 
 def adam(
@@ -166,7 +164,7 @@ def fingerprint(buffer: Tensor, start: int = 0) -> Tensor:
     total = torch.zeros((), dtype=torch.int64, device=buffer.device)
     grid, options = (-(-words.numel() // _HASH_BLOCK), 1, 1), {"BLOCK": _HASH_BLOCK, "num_warps": 8}
     with _launching:
-        _launch_fingerprint(grid, (words, total), (words.numel(), start), options)
+        _fingerprint(grid, (words, total), (words.numel(), start), options)
     return total
 
 

@@ -71,6 +71,7 @@ def _writes_raise(dtype, options, build=adapted):
     precision = "fp32" if dtype is torch.float32 else "bf16"
     model, _ = twins(lambda: build().to(dtype), precision=precision, **options)
     stack = stacks_of(model)[-1]
+    may_save_old_memory = options == WHOLE or "ignore" in options
     for route in ROUTES.values():
         wanted, loss = loss_and_gradients(model)[1], _loss(model)
         assert route(stack).norm() > 0  # Reading is no edit.
@@ -79,7 +80,7 @@ def _writes_raise(dtype, options, build=adapted):
 
         loss = _loss(model)
         written = route(stack)[3:].mul_(2).clone()
-        if route is _assigned:
+        if route is _assigned and may_save_old_memory:
             _raises_or_gives(wanted, loss, model)
         else:
             with pytest.raises(RuntimeError, match=EDITED):
