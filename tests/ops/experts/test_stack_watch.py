@@ -350,7 +350,7 @@ def test_in_compiled_blocks_and_tiles_the_step_raises():
 
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
 @pytest.mark.parametrize("which", range(4))
-def test_each_gradient_is_right_or_holds_nan(options, which):
+def test_each_element_of_a_gradient_is_right_or_nan(options, which):
     model, _ = twins(lambda: adapted().requires_grad_(), **options)
     wanted, loss = loss_and_gradients(model)[1], _loss(model)
     [p for p in model.parameters() if p.dim() == 3][which].data.mul_(2)
@@ -358,7 +358,8 @@ def test_each_gradient_is_right_or_holds_nan(options, which):
         loss.backward()
     sound = {name: grad for name, grad in _gradients(model).items() if not grad.isnan().any()}
     assert 0 < len(sound) < len(wanted)
-    torch.testing.assert_close(sound, {name: wanted[name] for name in sound})
+    filled = {name: g.where(~g.isnan(), wanted[name]) for name, g in _gradients(model).items()}
+    torch.testing.assert_close(filled, wanted)
 
 
 @pytest.mark.parametrize("change", ["unfreeze", "cast", "resume"])

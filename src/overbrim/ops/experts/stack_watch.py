@@ -69,7 +69,7 @@ class StackWatch:
     ) -> Iterator[tuple[int, Tensor]]:
         """Yield and hash a stack's pieces, for the graph of a forward that began at ``since``.
 
-        The caller computes ``product`` from them. If they have changed, each row gets a NaN.
+        The caller computes ``product`` from them. If they have changed, all of it becomes NaN.
         """
         total = None
         for first, piece in pieces:
@@ -81,7 +81,7 @@ class StackWatch:
             self._record(total)
             if internals.backward_id() >= 0:
                 changed = self._outdated_time >= since
-                product[:, 0].masked_fill_(changed, math.nan)
+                product.masked_fill_(changed, math.nan)
                 _in_backward.current().add(self, changed)
 
     def _record(self, total: Tensor) -> None:
