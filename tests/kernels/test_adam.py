@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from overbrim.kernels import kernels_for
+from overbrim.kernels import fallback, kernels_for
 from overbrim.kernels.coefficients import adam_coefficients
 from overbrim.kernels.split import join, split
 
@@ -86,6 +86,19 @@ def test_fingerprint_sees_signs_order_and_single_bits(where):
     variants = [values, -values, values.roll(2), nudged, values.clone()]
     prints = [int(kernels_for(values).fingerprint(each)) for each in variants]
     assert len(set(prints)) == 4 and prints[0] == prints[-1]
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("numel", [0, 1, 40_001])
+def test_a_flag_makes_all_values_nan_or_none(where, dtype, numel):
+    memory = torch.ones(numel + 2, dtype=dtype, device=where)
+    for kernels in (kernels_for(memory), fallback):
+        values = memory.fill_(1)[1:-1]
+        kernels.fill_nan_if(values, torch.tensor(False, device=where))
+        assert (memory == 1).all()
+        kernels.fill_nan_if(values, torch.tensor(True, device=where))
+        assert values.isnan().all() and memory[0] == memory[-1] == 1
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ _choosing = threading.Lock()
 
 
 def kernels_for(tensor: Tensor) -> Any:
-    """Return the module whose ``adam`` and ``fingerprint`` work on this tensor's device."""
+    """Return the module whose kernels, such as ``adam``, work on this tensor's device."""
     # Imported late: each compiler takes a while to load, and Triton is absent on CPU builds.
     if not tensor.is_cuda:
         from overbrim.kernels import host

@@ -82,3 +82,7 @@ def fingerprint(buffer: Tensor, start: int = 0) -> Tensor:
         mixed ^= mixed >> 32 & 0xFFFFFFFF
         total += mixed.mul_(0x5851F42D4C957F2D).sum()
     return total
+
+
+def fill_nan_if(values: Tensor, flag: Tensor) -> None:
+    values.masked_fill_(flag, torch.nan)

@@ -16,13 +16,13 @@ from overbrim.kernels.gpu_dequantize import dequantize as dequantize
 from overbrim.kernels.launcher import Launcher
 from overbrim.kernels.split import QUIET_NAN
 
-_ADAM_BLOCK, _HASH_BLOCK, _LOSS_BLOCK = 1024, 8192, 8192
+_ADAM_BLOCK, _HASH_BLOCK, _FILL_BLOCK, _LOSS_BLOCK = 1024, 8192, 16384, 8192
 _QUIET_NAN = tl.constexpr(QUIET_NAN)
 _INFINITY, _INFINITE_LEVEL = tl.constexpr(codes.INFINITY), tl.constexpr(codes.INFINITE_LEVEL)
 _DROPPED_BITS, _SIGN = tl.constexpr(codes.DROPPED_BITS), tl.constexpr(codes.SIGN)
 _FIRST_TOP, _SECOND_TOP = tl.constexpr(codes.FIRST_TOP), tl.constexpr(codes.SECOND_TOP)
 _STRIDE = tl.constexpr(codes.STRIDE)
-# Several threads launch Adam and the fingerprint, and Triton compiles and loads without a lock.
+# Several threads launch these kernels, and Triton compiles and loads without a lock.
 _launching = threading.Lock()
 
 
@@ -166,6 +166,20 @@ def fingerprint(buffer: Tensor, start: int = 0) -> Tensor:
     with _launching:
         _fingerprint(grid, (words, total), (words.numel(), start), options)
     return total
+
+
+@triton.jit(do_not_specialize=["numel"])
+def _fill_nan(values, flag, numel, BLOCK: tl.constexpr):
+    if tl.load(flag):
+        at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(values + at, tl.full([BLOCK], float("nan"), tl.float32), at < numel)
+
+
+def fill_nan_if(values: Tensor, flag: Tensor) -> None:
+    """Make contiguous ``values`` NaN if the bool is set. If not, their memory is not touched."""
+    grid = (-(-values.numel() // _FILL_BLOCK),)
+    with _launching, torch.cuda.device_of(values):
+        _fill_nan[grid](values, flag, values.numel(), BLOCK=_FILL_BLOCK, num_warps=8)
 
 
 @triton.jit

@@ -213,3 +213,8 @@ def fingerprint(buffer: Tensor, start: int = 0) -> Tensor:
     The hashes of a buffer's parts add up to that of the whole.
     """
     return torch.tensor(_fingerprint(buffer.view(torch.uint32).numpy(), start), device="cpu")
+
+
+def fill_nan_if(values: Tensor, flag: Tensor) -> None:
+    if flag:
+        values.fill_(torch.nan)

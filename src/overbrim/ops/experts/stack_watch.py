@@ -11,7 +11,6 @@ waits for the GPU anyway, so that clipping is launched while the GPU is still bu
 from __future__ import annotations
 
 import itertools
-import math
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -81,7 +80,7 @@ class StackWatch:
             self._record(total)
             if internals.backward_id() >= 0:
                 changed = self._outdated_time >= since
-                product.masked_fill_(changed, math.nan)
+                kernels_for(product).fill_nan_if(product, changed)
                 _in_backward.current().add(self, changed)
 
     def _record(self, total: Tensor) -> None:
