@@ -17,8 +17,7 @@ FIGURES = Path(__file__).parents[2] / "docs" / "figures"
     [
         ("qlora-and-64k.json", "context-64k-small-gpu"),
         ("long-context-and-muon.json", "overflow-32k-muon"),
-        # The default rates describe this host. They are 42% too slow for that of mixtures.json.
-        ("mixtures-slower-host.json", "moe-qlora-30b"),
+        ("mixtures.json", "moe-qlora-30b"),
     ],
 )
 def test_a_forecast_is_near_the_measured_run(file, name, monkeypatch):
