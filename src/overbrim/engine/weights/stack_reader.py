@@ -28,12 +28,15 @@ class StackReader:
         self._pieces, self._chunk, self._slot = pieces, pieces[0].whole, pieces[0].whole.slots[0]
         self._fetcher, self._buffer_pool = fetcher, buffer_pool
         self.name, self._revision = self._slot.name, self._slot.revision
-        self.quantized = self._chunk.quantized
         stacks.register(self._slot.param, self)
 
     @property
     def dtype(self) -> torch.dtype:
         return self._chunk.dtype
+
+    @property
+    def quantized(self) -> bool:
+        return self._chunk.quantized
 
     def is_frozen(self) -> bool:
         with internals.no_subclasses():

@@ -23,11 +23,14 @@ class StackReader(Protocol):
     """The engine's side: it fetches and dequantizes one stack."""
 
     name: str
-    quantized: bool  # then it cannot be written to
 
     @property
     def dtype(self) -> torch.dtype:
         """That of the pieces."""
+
+    @property
+    def quantized(self) -> bool:
+        """Whether the stack is quantized, and so cannot be written to."""
 
     def is_frozen(self) -> bool:
         """Return whether the stack still needs no gradient."""
