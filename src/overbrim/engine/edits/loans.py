@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -62,6 +62,8 @@ class Loans:
         # bytes of loans whose address was taken, oldest first
         self._addressed: dict[Slot, int] = {}
         self._spent_addresses: set[int] = set()  # of loans that ended for want of room
+        # Set while the modules run without hooks, and so would miss an edit of a master.
+        self.before_use: Callable[[], None] | None = None
 
     def __contains__(self, slot: Slot) -> bool:
         return slot in self._loans
@@ -86,6 +88,8 @@ class Loans:
         A new loan first ends recent unused ones, so a loop over all parameters holds only a few. An
         edit of a quantized parameter raises on exit.
         """
+        if self.before_use is not None:
+            self.before_use()
         with internals.plain_torch():
             self._access.check_phase(slot)
             self._mirrors.push_exposed(slot)
