@@ -90,6 +90,8 @@ def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, st
         if contender == "unsloth":
             import_unsloth()
         # Slow, and the parent never needs them.
+        from overbrim.bench.generation import measure_generation
+        from overbrim.bench.grpo import measure_grpo
         from overbrim.bench.measure import measure
         from overbrim.bench.prediction import predict
         from overbrim.bench.routing import measure_routing
@@ -98,6 +100,10 @@ def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, st
             pipe.send(predict(workload))
         elif contender == ROUTING:
             pipe.send(measure_routing(workload))
+        elif workload.uses_trl:
+            measure_grpo(workload, warmup, steps, pipe.send)
+        elif workload.sampling is not None:
+            measure_generation(contender, workload, warmup, steps, pipe.send)
         else:
             measure(contender, workload, warmup, steps, pipe.send)
     except Exception as error:

@@ -26,7 +26,7 @@ _STATE_BYTES_PER_PARAMETER = 14
 @dataclass(frozen=True)
 class Contender:
     model: nn.Module
-    optimizer: torch.optim.Optimizer | None  # The ceiling has none.
+    optimizer: torch.optim.Optimizer | None  # Ceilings and stock samplers have none.
     autocast: bool = False
     packs_sequences: bool = True
     muon: torch.optim.Optimizer | None = None
@@ -129,6 +129,16 @@ def _one_sequence(workload: Workload, device: torch.device) -> Contender:
     return replace(_overbrim(workload, device), packs_sequences=False)
 
 
+def _sampler(workload: Workload, device: torch.device, cache: str | None = None) -> Contender:
+    with device:
+        base = stock_model(workload, working_dtype(device))
+        model = with_adapters(base, workload)
+    if workload.lora_rank is not None:
+        base.disable_input_require_grads()  # Its hook would break the compiled graph.
+    base.generation_config.update(use_cache=True, cache_implementation=cache)
+    return Contender(model.eval(), None)
+
+
 def _fsdp2(workload: Workload, device: torch.device, *, liger: bool = False) -> Contender:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -161,6 +171,9 @@ BUILDERS: dict[str, Callable[[Workload, torch.device], Contender]] = {
     "unsloth": _unsloth,
     "overbrim": _overbrim,
     "one-sequence": _one_sequence,
+    "training-only": _overbrim,
+    "stock": _sampler,
+    "static-cache": partial(_sampler, cache="static"),
     "fused-ceiling": _fused_ceiling,
     "overbrim-fp8": partial(_overbrim, fp8=True),
     "fsdp2": _fsdp2,

@@ -17,7 +17,7 @@ import torch
 
 from overbrim.platform.extras import installed_version
 
-_PACKAGES = ("overbrim", "transformers", "peft", "numba", "triton", "unsloth")
+_PACKAGES = ("overbrim", "transformers", "peft", "numba", "triton", "unsloth", "trl")
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS")
 
 
@@ -41,6 +41,13 @@ def describe_host() -> dict[str, Any]:
 
 def bench_device() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def synchronized_time() -> float:
+    """Wait for all the work that is queued on the device, and return the clock's seconds."""
+    device = bench_device()
+    torch.get_device_module(device).synchronize(device)
+    return time.perf_counter()
 
 
 def describe_gpu() -> dict[str, Any]:

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import overbrim
 from overbrim.bench.contenders import BUILDERS, Contender, cap_bytes
-from overbrim.bench.machine import Stopwatch, bench_device, describe_gpu, gpu_peaks, peak_host_bytes
+from overbrim.bench.machine import (
+    Stopwatch,
+    bench_device,
+    describe_gpu,
+    gpu_peaks,
+    peak_host_bytes,
+    synchronized_time,
+)
 from overbrim.bench.models import random_tokens, stock_model
 from overbrim.bench.workloads import Workload
 from overbrim.forecast.machine import measure_rates
@@ -25,15 +33,35 @@ Tell = Callable[[dict[str, Any]], None]
 
 
 def measure(name: str, workload: Workload, warmup: int, steps: int, tell: Tell) -> None:
+    with built_contender(name, workload, tell) as contender:
+        batches = training_batches(workload, bench_device(), contender.packs_sequences)
+        _train(contender, batches, warmup, steps, tell)
+
+
+@contextmanager
+def built_contender(name: str, workload: Workload, tell: Tell) -> Iterator[Contender]:
+    """Build a contender for the block to run, and tell its size and its peaks."""
     started = time.perf_counter()
+    with capped_device(name, workload, tell) as device:
+        is_long = workload.seq_len >= _LONG_CONTEXT
+        if device.type == "cuda" and name.startswith("overbrim") and is_long:
+            tell({"matrix_flops_per_second": measure_rates(device).half_flops_per_second})
+            tell({"flops_per_step": flops_per_step(workload)})
+            started = time.perf_counter()
+        torch.manual_seed(0)
+        contender = BUILDERS[name](workload, device)
+        tell_ready(name, contender.model, started, tell)
+        yield contender
+        tell(stats_of(name, contender.model))
+
+
+@contextmanager
+def capped_device(name: str, workload: Workload, tell: Tell) -> Iterator[torch.device]:
+    """Limit the allocator to the workload's cap, and tell the peaks however the block ends."""
     device = bench_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         tell({"gpu": describe_gpu()})
-        if name.startswith("overbrim") and workload.seq_len >= _LONG_CONTEXT:
-            tell({"matrix_flops_per_second": measure_rates(device).half_flops_per_second})
-            tell({"flops_per_step": flops_per_step(workload)})
-            started = time.perf_counter()
     # The ceiling is a bound on speed, not a way to train, and its gradients may not fit the cap.
     # bitsandbytes and Unsloth need the whole card.
     uncapped = name.endswith(("ceiling", "bitsandbytes", "unsloth"))
@@ -42,27 +70,26 @@ def measure(name: str, workload: Workload, warmup: int, steps: int, tell: Tell) 
         total_bytes = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total_bytes), device)
     try:
-        torch.manual_seed(0)
-        contender = BUILDERS[name](workload, device)
-        torch.get_device_module(device).synchronize(device)
-        params = list(contender.model.parameters())
-        tell(
-            {
-                "prepare_seconds": time.perf_counter() - started,
-                "parameters": sum(p.numel() for p in params),
-                "trainable_parameters": sum(p.numel() for p in params if p.requires_grad),
-                "prepare_gpu_peaks": gpu_peaks(),
-                **_stats(name, contender),
-            }
-        )
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-        batches = _batches(workload, device, contender.packs_sequences)
-        _train(contender, batches, warmup, steps, tell)
-        tell(_stats(name, contender))
+        yield device
     finally:
         tell({"peak_host_bytes": peak_host_bytes(), **gpu_peaks()})
+
+
+def tell_ready(name: str, model: nn.Module, started: float, tell: Tell) -> None:
+    """Tell the model's size and what building it took, and reset the GPU's peaks."""
+    seconds, params = synchronized_time() - started, list(model.parameters())
+    tell(
+        {
+            "prepare_seconds": seconds,
+            "parameters": sum(p.numel() for p in params),
+            "trainable_parameters": sum(p.numel() for p in params if p.requires_grad),
+            "prepare_gpu_peaks": gpu_peaks(),
+            **stats_of(name, model),
+        }
+    )
+    if bench_device().type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def flops_per_step(workload: Workload) -> float:
@@ -73,13 +100,13 @@ def flops_per_step(workload: Workload) -> float:
     return workload.tokens_per_step * flops_per_token([model], length)
 
 
-def _stats(name: str, contender: Contender) -> dict[str, Any]:
+def stats_of(name: str, model: nn.Module) -> dict[str, Any]:
     if not name.startswith("overbrim"):
         return {}
-    return {"stats": asdict(overbrim.stats(contender.model))}
+    return {"stats": asdict(overbrim.stats(model))}
 
 
-def _batches(workload: Workload, device: torch.device, packed: bool) -> list[Batch]:
+def training_batches(workload: Workload, device: torch.device, packed: bool) -> list[Batch]:
     """Every step sees the same tokens, so the loss must fall though they are random."""
     tokens = random_tokens(workload).to(device)
     extra = {}
@@ -108,7 +135,7 @@ def _train(contender: Contender, batches: list[Batch], warmup: int, steps: int, 
         (optimizer or model).zero_grad()
         # With no update there is no plan to settle, so a short step warms everything up.
         taken = batches[:2] if optimizer is None and step <= warmup else batches
-        losses.append(sum(_backward(contender, batch, len(taken)) for batch in taken))
+        losses.append(sum(forward_backward(contender, batch, len(taken)) for batch in taken))
         if step == 1:
             tell({"first_step_seconds": time.perf_counter() - started})
         if optimizer is not None:
@@ -126,7 +153,7 @@ def _train(contender: Contender, batches: list[Batch], warmup: int, steps: int, 
         tell({"two_steps_seconds": seconds})
 
 
-def _backward(contender: Contender, batch: Batch, micro_batches: int) -> Tensor:
+def forward_backward(contender: Contender, batch: Batch, micro_batches: int) -> Tensor:
     with torch.autocast(batch["labels"].device.type, torch.bfloat16, enabled=contender.autocast):
         loss = contender.model(**batch).loss / micro_batches
     loss.backward()

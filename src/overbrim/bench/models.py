@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from overbrim.bench.workloads import Workload
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 _MLP = ["gate_proj", "up_proj", "down_proj"]
 _EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+_FIRST_WORD = 3  # Padding, the unknown word and the end token come before it.
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
@@ -74,6 +76,13 @@ def random_tokens(workload: Workload) -> Tensor:
     size = workload.micro_batches, workload.batch_size, workload.seq_len
     generator = torch.Generator().manual_seed(0)
     return torch.randint(workload.shape.vocabulary, size, generator=generator)
+
+
+def random_prompts(vocabulary: int, count: int, shortest: int, longest: int) -> list[list[int]]:
+    """Return prompts of random lengths, without padding or end tokens. The first is the longest."""
+    chance = random.Random(0)
+    lengths = [longest, *(chance.randint(shortest, longest) for _ in range(count - 1))]
+    return [chance.choices(range(_FIRST_WORD, vocabulary), k=length) for length in lengths]
 
 
 def word_tokenizer(vocabulary: int) -> Any:

@@ -44,10 +44,13 @@ def run_workloads(
     scoreboard, passed = Scoreboard(steps, json_file, console), True
     for name, workload in chosen.items():
         ours = [*([workload.baseline] if workload.baseline else []), "overbrim"]
-        contenders = list(dict.fromkeys([*ours, *peers]))
+        others = workload.sampling.peers if workload.sampling else peers
+        contenders = list(dict.fromkeys([*ours, *others]))
         console.print(f"{name}: starting {', '.join(contenders)}")
-        # The planner models GPUs. It goes first, in a process that then gives all its memory back.
-        probes = [PREDICTION] * torch.cuda.is_available() + [ROUTING] * workload.shape.has_experts
+        # The planner models training on GPUs. It goes first, in a process that then gives all its
+        # memory back.
+        is_predicted = torch.cuda.is_available() and workload.sampling is None
+        probes = [PREDICTION] * is_predicted + [ROUTING] * workload.shape.has_experts
         facts = _race(workload, probes + contenders, steps, timeout)
         results = scoreboard.record(name, workload, facts)
         # A peer that fails is a finding, not a fault of the run.
@@ -58,7 +61,9 @@ def run_workloads(
 def _check_contenders(name: str, workload: Workload, peers: list[str]) -> None:
     """Raise if a peer cannot train the workload, or if a package that it needs is missing."""
     for peer in peers:
-        if peer == "unsloth" and (workload.lora_rank is None or workload.quantize):
+        if workload.sampling is not None:
+            reason = "does not generate"
+        elif peer == "unsloth" and (workload.lora_rank is None or workload.quantize):
             reason = "trains only adapters on a base that is not quantized"
         elif peer != "unsloth" and workload.lora_rank is not None:
             reason = "trains no adapters"
@@ -73,6 +78,8 @@ def _check_contenders(name: str, workload: Workload, peers: list[str]) -> None:
         raise Unsupported(f"{name} is timed beside Unsloth, which is missing: pip install unsloth")
     if workload.lora_rank is not None:
         require("peft", name, "bench")
+    if workload.uses_trl:
+        require("trl", name, "bench")
     if workload.baseline == "bitsandbytes":
         require("bitsandbytes", name, "bench")
 
@@ -105,7 +112,7 @@ class Scoreboard:
                 entry.setdefault("routing", {}).update(facts)
             elif line := self._update(contender, workload, results, facts):
                 self._console.print(f"{name} {contender}: {line}")
-        self._console.print(report.table(name, results), soft_wrap=False)
+        self._console.print(report.table(name, workload, results), soft_wrap=False)
         if "routing" in entry:
             self._console.print(f"{name}: {report.describe_routing(entry['routing'])}")
         if predicted:

@@ -16,12 +16,24 @@ from overbrim.config import format_size
 from overbrim.errors import InvalidInput
 
 Result = dict[str, Any]
+# What a step of a workload that generates may report, and how each figure is printed.
+_STEP_FIGURES = {
+    "step_seconds": "{:.3f} s in all",
+    "train_seconds": "training {:.3f} s",
+    "generate_seconds": "generate() {:.3f} s",
+    "generate_ms_per_token": "or {:.2f} ms a token",
+    "first_token_seconds": "first token after {:.3f} s",
+    "decode_ms_per_token": "then {:.2f} ms a token",
+}
 
 
 def conclude(name: str, workload: Workload, results: dict[str, Result]) -> None:
     """Add the figures that follow from a contender's measurements."""
     result = results[name]
     if result["status"] != "ok":
+        return
+    if workload.sampling is not None:
+        _conclude_sampling(workload, result, results.get(workload.baseline or "", {}))
         return
     # The mean, since background work that leaves one step lands in another.
     seconds = result["step_seconds"] = statistics.fmean(result["lap_seconds"])
@@ -35,9 +47,31 @@ def conclude(name: str, workload: Workload, results: dict[str, Result]) -> None:
     elif "stats" in result:
         itemsize = 8 if workload.moments == "int8" else 14
         result["host_allowance_bytes"] = itemsize * result["stats"]["host_parameters"] + (4 << 30)
+    _check_losses(result, must_fall=not name.endswith("ceiling"))
+
+
+def _conclude_sampling(workload: Workload, result: Result, baseline: Result) -> None:
+    """Add the mean of each figure over the timed steps, and check that the model trained."""
+    timed = [step for step in result["steps"] if not step["warmup"]]
+    for key in _STEP_FIGURES:
+        if key in timed[0]:
+            result[key] = statistics.fmean(step[key] for step in timed)
+    result["lap_seconds"] = [step["step_seconds"] for step in timed]
+    if "generate_seconds" in result:
+        result["generate_share"] = result["generate_seconds"] / result["step_seconds"]
+    if "train_seconds" in baseline and "train_seconds" in result:
+        result["share_of_baseline"] = baseline["train_seconds"] / result["train_seconds"]
+    if "losses" in result:
+        _check_losses(result, must_fall=True)
+    # GRPO's loss is near zero at every step, so only its gradients show that it trains.
+    if workload.uses_trl and not all(norms := result["grad_norms"]):
+        result.update(status="did not train", error=f"The gradients' norms were {norms}.")
+
+
+def _check_losses(result: Result, *, must_fall: bool) -> None:
     losses = result["losses"]
     result["losses"] = [loss if math.isfinite(loss) else None for loss in losses]  # Strict JSON.
-    if None in result["losses"] or (not name.endswith("ceiling") and losses[-1] >= losses[0]):
+    if None in result["losses"] or (must_fall and losses[-1] >= losses[0]):
         shown = ", ".join(f"{loss:.4f}" for loss in losses)
         result.update(status="loss did not fall", error=f"The losses were {shown}.")
 
@@ -52,12 +86,34 @@ def describe_progress(facts: Result, steps: int) -> str | None:
     if "steps_begun" in facts:
         latest = "".join(f", latest {seconds:.3f} s" for seconds in facts["lap_seconds"][-1:])
         return f"step {facts['steps_begun']}/{steps}{latest}"
+    if "steps" in facts:
+        step = facts["steps"][-1]
+        kind = "warm-up step" if step["warmup"] else "step"
+        return f"{kind} {len(facts['steps'])}: {_describe_step(step)}"
     return None
+
+
+def _describe_step(figures: Result) -> str:
+    shown = (style.format(figures[key]) for key, style in _STEP_FIGURES.items() if key in figures)
+    return ", ".join(shown)
+
+
+def _describe_sampling(result: Result) -> str:
+    parts = [f"mean of the timed steps: {_describe_step(result)}"]
+    if "train_seconds" in result and "generate_share" in result:
+        parts.append(f"{result['generate_share']:.0%} of a step is generation")
+    if "share_of_baseline" in result:
+        parts.append(f"trains at {result['share_of_baseline']:.2f} of the baseline's speed")
+    if "stats" in result:
+        parts.append(_describe_state(result["stats"]))
+    return "; ".join(parts)
 
 
 def describe_result(result: Result) -> str:
     if result["status"] != "ok":
         return f"{result['status']}. {result['error']}"
+    if "steps" in result:
+        return _describe_sampling(result)
     each = " ".join(f"{seconds:.3f}" for seconds in result["lap_seconds"])
     losses = result["losses"]
     parts = [f"{result['step_seconds']:.3f} s a step (steps of {each})"]
@@ -105,17 +161,28 @@ _COLUMNS = (
     ("host\nGiB", "peak_host_bytes", 1 << 30, ".1f"),
     ("ready\ns", "prepare_seconds", 1, ".1f"),
 )
+_SAMPLING_COLUMNS = (
+    _COLUMNS[0],
+    ("train\ns", "train_seconds", 1, ".3f"),
+    _COLUMNS[1],
+    ("call\ns", "generate_seconds", 1, ".3f"),
+    ("first\ns", "first_token_seconds", 1, ".3f"),
+    ("decode\nms", "decode_ms_per_token", 1, ".2f"),
+    _COLUMNS[3],
+    _COLUMNS[5],
+)
 
 
-def table(name: str, results: dict[str, Result]) -> Table:
+def table(name: str, workload: Workload, results: dict[str, Result]) -> Table:
+    columns = _COLUMNS if workload.sampling is None else _SAMPLING_COLUMNS
     grid = Table(name, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    for heading, *_ in _COLUMNS:
+    for heading, *_ in columns:
         grid.add_column(heading, justify="right")
     grid.add_column("status")
     for contender, result in results.items():
         cells = [
             format(result[key] / unit, style) if key in result else "-"
-            for _, key, unit, style in _COLUMNS
+            for _, key, unit, style in columns
         ]
         grid.add_row(contender, *cells, result["status"])
     return grid

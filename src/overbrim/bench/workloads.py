@@ -15,7 +15,15 @@ _SIZES = (
     "num_key_value_heads",
     "vocab_size",
 )
-Baseline = Literal["ceiling", "fused-ceiling", "pytorch", "one-sequence", "bitsandbytes", "unsloth"]
+Baseline = Literal[
+    "ceiling",
+    "fused-ceiling",
+    "pytorch",
+    "one-sequence",
+    "bitsandbytes",
+    "unsloth",
+    "training-only",
+]
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,18 @@ class Shape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The ``generate()`` call that a workload makes once a step."""
+
+    rows: int = 32
+    prompt_len: int = 256
+    new_tokens: int = 128
+    # TRL's GRPOTrainer makes the call, with so many rows a prompt. None: the bench's own loop does.
+    grpo_generations: int | None = None
+    peers: tuple[str, ...] = ()  # Contenders that make the same call, and do not train.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Workload:
     shape: Shape
     baseline: Baseline | None = "ceiling"
@@ -58,6 +78,7 @@ class Workload:
     quantize: Literal["nf4", "mxfp4"] | None = None  # the frozen base's format
     # The spread of the experts' popularity; 0 routes evenly. None keeps the stock initialization.
     router_skew: float | None = None
+    sampling: Sampling | None = None
     host_cap_bytes: int | None = None
     gpu_cap_bytes: int | None = None
     # Only a workload with a budget for the CPU's device tier can run without a GPU.
@@ -66,6 +87,23 @@ class Workload:
     @property
     def tokens_per_step(self) -> int:
         return self.batch_size * self.seq_len * self.micro_batches
+
+    @property
+    def uses_trl(self) -> bool:
+        return self.sampling is not None and self.sampling.grpo_generations is not None
+
+
+def _grpo(base: Workload, sampling: Sampling, micro_batches: int) -> Workload:
+    """Return a workload whose steps train on the rows that they sample."""
+    return replace(
+        base,
+        baseline=None,
+        sampling=sampling,
+        batch_size=sampling.rows // micro_batches,
+        micro_batches=micro_batches,
+        seq_len=sampling.prompt_len + sampling.new_tokens,
+        lr=1e-6,  # TRL's default.
+    )
 
 
 _LARGE = {
@@ -102,6 +140,10 @@ _MOE = Workload(
 _MOE_LORA = Workload(shape=_MOE.shape, baseline="unsloth", lr=1e-4, lora_rank=16, recompute=False)
 _MOE_QLORA = replace(_MOE_LORA, baseline=None, gpu_cap_bytes=24 << 30)
 
+_STOCK_SAMPLERS = ("stock", "static-cache")
+_GENERATE = replace(_LARGE["overflow"], baseline=None, sampling=Sampling(peers=_STOCK_SAMPLERS))
+
+_TINY_SAMPLING = Sampling(rows=4, prompt_len=16, new_tokens=6)
 _TINY = Workload(
     shape=Shape.of("llama", (128, 256, 4, 4, 2, 512)),
     batch_size=2,
@@ -154,7 +196,20 @@ WORKLOADS = {
     "hybrid": Workload(
         shape=Shape.of("qwen3_5_text", (4096, 12288, 8, 16, 4, 248320), head_dim=256)
     ),
+    "generate": _GENERATE,
+    "generate-lora": replace(_GENERATE, lr=1e-4, lora_rank=16),
+    "generate-small-gpu": replace(
+        _LARGE["small-gpu"], baseline="training-only", sampling=Sampling()
+    ),
+    "grpo": _grpo(_LARGE["overflow"], Sampling(grpo_generations=8), micro_batches=4),
+    "grpo-1k": _grpo(
+        _LARGE["overflow"], Sampling(grpo_generations=8, new_tokens=1024), micro_batches=4
+    ),
     "tiny": _TINY,
+    "tiny-generate": replace(
+        _TINY, baseline="training-only", sampling=replace(_TINY_SAMPLING, peers=_STOCK_SAMPLERS)
+    ),
+    "tiny-grpo": _grpo(_TINY, replace(_TINY_SAMPLING, grpo_generations=2), micro_batches=2),
     "tiny-moe-lora": replace(
         _TINY,
         shape=Shape.of(
