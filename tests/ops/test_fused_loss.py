@@ -8,6 +8,7 @@ import transformers as hf
 
 import overbrim
 from overbrim.ops.lazy_logits import LazyLogits
+from overbrim.ops.logits.views import Storage
 from tests.support import models
 from tests.support.small_sizes import counting_fused_losses, fusing_small_losses
 from tests.support.training import STREAMED, adamw, prepare
@@ -50,11 +51,19 @@ def _edited(output):
     (output.loss + output.logits.mean()).backward()
 
 
+def _retained_after_an_edit(output):
+    output.logits.retain_grad()
+    output.logits.detach().mul_(2)
+    output.loss.backward()
+    return output.logits.grad
+
+
 USES = {
     "scaled": lambda out: (out.loss * 0.3).backward(),
     "side loss": lambda out: (out.loss + out.logits.logsumexp(-1).square().mean()).backward(),
     "logits alone": lambda out: out.logits.float()[:, -1].sum().backward(),
     "retained": _with_retained_gradient,
+    "retained after an edit": _retained_after_an_edit,
     "twice": _twice,
     "edited": _edited,
     "detached": lambda out: (out.loss.backward(), out.logits.detach().cpu().numpy())[1],
@@ -78,6 +87,26 @@ def test_any_use_of_the_output_is_plain_pytorchs(use, build):
             output = model(input_ids=ids, labels=labels)
             results.append((USES[use](output), [p.grad.clone() for p in model.parameters()]))
     assert fused.call_count == 1
+    torch.testing.assert_close(*results)
+
+
+class _Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, logits: logits * 1)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    "change",
+    [_Reversed.apply, lambda x: x.div_(2), lambda x: x.detach() + x.logsumexp(-1).mean() * 2],
+)
+def test_the_fused_loss_bypasses_nothing_that_the_model_does(change):
+    plain, ours, _, ids = _pair()
+    results = []
+    for model in plain, ours:
+        model.lm_head.register_forward_hook(lambda layer, args, logits: change(logits))
+        model(input_ids=ids, labels=ids).loss.backward()
+        results.append([p.grad.clone() for p in model.parameters()])
     torch.testing.assert_close(*results)
 
 
@@ -122,7 +151,7 @@ def test_bf16_is_as_near_to_fp32_as_the_stock_loss():
 def test_the_trainer_never_computes_the_logits(tmp_path, monkeypatch, activations):
     from overbrim.integrations.transformers import Trainer
 
-    monkeypatch.setattr(LazyLogits, "computed", lambda self: pytest.fail("computed"))
+    monkeypatch.setattr(Storage, "computed", lambda self: pytest.fail("computed"))
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(models.VOCAB, (8, 9))]
     on_cpu = not torch.cuda.is_available()
     arguments = hf.TrainingArguments(tmp_path, max_steps=2, bf16=True, use_cpu=on_cpu)

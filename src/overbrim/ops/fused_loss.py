@@ -1,16 +1,14 @@
 """A language model's output layer and loss, a slice of the tokens at a time.
 
 The output layer gives ``LazyLogits``. If they reach Transformers' own causal loss unread, it makes
-each slice's logits, loss and gradients in turn. Any other use computes them, so the result is the
-model's own whatever its code does.
+each slice's logits, loss and gradients in turn. Any other use goes through their operators, so the
+result is the model's own whatever its code does.
 """
 
 from __future__ import annotations
 
-import sys
-import weakref
 from collections.abc import Callable
-from types import FrameType
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,14 +17,15 @@ from torch import Tensor, nn
 
 from overbrim.hooks.forward_wrapper import ForwardWrapper
 from overbrim.kernels import cross_entropy_kernel
-from overbrim.ops.lazy_logits import LazyLogits, Recipe, lazy_linear
+from overbrim.ops.lazy_logits import SLICE_NUMEL, LazyLogits, lazy_linear
+from overbrim.ops.logits.expression import Applied, Linear
+from overbrim.ops.logits.linear_grads import LinearGrads
 from overbrim.ops.sliced_loss import SlicedLoss
-from overbrim.platform.torch_private import compiler, internals, recomputation
+from overbrim.platform.torch_private import autograd, compiler, internals, recomputation
 
 LEAST_LOGITS = 1 << 25
 # With torch's operators a logit takes up to 16 bytes. The kernel works in place.
-_SLICE_NUMEL, _KERNEL_SLICE_NUMEL = 1 << 24, 1 << 28
-_SLICES_IN_A_SUM, _MOST_FRAMES, _ROWS_TO_ALIGN = 8, 12, 128
+_SLICE_NUMEL, _KERNEL_SLICE_NUMEL = SLICE_NUMEL, 1 << 28
 
 
 def fuse_losses(model: nn.Module) -> None:
@@ -35,58 +34,85 @@ def fuse_losses(model: nn.Module) -> None:
         if isinstance(loss := vars(module).get("_loss_function"), SlicedLoss):
             find_layer: Callable[[], Any] = module.get_output_embeddings  # type: ignore[assignment]
             if type(layer := find_layer()) is nn.Linear:
-                ForwardWrapper(layer, "forward", _OutputLayer(module))
+                ForwardWrapper(layer, "forward", _output_layer)
                 loss.fused = _fused_if_possible
 
 
-class _OutputLayer:
+def _output_layer(layer: Any, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The handler of the output layer's ``ForwardWrapper``."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)
-
-    def __call__(self, layer: Any, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        hidden = args[0] if len(args) == 1 and not kwargs else None
-        if not (
-            type(hidden) is Tensor
-            and getattr(stock, "__func__", None) is nn.Linear.forward
-            and _is_worthwhile(hidden, layer)
-            and self._has_labels(sys._getframe(1))
-        ):
-            return stock(*args, **kwargs)
-        return lazy_linear(hidden, layer.weight, layer.bias)
-
-    def _has_labels(self, frame: FrameType | None) -> bool:
-        """Find the model's ``labels`` on the stack. peft calls ``forward`` directly, past hooks."""
-        for _ in range(_MOST_FRAMES):
-            if frame is None:
-                break
-            if "labels" in frame.f_code.co_varnames and frame.f_locals.get("self") is self._model():
-                return frame.f_locals.get("labels") is not None
-            frame = frame.f_back
-        return False
+    hidden = args[0] if len(args) == 1 and not kwargs else None
+    if (
+        type(hidden) is Tensor
+        and _is_worthwhile(hidden, layer)
+        and getattr(stock, "__func__", None) is nn.Linear.forward
+    ):
+        return lazy_linear(hidden, layer.weight, layer.bias, _SLICE_NUMEL)
+    return stock(*args, **kwargs)
 
 
 def _is_worthwhile(hidden: Tensor, layer: nn.Linear) -> bool:
     """Are the logits large? Not in fp16: the gradient is made unscaled, and would underflow."""
-    kind, rows = hidden.device.type, hidden.numel() // layer.in_features
+    rows = hidden.numel() // layer.in_features
+    # With few rows, a copy of the weight would outweigh the logits.
+    if rows * layer.out_features <= LEAST_LOGITS or rows * 4 <= layer.in_features:
+        return False
+    kind = hidden.device.type
     casts = not hidden.is_meta and torch.is_autocast_enabled(kind)
+    is_decoding = hidden.shape[1:-1] == (1,) and not torch.is_grad_enabled()
     return (
-        rows * layer.out_features > LEAST_LOGITS
-        and rows * 4 > layer.in_features  # Or a copy of the weight would outweigh the logits.
+        not is_decoding  # Sampling reads every logit.
+        and hidden.size(-1) == layer.in_features
         and hidden.dtype == layer.weight.dtype
         and hidden.dtype in (torch.bfloat16, torch.float32)
         and (not casts or torch.get_autocast_dtype(kind) == hidden.dtype)
-        and not internals.inside_a_transform()
+        and not compiler.is_transformed()
+        and not (hidden.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 
 
-def _fused_if_possible(*args: Any, **kwargs: Any) -> Tensor | None:
-    """Return None if the logits were read, or were made a leaf that needs its own gradient."""
-    logits = args[0] if args else kwargs.get("logits")
-    if not isinstance(logits, LazyLogits) or logits.values_ is not None:
+@dataclass(frozen=True)
+class _Recipe:
+    """An output layer, and what the model then did to each row, such as soft-capping or a cast."""
+
+    layer: Linear
+    steps: tuple[Applied, ...]
+
+    @property
+    def only_widened(self) -> bool:
+        return all(step.is_cast and step.dtype == torch.float32 for step in self.steps)
+
+    def finish(self, values: Tensor) -> Tensor:
+        for step in self.steps:
+            values = step.function(values)
+        return values
+
+
+def _recipe_of(logits: Any) -> _Recipe | None:
+    """Return None unless these are all of an output layer's logits, unread and not edited."""
+    if not isinstance(logits, LazyLogits) or not logits.view_.is_lazy:
         return None
-    return None if logits.requires_grad and logits.is_leaf else causal_loss(*args, **kwargs)
+    node, steps = logits.view_.expression(), []
+    while isinstance(node, Applied) and len(node.operands) == 1:
+        steps.append(node)
+        node = node.operands[0]
+    if not isinstance(node, Linear) or logits.shape[:-1].numel() != len(node.hidden):
+        return None
+    if torch.is_grad_enabled() and logits.requires_grad and not _leads_to(logits.grad_fn, node):
+        return None
+    return _Recipe(node, tuple(reversed(steps)))
+
+
+def _leads_to(node: Any, layer: Linear) -> bool:
+    """Is the graph a chain of torch's own nodes to the layer? The fused loss bypasses them."""
+    while node is not None and not autograd.is_custom_function(node):
+        earlier = list(autograd.successors(node))
+        node = earlier[0] if len(earlier) == 1 else None
+    return getattr(node, "watch", None) is layer.watch
+
+
+def _fused_if_possible(*args: Any, **kwargs: Any) -> Tensor | None:
+    is_possible = _recipe_of(args[0] if args else kwargs.get("logits")) is not None
+    return causal_loss(*args, **kwargs) if is_possible else None
 
 
 def causal_loss(
@@ -99,21 +125,25 @@ def causal_loss(
     **_: Any,
 ) -> Tensor | None:
     """Transformers' ``ForCausalLMLoss``. Return None for arguments that it would refuse."""
-    recipe = logits.recipe
+    if (recipe := _recipe_of(logits)) is None:
+        return None
+    layer = recipe.layer
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     targets = shift_labels.reshape(-1).to(logits.device, copy=True)
     if (len(targets), vocab_size, targets.dtype) != (
-        len(recipe.hidden),
-        len(recipe.weight),
+        len(layer.hidden),
+        len(layer.weight),
         torch.int64,
     ):
         return None
     wanted = torch.is_grad_enabled() and logits.requires_grad
-    inputs = [recipe.hidden, recipe.weight, recipe.bias]
+    inputs = [layer.hidden, layer.weight, layer.bias]
     if not wanted:
         inputs = [None if each is None else each.detach() for each in inputs]
-    total = _FusedLoss.apply(logits, *inputs, targets, ignore_index, wanted)
+    # The clone computes nothing, and keeps a later edit of the logits out of backward.
+    kept = logits.clone() if wanted else None
+    total = _FusedLoss.apply(kept, *inputs, targets, ignore_index, recipe)
     count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     count = count.to(total.device) if isinstance(count, Tensor) else total.new_full((), count)
     # With nothing to learn the loss is NaN and its gradient zero, as in the stock code.
@@ -125,7 +155,7 @@ def _summed(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
 
 
 def _by_operators(
-    recipe: Recipe, raw_logits: Tensor, targets: Tensor, ignore_index: int, wanted: bool
+    recipe: _Recipe, raw_logits: Tensor, targets: Tensor, ignore_index: int, wanted: bool
 ) -> tuple[Tensor, Tensor]:
     # The caller's saved-tensor hooks would take these for the model's activations.
     plain = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
@@ -138,55 +168,47 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        logits: LazyLogits,
+        logits: LazyLogits | None,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
         ignore_index: int,
-        wanted: bool,
+        recipe: _Recipe,
     ) -> Tensor:
-        recipe, needs = logits.recipe, [wanted and need for need in ctx.needs_input_grad[1:4]]
+        needs, context = ctx.needs_input_grad[1:4], recipe.layer.context
         kernel = cross_entropy_kernel(hidden) if recipe.only_widened else None
-        height = max(1, (_KERNEL_SLICE_NUMEL if kernel else _SLICE_NUMEL) // len(weight))
-        height -= height % _ROWS_TO_ALIGN if height > _ROWS_TO_ALIGN else 0
+        if kernel is not None:
+            context = replace(context, slice_numel=_KERNEL_SLICE_NUMEL)
         if kernel is not None and not hidden.is_meta:
             known = (targets >= 0) & (targets < len(weight)) | (targets == ignore_index)
             compiler.assert_async(known.all(), "A label is outside the vocabulary.")
-        for_hidden = torch.empty_like(hidden) if needs[0] else None
-        for_bias = weight.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
-        for_weight, losses = _SumOfMatmuls(), []
+        grads, losses = LinearGrads(hidden, weight, needs), []
         with internals.no_autocast():
-            for start in range(0, len(hidden), height):
-                at = slice(start, start + height)
+            for at in context.slices(len(hidden)):
                 grad = F.linear(hidden[at], weight, bias)
                 if kernel is not None:
                     loss = kernel(grad, targets[at], ignore_index, any(needs))
                 else:
                     loss, grad = _by_operators(recipe, grad, targets[at], ignore_index, any(needs))
                 losses.append(loss)
-                if for_hidden is not None:
-                    torch.mm(grad, weight, out=for_hidden[at])
-                if needs[1]:
-                    for_weight.add(grad.T, hidden[at])
-                if for_bias is not None:
-                    for_bias += grad.sum(0, dtype=torch.float32)
+                grads.add(at, grad)
                 del grad
         # Not by save_for_backward, whose hooks would read the logits. The first backward that does
         # not keep the graph lets them go.
-        ctx.kept = for_hidden, for_weight.total(), for_bias, logits
+        ctx.kept = *grads.totals(), logits
         ctx.save_for_backward(targets)
-        ctx.ignore_index = ignore_index
+        ctx.ignore_index, ctx.layer_watch, ctx.dtype = (
+            ignore_index,
+            recipe.layer.watch,
+            hidden.dtype,
+        )
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         (targets,), (*grads, logits) = ctx.saved_tensors, ctx.kept
-        watch, dtype, again = (
-            logits.recipe.watch,
-            logits.recipe.hidden.dtype,
-            torch.is_grad_enabled(),
-        )
+        watch, dtype, again = ctx.layer_watch, ctx.dtype, torch.is_grad_enabled()
         if last := not recomputation.graph_is_kept():
             ctx.kept = None
         if not (watch.wanted or again):
@@ -203,28 +225,3 @@ def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype, *, in_place: bool) 
     """A 0-dim factor would be rounded to the gradient's dtype, and so bias every element alike."""
     out = grad if in_place and grad.dtype == dtype else torch.empty_like(grad, dtype=dtype)
     return torch.mul(grad, scale.reshape(1), out=out)
-
-
-class _SumOfMatmuls:
-    """A few terms are summed in their own dtype, and those sums in fp32."""
-
-    def __init__(self) -> None:
-        self._recent: Tensor | None = None
-        self._earlier: Tensor | None = None
-        self._terms = 0
-
-    def add(self, a: Tensor, b: Tensor) -> None:
-        if self._recent is None:
-            self._recent = a @ b
-        elif self._terms % _SLICES_IN_A_SUM or a.dtype == torch.float32:
-            self._recent.addmm_(a, b)
-        else:
-            recent = self._recent
-            self._earlier = recent.float() if self._earlier is None else self._earlier.add_(recent)
-            torch.mm(a, b, out=recent)
-        self._terms += 1
-
-    def total(self) -> Tensor | None:
-        if self._earlier is not None and self._recent is not None:
-            self._recent.copy_(self._earlier.add_(self._recent))
-        return self._recent

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from overbrim.ops.lazy_logits import LazyLogits
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
 
@@ -79,6 +80,8 @@ class SlicedLoss:
             return False
         if not isinstance(logits, Tensor) or (type(logits) is not Tensor and not self.fused):
             return False
+        if isinstance(logits, LazyLogits) and logits.view_.is_lazy:
+            return False  # They evaluate the stock loss in slices themselves.
         if logits.numel() * WHOLE_BYTES_PER_LOGIT <= self._affordable_bytes:
             return False
         # For good: a smaller batch in one piece could take more than the plan left for this one.

@@ -1,4 +1,4 @@
-"""The private parts of torch's dispatcher that lazy construction relies on."""
+"""The private parts of torch's dispatcher that lazy construction and lazy logits rely on."""
 
 import functools
 import importlib
@@ -37,6 +37,16 @@ POINTER_WRITERS = (
 DEVICE_STRIDED_OPS = frozenset({"_linalg_svd", "linalg_eig", "_fft_r2c", "_fft_c2r", "_fft_c2c"})
 # Schemas that hide an alias.
 HIDDEN_VIEW_OPS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+
+_aten = torch.ops.aten
+SOFTMAX_OPS = (
+    _aten._softmax.default,
+    _aten._log_softmax.default,
+    _aten._softmax_backward_data.default,
+    _aten._log_softmax_backward_data.default,
+)
+PUT_INDEX_IN_PLACE = _aten._index_put_impl_.default
+REDUCE_NONE, REDUCE_MEAN = 0, 1  # The ``reduction`` argument of aten's losses.
 
 
 def wrapper_tensor(
@@ -97,6 +107,17 @@ def mark_parameter(tensor: Tensor, marked: bool) -> None:
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
+    """Return the arguments that were given, by their names in the schema."""
+    names = (argument.name for argument in op._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def only_views(op: OpOverload) -> bool:
+    """Does the operator return aliases of its first argument, and change nothing?"""
+    return op.is_view or op._opname in HIDDEN_VIEW_OPS
 
 
 def hidden_writes(name: str) -> set[str]:

@@ -1,0 +1,1 @@
+"""The parts of ``LazyLogits``: expressions over rows, and the operators on them."""
