@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 import overbrim
 from overbrim.cli import main
+from overbrim.integrations import run_flags
 from overbrim.integrations.run.patches import BY_MODULE
 from overbrim.integrations.run.startup.sitecustomize import WATCHED
 from tests.integrations.test_trainer import launched
@@ -32,7 +33,12 @@ MANAGED = {
     "sft": ["trained"],
     "dpo": ["trained", "frozen"],
     "grpo": ["trained", "frozen", "frozen"],
+    "grpo_continuous": ["trained", "frozen"],
+    "rloo": ["trained", "frozen", "frozen"],
+    "distillation": ["trained", "frozen"],
 }
+ON_POLICY = ("grpo", "grpo_continuous", "rloo", "distillation")
+END_TOKENS = list(range(2, 10))  # So many that a random model's completions end early.
 LAUNCHERS = {
     1: ["accelerate", "launch", "--num_processes", "1"],
     2: ["torchrun", "--nproc-per-node", "2", "--local-addr", "127.0.0.1", "--standalone"],
@@ -67,6 +73,7 @@ def models(tmp_path_factory):
     for name, kind in (kinds | {"reward": hf.LlamaForSequenceClassification}).items():
         kind(config).save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
+    hf.GenerationConfig(eos_token_id=END_TOKENS, pad_token_id=0).save_pretrained(folder / "policy")
     return folder
 
 
@@ -76,22 +83,49 @@ def _stock(*arguments):
         runpy.run_path(str(PROGRAMS / "unedited.py"), run_name="__main__")
 
 
+def samples(folder, count):
+    """Return the prompts and completions of each call that sampled, for each rank."""
+    return [json.loads((folder / f"samples-{rank}.json").read_text()) for rank in range(count)]
+
+
+def assert_uneven(by_rank, name):
+    """Lengths differ within a call, and the ranks' calls take different numbers of forwards."""
+    for key in "prompts", "completions":
+        lengths = [[[*map(len, call[key])] for call in calls] for calls in by_rank]
+        assert all(any(len(set(call)) > 1 for call in calls) for calls in lengths), (name, key)
+        longest = {tuple(map(max, calls)) for calls in lengths}
+        assert len(longest) == len(by_rank), (name, key)
+    for calls in by_rank:
+        assert any(all(row[-1] in END_TOKENS for row in call["completions"]) for call in calls)
+
+
 @pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.any_device), 2])
 def test_unedited_programs_end_as_their_stock_runs(ranks, models, tmp_path, count):
     on_ranks(ranks, count, launched, _stock, models, tmp_path / "stock", *MANAGED)
     flags = "--state", "host", "--weights", "streamed", "--chunk-size", "8KiB", "--timeout", 120
-    program = PROGRAMS / "unedited.py", models, tmp_path / "ours", *MANAGED
-    done = run(*flags, *LAUNCHERS[count], *program)
+    # In the same launch, those that sample run again on the default plan, with resident weights.
+    again = [f"resident/{name}" for name in ON_POLICY]
+    names = *MANAGED, f"{run_flags.FLAGS}={json.dumps({'timeout': 120})}", *again
+    done = run(
+        *flags, *LAUNCHERS[count], PROGRAMS / "unedited.py", models, tmp_path / "ours", *names
+    )
 
     said = re.findall(r"overbrim: (.*)", done.stderr)
-    assert all(line.endswith("100% of the weights streamed") for line in said), said
-    roles = [re.search("trained|frozen", line)[0] for line in said]
-    assert roles == [role for each in MANAGED.values() for role in each]
+    plans = [
+        re.search(r"(trained|frozen).* (\d+)% of the weights streamed$", line) for line in said
+    ]
+    assert [plan and plan.groups() for plan in plans] == [
+        *((role, "100") for name in MANAGED for role in MANAGED[name]),
+        *((role, "0") for name in ON_POLICY for role in MANAGED[name]),
+    ], said
     start = load_file(models / "policy/model.safetensors")
-    for name in MANAGED:
-        ours, stock = (
-            load_file(tmp_path / s / name / "model.safetensors") for s in ("ours", "stock")
-        )
+    for name in *MANAGED, *again:
+        folders = tmp_path / "ours" / name, tmp_path / "stock" / Path(name).name
+        if Path(name).name in ON_POLICY:
+            ours, stock = (samples(folder, count) for folder in folders)
+            assert ours == stock, name
+            assert_uneven(stock, name)
+        ours, stock = (load_file(folder / "model.safetensors") for folder in folders)
         torch.testing.assert_close(ours, stock, rtol=0, atol=5e-5)
         assert max((stock[key] - start[key]).abs().max() for key in start) > 2e-3, name
     ours, stock = ({*os.listdir(tmp_path / s / "accelerate/state")} for s in ("ours", "stock"))

@@ -1,9 +1,13 @@
 """Programs for Accelerate, the Trainer and TRL, written as for DDP. None knows of Overbrim.
 
-python unedited.py MODELS OUTPUT NAME...
+python unedited.py MODELS OUTPUT [FOLDER/]NAME...
+
+Among the names, VARIABLE=VALUE sets the environment for the programs that follow it.
 """
 
 import gc
+import json
+import os
 import sys
 from pathlib import Path
 
@@ -18,6 +22,10 @@ from torch.utils.data import DataLoader
 CPU = not torch.cuda.is_available()
 TOKENS = torch.randint(3, 32, (16, 8), generator=torch.Generator().manual_seed(0))
 TEXTS = [" ".join(f"w{token}" for token in row[:3]) for row in TOKENS.tolist()]
+UNEVEN_TEXTS = [
+    " ".join(f"w{token}" for token in row[: 1 + index % 8])
+    for index, row in enumerate(TOKENS.tolist())
+]
 
 
 def arguments(kind, output, **more):
@@ -101,22 +109,60 @@ def dpo(models, output):
     running.save_model()
 
 
-def grpo(models, output):
-    options = {"num_generations": 2, "max_completion_length": 3, "beta": 0.1, "max_steps": 2}
-    running = trl.GRPOTrainer(
+def on_policy(kind, config, models, output, given, **options):
+    """Train on the policy's own samples, and write down each rank's prompts and completions."""
+    options = {"max_completion_length": 12, "max_steps": 2} | options
+    running = kind(
         str(models / "policy"),
-        reward_funcs=str(models / "reward"),
-        args=arguments(trl.GRPOConfig, output, **options),
-        train_dataset=datasets.Dataset.from_dict({"prompt": TEXTS}),
+        str(models / given),
+        args=arguments(config, output, **options),
+        train_dataset=datasets.Dataset.from_dict({"prompt": UNEVEN_TEXTS}),
     )
+    calls, generate = [], running._generate_single_turn
+
+    def recorded(prompts, *args, **kwargs):
+        result = generate(prompts, *args, **kwargs)
+        completions = result[0] if isinstance(result, tuple) else result
+        calls.append({"prompts": prompts, "completions": completions})
+        return result
+
+    running._generate_single_turn = recorded
     running.train()
     running.save_model()
+    output.mkdir(parents=True, exist_ok=True)
+    (output / f"samples-{running.args.process_index}.json").write_text(json.dumps(calls))
+
+
+def grpo(models, output, **more):
+    # Without padding to a multiple, the ranks' batches differ in shape too.
+    options = {"num_generations": 2, "beta": 0.1, "pad_to_multiple_of": None} | more
+    on_policy(trl.GRPOTrainer, trl.GRPOConfig, models, output, "reward", **options)
+
+
+def grpo_continuous(models, output):
+    # Transformers' thread batches whichever requests have arrived, and the random draws follow the
+    # batches. So only with one request a batch does a stock run repeat.
+    batching = {"num_blocks": 16, "max_batch_tokens": 32, "max_requests_per_batch": 1}
+    options = {"transformers_continuous_batching_config": batching, "beta": 0.0}
+    grpo(models, output, use_transformers_continuous_batching=True, **options)
+
+
+def rloo(models, output):
+    on_policy(trl.RLOOTrainer, trl.RLOOConfig, models, output, "reward", num_generations=2)
+
+
+def distillation(models, output):
+    on_policy(trl.DistillationTrainer, trl.DistillationConfig, models, output, "teacher")
 
 
 if __name__ == "__main__":
     if "pytest" not in sys.modules:
         trl.SFTTrainer, trl.DPOTrainer, trl.GRPOTrainer  # noqa: B018
+        trl.RLOOTrainer, trl.DistillationTrainer  # noqa: B018
         gc.freeze()  # Or each full collection would walk all that was imported.
     for name in sys.argv[3:]:
+        if "=" in name:
+            os.environ.update([name.split("=", 1)])
+            continue
         AcceleratorState._reset_state(reset_partial_state=True)  # As in a process of its own.
-        globals()[name](Path(sys.argv[1]), Path(sys.argv[2], name))
+        globals()[Path(name).name](Path(sys.argv[1]), Path(sys.argv[2], name))
