@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from overbrim.kernels import gpu, gpu_dequantize
-from tests.kernels import coded
+from tests.kernels import coded, decoding
 from tests.kernels.blocks import CODECS, assert_same_bits, random_blocks
 
 POINTERS = {
@@ -82,6 +82,8 @@ if __name__ == "__main__":
     check = interpret if os.environ["TRITON_INTERPRET"] == "1" else compile_for_hopper
     for codec in CODECS:
         (interpret_dequantize if check is interpret else compile_dequantize)(codec)
+    for shape in decoding.SHAPES if check is interpret else ():
+        decoding.check(shape, torch.float32, "cpu")
     layouts = [(0, False), (0, True), (1, True), (100, True)]
     cases = list(itertools.product((torch.float32, torch.bfloat16), layouts))
     for dtype, layout in cases:

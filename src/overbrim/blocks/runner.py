@@ -10,7 +10,8 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
@@ -31,12 +32,23 @@ from overbrim.blocks.recompute.call import run_block
 from overbrim.blocks.recompute.first_pass import is_checkpointed
 from overbrim.blocks.search import find_places
 from overbrim.blocks.tiling import Tiler
-from overbrim.hooks.forward_wrapper import ForwardWrapper, outermost_attribute
+from overbrim.hooks.forward_wrapper import ForwardWrapper, outermost_attribute, shadowing
 from overbrim.planner.activation_profile import Mode
 from overbrim.planner.block_plan import BlockPlan, BlockPolicy, is_worth_compiling, plan_block
 from overbrim.planner.profile.widths import saved_bytes_per_row
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals, recomputation
+
+
+class _RunnerWrapper(ForwardWrapper):
+    """A wrapper whose handler is a ``BlockRunner``'s."""
+
+
+def without_runner(module: nn.Module, until: ExitStack) -> None:
+    """If the module is a block, let its calls go straight to its own code for a while."""
+    if isinstance(wrapper := vars(module).get("forward"), _RunnerWrapper):
+        own = wrapper.shadowed or MethodType(type(module).forward, module)
+        shadowing(module, "forward", own, until)
 
 
 class BlockRunner:
@@ -64,7 +76,7 @@ class BlockRunner:
     def wrap(self, block: nn.Module) -> ForwardWrapper:
         """Only a mode that the user named may break the graph of a model compiled as a whole."""
         breaks = self._is_eager and self._policy.forced_mode in (Mode.RECOMPUTE, Mode.OFFLOAD)
-        return ForwardWrapper(block, outermost_attribute(block), self._call, breaks_graph=breaks)
+        return _RunnerWrapper(block, outermost_attribute(block), self._call, breaks_graph=breaks)
 
     def _call(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._is_eager and checkpoints_in_forward(block):
@@ -155,6 +167,11 @@ class _ModelHook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ModelHook, ()
+
+
+def is_block_hook(hook: object) -> bool:
+    """Is this one of the hooks that ``install_runners`` puts on the model?"""
+    return isinstance(hook, _ModelHook)
 
 
 def install_runners(

@@ -133,7 +133,7 @@ class Shard(Generic[_Slot]):
         made = sum(array.nbytes for array in self.optimizer_state.values())
         return max(0, self._optimizer_bytes - made) if self.tier is tier else 0
 
-    def _charges(self) -> Counter[Tier]:
+    def charges(self) -> Counter[Tier]:
         """Return this shard's bytes on each tier's ledger, without a frozen remainder."""
         charges = Counter({self.working_tier: self.weights.nbytes + self.grad.nbytes})
         charges[self.tier] += self._optimizer_bytes
@@ -142,18 +142,23 @@ class Shard(Generic[_Slot]):
         charges[_scale_tier(self.tier)] += self.scales.nbytes
         return charges
 
-    def move(self, placement: Placement, *, spare_weights: bool) -> None:
+    def move(self, placement: Placement, *, spare_weights: bool, recycle: bool = False) -> None:
         """Copy the arrays to the tiers of ``placement``, and move their charges.
 
         No transfer may run.
 
         With ``spare_weights``, the old weights stay allocated and charged, as the chunk's buffer.
+        With ``recycle``, host arrays come from the runtime's spare buffers, and go back there.
         """
         self.wait_for_update()
         tiers, tier, working = self.tiers, placement.tier, placement.working_tier
 
         def moved(array: Array, to: Tier, pinned: bool = False) -> Array:
-            fresh = tiers.uncharged_zeros(to, len(array), array.dtype, pinned=pinned)
+            fresh: Array
+            if recycle and to is Tier.HOST:
+                fresh = tiers.runtime.spare.take(len(array), array.dtype, tiers.on_host)
+            else:
+                fresh = tiers.uncharged_zeros(to, len(array), array.dtype, pinned=pinned)
             arrays.copy(fresh, array)
             return fresh
 
@@ -172,15 +177,23 @@ class Shard(Generic[_Slot]):
             state = {key: moved(array, tier) for key, array in state.items()}
             scales = in_memory(moved(scales, _scale_tier(tier), pinned=True))
 
-        before = self._charges()
+        before, old = self.charges(), self._on_host()
         before[self.working_tier] -= weights.nbytes * spare_weights
         self.weights, self.grad, self.remainder = weights, grad, remainder
         self.optimizer_state, self.scales = state, scales
         self.tier, self.working_tier = tier, working
         for each, nbytes in before.items():
             tiers.ledger(each).release(nbytes)
-        for each, nbytes in self._charges().items():
+        for each, nbytes in self.charges().items():
             tiers.ledger(each).charge(nbytes, overdraw=True)
+        for key in old.keys() - self._on_host().keys() if recycle else ():
+            tiers.runtime.spare.keep(old[key], tiers.on_host)
+
+    def _on_host(self) -> dict[int, Tensor]:
+        """Return the arrays that ``move`` could take off the host, by their ids."""
+        state = [self.remainder, *self.optimizer_state.values()] * (self.tier is Tier.HOST)
+        working = [self.weights, self.grad] * (self.working_tier is Tier.HOST)
+        return {id(array): array for array in (*state, *working) if isinstance(array, Tensor)}
 
     def updated(self) -> bool:
         """Return whether the last optimizer update has finished, without blocking."""

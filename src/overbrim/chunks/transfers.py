@@ -42,11 +42,17 @@ class Transfers:
         self.fence = self._device.record_event()
         self._without_norms: list[Chunk] = []
 
-    def ensure_scratch(self, nbytes: int) -> None:
-        """Grow the scratch buffer, from which this rank serves other ranks' collectives."""
-        if nbytes > len(self._scratch):
+    def resize_scratch(self, nbytes: int) -> None:
+        """Resize the scratch buffer, from which this rank serves other ranks' collectives."""
+        if nbytes != len(self._scratch):
             self._tiers.give_back(self._scratch)
             self._scratch = self._tiers.borrow(nbytes, torch.uint8, overdraw=True)
+
+    def _scratch_of(self, nbytes: int) -> Tensor:
+        """On the collective stream, return scratch memory. Off its plan, a rank may lack it."""
+        if nbytes <= len(self._scratch):
+            return self._scratch[:nbytes]
+        return self._scratch.new_empty(nbytes)
 
     def upload(self, source: Array, into: Tensor, after: Sequence[Event]) -> Event:
         """Queue a copy from the host or disk to the device, after ``after`` and the fence."""
@@ -70,9 +76,9 @@ class Transfers:
         chunk = self.by_index[index]
         self._await_update(chunk)
         nbytes, dtype = chunk.format.stored_bytes(chunk.numel), chunk.format.stored_dtype
-        whole = request.buffers[0] if request else self._scratch[:nbytes].view(dtype)
 
         def work() -> None:
+            whole = request.buffers[0] if request else self._scratch_of(nbytes).view(dtype)
             self._copy(chunk.group.part(whole), chunk.shard.weights)
             chunk.group.all_gather(whole)
 
@@ -173,16 +179,19 @@ class Transfers:
         shard, mesh = chunk.shard, self._mesh
         shard.before_adding(None)
         adding = bool(shard.filled)
+        uploads = adding and shard.tier is not Tier.DEVICE
+        zeros_bytes = chunk.grad_nbytes * (request is None)
+        scratch = self._scratch_of(zeros_bytes + shard.grad.nbytes * uploads)
         if request is None:
-            whole = self._scratch[: chunk.grad_nbytes].view(chunk.grad_dtype).zero_()
+            whole = scratch[:zeros_bytes].view(chunk.grad_dtype).zero_()
         else:
             whole = request.buffers[0]
         mesh.shards.reduce_scatter(whole)
         total = mesh.shards.part(whole)
         mesh.replicas.all_reduce(total)
         total.div_(mesh.size)
-        if adding and shard.tier is not Tier.DEVICE:
-            earlier = self._scratch[-total.nbytes :].view(total.dtype)
+        if uploads:
+            earlier = scratch[zeros_bytes:].view(total.dtype)
             self._copy(earlier, shard.grad)
             total.add_(earlier)
         elif adding:

@@ -30,6 +30,7 @@ from overbrim.engine.grads.grad_store import GradStore
 from overbrim.engine.phase import Phase, Phases
 from overbrim.engine.placement.migration import Migrator
 from overbrim.engine.placement.replanner import Replanner
+from overbrim.engine.placement.room import Room
 from overbrim.engine.timeline import Timeline
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.param_fetcher import ParamFetcher
@@ -37,6 +38,7 @@ from overbrim.engine.weights.stack_reader import StackReader
 from overbrim.errors import DiskError, DoesNotFit, OverbrimError, Unsupported
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.memory.tiers import Tiers
+from overbrim.ops.decoding.replay import Replayer
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale
 from overbrim.placement import Plan, Tier
@@ -84,7 +86,8 @@ class Engine:
         self.skipped_steps, self.partly_loaded = 0, False
         # Called before each forward, for example to notice parameters that were unfrozen.
         self.before_forward: list[weakref.WeakMethod[Callable[[], None]]] = []
-        self.may_replan = True  # False if the caller dictated the plan
+        # Called once ``Module.to`` has moved the parameters that live in no chunk.
+        self.after_move: list[weakref.WeakMethod[Callable[[], None]]] = []
         # For ``stats``. ``fixed_modes`` has each block's mode, unless the replanner is to choose.
         self.precision_name, self.fixed_modes = "", list[Mode]()
         self.optimizer_names: dict[int, str] = {}  # by the id of the ``OptimizerStep``
@@ -122,6 +125,8 @@ class Engine:
             self.phases, mesh, communicator, self.device, transfers, reducer, local_grads
         )
         self.migrator = Migrator(request, plan, fetcher, barrier)
+        self.room = Room(self.migrator, fetcher, self.phases, replanner)
+        self.replayer = Replayer(self.device)
         self.grad_store = GradStore(chunks, barrier)
         self.grad_hooks = GradHooks(self.grad_store, barrier, fetcher, scale, replanner, hooks)
         self.grad_hooks.hook_slots(self.grad_store.slots)
@@ -130,6 +135,11 @@ class Engine:
         for chunk in chunks:
             if chunk.resident:
                 fetcher.acquire(chunk)
+
+    @property
+    def may_replan(self) -> bool:
+        """False if the caller dictated the plan."""
+        return self.room.may_move
 
     # --- Ranks. Call collectives only in a barrier; elsewhere the coordinator owns the groups. ---
 
@@ -182,9 +192,7 @@ class Engine:
 
     def evict_idle(self) -> None:
         """Evict every streamed chunk that is not pinned, viewed or saved in a graph."""
-        with internals.plain_torch():
-            while self.param_fetcher.evict_one():
-                pass
+        self.param_fetcher.evict_idle()
 
     def settle_edits(self, slots: Sequence[Slot] | None = None, *, undoable: bool = True) -> None:
         """Store what the user wrote to ``state_dict()`` values and lent masters.
@@ -245,7 +253,7 @@ class Engine:
 
     def sample_memory(self) -> tuple[int, int, int]:
         """Return the bytes of model state on the device, of all else there, and of host state."""
-        state_bytes, meter = self.allocated_bytes(Tier.DEVICE), self.device.meter
+        state_bytes, meter = self.migrator.allocated_bytes(Tier.DEVICE), self.device.meter
         other_bytes = max(0, meter.read().allocated_bytes - state_bytes) if meter else 0
         return state_bytes, other_bytes, self.host_ledger.used_bytes
 
@@ -351,11 +359,6 @@ class Engine:
             yield
         finally:
             self.grad_reducer.no_sync_depth -= held
-
-    def allocated_bytes(self, tier: Tier) -> int:
-        """Return a tier's charged bytes, less optimizer state reserved but not yet allocated."""
-        unmade = sum(chunk.shard.unallocated_bytes(tier) for chunk in self.chunks)
-        return self.tiers.ledger(tier).used_bytes - unmade
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise Unsupported(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
@@ -35,6 +36,23 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def _original(module: nn.Module, attribute: str, shadowed: Any) -> Callable[..., Any]:
     return MethodType(getattr(type(module), attribute), module) if shadowed is None else shadowed
+
+
+def shadowing(module: nn.Module, attribute: str, value: Any, until: ExitStack) -> None:
+    """Set an attribute past ``Module.__setattr__``, and restore it when ``until`` closes.
+
+    If the program sets it meanwhile, that value stays.
+    """
+    fields, absent = vars(module), attribute not in vars(module)
+    before, fields[attribute] = fields.get(attribute), value
+
+    def restore() -> None:
+        if fields.get(attribute) is value:
+            fields[attribute] = before
+            if absent:
+                del fields[attribute]
+
+    until.callback(restore)
 
 
 @internal

@@ -75,3 +75,24 @@ def cross_entropy_kernel(hidden: Tensor) -> Any:
     if hidden.is_cuda and (kernels := kernels_for(hidden)) is not fallback:
         return kernels.cross_entropy
     return None
+
+
+def decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    table: Tensor,
+    entry: Tensor,
+    window: int,
+    scale: float,
+) -> Tensor:
+    """Append a token to the cache that ``entry``, a line of ``table``, describes, and attend.
+
+    The tensors are contiguous, and rows x heads x 1 x size; the result is rows x 1 x heads x size.
+    The cache has the dtypes of ``key`` and ``value``, and is rounded to that of ``query`` for use.
+    A ``window`` of 0 is none. It needs Triton.
+    """
+    from overbrim.kernels import decode_gpu
+
+    return decode_gpu.attend(query, key, value, sinks, table, entry, window, scale)

@@ -9,6 +9,7 @@ import torch
 
 from overbrim.memory.ledger import TotalLedger
 from overbrim.memory.pinned_pool import PinnedPool
+from overbrim.memory.spare_buffers import SpareBuffers
 from overbrim.memory.thread_pool import ThreadPool
 from overbrim.platform import devices
 from overbrim.platform.forks import never_free_in_children
@@ -25,6 +26,7 @@ class Runtime:
         self.device = device
         self.on_device, self.on_host = TotalLedger(), TotalLedger()
         self.pinned = PinnedPool(device.where, self.on_host)
+        self.spare = SpareBuffers(self.pinned, self.on_host)
         # Activations have their own streams, or they would queue behind weights that await an
         # update.
         self.offload_stream, self.reload_stream = device.new_stream(), device.new_stream()

@@ -93,6 +93,8 @@ class Tiers:
 
     def off_device_tier_for(self, nbytes: int) -> Tier | None:
         """Return the host, or else a disk in use, if it has room for unplanned bytes; else None."""
+        if not self.on_host.fits(nbytes):
+            self.runtime.spare.clear()
         tiers = [Tier.HOST, Tier.DISK] if self.staging_bytes else [Tier.HOST]
         return next((tier for tier in tiers if self.ledger(tier).fits(nbytes)), None)
 

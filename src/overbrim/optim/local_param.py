@@ -33,6 +33,11 @@ class LocalParam:
         unedited = self._master.to(weights.dtype) == weights
         return torch.where(unedited, self._master, weights, out=self._master)
 
+    def follow(self) -> None:
+        """Move the master to the device that the parameter is on now."""
+        if self._master is not None:
+            self._master = self._master.to(self.param.device)
+
     def write_master(self, values: Tensor) -> None:
         """Set the master to ``values``, and the parameter to their rounding."""
         if (dtype := master_dtype(self.dtype)) != self.dtype:

@@ -8,10 +8,13 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from overbrim.platform import graphs
+from overbrim.platform.graphs import Graph
 from overbrim.platform.heap import ReusedBuffers, trim_heap
 from overbrim.platform.meter import Meter
 
@@ -61,6 +64,8 @@ class Device:
     ``upload`` carries weights to the device, ``download`` gradients to the host, and
     ``collective`` all transfers and collectives when there are several ranks.
     """
+
+    captures_graphs = False
 
     def __init__(self, where: torch.device) -> None:
         self.where, self._reused = where, ReusedBuffers()
@@ -113,6 +118,16 @@ class Device:
     def bind_thread(self) -> None:
         """Make this the calling thread's current device."""
 
+    def capture(self, work: Callable[[], Any], beside: Graph | None) -> tuple[Graph, Any]:
+        """See ``graphs.capture``. Only a device that ``captures_graphs`` has it."""
+        raise NotImplementedError
+
+    def rng_state(self) -> Tensor:
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state: Tensor) -> None:
+        torch.set_rng_state(state)
+
 
 class _CudaEvent(Event):
     def __init__(self, stream: torch.cuda.Stream, timed: bool = False) -> None:
@@ -157,6 +172,21 @@ class _CudaStream(Stream):
 
 
 class _CudaDevice(Device):
+    captures_graphs = torch.version.hip is None
+
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        self._capturing = torch.cuda.Stream(where)
+
+    def capture(self, work: Callable[[], Any], beside: Graph | None) -> tuple[Graph, Any]:
+        return graphs.capture(work, self._capturing, beside)
+
+    def rng_state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self.where)
+
+    def set_rng_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state, self.where)
+
     def new_stream(self) -> Stream:
         return _CudaStream(self.where)
 

@@ -72,6 +72,12 @@ class OptimizerStep:
         self.moments, self.gradients = moments, gradients
         self.needs_hooks = False  # the plan has changed since the modules were hooked
         self._set_optimizer(optimizer, chunks)
+        engine.after_move.append(weakref.WeakMethod(self._follow_locals))
+
+    def _follow_locals(self) -> None:
+        """Move the state of the rank-local parameters to the device that they are on now."""
+        for local, state in self._local_states.items():
+            state |= {key: placed(value, local.param.device) for key, value in state.items()}
 
     def reset(self, optimizer: Optimizer) -> None:
         """Drop all optimizer state, and train the same chunks with ``optimizer`` from now on."""
@@ -139,6 +145,9 @@ class OptimizerStep:
         where the replanner may also move chunks.
         """
         engine = self.engine
+        engine.phases.check(Phase.STEP, "optimizer.step")
+        engine.room.refuse_if_parked("optimizer.step")
+        engine.room.give_back()
         groups = {id(param): group for group in param_groups for param in group["params"]}
         locals_ = [
             local

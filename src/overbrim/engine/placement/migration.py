@@ -27,7 +27,8 @@ class Migrator:
 
     def __init__(self, request: Request, plan: Plan, fetcher: ParamFetcher, barrier: Barrier):
         self.request, self.plan, tiers = request, plan, fetcher.tiers
-        self._budget_bytes = tiers.on_device.budget_bytes + request.reserve_bytes
+        # For model state and activations, with the part that other models have.
+        self.budget_bytes = tiers.on_device.budget_bytes + request.reserve_bytes
         self.chunks, self.tiers, self.mesh = fetcher.chunks, tiers, barrier.mesh
         self._fetcher, self._reducer = fetcher, barrier.grad_reducer
         self._transfers = barrier.transfers
@@ -40,6 +41,15 @@ class Migrator:
         trained = {chunk for chunk in self.chunks if chunk.shard.trainable} | set(self._unfreezing)
         self._movable = [chunk for chunk in self.chunks if chunk in trained or self.mesh.size == 1]
         self._fixed = self._share_of_plan(set(self.chunks) - set(self._movable))
+
+    def is_fixed(self, chunk: Chunk) -> bool:
+        """Do plans leave this chunk where it is?"""
+        return chunk not in self._movable
+
+    def allocated_bytes(self, tier: Tier) -> int:
+        """Return a tier's charged bytes, less optimizer state reserved but not yet allocated."""
+        unmade = sum(chunk.shard.unallocated_bytes(tier) for chunk in self.chunks)
+        return self.tiers.ledger(tier).used_bytes - unmade
 
     @contextmanager
     def widened(
@@ -82,14 +92,14 @@ class Migrator:
     def device_room_bytes(self) -> int:
         """Return the device memory that other models leave for this one and its activations."""
         ledger = self.tiers.on_device
-        left_bytes = self._budget_bytes - ledger.claimed_by_others()
+        left_bytes = self.budget_bytes - ledger.claimed_by_others()
         return max(left_bytes, self.plan.device_bytes)
 
     def update_room_bytes(self) -> int:
         """Return what an update may take of the device, while there are no activations."""
         ledger = self.tiers.on_device
         # Take half of the activations' reserve, since operators have temporaries of their own.
-        spare_bytes = max(0, self._budget_bytes - ledger.budget_bytes) // 2
+        spare_bytes = max(0, self.budget_bytes - ledger.budget_bytes) // 2
         least_bytes = max((cost.update_bytes for cost in self.request.chunks), default=0)
         room_bytes = ledger.free_bytes + spare_bytes
         if (meter := self.tiers.device.meter) is not None:  # The budget may be more than there is.
@@ -168,19 +178,25 @@ class Migrator:
     def adopt(self, plan: Plan) -> bool:
         """Move to a result of ``with_fixed_part``. Return False if that is not safe now."""
         meter = self.tiers.device.meter
-        with internals.plain_torch():
-            if meter is not None:
-                meter.release_cache()
-            if not self.migrate(dict(zip(self._movable, plan.placements, strict=True)), plan):
-                return False
-            if meter is not None:
-                meter.release_cache()
+        self.tiers.runtime.spare.clear()
+        if meter is not None:
+            meter.release_cache()
+        if not self.migrate(dict(zip(self._movable, plan.placements, strict=True)), plan):
+            return False
+        if meter is not None:
+            meter.release_cache()
         self.plan, self._reducer.sums_on_device = plan, plan.sums_on_device
         self.tiers.claim(plan)
         return True
 
-    def migrate(self, placements: Mapping[Chunk, Placement], plan: Plan) -> bool:
-        """Move chunks and resize the buffers. Return False, changing nothing, if it is not safe."""
+    @internals.plain_torch()
+    def migrate(
+        self, placements: Mapping[Chunk, Placement], plan: Plan, *, briefly: bool = False
+    ) -> bool:
+        """Move chunks and resize the buffers. Return False, changing nothing, if it is not safe.
+
+        ``briefly`` says that the same moves will be made again, so host buffers are recycled.
+        """
         fetcher, reducer, device = self._fetcher, self._reducer, self.tiers.device
         if not self._is_safe(moves := self._moves(placements)):
             return False
@@ -196,11 +212,10 @@ class Migrator:
             fetcher.edits.collect(moves)
             device.synchronize()
             fetcher.window_bytes, reducer.transit_bytes = plan.window_bytes, plan.transit_bytes
-            while fetcher.evict_one():
-                pass
+            fetcher.evict_idle()
             for chunk in self._in_order(moves):
-                self._move(chunk, moves[chunk])
-            self._transfers.ensure_scratch(plan.scratch_bytes)
+                self._move(chunk, moves[chunk], briefly)
+            self._transfers.resize_scratch(plan.scratch_bytes)
             device.synchronize()
             self._transfers.fence = device.record_event()
         return True
@@ -227,12 +242,12 @@ class Migrator:
                 freed_bytes += max(0, before - after)
         return sorted(moves, key=keys.__getitem__)
 
-    def _move(self, chunk: Chunk, new: Placement) -> None:
+    def _move(self, chunk: Chunk, new: Placement, briefly: bool) -> None:
         """Move one chunk's shard, and tell the fetcher how its weights are held from now on."""
         if unfreezes := chunk in self._unfreezing:
             chunk.unfreeze(self._unfreezing.pop(chunk), self.mesh.shards, new)
         else:
-            chunk.shard.move(new, spare_weights=chunk.held_once)
+            chunk.shard.move(new, spare_weights=chunk.held_once, recycle=briefly)
         shard, fetcher = chunk.shard, self._fetcher
         if self.request.chunks[chunk.index].piece_experts or unfreezes:
             fetcher.reset_usage_order()  # Its pieces may no longer be fetched.
@@ -242,7 +257,7 @@ class Migrator:
             fetcher.start_streaming(chunk)
         elif new.resident and not chunk.resident:
             fetcher.stop_streaming(chunk)
-        if self.mesh.size == 1 and held_once(new, shard.trainable, ranks=1):
+        if held_once(new, shard.trainable, self.mesh.size):
             fetcher.hold_once(chunk)
         elif chunk.resident:
             fetcher.edits.retrack(chunk)

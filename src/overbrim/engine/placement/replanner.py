@@ -25,6 +25,8 @@ from overbrim.planner.step import best_effort_step
 
 # Under a plan for tiled blocks, the share of its free memory that an untiled block may save.
 _UNTILED_SHARE = 0.4
+# A plan is made again once other libraries have taken, or freed, this share of its memory.
+_OTHERS_SHARE = 0.05
 
 
 class Replanner:
@@ -40,8 +42,11 @@ class Replanner:
         self._heaviest: Trace | None = None
         self._batch_size = math.inf  # of the latest forward
         self._step_size = self._micro_batches = 0  # of this step: its largest batch, and how many
-        self._graph_pending = False  # a forward awaits its backward
+        self.graph_pending = False  # a forward awaits its backward
         self._retrace = False  # restart the tracer after this update
+        self._paused_count: int | None = None  # of out-of-memory errors, as ``pause`` was called
+        # The memory beside all else on the device: as the last step ended, and at the last rebase.
+        self._available_after_step = self._available_at_rebase = 0
         self._longest = 0, math.inf  # the largest batch so far: its size, and its sequences' length
         # Each module's latest call and its time, since ``count_work`` runs for every call.
         self._latest_calls = WeakKeyDictionary[nn.Module, tuple[object, float]]()
@@ -87,6 +92,29 @@ class Replanner:
         left_bytes = self._budget_bytes - self._tiers.on_device.claimed_by_others()
         return min(left_bytes, self._tracer.reach_bytes())
 
+    def _available_bytes(self) -> int:
+        """Return what this model could use if all else that is on the device now stayed."""
+        left_bytes = self._budget_bytes - self._tiers.on_device.claimed_by_others()
+        return min(left_bytes, self._meter.free_bytes() + self._model_bytes())
+
+    def pending_bytes(self) -> int:
+        """Return the activations that await a backward."""
+        return max(0, self._tracer.held_bytes()) if self.graph_pending else 0
+
+    def pause(self) -> None:
+        """Stop tracing: calls without gradients follow, which have a plan of their own."""
+        if self._paused_count is None:
+            self._tracer.sample()
+            self._paused_count = self._meter.read().out_of_memory_count
+
+    def resume(self) -> None:
+        """Undo ``pause``, and forget the memory that was used or lacking since."""
+        if self._paused_count is not None:
+            self._count_unallocated()
+            self._tracer.skip_ahead()
+            self._out_of_memory_count += self._meter.read().out_of_memory_count - self._paused_count
+            self._paused_count = None
+
     def _free_bytes(self) -> int:
         """Return the device memory that the plan in force leaves for activations."""
         planned_bytes = self._migrator.plan.device_bytes - self._unallocated_bytes
@@ -107,7 +135,8 @@ class Replanner:
         ``labelled``: the model is to compute its loss. ``positions`` are its position ids, if any.
         """
         self._count_unallocated()
-        self._follow_other_models()
+        if not self.graph_pending:
+            self._follow_others()
         size, (rows, length) = sum(x.numel() for x in inputs), self._estimator.batch_shape(inputs)
         if size > self._longest[0]:  # Only then, since reading positions waits for the GPU.
             self._longest = size, _sequence_length(positions)
@@ -118,19 +147,27 @@ class Replanner:
             if proposal.profile is forward.long:  # Traces of shorter batches no longer count.
                 self._heaviest = None
         self._batch_size, self._step_size = size, max(size, self._step_size)
-        self._graph_pending = True
+        self.graph_pending = True
         self._tracer.begin_forward(size, self._long.is_tiled(rows, self.untiled_limit_bytes()))
 
-    def _follow_other_models(self) -> None:
-        """Plan for the memory that is there now, at the first forward and as models come or go."""
+    def _follow_others(self) -> None:
+        """Plan for the memory that is there now, if another model or library has changed that."""
         models = [id(ledger) for ledger in self._tiers.runtime.on_device.parts]
-        if models != self._models and not self._graph_pending:
-            self._models = models
+        if models != self._models or (not self._micro_batches and self._others_have_changed()):
+            self._models, self._available_at_rebase = models, self._available_bytes()
+            self._available_after_step = 0
             self._tracer.rebase()
             self._request = replace(self._request, device_bytes=self._reach_bytes())
             if self._basis.profile is not None:
                 self._adopt(Proposal(self._basis.profile, self._basis), self._request)
                 self._tracer.restart()
+
+    def _others_have_changed(self) -> bool:
+        """Was much memory taken since the last step ended, or freed since the last rebase?"""
+        now = self._available_bytes()
+        planned = self._available_at_rebase
+        changes = min(planned, self._available_after_step) - now, now - planned
+        return max(changes) > _OTHERS_SHARE * self._request.device_bytes
 
     def _forward_facts(self, size: int, rows: int, length: int, labelled: bool) -> Forward:
         """Gather what ``decide_forward`` needs. Refuse a long batch that no plan could fit."""
@@ -140,10 +177,10 @@ class Replanner:
             size=size,
             device_bytes=device_bytes,
             free_bytes=self._free_bytes(),
-            graph_pending=self._graph_pending,
+            graph_pending=self.graph_pending,
             failed=self._tracer.trace(1) if count > earlier_count else None,
         )
-        if self._graph_pending or (self._basis.profile and size <= self._basis.size):
+        if self.graph_pending or (self._basis.profile and size <= self._basis.size):
             return forward
         if self._long.is_long(rows, labelled, device_bytes):
             limit_bytes = block_plan.TILED_SHARE * device_bytes
@@ -209,8 +246,8 @@ class Replanner:
     def after_backward(self) -> None:
         """Count a micro-batch, unless this is a second backward through the same forward."""
         self._tracer.end_backward()
-        self._micro_batches += self._graph_pending
-        self._graph_pending = False
+        self._micro_batches += self.graph_pending
+        self.graph_pending = False
 
     # --- At the end of a step, inside its barrier ---
 
@@ -253,9 +290,10 @@ class Replanner:
         # The step survived these failures: cuDNN and the GPU-assisted update both try to allocate,
         # and do without.
         self._out_of_memory_count = self._meter.read().out_of_memory_count
+        self._count_unallocated()
+        self._available_after_step = self._available_bytes()
         if self._retrace:
             self._retrace = False
-            self._count_unallocated()
             self._tracer.restart()
 
     def _adopt(self, proposal: Proposal, request: Request) -> bool:

@@ -33,10 +33,16 @@ class EarlierModels:
 
     def allocated(self) -> Sizes:
         """Return the memory that these models have allocated, which no longer shows as free."""
-        everyone = self._engines.values()
+        everyone = [engine.migrator for engine in self._engines.values()]
         return Sizes(
-            *(sum(e.allocated_bytes(t) for e in everyone) for t in (Tier.DEVICE, Tier.HOST))
+            *(sum(m.allocated_bytes(t) for m in everyone) for t in (Tier.DEVICE, Tier.HOST))
         )
+
+    def return_to_plans(self) -> None:
+        """Undo what these models did for calls without gradients."""
+        for engine in self._engines.values():
+            if not engine.param_fetcher.call_stack:
+                engine.room.give_back()
 
     def claimed(self, kept_share: float = 1.0) -> Sizes:
         """Return how much of the shared budgets these models would claim after ``shrink``."""
@@ -60,7 +66,8 @@ class EarlierModels:
     def _plan(self, engine: Engine, kept_share: float) -> Plan | None:
         """Plan one model for that share, or the nearest above it that fits. None keeps its plan."""
         migrator = engine.migrator
-        if not engine.may_replan or engine.tiers.on_device not in self._on_device:
+        shares_budget = engine.tiers.on_device in self._on_device
+        if not (engine.may_replan and shares_budget) or engine.room.is_parked:
             return None
         for share in sorted(share for share in KEPT_SHARES[1:] if share >= kept_share):
             device_bytes = int(migrator.plan.device_bytes * share)

@@ -48,6 +48,8 @@ def give_state(step: OptimizerStep, slots: Sequence[Slot]) -> None:
         for chunk in chunks
         if not chunk.format.trainable
     }
+    engine.room.refuse_if_parked("Unfreezing")
+    engine.room.give_back()
     costs = list(engine.migrator.request.chunks)
     for chunk in chunks:
         format = formats.get(chunk, chunk.format)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,8 +19,11 @@ from overbrim.distributed.failure_messages import describe_break
 from overbrim.distributed.group import CollectiveError
 from overbrim.distributed.launch import choose_device, join_launched_ranks
 from overbrim.distributed.mesh import Mesh
+from overbrim.engine.edits.quantized_merges import install_merges
 from overbrim.engine.edits.state_dict import StateDictHooks
 from overbrim.engine.engine import Engine
+from overbrim.engine.inference.generation import wrap_generation
+from overbrim.engine.inference.needs import CacheShape, Needs
 from overbrim.engine.optimizer.conversion import (
     convert,
     refuse_saving_without,
@@ -226,7 +230,8 @@ def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> No
         engine = Engine(
             chunks, locals_, initial.request, initial.plan, tiers, mesh, scale, replanner
         )
-        engine.may_replan, engine.precision_name = not initial.dictated, PRECISION_NAMES[precision]
+        engine.room.may_move = not initial.dictated
+        engine.precision_name = PRECISION_NAMES[precision]
         if replanner is None or activations != "auto":
             mode = Mode.KEEP if activations == "auto" else Mode(activations)
             engine.fixed_modes = [mode] * len(find_blocks(model))
@@ -251,18 +256,25 @@ def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> No
         make_copies_plain(module)
     by_id = {id(info.param): info for info in infos}
     install_input_casts(model, by_id, precision, engine.param_fetcher.call_stack, where.type)
-    ModuleHooks(engine, model)
+    host, hooks = EngineHost(engine, policy), ModuleHooks(engine, model)
     route_experts(model)
+    install_merges(engine, model)
     fuse_linear_attention(model)
-    install_runners(model, policy, EngineHost(engine, policy))
+    install_runners(model, policy, host)
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)
     fuse_losses(model)
     packing.guard(model)
     varlen.use_where_possible(model, any_length=False)
-    if replanner is not None:
+    if device.meter is not None:
         in_fp32 = (info.param for info in infos if info.dtype == torch.float32)
         estimator = estimator_for(model, precision.itemsize, in_fp32)
-        replanner.start(engine.migrator, initial.budgets.device, estimator)
+        itemsizes = precision.itemsize, estimator.stream_itemsize
+        cache = CacheShape.of(getattr(model, "config", None), *itemsizes)
+        limit = host.untiled_limit_bytes if policy.may_tile else lambda: math.inf
+        hooks.needs = Needs(estimator, cache, precision.itemsize, limit)
+        if replanner is not None:
+            replanner.start(engine.migrator, initial.budgets.device, estimator)
+    wrap_generation(engine, model, hooks.needs)
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
     engines[model] = weakref.ref(engine)

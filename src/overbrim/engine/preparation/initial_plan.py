@@ -86,7 +86,9 @@ def make_initial_plan(setup: Setup, runtime: Runtime, mesh: Mesh) -> InitialPlan
     Earlier models on the device are asked to keep less and less of it, until this one fits.
     """
     setup, where = setup.without_locals(), runtime.device.where
+    EarlierModels(runtime, setup.config).return_to_plans()
     runtime.pinned.trim(runtime.pinned.nbytes)
+    runtime.spare.clear()
 
     def attempt(kept_share: float | None) -> InitialPlan | None:
         """Plan beside earlier models that keep this share. With None, ignore them, or raise."""

@@ -58,7 +58,7 @@ class EngineHost(BlockHost):
             with signals.deferred, internals.no_subclasses():
                 fetcher.forget_pointers()
                 held.enter_context(fetcher.call_stack.during())
-                fetcher.pin_plain(slots, held, may_edit_unseen=False)
+                fetcher.pin_plain(slots, held)
             with saving_weights(fetcher.has_streamed_chunks):
                 yield
             if engine.replanner is not None:

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from overbrim.chunks.chunk import Presence, Slot
 from overbrim.engine.engine import Engine
+from overbrim.engine.inference.needs import Needs
 from overbrim.engine.phase import Phase
 from overbrim.engine.prepared_models import model_of
 from overbrim.engine.timeline import labelled
@@ -22,13 +23,14 @@ from overbrim.engine.weights.call_guard import CallGuard, guard_calls
 from overbrim.engine.weights.call_stack import CallStack
 from overbrim.engine.weights.parameter_table import ParameterTable, holding_working_weights
 from overbrim.engine.weights.saved_weights import needs_saver, saving_weights
-from overbrim.engine.weights.working_weights import link
+from overbrim.engine.weights.working_weights import WatchedWeight, link
 from overbrim.errors import Unsupported
-from overbrim.hooks.forward_wrapper import ForwardWrapper
 from overbrim.ops.experts.stacks import reader_of
 from overbrim.platform import signals
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import internals
+
+_OUTSIDE_COMPILED = "Edit it in the training loop, or do not compile that module."
 
 
 def _managed_slots(
@@ -37,6 +39,13 @@ def _managed_slots(
     """Return the slots of those parameters that may need a fetch, or with ``split``, a swap."""
     slots = filter(None, map(engine.slot_of, params))
     return [s for s in slots if engine.replanner or not s.chunk.held_once or (split and s.is_split)]
+
+
+def _claim_room(engine: Engine) -> None:
+    """Before a forward: refuse a parked model, and if the forward trains, restore all plans."""
+    engine.room.refuse_if_parked("Forward")
+    if torch.is_grad_enabled() and internals.backward_id() < 0:
+        engine.room.give_back()
 
 
 @internal
@@ -93,6 +102,8 @@ class _FetchHook:
     def _enter(self, compiled: bool) -> None:
         """Push the call, pin its chunks, and make autograd save references to streamed weights."""
         param_fetcher = self._engine.param_fetcher
+        if not (self.is_root or param_fetcher.call_stack):  # The program calls a part of the model.
+            _claim_room(self._engine)
         held = param_fetcher.call_stack.open(self).held
         if self.is_root:
             held.enter_context(self._engine.phases.during(Phase.FORWARD, "forward"))
@@ -102,14 +113,14 @@ class _FetchHook:
         if self.is_root:
             held.enter_context(labelled("forward"))
         if compiled:  # Compiled code runs no hook, so it needs all its weights at once.
-            param_fetcher.pin_plain(self._all, held, may_edit_unseen=True)
+            param_fetcher.pin_plain(self._all, held, WatchedWeight)
         else:
             for chunk in self._pinned:
                 param_fetcher.pin(chunk)
                 held.callback(param_fetcher.unpin, chunk)
         if compiled and self._split and (module := self._module()) is not None:
             held.enter_context(holding_working_weights(module.modules()))
-            held.enter_context(_refusing_edits(self._split))
+            held.enter_context(refusing_edits(self._split, "Compiled code", _OUTSIDE_COMPILED))
         held.enter_context(saving_weights(param_fetcher.has_streamed_chunks))
 
     def _leave(self) -> None:
@@ -126,8 +137,8 @@ class _FetchHook:
 
 
 @contextmanager
-def _refusing_edits(slots: list[Slot]) -> Iterator[None]:
-    """Raise if compiled code edited a working weight: the edit would never reach the master."""
+def refusing_edits(slots: list[Slot], editor: str, fix: str) -> Iterator[None]:
+    """Raise if the block edited a plain working weight: the edit would never reach the master."""
     with internals.no_subclasses():
         before = [(internals.version(slot.working), slot.revision) for slot in slots]
     yield
@@ -137,8 +148,8 @@ def _refusing_edits(slots: list[Slot]) -> Iterator[None]:
             edited = rebound or internals.version(slot.working) != version
         if edited and slot.revision == revision:
             raise Unsupported(
-                f"Compiled code edited {slot.name}, of which it has only a copy in "
-                f"{slot.chunk.dtype}. Edit it in the training loop, or do not compile that module."
+                f"{editor} edited {slot.name}, of which it has only a copy in {slot.chunk.dtype}. "
+                f"{fix}"
             )
 
 
@@ -168,17 +179,10 @@ class ModuleHooks:
 
     def __init__(self, engine: Engine, model: nn.Module) -> None:
         self.engine = engine
+        self.needs: Needs | None = None  # set on a device whose budget counts activations
         self._hooks = weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]()
         self._compiled = weakref.WeakSet[nn.Module]()
         self.hook_modules(model)
-        if any(slot.is_split for slot in engine.all_slots()):
-            for module in (each for each in model.modules() if hasattr(type(each), "generate")):
-                ForwardWrapper(module, "generate", self._generate)
-
-    def _generate(self, module: nn.Module, generate: Any, args: Any, kwargs: Any) -> Any:
-        """Run ``generate`` on the working weights: it makes its cache in the model's ``dtype``."""
-        with self.engine.param_fetcher.call_stack.during(with_grad=False):
-            return generate(*args, **kwargs)
 
     def hook_modules(self, model: nn.Module) -> None:
         """Hook the modules whose weights may need a fetch. Call it again when that set grows."""
@@ -221,6 +225,7 @@ class ModuleHooks:
         """Start a forward: store pending edits, find newly compiled blocks, and maybe replan."""
         engine = self.engine
         engine.phases.check(Phase.FORWARD, "forward")
+        _claim_room(engine)
         engine.settle_edits()
         for listener in filter(None, [reference() for reference in engine.before_forward]):
             listener()
@@ -237,6 +242,19 @@ class ModuleHooks:
                     )
                 if torch.is_grad_enabled():
                     engine.tiers.activations.begin_forward()
+                elif self.needs is not None and not engine.room.is_held:
+                    self._make_room(self.needs, inputs, kwargs)
+
+    def _make_room(self, needs: Needs, inputs: list[Tensor], kwargs: Any) -> None:
+        """Plan a forward without gradients. Within a step, the step's trace covers it."""
+        room = self.engine.room
+        if (need := needs.of_forward(inputs, kwargs)) is None:
+            room.stop_keeping()
+            return
+        if room.is_training():
+            need = need._replace(wanted_bytes=need.least_bytes, passes=0)
+        shape = max((x.shape for x in inputs if not x.is_nested), key=torch.Size.numel)
+        room.make(need, f"A forward on a batch of {' x '.join(map(str, shape))}")
 
     def _follow_stream(self) -> None:
         """Relink the working weights if the stream changed: an autograd node keeps its stream."""
@@ -264,6 +282,10 @@ class ModuleHooks:
             for hook in self._hooks.pop(module, []):
                 hook.remove()
         return _FetchHook(self.engine, block, compiled=True)
+
+
+def is_fetch_hook(hook: object) -> bool:
+    return isinstance(getattr(hook, "__self__", hook), _FetchHook | ModuleHooks)
 
 
 def module_hooks_of(model: nn.Module) -> ModuleHooks:

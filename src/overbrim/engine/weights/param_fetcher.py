@@ -31,7 +31,7 @@ from overbrim.engine.weights.managed import POINTERS_IN_ONE_KERNEL, set_class
 from overbrim.engine.weights.usage_order import UsageOrder
 from overbrim.engine.weights.working_weights import WatchedWeight
 from overbrim.errors import Unsupported
-from overbrim.memory.arrays import in_memory
+from overbrim.memory.arrays import copy, in_memory
 from overbrim.memory.buffer_pool import BufferPool
 from overbrim.platform.devices import Event
 from overbrim.platform.torch_private import internals
@@ -69,6 +69,8 @@ class ParamFetcher:
         self._pid = os.getpid()
         self.reset_usage_order()
         self._window: dict[Chunk, None] = {}  # streamed chunks with a buffer, oldest use first
+        # Streamed chunks and pieces that stay once they are fetched, outside ``window_bytes``.
+        self.kept: set[Chunk] = set()
         self._arriving: dict[Chunk, CommRequest] = {}
         self._outdated: dict[Chunk, None] = {}  # stale resident chunks, to be fetched again
         # Streamed chunks that have a buffer but whose fetch waits for their optimizer update. The
@@ -103,18 +105,33 @@ class ParamFetcher:
         """Restart the prefetch prediction, because the set of streamed chunks has changed."""
         expected: list[Chunk] = []
         for chunk in (chunk for chunk in self.chunks if not chunk.resident):
-            if chunk not in self._pieces or chunk.format.trainable:
+            if not self.is_read_in_pieces(chunk):
                 expected.append(chunk)
             elif not chunk.placement.resident:
                 expected += self._pieces[chunk]
         self._order = UsageOrder([chunk.index for chunk in expected])
         self.has_streamed_chunks = any(not chunk.resident for chunk in self.chunks)
 
+    def is_read_in_pieces(self, chunk: Chunk) -> bool:
+        return chunk in self._pieces and not chunk.format.trainable
+
+    def units_of(self, chunk: Chunk) -> Sequence[Chunk]:
+        """Return what is fetched when a streamed chunk is used: its pieces, or itself."""
+        return self._pieces[chunk] if self.is_read_in_pieces(chunk) else [chunk]
+
+    def streamed_bytes(self) -> int:
+        """Return the device memory that streamed weights take now, kept ones included."""
+        return sum(chunk.nbytes for chunk in self._window)
+
+    def unfetched_bytes(self) -> int:
+        """Return the device memory that kept weights have yet to take."""
+        return sum(chunk.nbytes for chunk in self.kept if chunk.buffer is None)
+
     # --- Use ---
 
     def acquire(self, chunk: Chunk) -> None:
         """Fetch a chunk if need be, make the current stream wait for it, and prefetch the next."""
-        if chunk.resident and chunk.presence is Presence.PRESENT:
+        if chunk.presence is Presence.PRESENT and (chunk.resident or chunk in self.kept):
             return
         with internals.plain_torch():
             self._pins[chunk] += 1
@@ -131,12 +148,14 @@ class ParamFetcher:
     def unpin(self, chunk: Chunk) -> None:
         self._pins[chunk] -= 1
 
-    def pin_plain(self, slots: Sequence[Slot], until: ExitStack, *, may_edit_unseen: bool) -> None:
+    def pin_plain(
+        self, slots: Sequence[Slot], until: ExitStack, watcher: type[WatchedWeight] | None = None
+    ) -> None:
         """Pin the slots' chunks, and remove the fetching subclass from their working weights.
 
-        Compiled code needs plain tensors. All is undone when ``until`` closes. ``may_edit_unseen``
+        Compiled code needs plain tensors. All is undone when ``until`` closes. A ``watcher``
         says that the code is the user's and may write to the weights, so the chunks are
-        fingerprinted and a split slot's weight becomes a ``WatchedWeight``.
+        fingerprinted and a split slot's weight gets that class.
         """
         for slot in slots:  # Store edits first, since storing one makes its chunk stale.
             self.edits.loans.store(slot)
@@ -144,11 +163,10 @@ class ParamFetcher:
             self.pin(chunk)
             until.callback(self.unpin, chunk)
             # Skip quantized chunks: checking a fingerprint at eviction would sync with the GPU.
-            if may_edit_unseen and not chunk.quantized:
+            if watcher and not chunk.quantized:
                 self.edits.expose(chunk)
         for slot in slots:
-            watched = may_edit_unseen and slot.is_split
-            self._plain_classes[slot].append(WatchedWeight if watched else None)
+            self._plain_classes[slot].append(watcher if slot.is_split else None)
             self.restore_class(slot)
         until.callback(self._unpin_plain, slots)
 
@@ -285,8 +303,10 @@ class ParamFetcher:
 
     def _window_has_room(self, chunk: Chunk) -> bool:
         """Return whether ``chunk`` fits in ``window_bytes`` beside the streamed buffers."""
-        used_bytes = sum(c.nbytes for c in self._window) + self._expanded_bytes
-        return used_bytes + chunk.nbytes <= self.window_bytes
+        used_bytes = sum(c.nbytes for c in self._window if c not in self.kept)
+        return chunk in self.kept or (
+            used_bytes + self._expanded_bytes + chunk.nbytes <= self.window_bytes
+        )
 
     def _prefetch(self) -> None:
         """Start fetching the chunks that are predicted next, until one finds no room."""
@@ -325,7 +345,7 @@ class ParamFetcher:
         Its edits are collected first. Chunks in ``spare``, behind a raw pointer or saved in an
         autograd graph are kept.
         """
-        kept = {*spare, *self._pointed_at}
+        kept = {*spare, *self._pointed_at, *self.kept}
         # A prefetch that finds the window full ends here, after each use.
         if not any(c.adopted or (c not in kept and self._pins[c] <= 0) for c in self._window):
             return False
@@ -342,6 +362,12 @@ class ParamFetcher:
                 self._release(chunk)
                 return True
         return False
+
+    def evict_idle(self) -> None:
+        """Evict every streamed chunk that is not pinned, kept, viewed or saved in a graph."""
+        with internals.plain_torch():
+            while self.evict_one():
+                pass
 
     def _is_idle(self, chunk: Chunk) -> bool:
         """Return whether a chunk is unpinned, and the user holds no view of its weights."""
@@ -445,7 +471,8 @@ class ParamFetcher:
         assert chunk.buffer is not None
         stored = in_memory(chunk.shard.weights)
         if chunk.presence is Presence.STALE:
-            chunk.buffer.copy_(stored)
+            copy(chunk.buffer, stored if chunk.edited is None else chunk.edited)
+            self.edits.apply_unmerged(chunk)
             chunk.move_to(Presence.PRESENT)
             chunk.bind()
             self._outdated.pop(chunk, None)

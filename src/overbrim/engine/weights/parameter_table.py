@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,24 @@ class ParameterTable(dict[str, Any]):
         slots = {name: registry.by_param.get(id(param)) for name, param in self.items()}
         # Working dtypes, to cast a tensor that ``functional_call`` puts in a parameter's place.
         self._dtypes = {name: s.chunk.dtype for name, s in slots.items() if s and s.is_split}
+        # Between ``show`` and ``stop_showing``: the module's ``__dict__``, and the names put there.
+        self._fields: dict[str, Any] = {}
+        self._shown: Collection[str] = ()
+
+    def show(self, module: nn.Module, weights: dict[str, Any]) -> None:
+        """Let ``module.weight`` find these tensors at once. See Note [Unhooked modules]."""
+        weights = weights | {name: None for name, param in self.items() if param is None}
+        self._fields, self._shown = vars(module), weights.keys()
+        self._fields.update(weights)
+
+    def stop_showing(self) -> None:
+        for name in self._shown:
+            self._fields.pop(name, None)
+        self._fields, self._shown = {}, ()
+
+    def __delitem__(self, name: str) -> None:
+        self.stop_showing()
+        super().__delitem__(name)
 
     def __getitem__(self, name: str) -> Any:
         """Return the fetched working weight inside forward and backward, and else the parameter."""
@@ -42,6 +60,7 @@ class ParameterTable(dict[str, Any]):
 
     def __setitem__(self, name: str, param: Any) -> None:
         """Store the parameter itself, even if its working weight is assigned."""
+        self.stop_showing()
         slot = registry.by_param.get(id(param))
         super().__setitem__(name, param if slot is None else slot.param)
 

@@ -7,6 +7,7 @@ through these tables. They hold fetchers weakly, and put no attribute on the par
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -23,6 +24,7 @@ class Lender(Protocol):
     """The part of ``Loans`` that tensor subclasses use. Importing it would be a cycle."""
 
     write_backs: WriteBacks
+    before_use: Callable[[], None] | None
 
     def __contains__(self, slot: Slot) -> bool: ...
     def using(self, slot: Slot) -> AbstractContextManager[None]: ...

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 
 from overbrim.ops.attention.sequences import Sequences
+from overbrim.ops.decoding.step import NotReplayable, Step, StepMask
 
 # Below this many tokens a row, a dense mask is small, and costs less than wider heads do.
 LONG_ROW = 8192
@@ -121,6 +122,15 @@ def as_sequences(options: dict[str, Any], code: Support) -> Sequences | None:
         longest = int(starts.diff().max())
     starts = starts.to(device, non_blocking=True)
     return Sequences.of(starts, longest, window, unpadded, (batch, length))
+
+
+def as_step_mask(step: Step, options: dict[str, Any]) -> StepMask:
+    """Return the mask of a replayed decode step. Raise unless it is causal, within any window."""
+    conditions = list(_conditions(options["mask_function"]))
+    named = dict(conditions)
+    if len(named) != len(conditions) or not {_CAUSAL} <= set(named) <= {_CAUSAL, _WINDOW}:
+        raise NotReplayable("its mask is not plainly causal")
+    return StepMask(step, named.get(_WINDOW, {}).get("sliding_window"))
 
 
 def _conditions(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from overbrim.ops.attention import masks, observers
 from overbrim.ops.attention.sequences import Sequences, additive, attend, dense_mask
+from overbrim.ops.decoding.step import StepMask
 
 wrappers: set[Callable[..., Any]] = set()
 
@@ -63,6 +64,8 @@ def _taking_sequences(stock: Any) -> Callable[..., Any]:
                 return attend_with_sinks(attention_mask, query, key, value, options), None
             mask = dense_mask(attention_mask, query.size(0), query.size(2))
             attention_mask = additive(mask, query.dtype)
+        elif attention_mask.__class__ is StepMask and not (args or module.config.output_attentions):
+            return attention_mask.attend(query, key, value, options, sinks=True)
         return stock(module, query, key, value, attention_mask, *args, **options)
 
     return eager

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from overbrim.errors import Unsupported
 from overbrim.ops.attention import masks, observers, packing, sinks
 from overbrim.ops.attention.sequences import Sequences, additive, attend, dense_mask, is_traceable
+from overbrim.ops.decoding.step import Step, StepMask
 from overbrim.platform.torch_private import compiler, internals
 
 # An attribute of each model that may leave SDPA's mask out: whether it may for short rows too.
@@ -90,6 +91,8 @@ def _eager_mask(*args: Any, **options: Any) -> Any:
     stock = _stock["eager_mask"]
     if args or torch.compiler.is_compiling() or not _has_sinks(options.get("config").__class__):
         return stock(*args, **options)
+    if isinstance(step := options.get("attention_mask"), Step):
+        return masks.as_step_mask(step, options)
     caller = observers.forward_variables(sys._getframe(1))
     return _unobserved_sequences(caller, options, sinks.wrappers) or stock(**options)
 
@@ -98,6 +101,8 @@ def _sdpa_mask(*args: Any, **options: Any) -> Any:
     """Stock SDPA's mask function, unless the calling model may have ``Sequences`` in this call."""
     if args or torch.compiler.is_compiling():
         return _stock["mask"](*args, **options)
+    if isinstance(step := options.get("attention_mask"), Step):
+        return masks.as_step_mask(step, options)
     caller = observers.forward_variables(sys._getframe(1))
     return _unobserved_sequences(caller, options, [_sdpa_attention]) or _stock["mask"](**options)
 
@@ -154,12 +159,16 @@ def _sdpa_attention(
             output = attend(attention_mask, query, key, value, options.get("scaling"))
             return output.contiguous(), None
         attention_mask = dense_mask(attention_mask, query.size(0), query.size(2))
+    elif attention_mask.__class__ is StepMask and not args:
+        return attention_mask.attend(query, key, value, options, sinks=False)
     return _stock["attention"](module, query, key, value, attention_mask, *args, **options)
 
 
 def _named_mask(*, config: Any = None, **options: Any) -> Any:
     """The mask function of "varlen": ``Sequences`` where the model takes them, or a stock mask."""
     code, options = masks.support(config.__class__), options | {"config": config}
+    if isinstance(step := options.get("attention_mask"), Step):
+        return masks.as_step_mask(step, options)
     if code.needs_sdpa:
         packing.move_to_sdpa(config)  # Before any layer reads the setting.
         caller = observers.forward_variables(sys._getframe(1))
@@ -176,6 +185,8 @@ def _named_attention(
     mask, length = attention_mask, query.size(2)
     config_class = getattr(module, "config", None).__class__
     has_sinks, is_maskless = _has_sinks(config_class), isinstance(mask, Sequences)
+    if mask.__class__ is StepMask and (has_sinks or _has_sdpa(config_class)):
+        return mask.attend(query, key, value, options, sinks=has_sinks)
     if has_sinks and is_maskless and sinks.can_fuse(module, mask, options):
         return sinks.attend_with_sinks(mask, query, key, value, options), None
     sdpa = not has_sinks and (is_maskless or _has_sdpa(config_class))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from overbrim.placement import TERMS_IN_A_SUM
 from overbrim.planner.activation_profile import Block, Profile
+from overbrim.planner.block_plan import is_long
 from overbrim.planner.profile.costs import BACKWARD_RATIO, CostModel
 from overbrim.planner.profile.widths import SAVED, Matmul, find_matmuls, matmuls_in, total_width
 
@@ -24,6 +25,8 @@ _LIVE_IN_BACKWARD = 5
 _TILED_SAVED, _TILED_LIVE_IN_BACKWARD = 8, 14
 # A fused loss holds this many tensors of the output layer's size, and of its input's size.
 _FUSED_WEIGHTS, _FUSED_INPUTS = 5, 8
+# Without gradients, a block holds this many tensors as wide as its widest matmul, and as its input.
+_LIVE_WIDE, _LIVE_INPUTS = 3, 8
 
 
 class ActivationEstimator:
@@ -56,7 +59,7 @@ class ActivationEstimator:
         self._bytes_per_logit = itemsize + loss_bytes_per_logit
         tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
         embeddings = {id(param) for table in tables for param in table.parameters()}
-        self._stream_itemsize = itemsize if embeddings.isdisjoint(map(id, in_fp32)) else 4
+        self.stream_itemsize = itemsize if embeddings.isdisjoint(map(id, in_fp32)) else 4
         self._takes_tokens = bool(tables)
 
         found = find_matmuls(model)
@@ -75,22 +78,38 @@ class ActivationEstimator:
         # Tiles shrink a block unless it has a convolution, or experts that run their own code.
         weights = (p for block in blocks for p in block.parameters() if p.dim() > 2)
         self._tiles_well = set(map(id, weights)) <= set(map(id, routed_stacks))
-        # Reliable: every block sees every token, and backward passes through them all.
-        self.is_reliable = (
+        self.sees_all_tokens = (
             self._takes_tokens
             and len(set(map(type, blocks))) == 1
             and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-            and any(param.requires_grad for param in blocks[0].parameters())
         )
+        # Reliable: backward passes through all those blocks too.
+        self.is_reliable = self.sees_all_tokens and any(
+            param.requires_grad for param in blocks[0].parameters()
+        )
+
+    @property
+    def head(self) -> Matmul:
+        """The widest matmul outside the blocks, which in a language model makes the logits."""
+        return self._head
+
+    def without_gradients(self, rows: int, untiled_limit_bytes: float) -> tuple[int, int]:
+        """Return a low and a high estimate of the activations of a forward, less its logits."""
+        input_bytes = max(self._input_widths, default=0) * rows * self.stream_itemsize
+        widest = max((m.wide * m.uses for each in self._blocks for m in each), default=0)
+        wide_bytes = int(_LIVE_WIDE * widest * rows * self._itemsize)
+        if self._tiles_well and is_long(rows) and self.saved_bytes(rows) > untiled_limit_bytes:
+            wide_bytes //= TERMS_IN_A_SUM
+        return 2 * input_bytes, _LIVE_INPUTS * input_bytes + wide_bytes
 
     def saved_bytes(self, rows: int) -> int:
         """Return what the largest block would save untiled, as ``saved_bytes_per_row`` counts."""
-        return SAVED * max(self._widths, default=0) * rows * self._stream_itemsize
+        return SAVED * max(self._widths, default=0) * rows * self.stream_itemsize
 
     def for_rows(self, rows: int, *, labelled: bool, tiled: bool = False) -> Profile:
         """Return a batch's memory, with no times. ``labelled``: the model computes its own loss."""
         unit = rows * self._itemsize
-        inputs = [width * rows * self._stream_itemsize for width in self._input_widths]
+        inputs = [width * rows * self.stream_itemsize for width in self._input_widths]
         saved = [SAVED * width * unit for width in self._widths]
         input_bytes = max(inputs, default=0)
         block_bytes = _LIVE_IN_BACKWARD * max(self._widths, default=0) * unit

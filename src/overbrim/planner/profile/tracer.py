@@ -37,7 +37,7 @@ class MemoryTracer:
         """Forget the peak, times and batches. A block keeps its sizes until it next runs."""
         self._meter.reset_peak()
         self._last_peak, self._last_model = self._meter.read().peak_bytes, self._model_bytes()
-        self.peak_bytes = self._kept_at_peak = self._kept_bytes = 0
+        self.peak_bytes = self._kept_at_peak = self._kept_bytes = self._earlier_total_bytes = 0
         self.largest_size, self.saw_tiled = 0, False
         self._stale = set(self._blocks)
         self._slowest = 0.0, 0.0  # the forward's and the recomputation's time of one micro-batch
@@ -55,9 +55,20 @@ class MemoryTracer:
         self._kept_bytes = min(self._kept_bytes, now)  # Backward frees what blocks have kept.
         return now
 
+    def skip_ahead(self) -> None:
+        """Leave out all that has happened since the last sample."""
+        if self._meter.read().peak_bytes > self._last_peak:
+            self._earlier_total_bytes = max(self._earlier_total_bytes, self._last_peak)
+            self._meter.reset_peak()
+        self._last_peak, self._last_model = self._meter.read().peak_bytes, self._model_bytes()
+
+    def held_bytes(self) -> int:
+        """Return the present bytes of activations, and record nothing."""
+        return self._meter.read().allocated_bytes - self._others_bytes - self._model_bytes()
+
     def total_peak_bytes(self) -> int:
         """Return the peak of model state and activations together, since ``restart``."""
-        return self._meter.read().peak_bytes - self._others_bytes
+        return max(self._meter.read().peak_bytes, self._earlier_total_bytes) - self._others_bytes
 
     def reach_bytes(self) -> int:
         """Return the most that model state and activations could physically take."""

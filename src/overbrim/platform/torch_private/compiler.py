@@ -123,6 +123,12 @@ def has_programs_mode() -> bool:
     return not all(home.startswith(("torch.", "overbrim.")) for home in homes)
 
 
+def is_observed_by_a_mode() -> bool:
+    """Would a mode of the program's, or one such as torch's FLOP counter, see each operator?"""
+    dispatching = _python_dispatch._get_current_dispatch_mode_stack()
+    return has_programs_mode() or not all(map(is_internal, dispatching))
+
+
 @contextmanager
 def without_function_modes() -> Iterator[None]:
     modes = [torch.overrides._pop_mode() for _ in function_modes()]

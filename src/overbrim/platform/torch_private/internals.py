@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 from overbrim.platform import signals
@@ -37,7 +37,8 @@ no_subclasses = torch._C.DisableTorchFunctionSubclass
 no_torch_functions = torch._C.DisableTorchFunction  # of modes too
 no_autocast = torch._C._DisableAutocast
 aten_cast = torch.ops.aten._to_copy.default
-tree_map_only = _pytree.tree_map_only
+tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+DispatchMode = TorchDispatchMode
 tree_leaves = _pytree.tree_leaves
 may_share_memory = torch._has_compatible_shallow_copy_type
 _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow")}

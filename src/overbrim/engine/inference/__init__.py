@@ -1,0 +1,1 @@
+"""Calls without gradients: the room that they need, and generation without hooks."""

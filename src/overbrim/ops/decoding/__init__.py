@@ -1,0 +1,1 @@
+"""Decode steps of a Transformers model, replayed as CUDA graphs."""
