@@ -160,6 +160,7 @@ LAZY = {
     "indexed rows": lambda x, t, ids: _entropy(x[[2, 0], [1, 5]]) + _entropy(x[:, [3, 1]]),
     "means": lambda x, t, ids: (x.mean(), x.mean(-1), x.sum((0, 2)), x.mean((1, -1), True)),
     "extremes": lambda x, t, ids: (*x.max(-1), *x.topk(2), *x.min(2, True), x.amax(-1)),
+    "edited after max": lambda x, t, ids: (x.max(-1).values, _entropy(x.div_(2))),
     "metrics": _with_metrics,
     "divided in place": lambda x, t, ids: _chosen(x.div_(0.7), ids),
     "view divided in place": _view_divided_in_place,
@@ -261,6 +262,13 @@ def _compiled(logits, teacher, ids):
     return torch.compile(_chosen, backend="aot_eager")(logits[:, 1:], ids[:, 1:])
 
 
+def _read_after_a_checkpoint(logits, teacher, ids):
+    def pick(logits, ids):
+        return logits.gather(-1, ids), logits.take_along_dim(ids, -1), *logits.max(-1)
+
+    return checkpoint(pick, logits, ids.unsqueeze(-1), use_reentrant=False), logits.tolist()
+
+
 def _long_chain(logits, teacher, ids):
     for _ in range(170):
         teacher = teacher.neg()
@@ -290,6 +298,7 @@ WHOLE = {
     "kernel in a partial backward": _kernel_in_a_partial_backward,
     "rebound": _rebound,
     "compiled": _compiled,
+    "read after a checkpoint": _read_after_a_checkpoint,
     "long chain": _long_chain,
 }
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from overbrim.ops.logits import gradients, operators, reductions
+from overbrim.ops.logits import gradients, moves, operators, reductions
 from overbrim.ops.logits.expression import Context, Evaluator, Linear, Zeros, evaluating
 from overbrim.ops.logits.linear_grads import LinearGrads
 from overbrim.ops.logits.views import View
@@ -26,11 +26,10 @@ SLICE_NUMEL = 1 << 24
 # Evaluation recurses, and each forward in an expression holds a copy of its weight.
 _MOST_DEPTH, _MOST_FORWARDS = 160, 4
 _aten = torch.ops.aten
-_NEEDS_MEMORY = "tolist numpy __array__ __repr__ __reduce_ex__ __deepcopy__ __dlpack__ data_ptr"
-_EXPORTS = {
-    getattr(Tensor, name)
-    for name in (*_NEEDS_MEMORY.split(), "untyped_storage", "storage", "share_memory_")
-}
+# Methods that read memory without an operator. The second kind also looks at autograd's state.
+_READS = {Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage}
+_EXPORT_NAMES = "numpy __array__ __repr__ __reduce_ex__ __deepcopy__ __dlpack__ share_memory_"
+_EXPORTS = {getattr(Tensor, name) for name in _EXPORT_NAMES.split()}
 _BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _WATCHES = {Tensor.register_hook, Tensor.retain_grad, *_BACKWARDS}
 _FACTORIES = {getattr(_aten, f"new_{name}").default for name in ("empty", "zeros", "ones", "full")}
@@ -73,8 +72,10 @@ class LazyLogits(absence.Shell):
         if func is F.kl_div and (loss := gradients.kl_div(*args, **kwargs)) is not None:
             return loss
         with internals.no_subclasses():
-            if func in _EXPORTS:
-                args = _exported(args[0]), *args[1:]
+            if func in _READS or func in _EXPORTS:
+                with internals.plain_torch():
+                    values = args[0].computed()
+                args = values if func in _READS else args[0].view_as(args[0]), *args[1:]
             elif func == internals.SET_DATA and isinstance(args[0], cls):
                 return _set_data(*args)
             elif func in gradients.RULES and args and _takes_lazy_gradient(args[0]):
@@ -104,14 +105,6 @@ def _lazy_leaves(*trees: Any) -> list[LazyLogits]:
     return [each for each in internals.tree_leaves(trees) if isinstance(each, LazyLogits)]
 
 
-def _exported(logits: LazyLogits) -> Tensor:
-    """Return an ordinary view of the computed values, which autograd tracks."""
-    with internals.plain_torch():
-        logits.computed()
-    with internals.no_subclasses():
-        return logits.view_as(logits)
-
-
 def _has_edges(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Does torch accept gradient edges in place of this backward call's lazy tensors?"""
     needs_tensors = kwargs.get("is_grads_batched") or kwargs.get("materialize_grads")
@@ -136,7 +129,7 @@ def _takes_lazy_gradient(logits: Any) -> bool:
     return (
         isinstance(logits, LazyLogits)
         and torch.is_grad_enabled()
-        and logits.view_.shape[-1:] == (logits.view_.storage.context.vocab,)
+        and logits.view_.is_lazy
         and logits.requires_grad
         and not compiler.is_transformed()
     )
@@ -163,7 +156,7 @@ def _without_values(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     named = internals.tree_map_only(LazyLogits, lambda each: each.view_, named)
     if (result := reductions.reduce(op, named)) is not None:
         return result
-    if (view := operators.record(op, named)) is None:
+    if (view := moves.RULES.get(op, operators.record)(op, named)) is None:
         return None
     node = view.node
     is_unwieldy = node.depth > _MOST_DEPTH or len(node.context.watches) > _MOST_FORWARDS

@@ -1,8 +1,10 @@
 """Reductions whose stock backward would allocate a gradient of the logits' size.
 
-Each calls the stock function in forward, saves what that saves, and gives a lazy gradient. A rule
-takes ``zeros``, which makes a lazy tensor of zeros like its input, and then the stock function and
-its arguments. It returns None to leave the call to torch.
+Each calls the stock function in forward, and gives a lazy gradient. It saves what the stock
+function saves, because a checkpoint may run one of the two in forward and the other in backward.
+
+A rule takes ``zeros``, which makes a lazy tensor of zeros like its input, and then the stock
+function and its arguments. It returns None to leave the call to torch.
 """
 
 from __future__ import annotations
@@ -22,14 +24,18 @@ MakeZeros = Callable[[], Tensor]
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, index: Tensor, zeros: MakeZeros, call: Any) -> Tensor:
-        ctx.save_for_backward(index, logits)
+    def forward(
+        ctx: Any, logits: Tensor, saved: tuple[Tensor, ...], zeros: MakeZeros, call: Any
+    ) -> Tensor:
+        ctx.save_for_backward(*saved)  # The index comes first.
         ctx.zeros = zeros
         return call()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         index, zeros = ctx.saved_tensors[0], ctx.zeros()
+        if index.dim() < zeros.dim():  # From max or min without keepdim.
+            index, grad = index.unsqueeze(-1), grad.unsqueeze(-1)
         # take_along_dim accepts negative indices.
         return zeros.scatter_add(-1, index.long() % zeros.size(-1), grad), None, None, None
 
@@ -53,7 +59,7 @@ def _gather(
 ) -> Tensor | None:
     if rest or not _picks_from_each_row(logits, dim, index):
         return None
-    return _Gather.apply(logits, index, zeros, lambda: func(logits, dim, index))
+    return _Gather.apply(logits, (index, logits), zeros, lambda: func(logits, dim, index))
 
 
 def _take_along_dim(
@@ -61,7 +67,7 @@ def _take_along_dim(
 ) -> Tensor | None:
     if rest or not _picks_from_each_row(logits, dim, indices):
         return None
-    return _Gather.apply(logits, indices, zeros, lambda: func(logits, indices, dim))
+    return _Gather.apply(logits, (indices, logits), zeros, lambda: func(logits, indices, dim))
 
 
 def _picks_from_each_row(logits: Tensor, dim: Any, index: Any) -> bool:
@@ -87,17 +93,14 @@ def _total(zeros: MakeZeros, func: Any, logits: Tensor, /, *args: Any, **kwargs:
 
 
 def _extremes(zeros: MakeZeros, func: Any, logits: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """``max``, ``min`` or ``topk`` along the vocabulary: find the indices, and gather them."""
+    """``max``, ``min`` or ``topk`` along the vocabulary: the gradient is that of a gather."""
     position, default = (1, -1) if func in _TOP_K else (0, None)
     dim = args[position] if len(args) > position else kwargs.get("dim", default)
     if {"out", "axis"} & set(kwargs) or not (isinstance(dim, int) and is_last(dim, logits.dim())):
         return None
     found = func(logits.detach(), *args, **kwargs)
-    index = found.indices
-    if index.dim() < logits.dim():
-        values = _Gather.apply(logits, index.unsqueeze(-1), zeros, found.values.unsqueeze(-1).clone)
-        return type(found)((values.squeeze(-1), index))
-    return type(found)((_Gather.apply(logits, index, zeros, found.values.clone), index))
+    values = _Gather.apply(logits, (found.indices,), zeros, lambda: found.values)
+    return type(found)((values, found.indices))
 
 
 def kl_div(given: Tensor, target: Tensor, **options: Any) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The aten operators whose results stay lazy: views, row-wise operators and moves of whole rows.
+"""The aten operators whose results stay lazy: views, and operators that treat each row alone.
 
 They run below autograd. Backward formulas are made of the same operators, so gradients stay lazy
 too, and meet in one expression at the output layer. Each rule takes its arguments by name, with a
@@ -20,7 +20,6 @@ from overbrim.ops.logits.expression import (
     Context,
     Moved,
     Node,
-    Rows,
     Scalar,
     Stored,
     Zeros,
@@ -51,7 +50,7 @@ def is_last(dim: int | Sequence[int] | None, ndim: int) -> bool:
     return (list(dim) if isinstance(dim, Sequence) else [dim]) in ([-1], [ndim - 1])
 
 
-def _as_node(operand: View | Tensor, leading: Sequence[int], context: Context) -> Node | None:
+def as_node(operand: View | Tensor, leading: Sequence[int], context: Context) -> Node | None:
     """Return an operand's rows, broadcast to ``leading``. An ordinary tensor is copied.
 
     Return None for one that is as large as logits, or that would receive a lazy gradient.
@@ -87,14 +86,14 @@ def _row_wise(op: Any, named: Named, *, in_place: bool = False) -> View | None:
     tensors = {k: v for k, v in named.items() if isinstance(v, View | Tensor)}
     constants = {k: v for k, v in named.items() if k not in tensors}
     # The result is contiguous. A gradient's strides do not matter.
-    is_free = in_place or _in_backward() or named.get("memory_format") == torch.contiguous_format
+    is_free = in_place or in_backward() or named.get("memory_format") == torch.contiguous_format
     if not (is_free or all(view.is_row_major for view in views)):
         return None
     try:
         leading = np.broadcast_shapes(*(tuple(each.shape[:-1]) for each in tensors.values()))
     except ValueError:
         return None
-    operands = [_as_node(each, leading, context) for each in tensors.values()]
+    operands = [as_node(each, leading, context) for each in tensors.values()]
     nodes = [each for each in operands if each is not None]
     if len(nodes) < len(operands):
         return None
@@ -131,7 +130,7 @@ def _result_dtype(
     return result.dtype if fits else None
 
 
-def _in_backward() -> bool:
+def in_backward() -> bool:
     """Is one of torch's own backward formulas running?"""
     node = autograd.running_node()
     return node is not None and not autograd.is_custom_function(node)
@@ -172,7 +171,7 @@ def _new_zeros(op: Any, named: Named) -> View | None:
     """The buffer that the backward of an index, or of an edit of a view, goes on to fill."""
     view, size = named["self"], named["size"]
     context = view.storage.context
-    if not _in_backward() or size[-1:] != [context.vocab]:
+    if not in_backward() or size[-1:] != [context.vocab]:
         return None
     if named.get("device") not in (None, context.device):
         return None
@@ -199,95 +198,6 @@ def _nll_loss_backward(op: Any, named: Named) -> View | None:
     return View.of(Applied(function, view.like.dtype, operands), leading)
 
 
-# A rule that moves rows runs its operator on their addresses, as a tensor with one column.
-
-
-def _column(operand: int, rows: Rows) -> Tensor:
-    return torch.from_numpy(addresses(operand, rows[..., None]))
-
-
-def _moved(nodes: Sequence[Node], column: Tensor) -> View:
-    return View.of(Moved(nodes, column.numpy()), column.shape[:-1])
-
-
-def _padded(op: Any, named: Named) -> View | None:
-    """The backward of a slice or a select."""
-    view, sizes = named["grad_output"], named["input_sizes"]
-    if is_last(named["dim"], len(sizes)):
-        return None
-    with internals.plain_torch():
-        column = {"grad_output": _column(0, view.rows()), "input_sizes": [*sizes[:-1], 1]}
-        return _moved([view.node], op(**named | column))
-
-
-def _joined(op: Any, named: Named) -> View | None:
-    """``stack``, and ``cat`` in backward. A program's ``cat`` collects results to keep them."""
-    parts, dim = named["tensors"], named.get("dim", 0)
-    first = next(each for each in parts if isinstance(each, View))
-    context, ndim = first.storage.context, len(first.shape)
-    if op is _aten.cat.default and not _in_backward():
-        return None
-    if is_last(dim, ndim + (op is _aten.stack.default)):
-        return None
-    nodes, columns = [], []
-    for position, part in enumerate(parts):
-        if len(part.shape) != ndim or part.shape[-1] != context.vocab:
-            return None
-        leading = tuple(part.shape[:-1])
-        node = _as_node(part, leading, context)
-        if node is None or node.dtype != first.like.dtype:
-            return None
-        nodes.append(node)
-        with internals.plain_torch():
-            columns.append(_column(position, np.arange(math.prod(leading)).reshape(leading)))
-    with internals.plain_torch():
-        return _moved(nodes, op(columns, dim))
-
-
-def _row_indices(indices: list[Any], ndim: int) -> list[Tensor | None] | None:
-    """Return the indices on the host, or None unless they leave the last dimension whole."""
-    given = [each for each in indices if each is not None]
-    if any(isinstance(each, View) or each.is_meta for each in given):
-        return None
-    masks = [each for each in given if each.dtype in (torch.bool, torch.uint8)]
-    if len(indices) + sum(each.dim() - 1 for each in masks) >= ndim:
-        return None
-    return [None if each is None else each.cpu() for each in indices]
-
-
-def _indexed(op: Any, named: Named) -> View | None:
-    view = named["self"]
-    if not isinstance(view, View) or not view.is_row_major:
-        return None
-    with internals.plain_torch():
-        indices = _row_indices(named["indices"], len(view.shape))
-        return (
-            None if indices is None else _moved([view.node], op(_column(0, view.rows()), indices))
-        )
-
-
-def _index_backward(op: Any, named: Named) -> View | None:
-    """Add a gradient's rows to zeros. A row that was chosen twice needs the whole values."""
-    target, values = named["self"], named["values"]
-    if not (isinstance(target, View) and isinstance(values, View) and _in_backward()):
-        return None
-    if not isinstance(target.node, Zeros) or values.like.dtype != target.like.dtype:
-        return None
-    with internals.plain_torch():
-        if (indices := _row_indices(named["indices"], len(target.shape))) is None:
-            return None
-        source = _column(0, values.rows())
-        table = source.new_zeros(*target.shape[:-1], 1)
-        _aten.index_put_.default(table, indices, source)
-        if not table.count_nonzero() == source.numel() == _aten.index(table, indices).numel():
-            return None
-        result = _moved([values.node], table)
-    if op is _aten.index_put.default:
-        return result
-    target.assign(result.node)
-    return target
-
-
 Rule = Callable[[Any, Named], View | None]
 _RULES: dict[Any, Rule] = {
     internals.aten_cast: _row_wise,
@@ -299,13 +209,6 @@ _RULES: dict[Any, Rule] = {
     _aten.new_zeros.default: _new_zeros,
     _aten.new_empty_strided.default: _new_zeros,
     _aten.nll_loss_backward.default: _nll_loss_backward,
-    _aten.slice_backward.default: _padded,
-    _aten.select_backward.default: _padded,
-    _aten.cat.default: _joined,
-    _aten.stack.default: _joined,
-    _aten.index.Tensor: _indexed,
-    _aten.index_put.default: _index_backward,
-    dispatch.PUT_INDEX_IN_PLACE: _index_backward,
 }
 
 
