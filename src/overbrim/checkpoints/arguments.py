@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from overbrim.chunks.chunk import Slot
+from overbrim.chunks.merges import refuse_while_merged
 from overbrim.engine import Engine, PreparedOptimizer, as_list, is_prepared
 from overbrim.errors import InvalidInput
 from overbrim.optim.local_param import LocalParam
@@ -66,6 +67,7 @@ class NamedState:
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizers, engine: Engine, call: str) -> None:
+        refuse_while_merged(engine.all_slots(), f"overbrim.{call}")
         self.model, self.engine = unwrap(model), engine
         self.optimizers = _prepared_optimizers(optimizer, engine, call)
         listed: list[Slot | LocalParam] = [*engine.all_slots(), *engine.local_params()]

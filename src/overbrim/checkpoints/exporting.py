@@ -21,6 +21,7 @@ from overbrim.checkpoints.publishing import INDEX, SINGLE, publish
 from overbrim.checkpoints.shards import batches_of, write_index
 from overbrim.checkpoints.staging import Staging
 from overbrim.checkpoints.tensorfile import FORMAT_CODES, TensorEntry, write_safetensors
+from overbrim.chunks import merges
 from overbrim.chunks.chunk import Slot
 from overbrim.engine import engine_behind, engine_of
 from overbrim.errors import InvalidInput, Unsupported
@@ -135,13 +136,17 @@ class _ExportOperation:
         _refuse_extra_state(model, state, merge)
         self._entries = [self._entry(k, v) for k, v in state.items() if isinstance(v, Tensor)]
         self.adapter_state: dict[str, Tensor] | None = None
+        slots = gatherer.engine.all_slots()
         if merge:
-            self.model = merging.merged(model, {entry.key: entry for entry in self._entries})
+            with merges.suspended(slots):  # The entries read a quantized base without its merges.
+                self.model = merging.merged(model, {entry.key: entry for entry in self._entries})
             self._state = self.model.state_dict(keep_vars=True)
             self._entries = _lazy_entries(self._state)
         elif huggingface.has_adapters(model):
             self.adapter_state = meta_tensors(self._entries)
             self._entries = huggingface.adapter_entries(model, self._entries)
+        else:
+            merges.refuse_while_merged(slots, "this export")
 
     def plan(self, staging: Staging, extra: Mapping[str, Tensor]) -> None:
         if self.adapter_state is None and huggingface.is_diffusion_model(self.model):

@@ -19,7 +19,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from overbrim.chunks import merges
 from overbrim.chunks.chunk import Slot
+from overbrim.engine.edits.merged_values import merged_operands, run_merged
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.managed import (
     MAKES_ALIKE,
@@ -108,6 +110,8 @@ class MasterParam(ManagedParam):
         """Lend each ``MasterParam`` operand its master, and call ``func`` on the plain tensors."""
         if func in REBINDS or edits_a_weight(func, args, kwargs):
             args, kwargs = with_masters(args, kwargs)
+        if merges.by_slot and (merged := merged_operands(args, kwargs)):
+            return run_merged(func, args, kwargs, merged)
         params = operands_of(MasterParam, args, kwargs)
         with signals.deferred, ExitStack() as lent:
             for slot in map(registry.slot_of, params):

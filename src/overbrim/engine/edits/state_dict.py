@@ -8,12 +8,13 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from overbrim import lazy
+from overbrim.chunks import merges
 from overbrim.chunks.chunk import Slot
 from overbrim.chunks.quantized import edit_refused
 from overbrim.engine.edits.master_access import HOST
@@ -45,14 +46,22 @@ def _write_masters(engine: Engine, pieces: Mapping[Slot, Tensor]) -> None:
     engine.weights_changed(list(dense), undoable=True)
 
 
+class _LazyValue(NamedTuple):
+    """A lazy value that was given out for a quantized parameter, and its state at that time."""
+
+    value: weakref.ref[Tensor]
+    storage: LazyStorage
+    version: Version | None
+    revision: int  # the slot's, which a merge changes
+
+
 @internal
 class StateDictHooks:
     """Saves and loads each module's own parameters through the engine."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        # The lazy values given out for quantized parameters, with their storage and version then.
-        self._quantized: dict[Slot, tuple[weakref.ref[Tensor], LazyStorage, Version | None]] = {}
+        self._quantized: dict[Slot, _LazyValue] = {}
         engine.before_forward.append(weakref.WeakMethod(self._refuse_quantized_edits))
 
     def install(self, module: nn.Module) -> None:
@@ -99,16 +108,19 @@ class StateDictHooks:
         quantized size.
         """
         self._refuse_quantized_edits()
-        if slot in self._quantized and (value := self._quantized[slot][0]()) is not None:
+        earlier = self._quantized.get(slot)
+        if earlier and earlier.revision == slot.revision and (value := earlier.value()) is not None:
             return value
         value = deferred_master(self.engine, slot, slot.dtype)
         storage = lazy_storage_of(value)
-        self._quantized[slot] = weakref.ref(value), storage, storage.version
+        self._quantized[slot] = _LazyValue(
+            weakref.ref(value), storage, storage.version, slot.revision
+        )
         return value
 
     def _refuse_quantized_edits(self) -> None:
         """Raise if the user has edited a result of ``_lazy_value``, and forget the dropped ones."""
-        for slot, (value, storage, version) in list(self._quantized.items()):
+        for slot, (value, storage, version, _) in list(self._quantized.items()):
             edited = storage.version is not None and storage.version is not version
             if edited or value() is None:
                 del self._quantized[slot]
@@ -162,7 +174,13 @@ def _plain_values(value: Tensor) -> Tensor:
 
 
 def deferred_master(engine: Engine, slot: Slot, dtype: torch.dtype) -> Tensor:
-    """Return a lazy tensor that calls ``read_master`` when it is used."""
+    """Return a lazy tensor that calls ``read_master`` when it is used.
+
+    A quantized weight gets the adapters that are merged now, since a clone may be read much later.
+    """
+    if slot in merges.by_slot:
+        read = merges.by_slot[slot].reader(slot)
+        return lazy.deferred(lambda: read(dtype).to(HOST), slot.shape, dtype)
     return lazy.deferred(functools.partial(read_master, engine, slot, dtype), slot.shape, dtype)
 
 

@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from overbrim.chunks import merges
 from overbrim.chunks.chunk import Presence
 from overbrim.engine.edits.master_param import STAYS_WORKING, MasterParam, edits_a_weight
+from overbrim.engine.edits.merged_values import merged_operands, run_merged
 from overbrim.engine.edits.working_view import Origin, mark_views
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.managed import (
@@ -46,6 +48,8 @@ class FetchOnUse(ManagedParam):
         Pending edits of lent masters are stored first. If ``func`` may write unseen, or returns a
         view or a pointer, the chunk is fingerprinted so that later edits are found.
         """
+        if merges.by_slot and (merged := merged_operands(args, kwargs)):
+            return run_merged(func, args, kwargs, merged)
         slots = map(registry.slot_of, operands_of(FetchOnUse, args, kwargs))
         uses = [(registry.fetcher_of(slot), slot) for slot in slots]
         if not uses:
