@@ -1,5 +1,6 @@
 """The examples run, and the models that they export have learnt."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from torch import nn
 
+from overbrim.bench.models import word_tokenizer
+from overbrim.integrations.transformers import TrainerMixin
 from tests.integrations.test_trainer import launched
 from tests.support.training import on_ranks
 
@@ -49,6 +52,23 @@ def test_transformers_trainer(tmp_path):
     run("examples/transformers_trainer.py", tmp_path)
     tokens, model = torch.arange(16)[None], hf.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert model(tokens, labels=tokens).loss < torch.tensor(64.0).log() - 0.5
+
+
+@pytest.mark.any_device
+def test_grpo_checks_answers_and_reports_its_reward(tmp_path, monkeypatch, capsys):
+    """One step of a random model. The mixin stands in for ``overbrim run`` and its new process."""
+    import trl
+
+    monkeypatch.setenv("CI", "1")  # TRL then sends no telemetry.
+    monkeypatch.setattr(trl, "GRPOTrainer", type("GRPO", (TrainerMixin, trl.GRPOTrainer), {}))
+    sizes = {"vocab_size": 100, "hidden_size": 16, "intermediate_size": 16}
+    config = hf.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    hf.LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
+    word_tokenizer(100).save_pretrained(tmp_path / "model")
+    example = run("examples/grpo.py", tmp_path / "out", tmp_path / "model", 1)
+    assert re.search(r"Mean reward .*: \d\.\d\d -> \d\.\d\d", capsys.readouterr().out)
+    assert (tmp_path / "out/model.safetensors").exists()
+    assert example["correct"]([" 12.", " 123", " 40, 12", " it"], [12] * 4) == [1, 0, 0, 0]
 
 
 def test_lightning_launches_its_own_ranks(tmp_path):
