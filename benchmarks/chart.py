@@ -17,6 +17,7 @@ BASELINES = {
     "pytorch": "plain PyTorch",
     "bitsandbytes": "bitsandbytes",
     "one-sequence": "one sequence",
+    "training-only": "training alone",
 }
 WIDTH, LEFT, LONGEST, ROW, GAP, TOP = 800, 250, 380, 20, 12, 40
 

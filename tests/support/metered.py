@@ -20,6 +20,8 @@ on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that the
 class Allocator(TorchDispatchMode):
     """Counts the storages that operators make, and those that the engine asks the device for."""
 
+    gap_bytes = 0
+
     def __init__(self, capacity):
         super().__init__()
         self.capacity, self.live, self.current = capacity, {}, 0

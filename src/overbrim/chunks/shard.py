@@ -167,7 +167,9 @@ class Shard(Generic[_Slot]):
         state, scales = self.optimizer_state, self.scales
         if working is not self.working_tier or spare_weights:
             weights = moved(weights, working, pinned=True)
-        if working is not self.working_tier:
+        if working is Tier.DEVICE and working is not self.working_tier and not self.filled:
+            grad = tiers.uncharged_zeros(working, len(grad), grad.dtype)
+        elif working is not self.working_tier:
             if self.filled:  # Transfers add whole shards, so no old values may be left in it.
                 self.fill_grad()
             grad = moved(grad, working, pinned=True)

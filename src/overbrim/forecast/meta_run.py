@@ -64,7 +64,8 @@ def trace_on_meta(
         if training and not meta_model.training:
             meta_model.train()
         slice_losses(meta_model, config.activations, spare_bytes)
-        fuse_losses(meta_model)
+        if training or kwargs.get("labels") is not None:  # Otherwise, count the logits as read.
+            fuse_losses(meta_model)
         trace = MetaTrace(tracer.allocations, held_bytes, gradient_ticks=gradient_ticks)
         policy = block_plan.block_policy(config, on_gpu=True, overflows=spare_bytes < 0)
         limit_bytes = block_plan.TILED_SHARE * request.device_bytes

@@ -18,6 +18,10 @@ class Reading(NamedTuple):
 
 
 class Meter:
+    # Memory is mapped in pages of 20 MiB. A chunk whose state leaves and returns splits some, and
+    # their free parts are too small to use. 25 MiB a chunk was measured.
+    gap_bytes = 32 << 20
+
     def __init__(self, where: torch.device) -> None:
         self._where = where
 

@@ -67,7 +67,7 @@ def alternates(weights, build):
     """The cache takes about as much as the weights, and training leaves far less."""
     with on_small_gpu(weights / place()[1] ** 0.5, build) as (ours, theirs, allocator):
         step_both(ours, theirs)
-        trained, size = placements(ours[0]), {"length": 8, "rows": 16, "new": 16 + place()[0]}
+        trained, size = placements(ours[0]), {"length": 4, "rows": 40, "new": 4 + place()[0]}
         for step in (1, 2):
             with allocator:
                 sampled = sample(ours[0], **size, output_logits=False)
@@ -116,6 +116,17 @@ def test_weights_stay_for_evaluation_and_sampling_as_far_as_they_fit():
 
 
 @on_cpu
+def test_training_leaves_room_for_the_gaps_that_moves_make():
+    with on_small_gpu(4) as (ours, theirs, allocator):
+        step_both(ours, theirs)
+        before_bytes, allocator.gap_bytes = overbrim.stats(ours[0]).device_bytes, 32 << 10
+        sample(ours[0], length=4, rows=40, new=4)
+        step_both(ours, theirs, 1)
+        assert overbrim.stats(ours[0]).device_bytes < before_bytes - 4 * allocator.gap_bytes
+        assert_same_weights(ours, theirs)
+
+
+@on_cpu
 def test_a_call_that_cannot_fit_is_refused_and_training_goes_on():
     with on_small_gpu(3) as (ours, theirs, _):
         step_both(ours, theirs)
@@ -134,7 +145,7 @@ def test_a_call_that_cannot_fit_is_refused_and_training_goes_on():
 def test_room_grows_with_a_long_completion():
     with on_small_gpu(4) as (ours, theirs, allocator):
         step_both(ours, theirs)
-        size = {"length": 3, "rows": 16, "new": 24}
+        size = {"length": 3, "rows": 32, "new": 9}
         with allocator, mock.patch("overbrim.engine.inference.generation._FIRST_TOKENS", 2):
             sampled = sample(ours[0], **size, output_logits=False)
         assert torch.equal(sampled[0], sample(theirs[0], **size)[0])
@@ -144,7 +155,7 @@ def test_room_grows_with_a_long_completion():
 def test_a_reference_model_takes_room_from_the_policy():
     with on_small_gpu(5) as (ours, theirs, allocator):
         config = overbrim.Config(device_memory=allocator.capacity, chunk_size="32KiB")
-        reference, size = overbrim.prepare(wide(), None, config)[0], {"rows": 16, "new": 20}
+        reference, size = overbrim.prepare(wide(), None, config)[0], {"rows": 40, "new": 4}
         step_both(ours, theirs)
         trained = placements(ours[0])
         with allocator:
@@ -161,7 +172,7 @@ def test_sampling_while_a_graph_awaits_its_backward():
     with on_small_gpu(4) as (ours, theirs, _):
         for model, optimizer in (ours, theirs):
             loss = language_loss(model, torch.Generator().manual_seed(0), 0, 0)
-            sample(model, length=8, rows=16, new=16)
+            sample(model, length=4, rows=40, new=4)
             loss.backward()
             optimizer.step()
         assert_same_weights(ours, theirs)

@@ -80,9 +80,10 @@ def test_state_on_the_host_and_recomputation(ranks, count):
     on_ranks(ranks, count, replays_through_training, "llama", state="host", activations="recompute")
 
 
-def test_the_cache_grows_past_its_buffers_and_is_returned_whole():
+def test_the_cache_grows_past_its_buffers_and_is_returned_whole(monkeypatch):
+    monkeypatch.setattr("overbrim.ops.decoding.cache_buffers._SPARE_TOKENS", 3)
     (model, _), (plain, _) = twins(functools.partial(sliding, "gemma3_text"))
-    settings = {"max_new_tokens": 140, "min_new_tokens": 140, "return_dict_in_generate": True}
+    settings = {"max_new_tokens": 12, "min_new_tokens": 12, "return_dict_in_generate": True}
     ours, theirs = (each.generate(**prompts(), **settings) for each in (model, plain))
     name = "cache" if "cache" in ours else "past_key_values"
     held = [
@@ -90,7 +91,7 @@ def test_the_cache_grows_past_its_buffers_and_is_returned_whole():
     ]
     torch.testing.assert_close(*held, rtol=1e-4, atol=1e-4)
     assert torch.equal(ours.sequences, theirs.sequences)
-    assert counts(model) == (1, 139)
+    assert counts(model) == (1, 11)
 
     more = torch.cat([ours.sequences, ours.sequences[:, :2]], 1)
     mask = torch.ones_like(more)

@@ -147,8 +147,9 @@ class Needs:
         least_bytes, wanted_bytes = self._of_batch(rows, length)
         kept, head = kwargs.get("logits_to_keep"), self.estimator.head
         scored = min(rows, rows // length * kept) if isinstance(kept, int) and kept else rows
-        if kwargs.get("labels") is not None:  # The loss is fused, and needs a copy of the head.
-            scored = min(scored, head.narrow)
+        # Lazy logits hold a copy of the head. Without labels, the program may read them whole.
+        wanted_bytes += min(scored * _FP32_BYTES, head.narrow) * head.wide * self.itemsize
+        scored = scored if kwargs.get("labels") is None else min(scored, head.narrow)
         wanted_bytes += scored * head.wide * (self.itemsize + _FP32_BYTES)
         if kwargs.get("use_cache") is not False:
             wanted_bytes += self.cache.most_bytes(rows // length, length)

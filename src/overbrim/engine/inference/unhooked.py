@@ -136,6 +136,8 @@ class Unhooked:
             undo.callback(self._put_back)
             done = [self._unhook(*each, staying, undo) for each in tables.items()]
             self.is_complete, self._engine.loans.before_use = all(done), self._for_good
+            if self.is_complete:  # What a hooked prefill left there would count as an address.
+                self._fetcher.evict_idle()
             self._undo = undo.pop_all()
 
     def rehook(self) -> None:

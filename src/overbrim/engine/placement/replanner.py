@@ -47,6 +47,7 @@ class Replanner:
         self._paused_count: int | None = None  # of out-of-memory errors, as ``pause`` was called
         # The memory beside all else on the device: as the last step ended, and at the last rebase.
         self._available_after_step = self._available_at_rebase = 0
+        self._gap_bytes = 0  # that moves to and fro have left between the allocator's blocks
         self._longest = 0, math.inf  # the largest batch so far: its size, and its sequences' length
         # Each module's latest call and its time, since ``count_work`` runs for every call.
         self._latest_calls = WeakKeyDictionary[nn.Module, tuple[object, float]]()
@@ -90,7 +91,7 @@ class Replanner:
     def _reach_bytes(self) -> int:
         """Return the device memory that this model may use, by its budget and physically."""
         left_bytes = self._budget_bytes - self._tiers.on_device.claimed_by_others()
-        return min(left_bytes, self._tracer.reach_bytes())
+        return min(left_bytes, self._tracer.reach_bytes() - self._gap_bytes)
 
     def _available_bytes(self) -> int:
         """Return what this model could use if all else that is on the device now stayed."""
@@ -100,6 +101,11 @@ class Replanner:
     def pending_bytes(self) -> int:
         """Return the activations that await a backward."""
         return max(0, self._tracer.held_bytes()) if self.graph_pending else 0
+
+    def allow_for_gaps(self, moved_chunks: int) -> None:
+        """Plan for less memory from the next step on, since so many chunks go to and fro."""
+        if (nbytes := moved_chunks * self._meter.gap_bytes) > self._gap_bytes:
+            self._gap_bytes, self._models = nbytes, []
 
     def pause(self) -> None:
         """Stop tracing: calls without gradients follow, which have a plan of their own."""

@@ -10,19 +10,24 @@ from dataclasses import replace
 from overbrim.chunks.chunk import Chunk
 from overbrim.config import format_size
 from overbrim.engine.phase import Phase, Phases
+from overbrim.engine.placement.departures import (
+    has_own_blocks,
+    holding_of,
+    off_device,
+    window_sizes,
+    without_weights,
+)
 from overbrim.engine.placement.migration import Migrator
 from overbrim.engine.placement.replanner import Replanner
 from overbrim.engine.weights.param_fetcher import ParamFetcher
 from overbrim.errors import DoesNotFit, Unsupported
 from overbrim.placement import Placement, Plan, Tier
-from overbrim.planner.inference import Holding, Need, most_room_bytes, plan_inference
-from overbrim.planner.search import least_plan, make_plan, with_overlap, with_reserve
-from overbrim.planner.shortfall import PLENTY_BYTES
-from overbrim.planner.spill import PAGE_BYTES, staging_bytes
+from overbrim.planner.inference import Need, most_room_bytes, plan_inference
+from overbrim.planner.search import make_plan, with_reserve
 
 # Of the memory within reach, this share stays free for the allocator and the program's own tensors.
 _MARGIN_SHARE = 0.04
-_STREAMED, _WHOLE = Placement(Tier.HOST, False), Placement(Tier.DEVICE, True)
+_WHOLE = Placement(Tier.DEVICE, True)
 _rooms: list[weakref.ref[Room]] = []
 
 
@@ -95,37 +100,44 @@ class Room:
         reach_bytes = free_bytes + self._migrator.allocated_bytes(Tier.DEVICE)
         wanted_bytes = need.wanted_bytes + int(_MARGIN_SHARE * reach_bytes) * bool(need.passes)
         is_current = need.passes <= self._passes or not self._fetcher.has_streamed_chunks
-        unfetched_bytes = self._fetcher.unfetched_bytes()
-        if is_current and free_bytes - unfetched_bytes >= max(wanted_bytes, need.least_bytes):
-            return
+        left_bytes = free_bytes - self._fetcher.unfetched_bytes()
+        if not is_current or left_bytes < max(wanted_bytes, need.least_bytes):
+            self._replan(need._replace(wanted_bytes=wanted_bytes), call)
 
-        idle, (least_bytes, window_bytes) = self._idle_neighbours(), self._window_bytes()
+    def _replan(self, need: Need, call: str) -> None:
+        """Plan from where the chunks of all idle models are now. The others give way first."""
+        idle = self._idle_neighbours()
         for room in idle:
             room._keep((), evict=room is not self)
-        free_bytes = self.free_bytes() + self._fetcher.streamed_bytes()
         owners = [(r, c) for r in idle if r.may_move for c in reversed(r._fetcher.chunks)]
-        holdings = [room._holding(chunk, gains=room is self) for room, chunk in owners]
+        holdings = [
+            holding_of(chunk, room._migrator.request, room._fetcher, gains=room is self)
+            for room, chunk in owners
+        ]
+        free_bytes = self.free_bytes() + self._fetcher.streamed_bytes()
         host_bytes = self._tiers.on_host.free_bytes + self._tiers.runtime.spare.nbytes
-        most_bytes = free_bytes + most_room_bytes(holdings, host_bytes) - least_bytes
-        if need.least_bytes > max(most_bytes, free_bytes):
+        emptied_bytes = free_bytes + most_room_bytes(holdings, host_bytes)
+        narrow_bytes, wide_bytes = window_sizes(self._migrator.request)
+        if need.least_bytes > (most_bytes := max(emptied_bytes - narrow_bytes, free_bytes, 0)):
             raise DoesNotFit(
                 f"{call} needs at least {format_size(need.least_bytes)} of the device, and at most "
-                f"{format_size(max(most_bytes, free_bytes, 0))} can be freed. Nothing has run, so "
-                "training can go on. Use fewer rows or tokens, or raise device_memory or "
-                "host_memory."
+                f"{format_size(most_bytes)} can be freed. Nothing has run, so training can go on. "
+                "Use fewer rows or tokens, or raise device_memory or host_memory."
             )
-        spare_bytes = free_bytes - wanted_bytes
-        window_bytes = max(least_bytes, min(window_bytes, most_bytes + least_bytes - wanted_bytes))
+        window_bytes = max(narrow_bytes, min(wide_bytes, emptied_bytes - need.wanted_bytes))
+        spare_bytes = free_bytes - need.wanted_bytes
         plan = plan_inference(holdings, spare_bytes, host_bytes, window_bytes, need.passes)
 
         moves = {owners[at]: Placement(Tier.HOST, owners[at][1].resident) for at in plan.offloaded}
-        moves |= {owners[at]: _without_weights(owners[at][1]) for at in plan.streamed}
+        moves |= {owners[at]: without_weights(owners[at][1]) for at in plan.streamed}
         kept = [owners[at][1] for at in plan.kept]
-        moves |= {(self, chunk): _WHOLE for chunk in kept if _has_own_blocks(chunk)}
+        moves |= {(self, chunk): _WHOLE for chunk in kept if has_own_blocks(chunk)}
         for room in idle:
             if not room._displace({c: at for (owner, c), at in moves.items() if owner is room}):
                 kept = []
-        self._keep([c for c in kept if plan.keeps_dequantized or not _has_own_blocks(c)])
+            if room._replanner is not None and not room.is_parked:
+                room._replanner.allow_for_gaps(len(room._homes))
+        self._keep([c for c in kept if plan.keeps_dequantized or not has_own_blocks(c)])
         self._passes, self._fetcher.window_bytes = need.passes, window_bytes
         self._lend(sum(unit.nbytes for unit in self._fetcher.kept) + window_bytes)
 
@@ -137,35 +149,6 @@ class Room:
             yield
         finally:
             self.is_held = False
-
-    def _window_bytes(self) -> tuple[int, int]:
-        """Return the least window for streamed weights, and one with room to prefetch."""
-        request = self._migrator.request
-        least = least_plan(request, False, Tier.HOST)
-        return least.window_bytes, with_overlap(request, least, PLENTY_BYTES).window_bytes
-
-    def _holding(self, chunk: Chunk, *, gains: bool) -> Holding:
-        """Describe a chunk to the planner, within the user's ``state`` and ``weights``."""
-        request, shard, holding = self._migrator.request, chunk.shard, Holding()
-        stored_bytes = shard.charges()[Tier.DEVICE]
-        if shard.trainable and stored_bytes:
-            staying_bytes = shard.unallocated_bytes(Tier.DEVICE) + chunk.nbytes * chunk.held_once
-            if request.state == "auto":
-                holding = Holding(stored_bytes - staying_bytes, stored_bytes)
-        if request.weights != "auto":
-            return holding
-        if not shard.trainable and stored_bytes:
-            holding = holding._replace(weight_bytes=stored_bytes, weight_host_bytes=stored_bytes)
-        elif chunk.resident and (holding.state_bytes or not stored_bytes):
-            holding = holding._replace(weight_bytes=chunk.nbytes)
-        if chunk.resident or not gains:
-            return holding
-        fetched_bytes = sum(unit.nbytes for unit in self._fetcher.units_of(chunk))
-        if _has_own_blocks(chunk):
-            missing_bytes = shard.weights.nbytes * (not chunk.placement.resident)
-            expanded_bytes = fetched_bytes * (not self._fetcher.is_read_in_pieces(chunk))
-            return holding._replace(missing_bytes=missing_bytes, dequantized_bytes=expanded_bytes)
-        return holding._replace(missing_bytes=fetched_bytes)
 
     def _keep(self, chunks: Iterable[Chunk], *, evict: bool = True) -> None:
         """Keep these chunks' weights once they are fetched, and no others."""
@@ -187,7 +170,7 @@ class Room:
         if not (moves or plan):
             return True
         trained = self._migrator.plan
-        window_bytes = max(trained.window_bytes, self._window_bytes()[0])
+        window_bytes = max(trained.window_bytes, window_sizes(self._migrator.request)[0])
         self._homes = {chunk: chunk.placement for chunk in moves} | self._homes
         plan = plan or replace(trained, window_bytes=window_bytes)
         return self._migrator.migrate(moves, plan, briefly=True)
@@ -237,7 +220,7 @@ class Room:
             DoesNotFit: The host, with any disk, cannot hold it. Nothing has moved.
             Unsupported: A graph still holds weights.
         """
-        plan, moves = self._off_device()
+        plan, moves = off_device(self._migrator)
         if self._replanner is not None:
             self._replanner.pause()
         self._keep(())
@@ -249,36 +232,6 @@ class Room:
             )
         self._tiers.claim(plan)
         self.is_parked = True
-
-    def _off_device(self) -> tuple[Plan, dict[Chunk, Placement]]:
-        """Return the moves that empty the device: to the host, and once that is full to disk."""
-        tiers, request, chunks = self._tiers, self._migrator.request, self._fetcher.chunks
-        staging = staging_bytes(replace(request, staged=tiers.staging_bytes > 0))
-        free_bytes = tiers.on_host.free_bytes + tiers.runtime.spare.nbytes
-        sizes = {chunk: chunk.shard.charges()[Tier.DEVICE] for chunk in chunks}
-        left_bytes = free_bytes - staging * (sum(sizes.values()) > free_bytes)
-        moves, disk_bytes = {}, 0
-        for chunk, nbytes in sizes.items():
-            if nbytes <= max(left_bytes, 0):
-                moves[chunk], left_bytes = _without_weights(chunk), left_bytes - nbytes
-            else:
-                moves[chunk] = Placement(Tier.DISK, False, all_on_disk=True)
-                disk_bytes += nbytes + request.chunks[chunk.index].arrays * PAGE_BYTES
-        if disk_bytes and not tiers.on_disk.fits(disk_bytes):
-            raise DoesNotFit(
-                f"Moving this model to the CPU takes {format_size(sum(sizes.values()))} more of "
-                f"the host, and {format_size(max(free_bytes, 0))} is left. Nothing has moved. "
-                "Raise host_memory, or set disk_dir."
-            )
-        plan = replace(
-            self._migrator.plan,
-            window_bytes=self._window_bytes()[0],
-            scratch_bytes=0,
-            device_bytes=0,
-            disk_bytes=disk_bytes and disk_bytes + tiers.on_disk.used_bytes,
-            staging_bytes=staging,
-        )
-        return plan, moves
 
     def unpark(self) -> None:
         """Take back the device memory of the training plan, or as much of it as is free."""
@@ -293,14 +246,3 @@ class Room:
                 f"{call} cannot run while the prepared model is on the CPU. Call "
                 f'model.to("{self._tiers.device.where}") first.'
             )
-
-
-def _has_own_blocks(chunk: Chunk) -> bool:
-    """Is the chunk quantized and unsharded, so that its blocks can stay on the device as stored?"""
-    return chunk.quantized and chunk.group.size == 1
-
-
-def _without_weights(chunk: Chunk) -> Placement:
-    """Return the placement that streams a chunk. Its state is off the device, or about to be."""
-    on_device = chunk.shard.tier is Tier.DEVICE
-    return _STREAMED if on_device else replace(chunk.placement, resident=False)

@@ -105,7 +105,7 @@ class Casts:
             local.follow()
         for listener in filter(None, [reference() for reference in engine.after_move]):
             listener()
-        if engine.room.is_parked and engine.device.meter is not None:
+        if engine.device.meter is not None:
             engine.device.meter.release_cache()
 
     def _result_for(
