@@ -25,7 +25,7 @@ def check(shape, dtype, where, key_dtype=None):
     mask[0, : length * 3 // 4], mask[:, -1] = False, True
 
     layer = types.SimpleNamespace(keys=keys[:, :, :-1], values=values[:, :, :-1], is_sliding=False)
-    layer.get_seq_length, buffers, table = lambda: length, CacheBuffers(), new_table([layer])
+    layer.get_seq_length, buffers, table = lambda: length, CacheBuffers(0), new_table([layer])
     buffers.write_table(table, [layer], mask)
     token = (x[:, :, -1:].contiguous() for x in (keys, values))
     ours = decode_attention(query, *token, sinks, table, table[0], window, 0.1)

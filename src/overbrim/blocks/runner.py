@@ -32,7 +32,12 @@ from overbrim.blocks.recompute.call import run_block
 from overbrim.blocks.recompute.first_pass import is_checkpointed
 from overbrim.blocks.search import find_places
 from overbrim.blocks.tiling import Tiler
-from overbrim.hooks.forward_wrapper import ForwardWrapper, outermost_attribute, shadowing
+from overbrim.hooks.forward_wrapper import (
+    ForwardWrapper,
+    has_method,
+    outermost_attribute,
+    shadowing,
+)
 from overbrim.planner.activation_profile import Mode
 from overbrim.planner.block_plan import BlockPlan, BlockPolicy, is_worth_compiling, plan_block
 from overbrim.planner.profile.widths import saved_bytes_per_row
@@ -184,7 +189,7 @@ def install_runners(
     if compiler is None:
         compiler = Compiler(host, only_attention=policy.compile == "auto")
         for module in model.modules() if policy.compile else ():
-            if hasattr(type(module), "generate"):
+            if has_method(module, "generate"):
                 ForwardWrapper(module, "generate", compiler.generate)
     # An entry dies when the user overwrites the attribute that holds its wrapper.
     wrappers = weakref.WeakValueDictionary[Any, ForwardWrapper]()

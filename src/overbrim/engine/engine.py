@@ -194,6 +194,14 @@ class Engine:
         """Evict every streamed chunk that is not pinned, viewed or saved in a graph."""
         self.param_fetcher.evict_idle()
 
+    def begin_forward(self, call: str) -> None:
+        """Refuse a forward that may not run now, store pending edits, and tell the listeners."""
+        self.phases.check(Phase.FORWARD, call)
+        self.room.refuse_if_parked(call)
+        self.settle_edits()
+        for listener in filter(None, [reference() for reference in self.before_forward]):
+            listener()
+
     def settle_edits(self, slots: Sequence[Slot] | None = None, *, undoable: bool = True) -> None:
         """Store what the user wrote to ``state_dict()`` values and lent masters.
 

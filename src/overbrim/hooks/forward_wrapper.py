@@ -34,6 +34,11 @@ def has_own_forward(module: nn.Module) -> bool:
     return forward is None or forward == _original(module, "forward", None)
 
 
+def has_method(module: nn.Module, name: str) -> bool:
+    """Does the module's class have an ordinary method of this name, which a wrapper can shadow?"""
+    return inspect.isfunction(inspect.getattr_static(type(module), name, None))
+
+
 def _original(module: nn.Module, attribute: str, shadowed: Any) -> Callable[..., Any]:
     return MethodType(getattr(type(module), attribute), module) if shadowed is None else shadowed
 

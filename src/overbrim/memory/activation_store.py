@@ -45,6 +45,8 @@ class ActivationStore:
         """Return space on disk, or None for the host. Raise if there is room in neither."""
         host, pool = self._host, self._runtime.pinned
         room_bytes = host.budget_bytes - host.claimed_bytes - host.claimed_by_others()
+        if nbytes > room_bytes - host.total.common_bytes + pool.idle_bytes:
+            self._runtime.spare.clear()
         room_bytes -= host.total.common_bytes - pool.idle_bytes
         if self.state_file is not None and (self._left_bytes > 0 or nbytes > room_bytes):
             self._left_bytes -= nbytes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,7 @@ class SpareBuffers:
     def __init__(self, pinned: PinnedPool, ledger: TotalLedger) -> None:
         self._pinned, self._ledger = pinned, ledger
         self._idle: list[Tensor] = []
+        self._lock = threading.RLock()
 
     @property
     def nbytes(self) -> int:
@@ -28,10 +31,11 @@ class SpareBuffers:
 
     def take(self, numel: int, dtype: torch.dtype, owner: Ledger) -> Tensor:
         """Return a buffer with any values, pinned if the system allows. The caller charges it."""
-        for at, buffer in enumerate(self._idle):
-            if (len(buffer), buffer.dtype) == (numel, dtype):
-                self._ledger.release(buffer.nbytes)
-                return self._idle.pop(at)
+        with self._lock:
+            for at, buffer in enumerate(self._idle):
+                if (len(buffer), buffer.dtype) == (numel, dtype):
+                    self._ledger.release(buffer.nbytes)
+                    return self._idle.pop(at)
         if not owner.fits(numel * dtype.itemsize):
             self.clear()
         buffer = host_zeros(numel, dtype)
@@ -41,9 +45,11 @@ class SpareBuffers:
     def keep(self, buffer: Tensor, owner: Ledger) -> None:
         """Keep a buffer that ``owner`` has released, in at most half of the budget that is free."""
         if owner.fits(self.nbytes + 2 * buffer.nbytes) and not internals.has_views(buffer):
-            self._ledger.charge(buffer.nbytes)
-            self._idle.append(buffer)
+            with self._lock:
+                self._ledger.charge(buffer.nbytes)
+                self._idle.append(buffer)
 
     def clear(self) -> None:
-        idle, self._idle = self._idle, []
-        self._ledger.release(sum(buffer.nbytes for buffer in idle))
+        with self._lock:
+            idle, self._idle = self._idle, []
+            self._ledger.release(sum(buffer.nbytes for buffer in idle))

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 
 import overbrim
+from overbrim.engine import engine_of
 from tests.support import mixtures, quantized
 from tests.support.metered import on_cpu
 from tests.support.models import MODELS, gpt2, llama
@@ -59,6 +60,19 @@ def test_sampling_between_steps(ranks, plan, count):
 def test_an_encoder_and_a_decoder():
     (model, _), (plain, _) = twins(MODELS["t5"].build)
     assert_samples_alike(model, plain, decoder_start_token_id=0)
+
+
+def test_a_generate_that_is_no_method_is_left_alone():
+    class Static(torch.nn.Linear):
+        generate = staticmethod(abs)
+
+    assert overbrim.prepare(Static(2, 2))[0].generate(-1) == 1
+
+
+def test_a_cast_that_forward_refuses_is_refused():
+    (model, _), _ = twins(llama)
+    with pytest.raises(overbrim.Unsupported, match="float64"):
+        sample(model.double())
 
 
 def fields_of(model):
@@ -157,3 +171,22 @@ def test_continuous_batching(plan):
     step_both(ours, theirs)
     assert run(ours[0]) == run(theirs[0])
     assert list(map(len, run(theirs[0]))) == [5] * 3
+
+
+def test_a_kept_manager_lasts_only_while_the_weights_stay():
+    (model, _), _ = twins(llama)
+    sizes = hf.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    settings = hf.GenerationConfig(max_new_tokens=2, eos_token_id=-1)
+
+    def manager():
+        model.generate_batch([[3, 4]], settings, sizes, progress_bar=False, persistent_manager=True)
+        return model._cached_continuous_batching_manager
+
+    first = manager()
+    assert manager() is first
+    room = engine_of(model, "").room
+    held = model.lm_head.weight.data  # So the weights cannot come back to the same addresses.
+    model.lm_head.weight.data = held.clone()
+    room.park()
+    room.unpark()
+    assert manager() is not first

@@ -127,6 +127,58 @@ def test_training_leaves_room_for_the_gaps_that_moves_make():
 
 
 @on_cpu
+def test_kept_weights_make_way_for_code_that_is_not_planned():
+    with on_small_gpu(2.5, state="host") as (ours, _, allocator):
+        (model, optimizer), ids = ours, prompts(48, 4)["input_ids"]
+        with allocator:
+            model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        reserve_bytes = allocator.capacity - engine_of(model, "").migrator.plan.device_bytes
+        sample(model, rows=1)
+        assert allocator.free_bytes() >= 0.9 * reserve_bytes
+        with allocator:
+            hidden = model.model(ids).last_hidden_state
+            with torch.no_grad():
+                model(ids[:1, :8])
+            hidden.sum().backward()
+        assert allocator.failures == 0
+
+
+@on_cpu
+def test_a_new_plan_outlasts_a_return_that_an_edit_held_up():
+    with on_small_gpu(3, lambda: wide().bfloat16(), precision="bf16") as (ours, _, allocator):
+        (model, optimizer), migrator = ours, engine_of(ours[0], "").migrator
+        for step, size in enumerate([(4, 1), (32, 6), (32, 6)]):
+            if step == 1:  # Swap a moving average in, and out again.
+                weights = [param.detach().clone() for param in model.parameters()]
+                sample(model, length=4, rows=100, new=4)
+                for param in model.parameters():
+                    param.data.mul_(0.9)
+                sample(model, length=4, rows=100, new=4)
+                for param, values in zip(model.parameters(), weights, strict=True):
+                    param.data.copy_(values)
+            ids = prompts(*size)["input_ids"]
+            with allocator:
+                model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert placements(model) == list(migrator.plan.placements)
+
+
+@on_cpu
+def test_spare_host_buffers_make_way_for_activations():
+    with on_small_gpu(4, host_memory=12 * WEIGHT_BYTES) as (ours, theirs, _):
+        step_both(ours, theirs)
+        sample(ours[0], length=4, rows=40, new=4)
+        step_both(ours, theirs, 1)
+        tiers = engine_of(ours[0], "").tiers
+        assert tiers.runtime.spare.nbytes > 0
+        with mock.patch("overbrim.memory.activation_store._SLACK_BYTES", 0):
+            assert tiers.activations.place(12 * WEIGHT_BYTES - tiers.on_host.claimed_bytes) is None
+
+
+@on_cpu
 def test_a_call_that_cannot_fit_is_refused_and_training_goes_on():
     with on_small_gpu(3) as (ours, theirs, _):
         step_both(ours, theirs)
@@ -318,7 +370,7 @@ def test_what_a_model_on_the_cpu_refuses():
         lambda: model.model(ids),
         lambda: sample(model),
     ):
-        with pytest.raises(overbrim.Unsupported, match=r"on the CPU\. Call model\.to"):
+        with pytest.raises(overbrim.Unsupported, match=r"on the CPU, where .* Call model\.to"):
             call()
     move(model, device())
     optimizer.step()

@@ -3,7 +3,10 @@
 import copy
 import functools
 import logging
+import sys
+import weakref
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -81,7 +84,7 @@ def test_state_on_the_host_and_recomputation(ranks, count):
 
 
 def test_the_cache_grows_past_its_buffers_and_is_returned_whole(monkeypatch):
-    monkeypatch.setattr("overbrim.ops.decoding.cache_buffers._SPARE_TOKENS", 3)
+    monkeypatch.setattr("overbrim.ops.decoding.cache_buffers.SPARE_TOKENS", 3)
     (model, _), (plain, _) = twins(functools.partial(sliding, "gemma3_text"))
     settings = {"max_new_tokens": 12, "min_new_tokens": 12, "return_dict_in_generate": True}
     ours, theirs = (each.generate(**prompts(), **settings) for each in (model, plain))
@@ -158,6 +161,43 @@ def test_adapters_that_change_between_calls():
         with model.disable_adapter(), plain.disable_adapter():
             assert_samples_alike(model, plain)
     assert counts(model) == (2, 20)
+
+
+@pytest.mark.parametrize("number", [float, np.float64, torch.tensor])
+def test_a_scale_that_changes_between_calls(number):
+    (model, _), (plain, _) = twins(with_lora)
+    for scale in (1.0, 3.0):
+        for layer in (*model.modules(), *plain.modules()):
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                layer.scaling["default"] = number(scale)
+        assert_samples_alike(model, plain)
+
+
+def test_a_function_that_is_patched_between_calls(monkeypatch):
+    (model, _), (plain, _) = twins(llama)
+    sample(model)
+    monkeypatch.setattr(sys.modules[type(model).__module__], "rotate_half", lambda x: x * 3)
+    assert_samples_alike(model, plain)
+    assert counts(model) == (1, 5)
+
+
+def test_buffers_are_no_larger_than_the_call_and_die_with_their_views():
+    def run(model):
+        held = []
+
+        def watch(module, args, kwargs):
+            keys = kwargs.get("cache", kwargs.get("past_key_values")).layers[0].keys
+            held.extend(() if keys is None else [weakref.ref(keys.untyped_storage())])
+            assert not any(each() for each in held[:-1])
+
+        model.register_forward_pre_hook(watch, with_kwargs=True)
+        return model.generate(**prompts(), max_new_tokens=6, num_beams=2)
+
+    (model, _), (plain, _) = twins(llama)
+    output = model.generate(**prompts(), max_new_tokens=6, return_dict_in_generate=True)
+    keys = output.get("cache", output.get("past_key_values")).layers[0].keys
+    assert keys.untyped_storage().nbytes() <= keys.nbytes * 11 // 10
+    assert torch.equal(run(model), run(plain))
 
 
 def _rescale(model):

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from overbrim.engine.engine import Engine
 from overbrim.engine.inference.needs import Needs, Sampling
 from overbrim.engine.inference.unhooked import Unhooked
-from overbrim.hooks.forward_wrapper import ForwardWrapper
+from overbrim.hooks.forward_wrapper import ForwardWrapper, has_method
 from overbrim.ops.decoding.replay import Decoding, decoders_of
 from overbrim.planner import block_plan
+from overbrim.platform import signals
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import compiler, internals
 
@@ -36,7 +37,7 @@ def wrap_generation(engine: Engine, model: nn.Module, needs: Needs | None) -> No
         if isinstance(module, mixin):
             ForwardWrapper(module, "generate", handlers.generate)
             ForwardWrapper(module, "generate_batch", handlers.generate_batch)
-        elif hasattr(type(module), "generate"):
+        elif has_method(module, "generate"):
             ForwardWrapper(module, "generate", handlers.generate_as_written)
 
 
@@ -46,6 +47,7 @@ class _Handlers:
 
     def __init__(self, engine: Engine, needs: Needs | None) -> None:
         self._engine, self._needs = engine, needs
+        self._batching_addresses: object = None  # of the weights, in the last ``generate_batch``
 
     def generate_as_written(self, module: nn.Module, generate: Any, args: Any, kwargs: Any) -> Any:
         """Run ``generate`` on the working weights: it makes its cache in the model's ``dtype``."""
@@ -58,57 +60,62 @@ class _Handlers:
         if self._engine.room.is_held or internals.backward_id() >= 0:
             return self.generate_as_written(module, generate, args, kwargs)
         call = Sampling.of(module, args, kwargs)
-        with self._running(module, call) as unhooked, ExitStack() as stack:
-            steps = _Steps(self._engine, unhooked, call, self._make_room)
-            step_wrapper = ForwardWrapper(module, "prepare_inputs_for_generation", steps.prepare)
-            stack.callback(step_wrapper.remove)
-            if call.new_tokens >= _LEAST_REPLAYED and self._engine.device.captures_graphs:
+        with self._running(module, call) as (unhooked, until_the_end):
+            steps, engine = _Steps(self._engine, unhooked, call, self._make_room), self._engine
+            handlers: list[Any] = [(module, "prepare_inputs_for_generation", steps.prepare)]
+            if call.new_tokens >= _LEAST_REPLAYED and engine.device.captures_graphs:
+                most_tokens = call.prompt_length + call.new_tokens
                 for decoder in decoders_of(module):
-                    decoding = self._engine.replayer.decoding(decoder, unhooked.addresses)
-                    steps.decodings.append(stack.enter_context(decoding))
+                    steps.decodings += [Decoding(engine.replayer, unhooked.addresses, most_tokens)]
+                    handlers += [(decoder, "forward", steps.decodings[-1].call)]
+            with signals.deferred:
+                for handler in handlers:
+                    until_the_end.callback(ForwardWrapper(*handler).remove)
             return generate(*args, **kwargs)
 
     def generate_batch(self, module: Any, generate: Any, args: Any, kwargs: Any) -> Any:
         """Continuous batching has its own thread, stream and graphs, and fills the free memory."""
         if self._engine.room.is_held:
             return self.generate_as_written(module, generate, args, kwargs)
-        prompts = args[0] if args else kwargs.get("inputs") or ()
-        longest = max(map(len, prompts), default=1)
-        shape = torch.empty(len(prompts), longest, device="meta")
-        call = Sampling.of(module, (shape, *args[1:2]), kwargs)
-        with self._running(module, replace(call, takes_turns=True)) as unhooked:
+        prompts, where = args[0] if args else kwargs.get("inputs") or (), self._engine.where
+        size = len(prompts), max(map(len, prompts), default=1)
+        shape = torch.empty(size, dtype=torch.int64, device="meta")
+        call = replace(Sampling.of(module, (shape, *args[1:2]), kwargs), takes_turns=True)
+        with self._running(module, call) as (unhooked, until_the_end):
             unhooked.unhook()
-            self._engine.device.synchronize()
-            if self._engine.param_fetcher.has_streamed_chunks:
-                # A manager that was kept would replay its graphs on weights that have moved.
+            addresses = unhooked.is_active and unhooked.is_complete and unhooked.addresses()
+            if addresses != self._batching_addresses:
+                # A manager that the program kept would replay its graphs on the old addresses.
                 module.destroy_cached_continuous_batching_manager()
-            if not (unhooked.is_active and unhooked.is_complete):
+                self._batching_addresses = addresses
+            if not addresses:
                 args, kwargs = _without_graphs(args, kwargs)
-            try:
-                return generate(*args, **kwargs)
-            finally:
-                torch.get_device_module(self._engine.where).synchronize(self._engine.where)
+            self._engine.device.synchronize()
+            until_the_end.callback(torch.get_device_module(where).synchronize, where)
+            return generate(*args, **kwargs)
 
     @contextmanager
-    def _running(self, module: nn.Module, call: Sampling) -> Iterator[Unhooked]:
+    def _running(self, module: nn.Module, call: Sampling) -> Iterator[tuple[Unhooked, ExitStack]]:
         """Make room for a call, and treat the block as a forward without gradients."""
         engine, room = self._engine, self._engine.room
-        room.refuse_if_parked("generate()")
-        engine.settle_edits()
+        engine.begin_forward("generate()")
         engine.grad_reducer.retire_all()
         modules = compiler.modules_in(module)
-        unhooked = Unhooked(engine, modules)
+        unhooked, stack = Unhooked(engine, modules), ExitStack()
         # Compiled code would be traced again for each call's stand-ins.
         unhooked.is_possible &= not (call.is_static or any(map(internals.is_compiled, modules)))
-        with ExitStack() as stack:
-            if room.is_training():  # Backward needs its memory back.
-                stack.callback(room.give_back)
-            self._make_room(call, 0, call.new_tokens if call.is_static else _FIRST_TOKENS)
-            stack.enter_context(room.holding())
-            stack.enter_context(engine.param_fetcher.call_stack.during(with_grad=False))
-            stack.enter_context(_without_cudnn_attention())
-            stack.callback(unhooked.rehook)
-            yield unhooked
+        try:
+            with signals.deferred:
+                stack.callback(room.give_back if room.is_training() else room.leave_the_reserve)
+                self._make_room(call, 0, call.new_tokens if call.is_static else _FIRST_TOKENS)
+                stack.enter_context(room.holding())
+                stack.enter_context(engine.param_fetcher.call_stack.during(with_grad=False))
+                stack.enter_context(_without_cudnn_attention())
+                stack.callback(unhooked.rehook)
+            yield unhooked, stack
+        finally:
+            with signals.deferred:
+                stack.close()
 
     def _make_room(self, call: Sampling, done: int, until: int) -> None:
         if self._needs is not None:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from overbrim.ops.decoding.cache_buffers import SPARE_TOKENS
 from overbrim.planner.inference import Need
 from overbrim.planner.profile.estimate import ActivationEstimator
 
@@ -19,6 +21,7 @@ _MASK_BYTES, _LONGEST_MASKED = 3, 8192
 # While one layer attends, its cache is copied to grow, and again for each head of a group.
 _LAYERS_IN_TRANSIT = 6
 _PROMPTS = ("inputs", "input_ids", "inputs_embeds")
+_TOKENS = (torch.int64, torch.int32)
 _WHOLE_CACHES = (None, "dynamic", "static")
 _DEFAULT_NEW_TOKENS = 20
 
@@ -56,14 +59,15 @@ class CacheShape:
         windows = [limits[kind] for kind in kinds if kind in limits]
         return CacheShape(windows, least * itemsize, most * stream_itemsize)
 
-    def _tokens(self, length: int) -> int:
-        return sum(min(length, window or length) for window in self.windows)
+    def _tokens(self, length: int, spare: int = 0) -> int:
+        return sum(min(length, (window or length) + spare) for window in self.windows)
 
     def least_bytes(self, rows: int, length: int) -> int:
         return rows * self._tokens(length) * self.least_token_bytes
 
     def most_bytes(self, rows: int, length: int) -> int:
-        return rows * (self._tokens(length) + _LAYERS_IN_TRANSIT * length) * self.most_token_bytes
+        tokens = self._tokens(length, SPARE_TOKENS) + _LAYERS_IN_TRANSIT * length
+        return rows * tokens * self.most_token_bytes
 
 
 @dataclass(frozen=True)
@@ -99,8 +103,12 @@ class Sampling:
             return value if isinstance(value := option(name), int) and value > 0 else 0
 
         defaults, prompts = model.generation_config, (*args[:1], *map(kwargs.get, _PROMPTS))
-        shapes = [x.shape[:2] for x in prompts if isinstance(x, Tensor) and x.dim() > 1]
-        rows, length = shapes[0] if shapes else (1, 1)
+        prompt = next((x for x in prompts if isinstance(x, Tensor) and x.dim() > 1), None)
+        rows, length = (1, 1) if prompt is None else prompt.shape[:2]
+        # An encoder's input, such as sound, is no part of the decoder's sequence.
+        is_text = prompt is None or prompt.dtype in _TOKENS or prompt is kwargs.get("inputs_embeds")
+        is_encoded = not is_text or bool(getattr(model.config, "is_encoder_decoder", False))
+        length = 1 if is_encoded else length
         by_length = max(1, number("max_length") - length) if number("max_length") else 0
         cache, kind = kwargs.get("cache", kwargs.get("past_key_values")), "cache_implementation"
         is_cache = hasattr(cache, "get_seq_length")
@@ -114,7 +122,7 @@ class Sampling:
             and (not is_cache or type(cache).__name__ == "DynamicCache"),
             is_static="static" in str(option(kind)) or getattr(cache, "is_compileable", False),
             kept_logits=bool(option("output_scores")) + bool(option("output_logits")),
-            has_media=_has_media(kwargs),
+            has_media=is_encoded or _has_media(kwargs),
         )
 
 
@@ -167,7 +175,8 @@ class Needs:
             held_bytes = cache.least_bytes(rows, held)
             whole_bytes = cache.least_bytes(rows, prompt + call.new_tokens)
             least_bytes = max(least_bytes, whole_bytes - held_bytes)
-            wanted_bytes += cache.most_bytes(rows, prompt + until) - held_bytes
+            reserved = prompt + min(until + SPARE_TOKENS, call.new_tokens)
+            wanted_bytes += cache.most_bytes(rows, reserved) - held_bytes
         else:
             least_bytes = self._of_batch(rows * prompt, prompt)[0]
         return Need(least_bytes // (rows if call.takes_turns else 1), wanted_bytes, until - done)

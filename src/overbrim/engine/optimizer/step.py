@@ -146,8 +146,7 @@ class OptimizerStep:
         """
         engine = self.engine
         engine.phases.check(Phase.STEP, "optimizer.step")
-        engine.room.refuse_if_parked("optimizer.step")
-        engine.room.give_back()
+        engine.room.before_step()
         groups = {id(param): group for group in param_groups for param in group["params"]}
         locals_ = [
             local

@@ -29,16 +29,18 @@ def holding_of(chunk: Chunk, request: Request, fetcher: ParamFetcher, *, gains: 
     Without ``gains``, it is another model's, and may only give memory up.
     """
     shard, holding = chunk.shard, Holding()
-    stored_bytes = shard.charges()[Tier.DEVICE]
+    # A chunk with an unmerged edit cannot move.
+    stored_bytes = shard.charges()[Tier.DEVICE] * (chunk.edited is None)
     if shard.trainable and stored_bytes:
         staying_bytes = shard.unallocated_bytes(Tier.DEVICE) + chunk.nbytes * chunk.held_once
         if request.state == "auto":
             holding = Holding(stored_bytes - staying_bytes, stored_bytes)
     if request.weights != "auto":
         return holding
-    if not shard.trainable and stored_bytes:
+    may_stream = chunk.edited is None and not (chunk.resident and chunk.in_a_graph())
+    if may_stream and not shard.trainable and stored_bytes:
         holding = holding._replace(weight_bytes=stored_bytes, weight_host_bytes=stored_bytes)
-    elif chunk.resident and (holding.state_bytes or not stored_bytes):
+    elif may_stream and chunk.resident and (holding.state_bytes or not stored_bytes):
         holding = holding._replace(weight_bytes=chunk.nbytes)
     if chunk.resident or not gains:
         return holding

@@ -32,6 +32,8 @@ class Migrator:
         self.chunks, self.tiers, self.mesh = fetcher.chunks, tiers, barrier.mesh
         self._fetcher, self._reducer = fetcher, barrier.grad_reducer
         self._transfers = barrier.transfers
+        # The planned placement of each chunk that a ``Room`` has put elsewhere.
+        self.homes: dict[Chunk, Placement] = {}
         self._unfreezing: dict[Chunk, StorageFormat] = {}  # until the next plan is adopted
         self._find_movable()
 
@@ -186,6 +188,7 @@ class Migrator:
         if meter is not None:
             meter.release_cache()
         self.plan, self._reducer.sums_on_device = plan, plan.sums_on_device
+        self.homes = {chunk: at for chunk, at in self.homes.items() if self.is_fixed(chunk)}
         self.tiers.claim(plan)
         return True
 
@@ -253,11 +256,12 @@ class Migrator:
             fetcher.reset_usage_order()  # Its pieces may no longer be fetched.
         if chunk.quantized:  # Only its quantized blocks move.
             return
+        is_once = held_once(new, shard.trainable, self.mesh.size)
         if chunk.resident and not new.resident:
             fetcher.start_streaming(chunk)
         elif new.resident and not chunk.resident:
-            fetcher.stop_streaming(chunk)
-        if held_once(new, shard.trainable, self.mesh.size):
+            fetcher.stop_streaming(chunk, held_once=is_once)
+        if is_once:
             fetcher.hold_once(chunk)
         elif chunk.resident:
             fetcher.edits.retrack(chunk)

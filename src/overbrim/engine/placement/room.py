@@ -35,8 +35,7 @@ class Room:
     """One model's departures from its training plan, which stays the ``Migrator``'s plan.
 
     The thread that runs the model calls it, and each rank decides alone. Any placement gives the
-    right result, so giving the room back late costs only time or memory. Between calls, ``_homes``
-    has the planned placement of each chunk that is elsewhere.
+    right result, so giving the room back late costs only time or memory.
     """
 
     def __init__(
@@ -47,7 +46,7 @@ class Room:
         self.may_move = True  # False if the caller dictated the plan
         self.is_parked = False  # the program has moved the model to the CPU
         self.is_held = False  # by a call whose forwards need no room of their own
-        self._homes: dict[Chunk, Placement] = {}
+        self._has_untraced_graph = False  # a part of the model ran with gradients in this step
         self._lent_bytes = 0  # added to the ledger's budget, for weights that are kept
         self._passes = 0  # that the weights were kept for
         _rooms[:] = [*(each for each in _rooms if each()), weakref.ref(self)]
@@ -69,7 +68,9 @@ class Room:
     def is_training(self) -> bool:
         """Is any model on the device in a pass, or does a graph await its backward?"""
         return any(
-            room._is_in_a_pass() or (room._replanner is not None and room._replanner.graph_pending)
+            room._is_in_a_pass()
+            or room._has_untraced_graph
+            or (room._replanner is not None and room._replanner.graph_pending)
             for room in self._neighbours()
         )
 
@@ -136,7 +137,7 @@ class Room:
             if not room._displace({c: at for (owner, c), at in moves.items() if owner is room}):
                 kept = []
             if room._replanner is not None and not room.is_parked:
-                room._replanner.allow_for_gaps(len(room._homes))
+                room._replanner.allow_for_gaps(len(room._migrator.homes))
         self._keep([c for c in kept if plan.keeps_dequantized or not has_own_blocks(c)])
         self._passes, self._fetcher.window_bytes = need.passes, window_bytes
         self._lend(sum(unit.nbytes for unit in self._fetcher.kept) + window_bytes)
@@ -171,15 +172,33 @@ class Room:
             return True
         trained = self._migrator.plan
         window_bytes = max(trained.window_bytes, window_sizes(self._migrator.request)[0])
-        self._homes = {chunk: chunk.placement for chunk in moves} | self._homes
+        self._migrator.homes = {chunk: chunk.placement for chunk in moves} | self._migrator.homes
         plan = plan or replace(trained, window_bytes=window_bytes)
         return self._migrator.migrate(moves, plan, briefly=True)
 
     def stop_keeping(self) -> None:
         """Evict the weights that any idle model on the device has kept."""
         for room in self._idle_neighbours():
-            if room._lent_bytes:
+            if room._fetcher.kept and not room.is_held:
                 room._keep(())
+
+    def leave_the_reserve(self) -> None:
+        """After a long call, free as much for the program's own tensors as training does."""
+        reserve_bytes = self._migrator.budget_bytes - self._tiers.on_device.budget_bytes
+        if self._fetcher.kept and self.free_bytes() < reserve_bytes + self._lent_bytes:
+            self.stop_keeping()
+
+    def before_a_part(self, *, with_grad: bool) -> None:
+        """The program calls a part of the model, for which nothing is planned."""
+        self.refuse_if_parked("forward")
+        (self.give_back if with_grad else self.stop_keeping)()
+        self._has_untraced_graph |= with_grad
+
+    def before_step(self) -> None:
+        self.refuse_if_parked("optimizer.step")
+        self.give_back()
+        for room in self._neighbours():
+            room._has_untraced_graph = False
 
     def give_back(self) -> None:
         """Return every idle model on the device to its training plan, unless it is parked."""
@@ -199,9 +218,9 @@ class Room:
         if self._lent_bytes:
             self._lend(0)
             self._fetcher.window_bytes = plan.window_bytes
-        if not (self._homes or self.is_parked):
+        if not (migrator.homes or self.is_parked):
             return
-        homes, smaller = self._homes, None
+        homes, smaller = migrator.homes, None
         if self._tiers.device.meter is not None and self.may_move:
             reach_bytes = self.free_bytes() + migrator.allocated_bytes(Tier.DEVICE)
             if reach_bytes < plan.device_bytes:
@@ -209,7 +228,7 @@ class Room:
                 smaller = migrator.with_fixed_part(make_plan(with_reserve(request)))
                 homes = {chunk: at for chunk, at in homes.items() if migrator.is_fixed(chunk)}
         if migrator.migrate(homes, plan, briefly=True) and (not smaller or migrator.adopt(smaller)):
-            self._homes = {}
+            migrator.homes = {}
 
     # --- model.to("cpu"), and back ---
 
@@ -243,6 +262,6 @@ class Room:
     def refuse_if_parked(self, call: str) -> None:
         if self.is_parked:
             raise Unsupported(
-                f"{call} cannot run while the prepared model is on the CPU. Call "
+                f"The prepared model is on the CPU, where {call} cannot run. Call "
                 f'model.to("{self._tiers.device.where}") first.'
             )

@@ -41,13 +41,6 @@ def _managed_slots(
     return [s for s in slots if engine.replanner or not s.chunk.held_once or (split and s.is_split)]
 
 
-def _claim_room(engine: Engine) -> None:
-    """Before a forward: refuse a parked model, and if the forward trains, restore all plans."""
-    engine.room.refuse_if_parked("Forward")
-    if torch.is_grad_enabled() and internals.backward_id() < 0:
-        engine.room.give_back()
-
-
 @internal
 class _FetchHook:
     """One module's pair of hooks: pin its weights on the device before its call, unpin after."""
@@ -102,8 +95,8 @@ class _FetchHook:
     def _enter(self, compiled: bool) -> None:
         """Push the call, pin its chunks, and make autograd save references to streamed weights."""
         param_fetcher = self._engine.param_fetcher
-        if not (self.is_root or param_fetcher.call_stack):  # The program calls a part of the model.
-            _claim_room(self._engine)
+        if not (self.is_root or param_fetcher.call_stack) and internals.backward_id() < 0:
+            self._engine.room.before_a_part(with_grad=torch.is_grad_enabled())
         held = param_fetcher.call_stack.open(self).held
         if self.is_root:
             held.enter_context(self._engine.phases.during(Phase.FORWARD, "forward"))
@@ -224,17 +217,15 @@ class ModuleHooks:
     def _begin(self, model: nn.Module, inputs: list[Tensor], kwargs: Any) -> None:
         """Start a forward: store pending edits, find newly compiled blocks, and maybe replan."""
         engine = self.engine
-        engine.phases.check(Phase.FORWARD, "forward")
-        _claim_room(engine)
-        engine.settle_edits()
-        for listener in filter(None, [reference() for reference in engine.before_forward]):
-            listener()
+        engine.begin_forward("forward")
         if self._fetches:
             self._find_compiled(model)
         if internals.backward_id() < 0:
             self._follow_stream()
             with signals.deferred:
                 engine.grad_reducer.retire_all()  # Free gradient buckets for the activations.
+                if torch.is_grad_enabled():
+                    engine.room.give_back()
                 if engine.replanner is not None and torch.is_grad_enabled():
                     labels, positions = kwargs.get("labels"), kwargs.get("position_ids")
                     engine.replanner.before_forward(

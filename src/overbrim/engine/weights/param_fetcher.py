@@ -453,14 +453,16 @@ class ParamFetcher:
         self._restore_classes(chunk)
         self.evict_one()
 
-    def stop_streaming(self, chunk: Chunk) -> None:
+    def stop_streaming(self, chunk: Chunk, *, held_once: bool) -> None:
         """Turn a streamed chunk into a resident one. If it is stale, it is fetched later."""
         chunk.resident = True
         registry.forget_storages(chunk)
         self._window.pop(chunk, None)
         self._awaiting_update.pop(chunk, None)
         self.reset_usage_order()
-        if chunk.presence is Presence.ABSENT:
+        if chunk.presence is Presence.ABSENT and held_once:  # A second copy might not fit.
+            self._attach(chunk, in_memory(chunk.shard.weights))
+        elif chunk.presence is Presence.ABSENT:
             self._attach(chunk, self.tiers.borrow(chunk.numel, chunk.dtype, overdraw=True))
         if chunk.presence is Presence.STALE:
             self._outdated[chunk] = None
@@ -476,7 +478,8 @@ class ParamFetcher:
             chunk.move_to(Presence.PRESENT)
             chunk.bind()
             self._outdated.pop(chunk, None)
-        self.tiers.give_back(stored)
+        if stored is not chunk.buffer:
+            self.tiers.give_back(stored)
         chunk.shard.weights = chunk.buffer
         self.edits.retrack(chunk)
         self._restore_classes(chunk)

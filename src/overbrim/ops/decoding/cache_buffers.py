@@ -7,6 +7,7 @@ does, they are copied into new buffers.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from overbrim.kernels.cache_table import WIDTH
 
 _GROWING = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_SPARE_TOKENS, _MOST_HEAD_SIZE = 128, 512
+SPARE_TOKENS, _MOST_HEAD_SIZE = 128, 512
 
 
 def growing_layers(cache: Any) -> list[Any] | None:
@@ -47,36 +48,46 @@ def new_table(layers: Sequence[Any]) -> Tensor:
 
 
 class _Buffers:
-    """One layer's keys and values. ``count`` tokens are filled, and ``length`` have been seen."""
+    """One layer's keys and values. ``count`` tokens are filled, and ``length`` have been seen.
 
-    def __init__(self, layer: Any) -> None:
+    Only the layer's views keep the memory alive, so it is freed if the program replaces them.
+    """
+
+    def __init__(self, layer: Any, spare_tokens: int) -> None:
         self.count, self.length = layer.keys.size(2), layer.get_seq_length()
-        self.capacity = self.count + _SPARE_TOKENS
-        self.keys, self.values = self._with_room(layer.keys), self._with_room(layer.values)
-        self.show(layer)
+        self.capacity = self.count + spare_tokens
+        buffers = [self._with_room(filled) for filled in (layer.keys, layer.values)]
+        self.addresses = [buffer.data_ptr() for buffer in buffers]
+        self.show(layer, buffers)
 
     def _with_room(self, filled: Tensor) -> Tensor:
         buffer = filled.new_empty(*filled.shape[:2], self.capacity, filled.size(3))
         buffer[:, :, : self.count] = filled
         return buffer
 
-    def show(self, layer: Any) -> None:
+    def show(self, layer: Any, views: Sequence[Tensor]) -> None:
         """Point the layer at the tokens that its own ``update`` would have left it."""
         held = min(self.count, layer.sliding_window - 1) if layer.is_sliding else self.count
-        self._shown = [x.narrow(2, self.count - held, held) for x in (self.keys, self.values)]
-        layer.keys, layer.values = self._shown
+        shown = [
+            x.as_strided(
+                (*x.shape[:2], held, x.size(3)), x.stride(), (self.count - held) * x.size(3)
+            )
+            for x in views
+        ]
+        (layer.keys, layer.values), self._shown = shown, list(map(weakref.ref, shown))
         if layer.is_sliding:
             layer.cumulative_length = self.length
 
     def can_take_a_token(self, layer: Any) -> bool:
-        is_ours = layer.keys is self._shown[0] and layer.values is self._shown[1]
+        is_ours = layer.keys is self._shown[0]() and layer.values is self._shown[1]()
         return is_ours and self.count < self.capacity
 
 
 class CacheBuffers:
-    """The buffers behind the layers of one call's cache."""
+    """The buffers behind the layers of one call's cache, which grows to ``most_tokens``."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_tokens: int) -> None:
+        self._most_tokens = most_tokens
         self._buffers: dict[int, _Buffers] = {}  # by the layer's position
         self._mask: Tensor | None = None  # which the queued step reads
 
@@ -93,9 +104,12 @@ class CacheBuffers:
         last_column, stride = self._mask.data_ptr() + mask.size(1) - 1 - origin, mask.size(1)
         for at, layer in enumerate(layers):
             if at not in self._buffers or not self._buffers[at].can_take_a_token(layer):
-                self._buffers[at] = _Buffers(layer)
+                left = self._most_tokens - layer.get_seq_length()
+                self._buffers[at] = _Buffers(
+                    layer, left if 0 < left < SPARE_TOKENS else SPARE_TOKENS
+                )
             each = self._buffers[at]
-            places = each.keys.data_ptr() - origin, each.values.data_ptr() - origin
+            places = each.addresses[0] - origin, each.addresses[1] - origin
             sizes = each.capacity, each.count, last_column - each.count, stride, each.length
             lines.append((*places, *sizes, 0))
         table.copy_(torch.tensor(lines, device="cpu"), non_blocking=True)
@@ -105,4 +119,4 @@ class CacheBuffers:
         for at, layer in enumerate(layers):
             each = self._buffers[at]
             each.count, each.length = each.count + 1, each.length + 1
-            each.show(layer)
+            each.show(layer, (layer.keys, layer.values))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
+import numbers
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,6 +19,10 @@ from overbrim.platform.ownership import is_internal
 from overbrim.platform.torch_private import compiler, module_fields
 
 PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
+_VALUES = (numbers.Number, str, enum.Enum, np.generic, torch.dtype, torch.device, type(None))
+# Besides the standard library, the files of a model import functions from these.
+_PACKAGES = {"torch", "transformers", "peft", "kernels", "huggingface_hub", "overbrim"}
+_PACKAGES |= {"typing_extensions", "accelerate", "safetensors", *sys.stdlib_module_names}
 _TENSORS = (Tensor, nn.Parameter)
 _WATCHED_TABLES = {*module_fields.FORWARD_HOOKS, *module_fields.MEMBER_TABLES}
 _IGNORED = module_fields.HOOK_FIELDS - _WATCHED_TABLES
@@ -32,18 +39,16 @@ def runs_only_library_code(modules: Sequence[nn.Module]) -> bool:
             forward = forward.shadowed  # type: ignore[union-attr]
         functions += [] if forward is None else [forward]
     is_patched = not all(map(inspect.isbuiltin, (F.scaled_dot_product_attention, F.linear)))
+    homes = {each.__globals__.get("__name__", "").split(".")[0] for each in _helpers(modules)}
+    is_patched |= not homes <= _PACKAGES
     return not is_patched and all(is_internal(each) or is_stock(each) for each in functions)
 
 
-def _settings(value: Any) -> Any:
-    """Return a value's plain parts. An object such as a function counts by its class alone."""
-    if type(value) in PLAIN or inspect.isbuiltin(value):
-        return value
-    if isinstance(value, dict):
-        return tuple((key, _settings(each)) for key, each in value.items())
-    if isinstance(value, list | tuple | set):
-        return tuple(map(_settings, value))
-    return (value.shape, value.dtype) if type(value) in _TENSORS else type(value)
+def _helpers(modules: Sequence[nn.Module]) -> list[Any]:
+    """Return the functions in the files that define these modules, which programs may patch."""
+    forwards = (inspect.unwrap(kind.forward) for kind in dict.fromkeys(map(type, modules)))  # type: ignore[attr-defined]
+    files = {id(names): names for each in forwards if (names := getattr(each, "__globals__", {}))}
+    return [each for names in files.values() for each in names.values() if inspect.isfunction(each)]
 
 
 class ModuleState:
@@ -58,7 +63,7 @@ class ModuleState:
         fields = [*map(vars, modules), *map(vars, _configs(modules))]
         self._containers: list[Any] = list(fields)
         self._tensors: list[Tensor] = []
-        settings: list[Hashable] = [tuple(type(module).forward for module in modules)]
+        settings: list[Hashable] = [*(type(each).forward for each in modules), *_helpers(modules)]
         for each in fields:
             for name, value in each.items():
                 if type(value) in PLAIN:
@@ -67,17 +72,31 @@ class ModuleState:
                     self._containers.append(value)
                     self._tensors += (x for x in value.values() if type(x) in _TENSORS)
                 elif name not in _IGNORED and not callable(value):
-                    settings += name, _settings(value)
+                    settings += name, self._settings(value)
                     self._containers += [value] if isinstance(value, dict | list | set) else []
-                    self._tensors += [value] if type(value) in _TENSORS else []
                 elif inspect.isfunction(value) or inspect.isbuiltin(value):
                     settings += name, value
         self.settings = tuple(settings)
+        # A kernel takes the value of such a tensor as an argument.
+        self._numbers = [x for x in self._tensors if x.is_cpu and not x.dim()]
         self._copies = [dict.copy(x) if isinstance(x, dict) else x.copy() for x in self._containers]
 
-    def addresses(self) -> tuple[int, ...]:
-        """Return where the modules' buffers and plain parameters lie now."""
-        return tuple(map(Tensor.data_ptr, self._tensors))
+    def _settings(self, value: Any) -> Any:
+        """Return a value's plain parts, and note its tensors. Other objects count by class."""
+        if isinstance(value, _VALUES) or inspect.isbuiltin(value):
+            return value
+        if isinstance(value, dict):
+            return tuple((key, self._settings(each)) for key, each in value.items())
+        if isinstance(value, list | tuple | set):
+            return tuple(map(self._settings, value))
+        if type(value) not in _TENSORS:
+            return type(value)
+        self._tensors.append(value)
+        return value.shape, value.dtype
+
+    def addresses(self) -> tuple[Any, ...]:
+        """Return where the modules' plain tensors lie now, and the numbers that some hold."""
+        return *map(Tensor.data_ptr, self._tensors), *map(Tensor.item, self._numbers)
 
     def is_current(self) -> bool:
         """Is every attribute, hook and member still the same? It runs no Python for a module."""

@@ -7,15 +7,15 @@ Transformers' sampling loop run as written. See Note [A step knows no length].
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from overbrim.hooks.forward_wrapper import ForwardWrapper, has_own_forward
+from overbrim.hooks.forward_wrapper import has_own_forward
 from overbrim.ops.attention.packing import pretrained_parts
 from overbrim.ops.decoding import cache_buffers
 from overbrim.ops.decoding.module_state import ModuleState, runs_only_library_code
@@ -68,16 +68,6 @@ class Replayer:
         self.graphs: dict[Hashable, _Capture] = {}  # the least recently used first
         self.refused: dict[Hashable, None] = {}
 
-    @contextmanager
-    def decoding(self, decoder: nn.Module, addresses: _Addresses) -> Iterator[Decoding]:
-        """Intercept a decoder's calls. ``addresses`` fetches its weights, and locates them."""
-        decoding = Decoding(self, addresses)
-        wrapper = ForwardWrapper(decoder, "forward", decoding.call)
-        try:
-            yield decoding
-        finally:
-            wrapper.remove()
-
     def remember(self, key: Hashable, capture: _Capture | None) -> None:
         """Keep a graph as the most recently used, or with None, a refusal."""
         self.graphs.pop(key, None)
@@ -102,11 +92,14 @@ class _Key:
 
 
 class Decoding:
-    """The decode steps of one call of ``generate``."""
+    """The decode steps of one call of ``generate``, whose rows reach ``most_tokens``.
 
-    def __init__(self, replayer: Replayer, addresses: _Addresses) -> None:
+    ``addresses`` fetches the decoder's weights if they have changed, and says where they lie.
+    """
+
+    def __init__(self, replayer: Replayer, addresses: _Addresses, most_tokens: int) -> None:
         self._replayer, self._device, self._weight_addresses = replayer, replayer.device, addresses
-        self._buffers = cache_buffers.CacheBuffers()
+        self._buffers = cache_buffers.CacheBuffers(most_tokens)
         self._is_expected, self._chances = False, _CHANCES
         self._state: ModuleState | None = None
         self._key: _Key | None = None  # of the latest step
@@ -120,9 +113,12 @@ class Decoding:
         is_expected, self._is_expected = self._is_expected, False
         if is_expected and (call := StepCall(args, kwargs)).is_replayable(self._device.where):
             state = self._state = self._state or self._snapshot(decoder)
-            capture = state and self._capture_for(call, forward, state)
-            if capture and (output := self._replay(capture, call)) is not None:
-                return output
+            try:
+                capture = state and self._capture_for(call, forward, state)
+                if capture and (output := self._replay(capture, call)) is not None:
+                    return output
+            except torch.OutOfMemoryError:  # The model's own code may need less.
+                self._chances = -1
         return forward(*args, **kwargs)
 
     def _snapshot(self, decoder: nn.Module) -> ModuleState | None:
@@ -149,8 +145,7 @@ class Decoding:
             try:
                 capture = self._capture(call, forward, state, capture)
             except torch.OutOfMemoryError:
-                self._chances = -1
-                return None
+                raise
             except Exception as error:  # The model's own code then runs, and raises if it must.
                 _log.info("Decode steps run as written: %s: %s", type(error).__name__, error)
                 capture = None
@@ -200,9 +195,10 @@ class Decoding:
             if before is not None:
                 self._device.set_rng_state(before)
             return None
-        self._buffers.commit(call.layers)
-        self._replayer.replays += 1
-        return internals.tree_map(
+        output = internals.tree_map(
             lambda x: x.clone() if isinstance(x, Tensor) else x if x is None else call.cache,
             capture.output,
         )
+        self._buffers.commit(call.layers)
+        self._replayer.replays += 1
+        return output
