@@ -187,6 +187,9 @@ def peak_bytes():
     """Yield a list, which gets the most bytes that the block added to the device at one time."""
     found = []
     if torch.cuda.is_available():
+        torch.ones(8, 8, device="cuda").matmul(
+            torch.ones(8, 8, device="cuda")
+        )  # cuBLAS's workspace
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         yield found

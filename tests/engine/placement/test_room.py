@@ -179,6 +179,21 @@ def test_spare_host_buffers_make_way_for_activations():
 
 
 @on_cpu
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_a_base_under_a_merge_is_not_kept():
+    """``torch.tensor`` reads a present weight without asking."""
+    with on_small_gpu(8, adapted, quantize="nf4") as ((model, _), _, _), torch.no_grad():
+        layer = model.get_base_model().model.layers[0].self_attn.q_proj
+        wanted = layer.weight + layer.get_delta_weight("default")
+        model(**prompts())
+        assert engine_of(model, "").param_fetcher.kept
+        model.merge_adapter()
+        for call in (lambda: None, lambda: model(**prompts()), lambda: sample(model)):
+            call()
+            assert torch.equal(torch.tensor(layer.weight), wanted)
+
+
+@on_cpu
 def test_a_call_that_cannot_fit_is_refused_and_training_goes_on():
     with on_small_gpu(3) as (ours, theirs, _):
         step_both(ours, theirs)

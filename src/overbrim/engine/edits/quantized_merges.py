@@ -84,6 +84,7 @@ class ModuleMerges:
         self._engine.settle_edits([slot])
         if slot.is_split:
             self._engine.loans.end(slot)
+        self._engine.param_fetcher.kept.discard(slot.chunk)
         self._engine.evict_idle()
         if not self._merges:
             self._install(layer)

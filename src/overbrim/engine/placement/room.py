@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
+from overbrim.chunks import merges
 from overbrim.chunks.chunk import Chunk
 from overbrim.config import format_size
 from overbrim.engine.phase import Phase, Phases
@@ -155,7 +156,9 @@ class Room:
         """Keep these chunks' weights once they are fetched, and no others."""
         fetcher, self._passes = self._fetcher, 0
         whole = (c for c in chunks if not (c.placement.resident and fetcher.is_read_in_pieces(c)))
-        fetcher.kept = {unit for chunk in whole for unit in fetcher.units_of(chunk)}
+        units = (unit for chunk in whole for unit in fetcher.units_of(chunk))
+        # Under a merge, the present weights are only the base. See Note [merging without a write].
+        fetcher.kept = {unit for unit in units if not any(s in merges.by_slot for s in unit.slots)}
         if evict:
             fetcher.evict_idle()
 
