@@ -43,6 +43,13 @@ def test_resident_weights_cost_few_python_calls(precision, adapted):
     assert python_calls(model) <= 1.25 * python_calls(plain)
 
 
+@on_cpu
+def test_a_mixture_costs_few_python_calls():
+    (model, _), (plain, _) = twins(mixtures.qwen)
+    assert python_calls(model) <= 1.25 * python_calls(plain)
+    assert_samples_alike(model, plain)
+
+
 def alternates(build, options):
     ours, theirs = twins(build, **options)
     for step in range(2):

@@ -25,6 +25,7 @@ from overbrim.engine.weights.parameter_table import ParameterTable
 from overbrim.engine.weights.working_weights import WatchedWeight
 from overbrim.hooks.forward_wrapper import shadowing
 from overbrim.memory.arrays import in_memory
+from overbrim.ops.experts.layers import without_routing
 from overbrim.ops.experts.stacks import reader_of
 from overbrim.platform import signals
 from overbrim.platform.ownership import internal, is_internal
@@ -104,6 +105,7 @@ class Unhooked:
 
     def __init__(self, engine: Engine, modules: Sequence[nn.Module]) -> None:
         self._engine, self._fetcher, self._modules = engine, engine.param_fetcher, modules
+        self._on_cpu_in_fp32 = engine.where.type == "cpu" and engine.precision_name == "fp32"
         self._undo: ExitStack | None = None
         self._chunks: list[Chunk] = []
         self._tables: list[ParameterTable] = []  # that show their weights
@@ -204,6 +206,9 @@ class Unhooked:
         if quantized is not None:
             shadowing(module, "forward", _DequantizingForward(module, quantized), undo)
         without_runner(module, undo)
+        # On a CPU, our operators loop over the experts in Python, and torch's does so in C++.
+        if self._on_cpu_in_fp32 and len(shown) == len(slots):
+            without_routing(module, undo)
 
         fields, casts, others = vars(module), None, []
         for kind in module_fields.FORWARD_HOOKS:

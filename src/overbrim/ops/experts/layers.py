@@ -10,12 +10,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from overbrim.hooks.forward_wrapper import ForwardWrapper, has_own_forward
+from overbrim.hooks.forward_wrapper import ForwardWrapper, has_own_forward, shadowing
 from overbrim.ops.experts import adapters, stacks
 from overbrim.ops.experts.forward import Projection, RoutedForward
 from overbrim.platform.ownership import is_internal
@@ -143,6 +144,12 @@ def route_experts(model: nn.Module) -> None:
         for wrapper in layer.wrappers:
             # In code that the user compiles, peft's own forward would break the graph too.
             ForwardWrapper(wrapper, "forward", _call, breaks_graph=True)
+
+
+def without_routing(module: nn.Module, until: ExitStack) -> None:
+    """If the module is stacked experts, let it run its own code for a while, unless adapted."""
+    if "has_gate" in vars(module) and layer_at(module) and has_own_forward(module):
+        shadowing(module, "forward", MethodType(type(module).forward, module), until)
 
 
 def is_plain_call(args: Any, kwargs: Any) -> bool:
