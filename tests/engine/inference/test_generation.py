@@ -76,6 +76,19 @@ def test_a_generate_that_is_no_method_is_left_alone():
     assert overbrim.prepare(Static(2, 2))[0].generate(-1) == 1
 
 
+def test_a_wrapper_that_has_no_config():
+    class Wrapper(torch.nn.Module, hf.GenerationMixin):
+        def __init__(self):
+            super().__init__()
+            self.inner = llama()
+
+        def generate(self, **arguments):
+            return self.inner.generate(**arguments)
+
+    (model, _), (plain, _) = twins(Wrapper)
+    assert_samples_alike(model, plain)
+
+
 def test_a_cast_that_forward_refuses_is_refused():
     (model, _), _ = twins(llama)
     with pytest.raises(overbrim.Unsupported, match="float64"):

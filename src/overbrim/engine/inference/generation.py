@@ -16,6 +16,7 @@ from overbrim.engine.engine import Engine
 from overbrim.engine.inference.needs import Needs, Sampling
 from overbrim.engine.inference.unhooked import Unhooked
 from overbrim.hooks.forward_wrapper import ForwardWrapper, has_method
+from overbrim.ops.attention.packing import pretrained_parts
 from overbrim.ops.decoding.replay import Decoding, decoders_of
 from overbrim.planner import block_plan
 from overbrim.platform import signals
@@ -32,9 +33,9 @@ _STEP_INPUTS = ("input_ids", "decoder_input_ids", "inputs_embeds")
 def wrap_generation(engine: Engine, model: nn.Module, needs: Needs | None) -> None:
     """Wrap each ``generate`` in a model. ``needs`` is None on a device that has no meter."""
     mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ())
-    handlers = _Handlers(engine, needs)
+    handlers, pretrained = _Handlers(engine, needs), set(pretrained_parts(model))
     for module in model.modules():
-        if isinstance(module, mixin):
+        if isinstance(module, mixin) and module in pretrained:
             ForwardWrapper(module, "generate", handlers.generate)
             ForwardWrapper(module, "generate_batch", handlers.generate_batch)
         elif has_method(module, "generate"):
