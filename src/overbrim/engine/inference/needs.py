@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from overbrim.ops.attention.masks import LONG_ROW
 from overbrim.ops.decoding.cache_buffers import SPARE_TOKENS
 from overbrim.planner.inference import Need
 from overbrim.planner.profile.estimate import ActivationEstimator
@@ -17,7 +18,7 @@ _FP32_BYTES = 4
 # Sampling holds this many fp32 tensors of a step's logits, when it sorts them for ``top_p``.
 _LIVE_LOGITS = 8
 # A dense mask takes a bool for each pair of tokens, and SDPA's additive copy of it.
-_MASK_BYTES, _LONGEST_MASKED = 3, 8192
+_MASK_BYTES = 3
 # While one layer attends, its cache is copied to grow, and again for each head of a group.
 _LAYERS_IN_TRANSIT = 6
 _PROMPTS = ("inputs", "input_ids", "inputs_embeds")
@@ -144,7 +145,7 @@ class Needs:
     def _of_batch(self, rows: int, length: int) -> tuple[int, int]:
         """Return a low and a high estimate for a forward on ``rows`` tokens in all."""
         least_bytes, most_bytes = self.estimator.without_gradients(rows, self.untiled_limit_bytes())
-        return least_bytes, most_bytes + _MASK_BYTES * rows * length * (length < _LONGEST_MASKED)
+        return least_bytes, most_bytes + _MASK_BYTES * rows * length * (length < LONG_ROW)
 
     def of_forward(self, inputs: Sequence[Tensor], kwargs: dict[str, Any]) -> Need | None:
         """Return None unless the batch is tokens alone, which all blocks see."""

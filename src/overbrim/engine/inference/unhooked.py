@@ -29,7 +29,7 @@ from overbrim.ops.experts.layers import without_routing
 from overbrim.ops.experts.stacks import reader_of
 from overbrim.platform import signals
 from overbrim.platform.ownership import internal, is_internal
-from overbrim.platform.torch_private import internals, module_fields
+from overbrim.platform.torch_private import internals, module_fields, recomputation
 
 _EDITED_VIEW = (
     "Through a view or out=, generate()",
@@ -225,9 +225,9 @@ class Unhooked:
                         others.append(hook)
         if casts is not None:
             shadowing(module, "forward", _CastingForward(module, casts), undo)
-        guard = fields.get(module_fields.COMPILED_CALL)
+        guard = fields.get(recomputation.COMPILED_CALL)
         if isinstance(guard, CallGuard) and not any(map(is_internal, others)):
-            shadowing(module, module_fields.COMPILED_CALL, None, undo)
+            shadowing(module, recomputation.COMPILED_CALL, None, undo)
         return True
 
     def _has_all_pieces(self, chunk: Chunk) -> bool:

@@ -59,9 +59,11 @@ class Room:
 
     def _idle_neighbours(self) -> list[Room]:
         """Return this room, and those of the models that are not in a call."""
-        busy = (r for r in self._neighbours()[:-1] if r._fetcher.call_stack or r._is_in_a_pass())
-        left_out = set(busy)
-        return [room for room in self._neighbours() if room not in left_out]
+        return [
+            room
+            for room in self._neighbours()
+            if room is self or not (room._fetcher.call_stack or room._is_in_a_pass())
+        ]
 
     def _is_in_a_pass(self) -> bool:
         return self._phases.current is not Phase.IDLE
@@ -93,7 +95,7 @@ class Room:
         Raises:
             DoesNotFit: Even the low estimate cannot be met. Nothing has moved.
         """
-        if self._tiers.device.meter is None or not self.may_move:
+        if not self.may_move:
             return
         for room in self._neighbours() if need.passes else ():
             if room._replanner is not None:

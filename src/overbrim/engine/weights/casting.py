@@ -66,7 +66,7 @@ class Casts:
                 f"{where}). Move the whole model, or prepare its parts apart."
             )
         if where != now:
-            self.move(to_cpu=where == _CPU)
+            self._move(to_cpu=where == _CPU)
         with internals.plain_torch():
             for slot, dtype in dtypes.items():
                 self._cast(slot, dtype)
@@ -83,7 +83,7 @@ class Casts:
             self._after_move()
         return result
 
-    def move(self, *, to_cpu: bool) -> None:
+    def _move(self, *, to_cpu: bool) -> None:
         """Give up the device memory of all chunks, or take it back. Each rank does so alone."""
         engine = self._engine
         if not to_cpu:

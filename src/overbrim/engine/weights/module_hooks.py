@@ -225,16 +225,18 @@ class ModuleHooks:
             with signals.deferred:
                 engine.grad_reducer.retire_all()  # Free gradient buckets for the activations.
                 if torch.is_grad_enabled():
-                    engine.room.give_back()
-                if engine.replanner is not None and torch.is_grad_enabled():
-                    labels, positions = kwargs.get("labels"), kwargs.get("position_ids")
-                    engine.replanner.before_forward(
-                        inputs, labelled=labels is not None, positions=positions
-                    )
-                if torch.is_grad_enabled():
-                    engine.tiers.activations.begin_forward()
+                    self._plan_training(inputs, kwargs)
                 elif self.needs is not None and not engine.room.is_held:
                     self._make_room(self.needs, inputs, kwargs)
+
+    def _plan_training(self, inputs: list[Tensor], kwargs: Any) -> None:
+        """Return to the training plan, and adapt it to a forward with gradients."""
+        engine = self.engine
+        engine.room.give_back()
+        if engine.replanner is not None:
+            labelled, positions = kwargs.get("labels") is not None, kwargs.get("position_ids")
+            engine.replanner.before_forward(inputs, labelled=labelled, positions=positions)
+        engine.tiers.activations.begin_forward()
 
     def _make_room(self, needs: Needs, inputs: list[Tensor], kwargs: Any) -> None:
         """Plan a forward without gradients. Within a step, the step's trace covers it."""

@@ -65,14 +65,19 @@ def are_unobserved(receivers: list[Any], ours: Container[Any]) -> bool:
     functions = [F.softmax, F.dropout, *compiler.hooks_of(receivers)]
     functions += [mode.__torch_function__ for mode in compiler.function_modes()]
     for module in receivers:
-        forward = vars(module).get("forward")
-        while is_internal(forward):  # Look behind Overbrim's wrappers.
-            forward = getattr(forward, "shadowed", None)
-        functions += [forward or type(module).forward, type(module).__call__]
+        functions += [replaced_forward(module) or type(module).forward, type(module).__call__]
         if _REGISTRY in _forward_code(module).co_names and attention_function(module) not in ours:
             return False
     sdpa_is_stock = inspect.isbuiltin(F.scaled_dot_product_attention)
     return sdpa_is_stock and all(is_internal(each) or is_stock(each) for each in functions)
+
+
+def replaced_forward(module: nn.Module) -> Any:
+    """Return the ``forward`` that is set on the module behind Overbrim's wrappers, or None."""
+    forward = vars(module).get("forward")
+    while is_internal(forward):
+        forward = getattr(forward, "shadowed", None)
+    return forward
 
 
 def _forward_code(module: nn.Module) -> CodeType:

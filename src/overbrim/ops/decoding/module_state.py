@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from overbrim.ops.attention.observers import is_stock
+from overbrim.ops.attention.observers import is_stock, replaced_forward
 from overbrim.platform.ownership import is_internal
 from overbrim.platform.torch_private import compiler, module_fields
 
@@ -33,11 +33,7 @@ def runs_only_library_code(modules: Sequence[nn.Module]) -> bool:
     functions = [F.softmax, F.dropout, *compiler.hooks_of(modules[1:])]
     for kind in {type(module) for module in modules}:
         functions += [kind.forward, kind.__call__]
-    for module in modules[1:]:
-        forward = vars(module).get("forward")
-        while is_internal(forward):
-            forward = forward.shadowed  # type: ignore[union-attr]
-        functions += [] if forward is None else [forward]
+    functions += [each for each in map(replaced_forward, modules[1:]) if each is not None]
     is_patched = not all(map(inspect.isbuiltin, (F.scaled_dot_product_attention, F.linear)))
     homes = {each.__globals__.get("__name__", "").split(".")[0] for each in _helpers(modules)}
     is_patched |= not homes <= _PACKAGES

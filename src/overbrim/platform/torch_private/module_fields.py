@@ -14,7 +14,7 @@ HOOK_FLAGS = {
     "_forward_hooks_with_kwargs": "_forward_hooks",
     "_forward_hooks_always_called": "_forward_hooks",
 }
-PARAMETERS, COMPILED_CALL = "_parameters", "_compiled_call_impl"
+PARAMETERS = "_parameters"
 FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 MEMBER_TABLES = PARAMETERS, "_buffers", "_modules"
 # All but the buffers, which a forward may replace with what it computed.
