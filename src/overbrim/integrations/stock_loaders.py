@@ -16,11 +16,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import nn
 
 from overbrim import lazy
 from overbrim.errors import Unsupported
-from overbrim.integrations import first_call, run_flags
+from overbrim.integrations import first_call, run_flags, unclaimed
 from overbrim.integrations.pretrained_declared import (
     Quantization,
     asks_for_dense,
@@ -57,16 +56,6 @@ def replacing(replacements: Iterable[Replacement]) -> Iterator[None]:
         yield
 
 
-def load_whole(model: nn.Module) -> None:
-    """Nothing took the model to prepare it, so give it the weights that the stock loader would."""
-    if any(map(lazy.is_lazy, model.parameters())):
-        lazy.materialize(model)
-        run_flags.say(
-            f"{type(model).__name__} is used without having been given to an Accelerator or a "
-            "Trainer, so it is loaded whole."
-        )
-
-
 def _single_device(device_map: Any) -> torch.device | None:
     """Return where a ``device_map`` puts a model that fits on one device."""
     if isinstance(device_map, dict):
@@ -79,7 +68,7 @@ def _single_device(device_map: Any) -> torch.device | None:
 def _finish(result: Any, device_map: Any) -> Any:
     model = result[0] if isinstance(result, tuple) else result
     if any(map(lazy.is_lazy, model.parameters())):
-        first_call.on_first_call(model, load_whole)
+        first_call.on_first_call(model, unclaimed.place)
     if (where := _single_device(device_map)) is not None:
         model.to(where)
     return result

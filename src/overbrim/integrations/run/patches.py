@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from overbrim.integrations import first_call, frameworks, stock_loaders
+from overbrim.integrations import first_call, frameworks, stock_loaders, unclaimed
 from overbrim.ops.attention import varlen
 
 
@@ -55,7 +55,7 @@ def _load_whole_for_wrappers() -> None:
 
     def load(wrapper: nn.Module, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         first_call.cancel(module)
-        stock_loaders.load_whole(module)
+        unclaimed.load_whole(module)
 
     for wrapper in (nn.parallel.DistributedDataParallel, nn.DataParallel):
         _before(wrapper, "__init__", load)

@@ -18,7 +18,14 @@ from overbrim.checkpoints import export, huggingface
 from overbrim.config import Config
 from overbrim.engine import is_prepared
 from overbrim.errors import CheckpointError
-from overbrim.integrations import first_call, frameworks, run_flags, stock_files, stock_loaders
+from overbrim.integrations import (
+    first_call,
+    frameworks,
+    run_flags,
+    stock_files,
+    stock_loaders,
+    unclaimed,
+)
 from overbrim.integrations.accelerate.accelerator import Accelerator, unwrapped
 from overbrim.integrations.accelerate.models import is_managed
 from overbrim.integrations.pretrained import from_pretrained
@@ -201,7 +208,7 @@ def _is_unplaced(model: object) -> bool:
 
 def _prepare_early(reference: weakref.ref[_Overrides], model: nn.Module) -> None:
     if (trainer := reference()) is None:
-        stock_loaders.load_whole(model)
+        unclaimed.place(model)
         return
     if model is not trainer.model:  # It is a copy, such as a reference.
         trainer.accelerator.overbrim_models.add(model, trainer.args.device, frozen=False)
