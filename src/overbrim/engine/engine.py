@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
 from typing import Any, NoReturn
 
 import torch
@@ -40,7 +39,7 @@ from overbrim.memory.buffer_pool import BufferPool
 from overbrim.memory.tiers import Tiers
 from overbrim.ops.decoding.replay import Replayer
 from overbrim.optim.local_param import LocalParam
-from overbrim.optim.scaler import LossScale
+from overbrim.optim.scaler import LossScale, ScaleSchedule
 from overbrim.placement import Plan, Tier
 from overbrim.planner.activation_profile import Mode
 from overbrim.planner.request import Request
@@ -230,17 +229,32 @@ class Engine:
 
     def scaled_backward(self) -> AbstractContextManager[None]:
         """Declare that a backward inside the block starts from a loss times the loss scale."""
+        if self.scale is not None:
+            self.scale.begin_step()
         return self.grad_hooks.scaled()
 
     def loss_scale_state(self) -> dict[str, Any] | None:
-        """Return the loss scale's ``value`` and ``good_steps``, or None unless in fp16."""
-        return None if self.scale is None else asdict(self.scale)
+        """Return the arguments of ``set_loss_scale`` that restore it, or None unless in fp16."""
+        if (scale := self.scale) is None:
+            return None
+        hysteresis = {"tolerated": scale.tolerated} if scale.schedule.hysteresis > 1 else {}
+        return {"value": scale.value, "good_steps": scale.good_steps} | hysteresis
 
-    def set_loss_scale(self, value: float, good_steps: int | None = None) -> None:
-        """Set the fp16 loss scale, and optionally its count of steps without overflow."""
+    def set_loss_scale(
+        self, value: float, good_steps: int | None = None, tolerated: int = 0
+    ) -> None:
+        """Set the fp16 loss scale. With ``good_steps``, also set both of its counters."""
+        if (scale := self.scale) is not None:
+            scale.begin_step()
+            scale.value = value
+            if good_steps is not None:
+                scale.good_steps, scale.tolerated = good_steps, tolerated
+
+    def set_loss_scale_schedule(self, schedule: ScaleSchedule) -> None:
+        """In fp16, start the loss scale anew on ``schedule``. Call it before a resume."""
         if self.scale is not None:
-            self.scale.value = value
-            self.scale.good_steps = self.scale.good_steps if good_steps is None else good_steps
+            self.scale.schedule = schedule
+            self.set_loss_scale(float(schedule.init_scale), good_steps=0)
 
     # --- Memory and time ---
 

@@ -1,26 +1,101 @@
-"""The dynamic loss scale that keeps fp16 gradients in range."""
+"""The loss scale that keeps fp16 gradients in range, and the schedule that changes it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
-_GROWTH_STEPS = 2000
+from overbrim.errors import InvalidInput
+
+
+@dataclass(frozen=True)
+class ScaleSchedule:
+    """How the fp16 loss scale starts, falls and grows. A step that overflows is always skipped.
+
+    Attributes:
+        init_scale: The first scale.
+        growth_factor: Multiplies the scale after ``growth_interval`` good steps in a row.
+        backoff_factor: Multiplies the scale after an overflow.
+        growth_interval: See ``growth_factor``.
+        min_scale: The scale does not fall below this. 0 sets no floor, as in ``GradScaler``.
+        hysteresis: The scale starts to fall at this overflow, counted from its last growth.
+        consecutive_hysteresis: Count those overflows from the last good step instead.
+        dynamic: False keeps the scale at ``init_scale``.
+
+    Raises:
+        InvalidInput: A setting is out of range.
+
+    Example:
+        >>> engine.set_loss_scale_schedule(ScaleSchedule(init_scale=2.0**12, hysteresis=2))
+    """
+
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    min_scale: float = 1.0
+    hysteresis: int = 1
+    consecutive_hysteresis: bool = False
+    dynamic: bool = True
+
+    def __post_init__(self) -> None:
+        rules = {
+            "init_scale": (0 < self.init_scale < math.inf, "positive and finite"),
+            "growth_factor": (1 < self.growth_factor < math.inf, "finite and above 1"),
+            "backoff_factor": (0 < self.backoff_factor < 1, "between 0 and 1"),
+            "growth_interval": (self.growth_interval >= 1, "at least 1"),
+            "min_scale": (0 <= self.min_scale < math.inf, "finite and at least 0"),
+            "hysteresis": (self.hysteresis >= 1, "at least 1"),
+        }
+        for name, (holds, wanted) in rules.items():
+            if not holds:
+                raise InvalidInput(
+                    f"The loss scale's {name} is {getattr(self, name)}, and must be {wanted}."
+                )
 
 
 @dataclass
 class LossScale:
-    """The factor on the loss, and how many steps have passed since it changed or overflowed."""
+    """The factor on the loss, and the counters that its schedule needs.
 
-    value: float = 2.0**16
-    good_steps: int = 0
+    All optimizer steps that follow one backward count as one step, which overflowed if any did.
+    """
 
-    def overflowed(self, scale_used: float) -> None:
-        """Lower the scale to half of ``scale_used``, but not below 1."""
-        # Start from the scale that was used, so that several optimizers back off only once.
-        self.value, self.good_steps = min(self.value, max(scale_used / 2, 1.0)), 0
+    value: float = ScaleSchedule.init_scale
+    good_steps: int = 0  # in a row, since the scale last grew
+    tolerated: int = 0  # overflows that hysteresis let pass without lowering the scale
+    schedule: ScaleSchedule = ScaleSchedule()
+    # The three numbers above before this step, and whether an optimizer has overflowed in it.
+    _before: tuple[float, int, int] | None = field(default=None, compare=False)
+    _overflowed: bool = field(default=False, compare=False)
 
-    def succeeded(self) -> None:
-        """Count a step with finite gradients, and double the scale after enough in a row."""
+    def begin_step(self) -> None:
+        """Make the next ``record`` count as a new step."""
+        self._before, self._overflowed = None, False
+
+    def record(self, *, overflowed: bool) -> None:
+        """Follow the schedule, given whether one optimizer's gradients overflowed."""
+        if not self.schedule.dynamic:
+            return
+        self._before = self._before or (self.value, self.good_steps, self.tolerated)
+        self.value, self.good_steps, self.tolerated = self._before
+        self._overflowed |= overflowed
+        if self._overflowed:
+            self._back_off()
+        else:
+            self._count_good_step()
+
+    def _back_off(self) -> None:
+        schedule, self.good_steps = self.schedule, 0
+        if self.tolerated + 1 < schedule.hysteresis:
+            self.tolerated += 1
+        elif self.value > schedule.min_scale:
+            self.value = max(self.value * schedule.backoff_factor, schedule.min_scale)
+
+    def _count_good_step(self) -> None:
         self.good_steps += 1
-        if self.good_steps >= _GROWTH_STEPS:
-            self.value, self.good_steps = self.value * 2, 0
+        if self.schedule.consecutive_hysteresis:
+            self.tolerated = 0
+        if self.good_steps >= self.schedule.growth_interval:
+            self.value *= self.schedule.growth_factor
+            self.good_steps = self.tolerated = 0

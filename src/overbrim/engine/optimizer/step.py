@@ -232,11 +232,9 @@ class OptimizerStep:
         ``broken`` names the gradients that are not finite.
         """
         scale, note = self.engine.scale, ""
-        if scale is not None and broken:
-            scale.overflowed(self.engine.grad_store.loss_scale)
+        if scale is not None:
+            scale.record(overflowed=bool(broken))
             note = f" The loss scale is now {scale.value:g}."
-        elif scale is not None:
-            scale.succeeded()
         if broken:
             self.engine.skipped_steps += 1  # The count varies the text, or Python would warn once.
             warnings.warn(
