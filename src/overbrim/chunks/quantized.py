@@ -17,9 +17,17 @@ from overbrim.memory.arrays import Array, read, shifted
 PartReader = Callable[[], Iterator[Tensor]]
 
 
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    """How to make the blocks of a matrix that its file holds dense."""
+
+    source: Tensor  # lazy
+    pack: Callable[[Iterator[Tensor], torch.device], Iterator[Tensor]]  # of its flat parts, there
+
+
 @dataclass(frozen=True)
 class QuantizedLoader:
-    """The loader of a lazy matrix, or stack of them, that its file holds quantized.
+    """The loader of a lazy matrix, or stack of them, that is quantized in its file or on loading.
 
     A call gives the values. ``prepare`` finds it in a parameter's history, and takes the quantized
     blocks instead.
@@ -31,6 +39,7 @@ class QuantizedLoader:
     read_packed: PartReader | None  # None if the file's groups do not line up with the codec's
     read_transposed: PartReader | None = None  # the same, with the last two dimensions swapped
     dtype: torch.dtype = torch.float32  # of the values
+    rounding: Rounding | None = None  # in place of ``read_packed``
 
     def __call__(self) -> Tensor:
         return self.read_values()

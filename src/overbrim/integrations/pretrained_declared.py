@@ -188,7 +188,7 @@ def _declarations(fields: Fields, path: str = "") -> Iterator[tuple[str, Fields]
             yield from _declarations(value, f"{path}{name}.")
 
 
-def _method(fields: Fields) -> str:
+def method_of(fields: Fields) -> str:
     if not (method := fields.get("quant_method")):
         older = fields.get("load_in_4bit") or fields.get("load_in_8bit")
         by_nvidia = "quant_algo" in fields
@@ -236,7 +236,7 @@ def take_quantization(
 
 
 def _check(source: str, path: str, fields: Fields, dtype: torch.dtype) -> Quantization:
-    method, place = _method(fields), path if path == _MODELOPT_FILE else f"{path} in its config"
+    method, place = method_of(fields), path if path == _MODELOPT_FILE else f"{path} in its config"
     what = f"{source} is quantized with {method}"
     if method not in _METHODS:
         raise Unsupported(f"{what} (see {place}), which Overbrim cannot read. {READABLE}")
@@ -260,19 +260,19 @@ def _check(source: str, path: str, fields: Fields, dtype: torch.dtype) -> Quanti
 
 def asks_for_dense(option: Any) -> bool:
     """Return whether a ``quantization_config`` says to dequantize, as Transformers spells that."""
-    fields = _fields_of(option)
+    fields = fields_of(option)
     return fields.get("dequantize") is True or fields.get("run_compressed") is False
 
 
 def check_same_method(source: str, declared: Quantization | None, option: Any) -> None:
     """Raise if a ``quantization_config`` is for another method than the checkpoint's."""
-    fields = _fields_of(option)
-    if declared and fields.get("quant_method") and _method(fields) != declared.method:
+    fields = fields_of(option)
+    if declared and fields.get("quant_method") and method_of(fields) != declared.method:
         raise InvalidInput(
             f"{source} is quantized with {declared.method}, but quantization_config is for "
-            f"{_method(fields)}. Give {{'dequantize': True}}, which suits every method."
+            f"{method_of(fields)}. Give {{'dequantize': True}}, which suits every method."
         )
 
 
-def _fields_of(option: Any) -> Fields:
+def fields_of(option: Any) -> Fields:
     return option if isinstance(option, Mapping) else getattr(option, "__dict__", {})

@@ -20,6 +20,12 @@ import torch
 from overbrim import lazy
 from overbrim.errors import Unsupported
 from overbrim.integrations import first_call, run_flags, unclaimed
+from overbrim.integrations.pretrained_bitsandbytes import (
+    BitsAndBytes,
+    read_request,
+    round_diffusers,
+    round_transformers,
+)
 from overbrim.integrations.pretrained_declared import (
     Quantization,
     asks_for_dense,
@@ -37,6 +43,7 @@ _OWN_LOADING = ("gguf_file", "distributed_config", "tp_plan", "parallel_config",
 class _Loading:
     """One lazy call of Transformers' loader."""
 
+    request: BitsAndBytes | None  # how to round a dense checkpoint
     quantization: Quantization | None = None
     keep_codes: bool = True
     weights_read: bool = False
@@ -76,7 +83,16 @@ def _finish(result: Any, device_map: Any) -> Any:
 
 def _loads_its_own_way(options: dict[str, Any]) -> bool:
     asked = options.get("quantization_config")
-    return any(map(options.get, _OWN_LOADING)) or bool(asked and not asks_for_dense(asked))
+    is_foreign = asked and not (asks_for_dense(asked) or read_request(asked))
+    return bool(is_foreign) or any(map(options.get, _OWN_LOADING))
+
+
+def yield_to_flag(options: dict[str, Any]) -> None:
+    """Remove a ``quantization_config`` whose place ``--quantize`` takes."""
+    asked = options.get("quantization_config")
+    if asked and not asks_for_dense(asked) and run_flags.flags().get("quantize"):
+        del options["quantization_config"]
+        run_flags.say("--quantize takes the place of the program's quantization_config.")
 
 
 def for_transformers() -> list[Replacement]:
@@ -89,13 +105,12 @@ def for_transformers() -> list[Replacement]:
 
     @functools.wraps(stock)
     def from_pretrained(cls: type, *args: Any, **options: Any) -> Any:
-        if run_flags.flags().get("quantize") and options.pop("quantization_config", None):
-            run_flags.say("--quantize takes the place of the program's quantization_config.")
+        yield_to_flag(options)
         if _loads_its_own_way(options) or options.get("state_dict") is not None:
             return stock(cls, *args, **options)
         # With a map, the stock loader reserves room for the whole model, and adds hooks to it.
         device_map = options.pop("device_map", None)
-        token = _loading.set(_Loading())
+        token = _loading.set(_Loading(read_request(options.get("quantization_config"), device_map)))
         try:
             return _finish(stock(cls, *args, **options), device_map)
         finally:
@@ -106,7 +121,7 @@ def for_transformers() -> list[Replacement]:
             with suppress(Unsupported):  # Another kind is left to its own library.
                 loading.quantization = take_quantization(config.name_or_path, config)
                 check_same_method(config.name_or_path, loading.quantization, asked)
-                loading.keep_codes, asked = not asked, None
+                loading.keep_codes, asked = not asks_for_dense(asked), None
         return find_quantizer(config, asked, *args, **options)
 
     def load_lazily(
@@ -119,6 +134,8 @@ def for_transformers() -> list[Replacement]:
         weights = {k: v for path in checkpoint_files for k, v in open_weights(str(path)).items()}
         source, loading.weights_read = load_config.pretrained_model_name_or_path, True
         refuse_transposed(source, model, loading.quantization)
+        if loading.quantization is not None:  # As in the stock loader, the checkpoint's own wins.
+            loading.request = None
         weights = as_dense(source, weights, loading.quantization, keep_codes=loading.keep_codes)
         with lazy.lazy_init():
             return load(model, weights, checkpoint_files, load_config, **options)
@@ -127,7 +144,11 @@ def for_transformers() -> list[Replacement]:
         with ExitStack() as stack:
             if any(map(lazy.is_lazy, model.parameters())):
                 stack.enter_context(lazy.lazy_init())
-            return finalize(model, *args, **options)
+            info = finalize(model, *args, **options)
+        if (loading := _loading.get()) is not None and loading.request is not None:
+            request, loading.request = loading.request, None
+            round_transformers(model, request, info.missing_and_mismatched())
+        return info
 
     vars(from_pretrained)["is_lazy"] = True
     return [
@@ -155,11 +176,18 @@ def for_diffusers() -> list[Replacement]:
 
     @functools.wraps(stock)
     def from_pretrained(cls: Any, name: Any, **options: Any) -> Any:
+        yield_to_flag(options)
         if _loads_its_own_way(options) or _is_quantized(cls, name, options):
             return stock(cls, name, **options)
         device_map = options.pop("device_map", None)
+        if request := read_request(options.get("quantization_config"), device_map):
+            del options["quantization_config"]
+            if not (options.get("dtype") or options.get("torch_dtype")):
+                options["torch_dtype"] = torch.float16  # diffusers' default with bitsandbytes
         with replacing(readers), lazy.lazy_init():
             result = stock(cls, name, **options)
+        if request is not None:
+            round_diffusers(result[0] if isinstance(result, tuple) else result, request)
         return _finish(result, device_map)
 
     vars(from_pretrained)["is_lazy"] = True

@@ -31,7 +31,7 @@ _FP4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12,
 _E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 _NIBBLE_LEVELS = {"nf4": _NF4, "fp4": _FP4, "e2m1": _E2M1, "int4": tuple(range(-8, 8))}
 _BYTE_DTYPES = {"int8": torch.int8, "e4m3": torch.float8_e4m3fn}
-_LARGEST_LEVELS = {"nf4": 1, "int8": 127, "fp8": 448}
+_LARGEST_LEVELS = {"nf4": 1, "fp4": 1, "int8": 127, "fp8": 448}
 SCALE_DTYPES = {
     "fp32": torch.float32,
     "bf16": torch.bfloat16,
@@ -164,10 +164,13 @@ class Codec:
         blocks, largest = values.float().reshape(-1, self.block_numel), _LARGEST_LEVELS[self.kind]
         # Not a division by a number, which a GPU would round differently.
         scales = blocks.abs().amax(1, keepdim=True) * (1 / largest)
-        scaled = blocks / scales.masked_fill(scales == 0, 1)
-        if self.kind == "nf4":
-            levels = self.levels(values.device)
-            codes = torch.bucketize(scaled, (levels[1:] + levels[:-1]) * 0.5, out_int32=True)
+        divisors = scales.masked_fill(scales == 0, 1)
+        # Many bf16 weights lie halfway between fp4's levels. A product breaks ties as bitsandbytes.
+        scaled = blocks * divisors.reciprocal() if self.kind == "fp4" else blocks / divisors
+        if self.bits == 4:
+            levels, order = self.levels(values.device).sort(stable=True)
+            codes = nearest(scaled, levels)
+            codes = order[codes] if self.kind == "fp4" else codes
             return self.pack((codes[:, ::2] * 16 + codes[:, 1::2]).to(torch.uint8), scales)
         scaled.clamp_(-largest, largest)
         rounded = scaled.round_() if self.kind == "int8" else scaled
@@ -212,6 +215,11 @@ class Codec:
         """Return the flat weights in new memory."""
         numel = len(packed) // self.block_words * self.block_numel
         return self.dequantize(packed, packed.new_empty(numel, dtype=dtype))
+
+
+def nearest(values: Tensor, levels: Tensor) -> Tensor:
+    """Return the index of the nearest of the ascending ``levels``. A tie goes to the lower."""
+    return torch.bucketize(values, (levels[1:] + levels[:-1]) * 0.5, out_int32=True)
 
 
 def _as_words(tensor: Tensor, count: int) -> Tensor:

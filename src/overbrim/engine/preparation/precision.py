@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from overbrim.engine.preparation.exactness import SMALL_NUMEL
+from overbrim.engine.preparation.prequantized import find_prequantized
 from overbrim.errors import Unsupported
 from overbrim.planner.profile.widths import adapter_modules
 from overbrim.platform.torch_private import internals
@@ -134,6 +135,8 @@ def _left_in_fp32(model: nn.Module) -> list[nn.Parameter]:
     adapters = adapter_ids(model)
     params = [p for p in model.parameters() if p.dtype in _PRECISIONS.values()]
     wide = [p for p in params if p.dtype == torch.float32 and id(p) not in adapters]
+    if any(map(find_prequantized, wide)):  # peft's k-bit preparation widens all that it can.
+        return []
     half_numel = sum(p.numel() for p in params if p.dtype != torch.float32)
     return wide if half_numel > sum(p.numel() for p in wide) else []
 

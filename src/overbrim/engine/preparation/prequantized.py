@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from overbrim import lazy
@@ -18,6 +19,7 @@ from overbrim.lazy.storage import lazy_storage_of
 # Operators that keep values and codes: casts and moves, and the joins that stack experts.
 COPY_OPS = {"aten._to_copy.default", "aten.clone.default"}
 JOIN_OPS = {"aten.cat.default", "aten.stack.default"}
+_CPU = torch.device("cpu")
 
 
 class Prequantized(NamedTuple):
@@ -27,8 +29,11 @@ class Prequantized(NamedTuple):
     read: PartReader | None  # None if the values were rearranged or edited after they were read
 
 
-def find_prequantized(param: Tensor) -> Prequantized | None:
-    """Return how the checkpoint quantized a lazy parameter, or None if no part of it is."""
+def find_prequantized(param: Tensor, where: torch.device = _CPU) -> Prequantized | None:
+    """Return how its checkpoint or loader quantized a lazy parameter, or None if no part of it is.
+
+    What the loader has yet to round is rounded on ``where``.
+    """
     if not lazy.is_lazy(param) or (version := lazy_storage_of(param).version) is None:
         return None
     codecs, seen, waiting = [], {version}, [version]
@@ -41,7 +46,7 @@ def find_prequantized(param: Tensor) -> Prequantized | None:
     if not codecs:
         return None
     whole = len(set(codecs)) == 1 and lazy_storage_of(param).memory is None
-    read = _reader(codecs[0], version, Geometry.of(param)) if whole else None
+    read = _reader(codecs[0], version, Geometry.of(param), where) if whole else None
     return Prequantized(codecs[0], read)
 
 
@@ -49,14 +54,18 @@ def values_in_parts(param: Tensor) -> Iterator[Tensor]:
     """Yield a parameter's flat values. Those that come straight from files are never all held."""
     storage = lazy_storage_of(param) if lazy.is_lazy(param) else None
     if storage is not None and storage.memory is None:
-        read = _reader(None, storage.version, Geometry.of(param))
+        read = _reader(None, storage.version, Geometry.of(param), _CPU)
         if read is not None:
             return read()
     return iter([lazy.compute(param).reshape(-1)])
 
 
 def _reader(
-    codec: Codec | None, version: Version | None, view: Geometry, transposed: bool = False
+    codec: Codec | None,
+    version: Version | None,
+    view: Geometry,
+    where: torch.device,
+    transposed: bool = False,
 ) -> PartReader | None:
     """Return a reader of the quantized blocks of ``view``, or with no codec, of its values.
 
@@ -73,25 +82,31 @@ def _reader(
         return None
     function, arguments = version.recorded.function, version.recorded.arguments
     if codec is not None and isinstance(function, QuantizedLoader):
+        if (rounding := function.rounding) is not None and not transposed:
+            return lambda: rounding.pack(values_in_parts(rounding.source), where)
         return function.read_transposed if transposed else function.read_packed
     if codec is None and isinstance(function, LoadsInParts):
         return function.read_parts
     read = None
     if str(function) in COPY_OPS:
-        read = _reader(codec, arguments["self"].version, arguments["self"].geometry, transposed)
+        copied = arguments["self"]
+        read = _reader(codec, copied.version, copied.geometry, where, transposed)
     elif str(function) in JOIN_OPS and not transposed:
         rows = math.prod(version.geometry.shape[: arguments.get("dim", 0)])
-        read = _joined(codec, arguments["tensors"], rows)
+        read = _joined(codec, arguments["tensors"], rows, where)
     if read is None or codec is not None:
         return read
     return lambda: (part.to(view.dtype) for part in read())
 
 
-def _joined(codec: Codec | None, operands: Sequence[Operand], rows: int) -> PartReader | None:
+def _joined(
+    codec: Codec | None, operands: Sequence[Operand], rows: int, where: torch.device
+) -> PartReader | None:
     """Return a reader that takes each of ``rows`` rows from every operand in turn."""
     parts = []
     for each in operands:
-        read, numel = _reader(codec, each.version, each.geometry), math.prod(each.geometry.shape)
+        read = _reader(codec, each.version, each.geometry, where)
+        numel = math.prod(each.geometry.shape)
         if read is None or (codec is not None and numel % (rows * codec.block_numel)):
             return None
         parts.append((read, numel // rows if codec is None else codec.words(numel // rows)))

@@ -39,9 +39,9 @@ def refuse_quantized_modules(model: nn.Module) -> None:
             continue
         raise Unsupported(
             f"{name or 'The model'} is quantized with {library}, and Overbrim stores quantized "
-            "weights itself. Load the model with overbrim.from_pretrained(name), without "
-            "quantization_config, and set Config(quantize='nf4') or another format. A checkpoint "
-            "that is already quantized needs no setting."
+            "weights itself. Load the model with overbrim.from_pretrained(name), and give that a "
+            "BitsAndBytesConfig, or set Config(quantize='nf4') or another format. A checkpoint "
+            "that is already quantized needs neither."
         )
 
 
@@ -98,8 +98,9 @@ def choose_codecs(
                 codecs[id(param)] = banded if id(param) in transposed else Codec(kind)
         elif kind not in (None, found.codec.kind):
             raise InvalidInput(
-                f"{name} is {found.codec.kind} in its checkpoint, and quantize={kind!r} would "
-                "round it a second time. Leave quantize unset, which keeps it as it is."
+                f"{name} is {found.codec.kind} in its checkpoint or by its quantization_config, "
+                f"and quantize={kind!r} would round it a second time. Leave quantize unset, which "
+                "keeps it as it is."
             )
         elif found.read is not None:
             codecs[id(param)] = found.codec
@@ -109,7 +110,7 @@ def choose_codecs(
         warnings.warn(
             f"{len(dense)} quantized matrices, such as {dense[0]}, are stored dense, which takes "
             "more memory: they were rearranged or edited, or their scales are not shared by "
-            "whole runs of weights in a row, as with GPTQ's activation order.",
+            "whole runs of weights in a row, as with GPTQ's activation order or GPT-2's Conv1D.",
             stacklevel=2,
         )
     return codecs
@@ -157,7 +158,7 @@ def _parts(slot: Slot, codec: Codec) -> list[slice]:
 def _packed_parts(slot: Slot, codec: Codec, where: torch.device) -> Iterator[Tensor]:
     """Yield a parameter's quantized blocks in parts: the checkpoint's own, or newly quantized."""
     numels = [part.stop - part.start for part in _parts(slot, codec)]
-    if (found := find_prequantized(slot.param)) is not None and found.read is not None:
+    if (found := find_prequantized(slot.param, where)) is not None and found.read is not None:
         words = PartStream(found.read())
         return (words.joined(codec.words(numel), where) for numel in numels)
     values = PartStream(values_in_parts(slot.param))
