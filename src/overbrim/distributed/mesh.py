@@ -31,15 +31,22 @@ class Mesh:
 
     ``world`` has all ranks, ``shards`` those that split a chunk among them, and ``replicas`` those
     that hold the same shard. ``control`` carries the coordinator's rounds. ``rank`` is an index
-    into ``members``, which lists global ranks such as this process's ``global_rank``. No field
-    changes after construction.
+    into ``members``, which lists global ranks such as this process's ``global_rank``. With
+    ``alone``, this rank is the only member. No field changes after construction.
     """
 
-    def __init__(self, device_mesh: DeviceMesh | None, where: torch.device, timeout_seconds: float):
+    def __init__(
+        self,
+        device_mesh: DeviceMesh | None,
+        where: torch.device,
+        timeout_seconds: float,
+        *,
+        alone: bool = False,
+    ) -> None:
         self.timeout_seconds = timeout_seconds
         me = self.global_rank = dist.get_rank() if dist.is_initialized() else 0
         world = dist.get_world_size() if dist.is_initialized() else 1
-        grid = [list(range(world))]
+        grid = [[me] if alone else list(range(world))]
         if device_mesh is not None:
             grid = torch.atleast_2d(device_mesh.mesh).tolist()
         self.members: list[int] = [rank for row in grid for rank in row]

@@ -26,11 +26,13 @@ from overbrim.engine.preparation.initial_plan import (
 from overbrim.engine.preparation.inspection import ParamInfo, check_config, inspect_model
 from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
 from overbrim.engine.preparation.prequantized import find_prequantized
+from overbrim.engine.preparation.provisional import prepare_provisionally
 from overbrim.engine.preparation.quantizing import (
     quantizable_ids,
     replace_quantized,
     transposed_ids,
 )
+from overbrim.engine.preparation.release import Listeners, release_holders
 from overbrim.engine.prepared_models import is_in_chunk, live_models
 from overbrim.engine.weights.call_stack import CallStack
 from overbrim.engine.weights.input_casts import CastInputs, install_input_casts
@@ -47,6 +49,7 @@ __all__ = [
     "CastInputs",
     "Engine",
     "GenericUpdater",
+    "Listeners",
     "LongBatches",
     "Managed",
     "ManagedParam",
@@ -75,8 +78,10 @@ __all__ = [
     "module_hooks_of",
     "plain_class",
     "prepare",
+    "prepare_provisionally",
     "prepare_with",
     "quantizable_ids",
+    "release_holders",
     "replace_quantized",
     "saving_weights",
     "stats",

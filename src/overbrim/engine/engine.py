@@ -83,6 +83,7 @@ class Engine:
             slot.revised = self._revised
         self.replanner = replanner
         self.skipped_steps, self.partly_loaded = 0, False
+        self.is_provisional = False  # See Note [provisional models].
         # Called before each forward, for example to notice parameters that were unfrozen.
         self.before_forward: list[weakref.WeakMethod[Callable[[], None]]] = []
         # Called once ``Module.to`` has moved the parameters that live in no chunk.

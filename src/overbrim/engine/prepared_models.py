@@ -19,7 +19,8 @@ def model_of(engine: Engine) -> nn.Module | None:
 
 def live_models() -> list[nn.Module]:
     """Return each module that was given to ``prepare`` and still has its engine."""
-    return [model for model, engine in engines.items() if engine() is not None]
+    live = ((model, reference()) for model, reference in engines.items())
+    return [model for model, engine in live if engine is not None and not engine.is_provisional]
 
 
 def is_in_chunk(param: Tensor) -> bool:

@@ -42,7 +42,12 @@ class _FirstCall:
     def _act(self) -> None:
         cancel(self._model)
         cancel(self._module)  # It may have been taken out of the model.
-        with torch.inference_mode(False), internals.no_autocast():
+        with_grad = torch.is_grad_enabled()  # Leaving inference mode would turn it on.
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(with_grad),
+            internals.no_autocast(),
+        ):
             self._action(self._model)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _FirstCall:

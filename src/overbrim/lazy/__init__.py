@@ -3,8 +3,15 @@
 from overbrim.lazy.context import lazy_init
 from overbrim.lazy.distributed import distribute
 from overbrim.lazy.models import materialize, materialize_rest
-from overbrim.lazy.storage import is_lazy
-from overbrim.lazy.tensor import LazyTensor, become, compute, deferred, is_uninitialized
+from overbrim.lazy.storage import has_no_memory, is_lazy
+from overbrim.lazy.tensor import (
+    LazyTensor,
+    become,
+    compute,
+    deferred,
+    is_uninitialized,
+    make_lazy_subclass,
+)
 
 __all__ = [
     "LazyTensor",
@@ -12,9 +19,11 @@ __all__ = [
     "compute",
     "deferred",
     "distribute",
+    "has_no_memory",
     "is_lazy",
     "is_uninitialized",
     "lazy_init",
+    "make_lazy_subclass",
     "materialize",
     "materialize_rest",
 ]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ from torch import Tensor, UntypedStorage
 
 from overbrim.errors import Unsupported
 from overbrim.platform.torch_private.dispatch import set_sign_bits, tree_leaves
+
+COPY = torch.ops.aten._to_copy.default  # a cast or a move
+_WIDENINGS = {(torch.bfloat16, torch.float32), (torch.float16, torch.float32)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +125,22 @@ class Version:
     nbytes: int
     index: int  # Among the operator's results, or the index of the storage that it wrote.
     geometry: Geometry | None = None  # Of a result, as the meta kernel gave it.
+
+
+def before_exact_copy(operand: Operand) -> Operand:
+    """If ``operand`` is the result of a move or a widening cast, return what that copied.
+
+    A model may be moved to and fro in every step, and its history must not grow with each move.
+    """
+    version, geometry = operand.version, operand.geometry
+    if version is None or version.recorded.function is not COPY or version.geometry != geometry:
+        return operand
+    source = version.recorded.arguments["self"]
+    if not isinstance(source, Operand):
+        return operand
+    dtype = source.geometry.dtype
+    is_exact = dtype == geometry.dtype or (dtype, geometry.dtype) in _WIDENINGS
+    return source if is_exact and source.geometry == replace(geometry, dtype=dtype) else operand
 
 
 @dataclass(eq=False)

@@ -7,13 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from overbrim.lazy.history import Geometry, LazyStorage, Operand, RecordedOp, Version
+from overbrim.lazy.history import (
+    COPY,
+    Geometry,
+    LazyStorage,
+    Operand,
+    RecordedOp,
+    Version,
+    before_exact_copy,
+)
 from overbrim.lazy.operators import Operator, describe
 from overbrim.lazy.replay import ReplayCache, allocate
 from overbrim.lazy.skipping import advance_generator
 from overbrim.lazy.storage import (
     LazyTensorBase,
     from_loader,
+    has_no_memory,
     is_lazy,
     lazy_storage_of,
     peek,
@@ -64,10 +73,6 @@ def _is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn)
     )
-
-
-def _has_history(tensor: Tensor) -> bool:
-    return is_lazy(tensor) and lazy_storage_of(tensor).memory is None
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
@@ -126,11 +131,11 @@ class _OperatorCall:
             return False
         if operator.is_view:
             return is_lazy(tensors[0])
-        if not all(map(_has_history, self.written)):
+        if not all(map(has_no_memory, self.written)):
             return False
         if self.cache is not None and operator.reads_only_shape:
             return True
-        if not any(map(_has_history, tensors)):
+        if not any(map(has_no_memory, tensors)):
             return not tensors and self.cache is not None
         # Outside ``lazy_init``, what is derived from weights, such as a norm, is real. Programs put
         # it in tensors of their own, and nothing there can catch ``real.data = lazy``.
@@ -138,7 +143,7 @@ class _OperatorCall:
         if self.cache is None and not (self.written or keeps_whole_tensors):
             return False
         # Deferring means keeping a copy of each real argument, which has to be worth it.
-        real = [tensor for tensor in tensors if tensor.dim() and not _has_history(tensor)]
+        real = [tensor for tensor in tensors if tensor.dim() and not has_no_memory(tensor)]
         if not real:
             return True
         if self.written:
@@ -219,7 +224,7 @@ class _OperatorCall:
         ignored = self._overwritten()
 
         def operand(tensor: Tensor) -> Operand | Tensor:
-            if not _has_history(tensor):
+            if not has_no_memory(tensor):
                 # Its owner, who may be numpy, is free to change it before the replay.
                 return (peek(tensor) if is_lazy(tensor) else tensor).detach().clone()
             storage = lazy_storage_of(tensor)
@@ -228,6 +233,9 @@ class _OperatorCall:
             return Operand(Geometry.of(tensor), storage.nbytes, storage.device, index, version)
 
         arguments = tree_map_only(Tensor, operand, arguments)
+        if self.operator.op is COPY and isinstance(copied := arguments["self"], Operand):
+            arguments["dtype"] = arguments.get("dtype") or copied.geometry.dtype
+            arguments["self"] = before_exact_copy(copied)
         if "generator" in self.operator.names:
             arguments["generator"] = None
         written = frozenset(storage_indices[lazy_storage_of(tensor)] for tensor in self.written)

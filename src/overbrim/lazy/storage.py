@@ -25,6 +25,11 @@ def is_lazy(tensor: object) -> TypeGuard[LazyTensorBase]:
     return isinstance(tensor, LazyTensorBase)
 
 
+def has_no_memory(tensor: Tensor) -> bool:
+    """Is it lazy, and still only a history?"""
+    return is_lazy(tensor) and lazy_storage_of(tensor).memory is None
+
+
 # It is an attribute of torch's storage and not of the tensor, so that whatever shares a storage
 # (views, `.data =`, `detach`) shares it too, and the tensor's attributes stay the user's.
 def lazy_storage_of(tensor: Tensor) -> LazyStorage:

@@ -197,6 +197,7 @@ def engine_behind(model: nn.Module) -> Engine | None:
     """
     methods = (vars(module).get(module_fields.SAVE_METHOD) for module in model.modules())
     found = {method.owner.engine for method in methods if isinstance(method, ModuleMethod)}
+    found = {engine for engine in found if not engine.is_provisional}
     return found.pop() if len(found) == 1 else None
 
 

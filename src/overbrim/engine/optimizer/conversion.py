@@ -16,6 +16,7 @@ from overbrim.engine.optimizer.generic_update import running_call
 from overbrim.engine.optimizer.known import KnownOptimizer
 from overbrim.engine.optimizer.prepared import PreparedOptimizer
 from overbrim.engine.optimizer.step import OptimizerStep
+from overbrim.engine.preparation.release import release_holders
 from overbrim.engine.weights import registry
 from overbrim.errors import DoesNotFit, InvalidInput, Unsupported
 from overbrim.optim.state_size import state_size
@@ -88,6 +89,7 @@ def _refuse_unprepared(optimizer: Optimizer, *_: Any) -> None:
     # A generic optimizer may step others that it wraps.
     if isinstance(optimizer, PreparedOptimizer) or not registry.by_param or running_call():
         return
+    release_holders(params_of(optimizer), for_step=True)
     # Parameters added to a sharded model count too: unaveraged, their ranks would drift apart.
     added = {
         id(param): name

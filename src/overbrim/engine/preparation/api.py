@@ -46,6 +46,7 @@ from overbrim.engine.preparation.exactness import find_inexact
 from overbrim.engine.preparation.initial_plan import InitialPlan, make_initial_plan
 from overbrim.engine.preparation.inspection import Setup, check_config, inspect_model
 from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
+from overbrim.engine.preparation.release import release_holders, release_idle
 from overbrim.engine.prepared_models import engines
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.block_host import EngineHost
@@ -67,6 +68,7 @@ from overbrim.placement import Plan, Tier
 from overbrim.planner.activation_profile import Mode
 from overbrim.planner.block_plan import block_policy
 from overbrim.planner.request import Request
+from overbrim.platform import resources
 from overbrim.platform.heap import trim_heap
 from overbrim.platform.torch_private import internals
 
@@ -124,32 +126,43 @@ def prepare_with(
     planner: Callable[[Request], Plan] | None,
     *,
     cast: bool = False,
+    provisional: bool = False,
 ) -> None:
     """``prepare``. A ``planner`` dictates the plan, which is then never changed.
 
-    With ``cast``, the program sees the parameters in the working dtype, as under Gemini.
+    With ``cast``, the program sees the parameters in the working dtype, as under Gemini. For
+    ``provisional``, see Note [provisional models].
     """
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"prepare takes a torch.nn.Module, not a {type(model).__name__}.")
     config = Config() if config is None else config
     check_config(config)
-    optimizers, where = as_list(optimizer), choose_device(model)
+    if optimizers := as_list(optimizer):
+        release_idle()
+    release_holders(() if provisional else model.parameters())
+    where = next(model.parameters()).device if provisional else choose_device(model)
     precision = choose_precision(config.precision, where)
     check_block_settings(model, config, where, precision)
-    join_launched_ranks(where, config._timeout_seconds())
-    mesh = Mesh(config.mesh, where, config._timeout_seconds())
+    if not provisional:
+        join_launched_ranks(where, config._timeout_seconds())
+    mesh = Mesh(config.mesh, where, config._timeout_seconds(), alone=provisional)
     tiers = None
     try:
         setup, file = _inspect(mesh, model, optimizers, config, precision)
         if cast:
             setup = replace(setup, infos=[info.in_working_dtype(precision) for info in setup.infos])
+        if provisional:
+            setup = replace(setup, infos=[info.in_given_dtype() for info in setup.infos])
         runtime = runtime_for(where)
         initial = make_initial_plan(setup, runtime, mesh)
         if planner is not None:
             request = replace(initial.request, reserve_bytes=0)
             initial = replace(initial, request=request, plan=planner(request), dictated=True)
         stated = config._bytes("device_memory"), config._bytes("host_memory")
-        EarlierModels(runtime, config).shrink(initial.kept_share)
+        earlier = EarlierModels(runtime, config)
+        earlier.shrink(initial.kept_share)
+        if resources.shares_host_memory(where):
+            earlier.confine(initial.budgets)
         device = Budget(initial.budgets.device - initial.request.reserve_bytes, stated[0])
         tiers = Tiers(runtime, device, Budget(initial.budgets.host, stated[1]), file)
         tiers.claim(initial.plan)
@@ -157,7 +170,7 @@ def prepare_with(
             _together(mesh, lambda: tiers.open_disk(initial.plan))
         # This model has not changed so far, so a refusal leaves it usable.
         with reporting_loss(setup.infos):
-            _install(setup, initial, tiers, mesh)
+            _install(setup, initial, tiers, mesh, provisional)
     except BaseException as error:
         mesh.close(failed=True)
         if tiers is not None:
@@ -206,7 +219,9 @@ def _inspect(
     return _together(mesh, inspect_here)
 
 
-def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> None:
+def _install(
+    setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh, provisional: bool
+) -> None:
     """Move the weights into chunks, build the engine and hook the model.
 
     Each optimizer's class is changed in place, so that it steps through the engine.
@@ -230,7 +245,7 @@ def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> No
         engine = Engine(
             chunks, locals_, initial.request, initial.plan, tiers, mesh, scale, replanner
         )
-        engine.room.may_move = not initial.dictated
+        engine.room.may_move, engine.is_provisional = not initial.dictated, provisional
         engine.precision_name = PRECISION_NAMES[precision]
         if replanner is None or activations != "auto":
             mode = Mode.KEEP if activations == "auto" else Mode(activations)
@@ -255,7 +270,8 @@ def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> No
         casts.install(module)
         make_copies_plain(module)
     by_id = {id(info.param): info for info in infos}
-    install_input_casts(model, by_id, precision, engine.param_fetcher.call_stack, where.type)
+    if not provisional:
+        install_input_casts(model, by_id, precision, engine.param_fetcher.call_stack, where.type)
     host, hooks = EngineHost(engine, policy), ModuleHooks(engine, model)
     route_experts(model)
     install_merges(engine, model)
@@ -273,7 +289,7 @@ def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> No
         limit = host.untiled_limit_bytes if policy.may_tile else lambda: math.inf
         hooks.needs = Needs(estimator, cache, precision.itemsize, limit)
         if replanner is not None:
-            replanner.start(engine.migrator, initial.budgets.device, estimator)
+            replanner.start(engine.migrator, estimator)
     wrap_generation(engine, model, hooks.needs)
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
@@ -288,7 +304,8 @@ def _install(setup: Setup, initial: InitialPlan, tiers: Tiers, mesh: Mesh) -> No
 def _engines_in(model: nn.Module) -> list[Engine]:
     """Return the engine of each prepared model that ``model`` is or contains."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    return [engine for m in modules if m in engines and (engine := engines[m]()) is not None]
+    found = (engines[module]() for module in modules if module in engines)
+    return [engine for engine in found if engine is not None and not engine.is_provisional]
 
 
 def engine_of(model: nn.Module, call: str) -> Engine:

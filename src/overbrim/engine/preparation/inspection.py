@@ -61,6 +61,13 @@ class ParamInfo:
     def trainable(self) -> bool:
         return self.format.trainable
 
+    def in_given_dtype(self) -> ParamInfo:
+        """Return this info for a frozen parameter that works in the dtype that it came in."""
+        format = StorageFormat.dense(self.given_dtype, trainable=False)
+        if self.format.codec is not None:
+            format = StorageFormat.quantized(self.given_dtype, self.format.codec)
+        return replace(self, format=format, inexact=False, stays_wide=False)
+
     def in_working_dtype(self, precision: torch.dtype) -> ParamInfo:
         """Return this info as if the user had cast the model to its working dtypes.
 

@@ -43,6 +43,24 @@ def make_copies_plain(module: nn.Module) -> None:
         override(module, "__getstate__", _plain_state)
 
 
+def added_fields(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes that Overbrim has put on a module so far."""
+    plain = _plain(vars(module))
+    return {name: value for name, value in vars(module).items() if name not in plain}
+
+
+def make_plain(module: nn.Module, kept: dict[str, Any]) -> None:
+    """Remove all that Overbrim added to the module itself, except the ``kept`` attributes."""
+    fields, plain = vars(module), _plain(vars(module))
+    for name in module_fields.HOOK_FIELDS:
+        if isinstance(table := fields.get(name), dict):  # The user's handles refer to these.
+            for key in table.keys() - plain[name].keys():
+                del table[key]
+            plain[name] = table
+    fields.clear()
+    fields.update(kept | plain)
+
+
 def _plain_state(module: Any) -> dict[str, Any]:
     """The ``__getstate__`` of a prepared module."""
     kind: Any = type(module)

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from overbrim import lazy
 from overbrim.blocks.search import find_blocks
 from overbrim.config import Config
-from overbrim.engine import PreparedOptimizer, engine_behind, module_hooks_of
-from overbrim.integrations import first_call
+from overbrim.engine import PreparedOptimizer, engine_behind, module_hooks_of, release_holders
+from overbrim.integrations import first_call, unclaimed
 from overbrim.integrations.frameworks import prepare_once
 from overbrim.optim.support import params_of
 from overbrim.platform.ownership import internal
@@ -74,8 +74,11 @@ class Models:
         self._config, self._requested = config, requested
         self._waiting = weakref.WeakKeyDictionary[nn.Module, bool]()  # for evaluation only?
         self._trained = weakref.WeakSet[nn.Module]()
+        if config is not None:
+            unclaimed.configs[self] = config
 
     def add(self, model: nn.Module, where: torch.device, *, frozen: bool) -> None:
+        release_holders(model.parameters())
         if all(map(lazy.is_lazy, model.parameters())):
             model.to(where)  # It costs nothing, and programs send batches to ``model.device``.
         self._waiting[model] = frozen

@@ -4,6 +4,8 @@ from torch import nn
 
 # The methods behind ``state_dict``, and behind ``to``, ``half`` and their kin.
 SAVE_METHOD, APPLY_METHOD = "_save_to_state_dict", "_apply"
+# The method behind ``load_state_dict``, for one module's own tensors.
+LOAD_METHOD = "_load_from_state_dict"
 # What ``__call__`` runs: the hooks, and ``forward`` between them.
 CALL_METHOD = "_call_impl"
 _ALL = frozenset(vars(nn.Module()))

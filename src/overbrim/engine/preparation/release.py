@@ -1,0 +1,162 @@
+"""Undo a provisional preparation, so that the model is an ordinary lazy one again.
+
+Note [provisional models]: a model that is called before anything has prepared it may be frozen for
+good, or be about to train. It is prepared frozen on this rank alone, in its own dtypes, and it
+counts as unprepared everywhere but in the budgets. Whatever would change how it is stored releases
+it first: a real ``prepare``, an optimizer's step, a cast or a move. Its parameter objects stay, and
+the unedited ones read their files again.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from overbrim import lazy
+from overbrim.chunks.chunk import Slot
+from overbrim.engine.edits.edit_tracker import fingerprint
+from overbrim.engine.edits.state_dict import deferred_master
+from overbrim.engine.engine import Engine
+from overbrim.engine.prepared_models import engines
+from overbrim.engine.weights import registry
+from overbrim.engine.weights.managed import plain_class
+from overbrim.engine.weights.module_methods import added_fields, make_plain, override
+from overbrim.memory.arrays import blocks
+from overbrim.platform.ownership import internal
+from overbrim.platform.torch_private import dispatch, internals, module_fields
+
+
+class Listeners(NamedTuple):
+    """What is called with a model once it is lazy again."""
+
+    on_release: Callable[[nn.Module], object]
+    before_step: Callable[[nn.Module], object]  # in its place, if an optimizer is about to step
+
+
+_live = weakref.WeakSet["Provisional"]()
+
+
+@internal
+class Provisional:
+    """What it takes to release one model. The model's methods keep it alive."""
+
+    def __init__(self, model: nn.Module, listeners: Listeners) -> None:
+        """Record the model as it is before ``prepare``."""
+        self._model, self._listeners = weakref.ref(model), listeners
+        self._fields = weakref.WeakKeyDictionary({m: added_fields(m) for m in model.modules()})
+        params = list(model.parameters())
+        self._unread = {id(p): p.detach() for p in params if lazy.has_no_memory(p)}
+        self._requiring_grad = {id(param) for param in params if param.requires_grad}
+        self._has_made_a_graph = False
+
+    def take_over(self, model: nn.Module, engine: Engine) -> None:
+        """Start to watch the model, which has just been prepared."""
+        self._engine = engine
+        self._marks = {slot: _mark(slot, engine.where) for slot in engine.all_slots()}
+        for key, slot in engine.slots.items():
+            # ``prepare`` froze it, but the program may yet choose by this flag what to train.
+            if key in self._requiring_grad and not slot.chunk.quantized:
+                slot.param.requires_grad_(True)
+        for module in model.modules():
+            override(module, module_fields.APPLY_METHOD, self._apply)
+            override(module, module_fields.LOAD_METHOD, self._load)
+        for module in (model, *model.children()):
+            module.register_forward_hook(self._note_graph)
+        _live.add(self)
+
+    def _note_graph(self, module: nn.Module, args: Any, output: Any) -> None:
+        if torch.is_grad_enabled():
+            outputs = (x for x in internals.tree_leaves(output) if isinstance(x, Tensor))
+            self._has_made_a_graph |= any(tensor.requires_grad for tensor in outputs)
+
+    def _apply(self, module: nn.Module, fn: Callable[..., Tensor], *args: Any, **kw: Any) -> Any:
+        """Release the model if ``to`` or the like would change a parameter, and then apply it."""
+        slots = filter(None, map(self._engine.slot_of, module.parameters()))
+        kinds = {(slot.dtype, len(slot.shape)) for slot in slots}
+        where = self._engine.where
+        samples = (torch.empty([2] * dims, dtype=dtype, device=where) for dtype, dims in kinds)
+        if any(fn(x) is not x or (x.is_cpu and x.is_shared()) for x in samples):
+            self.release()
+            return getattr(module, module_fields.APPLY_METHOD)(fn, *args, **kw)
+
+        def for_the_rest(tensor: Tensor) -> Tensor:
+            return tensor if self._engine.slot_of(tensor) else fn(tensor)
+
+        return getattr(type(module), module_fields.APPLY_METHOD)(module, for_the_rest, *args, **kw)
+
+    def _load(self, module: nn.Module, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        """Release the model before ``load_state_dict(assign=True)`` replaces its parameters."""
+        if metadata.get("assign_to_params_buffers"):
+            self.release()
+        getattr(type(module), module_fields.LOAD_METHOD)(module, state, prefix, metadata, *args)
+
+    def holds_any(self, ids: set[int]) -> bool:
+        return not ids.isdisjoint(self._engine.slots)
+
+    def is_idle(self) -> bool:
+        """False in a call, and if a backward may still need the weights."""
+        return not (self._has_made_a_graph or self._engine.param_fetcher.call_stack)
+
+    def release(self, *, for_step: bool = False) -> None:
+        """Take the engine off the model. Its memory is freed once no graph refers to it."""
+        engine = self._engine
+        with torch.inference_mode(False), torch.no_grad():
+            with engine.at_rest("a cast, move or preparation"):
+                pass  # The barrier stores the program's edits.
+            values = {slot: self._value_of(slot) for slot in engine.all_slots()}
+            for module, fields in self._fields.items():
+                make_plain(module, fields)
+            _hand_back(engine, values)
+        _live.discard(self)
+        if (model := self._model()) is not None:
+            del engines[model]
+            (self._listeners.before_step if for_step else self._listeners.on_release)(model)
+
+    def _value_of(self, slot: Slot) -> Tensor:
+        """Return a lazy tensor with a parameter's values. Only edited ones take memory."""
+        where = self._engine.where
+        if id(slot.param) in self._unread and _mark(slot, where) == self._marks[slot]:
+            return self._unread[id(slot.param)]
+        master = lazy.compute(deferred_master(self._engine, slot, slot.dtype))
+        return lazy.deferred(master.clone, slot.shape, slot.dtype).to(where)
+
+
+def _mark(slot: Slot, where: torch.device) -> list[int]:
+    """Return what changes with a parameter's values. A resident weight's edit bumps no revision."""
+    if slot.chunk.quantized:
+        return [slot.revision]
+    # Always on one device, since each has a hash of its own, and the chunk may move.
+    read = slot.chunk.shard.read_master
+    return [fingerprint(read(block).to(where)) for block in blocks(slot.piece)]
+
+
+def _hand_back(engine: Engine, values: Mapping[Slot, Tensor]) -> None:
+    """Make the parameter objects lazy, and leave the engine stand-ins that it may free later."""
+    for slot, value in values.items():
+        param, kind = slot.param, plain_class(slot.param)
+        with internals.no_subclasses():
+            grad, param.grad = param.grad, None
+            source = lazy.make_lazy_subclass(kind, value, param.requires_grad)
+        registry.by_param.pop(id(param), None)
+        dispatch.replace_impl(param, source, type(source))
+        dispatch.mark_parameter(param, True)
+        param.grad = grad
+        slot.param = slot.working = source  # type: ignore[assignment]
+    engine.slots.clear()
+
+
+def release_holders(params: Iterable[Tensor], *, for_step: bool = False) -> None:
+    """Release each provisional model that holds any of these parameters."""
+    ids = set(map(id, params)) if _live else set()
+    for each in [each for each in _live if each.holds_any(ids)]:
+        each.release(for_step=for_step)
+
+
+def release_idle() -> None:
+    """Let a trained model be planned first. The others get what it leaves, at their next calls."""
+    for each in [each for each in _live if each.is_idle()]:
+        each.release()
