@@ -299,7 +299,7 @@ def test_missing_weight_that_nothing_initializes_is_refused(tmp_path):
         ({"dtype": "int8"}, InvalidInput, "floating-point"),
         ({"model_class": torch.nn.Linear}, InvalidInput, "model_class is"),
         ({"model_class": transformers.AutoModelForCTC}, InvalidInput, "has no model for"),
-        ({"device_map": "auto"}, Unsupported, "device_map"),
+        ({"gguf_file": "model.gguf"}, Unsupported, "gguf_file"),
     ],
 )
 def test_bad_option(options, error, message, tmp_path):

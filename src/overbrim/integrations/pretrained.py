@@ -5,21 +5,30 @@ and tying are recorded like any constructor's operators, and no rule of its is r
 """
 
 import contextlib
-import copy
 import functools
 import importlib.util
 import inspect
-import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from overbrim.checkpoints.shards import inside_folder
 from overbrim.errors import InvalidInput, OverbrimError, Unsupported
 from overbrim.integrations import first_call, stock_loaders
+from overbrim.integrations.pretrained_bitsandbytes import round_transformers
+from overbrim.integrations.pretrained_configs import (
+    base_of,
+    choose_class,
+    find_adapter,
+    read_config,
+    read_generation_config,
+    remote_class,
+    unknown_name,
+)
 from overbrim.integrations.pretrained_declared import (
     asks_for_dense,
     check_same_method,
@@ -39,12 +48,27 @@ _HUB_OPTIONS = (
     *("cache_dir", "force_download", "local_files_only"),
     *("proxies", "revision", "subfolder", "token"),
 )
-_LOADER_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping")
+# These go to Transformers' loader as they are. It still takes the last row, to no effect.
+_LOADER_OPTIONS = (
+    *("attn_implementation", "experts_implementation", "key_mapping", "fusion_config"),
+    *("use_kernels", "kernel_config", "kernels_mode", "allow_all_kernels", "generation_config"),
+    *("weights_only", "disable_mmap", "max_memory", "offload_folder", "offload_buffers"),
+    *("low_cpu_mem_usage", "offload_state_dict", "mirror", "from_tf", "from_flax", "_fast_init"),
+)
 _CUSTOM_GENERATE = "custom_generate/generate.py"
-_REFUSED = {
-    "device_map": "prepare decides where the weights live",
-    "quantization_config": "give prepare a Config(quantize='nf4') instead, or dequantize=True here",
-    "torch_dtype": "the option is called dtype",
+_INSTEAD = {
+    **dict.fromkeys(
+        ("distributed_config", "device_mesh", "tp_plan", "tp_size", "parallel_config"),
+        "prepare spreads the model over the ranks, so leave it out",
+    ),
+    **dict.fromkeys(
+        ("gguf_file", "use_flashpack"),
+        "that format cannot be read lazily. Load it with the stock loader, and save_pretrained it",
+    ),
+    "state_dict": "it reads the weights from files. Give those tensors to the stock loader",
+    "quantization_config": (
+        "give a BitsAndBytesConfig or one with dequantize=True, or set Config(quantize=...)"
+    ),
 }
 
 
@@ -66,20 +90,22 @@ def from_pretrained(
             config's ``architectures`` names.
         dtype: A floating-point dtype or its name; ``"auto"`` keeps the checkpoint's.
         trust_remote_code: Whether to run code that comes with the model.
-        **options: As for the stock loader: the Hub's options, overrides of the config,
-            ``attn_implementation``, ``ignore_mismatched_sizes`` and so on. A quantized checkpoint
-            keeps its codes, and must stay frozen. ``quantization_config={"dequantize": True}``, or
-            a stock config that says so, gives a dense copy that can be trained in full.
+        **options: The stock loader's keywords, and overrides of the config. A ``device_map`` only
+            names the model's device. A ``BitsAndBytesConfig`` rounds the layers as bitsandbytes
+            would, and a quantized checkpoint keeps its codes; both must stay frozen.
+            ``quantization_config={"dequantize": True}``, or a stock config that says so, gives a
+            dense copy of such a checkpoint, which can be trained in full.
 
     Returns:
-        A lazy model, for ``prepare``, ``materialize`` or ``distribute``.
+        A lazy model, for ``prepare``, ``materialize`` or ``distribute``. With
+        ``output_loading_info``, a pair of it and the stock loader's report.
 
     Raises:
         InvalidInput: The config or the weights are missing or damaged, or do not fit the class;
             or an option is unknown.
         Unsupported: Transformers is not installed; the checkpoint is quantized in a format that
-            Overbrim cannot read; or ``device_map``, ``torch_dtype`` or any other
-            ``quantization_config`` is given.
+            Overbrim cannot read; or an option needs the stock loader's own way of loading, as
+            ``gguf_file``, ``tp_plan`` and other kinds of ``quantization_config`` do.
 
     Example::
 
@@ -93,34 +119,60 @@ def from_pretrained(
     if not isinstance(name_or_folder, str | os.PathLike):
         raise InvalidInput(f"Expected a model's name or folder, but got {name_or_folder!r}.")
     source = os.fspath(name_or_folder)
-    dense = options.get("quantization_config")
-    dense = options.pop("quantization_config") if asks_for_dense(dense) else None
-    for name, reason in _REFUSED.items():
-        if options.pop(name, None):
-            raise Unsupported(f"from_pretrained does not take {name}: {reason}.")
+    stock_loaders.yield_to_flag(options)
+    _refuse_own_loading(options)
+    former = options.pop("torch_dtype", None)
+    dtype = former if former is not None and dtype in ("auto", None) else dtype
     _check_dtype(dtype)
     hub = _take(options, _HUB_OPTIONS)
     if _is_for_diffusers(source, model_class, hub):
-        if importlib.util.find_spec("diffusers") is None:
-            raise Unsupported(f"{source} needs diffusers: pip install 'overbrim[diffusers]'")
-        if dense is not None:
-            raise Unsupported("from_pretrained does not dequantize a model of diffusers.")
         remote = {"trust_remote_code": True} if trust_remote_code else {}
         return _from_diffusers(source, model_class, dtype, options | hub | remote)
-    loader = _take(options, _LOADER_OPTIONS)
+
+    with_info = options.pop("output_loading_info", False)
+    adapter_name = options.pop("adapter_name", "default")
+    adapter_hub = hub | (options.pop("adapter_kwargs", None) or {})
+    adapter_config = find_adapter(source, adapter_hub)
+    base = source if adapter_config is None else base_of(source, adapter_config)
+    model, info = _from_transformers(
+        base, model_class, dtype, bool(trust_remote_code), hub, options
+    )
+    if adapter_config is not None:
+        info = _apply_adapter(model, source, adapter_name, adapter_hub)
+    return (model, info) if with_info else model
+
+
+def _refuse_own_loading(options: dict[str, Any]) -> None:
+    for name in stock_loaders.own_loading(options):
+        raise Unsupported(f"from_pretrained does not take this {name}: {_INSTEAD[name]}.")
+    for name in _INSTEAD.keys() - {"quantization_config"}:
+        options.pop(name, None)  # It is None or False.
+
+
+def _from_transformers(
+    source: str,
+    model_class: Any,
+    dtype: Any,
+    trusted: bool,
+    hub: dict[str, Any],
+    options: dict[str, Any],
+) -> tuple[Any, dict[str, Any]]:
+    """Return the lazy model and the stock loader's report."""
     varlen.register()
+    device_map = stock_loaders.take_device_map(options)
+    device = stock_loaders.single_device(device_map) or torch.get_default_device()
+    asked = options.pop("quantization_config", None)
+    loader = _take(options, _LOADER_OPTIONS)
     names = file_names(options.pop("variant", None), options.pop("use_safetensors", None))
     allow_mismatch = options.pop("ignore_mismatched_sizes", False)
-    generation_config = options.pop("generation_config", None)
+    code = _take(options, ("code_revision",))
+    fetch = functools.partial(fetch_file, source, hub=hub | _take(options, ("tqdm_class",)))
 
-    adapter, adapter_config = source, _adapter_config(source, hub)
-    source = source if adapter_config is None else _base_of(source, adapter_config)
-    config, arguments = _config(source, model_class, hub, options, bool(trust_remote_code))
-    fetch = functools.partial(fetch_file, source, hub=hub)
-    quantization = take_quantization(source, config, fetch)
-    check_same_method(source, quantization, dense)
-    cls = _remote_class(source, config, model_class, hub) if trust_remote_code else None
-    cls = cls or _model_class(source, config, model_class)
+    config, arguments = read_config(source, model_class, hub, options, trusted, code)
+    declared = take_quantization(source, config, fetch)
+    check_same_method(source, declared, asked)
+    cls = remote_class(source, config, model_class, hub | code) if trusted else None
+    cls = cls or choose_class(source, config, model_class)
     if cls.config_class is not None and cls.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()  # The language model alone, out of a multimodal one.
     for name in sorted(arguments.keys() - inspect.signature(cls).parameters.keys()):
@@ -128,61 +180,68 @@ def from_pretrained(
             f"{name} is not an option of from_pretrained, a field of {type(config).__name__} or "
             f"an argument of {cls.__name__}. Check its spelling."
         )
-    if named := getattr(config, "transformers_weights", None):
-        names = [inside_folder(named, f"The config of {source}")]
-    weights = lazy_state_dict(source, names, fetch)
-    for name in getattr(type(config), "extra_files", ()):
-        if (path := fetch(name)) is not None:
-            weights |= open_weights(path)
-    weights = as_dense(source, weights, quantization, keep_codes=dense is None)
+    weights = _weights(source, config, names, fetch, loader.get("weights_only", True))
+    declared, request = stock_loaders.choose_format(
+        declared, asked, device_map, weights, fetch("config.json")
+    )
+    weights = as_dense(source, weights, declared, keep_codes=not asks_for_dense(asked))
 
     # Given another default device, the stock loader would reserve room for the whole model on it.
-    device = torch.get_default_device()
     with torch.device("cpu"), lazy_init():
-        try:
-            model, loading_info = cls.from_pretrained(
-                None,
-                config=config,
-                state_dict=weights,
-                dtype=dtype,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                **loader,
-                **arguments,
-            )
-        except OverbrimError:
-            raise
-        except KeyError as error:
-            raise _unknown_name(source, "Transformers", error) from error
-        except (RuntimeError, ValueError) as error:
-            raise InvalidInput(f"Cannot load {source} as a {cls.__name__}: {error}") from error
-        refuse_transposed(source, model, quantization)
-        _check_loading_info(source, model, loading_info, allow_mismatch)
+        model, info = _build(source, cls, config, weights, dtype=dtype, **loader, **arguments)
+        refuse_transposed(source, model, declared)
+        _check_loading_info(source, model, info, allow_mismatch)
+        if request is not None:
+            mismatched = (name for name, *_ in info["mismatched_keys"])
+            round_transformers(model, request, {*info["missing_keys"], *mismatched})
         model.to(device)
     model.name_or_path = model.config.name_or_path = source
-    if model.can_generate():
-        given = copy.deepcopy(generation_config)
-        model.generation_config = given or _generation_config(source, hub, options)
-        if trust_remote_code and not given and fetch_file(source, _CUSTOM_GENERATE, hub):
+    if model.can_generate() and loader.get("generation_config") is None:
+        # An Auto class keeps the config's overrides from the generation config.
+        by_auto = model_class is not None and not issubclass(cls, model_class)
+        model.generation_config = read_generation_config(source, hub, {} if by_auto else options)
+        if trusted and fetch(_CUSTOM_GENERATE):
             generate = model.load_custom_generate(source, trust_remote_code=True, **hub)
             model.generate = functools.partial(generate, model=model)
-    if adapter_config is not None:
-        try:
-            with lazy_init():
-                model.load_adapter(adapter, adapter_kwargs=hub, dtype=model.dtype)
-        except KeyError as error:
-            raise _unknown_name(adapter, "peft", error) from error
-        except (OSError, RuntimeError, ValueError, TypeError) as error:
-            raise InvalidInput(f"Cannot apply the adapter in {adapter}: {error}") from error
-    return model
+    return model, info
 
 
-def _unknown_name(source: str, library: str, error: KeyError) -> InvalidInput:
-    """Both libraries look a config's names up in tables, and report a miss with the name alone."""
-    return InvalidInput(
-        f"{library} does not know {error}, which it needs to load {source}. If the config has that "
-        f"name, check its spelling, or upgrade {library}."
-    )
+def _weights(
+    source: str,
+    config: Any,
+    names: list[str],
+    fetch: Callable[[str], str | None],
+    weights_only: bool,
+) -> dict[str, Tensor]:
+    if named := getattr(config, "transformers_weights", None):
+        names = [inside_folder(named, f"The config of {source}")]
+    weights = lazy_state_dict(source, names, fetch, weights_only)
+    for path in filter(None, map(fetch, getattr(type(config), "extra_files", ()))):
+        weights |= open_weights(path, weights_only)
+    return weights
+
+
+def _build(source: str, cls: Any, config: Any, weights: dict[str, Tensor], **options: Any) -> Any:
+    options |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
+    try:
+        return cls.from_pretrained(None, config=config, state_dict=weights, **options)
+    except OverbrimError:
+        raise
+    except KeyError as error:
+        raise unknown_name(source, "Transformers", error) from error
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InvalidInput(f"Cannot load {source} as a {cls.__name__}: {error}") from error
+
+
+def _apply_adapter(model: Any, source: str, name: str, hub: dict[str, Any]) -> dict[str, Any]:
+    try:
+        with lazy_init():
+            info = model.load_adapter(source, name, adapter_kwargs=hub, dtype=model.dtype)
+    except KeyError as error:
+        raise unknown_name(source, "peft", error) from error
+    except (OSError, RuntimeError, ValueError, TypeError) as error:
+        raise InvalidInput(f"Cannot apply the adapter in {source}: {error}") from error
+    return info.to_dict()
 
 
 def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
@@ -190,6 +249,8 @@ def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _check_dtype(dtype: object) -> None:
+    if isinstance(dtype, dict):  # By sub-config. The stock loader uses only the whole model's.
+        dtype = dtype.get("")
     named = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if dtype not in ("auto", None) and not (
         isinstance(named, torch.dtype) and named.is_floating_point
@@ -197,33 +258,11 @@ def _check_dtype(dtype: object) -> None:
         raise InvalidInput(f"dtype is {dtype!r}. Give 'auto' or a floating-point torch dtype.")
 
 
-def _adapter_config(source: str, hub: dict[str, Any]) -> str | None:
-    """With PEFT installed, the stock loader applies an adapter that it finds."""
-    from transformers.utils import is_peft_available
-
-    with contextlib.suppress(InvalidInput):  # Reading the config explains a bad name better.
-        return fetch_file(source, "adapter_config.json", hub) if is_peft_available() else None
-    return None
-
-
-def _base_of(source: str, adapter_config: str) -> str:
-    """Return where the weights are: beside the adapter, or else where its config says."""
-    if os.path.exists(os.path.join(source, "config.json")):
-        return source
-    try:
-        return os.fspath(json.loads(Path(adapter_config).read_bytes())["base_model_name_or_path"])
-    except ValueError as error:
-        raise InvalidInput(
-            f"{adapter_config} is not JSON ({error}). Correct it, or copy the adapter again."
-        ) from None
-    except (KeyError, TypeError) as error:
-        raise InvalidInput(
-            f"{adapter_config} names no base model ({error!r}). Load that model, then call "
-            "peft.PeftModel.from_pretrained on it."
-        ) from None
-
-
 def _from_diffusers(source: str, model_class: Any, dtype: Any, options: dict[str, Any]) -> Any:
+    if importlib.util.find_spec("diffusers") is None:
+        raise Unsupported(f"{source} needs diffusers: pip install 'overbrim[diffusers]'")
+    if asks_for_dense(options.get("quantization_config")):
+        raise Unsupported("from_pretrained does not dequantize a model of diffusers.")
     from diffusers import AutoModel
 
     if dtype not in ("auto", None):
@@ -231,13 +270,13 @@ def _from_diffusers(source: str, model_class: Any, dtype: Any, options: dict[str
     importlib.import_module("diffusers.models.modeling_utils")
     try:
         with stock_loaders.replacing(stock_loaders.for_diffusers()):
-            model = (model_class or AutoModel).from_pretrained(source, **options)
+            result = (model_class or AutoModel).from_pretrained(source, **options)
     except OverbrimError:
         raise
     except (OSError, RuntimeError, ValueError) as error:
         raise InvalidInput(f"Cannot load {source} as a model of diffusers: {error}") from error
-    first_call.cancel(model)
-    return model
+    first_call.cancel(stock_loaders.model_of(result))
+    return result
 
 
 def _is_for_diffusers(source: str, model_class: Any, hub: dict[str, Any]) -> bool:
@@ -248,90 +287,6 @@ def _is_for_diffusers(source: str, model_class: Any, hub: dict[str, Any]) -> boo
         path = fetch_file(source, "config.json", hub)
         return path is not None and b'"_diffusers_version"' in Path(path).read_bytes()
     return False
-
-
-def _config(
-    source: str, model_class: Any, hub: dict[str, Any], options: dict[str, Any], trusted: bool
-) -> tuple[Any, dict[str, Any]]:
-    """The config with the user's overrides, and the options that are none of its fields."""
-    from transformers import AutoConfig, PreTrainedConfig
-
-    config = options.pop("config", source)
-    if isinstance(config, PreTrainedConfig):
-        config, arguments = copy.deepcopy(config), dict(options)
-    else:
-        if os.path.isdir(config) and fetch_file(config, "config.json", hub) is None:
-            raise InvalidInput(
-                f"{config} has no config.json. Give a folder that save_pretrained or "
-                "overbrim.export wrote; for a folder of overbrim.save, use overbrim.load."
-            )
-        reader = getattr(model_class, "config_class", None) or AutoConfig
-        safely = {"trust_remote_code": trusted} if reader is AutoConfig else {}
-        try:
-            config, arguments = reader.from_pretrained(
-                config, return_unused_kwargs=True, **safely, **hub, **options
-            )
-        except Exception as error:  # The Hub's, JSON's and the config's own checks share no base.
-            raise InvalidInput(
-                f"Cannot read the config of {source}. Check the name or folder; for a model with "
-                f"code of its own that you trust, pass trust_remote_code=True. Cause: {error}"
-            ) from error
-    return config, {name: value for name, value in arguments.items() if name in options}
-
-
-def _remote_class(source: str, config: Any, model_class: Any, hub: dict[str, Any]) -> Any:
-    """The class in the model's own code that ``model_class`` or ``architectures`` asks for."""
-    from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-    named = {model_class.__name__} if isinstance(model_class, type) else set()
-    architectures = (config.architectures or ()) if model_class is None else ()
-    for auto, reference in (getattr(config, "auto_map", None) or {}).items():
-        if auto in named or str(reference).rpartition(".")[2] in architectures:
-            try:
-                found: Any = get_class_from_dynamic_module(reference, source, **hub)
-            except Exception as error:  # Importing someone's code may raise anything.
-                raise InvalidInput(
-                    f"Cannot import {reference} of {source}. Check that its code suits this "
-                    f"version of Transformers. Cause: {error}"
-                ) from error
-            found.register_for_auto_class(auto)  # So that saving copies the code too.
-            return found
-    return None
-
-
-def _model_class(source: str, config: Any, model_class: Any) -> Any:
-    import transformers
-
-    if model_class is None:
-        names = config.architectures or []
-        model_class = getattr(transformers, names[0], None) if names else None
-        if not _is_model_class(model_class):
-            raise InvalidInput(
-                f"The config of {source} names no class of Transformers (architectures is "
-                f"{config.architectures}). Pass model_class, such as AutoModelForCausalLM."
-            )
-    if _is_model_class(model_class):
-        return model_class
-    if not isinstance(model_class, type) or not hasattr(model_class, "from_config"):
-        raise InvalidInput(
-            f"model_class is {model_class!r}. Give a PreTrainedModel or an AutoModel class."
-        )
-    try:
-        with torch.device("meta"):  # The one public way to learn what an Auto class would choose.
-            return type(model_class.from_config(copy.deepcopy(config), trust_remote_code=False))
-    except KeyError as error:
-        raise _unknown_name(source, "Transformers", error) from error
-    except ValueError as error:
-        raise InvalidInput(
-            f"{model_class.__name__} has no model for the {type(config).__name__} of {source}. "
-            "Pass another model_class."
-        ) from error
-
-
-def _is_model_class(value: object) -> bool:
-    from transformers import PreTrainedModel
-
-    return isinstance(value, type) and issubclass(value, PreTrainedModel)
 
 
 def _check_loading_info(
@@ -357,11 +312,3 @@ def _check_loading_info(
                 f"{source} has no fitting {name}, and {type(model).__name__}._init_weights does "
                 "not set it, so it would hold garbage. Use a checkpoint that has it."
             )
-
-
-def _generation_config(source: str, hub: dict[str, Any], overrides: dict[str, Any]) -> Any:
-    from transformers import GenerationConfig
-
-    if fetch_file(source, "generation_config.json", hub) is None:
-        overrides = overrides | {"config_file_name": "config.json", "_from_model_config": True}
-    return GenerationConfig.from_pretrained(source, **hub, **overrides)

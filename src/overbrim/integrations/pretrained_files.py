@@ -58,7 +58,7 @@ def fetch_file(source: str, name: str, hub: dict[str, Any]) -> str | None:
 
 
 def lazy_state_dict(
-    source: str, names: list[str], fetch: Callable[[str], str | None]
+    source: str, names: list[str], fetch: Callable[[str], str | None], weights_only: bool = True
 ) -> dict[str, Tensor]:
     """``fetch`` gives the local path of one of the model's files, or None if it has none such."""
     path = next(filter(None, map(fetch, names)), None)
@@ -68,7 +68,7 @@ def lazy_state_dict(
             "save_pretrained or overbrim.export wrote, or the name of a model on the Hub."
         )
     if not path.endswith(".json"):
-        return open_weights(path)
+        return open_weights(path, weights_only)
 
     shard_of, _ = read_index(Path(path))
     tensors: dict[str, Tensor] = {}
@@ -76,15 +76,18 @@ def lazy_state_dict(
         found = fetch(shard)
         if found is None:
             raise InvalidInput(f"{path} lists {shard}, which is missing. {_FETCH_AGAIN}")
-        tensors |= open_weights(found)
+        tensors |= open_weights(found, weights_only)
     for key in sorted(shard_of.keys() - tensors.keys()):
         raise InvalidInput(f"{path} puts {key} in {shard_of[key]}, which lacks it. {_FETCH_AGAIN}")
     return tensors
 
 
-def open_weights(path: str) -> dict[str, Tensor]:
+def open_weights(path: str, weights_only: bool = True) -> dict[str, Tensor]:
+    """As in ``torch.load``, a pickle may run code only with ``weights_only=False``."""
     try:
-        return _open_safetensors(path) if path.endswith(".safetensors") else _open_pickle(path)
+        if path.endswith(".safetensors"):
+            return _open_safetensors(path)
+        return _open_pickle(path, weights_only)
     except (OSError, zipfile.BadZipFile, struct.error) as error:
         raise InvalidInput(f"Cannot read {path}: {error}. {_FETCH_AGAIN}") from error
 
@@ -191,10 +194,10 @@ def _stored_offsets(path: str) -> set[int]:
     return offsets
 
 
-def _unpickle(path: str, device: str) -> dict[str, Tensor]:
+def _unpickle(path: str, device: str, weights_only: bool) -> dict[str, Tensor]:
     try:
         with plain_torch(dispatch_subclasses=True):
-            loaded = torch.load(path, map_location=device, weights_only=True)
+            loaded = torch.load(path, map_location=device, weights_only=weights_only)
     except Exception as error:  # Unpickling damaged bytes can raise almost anything.
         raise InvalidInput(
             f"{path} is truncated, or holds something other than tensors "
@@ -206,14 +209,14 @@ def _unpickle(path: str, device: str) -> dict[str, Tensor]:
     return loaded
 
 
-def _open_pickle(path: str) -> dict[str, Tensor]:
+def _open_pickle(path: str, weights_only: bool) -> dict[str, Tensor]:
     # The format from before torch 1.6 has no table of contents, so it is read whole.
     if zipfile.is_zipfile(path) and (offsets := _stored_offsets(path)):
-        loaded = _unpickle(path, "meta")
+        loaded = _unpickle(path, "meta", weights_only)
         # So is an archive that was packed again: torch works offsets out from its own layout.
         if all(archive_offset(like) in offsets for like in loaded.values() if like.numel()):
             return _read_in_place(path, loaded)
-    loaded = _unpickle(path, "cpu")
+    loaded = _unpickle(path, "cpu", weights_only)
     return {key: deferred(t.detach().clone, t.shape, t.dtype) for key, t in loaded.items()}
 
 

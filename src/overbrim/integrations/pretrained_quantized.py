@@ -81,6 +81,11 @@ def as_dense(
     return left | dense
 
 
+def has_codes(weights: Mapping[str, Tensor]) -> bool:
+    """Return whether any tensor has a name that only a quantized checkpoint has."""
+    return any(map(_MARKS.search, weights))
+
+
 def _refuse_leftovers(source: str, left: _Tensors) -> None:
     for key, tensor in left.items():
         if tensor.dtype in _CODE_DTYPES and key.endswith(("weight", "proj")):

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 
 from overbrim import lazy
 from overbrim.errors import Unsupported
@@ -33,19 +35,24 @@ from overbrim.integrations.pretrained_declared import (
     take_quantization,
 )
 from overbrim.integrations.pretrained_files import open_weights
-from overbrim.integrations.pretrained_quantized import as_dense, refuse_transposed
+from overbrim.integrations.pretrained_quantized import as_dense, has_codes, refuse_transposed
 
 _SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
-_OWN_LOADING = ("gguf_file", "distributed_config", "tp_plan", "parallel_config", "use_flashpack")
+_PLACING = ("max_memory", "offload_folder")
+_OWN_LOADING = (
+    *("state_dict", "gguf_file", "use_flashpack"),
+    *("distributed_config", "device_mesh", "tp_plan", "tp_size", "parallel_config"),
+)
 
 
 @dataclass
 class _Loading:
     """One lazy call of Transformers' loader."""
 
-    request: BitsAndBytes | None  # how to round a dense checkpoint
-    quantization: Quantization | None = None
-    keep_codes: bool = True
+    asked: Any  # its ``quantization_config``
+    device_map: Any
+    declared: Quantization | None = None
+    request: BitsAndBytes | None = None  # the rounding that is still to be done
     weights_read: bool = False
 
 
@@ -63,7 +70,18 @@ def replacing(replacements: Iterable[Replacement]) -> Iterator[None]:
         yield
 
 
-def _single_device(device_map: Any) -> torch.device | None:
+def take_device_map(options: dict[str, Any]) -> Any:
+    """With a map, the stock loader would reserve room for the whole model, and add hooks to it."""
+    device_map = options.pop("device_map", None)
+    if device_map is not None and (given := list(filter(options.get, _PLACING))):
+        run_flags.say(
+            f"the plan places the weights, in place of from_pretrained's {' and '.join(given)}. "
+            "Its settings are device_memory, host_memory and disk_dir."
+        )
+    return device_map
+
+
+def single_device(device_map: Any) -> torch.device | None:
     """Return where a ``device_map`` puts a model that fits on one device."""
     if isinstance(device_map, dict):
         device_map = next((d for d in device_map.values() if d not in ("cpu", "disk")), "cpu")
@@ -72,19 +90,27 @@ def _single_device(device_map: Any) -> torch.device | None:
     return None if device_map is None else torch.device(device_map)
 
 
+def model_of(result: Any) -> Any:
+    """With ``output_loading_info``, a loader returns a pair."""
+    return result[0] if isinstance(result, tuple) else result
+
+
 def _finish(result: Any, device_map: Any) -> Any:
-    model = result[0] if isinstance(result, tuple) else result
+    model = model_of(result)
     if any(map(lazy.is_lazy, model.parameters())):
         first_call.on_first_call(model, unclaimed.place)
-    if (where := _single_device(device_map)) is not None:
+    if (where := single_device(device_map)) is not None:
         model.to(where)
     return result
 
 
-def _loads_its_own_way(options: dict[str, Any]) -> bool:
+def own_loading(options: dict[str, Any]) -> list[str]:
+    """Return the names of the options with which a model cannot be lazy."""
+    names = [name for name in _OWN_LOADING if options.get(name) not in (None, False)]
     asked = options.get("quantization_config")
-    is_foreign = asked and not (asks_for_dense(asked) or read_request(asked))
-    return bool(is_foreign) or any(map(options.get, _OWN_LOADING))
+    if asked and not (asks_for_dense(asked) or read_request(asked)):
+        names.append("quantization_config")
+    return names
 
 
 def yield_to_flag(options: dict[str, Any]) -> None:
@@ -93,6 +119,29 @@ def yield_to_flag(options: dict[str, Any]) -> None:
     if asked and not asks_for_dense(asked) and run_flags.flags().get("quantize"):
         del options["quantization_config"]
         run_flags.say("--quantize takes the place of the program's quantization_config.")
+
+
+def choose_format(
+    declared: Quantization | None,
+    asked: Any,
+    device_map: Any,
+    weights: Mapping[str, Tensor],
+    config_file: str | None,
+) -> tuple[Quantization | None, BitsAndBytes | None]:
+    """Return how the files are quantized, or else how they are to be rounded.
+
+    ``declared`` is from the model's config, and ``asked`` is the ``quantization_config``. As in
+    the stock loader, the checkpoint's own format wins.
+    """
+    if declared is None:
+        return None, read_request(asked, device_map)
+    saved = Path(config_file or "")
+    in_file = saved.is_file() and b'"quantization_config"' in saved.read_bytes()
+    if declared.method != "bitsandbytes" or in_file or has_codes(weights):
+        return declared, None
+    options = {"quantization_config": asked or declared.fields}  # The program set the config's.
+    yield_to_flag(options)
+    return None, read_request(options.get("quantization_config"), device_map)
 
 
 def for_transformers() -> list[Replacement]:
@@ -106,11 +155,10 @@ def for_transformers() -> list[Replacement]:
     @functools.wraps(stock)
     def from_pretrained(cls: type, *args: Any, **options: Any) -> Any:
         yield_to_flag(options)
-        if _loads_its_own_way(options) or options.get("state_dict") is not None:
+        if own_loading(options):
             return stock(cls, *args, **options)
-        # With a map, the stock loader reserves room for the whole model, and adds hooks to it.
-        device_map = options.pop("device_map", None)
-        token = _loading.set(_Loading(read_request(options.get("quantization_config"), device_map)))
+        device_map = take_device_map(options)
+        token = _loading.set(_Loading(options.get("quantization_config"), device_map))
         try:
             return _finish(stock(cls, *args, **options), device_map)
         finally:
@@ -119,9 +167,9 @@ def for_transformers() -> list[Replacement]:
     def take_quantizer(config: Any, asked: Any, *args: Any, **options: Any) -> Any:
         if (loading := _loading.get()) is not None:
             with suppress(Unsupported):  # Another kind is left to its own library.
-                loading.quantization = take_quantization(config.name_or_path, config)
-                check_same_method(config.name_or_path, loading.quantization, asked)
-                loading.keep_codes, asked = not asks_for_dense(asked), None
+                loading.declared = take_quantization(config.name_or_path, config)
+                check_same_method(config.name_or_path, loading.declared, asked)
+                asked = None
         return find_quantizer(config, asked, *args, **options)
 
     def load_lazily(
@@ -131,12 +179,15 @@ def for_transformers() -> list[Replacement]:
         loading, plain = _loading.get(), load_config.hf_quantizer is None
         if loading is None or loading.weights_read or state_dict is not None or not plain:
             return load(model, state_dict, checkpoint_files, load_config, **options)
-        weights = {k: v for path in checkpoint_files for k, v in open_weights(str(path)).items()}
+        files = (open_weights(str(path), load_config.weights_only) for path in checkpoint_files)
+        weights = {key: tensor for file in files for key, tensor in file.items()}
         source, loading.weights_read = load_config.pretrained_model_name_or_path, True
-        refuse_transposed(source, model, loading.quantization)
-        if loading.quantization is not None:  # As in the stock loader, the checkpoint's own wins.
-            loading.request = None
-        weights = as_dense(source, weights, loading.quantization, keep_codes=loading.keep_codes)
+        config_file = str(Path(checkpoint_files[0]).with_name("config.json"))
+        declared, loading.request = choose_format(
+            loading.declared, loading.asked, loading.device_map, weights, config_file
+        )
+        refuse_transposed(source, model, declared)
+        weights = as_dense(source, weights, declared, keep_codes=not asks_for_dense(loading.asked))
         with lazy.lazy_init():
             return load(model, weights, checkpoint_files, load_config, **options)
 
@@ -177,9 +228,10 @@ def for_diffusers() -> list[Replacement]:
     @functools.wraps(stock)
     def from_pretrained(cls: Any, name: Any, **options: Any) -> Any:
         yield_to_flag(options)
-        if _loads_its_own_way(options) or _is_quantized(cls, name, options):
+        if own_loading(options) or _is_quantized(cls, name, options):
             return stock(cls, name, **options)
-        device_map = options.pop("device_map", None)
+        device_map = take_device_map(options)
+        options.pop("offload_state_dict", None)  # The weights are in their files already.
         if request := read_request(options.get("quantization_config"), device_map):
             del options["quantization_config"]
             if not (options.get("dtype") or options.get("torch_dtype")):
@@ -187,7 +239,7 @@ def for_diffusers() -> list[Replacement]:
         with replacing(readers), lazy.lazy_init():
             result = stock(cls, name, **options)
         if request is not None:
-            round_diffusers(result[0] if isinstance(result, tuple) else result, request)
+            round_diffusers(model_of(result), request)
         return _finish(result, device_map)
 
     vars(from_pretrained)["is_lazy"] = True

@@ -106,11 +106,14 @@ def choose_codecs(
             codecs[id(param)] = found.codec
         else:
             dense.append(name)
+    others = (each for each in model.named_parameters() if each[0] not in frozen)
+    dense += [name for name, param in others if find_prequantized(param) is not None]
     if dense:
         warnings.warn(
             f"{len(dense)} quantized matrices, such as {dense[0]}, are stored dense, which takes "
-            "more memory: they were rearranged or edited, or their scales are not shared by "
-            "whole runs of weights in a row, as with GPTQ's activation order or GPT-2's Conv1D.",
+            "more memory: they were rearranged, edited or ignored, work in another dtype than most "
+            "of the model, or their scales are not shared by whole runs of weights in a row, as "
+            "with GPTQ's activation order or GPT-2's Conv1D.",
             stacklevel=2,
         )
     return codecs
