@@ -113,6 +113,7 @@ class GradReconciler:
         elif cleared or scaled:
             self._rewrite(cleared, scaled, ratio)
 
+        store.own.start(cleared)
         for slot in cleared | scaled:
             store.entries[slot].zeroed, store.norms.values = False, None
         for slot in dropped:

@@ -64,6 +64,7 @@ class GradReducer:
         self._in_flight: deque[CommRequest] = deque()
         self.no_sync_depth = 0  # how many ``no_sync`` blocks are open
         self.sums_on_device = False
+        self.keeps_long_sums = False  # True once the user reads buckets, which sending would empty
         # Backward passes so far in this step, and in the previous step, which predicts this one.
         self._backwards = self._expected_backwards = 0
 
@@ -102,7 +103,7 @@ class GradReducer:
             shard.norms_valid = False
             return
         held = self._filling.get(chunk)
-        most_terms = TERMS_IN_A_SUM if self._alone else _TERMS_IN_A_BUCKET
+        most_terms = TERMS_IN_A_SUM if self._alone or self.keeps_long_sums else _TERMS_IN_A_BUCKET
         if held and chunk.format.carries and held.terms[slot] >= most_terms:
             self._send(chunk)
         if chunk not in self._filling:
@@ -115,6 +116,13 @@ class GradReducer:
         bucket.fresh.add(slot)
         if len(bucket.fresh) == len(chunk.slots) and not self.keeps_buckets:
             self._send(chunk)
+
+    def unsent(self, slot: Slot) -> tuple[Tensor | None, int]:
+        """Return a view of the slot's sum in its bucket, if any, and the number of its terms."""
+        bucket = self._filling.get(slot.chunk)
+        if bucket is None or slot not in bucket.arrived:
+            return None, 0
+        return slot.within(bucket.buffer), bucket.terms[slot]
 
     def _borrow(self, chunk: Chunk) -> Tensor:
         """Allocate a gradient buffer, after freeing sent ones that are done or over budget."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from overbrim.chunks.chunk import Chunk, Slot
 from overbrim.config import format_size
 from overbrim.engine.barrier import Barrier
 from overbrim.engine.grads.grad_norms import GradNorms
+from overbrim.engine.grads.own_grads import OwnGrads
 from overbrim.engine.grads.sharded_grad import GradSource, ShardedGrad, has_left_shards, values_of
 from overbrim.engine.grads.weak_tensor import WeakTensor
 from overbrim.errors import DoesNotFit, RankFailure, Unsupported
@@ -64,7 +65,8 @@ class GradStore:
 
     Autograd's thread calls it in backward, and the user's at other times. A gradient's true value
     is the stored one times its entry's ``factors``, divided by ``loss_scale``; or zero if it is
-    ``zeroed``. Stored gradients are read and written only inside a barrier.
+    ``zeroed``. Stored gradients are read and written only inside a barrier. While ``own.shown``,
+    the user's reads and edits go to this rank's buckets instead, and none is collective.
     """
 
     def __init__(self, chunks: Sequence[Chunk], barrier: Barrier) -> None:
@@ -72,6 +74,7 @@ class GradStore:
         self._mesh, self._device = barrier.mesh, barrier.device
         self.follow_chunks(chunks)
         self.entries: dict[Slot, _Entry] = {}
+        self.own = OwnGrads(self._grad_reducer)
         self._last_assigned: Slot | None = None
         self.loss_scale = 1.0  # the scale that the stored values carry
 
@@ -95,6 +98,7 @@ class GradStore:
         entry.has_graph |= grad.requires_grad
         slot.param.grad = entry.sharded_grad  # Set first, so that zero_grad works after an error.
         self._grad_reducer.add(slot, grad.to_dense() if grad.layout != torch.strided else grad)
+        self.own.count(slot)
 
     def restore_sharded_grad(self, slot: Slot) -> None:
         """Put the ``ShardedGrad`` back in ``.grad``, if the slot has a stored gradient."""
@@ -118,11 +122,13 @@ class GradStore:
         for slot in self.slots:
             if slot not in self.entries and slot.param.requires_grad:
                 slot.param.grad = self._open(slot).sharded_grad
+        self.own.begin_backward()
 
     def _open(self, slot: Slot) -> _Entry:
         """Create and return the entry for a slot's gradient."""
         slot.check_unchanged()
         self.entries[slot] = _Entry(self._new_sharded_grad(slot))
+        self.own.start([slot])
         return self.entries[slot]
 
     def _new_sharded_grad(self, slot: Slot) -> ShardedGrad:
@@ -191,6 +197,7 @@ class GradStore:
     def settle_in_barrier(self) -> None:
         """Agree with the other ranks on which gradients exist, and measure their norms."""
         self._agree_on_use()
+        self.own.end()
         if self.norms.values is None or self._mesh.size > 1:
             self.norms.measure(self.entries, self.loss_scale)
 
@@ -290,6 +297,8 @@ class GradStore:
 
         Collective unless settled.
         """
+        if self.own.shown:
+            return torch.linalg.vector_norm(self._read_own(slot, slot.chunk.format.master_dtype))
         self.settle()
         norms, index = self.norms.values, self.norms.index_of[slot]
         assert norms is not None
@@ -317,12 +326,16 @@ class GradStore:
 
     def zero(self, slot: Slot) -> None:
         """Record that a gradient is zero. The stored values are cleared later."""
-        if (entry := self.entries.get(slot)) is not None:
+        if self.own.holds(slot):
+            self._edit_own(slot, Tensor.zero_)
+        elif (entry := self.entries.get(slot)) is not None:
             entry.zeroed, entry.factors, self.may_be_edited = True, [], True
 
     def scale_by(self, slot: Slot, factor: Any) -> None:
         """Record that a gradient is multiplied by ``factor``, which nobody may edit afterwards."""
-        if (entry := self.entries.get(slot)) is not None and not entry.zeroed:
+        if self.own.shown:
+            self._edit_own(slot, lambda stored: stored.mul_(factor))
+        elif (entry := self.entries.get(slot)) is not None and not entry.zeroed:
             entry.factors.append(factor)
             self.may_be_edited = True
 
@@ -333,6 +346,8 @@ class GradStore:
                 f"The gradient of {slot.name} came from backward(create_graph=True), and its "
                 "graph is not kept. To differentiate gradients, use torch.autograd.grad."
             )
+        if self.own.shown:
+            return self._read_own(slot, slot.dtype)
         with internals.plain_torch(), self._barrier.enter(f"a use of {slot.name}.grad"):
             self._agree_on_use()
             shard = slot.chunk.shard
@@ -349,6 +364,9 @@ class GradStore:
 
         Collective.
         """
+        if self.own.shown:
+            self._write_own(slot, whole)
+            return
         with internals.plain_torch(), self._barrier.enter(f"an edit of {slot.name}.grad"):
             if (entry := self.entries.get(slot)) is not None:
                 entry.zeroed, entry.factors = False, []
@@ -360,3 +378,24 @@ class GradStore:
                     shard.fill_grad()
                 piece = piece.to(torch.promote_types(piece.dtype, slot.chunk.grad_dtype))
                 arrays.write(stored, slot.piece, piece * self.loss_scale)
+
+    # --- This rank's own gradients, under no_sync ---
+
+    def _read_own(self, slot: Slot, dtype: torch.dtype) -> Tensor:
+        with internals.plain_torch():
+            if (stored := self.own.stored(slot)) is None:
+                return torch.zeros(slot.shape, dtype=dtype, device=self._device.where)
+            return (stored.to(torch.promote_types(stored.dtype, dtype)) / self.loss_scale).to(dtype)
+
+    def _edit_own(self, slot: Slot, edit: Callable[[Tensor], object]) -> None:
+        with internals.plain_torch():
+            if (stored := self.own.stored(slot)) is not None:
+                edit(stored)
+
+    def _write_own(self, slot: Slot, whole: Tensor) -> None:
+        with internals.plain_torch():
+            scaled = whole.to(torch.promote_types(whole.dtype, torch.float32)) * self.loss_scale
+            if (stored := self.own.stored(slot)) is not None:
+                stored.copy_(scaled)
+            elif scaled.any():  # Zeros leave it unused, so that the optimizer may skip it.
+                self.receive(slot, scaled)
