@@ -20,6 +20,7 @@ BY_RANKS = {
         "applications",
         "booster_names",
         "booster_files",
+        "no_sync",
     ],
     4: ["mesh"],
 }

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from overbrim.compat.options import refuse_unless_neutral
+from overbrim.compat.options import refuse_unless_neutral, take, warn_ignored
 
 _NEUTRAL = {"bias_correction": True, "nvme_offload_fraction": 0.0, "nvme_offload_dir": None}
+_WHERE_THEY_GO = "A loss scale and clipping (max_norm) are options of the plugin."
 
 
 class CPUAdam(torch.optim.Adam):
     """AdamW, or Adam with ``adamw_mode=False``. It runs wherever the parameters are.
 
     ``bias_correction=False`` and the NVMe options raise ``Unsupported``. The other arguments are
-    ``torch.optim.Adam``'s.
+    ``torch.optim.Adam``'s. Unknown keywords are ignored, with a warning that names them.
 
         optimizer = CPUAdam(model.parameters(), lr=1e-3, weight_decay=0.01)
     """
@@ -37,7 +38,8 @@ class CPUAdam(torch.optim.Adam):
         **options: Any,
     ) -> None:
         options["bias_correction"] = bias_correction
-        refuse_unless_neutral(type(self).__name__, options, _NEUTRAL)
+        refuse_unless_neutral(type(self).__name__, take(options, *_NEUTRAL), _NEUTRAL)
+        warn_ignored(type(self).__name__, options, _WHERE_THEY_GO)
         super().__init__(
             model_params, lr, betas, eps, weight_decay, decoupled_weight_decay=adamw_mode
         )
@@ -62,8 +64,11 @@ class FusedAdam(torch.optim.Adam):
         weight_decay: float = 0,
         amsgrad: bool = False,
         set_grad_none: bool = True,
+        **options: Any,
     ) -> None:
-        refuse_unless_neutral("FusedAdam", {"bias_correction": bias_correction}, _NEUTRAL)
+        options["bias_correction"] = bias_correction
+        refuse_unless_neutral(type(self).__name__, take(options, *_NEUTRAL), _NEUTRAL)
+        warn_ignored(type(self).__name__, options, _WHERE_THEY_GO)
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=adamw_mode
         )

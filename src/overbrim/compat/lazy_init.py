@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from overbrim import lazy
 from overbrim.compat.devices import DeviceLike, resolve
-from overbrim.compat.distributed.d_tensor import Layout
+from overbrim.compat.distributed.d_tensor import Layout, distributed_layouts
 from overbrim.compat.utils import print_rank_0
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.integrations.pretrained import from_pretrained
@@ -119,6 +119,7 @@ class LazyInitContext:
                 lazy.become(tensor, local)
             else:
                 tensor.data = local
+            distributed_layouts[tensor] = layout
         return lazy.materialize(module)
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import functools
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn, TypeVar, cast
 
-from overbrim.errors import Unsupported
+from overbrim.errors import InvalidInput, Unsupported
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def refuse_unless_neutral(owner: str, given: Mapping[str, Any], neutral: Mapping[str, Any]) -> None:
@@ -26,6 +30,40 @@ def refuse(what: str) -> NoReturn:
         "parallelism. Leave tp_size, pp_size and sp_size at 1. For a model that is too large for "
         "one GPU, use GeminiPlugin(placement_policy='auto')."
     )
+
+
+def warn_ignored(owner: str, names: Collection[str], advice: str = "") -> None:
+    """Warn once of keywords that ColossalAI drops silently. A constructor calls this directly."""
+    if names:
+        message = f"{owner} ignores {', '.join(names)}, as ColossalAI's does. {advice}"
+        warnings.warn(message.strip(), stacklevel=3)
+
+
+def later_keywords(
+    *hints: str, neutral: Mapping[str, Any] | None = None, **renamed: str
+) -> Callable[[_Function], _Function]:
+    """Let a function also take the keywords that it has in ColossalAI 0.5.
+
+    ``hints`` change no result, and are dropped. Those in ``neutral`` are accepted only with the
+    value there. ``renamed`` maps a later keyword to the function's own.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        owner = function.__qualname__.removesuffix(".__init__")
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            take(kwargs, *hints)
+            refuse_unless_neutral(owner, take(kwargs, *neutral or ()), neutral or {})
+            for later, value in take(kwargs, *renamed).items():
+                if renamed[later] in kwargs:
+                    raise InvalidInput(f"Give {owner} {later} or {renamed[later]}, not both.")
+                kwargs[renamed[later]] = value
+            return function(*args, **kwargs)
+
+        return cast(_Function, call)
+
+    return decorate
 
 
 def take(options: dict[str, Any], *names: str) -> dict[str, Any]:

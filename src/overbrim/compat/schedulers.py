@@ -12,13 +12,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from overbrim.compat.options import warn_ignored
 from overbrim.errors import InvalidInput
 
 
 class _Warmup(LRScheduler):
     def __init__(
-        self, optimizer: Optimizer, total_steps: int, warmup_steps: int = 0, last_epoch: int = -1
+        self,
+        optimizer: Optimizer,
+        total_steps: int,
+        warmup_steps: int = 0,
+        last_epoch: int = -1,
+        **unknown: Any,
     ) -> None:
+        warn_ignored(type(self).__name__, unknown)
         if total_steps < 0 or warmup_steps < 0:
             raise InvalidInput(
                 f"total_steps={total_steps} and warmup_steps={warmup_steps} must not be negative."

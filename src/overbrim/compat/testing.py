@@ -14,6 +14,7 @@ from typing import Any
 import torch.multiprocessing
 
 from overbrim.compat.devices import get_accelerator
+from overbrim.compat.options import later_keywords
 from overbrim.compat.utils import free_port
 from overbrim.errors import InvalidInput
 
@@ -83,6 +84,7 @@ def rerun_if_address_is_in_use() -> Callable[[_Function], _Function]:
     return rerun_on_exception(pattern="(?i).*address already in use")
 
 
+@later_keywords(func="fn")
 def spawn(fn: _Function, nprocs: int = 1, **kwargs: Any) -> None:
     """Call ``fn(rank, world_size=, port=, **kwargs)`` in each of ``nprocs`` new processes.
 

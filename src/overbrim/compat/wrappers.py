@@ -14,8 +14,9 @@ from torch.optim import Adam, Optimizer
 
 from overbrim.compat.adam import merged_group, with_tensor_step
 from overbrim.engine import CastInputs, Engine
-from overbrim.errors import InvalidInput
+from overbrim.errors import InvalidInput, Unsupported
 from overbrim.optim.support import params_of
+from overbrim.platform.torch_private import internals
 
 
 @dataclass
@@ -65,6 +66,21 @@ class DynamicScale:
 
 def cast_floats(values: Any, dtype: torch.dtype) -> Any:
     return CastInputs(dtype)(None, values, None)[0]
+
+
+def cast_buffers(model: nn.Module, dtype: torch.dtype) -> None:
+    """Cast a prepared model's floating buffers in place, so that they can meet its activations.
+
+    Running statistics and the buffers of Transformers' own layers, such as rotary frequencies, keep
+    their dtype: those layers work with it, and rounding would cost accuracy.
+    """
+    for module in model.modules():
+        in_transformers = type(module).__module__.startswith("transformers.")
+        if in_transformers or isinstance(module, internals.RunningNorm):
+            continue
+        for buffer in module.buffers(recurse=False):
+            if buffer.is_floating_point() and buffer.itemsize > 1:
+                buffer.data = buffer.data.to(dtype)
 
 
 class ModelWrapper(nn.Module):
@@ -126,6 +142,7 @@ class OptimizerWrapper(Optimizer):
             )
         self.optim, self._scale = optim, scale
         self._grad_norm: Tensor | None = None
+        self._grad_norm_type = 2.0
 
     def __getattr__(self, name: str) -> Any:
         if "optim" not in vars(self):
@@ -143,8 +160,8 @@ class OptimizerWrapper(Optimizer):
     def parameters(self) -> list[Tensor]:
         return params_of(self)
 
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        loss.backward(**options)
 
     def step(self, closure: Any = None) -> Any:
         return self.optim.step(closure)
@@ -152,14 +169,23 @@ class OptimizerWrapper(Optimizer):
     def clip_grad_by_norm(self, max_norm: float, norm_type: float = 2.0, **options: Any) -> Tensor:
         """Call ``clip_grad_norm_`` on all groups, and return the norm from before."""
         self._grad_norm = nn.utils.clip_grad_norm_(self.parameters, max_norm, norm_type, **options)
+        self._grad_norm_type = float(norm_type)
         return self._grad_norm
 
     def clip_grad_by_value(self, clip_value: float) -> None:
         """Call ``clip_grad_value_`` on all groups."""
         nn.utils.clip_grad_value_(self.parameters, clip_value)
 
-    def get_grad_norm(self) -> float | None:
-        """Return the latest norm that was taken, before clipping and without the loss scale."""
+    def get_grad_norm(self, norm_type: float | None = None) -> float | None:
+        """Return the latest norm that was taken, before clipping and without the loss scale.
+
+        A ``norm_type`` other than that norm's raises ``Unsupported``.
+        """
+        if self._grad_norm is not None and norm_type not in (None, self._grad_norm_type):
+            raise Unsupported(
+                f"The latest norm was of type {self._grad_norm_type}, not {norm_type}. For "
+                "another, call torch.nn.utils.get_total_norm before the step."
+            )
         return None if self._grad_norm is None else float(self._grad_norm)
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -31,7 +31,7 @@ from colossalai.testing import check_state_dict_equal, clear_cache_before_run
 from colossalai.utils import colo_device_memory_capacity, colo_set_process_memory_fraction
 from torch import nn
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from overbrim import DoesNotFit, InvalidInput, Unsupported
 from overbrim.compat.options import HINTS
@@ -222,14 +222,21 @@ def check_models_that_transformers_converts_on_disk():
     assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
+class WithArgument(LlamaForCausalLM):
+    def __init__(self, config, argument):
+        super().__init__(config)
+        self.argument = argument
+
+
 def check_from_pretrained_is_lazy_inside_the_context():
     (plain := llama.build()).save_pretrained(at := folder("pretrained"))
     options = {"torch_dtype": torch.bfloat16, "low_cpu_mem_usage": True, "trust_remote_code": True}
     with LazyInitContext(default_device=get_accelerator().get_current_device()):
         model = AutoModelForCausalLM.from_pretrained(at, **options, attn_implementation="eager")
         shallow = type(plain).from_pretrained(at, num_hidden_layers=1)
+        _, info = type(plain).from_pretrained(at, output_loading_info=True)
         with pytest.warns(UserWarning, match="loaded whole"):
-            _, info = type(plain).from_pretrained(at, output_loading_info=True)
+            assert WithArgument.from_pretrained(at, "positional").argument == "positional"
     assert all(isinstance(p, LazyTensor) for p in (*model.parameters(), *shallow.parameters()))
     assert len(shallow.model.layers) == 1 and not info["missing_keys"]
     assert model.config._attn_implementation == "eager" and not model.training

@@ -53,6 +53,7 @@ def check_each_rank_gets_its_own_slice():
         LazyInitContext.distribute(model, {"weight": layout})
         assert torch.equal(model.weight, whole.chunk(2)[place[axes[0]]].chunk(2)[place[axes[1]]])
         assert torch.equal(to_global(model.weight, layout), whole) and model.bias.shape == (8,)
+        assert torch.equal(to_global(model.weight), whole)
     with pytest.raises(ValueError, match="equal slices"):
         Layout(mesh, CPU, ShardingSpec(1, {0: [0]}), (3,))
 

@@ -23,8 +23,16 @@ from colossalai.zero.sharded_param import ShardedParamV2
 from torch import nn
 from torch.testing import assert_close
 
+from overbrim import Unsupported
 from overbrim.compat.names import MODULES
-from tests.compat.programs import applications, booster_alone, booster_files, common, gemini
+from tests.compat.programs import (
+    applications,
+    booster_alone,
+    booster_files,
+    common,
+    gemini,
+    later_names,
+)
 
 
 def test_every_name_imports_and_is_documented():
@@ -37,21 +45,23 @@ def test_every_name_imports_and_is_documented():
 
 
 @pytest.mark.parametrize(
-    ("statement", "advice"),
+    ("module", "name", "advice"),
     [
-        ("import colossalai.inference.engine", "save_model"),
-        ("from colossalai.nn import Linear", "torch.nn"),
-        ("from colossalai.nn.lr_scheduler import OneCycleLR", "torch.optim.lr_scheduler"),
-        ("from colossalai.nn.optimizer import Lamb", "torch.optim"),
-        ("from colossalai.booster.plugin import MoeHybridParallelPlugin", "GeminiPlugin"),
-        ("from colossalai.booster import GeminiPlugin", "from colossalai.booster.plugin"),
-        ("from colossalai.cluster import DistCordinator", "Did you mean DistCoordinator"),
-        ("from colossalai import initialize_engine", "booster.boost"),
+        ("inference.core.engine", "InferenceEngine", "save_model"),
+        ("nn", "Linear", "torch.nn"),
+        ("nn.lr_scheduler", "OneCycleLR", "torch.optim.lr_scheduler"),
+        ("nn.optimizer", "Lamb", "torch.optim"),
+        ("booster.plugin", "MoeHybridParallelPlugin", "GeminiPlugin"),
+        ("cluster", "DistCordinator", "Did you mean DistCoordinator"),
+        ("legacy", "initialize", "booster.boost"),
+        ("utils", "_cast_float", "booster.boost"),
+        ("tensor.sharding_spec", "ShardingSpec", "torch.distributed"),  # not d_tensor's
     ],
 )
-def test_other_names_say_what_to_use_instead(statement, advice):
-    with pytest.raises(ImportError, match=f"outside the ColossalAI interface.*{advice}"):
-        exec(statement)
+def test_other_names_import_and_say_what_to_use_instead(module, name, advice):
+    exec(f"from colossalai.{module} import {name}", names := {})
+    with pytest.raises(Unsupported, match=f"{name} is outside the ColossalAI interface.*{advice}"):
+        names[name]()
 
 
 def test_what_cannot_be_honoured_raises():
@@ -101,7 +111,7 @@ def test_one_rank_launches_on_a_free_port_and_trains():
     [
         *(
             f
-            for m in (applications, booster_alone)
+            for m in (applications, booster_alone, later_names)
             for n, f in vars(m).items()
             if n.startswith("check_") and f.__module__ == m.__name__
         ),

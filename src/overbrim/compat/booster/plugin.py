@@ -15,7 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from overbrim.compat.booster.lora import quantization_settings
+from overbrim.compat.booster import lora
+from overbrim.compat.booster.boosted import no_sync
+from overbrim.compat.booster.checkpoint_io import CheckpointIO
 from overbrim.compat.booster.sync_batch_norm import synchronize_batch_norms
 from overbrim.compat.devices import device_budget, get_current_device
 from overbrim.compat.distributed.groups import UserGroup, launched_group
@@ -27,6 +29,7 @@ from overbrim.compat.wrappers import (
     ModelWrapper,
     OptimizerWrapper,
     ScaledOptimizer,
+    cast_buffers,
     cast_floats,
 )
 from overbrim.config import Config
@@ -53,6 +56,7 @@ class Plugin:
         self.precision: str | None = None  # None leaves it to the Booster, or else to the model.
         self.max_norm, self.norm_type = 0.0, 2.0
         self.cast_inputs = self.broadcast_buffers = self.uses_up_grads = False
+        self._buffer_dtype: torch.dtype | None = None  # None leaves the buffers as they are.
         self._scale = DynamicScale(2**16, growth_interval=2000)  # As torch's GradScaler.
         self._settings: dict[str, Any] = {}
 
@@ -64,6 +68,24 @@ class Plugin:
 
     def control_precision(self) -> bool:
         return self.precision is not None
+
+    def control_device(self) -> bool:
+        return True
+
+    def control_checkpoint_io(self) -> bool:
+        return True
+
+    def supported_devices(self) -> list[str]:
+        return [get_current_device().type]
+
+    def supported_precisions(self) -> list[str]:
+        return list(DTYPES)
+
+    def get_checkpoint_io(self) -> CheckpointIO:
+        return CheckpointIO()
+
+    enable_lora = staticmethod(lora.enable_lora)
+    no_sync = staticmethod(no_sync)
 
     def wrap(
         self, model: nn.Module, optimizer: Optimizer | None, mixed_precision: str | None
@@ -80,6 +102,8 @@ class Plugin:
         model = self._convert(model)
         settings: dict[str, Any] = {"precision": precision, "device_memory": device_budget()}
         prepare(model, optimizer, Config(**settings, **self._settings_for(model)))
+        if self._buffer_dtype is not None:
+            cast_buffers(model, self._buffer_dtype)
         cast_to = DTYPES[precision] if self.cast_inputs and precision != "fp32" else None
         boosted = BoostedModel(model, cast_to, DTYPES[mixed_precision] if mixed_precision else None)
         if optimizer is None:
@@ -88,7 +112,7 @@ class Plugin:
 
     def _settings_for(self, model: nn.Module) -> dict[str, Any]:
         """Return the fields of ``Config`` that this plugin and ``enable_lora`` ask for."""
-        return self._settings | quantization_settings(model) | {"mesh": self._mesh()}
+        return self._settings | lora.quantization_settings(model) | {"mesh": self._mesh()}
 
     def _convert(self, model: nn.Module) -> nn.Module:
         return model
@@ -205,6 +229,7 @@ class BoostedModel(ModelWrapper):
     ) -> None:
         super().__init__(module)
         self.engine, self._cast_to, self._autocast = engine_of(module, "boost"), cast_to, autocast
+        self.engine.grad_store.own.enabled = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._cast_to is not None:
@@ -215,7 +240,7 @@ class BoostedModel(ModelWrapper):
             return self.module(*args, **kwargs)
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """Keep gradients on this rank, as far as the budget allows, until a later backward."""
+        """Keep gradients on this rank until a later backward. Until then ``.grad`` is its own."""
         return self.engine.no_sync()
 
     def update_master_params(self) -> None:
@@ -256,9 +281,10 @@ class BoostedOptimizer(ScaledOptimizer):
         return super().clip_grad_by_norm(max_norm, norm_type, **options)
 
     def _update(self) -> None:
+        self.engine.grad_store.own.end()  # A step clips and applies the ranks' mean.
         if not (self.max_norm or self._clipped):
             grads = [param.grad for param in self.parameters if param.grad is not None]
-            self._grad_norm = nn.utils.get_total_norm(grads)
+            self._grad_norm, self._grad_norm_type = nn.utils.get_total_norm(grads), 2.0
         super()._update()
         self._clipped = False
         if self._uses_up_grads:

@@ -78,6 +78,9 @@ class GeminiPlugin(DPPluginBase):
             return model, optimizer
         return model, GeminiOptimizer(optimizer, model, **self._for_optimizer)
 
+    def supported_precisions(self) -> list[str]:
+        return ["fp16", "bf16"]
+
     def _placement(self) -> tuple[dict[str, Any], dict[str, str]]:
         """Return ``GeminiDDP``'s arguments, and fields of ``Config``.
 
@@ -102,10 +105,17 @@ class _ZeroPlugin(DPPluginBase):
     """Keeps whole weights beside sharded state, with a loss scale and clipping."""
 
     def __init__(
-        self, initial_scale: float, max_norm: float, cpu_offload: bool, **options: Any
+        self,
+        precision: str,
+        initial_scale: float,
+        max_norm: float,
+        cpu_offload: bool,
+        **options: Any,
     ) -> None:
         rules = {"hysteresis": 2} | take(options, *SCALE_RULES)
         super().__init__(**options)
+        self._set_precision(precision)
+        self._buffer_dtype = None if precision == "fp32" else DTYPES[precision]
         self._scale = DynamicScale(initial_scale, **rules)
         self.max_norm, self.cpu_offload = check_max_norm(max_norm), cpu_offload
         self._settings |= {"weights": "resident", "state": "host" if cpu_offload else "auto"}
@@ -134,10 +144,9 @@ class LowLevelZeroPlugin(_ZeroPlugin):
         communication_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(initial_scale, max_norm, cpu_offload, **options)
+        super().__init__(precision, initial_scale, max_norm, cpu_offload, **options)
         if stage not in (1, 2):
             raise InvalidInput(f"stage is 1 or 2, not {stage!r}. For ZeRO-3, use GeminiPlugin.")
-        self._set_precision(precision)
         self._set_reduce_dtype(communication_dtype)
         self.stage, self.norm_type = stage, norm_type
         self.cast_inputs, self.uses_up_grads = cast_inputs, True
@@ -170,13 +179,18 @@ class HybridParallelPlugin(_ZeroPlugin):
         **options: Any,
     ) -> None:
         super().__init__(
-            initial_scale, max_norm, cpu_offload, tp_size=tp_size, pp_size=pp_size, **options
+            precision,
+            initial_scale,
+            max_norm,
+            cpu_offload,
+            tp_size=tp_size,
+            pp_size=pp_size,
+            **options,
         )
         if zero_stage not in (0, 1, 2):
             raise InvalidInput(
                 f"zero_stage is 0, 1 or 2, not {zero_stage!r}. For ZeRO-3, use GeminiPlugin."
             )
-        self._set_precision(precision)
         self._set_reduce_dtype(communication_dtype)
         self.zero_stage, self.cast_inputs = zero_stage, True
         self._replicated = zero_stage == 0
@@ -213,7 +227,7 @@ class TorchFSDPPlugin(DPPluginBase):
     """ZeRO-3 over ``process_group``. The arguments are ``FullyShardedDataParallel``'s.
 
     A ``sharding_strategy`` that keeps whole weights does so here. ``mixed_precision`` gives the
-    precision, or else the Booster does; buffers keep their dtype. An option that cannot be honoured
+    precision, or else the Booster does, and the buffers' dtype. An option that cannot be honoured
     raises ``Unsupported``.
 
         booster = Booster(plugin=TorchFSDPPlugin(cpu_offload=CPUOffload(offload_params=True)))
@@ -248,6 +262,7 @@ class TorchFSDPPlugin(DPPluginBase):
                 self._set_precision({d: name for name, d in DTYPES.items()}.get(dtype, dtype))
                 self.cast_inputs = mixed_precision.cast_root_forward_inputs
             self._set_reduce_dtype(mixed_precision.reduce_dtype)
+            self._buffer_dtype = mixed_precision.buffer_dtype
 
     def _mesh(self) -> DeviceMesh | None:
         if self._process_group is None:

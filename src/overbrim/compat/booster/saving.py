@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from overbrim.checkpoints import huggingface
 from overbrim.checkpoints.collective_errors import DeferredError, failing_together
@@ -92,32 +93,36 @@ def _model_state(module: nn.Module, engine: Engine, gatherer: Gatherer) -> dict[
 
 def save_model(module: nn.Module, engine: Engine, target: Destination, base_names: bool) -> None:
     """With ``base_names``, a ``PeftModel`` is saved as its base model, with the adapters beside."""
-    path, sharded, safe = target
-    gatherer, write_file = Gatherer(engine), write_safetensors if safe else write_pickle
+    gatherer = Gatherer(engine)
     state, described = _model_state(module, engine, gatherer), module
     if base_names and (names := lora.base_names(module, list(state))):
         state = {names[key]: value for key, value in state.items()}
         described = module.get_base_model()  # type: ignore[operator]
+    write = functools.partial(write_model, module, state, target, described)
+    _on_rank_0(engine, gatherer, "save_model", target.path, write)
 
-    def write() -> None:
-        with _staged(path, sharded) as to:
-            if sharded is None:
-                write_file(to, state)
-                return
-            if huggingface.is_pretrained(module) and not huggingface.has_adapters(module):
-                huggingface.refuse_earlier_adapter(path)
-            sharded.write(to, state, write_file)
-            if huggingface.is_pretrained(described):
-                entries = [value for value in state.values() if isinstance(value, TensorEntry)]
-                huggingface.write_configs(described, entries, to)
 
-    _on_rank_0(engine, gatherer, "save_model", path, write)
+def write_model(
+    module: nn.Module, state: Mapping[str, Any], target: Destination, described: nn.Module
+) -> None:
+    """Write from this process. A sharded save holds the configs of ``described``, if it has any."""
+    path, sharded, safe = target
+    write_file = write_safetensors if safe else write_pickle
+    with _staged(path, sharded) as to:
+        if sharded is None:
+            write_file(to, state)
+            return
+        if huggingface.is_pretrained(module) and not huggingface.has_adapters(module):
+            huggingface.refuse_earlier_adapter(path)
+        sharded.write(to, state, write_file)
+        if huggingface.is_pretrained(described):
+            entries = [value for value in state.values() if isinstance(value, TensorEntry)]
+            huggingface.write_configs(described, entries or named_entries(state), to)
 
 
 def save_optimizer(
     optimizer: PreparedOptimizer, scale_state: Mapping[str, Any], target: Destination
 ) -> None:
-    path, sharded, safe = target
     engine, step = optimizer.engine, optimizer.optimizer_step
     slot_state: Callable[[Slot], SlotState] = functools.lru_cache(maxsize=1)(step.slot_state)
 
@@ -145,22 +150,33 @@ def save_optimizer(
     whole = None if step.generic is None else optimizer.state_dict()
 
     def write() -> None:
-        with _staged(path, sharded) as to:
-            saved, write_file = whole or streamed(), _write_flat if safe else write_pickle
-            if not saved.keys() >= {"state", "param_groups"}:
-                raise Unsupported(
-                    f"The state dict of {type(optimizer).__name__} is not laid out as torch's, so "
-                    "ColossalAI's files cannot hold it. Use overbrim.save."
-                )
-            if sharded is None:
-                write_file(to, {**saved, **scale_state})
-                return
-            rest = {key: value for key, value in saved.items() if key != "state"}
-            name = with_variant(GROUPS_FILE, sharded.prefix)
-            torch.save(rest if len(rest) > 1 else rest["param_groups"], to / name)
-            sharded.write(to, saved["state"], write_file, param_groups=name, **scale_state)
+        write_optimizer(optimizer, whole or streamed(), scale_state, target)
 
-    _on_rank_0(engine, gatherer, "save_optimizer", path, write)
+    _on_rank_0(engine, gatherer, "save_optimizer", target.path, write)
+
+
+def write_optimizer(
+    optimizer: Optimizer,
+    saved: Mapping[str, Any],
+    scale_state: Mapping[str, Any],
+    target: Destination,
+) -> None:
+    """Write the optimizer's state dict ``saved`` from this process."""
+    path, sharded, safe = target
+    write_file = _write_flat if safe else write_pickle
+    if not saved.keys() >= {"state", "param_groups"}:
+        raise Unsupported(
+            f"The state dict of {type(optimizer).__name__} is not laid out as torch's, so "
+            "ColossalAI's files cannot hold it. Use overbrim.save."
+        )
+    with _staged(path, sharded) as to:
+        if sharded is None:
+            write_file(to, {**saved, **scale_state})
+            return
+        rest = {key: value for key, value in saved.items() if key != "state"}
+        name = with_variant(GROUPS_FILE, sharded.prefix)
+        torch.save(rest if len(rest) > 1 else rest["param_groups"], to / name)
+        sharded.write(to, saved["state"], write_file, param_groups=name, **scale_state)
 
 
 def _write_flat(path: Path, saved: Mapping[Any, Any]) -> None:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from overbrim.compat.devices import DeviceLike, resolve
+from overbrim.compat.devices import get_current_device, resolve
 from overbrim.compat.distributed.groups import UserGroup, own_group
+from overbrim.compat.options import later_keywords
 from overbrim.errors import InvalidInput
+
+# Each distributed tensor's ``Layout``. As an attribute it would go into the tensor's pickles.
+distributed_layouts = WeakIdKeyDictionary()
 
 
 class DeviceMesh:
@@ -23,6 +29,13 @@ class DeviceMesh:
         mesh = DeviceMesh(torch.arange(4), (2, 2), init_process_group=True)
     """
 
+    @later_keywords(
+        "mesh_alpha",
+        "mesh_beta",
+        "device",
+        neutral={"logical_mesh_id": None},
+        physical_mesh_id="ids",
+    )
     def __init__(
         self,
         ids: Tensor | Sequence[int],
@@ -63,6 +76,7 @@ class ShardingSpec:
         rows_over_axis_1 = ShardingSpec(2, {0: [1]})
     """
 
+    @later_keywords(neutral={"sharding_sequence": None})
     def __init__(
         self, dim_size: int, dim_partition_dict: Mapping[int, Sequence[int]] | None = None
     ) -> None:
@@ -80,19 +94,27 @@ class ShardingSpec:
 class Layout:
     """Which slice of a tensor of ``entire_shape`` each rank holds, on ``device_type``.
 
-    A dimension that cannot be cut into equal slices raises ``InvalidInput``.
+    ``Layout(device_mesh, sharding_spec, global_shape)``, as in ColossalAI 0.5, means the current
+    device. A dimension that cannot be cut into equal slices raises ``InvalidInput``.
 
         layout = Layout(mesh, get_current_device(), ShardingSpec(2, {0: [1]}), weight.shape)
     """
 
+    @later_keywords(global_shape="entire_shape")
     def __init__(
         self,
         device_mesh: DeviceMesh,
-        device_type: DeviceLike,
-        sharding_spec: ShardingSpec,
-        entire_shape: Sequence[int],
+        device_type: Any = None,
+        sharding_spec: Any = None,
+        entire_shape: Sequence[int] | None = None,
     ) -> None:
-        self.device_mesh, self.device_type = device_mesh, device_type
+        if isinstance(device_type, ShardingSpec):
+            entire_shape = sharding_spec if entire_shape is None else entire_shape
+            device_type, sharding_spec = None, device_type
+        if not isinstance(sharding_spec, ShardingSpec) or entire_shape is None:
+            raise InvalidInput("A Layout needs a ShardingSpec and the whole tensor's shape.")
+        self.device_mesh = device_mesh
+        self.device_type = get_current_device() if device_type is None else device_type
         self.sharding_spec, self.entire_shape = sharding_spec, torch.Size(entire_shape)
         if sharding_spec.dims != len(self.entire_shape):
             raise InvalidInput(
@@ -129,13 +151,17 @@ class Layout:
         return part.to(resolve(self.device_type), copy=True, memory_format=torch.contiguous_format)
 
 
-def to_global(local: Tensor, layout: Layout) -> Tensor:
+@later_keywords(dtensor="local")
+def to_global(local: Tensor, layout: Layout | None = None) -> Tensor:
     """Return the whole tensor, on the device of ``local``. Collective.
 
-    If ``local`` is not shaped like a slice of ``layout``, it raises ``InvalidInput``.
+    ``layout`` defaults to the one that ``LazyInitContext.distribute`` gave ``local``. If there is
+    none, or ``local`` is not shaped like a slice of it, this raises ``InvalidInput``.
 
         whole = to_global(model.weight, layouts["weight"])
     """
+    if (layout := layout or distributed_layouts.get(local)) is None:
+        raise InvalidInput("This tensor is not distributed. Give to_global its Layout too.")
     whole, slices = local.new_empty(layout.entire_shape), layout.slices()
     if local.shape != whole[slices[0]].shape:
         raise InvalidInput(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from overbrim.blocks import rng_state
+from overbrim.compat.options import later_keywords
 from overbrim.errors import InvalidInput
 
 
@@ -44,6 +45,7 @@ def _switch(name: str | None) -> None:
         torch.set_rng_state(on_cpu)
 
 
+@later_keywords(parallel_mode="mode")
 def add_seed(mode: ParallelMode, seed: int, overwrite: bool = False) -> None:
     """Seed ``mode``. If it has a seed, this raises ``InvalidInput`` unless ``overwrite``.
 
@@ -59,6 +61,7 @@ def add_seed(mode: ParallelMode, seed: int, overwrite: bool = False) -> None:
         rng_state.add(name, seed, overwrite=True)
 
 
+@later_keywords(parallel_mode="mode")
 def set_mode(mode: ParallelMode) -> None:
     """Store the live generator state under the current mode, and load that of ``mode``.
 
@@ -68,6 +71,7 @@ def set_mode(mode: ParallelMode) -> None:
 
 
 @contextmanager
+@later_keywords(parallel_mode="mode")
 def seed(mode: ParallelMode) -> Iterator[None]:
     """``set_mode(mode)`` for a block.
 
@@ -85,6 +89,7 @@ def seed(mode: ParallelMode) -> Iterator[None]:
             _switch(before)
 
 
+@later_keywords(parallel_mode="mode")
 def with_seed(func: Callable[..., Any], mode: ParallelMode) -> Callable[..., Any]:
     """Return a function that runs ``func`` inside ``seed(mode)``.
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from overbrim.chunks.chunk import Chunk
@@ -17,7 +18,7 @@ from overbrim.compat.devices import DeviceLike, get_current_device, resolve
 from overbrim.compat.distributed.groups import UserGroup
 from overbrim.compat.gemini.data_parallel import is_ignored
 from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
-from overbrim.compat.options import refuse_unless_neutral
+from overbrim.compat.options import later_keywords, refuse_unless_neutral
 from overbrim.compat.utils import print_rank_0
 from overbrim.engine import Engine
 from overbrim.errors import InvalidInput
@@ -26,12 +27,21 @@ from overbrim.placement import Tier
 ChunkConfig = dict[int, dict[str, Any]]
 
 
+@later_keywords(
+    "strict_ddp_flag",
+    "memstas",
+    search_range_m="search_range_mb",
+    search_interval="search_interval_byte",
+    min_chunk_size_m="min_chunk_size_mb",
+)
 def search_chunk_configuration(
     model: nn.Module,
     search_range_mb: float,
     search_interval_byte: int,
     min_chunk_size_mb: float = 32,
     filter_exlarge_params: bool = True,
+    *,
+    process_group: dist.ProcessGroup | None = None,
 ) -> tuple[ChunkConfig, int]:
     """Return ``({dp_degree: {"chunk_size", "keep_gathered"}}, elements of padding)``.
 
@@ -45,7 +55,7 @@ def search_chunk_configuration(
     if search_range_mb < 0 or min_chunk_size_mb < 0 or search_interval_byte < 1:
         raise InvalidInput("A chunk search needs a positive interval, and no negative size.")
     sizes = np.array([p.numel() for p in model.parameters() if not is_ignored(p)], dtype=np.int64)
-    least, degree = round(min_chunk_size_mb * 2**20), UserGroup(None).size
+    least, degree = round(min_chunk_size_mb * 2**20), UserGroup(process_group).size
     if sizes.sum() < max(least, 1):
         return {degree: {"chunk_size": int(sizes.sum()), "keep_gathered": True}}, 0
     if filter_exlarge_params:
@@ -110,6 +120,12 @@ class ChunkManager:
         model = ZeroDDP(module, GeminiManager("cpu", ChunkManager(config)))
     """
 
+    @later_keywords(
+        "reuse_fp16_chunk",
+        "max_prefetch",
+        neutral={"fp8_communication": False},
+        chunk_configuration="config",
+    )
     def __init__(self, config: ChunkConfig, init_device: DeviceLike | None = None) -> None:
         self.config = {degree: dict(settings) for degree, settings in config.items()}
         self.device = get_current_device() if init_device is None else resolve(init_device)
@@ -142,10 +158,12 @@ class ChunkManager:
             )
         return ManagedChunk(self, slot.chunk)
 
+    @later_keywords(tensors="params")
     def get_chunks(self, params: Iterable[Tensor]) -> tuple[ManagedChunk, ...]:
         """Return the chunks of ``params``, each once, in order of first appearance."""
         return tuple(dict.fromkeys(map(self.get_chunk, params)))
 
+    @later_keywords("async_access")
     def access_chunk(self, chunk: ManagedChunk) -> None:
         """Keep a chunk whole on the device until it is released, or the next backward or step."""
         assert self._engine is not None
@@ -185,6 +203,15 @@ class ChunkManager:
         return {"cpu": host, "cuda": device}
 
 
+@later_keywords(
+    "strict_ddp_flag",
+    "memstas",
+    "reuse_fp16_chunk",
+    "max_prefetch",
+    search_range_m="search_range_mb",
+    min_chunk_size_m="min_chunk_size_mb",
+    search_interval="hidden_dim",
+)
 def init_chunk_manager(
     model: nn.Module,
     init_device: DeviceLike | None = None,
@@ -192,7 +219,10 @@ def init_chunk_manager(
     search_range_mb: float | None = None,
     min_chunk_size_mb: float | None = None,
     filter_exlarge_params: bool | None = None,
-    **later_spellings: Any,
+    *,
+    process_group: dist.ProcessGroup | None = None,
+    verbose: bool = False,
+    **unknown: Any,
 ) -> ChunkManager:
     """Return a ``ChunkManager`` with the result of ``search_chunk_configuration`` for ``model``.
 
@@ -201,16 +231,14 @@ def init_chunk_manager(
 
         chunk_manager = init_chunk_manager(module, hidden_dim=4096)
     """
-    search_range_mb = later_spellings.pop("search_range_m", search_range_mb)
-    min_chunk_size_mb = later_spellings.pop("min_chunk_size_m", min_chunk_size_mb)
-    verbose = later_spellings.pop("verbose", False)
-    refuse_unless_neutral("init_chunk_manager", later_spellings, {"strict_ddp_flag": False})
+    refuse_unless_neutral("init_chunk_manager", unknown, {})
     config, wasted = search_chunk_configuration(
         model,
         32 if search_range_mb is None else search_range_mb,
         hidden_dim or 1024,
         32 if min_chunk_size_mb is None else min_chunk_size_mb,
         filter_exlarge_params is not False,
+        process_group=process_group,
     )
     if verbose:
         print_rank_0(f"Chunks: {config}, with {wasted} elements of padding.")

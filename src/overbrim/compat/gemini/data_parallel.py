@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from overbrim import hooks, lazy
 from overbrim.compat.distributed.groups import ProcessGroup, UserGroup
+from overbrim.compat.options import later_keywords
 from overbrim.compat.wrappers import ModelWrapper
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.hooks.gradients import GradientHook
@@ -63,6 +64,7 @@ class ColoDDP(ModelWrapper):
                 param.register_post_accumulate_grad_hook(check)
 
     @staticmethod
+    @later_keywords(params_to_ignore="params")
     def set_params_to_ignore(params: Iterable[Tensor]) -> None:
         """Call it before wrapping. These keep their own values and ``.grad`` on each rank."""
         for param in params:
@@ -186,10 +188,12 @@ class BaseParamHookMgr:
         manager.register_backward_hooks(lambda param, grad: grad.clamp(-1, 1))
     """
 
+    @later_keywords(param_list="params")
     def __init__(self, params: Iterable[nn.Parameter]) -> None:
         self._params = list(params)
         self._handles = ExitStack()
 
+    @later_keywords(hook_call="fn")
     def register_backward_hooks(self, fn: GradientHook) -> None:
         """Call ``fn(param, grad)`` once a backward for each trainable parameter.
 

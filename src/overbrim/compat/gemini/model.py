@@ -19,8 +19,8 @@ from overbrim.compat.gemini.chunks import ChunkConfig, ChunkManager, init_chunk_
 from overbrim.compat.gemini.data_parallel import ColoDDP, is_ignored
 from overbrim.compat.gemini.params_as_grads import ParamsAsGrads
 from overbrim.compat.gemini.policies import GeminiManager
-from overbrim.compat.options import refuse_unless_neutral, take
-from overbrim.compat.wrappers import ModelWrapper, cast_floats, scaled_backward
+from overbrim.compat.options import check_other_options, refuse_unless_neutral, take
+from overbrim.compat.wrappers import ModelWrapper, cast_buffers, cast_floats, scaled_backward
 from overbrim.config import Config
 from overbrim.engine import (
     PreparedOptimizer,
@@ -32,14 +32,12 @@ from overbrim.engine import (
 from overbrim.errors import InvalidInput
 from overbrim.platform.torch_private import internals
 
-_NEUTRAL = {"strict_ddp_mode": False, "scatter_after_inference": True}
-
 
 class ZeroDDP(ColoDDP):
     """Prepare ``module`` in ``mixed_precision``, placed as ``gemini_manager`` says. Collective.
 
-    Floating-point inputs are cast to that precision, and with ``force_outputs_fp32`` outputs are
-    cast to fp32. ``pin_memory`` changes nothing, since transfers always use pinned memory.
+    Floating inputs and buffers are cast to that precision, and with ``force_outputs_fp32`` outputs
+    to fp32. ``pin_memory`` changes nothing, since transfers always use pinned memory.
     ``settings`` are fields of ``Config``, which replace those chosen here. The plan is for
     ``optimizer``, or else for an AdamW. A placement that is too large raises ``DoesNotFit``. Only
     the training thread calls it.
@@ -60,7 +58,7 @@ class ZeroDDP(ColoDDP):
         **options: Any,
     ) -> None:
         ModelWrapper.__init__(self, module)  # The engine does the averaging.
-        refuse_unless_neutral(type(self).__name__, options, _NEUTRAL)
+        check_other_options(type(self).__name__, options)
         if mixed_precision not in (torch.float16, torch.bfloat16):
             raise InvalidInput(f"mixed_precision is float16 or bfloat16, not {mixed_precision}.")
         self.gemini_manager, self.chunk_manager = gemini_manager, gemini_manager.chunk_manager
@@ -93,6 +91,7 @@ class ZeroDDP(ColoDDP):
             optimizer = torch.optim.AdamW(params)
         planner = self.gemini_manager.planner(ranks, keep_gathered)
         prepare_with(self.module, optimizer, config, planner, cast=True)
+        cast_buffers(self.module, self.mixed_precision)
         return optimizer
 
     def attach(self, optimizer: Optimizer) -> None:
@@ -179,18 +178,6 @@ def _to_fp32(tensor: Tensor) -> Tensor:
 
 CHUNK_SIZES = ("search_range_m", "search_range_mb", "min_chunk_size_m", "min_chunk_size_mb")
 SEARCH_OPTIONS = (*CHUNK_SIZES, "hidden_dim", "verbose")
-_NEUTRAL_IN_GEMINI_DDP = _NEUTRAL | {
-    "warmup_non_model_data_ratio": 0.8,
-    "steady_cuda_cap_ratio": 0.9,
-    "master_weights": True,
-    "memstats": None,
-    "zero_group": None,
-    "extra_dp_group": None,
-    "fp8_communication": False,
-    "use_fp8": False,
-}
-# These asked for what the engine always does, and never changed a result.
-_ALWAYS_ON = ("enable_gradient_accumulation", "enable_async_reduce", "max_prefetch")
 
 
 class GeminiDDP(ZeroDDP):
@@ -221,8 +208,8 @@ class GeminiDDP(ZeroDDP):
         **options: Any,
     ) -> None:
         search = take(options, *SEARCH_OPTIONS)
-        options = {name: value for name, value in options.items() if name not in _ALWAYS_ON}
-        refuse_unless_neutral("GeminiDDP", options, _NEUTRAL_IN_GEMINI_DDP)
+        if options.pop("use_fp8", False):
+            settings = {"fp8": True, **(settings or {})}
         init_device = chunk_init_device if device is None else device
         if chunk_config_dict is None:
             chunks = init_chunk_manager(module, init_device, **search)
@@ -245,4 +232,5 @@ class GeminiDDP(ZeroDDP):
             mixed_precision=mixed_precision,
             settings=settings,
             optimizer=optimizer,
+            **options,
         )

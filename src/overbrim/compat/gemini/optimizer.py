@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overbrim.compat.gemini.model import ZeroDDP
-from overbrim.compat.options import refuse_unless_neutral
+from overbrim.compat.options import later_keywords, refuse_unless_neutral
 from overbrim.compat.wrappers import DynamicScale, ScaledOptimizer
 from overbrim.errors import InvalidInput
 
-_NEUTRAL = {"verbose": False, "tp_group": None, "params_info": None}
+_NEUTRAL = {"tp_group": None, "params_info": None}
 
 
 class ZeroOptimizer(ScaledOptimizer):
@@ -27,6 +27,7 @@ class ZeroOptimizer(ScaledOptimizer):
         optimizer.step()
     """
 
+    @later_keywords("verbose")
     def __init__(
         self,
         optim: Optimizer,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from overbrim.compat.gemini.chunks import ChunkManager
+from overbrim.compat.options import later_keywords
 from overbrim.config import format_size
 from overbrim.errors import DoesNotFit, InvalidInput
 from overbrim.placement import Placement, Plan, Tier
@@ -97,6 +98,9 @@ class GeminiManager:
         manager = GeminiManager("static", init_chunk_manager(module), offload_optim_frac=0.5)
     """
 
+    @later_keywords(
+        "memstats", "warmup_non_model_data_ratio", "steady_cuda_cap_ratio", "max_prefetch"
+    )
     def __init__(
         self,
         policy: str | None = None,

@@ -35,34 +35,39 @@ from overbrim.compat.legacy_zero.tensors import (
     data_of,
     placeholder,
 )
-from overbrim.compat.options import refuse_unless_neutral
+from overbrim.compat.options import later_keywords, refuse_unless_neutral
 from overbrim.compat.utils import get_current_device as device_tier
 from overbrim.compat.wrappers import ModelWrapper, cast_floats
-from overbrim.errors import Unsupported
+from overbrim.errors import InvalidInput, Unsupported
 from overbrim.platform.torch_private import internals
 
 
 class ZeroInitContext(InitContext):
     """Give each parameter that is built inside a ``col_attr``, on ``target_device``.
 
-    ``convert_fp16`` casts floating-point parameters and buffers. With ``shard_param``,
-    ``shard_strategy`` shards each parameter over ``dp_process_group`` as soon as it is computed.
-    Construction is recorded, so only one parameter is ever whole. Only modules built on the
-    entering thread count.
+    ``convert_fp16`` casts floating-point parameters and buffers, to bfloat16 with ``bf16``. With
+    ``shard_param``, ``shard_strategy`` shards each parameter over ``dp_process_group`` as soon as
+    it is computed. Construction is recorded, so only one parameter is ever whole. Only modules
+    built on the entering thread count.
 
         with ZeroInitContext(True, get_current_device(), TensorShardStrategy(), True):
             model = Net()
     """
 
+    @later_keywords(neutral={"seed": 2**10 - 1, "default_dtype": None, "model_numel_tensor": None})
     def __init__(
         self,
-        convert_fp16: bool,
-        target_device: DeviceLike,
-        shard_strategy: BaseShardStrategy,
+        convert_fp16: bool = True,
+        target_device: DeviceLike | None = None,
+        shard_strategy: BaseShardStrategy | None = None,
         shard_param: bool = False,
         *,
         dp_process_group: dist.ProcessGroup | None = None,
+        bf16: bool = False,
     ) -> None:
+        if target_device is None or not isinstance(shard_strategy, BaseShardStrategy):
+            raise InvalidInput("Give ZeroInitContext target_device= and shard_strategy=, by name.")
+        self._half = torch.bfloat16 if bf16 else torch.float16
         self.convert_fp16, self.target_device = convert_fp16, target_device
         self.shard_strategy, self.shard_param = shard_strategy, shard_param
         self.dp_process_group = dp_process_group
@@ -84,7 +89,7 @@ class ZeroInitContext(InitContext):
             ShardedParamV2(tensor, self.dp_process_group).defer(partial(self._materialize, tensor))
 
     def _dtype_of(self, tensor: Tensor) -> torch.dtype:
-        return torch.float16 if self.convert_fp16 and tensor.is_floating_point() else tensor.dtype
+        return self._half if self.convert_fp16 and tensor.is_floating_point() else tensor.dtype
 
     def _materialize(self, param: nn.Parameter) -> ShardedTensor:
         with internals.plain_torch(dispatch_subclasses=True):
@@ -104,12 +109,20 @@ def set_gradient(param: Tensor, shard: Tensor) -> None:
     grad.data = shard
 
 
+# Gradients are always summed in fp32, and the dtype is the one that the parameters have.
+_MODEL_HINTS = (
+    *("reduce_scatter_bucket_size_mb", "fp32_reduce_scatter", "gradient_predivide_factor"),
+    *("reuse_fp16_shard", "bf16"),
+)
+
+
 class ShardedModelV2(ModelWrapper):
     """Train ``module`` through the class that ``OPHOOKS`` holds as ``ZeroHook``.
 
     The hook gets ``shard_strategy``, a ``MemStatsCollector`` if ``use_memory_tracer``, and
     ``process_group``. ``offload_config={"device": "cpu"}`` keeps shards and gradients on the host;
-    any other setting raises ``Unsupported``, as does a plain ``loss.backward()``.
+    any other setting raises ``Unsupported``, as does a plain ``loss.backward()``. A
+    ``tensor_placement_policy`` other than "cuda" keeps them on the host too.
 
     Autograd's thread reduces gradients while the training thread waits in ``backward``; no side
     stream is used. Between calls, ``fp16_grad`` and ``fp32_grad`` are None and ``bwd_count`` is 0.
@@ -118,6 +131,7 @@ class ShardedModelV2(ModelWrapper):
         model.backward(model(batch).sum())
     """
 
+    @later_keywords(*_MODEL_HINTS, neutral={"reduce_scatter_process_group": None})
     def __init__(
         self,
         module: nn.Module,
@@ -125,11 +139,18 @@ class ShardedModelV2(ModelWrapper):
         process_group: dist.ProcessGroup | None = None,
         offload_config: Mapping[str, Any] | None = None,
         use_memory_tracer: bool = False,
+        *,
+        tensor_placement_policy: str = "cuda",
     ) -> None:
         super().__init__(module)
+        if tensor_placement_policy not in ("cuda", "cpu", "auto"):
+            raise InvalidInput(
+                f"tensor_placement_policy is cuda, cpu or auto, not {tensor_placement_policy!r}."
+            )
         refuse_unless_neutral("offload_config", offload_config or {}, {"device": "cpu"})
         self.shard_strategy, self.process_group = shard_strategy, process_group
-        self.cpu_offload, self.group = bool(offload_config), UserGroup(process_group)
+        self.cpu_offload = bool(offload_config) or tensor_placement_policy != "cuda"
+        self.group = UserGroup(process_group)
         # Whatever was built outside ZeroInitContext is sharded now.
         ZeroInitContext(
             False, device_tier(), shard_strategy, True, dp_process_group=process_group
@@ -164,12 +185,12 @@ class ShardedModelV2(ModelWrapper):
                 hook = partial(_reduce_gradient, weakref.ref(self))
                 param.register_post_accumulate_grad_hook(hook)
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, **options: Any) -> None:
         """Leave in each ``.grad`` this rank's shard of the mean, in fp32."""
         self._hook_gradients()
         self._in_backward = True
         try:
-            loss.backward()
+            loss.backward(**options)
         finally:
             self._in_backward = False
             for param in self._params:

@@ -19,6 +19,7 @@ from overbrim.compat.legacy_zero.tensors import (
     colo_model_data_tensor_move_inline,
     data_of,
 )
+from overbrim.compat.options import later_keywords
 from overbrim.compat.utils import get_current_device
 from overbrim.engine import saving_weights
 from overbrim.errors import InvalidInput, OverbrimError
@@ -115,6 +116,7 @@ class _OpHookRunner:
             hook.post_bwd_exec(call.module, call.notes["activations"][0])
 
 
+@later_keywords("name", neutral={"filter_fn": None}, ophook_list="hooks")
 def register_ophooks_recursively(module: nn.Module, hooks: Iterable[BaseOpHook]) -> Handle:
     """Run ``hooks`` around every module in ``module`` that owns parameters itself, leaf or not.
 
@@ -241,10 +243,11 @@ class ZeroHook(BaseOpHook):
 
     ignores_activations = True
 
+    @later_keywords(neutral={"stateful_tensor_mgr": None})
     def __init__(
         self,
         shard_strategy: BaseShardStrategy,
-        memstarts_collector: MemStatsCollector | None,
+        memstarts_collector: MemStatsCollector | None = None,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         self.shard_strategy, self.process_group = shard_strategy, process_group

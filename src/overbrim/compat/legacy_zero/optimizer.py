@@ -19,6 +19,7 @@ from overbrim.compat.devices import get_current_device
 from overbrim.compat.legacy_zero.model import ShardedModelV2
 from overbrim.compat.legacy_zero.strategies import all_gather, shard_of
 from overbrim.compat.legacy_zero.tensors import col_attr
+from overbrim.compat.options import later_keywords
 from overbrim.compat.wrappers import DynamicScale, OptimizerWrapper
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.optim.support import is_elementwise
@@ -36,6 +37,12 @@ class ShardedOptimizerV2(OptimizerWrapper):
         optimizer.step()
     """
 
+    @later_keywords(
+        "gpu_margin_mem_ratio",
+        "verbose",
+        neutral={"dp_process_group": None, "mp_process_group": None},
+        sharded_model="model",
+    )
     def __init__(
         self,
         model: ShardedModelV2,
@@ -61,9 +68,9 @@ class ShardedOptimizerV2(OptimizerWrapper):
                 start = optimizer.defaults["initial_accumulator_value"]
                 state["sum"] = torch.full_like(self._master(param), start)
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, **options: Any) -> None:
         """Run the model's ``backward`` under the loss scale. Collective."""
-        self.model.backward(loss.float() * self.loss_scale)
+        self.model.backward(loss.float() * self.loss_scale, **options)
 
     def _master(self, param: Tensor) -> Tensor:
         """Return the master, after taking in any edit of the working weight."""

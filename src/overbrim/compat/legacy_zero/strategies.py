@@ -16,6 +16,7 @@ from torch import Tensor
 
 from overbrim.compat.distributed.groups import UserGroup, as_bytes
 from overbrim.compat.legacy_zero.tensors import ShardedTensor
+from overbrim.compat.options import later_keywords
 from overbrim.distributed.group import Group
 
 
@@ -60,10 +61,12 @@ class BaseShardStrategy(ABC):
     """Subclass it to say how ``tensors`` are sharded over ``process_group``, and gathered."""
 
     @abstractmethod
+    @later_keywords(tensor_list="tensors")
     def shard(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:
         """Replace each whole payload with this rank's shard, and set ``is_sharded``."""
 
     @abstractmethod
+    @later_keywords(tensor_list="tensors")
     def gather(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:
         """Replace each shard with the whole tensor, and clear ``is_sharded``. Collective."""
 
@@ -78,6 +81,7 @@ class TensorShardStrategy(BaseShardStrategy):
         strategy.gather(tensors)
     """
 
+    @later_keywords(tensor_list="tensors")
     def shard(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:
         for tensor in tensors:
             if not tensor.is_sharded:
@@ -85,6 +89,7 @@ class TensorShardStrategy(BaseShardStrategy):
                 tensor.reset_payload(shard_of(tensor.payload, group))
                 tensor.is_sharded = True
 
+    @later_keywords(tensor_list="tensors")
     def gather(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:
         for tensor in tensors:
             if tensor.is_sharded:
@@ -94,6 +99,7 @@ class TensorShardStrategy(BaseShardStrategy):
 class BucketTensorShardStrategy(TensorShardStrategy):
     """The same shards, gathered in one collective for each list."""
 
+    @later_keywords(tensor_list="tensors")
     def gather(self, tensors: Iterable[ShardedTensor], process_group: _ProcessGroup = None) -> None:
         buckets: dict[_ProcessGroup, list[ShardedTensor]] = {}
         for tensor in dict.fromkeys(tensors):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from overbrim.compat.devices import DeviceLike, means_device_tier, resolve
+from overbrim.compat.options import later_keywords
 from overbrim.errors import InvalidInput
 
 live_params = weakref.WeakSet["ShardedParamV2"]()
@@ -76,6 +77,7 @@ class ShardedParamV2:
         param.col_attr.remove_torch_payload()
     """
 
+    @later_keywords(neutral={"set_data_none": False})
     def __init__(self, param: nn.Parameter, process_group: dist.ProcessGroup | None = None):
         self.param, self.process_group = param, process_group
         self.fp16_grad: Tensor | None = None  # this backward's shard of the mean
@@ -134,6 +136,7 @@ def data_of(params: Iterable[Tensor]) -> list[ShardedTensor]:
     return [col_attr(param).sharded_data_tensor for param in params]
 
 
+@later_keywords(target_device="device")
 def colo_model_data_tensor_move_inline(t: Tensor | ShardedTensor, device: DeviceLike) -> None:
     """Move a tensor's data, or a ``ShardedTensor``'s payload, to ``device`` in place."""
     if isinstance(t, ShardedTensor):
@@ -154,6 +157,7 @@ class MemStatsCollector:
         peak_bytes = max(collector.overall_cuda)
     """
 
+    @later_keywords("memstats")
     def __init__(self) -> None:
         self.clear()
 
