@@ -259,9 +259,8 @@ def test_a_model_from_prepare_is_saved_or_refused(tmp_path):
 
 def test_bad_input_is_explained(tmp_path):
     for options, words in [
-        ({"fsdp_plugin": object()}, "--weights streamed"),
+        ({"megatron_lm_plugin": object()}, "megatron_lm_plugin"),
         ({"mixed_precision": "fp8"}, "--fp8"),
-        ({"kwargs_handlers": [GradScalerKwargs(growth_interval=5)]}, "growth_interval"),
     ]:
         with pytest.raises(overbrim.Unsupported, match=words):
             accelerator_for(True, **options)

@@ -18,9 +18,11 @@ from safetensors.torch import load_file
 
 import overbrim
 from overbrim.cli import main
-from overbrim.integrations import run_flags
+from overbrim.integrations.backends import launch_variables
+from overbrim.integrations.backends.deepspeed import DeepSpeedConfig
 from overbrim.integrations.run.patches import BY_MODULE
 from overbrim.integrations.run.startup.sitecustomize import WATCHED
+from overbrim.platform import run_flags
 from tests.integrations.test_trainer import launched
 from tests.support.training import on_ranks
 
@@ -132,10 +134,48 @@ def test_unedited_programs_end_as_their_stock_runs(ranks, models, tmp_path, coun
     assert ours == stock | {"overbrim"}
 
 
-def test_other_back_ends_are_refused_and_other_models_load_as_stock(models):
-    done = run("python", PROGRAMS / "beside_accelerate.py", models / "policy")
+def test_direct_sharding_is_refused_and_other_models_load_as_stock(models):
+    done = run("--state", "host", "python", PROGRAMS / "beside_accelerate.py", models / "policy")
     assert done.stderr.count("LlamaForCausalLM is used without") == 2
     assert done.stderr.count("prepared nothing") == 1
+
+
+def test_what_frameworks_do_works_under_deepspeeds_launcher(models, tmp_path):
+    flags = "--state", "host", "--weights", "streamed"
+    launcher = "sh", "-c", 'deepspeed --master_port 0 "$@"', "sh"
+    done = run(*flags, *launcher, PROGRAMS / "as_frameworks.py", models / "policy", tmp_path)
+    assert "translated the DeepSpeed config: micro-batches of 2, 2 to a step" in done.stderr
+    assert done.stderr.count("100% of the weights streamed") == 5
+    assert "prepared nothing" not in done.stderr
+
+
+def test_accelerate_launch_hands_its_config_down(tmp_path):
+    from accelerate.commands import launch
+
+    def launched_with(kind, section):
+        fields = {"compute_environment": "LOCAL_MACHINE", "distributed_type": kind.upper()}
+        fields |= {"num_processes": 2, f"{kind}_config": section}
+        (file := tmp_path / "config.json").write_text(json.dumps(fields))
+        given = launch.launch_command_parser().parse_args(["--config_file", str(file), "a.py"])
+        started = mock.Mock()
+        with (
+            mock.patch.dict(os.environ),
+            mock.patch.multiple(launch, multi_gpu_launcher=started, deepspeed_launcher=None),
+        ):
+            BY_MODULE["accelerate.commands.launch"](launch)
+            launch.launch_command(given)
+            assert started.call_args.args[0].num_processes == 2
+            return launch_variables.plugins()[0]
+
+    section = {"zero_stage": 3, "gradient_clipping": 0.5, "offload_optimizer_device": "nvme"}
+    plugin = launched_with("deepspeed", section | {"offload_optimizer_nvme_path": "/fast"})
+    config = DeepSpeedConfig(plugin.deepspeed_config)
+    assert config.get("gradient_clipping") == 0.5
+    assert config.translate("no").settings == {"disk_dir": "/fast"}
+    assert launched_with("fsdp", {"fsdp_version": 2, "fsdp_offload_params": True}) is None
+    for kind in ("deepspeed", "fsdp"):
+        with pytest.raises(overbrim.InvalidInput, match=r"know \w*misspelt"):
+            launched_with(kind, {"misspelt": 1})
 
 
 def test_arguments_status_and_another_sitecustomize_get_through(tmp_path, monkeypatch):
@@ -165,7 +205,6 @@ def test_every_field_of_config_is_a_flag(capsys, tmp_path, monkeypatch):
         (["--state", "gpu", "python"], "auto, device, host, disk"),
         (["--state", "disk", "python"], "needs disk_dir"),
         (["--device-memory", "lots", "python"], "is not a size"),
-        (["deepspeed", "train.py"], "--state host"),
         (["./no-such-program"], "overbrim run python train.py"),
     ],
 )
@@ -178,6 +217,6 @@ def test_bad_input_is_explained(capsys, arguments, words):
 def test_every_patch_is_watched_for_and_none_is_made_by_importing():
     import accelerate
 
-    assert set(WATCHED) == {*BY_MODULE, "torch.distributed.fsdp"}
+    assert set(WATCHED) == set(BY_MODULE)
     assert "__new__" not in vars(hf.Trainer) | vars(accelerate.Accelerator)
     assert hf.PreTrainedModel._load_pretrained_model.__module__ == "transformers.modeling_utils"

@@ -326,12 +326,10 @@ def test_an_fp16_overflow_holds_the_schedule_and_the_scale_is_resumed(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("deepspeed", "zero3.json"),
-        ("fsdp", True),
+        ("parallelism_config", object()),
         ("bf16_full_eval", True),
         ("auto_find_batch_size", True),
         ("save_on_each_node", True),
-        ("ddp_bucket_cap_mb", 50),
         ("optim", "lomo"),
     ],
 )

@@ -22,8 +22,8 @@ from overbrim.bench.generation import StepTimer
 from overbrim.bench.measure import Tell, capped_device, stats_of, tell_ready
 from overbrim.bench.models import random_prompts, word_tokenizer
 from overbrim.bench.workloads import Sampling, Workload
-from overbrim.integrations import run_flags
 from overbrim.integrations.run.patches import BY_MODULE
+from overbrim.platform import run_flags
 
 
 class _Timing(TrainerCallback):

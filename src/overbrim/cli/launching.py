@@ -19,9 +19,13 @@ Command = Annotated[list[str], typer.Argument(help="A program and its arguments.
 
 def launch(verb: str, command: list[str], startup: ModuleType, environment: dict[str, str]) -> None:
     """``startup`` is the package that holds the ``sitecustomize``. This does not return."""
-    _put_first(environment, "PYTHONPATH", os.path.dirname(startup.__file__ or ""))
+    folder = os.path.dirname(startup.__file__ or "")
+    _put_first(environment, "PYTHONPATH", folder)
     # So that `python` is the one that has Overbrim, also when its environment is not active.
     _put_first(environment, "PATH", os.path.dirname(sys.executable))
+    # Scripts call `deepspeed` or `colossalai run`, and ours must come before a real one.
+    _put_first(environment, "PATH", os.path.join(folder, "bin"))
+    environment["OVERBRIM_PYTHON"] = sys.executable
     try:
         # In place of this process, so that signals and the exit status are the program's own.
         os.execvpe(command[0], command, environment)
@@ -40,10 +44,6 @@ def _put_first(environment: dict[str, str], name: str, folder: str) -> None:
 
 def compat(command: Command) -> None:
     """Run a program written for ColossalAI, unchanged: overbrim compat python train.py."""
-    environment = dict(os.environ, OVERBRIM_PYTHON=sys.executable)
-    _put_first(environment, "PATH", os.path.dirname(sys.executable))
-    # Launch scripts call `colossalai run`, and ours must come before a real one.
-    _put_first(environment, "PATH", os.path.join(os.path.dirname(compat_startup.__file__), "bin"))
     if command[0] == "colossalai":
         command = [sys.executable, "-m", "overbrim.compat.launcher", *command[1:]]
-    launch("compat", command, compat_startup, environment)
+    launch("compat", command, compat_startup, dict(os.environ))

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import re
+import sys
 import typing
 from inspect import Parameter, getdoc
 from typing import Annotated, Any, Literal
@@ -16,8 +17,8 @@ from overbrim.cli.launching import Command, launch
 from overbrim.cli.options import set_parameters
 from overbrim.config import Config
 from overbrim.engine import check_config
-from overbrim.integrations import frameworks, run_flags
 from overbrim.integrations.run import startup
+from overbrim.platform import run_flags
 
 _NO_FLAG = ("mesh",)  # It holds process groups, which only the program can make.
 _METAVARS = {"disk_dir": "DIR", "ignore": "NAME", "timeout": "SECONDS"}
@@ -30,7 +31,12 @@ def run(command: list[str], **options: Any) -> None:
     if config.disk_dir is not None:  # The program may change its folder.
         given["disk_dir"] = str(config._disk_folder())
     if os.path.basename(command[0]) == "deepspeed":
-        frameworks.refuse_backend("DeepSpeed's launcher (use torchrun)")
+        command = [
+            sys.executable,
+            "-m",
+            "overbrim.integrations.run.deepspeed_launcher",
+            *command[1:],
+        ]
     environment = {name: value for name, value in os.environ.items() if name != run_flags.MARKER}
     launch("run", command, startup, environment | {run_flags.FLAGS: json.dumps(given)})
 

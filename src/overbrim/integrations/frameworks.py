@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,27 +22,20 @@ from overbrim.distributed.launch import count_ranks
 from overbrim.engine import (
     OptimizerStep,
     PreparedOptimizer,
+    check_config,
     engine_of,
     is_prepared,
-    prepare,
+    prepare_with,
+    stats,
     swap_optimizer,
 )
 from overbrim.errors import InvalidInput, Unsupported
-from overbrim.integrations import first_call, run_flags
+from overbrim.integrations import first_call
 from overbrim.optim.support import check_optimizer, params_of
+from overbrim.platform import run_flags
 
 _HALF_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _ATTRIBUTE = "_overbrim_preparation"
-_LAUNCH_VARIABLES = {
-    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
-    "ACCELERATE_USE_FSDP": "FSDP",
-    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config",
-}
-_BACKEND_OPTIONS = (
-    *("deepspeed", "deepspeed_plugin", "deepspeed_plugins", "fsdp", "fsdp_plugin"),
-    *("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config"),
-)
 
 
 @dataclass(frozen=True)
@@ -52,6 +45,21 @@ class _Preparation:
     config: Config
     signatures: list[tuple[Any, ...]]
     optimizer_steps: list[OptimizerStep]
+
+
+def combine(config: Config | None, stock: dict[str, Any]) -> Config | None:
+    """Return the settings in force: flags, over the program's ``config``, over ``stock``.
+
+    ``stock`` has the fields of ``Config`` that a stock library's own options stand for.
+    """
+    if config is not None and not isinstance(config, Config):
+        check_config(config)
+    base, default = config or Config(), Config()
+    unset = {k: v for k, v in stock.items() if getattr(base, k) == getattr(default, k)}
+    combined = run_flags.with_flags(dataclasses.replace(base, **unset) if unset else config)
+    if combined is not None:
+        check_config(combined)
+    return combined
 
 
 def check_precision(config: Config | None, requested: str | None, setting: str) -> None:
@@ -104,15 +112,15 @@ def prepare_once(
         config = _with_precision(model, config or Config(), requested)
         signatures = [_state_signature(optimizer) for optimizer in optimizers]
         first_call.cancel(model)
-        prepare(model, list(optimizers) or None, _with_outsiders(model, optimizers, config))
-        run_flags.announce(model)
+        prepare_with(model, optimizers, _with_outsiders(model, optimizers, config), planner=None)
+        run_flags.announce(stats(model).plan, trains=bool(optimizers))
         prepared = [
             each.optimizer_step for each in optimizers if isinstance(each, PreparedOptimizer)
         ]
         vars(model)[_ATTRIBUTE] = _Preparation(config, signatures, prepared)
         return
     earlier: _Preparation | None = vars(model).get(_ATTRIBUTE)
-    if config is not None and not (earlier and _same_but_for_precision(config, earlier.config)):
+    if config is not None and not (earlier and _same_placement(config, earlier.config)):
         raise InvalidInput(
             "This model is already prepared, with another Config. Leave the Config out, or "
             "build the model anew."
@@ -150,10 +158,10 @@ def _with_precision(model: nn.Module, config: Config, requested: str | None) -> 
     return dataclasses.replace(config, precision=precision)
 
 
-def _same_but_for_precision(one: Config, other: Config) -> bool:
+def _same_placement(one: Config, other: Config) -> bool:
     def settings(config: Config) -> dict[str, Any]:
         ignore = [item if isinstance(item, str) else id(item) for item in config.ignore]
-        return vars(config) | {"ignore": ignore, "precision": None}
+        return vars(config) | {"ignore": ignore, "precision": None, "timeout": None}
 
     return settings(one) == settings(other)
 
@@ -199,25 +207,6 @@ def load_state(
     # A stock checkpoint holds only rank 0's values of the parameters that are not synchronized.
     load_parts(folder, model, optimizers, weights=weights, from_rank_0=True)
     generators.restore(before)
-
-
-def refuse_backend(what: str) -> NoReturn:
-    """Raise the error for a program that asks for DeepSpeed, FSDP or the like."""
-    raise Unsupported(
-        f"Overbrim does not support {what}: it does the sharding and offloading itself, so remove "
-        "that. To choose the plan, give `overbrim run` --state host (offloaded optimizer), "
-        "--weights streamed (ZeRO-3, full shard), --disk-dir DIR (NVMe) or --device-memory SIZE, "
-        "or set the same fields in overbrim_config. docs/migration.md has every key."
-    )
-
-
-def check_backend(options: dict[str, Any]) -> None:
-    """Check the arguments of a Trainer or an Accelerator, and what ``accelerate launch`` chose."""
-    for name in filter(options.get, _BACKEND_OPTIONS):
-        refuse_backend(name)
-    for variable, name in _LAUNCH_VARIABLES.items():
-        if os.environ.get(variable, "").lower() == "true":
-            refuse_backend(f"{name}, which accelerate launch was told to use")
 
 
 @functools.cache

@@ -4,36 +4,33 @@ import os
 import sys
 from unittest import mock
 
-import accelerate
 import pytest
 import torch
 import transformers as hf
-from accelerate.commands import launch
 from safetensors.torch import load_file
 from torch.distributed import fsdp
 
-from overbrim import Unsupported
+from overbrim import InvalidInput, Unsupported
 from overbrim.lazy import is_lazy
 
 
-def launched_with_fsdp():
-    with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true"):
-        accelerate.Accelerator()
+def initialize_deepspeed():
+    with mock.patch.dict(os.environ, ACCELERATE_USE_DEEPSPEED="true"):
+        import deepspeed
+
+    deepspeed.initialize(model=torch.nn.Linear(2, 2))
 
 
 for ask in (
-    lambda: hf.TrainingArguments("unused", deepspeed="zero3.json"),
-    lambda: hf.TrainingArguments("unused", fsdp="full_shard"),
-    lambda: accelerate.DeepSpeedPlugin(zero_stage=3),
-    lambda: launch.launch_command(
-        launch.launch_command_parser().parse_args(["--use_deepspeed", "x"])
-    ),
     lambda: fsdp.fully_shard(torch.nn.Linear(2, 2)),
     lambda: fsdp.FullyShardedDataParallel(torch.nn.Linear(2, 2)),
-    launched_with_fsdp,
+    initialize_deepspeed,
 ):
-    with pytest.raises(Unsupported, match=r"--state host .* --weights streamed"):
+    with pytest.raises(Unsupported, match=r"call overbrim\.prepare instead"):
         ask()
+
+with pytest.raises(InvalidInput, match="--state had no effect: SGD is taking a step"):
+    torch.optim.SGD(torch.nn.Linear(2, 2).parameters()).step()
 
 for use in (
     lambda model: model.generate(torch.ones(1, 2).long(), max_new_tokens=1),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,17 +11,24 @@ from unittest.mock import patch
 
 import accelerate
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import GradScalerKwargs
+from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overbrim.config import Config
 from overbrim.engine import Engine, PreparedOptimizer, engine_behind, live_models
 from overbrim.errors import Unsupported
-from overbrim.integrations import frameworks, run_flags
-from overbrim.integrations.accelerate import checkpoints
+from overbrim.integrations import frameworks
+from overbrim.integrations.accelerate import checkpoints, plugins
+from overbrim.integrations.accelerate.deepspeed_loop import DeepSpeedLoop
 from overbrim.integrations.accelerate.models import Models, is_managed
+from overbrim.integrations.backends import fsdp
+from overbrim.integrations.backends.deepspeed import DeepSpeedConfig
+from overbrim.integrations.backends.translation import Translation, refuse_backend
+from overbrim.optim.scaler import ScaleSchedule
 from overbrim.optim.support import params_of
+
+_STOCK_PARAMETERS = list(inspect.signature(accelerate.Accelerator.__init__).parameters)[1:]
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -29,13 +38,26 @@ def unwrapped(optimizer: Any) -> Any:
 class _SkipAwareOptimizer(AcceleratedOptimizer):
     """Tells Accelerate's scheduler of a step that the engine skipped."""
 
+    deepspeed_loop: DeepSpeedLoop | None = None
+
     def step(self, closure: Any = None) -> None:
-        if not isinstance(inner := self.optimizer, PreparedOptimizer):
-            super().step(closure)
-        elif self.gradient_state.sync_gradients:
+        if not self.gradient_state.sync_gradients:
+            return
+        inner, loop = self.optimizer, self.deepspeed_loop
+        if loop is not None:
+            loop.before_update(inner)
+        if isinstance(inner, PreparedOptimizer):
             before = inner.engine.skipped_steps
             super().step(closure)
             self._is_overflow = inner.engine.skipped_steps > before
+        else:
+            super().step(closure)
+        if loop is not None:
+            loop.after_update(inner, skipped=self.step_was_skipped)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if self.deepspeed_loop is None:  # It clears after each update, and never between.
+            super().zero_grad(*args, **kwargs)
 
 
 class Accelerator(accelerate.Accelerator):
@@ -43,15 +65,17 @@ class Accelerator(accelerate.Accelerator):
 
     ``prepare`` shards each model with its optimizers. A model that has none by its first call,
     such as a teacher, is frozen, and shares the budget. Models are not wrapped in DDP, and any rank
-    may take a ``state_dict`` alone. Only the training thread uses this object.
+    may take a ``state_dict`` alone. A DeepSpeed or FSDP plugin is translated. Only the training
+    thread uses this object.
 
     Args:
         *args, **kwargs: Those of the stock class.
         overbrim_config: Budgets and placement. None means ``Config()``.
 
     Raises:
-        Unsupported: An option cannot be honoured, such as a DeepSpeed or FSDP plugin.
-        InvalidInput: ``overbrim_config`` is no ``Config``, or contradicts ``mixed_precision``.
+        Unsupported: An option, or a key of a DeepSpeed or FSDP plugin, cannot be honoured.
+        InvalidInput: ``overbrim_config`` is no ``Config``, or contradicts ``mixed_precision``; or
+            a plugin's config has an unknown key.
 
     Example::
 
@@ -60,36 +84,86 @@ class Accelerator(accelerate.Accelerator):
     """
 
     def __init__(self, *args: Any, overbrim_config: Config | None = None, **kwargs: Any) -> None:
-        self.overbrim_config = run_flags.with_flags(overbrim_config)
-        frameworks.check_backend(kwargs)
+        kwargs |= dict(zip(_STOCK_PARAMETERS, args, strict=False))
+        deepspeed_plugin, fsdp_plugin = plugins.take(kwargs)
+        self._overbrim_translate(deepspeed_plugin, fsdp_plugin, kwargs)
         if kwargs.get("mixed_precision") == "fp8":  # Before Accelerate looks for a library.
             _refuse("mixed_precision='fp8'", "choose bf16, and set Config.fp8 or --fp8")
-        super().__init__(*args, **kwargs)
+        super().__init__(**kwargs)
+        plugins.show(self.state, deepspeed_plugin, fsdp_plugin)
         self._overbrim_precision = None if self.mixed_precision == "no" else self.mixed_precision
         self._overbrim_check_options()
         self.scaler = None
-        self.overbrim_models = Models(self.overbrim_config, self._overbrim_precision)
+        stock = dict(self._overbrim_translation.settings) if self._overbrim_translation else {}
+        if self.init_handler is not None and self.init_handler.timeout is not None:
+            stock["timeout"] = self.init_handler.timeout.total_seconds()
+        self._overbrim_configure(frameworks.combine(overbrim_config, stock))
+
+    def _overbrim_translate(self, deepspeed_plugin: Any, fsdp_plugin: Any, options: Any) -> None:
+        """Read the plugin, if any, and put its precision among the stock ``options``."""
+        earlier = AcceleratorState._shared_state.get("_mixed_precision")
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        asked = str(options.get("mixed_precision") or earlier or launched)
+        self._overbrim_deepspeed: DeepSpeedConfig | None = None
+        self._overbrim_loop: DeepSpeedLoop | None = None
+        self._overbrim_translation: Translation | None = None
+        if deepspeed_plugin is not None:
+            self._overbrim_deepspeed = DeepSpeedConfig(deepspeed_plugin.deepspeed_config)
+            self._overbrim_loop = DeepSpeedLoop(self, self._overbrim_deepspeed)
+            self._overbrim_translation = self._overbrim_deepspeed.translate(asked)
+        elif fsdp_plugin is not None:
+            self._overbrim_translation = fsdp.translate(vars(fsdp_plugin))
+        if self._overbrim_translation is not None:
+            options["mixed_precision"] = self._overbrim_translation.precision_for(asked)
+
+    def _overbrim_configure(self, config: Config | None) -> None:
+        setting = f"mixed_precision={self.mixed_precision!r}"
+        frameworks.check_precision(config, self._overbrim_precision, setting)
+        self.overbrim_config = config
+        self.overbrim_models = Models(config, self._overbrim_precision)
+
+    def overbrim_serve_trainer(self, config: Config | None, deepspeed: Any, plugin: Any) -> None:
+        """Take a Trainer's settings. Its own loop does what DeepSpeed's would."""
+        self.overbrim_serves_trainer, self._overbrim_deepspeed = True, deepspeed
+        self._overbrim_loop = self._overbrim_translation = None
+        plugins.show(self.state, plugin, None)
+        self._overbrim_configure(config)
+
+    def overbrim_set_scale(self, engine: Engine) -> None:
+        """Start an engine's fp16 loss scale as DeepSpeed's config or ``GradScalerKwargs`` says."""
+        if self._overbrim_deepspeed is not None:
+            engine.set_loss_scale_schedule(self._overbrim_deepspeed.scale_schedule())
+        elif self.scaler_handler is not None:
+            options = self.scaler_handler.to_dict()
+            unscaled = ScaleSchedule(init_scale=1.0, dynamic=False)
+            enabled = options.pop("enabled")
+            schedule = ScaleSchedule(**options, min_scale=0.0) if enabled else unscaled
+            engine.set_loss_scale_schedule(schedule)
 
     def _overbrim_check_options(self) -> None:
         if (kind := self.distributed_type.value) not in ("NO", "MULTI_CPU", "MULTI_GPU"):
-            frameworks.refuse_backend(f"Accelerate's distributed type {kind}")
-        setting = f"mixed_precision={self.mixed_precision!r}"
+            refuse_backend(f"Accelerate's distributed type {kind}")
         if self._overbrim_precision not in (None, "bf16", "fp16"):
-            _refuse(setting, "choose bf16 or fp16")
-        frameworks.check_precision(self.overbrim_config, self._overbrim_precision, setting)
+            _refuse(f"mixed_precision={self.mixed_precision!r}", "choose bf16 or fp16")
         if self.ddp_handler is not None and self.ddp_handler.comm_hook.value != "no":
             _refuse("comm_hook", "there is no DDP wrapper. Remove it")
-        for name in (self.scaler_handler or GradScalerKwargs()).to_kwargs().keys() - {"init_scale"}:
-            _refuse(f"GradScalerKwargs({name}=...)", "only init_scale can be chosen. Remove it")
 
     # --- Preparing ---
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        if (loop := self._overbrim_loop) is not None:
+            args = tuple(loop.substitute(args))
+        translation = self._overbrim_translation
+        if translation is not None and any(isinstance(each, nn.Module) for each in args):
+            translation.say(loop.describe() if loop else [])
         # Sharding comes first: the stock steps would move whole models and copy whole state.
         for model in (each for each in args if isinstance(each, nn.Module)):
             self._overbrim_add(model, frozen=False)
         self._overbrim_train_with([unwrapped(each) for each in args if isinstance(each, Optimizer)])
-        return super().prepare(*args, device_placement=device_placement)
+        prepared = super().prepare(*args, device_placement=device_placement)
+        if loop is None:
+            return prepared
+        return loop.finish([prepared])[0] if len(args) == 1 else tuple(loop.finish(prepared))
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -119,8 +193,8 @@ class Accelerator(accelerate.Accelerator):
         for optimizer in fresh:
             if not isinstance(optimizer, PreparedOptimizer):
                 self._overbrim_replace_optimizer(optimizer)
-            elif self.scaler_handler is not None:
-                optimizer.engine.set_loss_scale(self.scaler_handler.init_scale)
+            else:
+                self.overbrim_set_scale(optimizer.engine)
 
     def _overbrim_replace_optimizer(self, optimizer: Optimizer) -> None:
         """A later stage of training may bring a new optimizer for a model that is prepared."""
@@ -135,6 +209,7 @@ class Accelerator(accelerate.Accelerator):
             device_placement = False  # It would go through a whole copy of the state.
         wrapper = super().prepare_optimizer(optimizer, device_placement)
         wrapper.__class__ = _SkipAwareOptimizer
+        wrapper.deepspeed_loop = self._overbrim_loop
         return wrapper
 
     # --- Training ---
@@ -147,7 +222,14 @@ class Accelerator(accelerate.Accelerator):
             engines += [engine for engine in found if engine.trainable_slots()]
         return list(dict.fromkeys(engines))
 
+    def accumulate(self, *models: Any) -> Any:
+        if self._overbrim_loop is not None:
+            self._overbrim_loop.loop_accumulates = True
+        return super().accumulate(*models)
+
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self._overbrim_loop is not None:
+            self._overbrim_loop.before_backward()
         engines, loss = self._overbrim_engines(), loss / self.gradient_accumulation_steps
         scales = [state["value"] for each in engines if (state := each.loss_scale_state())]
         if scales and len(scales) < len(engines):
@@ -162,6 +244,8 @@ class Accelerator(accelerate.Accelerator):
             engines[0].finish_reduction()
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
+        if self._overbrim_loop is not None:
+            max_norm = self._overbrim_loop.clip_limit(max_norm)
         engines = self._overbrim_engines()
         # One call for all gradients, unless plain tensors are among the sharded ones.
         at_once = len(engines) == 1 and not engines[0].local_params()

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from overbrim.config import Config
-from overbrim.engine import check_config, engine_of, forward_without_call, is_prepared
+from overbrim.engine import engine_of, forward_without_call, is_prepared
 from overbrim.errors import Unsupported
 from overbrim.integrations import frameworks, stock_files
 from overbrim.integrations.lightning import checkpoints
@@ -59,10 +59,9 @@ class OverbrimStrategy(RankStrategy):
     strategy_name = "overbrim"
 
     def __init__(self, config: Config | None = None) -> None:
-        self.config = config
+        self.config = config = frameworks.combine(config, {})
         super().__init__()
         if config is not None:
-            check_config(config)
             # It rules the program's own collectives too, so is never shortened.
             self.timeout = max(self.timeout, timedelta(seconds=config._timeout_seconds()))
         self._shown = self._shown_on_load = ShownWeights({})

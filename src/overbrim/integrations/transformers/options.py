@@ -12,13 +12,12 @@ import torch
 from transformers.training_args import OptimizerNames
 
 from overbrim.config import Config
+from overbrim.engine import is_prepared
 from overbrim.errors import Unsupported
-from overbrim.integrations import frameworks
 
 _EIGHT_BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
 _PAGED, _LAYERWISE = "paged_adamw_32bit", "_layerwise"
 _IN_BACKWARD = ("lomo", "adalomo")
-_NO_DDP = "there is no DDP wrapper. Remove it"
 _NO_CAST = "that cast would round the trained weights for good. Use bf16=True or fp16=True"
 _REFUSED = {
     "place_model_on_device": "Overbrim places the model. Remove it",
@@ -26,9 +25,6 @@ _REFUSED = {
     "fp16_full_eval": _NO_CAST,
     "auto_find_batch_size": "the plan adapts to the batch, not the batch to it. Remove it",
     "save_on_each_node": "all ranks write one checkpoint. Save to a file system that they share",
-    "ddp_bucket_cap_mb": f"{_NO_DDP}; Config.chunk_size is the size of a message",
-    "ddp_broadcast_buffers": f"{_NO_DDP}; buffers are shared once, at the start",
-    "ddp_static_graph": _NO_DDP,
 }
 
 
@@ -71,7 +67,7 @@ def substituted(trainer: Any) -> Iterator[None]:
 
 def _is_fp16(trainer: Any) -> bool:
     """fp16 has no 8-bit kernel."""
-    config = trainer.overbrim_config
+    config = trainer.accelerator.overbrim_config
     if config is not None and config.precision != "auto":
         return config.precision == "fp16"
     if trainer.args.mixed_precision != "no":
@@ -85,11 +81,14 @@ def _wants_int8(trainer: Any) -> bool:
 
 
 def config_for(trainer: Any) -> Config | None:
-    """Return the Trainer's ``Config``, with 8-bit moments if its ``optim`` asked for them."""
-    config = trainer.overbrim_config
-    if not _wants_int8(trainer):
-        return config
-    return dataclasses.replace(config or Config(), moments="int8")
+    """Return the Trainer's ``Config``, with 8-bit moments if its ``optim`` asked for them.
+
+    Return None, to keep the settings of a model that is prepared, if the program chose nothing.
+    """
+    config = trainer.accelerator.overbrim_config
+    if _wants_int8(trainer):
+        return dataclasses.replace(config or Config(), moments="int8")
+    return None if trainer.overbrim_config is None and is_prepared(trainer.model) else config
 
 
 def _refuse(option: str, reason: str) -> None:
@@ -97,7 +96,6 @@ def _refuse(option: str, reason: str) -> None:
 
 
 def check_arguments(args: Any) -> None:
-    frameworks.check_backend(vars(args))
     for name, reason in _REFUSED.items():
         if getattr(args, name, None):
             _refuse(name, reason)

@@ -16,12 +16,11 @@ from torch import nn
 from overbrim import lazy
 from overbrim.checkpoints import export, huggingface
 from overbrim.config import Config
-from overbrim.engine import is_prepared
-from overbrim.errors import CheckpointError
+from overbrim.engine import engine_of, is_prepared
+from overbrim.errors import CheckpointError, Unsupported
 from overbrim.integrations import (
     first_call,
     frameworks,
-    run_flags,
     stock_files,
     stock_loaders,
     unclaimed,
@@ -30,6 +29,7 @@ from overbrim.integrations.accelerate.accelerator import Accelerator, unwrapped
 from overbrim.integrations.accelerate.models import is_managed
 from overbrim.integrations.pretrained import from_pretrained
 from overbrim.integrations.transformers import checkpoints, options
+from overbrim.integrations.transformers.backends import Backend
 
 _ARGUMENTS = "training_args.bin"
 
@@ -40,6 +40,8 @@ class _Overrides(transformers.Trainer):
     overbrim_config: Config | None = None
     _overbrim_saving_checkpoint = _overbrim_loading = False
     _overbrim_operations: tuple[int | None, Any] = None, 0
+    # The stock class sets these from the plugins, which Overbrim's Accelerator shows to programs.
+    is_deepspeed_enabled = is_fsdp_enabled = property(lambda self: False, lambda self, value: None)
 
     def _overbrim_overridden(self, name: str) -> bool:
         kinds = type(self).__mro__
@@ -47,26 +49,44 @@ class _Overrides(transformers.Trainer):
 
     # --- Construction ---
 
+    @functools.cached_property
+    def _overbrim_backend(self) -> Backend:
+        return Backend(self.args)
+
     def create_accelerator_and_postprocess(self) -> None:
-        args, config = self.args, self.overbrim_config
-        options.check_arguments(args)
+        self._overbrim_backend  # noqa: B018  # It may set the precision, which Accelerate needs.
+        options.check_arguments(self.args)
+        with patch.object(transformers.trainer, "Accelerator", Accelerator):
+            super().create_accelerator_and_postprocess()
+        self._overbrim_configure_accelerator()
+
+    def _overbrim_configure_accelerator(self) -> None:
+        args, backend = self.args, self._overbrim_backend
+        stock = backend.translation.settings if backend.translation else {}
+        config = frameworks.combine(self.overbrim_config, stock | {"timeout": args.ddp_timeout})
         setting, fix = f"{args.mixed_precision}=True", "On CPUs, set use_cpu=True."
         frameworks.check_precision(config, self._overbrim_precision(), setting)
         frameworks.check_device_and_ranks(config, args.device, args.world_size, fix)
-        super().create_accelerator_and_postprocess()
-        # The Trainer offers no choice of class. All Accelerators of a process share their state.
-        self.accelerator: Any = Accelerator(**self._overbrim_arguments, overbrim_config=config)
-
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        self._overbrim_arguments: dict[str, Any] = super()._build_accelerator_args(**kwargs)
-        return self._overbrim_arguments
+        if not isinstance(self.accelerator, Accelerator):
+            raise Unsupported(
+                f"{type(self).__name__} makes a stock Accelerator of its own. Make Overbrim's "
+                "there, or start the program with `overbrim run`."
+            )
+        self.accelerator.overbrim_serve_trainer(config, backend.deepspeed, backend.plugin)
 
     def _overbrim_precision(self) -> str | None:
         return None if self.args.mixed_precision == "no" else self.args.mixed_precision
 
     def _validate_args(self) -> None:
+        # Every subclass comes here, also one that makes its accelerator without the stock method.
+        if not getattr(self.accelerator, "overbrim_serves_trainer", False):
+            self._overbrim_configure_accelerator()
         super()._validate_args()
+        # The stock Trainer never moves a model of bitsandbytes, which is where others are checked.
+        frameworks.check_model(self.model)
+        options.check_arguments(self.args)
         options.check_optim(self)
+        self._overbrim_backend.check_own(self)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         with options.substituted(self):
@@ -93,13 +113,16 @@ class _Overrides(transformers.Trainer):
         # A model is prepared once, so an early evaluation must reserve optimizer state.
         may_train = self.train_dataset is not None and not is_prepared(self.model)
         if training or may_train:
-            self.create_optimizer()
+            self._overbrim_backend.create_optimizer(self)
         optimizers = [] if self.optimizer is None else [unwrapped(self.optimizer)]
         # After model_init, the handler is the last to hold the previous model's memory.
         for name in ("model", "optimizer", "lr_scheduler"):
             setattr(self.callback_handler, name, getattr(self, name))
         config = options.config_for(self)
+        is_new = not is_prepared(self.model)
         frameworks.prepare_once(self.model, optimizers, config, self._overbrim_precision())
+        if is_new:
+            self.accelerator.overbrim_set_scale(engine_of(self.model, "Trainer"))
         self._overbrim_prepare_others()
 
     def _overbrim_prepare_others(self) -> None:
@@ -113,7 +136,8 @@ class _Overrides(transformers.Trainer):
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._overbrim_prepare(training=True)
-        return super()._prepare_for_training(*args, **kwargs)
+        with self._overbrim_backend.scheduling(self):
+            return super()._prepare_for_training(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._overbrim_prepare(training=False)
@@ -240,10 +264,7 @@ class TrainerMixin(transformers.Trainer):
         return object.__new__(frameworks.with_base(cls, _Overrides))
 
     def __init__(self, *args: Any, overbrim_config: Config | None = None, **kwargs: Any) -> None:
-        self.overbrim_config = run_flags.with_flags(overbrim_config)
-        # The stock Trainer never moves a model of bitsandbytes, which is where others are checked.
-        if isinstance(model := args[0] if args else kwargs.get("model"), nn.Module):
-            frameworks.check_model(model)
+        self.overbrim_config = overbrim_config
         kinds = type(self).__mro__
         if kinds[kinds.index(TrainerMixin) + 1] is _Overrides:  # The stock class takes no name.
             if args and isinstance(args[0], str):
@@ -266,8 +287,9 @@ class Trainer(TrainerMixin, _Overrides):
         overbrim_config: Budgets and placement. None means ``Config()``.
 
     Raises:
-        Unsupported: An option cannot be honoured, such as ``deepspeed``, ``fsdp`` or a quantized
-            model. The message gives the alternative.
+        Unsupported: An option cannot be honoured, such as ``auto_find_batch_size``, or a key of
+            the ``deepspeed`` or ``fsdp`` config that is translated. The message gives the
+            alternative.
         InvalidInput: ``overbrim_config`` is no ``Config``, or contradicts ``bf16`` or ``fp16``.
 
     Example::
