@@ -1,10 +1,18 @@
-"""Host buffers of exact size. torch's own pinned allocator rounds up to a power of two."""
+"""Host buffers of exact size. torch's own pinned allocator rounds up to a power of two.
+
+Note [pageable memory]. Where the system refuses to pin a buffer, as WSL2 does past a limit, it
+stays pageable. Its copies are queued on the same streams, behind the same events, and the host
+touches it only after those events. CUDA then blocks the calling thread for each copy, so a download
+has ended before any upload reads the buffer. Only the overlap with compute is lost.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import mmap
+import warnings
 import weakref
 
 import torch
@@ -26,27 +34,29 @@ _staggers = itertools.cycle(range(0, 7 * 21248, 21248))
 class Mapping(mmap.mmap):
     """Anonymous host memory. It lives as long as any tensor on it, and is unpinned at its end."""
 
-    pinned: tuple[int, torch.device] | None = None
+    pinned: int | None = None  # the address that is page-locked
+    device: torch.device | None = None  # the GPU whose copies use it, whether pinned or pageable
 
-    def pin(self, buffer: Tensor, device: torch.device) -> None:
-        """Page-lock ``buffer``, which lies in this mapping, or raise ``DoesNotFit``."""
+    def pin(self, buffer: Tensor, device: torch.device) -> bool:
+        """Page-lock ``buffer``, which lies in this mapping. Return False if the system refuses."""
+        self.device = device
         status = torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _PORTABLE)
         if int(status) != 0:
-            with contextlib.suppress(RuntimeError):  # Or the user's next kernel would report it.
+            # CUDA keeps the error until a kernel's launch reports it. Let that kernel be ours.
+            with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=device)
-            raise DoesNotFit(
-                f"The system refused to pin {format_size(buffer.nbytes)} of host memory "
-                f"({status}). Free some memory, raise `ulimit -l`, or lower host_memory."
-            )
-        self.pinned = buffer.data_ptr(), device
+            return False
+        self.pinned = buffer.data_ptr()
+        return True
 
     def unpin(self) -> None:
-        if self.pinned is not None:
-            address, device = self.pinned
+        """Wait for the copies that may use this memory, and unlock it if it is pinned."""
+        if self.device is not None:
             # CUDA may be gone at exit, and then the pages are free anyway.
             with contextlib.suppress(Exception):
-                torch.cuda.synchronize(device)
-                torch.cuda.cudart().cudaHostUnregister(address)
+                torch.cuda.synchronize(self.device)
+                if self.pinned is not None:
+                    torch.cuda.cudart().cudaHostUnregister(self.pinned)
             self.pinned = None
 
     def advise(self, advice: str, start: int = 0) -> None:
@@ -62,7 +72,7 @@ _mappings = weakref.WeakValueDictionary[int, Mapping]()  # by the address of the
 
 
 def host_zeros(numel: int, dtype: torch.dtype, pin_for: torch.device | None = None) -> Tensor:
-    """Return zeros on the host, page-locked if they will travel to the GPU ``pin_for``."""
+    """Return zeros on the host, page-locked if possible for copies to the GPU ``pin_for``."""
     nbytes = numel * dtype.itemsize
     pinned = nbytes > 0 and pin_for is not None and pin_for.type == "cuda"
     if nbytes < _LEAST_MAPPED_BYTES and not pinned:
@@ -78,6 +88,18 @@ def host_pages(nbytes: int, pin_for: torch.device) -> Tensor:
 def mapping_of(storage: torch.UntypedStorage) -> Mapping | None:
     """Return the mapping behind a buffer of this module, unless it is too small to have one."""
     return _mappings.get(storage.data_ptr())
+
+
+@functools.cache
+def _warn_of_pageable_memory() -> None:
+    """Warn once in a process."""
+    warnings.warn(
+        "The system refused to pin host memory, so some copies to and from the GPU use pageable "
+        "memory. Results are the same, but steps are slower. WSL2 limits pinning; elsewhere, free "
+        "some memory or raise `ulimit -l`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagger: int) -> Tensor:
@@ -110,7 +132,8 @@ def _mapped(numel: int, dtype: torch.dtype, pin_for: torch.device | None, stagge
     _mappings[buffer.data_ptr()] = mapping
     if pin_for is not None and pin_for.type == "cuda":
         buffer.zero_()  # Many threads fault pages in far faster than the driver does.
-        mapping.pin(buffer, pin_for)
+        if not mapping.pin(buffer, pin_for):
+            _warn_of_pageable_memory()
     elif slack:  # The last huge page would be resident whole, however little of it is used.
         mapping.advise("MADV_NOHUGEPAGE", start + nbytes - (address + start + nbytes) % slack)
     return buffer

@@ -8,7 +8,6 @@ import weakref
 import torch
 from torch import Tensor
 
-from overbrim.errors import DoesNotFit
 from overbrim.memory.host import Mapping, host_zeros, mapping_of
 from overbrim.memory.ledger import TotalLedger
 from overbrim.platform.devices import Event
@@ -68,12 +67,10 @@ class PinnedPool:
             return False
         while mapping.pinned is None:
             whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-            try:
-                mapping.pin(whole.bitwise_or_(0), self._where)  # That faults its pages in.
+            if mapping.pin(whole.bitwise_or_(0), self._where):  # That faults its pages in.
                 self._pinned_for[mapping] = id(owner)
-            except DoesNotFit:
-                if not self.trim(self.nbytes):
-                    return False
+            elif not self.trim(self.nbytes):
+                return False
         return True
 
     def unpin(self, owner: object) -> None:
