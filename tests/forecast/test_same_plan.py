@@ -92,6 +92,7 @@ def test_measured_rates_change_a_forecasts_time_but_not_its_plan(monkeypatch):
             mock.patch.object(torch.cuda, "get_device_name", lambda where: "H100"),
             mock.patch.object(torch.cuda, "is_bf16_supported", lambda **_: True),
             mock.patch.object(gpu_models, "model_at", lambda where: gpu_models.H100),
+            mock.patch.object(resources, "shares_host_memory", lambda where: False),
             mock.patch.multiple(resources, free_gpu_bytes=lambda _: 0, usable_cores=lambda: 16),
         ):
             return machine.find_machine(model, config, ranks, gpu)

@@ -10,7 +10,7 @@ from torch import nn
 
 from overbrim.errors import InvalidInput
 from overbrim.optim.scaler import ScaleSchedule
-from tests.support.training import device, prepare
+from tests.support.training import device, place, prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore:The gradient of")
 
@@ -79,6 +79,23 @@ def test_the_state_restores_both_counters():
         first.scales("w.")
         second.engine.set_loss_scale(**first.engine.loss_scale_state())
         assert second.scales(rest) == wanted
+
+
+def step_with_an_idle_rank():
+    loop = Loop(ScaleSchedule(init_scale=64, growth_interval=1))
+    before = sum(param.sum().item() for param in loop.model.parameters())
+    for _ in range(3):
+        if place()[0] == 0:
+            loop.optimizers[0].backward(loop.model(torch.ones(2, device=device())).sum())
+        for optimizer in loop.optimizers:
+            optimizer.step()
+        loop.model.zero_grad()
+    after = sum(param.sum().item() for param in loop.model.parameters())
+    return after - before, loop.engine.scale.value
+
+
+def test_a_rank_that_ran_no_backward_keeps_to_the_others_scale(ranks):
+    assert ranks(2).run(step_with_an_idle_rank) == [(pytest.approx(-0.045, abs=1e-6), 512)] * 2
 
 
 def test_a_schedule_does_nothing_outside_fp16():

@@ -15,6 +15,7 @@ from overbrim.config import format_size
 from overbrim.engine import HOST_SHARE, choose_precision
 from overbrim.forecast.machine import host_update_bytes_per_second, measure_rates
 from overbrim.kernels import triton_problem
+from overbrim.planner.one_memory import least_host_bytes
 from overbrim.platform import gpu_rates, resources
 from overbrim.platform.extras import installed_version
 
@@ -61,8 +62,10 @@ def _host() -> Rows:
     yield "cores", f"{resources.usable_cores()} usable"
     total = format_size(psutil.virtual_memory().total)
     yield "memory", f"{format_size(free_bytes)} free of {total}"
-    budget = format_size(free_bytes * HOST_SHARE)
-    yield "host_memory", f"{budget} by default, shared by this machine's ranks"
+    budget_bytes = int(free_bytes * HOST_SHARE)
+    if torch.cuda.is_available() and resources.shares_host_memory(torch.device("cuda", 0)):
+        budget_bytes = least_host_bytes(budget_bytes)
+    yield "host_memory", f"{format_size(budget_bytes)} by default, shared by this machine's ranks"
     yield "AdamW update", _rate(host_update_bytes_per_second())
     if not torch.cuda.is_available():
         yield "fp32 matmuls", _flops(gpu_rates.matmul_flops_per_second(cpu, torch.float32, 512))
@@ -77,9 +80,8 @@ def _no_gpu() -> Rows:
 def _gpu(where: torch.device) -> Rows:
     properties = torch.cuda.get_device_properties(where)
     yield "name", f"{properties.name}, CUDA {torch.version.cuda}"
-    yield "memory", format_size(properties.total_memory)
     with torch.cuda.device(where):
-        yield "device_memory", f"{format_size(resources.free_gpu_bytes(where))} by default"
+        yield from _gpu_memory(where, properties.total_memory)
         yield "precision", str(choose_precision("auto", where)).removeprefix("torch.")
         yield "kernels", _kernels(where)
         found = measure_rates(where)
@@ -88,6 +90,15 @@ def _gpu(where: torch.device) -> Rows:
     yield "memory bandwidth", _rate(found.device_bytes_per_second)
     yield "PCIe, one way", _rate(found.link_bytes_per_second)
     yield "PCIe, both ways", f"{_rate(found.duplex_bytes_per_second)} each way"
+
+
+def _gpu_memory(where: torch.device, total_bytes: int) -> Rows:
+    budget_bytes, one_memory = resources.free_gpu_bytes(where), resources.shares_host_memory(where)
+    yield "memory", format_size(total_bytes) + ", shared with the host" * one_memory
+    if one_memory:
+        memory_bytes = int(resources.free_host_bytes() * HOST_SHARE)
+        budget_bytes = min(budget_bytes, memory_bytes - least_host_bytes(memory_bytes))
+    yield "device_memory", f"{format_size(budget_bytes)} by default"
 
 
 def _kernels(where: torch.device) -> str:

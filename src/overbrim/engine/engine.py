@@ -230,8 +230,6 @@ class Engine:
 
     def scaled_backward(self) -> AbstractContextManager[None]:
         """Declare that a backward inside the block starts from a loss times the loss scale."""
-        if self.scale is not None:
-            self.scale.begin_step()
         return self.grad_hooks.scaled()
 
     def loss_scale_state(self) -> dict[str, Any] | None:

@@ -43,6 +43,7 @@ class Machine:
     rates: Rates  # that plans are chosen with, here as in training
     measured: Rates | None = None  # that times are reported with, if the GPU is here
     assumptions: tuple[str, ...]
+    shared_bytes: int | None = None  # of the one memory, if the GPU and the host share it
 
 
 def find_machine(
@@ -52,13 +53,15 @@ def find_machine(
     is_here = gpu is None and torch.cuda.is_available()
     where = torch.device("cuda", torch.cuda.current_device()) if is_here else torch.device("cpu")
     card, precision, measured = gpu or gpu_models.model_at(where), config.precision, None
+    one_memory = resources.shares_host_memory(where)
     if is_here:
         neighbours = min(ranks, torch.cuda.device_count())
-        held = functools.partial(held_bytes, list(model.parameters()))
-        free_device = resources.free_gpu_bytes(where) + held("cuda")
-        free_host = (resources.free_host_bytes() + held("cpu")) // neighbours
+        on_gpu, on_host = (held_bytes(model.parameters(), kind) for kind in ("cuda", "cpu"))
+        free_device = resources.free_gpu_bytes(where) + on_gpu + on_host * one_memory
+        free_host = (resources.free_host_bytes() + on_host + on_gpu * one_memory) // neighbours
         cores = _cores_of_a_rank(neighbours)
         measured, notes = _measured(where, card, cores)
+        notes += ["The GPU and the host share one memory, and so do their budgets."] * one_memory
     else:
         neighbours, cores = 1, _H100_HOST_CORES
         free_device = int(round(card.memory_gib - _CONTEXT_GIB, 1) * 2**30)
@@ -73,6 +76,7 @@ def find_machine(
         rates=rates_for(card, max(1, int(cores)), Rates()),
         measured=measured,
         assumptions=tuple(notes),
+        shared_bytes=int(free_host * HOST_SHARE) if one_memory else None,
     )
 
 

@@ -39,7 +39,8 @@ class Peaks:
         """Return the device's peak. For one micro-batch on one rank, buffers fill in backward."""
         plan = step.plan
         if micro_batches > 1 or self.request.ranks > 1:  # The buffers may be full at any time.
-            return plan.device_bytes + activation_bytes
+            carry_bytes = self.request.device_carry_bytes(micro_batches)
+            return plan.device_bytes + carry_bytes + activation_bytes
         transit = _in_transit(place(self.members, self.packs, plan), plan.transit_bytes, self.trace)
         lasting_bytes = plan.device_bytes - plan.transit_bytes
         return lasting_bytes + self.liveness.simulate_peak_bytes(step.modes, transit)

@@ -32,10 +32,11 @@ from overbrim.lazy.tensor import make_lazy_subclass
 from overbrim.optim.state_size import state_size
 from overbrim.placement import Tier
 from overbrim.planner.activation_profile import Mode, Profile, least_base_bytes, slowed
+from overbrim.planner.one_memory import split_memory
 from overbrim.planner.packing import Pack
 from overbrim.planner.rates import Rates
 from overbrim.planner.request import Request
-from overbrim.planner.search import make_plan, with_reserve
+from overbrim.planner.search import find_plan, make_plan, with_reserve
 from overbrim.planner.step import StepPlan, find_step, plan_step
 from overbrim.planner.timing import spill_seconds, step_seconds
 from overbrim.platform.gpu_models import GpuModel
@@ -115,11 +116,22 @@ def plan_for_gpu(
     setup = inspect_model(
         model, optimizers, replace(config, ignore=ignore), machine.precision, inexact
     )
-    members = list(setup.infos)
-    packs, request = make_request(
-        setup, machine.device_bytes, machine.host_bytes, shards=shards, ranks=ranks, on_gpu=True
-    )
-    request = replace(request, disk_bytes=machine.disk_bytes)
+    for choice in setup.with_gradient_choices():
+        packs, request = make_request(
+            choice,
+            machine.device_bytes,
+            machine.host_bytes,
+            shards=shards,
+            ranks=ranks,
+            on_gpu=True,
+        )
+        request = replace(request, disk_bytes=machine.disk_bytes)
+        if machine.shared_bytes is not None:
+            request = split_memory(request, machine.shared_bytes, config)
+        if choice is setup or find_plan(with_reserve(request)):
+            break
+    members = list(choice.infos)
+    machine = replace(machine, device_bytes=request.device_bytes, host_bytes=request.host_bytes)
     notes = [*machine.assumptions, *[_MODELLED] * (ranks > 1)]
     try:
         if example_inputs is None:

@@ -58,29 +58,32 @@ class ScaleSchedule:
 class LossScale:
     """The factor on the loss, and the counters that its schedule needs.
 
-    All optimizer steps that follow one backward count as one step, which overflowed if any did.
+    One turn of each of a model's optimizers counts as one step, which overflowed if any turn did.
     """
 
     value: float = ScaleSchedule.init_scale
     good_steps: int = 0  # in a row, since the scale last grew
     tolerated: int = 0  # overflows that hysteresis let pass without lowering the scale
     schedule: ScaleSchedule = ScaleSchedule()
-    # The three numbers above before this step, and whether an optimizer has overflowed in it.
-    _before: tuple[float, int, int] | None = field(default=None, compare=False)
-    _overflowed: bool = field(default=False, compare=False)
+    # Whether each optimizer of this step overflowed, and the three numbers above before the step.
+    _turns: dict[int, bool] = field(default_factory=dict, compare=False)
+    _before: tuple[float, int, int] = field(default=(0, 0, 0), compare=False)
 
     def begin_step(self) -> None:
         """Make the next ``record`` count as a new step."""
-        self._before, self._overflowed = None, False
+        self._turns.clear()
 
-    def record(self, *, overflowed: bool) -> None:
+    def record(self, optimizer_id: int, *, overflowed: bool) -> None:
         """Follow the schedule, given whether one optimizer's gradients overflowed."""
         if not self.schedule.dynamic:
             return
-        self._before = self._before or (self.value, self.good_steps, self.tolerated)
+        if optimizer_id in self._turns:
+            self.begin_step()
+        if not self._turns:
+            self._before = self.value, self.good_steps, self.tolerated
         self.value, self.good_steps, self.tolerated = self._before
-        self._overflowed |= overflowed
-        if self._overflowed:
+        self._turns[optimizer_id] = overflowed
+        if any(self._turns.values()):
             self._back_off()
         else:
             self._count_good_step()

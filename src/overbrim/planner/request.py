@@ -58,6 +58,8 @@ class Request:
     device_bytes: int
     host_bytes: int
     disk_bytes: int | None = None  # None without a disk_dir
+    # The GPU and the host share a memory, and ``device_bytes`` is all that the host leaves of it.
+    one_memory: bool = False
     staged: bool = False  # the disk's staging buffers exist already, outside ``host_bytes``
     reserve_bytes: int = 0  # of ``device_bytes``, for activations
     shards: int = 1  # the ranks that one copy of the state is sharded over
@@ -84,6 +86,10 @@ class Request:
         """Return the host memory of fp32 gradient sums, in a step of this many micro-batches."""
         needed = micro_batches > TERMS_IN_A_SUM
         return needed * sum(chunk.carry_bytes for chunk in self.chunks) // self.shards
+
+    def device_carry_bytes(self, micro_batches: int) -> int:
+        """Return the part of those sums that is planned on the device: all, in one memory."""
+        return self.carry_bytes(micro_batches) * self.one_memory
 
 
 class Bytes(NamedTuple):

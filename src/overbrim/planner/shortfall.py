@@ -42,17 +42,7 @@ def _least_size(fits: Callable[[int], bool], failing: int) -> str | None:
 def remedies(request: Request, fits: Callable[[Request], bool]) -> list[str]:
     """Return changes to the request, each of which is enough alone."""
 
-    def device_size(start: Request) -> str | None:
-        return _least_size(lambda n: fits(replace(start, device_bytes=n)), start.device_bytes)
-
-    changes = []
-    if device := device_size(request):
-        changes.append(f"raise device_memory to {device}")
-    if host := _least_size(lambda n: fits(replace(request, host_bytes=n)), request.host_bytes):
-        changes.append(f"raise host_memory to {host}")
-    elif device := device_size(replace(request, host_bytes=PLENTY_BYTES)):
-        changes += _raise_both(request, fits, device)
-
+    changes = _more_memory(request, fits)
     if disk := _least_size(lambda n: fits(replace(request, disk_bytes=n)), request.disk_bytes or 0):
         unset = request.disk_bytes is None
         start = (
@@ -72,6 +62,23 @@ def remedies(request: Request, fits: Callable[[Request], bool]) -> list[str]:
         alone = ["leave state='auto' and weights='auto'"]
     others = request.alternatives.items()
     return changes + alone + [words for words, new in others if fits(replace(request, **new))]
+
+
+def _more_memory(request: Request, fits: Callable[[Request], bool]) -> list[str]:
+    """Propose the least budgets of device and host memory that are enough."""
+
+    def device_size(start: Request) -> str | None:
+        return _least_size(lambda n: fits(replace(start, device_bytes=n)), start.device_bytes)
+
+    device = device_size(request)
+    if request.one_memory:  # Raising one budget would lower the other.
+        return [f"free memory until the device has {device}"] if device else []
+    changes = [f"raise device_memory to {device}"] if device else []
+    if host := _least_size(lambda n: fits(replace(request, host_bytes=n)), request.host_bytes):
+        changes.append(f"raise host_memory to {host}")
+    elif device := device_size(replace(request, host_bytes=PLENTY_BYTES)):
+        changes += _raise_both(request, fits, device)
+    return changes
 
 
 def _raise_both(request: Request, fits: Callable[[Request], bool], device: str) -> list[str]:
@@ -97,7 +104,8 @@ def describe(request: Request, need: Plan, changes: Sequence[str]) -> str:
         f"{format_size(needed)} on {where} and has {format_size(budget)}"
         for needed, where, budget in tiers
     )
+    shared = "The GPU and the host share one memory, so offloading frees none. "
     return (
-        f"The model does not fit. Each rank needs {needs}. "
+        f"The model does not fit. Each rank needs {needs}. {shared * request.one_memory}"
         f"Any one of these would fit: {'; '.join(changes)}."
     )

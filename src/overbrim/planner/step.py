@@ -167,7 +167,8 @@ def _levels(profile: Profile, activations: str) -> list[int]:
 
 def _other_host_bytes(request: Request, profile: Profile, modes: tuple[Mode, ...]) -> int:
     """Return the host memory of offloaded inputs and of fp32 gradient sums."""
-    return offloaded_bytes(profile, modes) + request.carry_bytes(profile.micro_batches)
+    carry_bytes = 0 if request.one_memory else request.carry_bytes(profile.micro_batches)
+    return offloaded_bytes(profile, modes) + carry_bytes
 
 
 def _spillable_bytes(request: Request, profile: Profile, modes: tuple[Mode, ...]) -> int:
@@ -185,6 +186,7 @@ def _leaving_room(
     return replace(
         request,
         reserve_bytes=peak and int(peak * (1 + _MARGIN_SHARE)) + _MARGIN_BYTES,
+        device_bytes=request.device_bytes - request.device_carry_bytes(profile.micro_batches),
         host_bytes=request.host_bytes - host_bytes,
         disk_bytes=request.disk_bytes and request.disk_bytes - spilled_bytes,
         accumulates=profile.micro_batches > 1,

@@ -112,9 +112,16 @@ def is_in_memory(folder: Path) -> bool:
     return False
 
 
+def shares_host_memory(where: torch.device) -> bool:
+    """Is this an integrated GPU, such as a DGX Spark's, whose memory is the host's?"""
+    return where.type == "cuda" and bool(torch.cuda.get_device_properties(where).is_integrated)
+
+
 def free_gpu_bytes(where: torch.device) -> int:
     """Return what torch could still allocate, its own idle cache included."""
     free, total = torch.cuda.mem_get_info(where)
+    if shares_host_memory(where):  # CUDA counts the page cache as used there, but it gives way.
+        free = free_host_bytes()
     allowed = int(torch.cuda.get_per_process_memory_fraction(where) * total)
     reach = min(free + torch.cuda.memory_reserved(where) - _GPU_SLACK_BYTES, allowed)
     return max(0, reach - torch.cuda.memory_allocated(where))

@@ -55,8 +55,10 @@ def check_loss_scale():
     _, optimizer = prepare(model, torch.optim.SGD(model.parameters(), 0.5), precision="fp16")
     start = model.state_dict()["weight"].clone()
     x = torch.full((2,), 3.0 * (place()[0] == 0), device=device())
+    model(x).sum().backward()
     with pytest.raises(overbrim.OverbrimError, match=r"optimizer\.backward"):
-        model(x).sum().backward()
+        optimizer.step()
+    optimizer.zero_grad()
     for scale in (32768, 16384):  # 3 x 32768 is still too large for fp16.
         optimizer.backward(model(x).sum())
         with pytest.warns(RuntimeWarning, match=f"loss scale is now {scale}"):

@@ -17,7 +17,6 @@ from overbrim.engine.grads.grad_store import GradStore
 from overbrim.engine.phase import Phase, PhaseToken
 from overbrim.engine.placement.replanner import Replanner
 from overbrim.engine.weights.param_fetcher import ParamFetcher
-from overbrim.errors import OverbrimError
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale
 from overbrim.platform import signals
@@ -120,17 +119,10 @@ class GradHooks:
             slot.param.grad, self._cleared = None, slot
 
     def _begin(self) -> None:
-        """Enter the backward phase, reconcile the gradients, and queue ``_end`` with autograd.
-
-        In fp16, raise unless the loss was scaled.
-        """
+        """Enter the backward phase, reconcile the gradients, and queue ``_end`` with autograd."""
         token = self._phases.begin(Phase.BACKWARD, "backward")
-        if self._scale is not None and not self._scaling:
-            raise OverbrimError(
-                "With precision='fp16' the loss must be scaled: call optimizer.backward(loss) "
-                "in place of loss.backward()."
-            )
-        self.reconciler.reconcile(1.0 if self._scale is None else self._scale.value)
+        self.reconciler.reconcile(self._scale.value if self._scale and self._scaling else 1.0)
+        self._grad_store.begin_backward(lacks_our_scale=bool(self._scale and not self._scaling))
         if not self._alone:
             self._grad_store.expect_all()
         self._backward_id = internals.backward_id()

@@ -52,14 +52,16 @@ class GradNorms:
         ready = norms.float().div_(loss_scale).unbind()
         self.ready = dict(zip(self._slots, ready, strict=True))
 
-    def remeasure_overflowed(self) -> None:
+    def remeasure_overflowed(self, among: Container[Slot] | None = None) -> None:
         """Measure infinite norms again in fp64, since finite squares can overflow fp32.
 
-        Collective.
+        Collective. ``among`` limits it to those slots.
         """
         assert self.values is not None
         for number in self.values.isinf().nonzero().flatten().tolist():
             slot, square = self._slots[number], self.values.new_zeros(1)
+            if among is not None and slot not in among:
+                continue
             slot.chunk.shard.reduced.synchronize()
             for part in arrays.blocks(slot.piece):
                 values = arrays.read(slot.chunk.shard.grad, part).abs().double()

@@ -110,6 +110,7 @@ class GradReconciler:
         }
         if cleared and len(cleared) == len(store.entries):
             self._barrier.grad_reducer.discard()
+            store.lacks_our_scale = False
         elif cleared or scaled:
             self._rewrite(cleared, scaled, ratio)
 

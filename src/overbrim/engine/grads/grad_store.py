@@ -77,6 +77,10 @@ class GradStore:
         self.own = OwnGrads(self._grad_reducer)
         self._last_assigned: Slot | None = None
         self.loss_scale = 1.0  # the scale that the stored values carry
+        self._ran_backward = False  # on this rank, since the ranks last shared their use
+        # In fp16, a backward from a loss that we did not scale has added to the stored values.
+        self.lacks_our_scale = False
+        self.met_grad_scaler = False  # one has unscaled gradients since the last backward
 
     def follow_chunks(self, chunks: Sequence[Chunk]) -> None:
         """Keep gradients for the trainable ones among ``chunks``.
@@ -90,6 +94,10 @@ class GradStore:
         self.may_be_edited = True  # the user may have touched ``.grad`` since the last reconcile
 
     # --- Backward ---
+
+    def begin_backward(self, *, lacks_our_scale: bool) -> None:
+        self._ran_backward, self.met_grad_scaler = True, False
+        self.lacks_our_scale |= lacks_our_scale
 
     def receive(self, slot: Slot, grad: Tensor) -> None:
         """Hand a new local gradient to the reducer, and set ``.grad`` to the ``ShardedGrad``."""
@@ -219,10 +227,16 @@ class GradStore:
             self._share_use()
 
     def _share_use(self) -> None:
-        """Exchange which gradients each rank computed. Set ``.grad`` to None where no rank did."""
+        """Exchange which gradients each rank computed. Set ``.grad`` to None where no rank did.
+
+        A rank that ran no backward also learns the loss scale that the others' gradients carry.
+        """
         self.use_is_shared = True
         mine = [slot in self.entries and self.entries[slot].used for slot in self.slots]
-        used = self._mesh.world.exchange(torch.tensor(mine, device="cpu")).any(0).tolist()
+        row = [self.loss_scale * self._ran_backward, *mine]
+        rows = self._mesh.world.exchange(torch.tensor(row, dtype=torch.float64, device="cpu"))
+        loss_scale, *used = rows.amax(0).tolist()
+        self.loss_scale, self._ran_backward = loss_scale or self.loss_scale, False
         for slot, anywhere in zip(self.slots, used, strict=True):
             entry = self.entries.get(slot)
             if anywhere and entry is None:
@@ -268,7 +282,7 @@ class GradStore:
         slots = [slot for slot in slots if slot in self.entries]
         norms = self.norms.values.tolist()
         if math.inf in norms:
-            self.norms.remeasure_overflowed()
+            self.norms.remeasure_overflowed(set(slots))
             norms = self.norms.values.tolist()
         factors = self.agreed_factors(slots)
         broken = [slot for slot in slots if not math.isfinite(norms[self.norms.index_of[slot]])]
@@ -338,6 +352,25 @@ class GradStore:
         elif (entry := self.entries.get(slot)) is not None and not entry.zeroed:
             entry.factors.append(factor)
             self.may_be_edited = True
+
+    def unscale(self, slots: Sequence[Slot], factor: float, overflowed: bool) -> bool:
+        """For ``GradScaler``, multiply gradients by ``factor``. Collective.
+
+        Return whether one of them is not finite, or any rank passed ``overflowed``.
+        """
+        with internals.plain_torch(), self._barrier.enter("GradScaler.unscale_"):
+            self.settle_in_barrier()
+            if self.loss_scale != 1:
+                raise Unsupported(
+                    "The loss was scaled twice: by a GradScaler, and by optimizer.backward or "
+                    "accelerator.backward. Call scaler.scale(loss).backward(), or drop the scaler."
+                )
+            slots = [s for s in slots if s in self.entries and not self.entries[s].zeroed]
+            overflowed |= bool(self.for_update(slots)[1])
+            for slot in slots:
+                self.scale_by(slot, factor)
+            self.met_grad_scaler = True
+            return any(self._mesh.world.exchange_objects(overflowed))
 
     def read(self, slot: Slot) -> Tensor:
         """Return an unsharded copy of a true gradient, in the parameter's dtype. Collective."""

@@ -34,6 +34,7 @@ class StoredGrads(Protocol):
     def norm(self, slot: Slot) -> Tensor: ...
     def zero(self, slot: Slot) -> None: ...
     def scale_by(self, slot: Slot, factor: Any) -> None: ...
+    def unscale(self, slots: list[Slot], factor: float, overflowed: bool) -> bool: ...
     def read(self, slot: Slot) -> Tensor: ...
     def write(self, slot: Slot, whole: Tensor) -> None: ...
     def assign(self, slot: Slot, grad: Tensor) -> None: ...
@@ -93,6 +94,8 @@ class ShardedGrad(absence.Shell):
             return compiler.call_eagerly(func, args, kwargs)
         if args and (result := _without_gathering(func, args, kwargs)) is not NotImplemented:
             return result
+        if func is internals.check_and_unscale_:
+            return _check_and_unscale(*args, **kwargs)
         if func in _COPIES:
             return func(args[0].clone(), *args[1:], **kwargs)
         # The compiler asks for the storage of each parameter's gradient, but reads no value.
@@ -150,6 +153,21 @@ def _without_gathering(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     else:
         return NotImplemented
     return args[0]
+
+
+def _check_and_unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    """Serve ``GradScaler.unscale_`` from the norms, with one verdict on all ranks. Collective."""
+    by_store: dict[StoredGrads, list[Slot]] = {}
+    others = []
+    for grad in grads:
+        if is_in_shards(grad) and grad.is_whole:
+            by_store.setdefault(grad.source.grad_store(), []).append(grad.source.slot)
+        else:
+            others.append(outside_shards(grad))
+    if others:
+        internals.check_and_unscale_(others, found_inf, inv_scale)
+    for store, slots in by_store.items():
+        found_inf.fill_(store.unscale(slots, inv_scale.item(), bool(found_inf)))
 
 
 def _is_plain_norm(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

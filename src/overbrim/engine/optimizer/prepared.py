@@ -34,7 +34,7 @@ class PreparedOptimizer(Optimizer):
         return self.optimizer_step.engine
 
     def backward(self, loss: Tensor, **options: Any) -> None:
-        """Run ``loss.backward()`` with the loss scale, which ``precision="fp16"`` requires.
+        """Run ``loss.backward()`` with Overbrim's loss scale, for fp16 without a ``GradScaler``.
 
         Args:
             loss: A scalar that has a graph.

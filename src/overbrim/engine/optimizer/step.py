@@ -20,6 +20,7 @@ from overbrim.engine.engine import Engine
 from overbrim.engine.grads.sharded_grad import ShardedGrad
 from overbrim.engine.optimizer.aliasing import refuse_aliased_inputs
 from overbrim.engine.optimizer.generic_update import GenericUpdater
+from overbrim.engine.optimizer.grad_scaler import check_scaling
 from overbrim.engine.phase import Phase
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.memory.thread_pool import ThreadPool
@@ -158,6 +159,7 @@ class OptimizerStep:
                 self.store_lent(param)
             refuse_aliased_inputs(self.slots, self._lent_tensors())
             engine.grad_hooks.reconciler.reconcile()
+            check_scaling(engine, groups)
         with engine.at_rest("optimizer.step", phase=Phase.STEP), ExitStack() as at_end:
             at_end.callback(engine.grad_hooks.reconciler.return_borrowed, changed=False)
             engine.grad_store.settle_in_barrier()
@@ -227,13 +229,13 @@ class OptimizerStep:
         return [name for names in self.engine.mesh.world.exchange_objects(mine) for name in names]
 
     def _decide_skip(self, broken: Sequence[str]) -> bool:
-        """Return whether to skip the step, and warn if so. In fp16, also adjust the loss scale.
+        """Return whether to skip the step, and warn if so. Adjust the loss scale, if it was used.
 
         ``broken`` names the gradients that are not finite.
         """
         scale, note = self.engine.scale, ""
-        if scale is not None:
-            scale.record(overflowed=bool(broken))
+        if scale is not None and not self.engine.grad_store.lacks_our_scale:
+            scale.record(id(self), overflowed=bool(broken))
             note = f" The loss scale is now {scale.value:g}."
         if broken:
             self.engine.skipped_steps += 1  # The count varies the text, or Python would warn once.

@@ -68,6 +68,8 @@ def off_device(migrator: Migrator) -> tuple[Plan, dict[Chunk, Placement]]:
     tiers, request, chunks = migrator.tiers, migrator.request, migrator.chunks
     staging = staging_bytes(replace(request, staged=tiers.staging_bytes > 0))
     free_bytes = tiers.on_host.free_bytes + tiers.runtime.spare.nbytes
+    if request.one_memory and tiers.device.meter:  # The host may use what the device gives up.
+        free_bytes = max(free_bytes, tiers.device.meter.free_bytes())
     sizes = {chunk: chunk.shard.charges()[Tier.DEVICE] for chunk in chunks}
     left_bytes = free_bytes - staging * (sum(sizes.values()) > free_bytes)
     moves, disk_bytes = {}, 0

@@ -52,11 +52,11 @@ class Replanner:
         # Each module's latest call and its time, since ``count_work`` runs for every call.
         self._latest_calls = WeakKeyDictionary[nn.Module, tuple[object, float]]()
 
-    def start(self, migrator: Migrator, budget_bytes: int, estimator: ActivationEstimator) -> None:
-        """Finish construction. ``budget_bytes`` includes activations, and other models' part."""
+    def start(self, migrator: Migrator, estimator: ActivationEstimator) -> None:
+        """Finish construction, once the engine exists."""
         self._migrator, self._tiers, self._request = migrator, migrator.tiers, migrator.request
         assert self._tiers.device.meter is not None
-        self._meter, self._budget_bytes = self._tiers.device.meter, budget_bytes
+        self._meter = self._tiers.device.meter
         self._estimator = estimator
         self._long = LongBatches(estimator, self._rates, self._setting, self._may_tile)
         self._out_of_memory_count = self._meter.read().out_of_memory_count
@@ -90,12 +90,12 @@ class Replanner:
 
     def _reach_bytes(self) -> int:
         """Return the device memory that this model may use, by its budget and physically."""
-        left_bytes = self._budget_bytes - self._tiers.on_device.claimed_by_others()
+        left_bytes = self._migrator.budget_bytes - self._tiers.on_device.claimed_by_others()
         return min(left_bytes, self._tracer.reach_bytes() - self._gap_bytes)
 
     def _available_bytes(self) -> int:
         """Return what this model could use if all else that is on the device now stayed."""
-        left_bytes = self._budget_bytes - self._tiers.on_device.claimed_by_others()
+        left_bytes = self._migrator.budget_bytes - self._tiers.on_device.claimed_by_others()
         return min(left_bytes, self._meter.free_bytes() + self._model_bytes())
 
     def pending_bytes(self) -> int:
@@ -212,7 +212,9 @@ class Replanner:
             return Mode(self._setting)
         saved_bytes = self._tracer.latest_saved_bytes  # Blocks are alike.
         if self._basis.profile is None:
-            return replanning.cautious_mode(held_bytes, saved_bytes, free_bytes, *self._estimate)
+            mode = replanning.cautious_mode(held_bytes, saved_bytes, free_bytes, *self._estimate)
+            frees_nothing = self._request.one_memory and self._request.disk_bytes is None
+            return Mode.RECOMPUTE if mode is Mode.OFFLOAD and frees_nothing else mode
         size, kept_bytes = self._batch_size, held_bytes + saved_bytes
         return replanning.planned_mode(self._basis, index, size, kept_bytes, free_bytes)
 

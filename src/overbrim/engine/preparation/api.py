@@ -43,7 +43,7 @@ from overbrim.engine.preparation.build import (
     shared_memory,
 )
 from overbrim.engine.preparation.exactness import find_inexact
-from overbrim.engine.preparation.initial_plan import InitialPlan, make_initial_plan
+from overbrim.engine.preparation.initial_plan import InitialPlan, plan_first_choice
 from overbrim.engine.preparation.inspection import Setup, check_config, inspect_model
 from overbrim.engine.preparation.precision import PRECISION_NAMES, choose_precision
 from overbrim.engine.preparation.release import release_holders, release_idle
@@ -68,7 +68,7 @@ from overbrim.placement import Plan, Tier
 from overbrim.planner.activation_profile import Mode
 from overbrim.planner.block_plan import block_policy
 from overbrim.planner.request import Request
-from overbrim.platform import resources
+from overbrim.platform import resources, run_flags
 from overbrim.platform.heap import trim_heap
 from overbrim.platform.torch_private import internals
 
@@ -97,7 +97,8 @@ def prepare(
         model: Any module, built as usual, under ``lazy_init()`` or by ``from_pretrained``.
         optimizer: A ``torch.optim`` optimizer over the model's parameters, or a list of them.
             With none, the model is frozen.
-        config: Budgets and choices. By default they are detected.
+        config: Budgets and choices. By default they are detected. Flags of ``overbrim run``
+            override its fields.
 
     Returns:
         ``(model, optimizer)``: the same objects.
@@ -115,7 +116,10 @@ def prepare(
         >>> model(**batch).loss.backward()
         >>> optimizer.step()
     """
+    if config is None or isinstance(config, Config):
+        config = run_flags.with_flags(config)
     prepare_with(model, optimizer, config, planner=None)
+    run_flags.announce(stats(model).plan, trains=bool(as_list(optimizer)))
     return model, optimizer
 
 
@@ -146,6 +150,7 @@ def prepare_with(
     if not provisional:
         join_launched_ranks(where, config._timeout_seconds())
     mesh = Mesh(config.mesh, where, config._timeout_seconds(), alone=provisional)
+    run_flags.mark_prepared()
     tiers = None
     try:
         setup, file = _inspect(mesh, model, optimizers, config, precision)
@@ -154,7 +159,7 @@ def prepare_with(
         if provisional:
             setup = replace(setup, infos=[info.in_given_dtype() for info in setup.infos])
         runtime = runtime_for(where)
-        initial = make_initial_plan(setup, runtime, mesh)
+        setup, initial = plan_first_choice(setup, runtime, mesh)
         if planner is not None:
             request = replace(initial.request, reserve_bytes=0)
             initial = replace(initial, request=request, plan=planner(request), dictated=True)

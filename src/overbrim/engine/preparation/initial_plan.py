@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import socket
@@ -28,12 +29,13 @@ from overbrim.engine.placement.chunk_costs import (
 from overbrim.engine.placement.shared_budget import KEPT_SHARES, EarlierModels, Sizes
 from overbrim.engine.preparation.alternatives import other_settings
 from overbrim.engine.preparation.inspection import ParamInfo, Setup
-from overbrim.errors import InvalidInput
+from overbrim.errors import DoesNotFit, InvalidInput
 from overbrim.memory.runtime import Runtime
 from overbrim.ops.experts.layers import routed_stacks
 from overbrim.optim.state_size import StateSize, state_size
 from overbrim.placement import Plan, Tier
 from overbrim.planner.block_plan import LEAST_NUMEL
+from overbrim.planner.one_memory import split_memory
 from overbrim.planner.packing import Item, Pack, PieceLimits, pack, piece_limits, search_chunk_bytes
 from overbrim.planner.rates import Rates, rates_for, update_threads
 from overbrim.planner.request import ChunkCost, Request
@@ -75,9 +77,20 @@ class _Report(NamedTuple):
     cpu_limits: resources.CpuLimits
     card: GpuModel
     budgets: dict[Tier, int | None]  # those that ``Config`` states
+    one_memory: bool  # the GPU and the host share it
     # By the models that the rank prepared earlier.
     allocated: Sizes = Sizes(0, 0)
     claimed: Sizes = Sizes(0, 0)
+    claimed_apart: int = 0  # of device and host together, under other budgets than this model's
+
+
+def plan_first_choice(setup: Setup, runtime: Runtime, mesh: Mesh) -> tuple[Setup, InitialPlan]:
+    """Return the first of the setup's choices for gradients that fits, and its plan. Collective."""
+    *preferred, last = setup.with_gradient_choices()
+    for choice in preferred:
+        with contextlib.suppress(DoesNotFit):
+            return choice, make_initial_plan(choice, runtime, mesh)
+    return last, make_initial_plan(last, runtime, mesh)
 
 
 def make_initial_plan(setup: Setup, runtime: Runtime, mesh: Mesh) -> InitialPlan:
@@ -89,14 +102,22 @@ def make_initial_plan(setup: Setup, runtime: Runtime, mesh: Mesh) -> InitialPlan
     EarlierModels(runtime, setup.config).return_to_plans()
     runtime.pinned.trim(runtime.pinned.nbytes)
     runtime.spare.clear()
+    if runtime.device.meter and resources.shares_host_memory(where):
+        runtime.device.meter.release_cache()  # The host would count it as used.
 
     def attempt(kept_share: float | None) -> InitialPlan | None:
-        """Plan beside earlier models that keep this share. With None, ignore them, or raise."""
+        """Plan beside earlier models that keep this share. With None, ignore them, or raise.
+
+        Where the GPU and the host share one memory they cannot be ignored, and keep their plans.
+        """
         earlier = EarlierModels(runtime, setup.config)
         mine = _report(setup, where)
-        if kept_share is not None:
-            allocated = earlier.allocated()
-            mine = mine._replace(allocated=allocated, claimed=earlier.claimed(kept_share))
+        if kept_share is not None or mine.one_memory:
+            mine = mine._replace(
+                allocated=earlier.allocated(),
+                claimed=earlier.claimed(kept_share or 1.0),
+                claimed_apart=earlier.claimed_apart(),
+            )
         reports = mesh.world.exchange_objects(mine)
         _check_alike(reports, mesh)
         budgets, left = _budgets(reports)
@@ -105,9 +126,15 @@ def make_initial_plan(setup: Setup, runtime: Runtime, mesh: Mesh) -> InitialPlan
             setup, *sizes, shards=mesh.shards.size, ranks=mesh.size, on_gpu=where.type == "cuda"
         )
         request = replace(request, disk_bytes=_disk_budget(reports))
+        if any(report.one_memory for report in reports):
+            request = split_memory(request, _unclaimed_memory(reports), setup.config)
+            budgets = Sizes(
+                budgets.device - left.device + request.device_bytes,
+                budgets.host - left.host + request.host_bytes,
+            )
         if runtime.device.meter:
             request = with_reserve(request)
-        shared = any(any(report.claimed) for report in reports)
+        shared = kept_share is not None and any(any(report.claimed) for report in reports)
         if (plan := find_plan(request) if shared else make_plan(request)) is None:
             return None
         cores = [_cores(report, reports) for report in reports]
@@ -127,7 +154,7 @@ def make_initial_plan(setup: Setup, runtime: Runtime, mesh: Mesh) -> InitialPlan
     warnings.warn(
         "This model and those prepared before it cannot keep to one budget together, so it takes "
         "a whole device_memory and host_memory of its own. Raise them, or drop a model.",
-        stacklevel=4,
+        stacklevel=5,
     )
     return found
 
@@ -219,16 +246,20 @@ def _report(setup: Setup, where: torch.device) -> _Report:
     ]
 
     params = [info.param for info in infos]
-    held = held_bytes(params, "cpu")
+    one_memory = resources.shares_host_memory(where)
+    held = held_bytes(params, "cpu") + held_bytes(params, "cuda") * one_memory
     host = {name: free * HOST_SHARE + held for name, free in resources.memory_limits().items()}
     gpu, device_bytes = "", int(min(host.values()))
     if where.type == "cuda":
         gpu = str(torch.cuda.get_device_properties(where).uuid)
-        device_bytes = resources.free_gpu_bytes(where) + held_bytes(params, "cuda")
+        freed_bytes = held if one_memory else held_bytes(params, "cuda")
+        device_bytes = resources.free_gpu_bytes(where) + freed_bytes
     budgets = {tier: config._bytes(field) for tier, field in _BUDGET_FIELDS.items()}
     disk_bytes = int(resources.free_disk_bytes(folder) * DISK_SHARE) if folder else None
     machine, cpus, card = socket.gethostname(), resources.cpu_limits(), gpu_models.model_at(where)
-    return _Report(description, machine, gpu, device_bytes, host, disk_bytes, cpus, card, budgets)
+    return _Report(
+        description, machine, gpu, device_bytes, host, disk_bytes, cpus, card, budgets, one_memory
+    )
 
 
 def held_bytes(params: Iterable[nn.Parameter], device_type: str) -> int:
@@ -256,17 +287,12 @@ def _budgets(reports: Sequence[_Report]) -> tuple[Sizes, Sizes]:
 
     Ranks that share a machine or a GPU split it, and all plan for the tightest rank.
     """
-
-    def host_share(mine: _Report) -> int:
-        neighbours = [report.free_host for report in reports if report.machine == mine.machine]
-        return int(resources.fair_share(mine.free_host, neighbours))
-
     on_gpu = Counter((report.machine, report.gpu) for report in reports)
     whole = [
         Sizes(
             r.budgets[Tier.DEVICE]
             or r.free_device // on_gpu[r.machine, r.gpu] + r.allocated.device,
-            r.budgets[Tier.HOST] or host_share(r) + r.allocated.host,
+            r.budgets[Tier.HOST] or _host_share(r, reports) + r.allocated.host,
         )
         for r in reports
     ]
@@ -275,6 +301,21 @@ def _budgets(reports: Sequence[_Report]) -> tuple[Sizes, Sizes]:
         for sizes, r in zip(whole, reports, strict=True)
     ]
     return Sizes(*map(min, *whole, whole[0])), Sizes(*map(min, *left, left[0]))
+
+
+def _host_share(mine: _Report, reports: Sequence[_Report]) -> int:
+    """Return one rank's share of its machine's free memory."""
+    neighbours = [report.free_host for report in reports if report.machine == mine.machine]
+    return int(resources.fair_share(mine.free_host, neighbours))
+
+
+def _unclaimed_memory(reports: Sequence[_Report]) -> int:
+    """Return the least that earlier models leave a rank of a memory that GPU and host share."""
+    return min(
+        _host_share(r, reports) + sum(r.allocated) - sum(r.claimed) - r.claimed_apart
+        for r in reports
+        if r.one_memory
+    )
 
 
 def _disk_budget(reports: Sequence[_Report]) -> int | None:

@@ -93,6 +93,21 @@ class Setup:
         """Return this setup with only the parameters that go into chunks."""
         return replace(self, infos=[info for info in self.infos if not info.local])
 
+    def with_gradient_choices(self) -> list[Setup]:
+        """Return the setups to try in turn: in fp16, first one that stores gradients in fp32.
+
+        An fp16 sum over micro-batches or ranks can overflow where autocast's fp32 sum does not.
+        """
+        if self.precision != torch.float16 or self.config.gradients != "auto":
+            return [self]
+        infos = [
+            replace(info, format=StorageFormat.dense(info.dtype, trainable=True, gradients="fp32"))
+            if info.trainable
+            else info
+            for info in self.infos
+        ]
+        return [replace(self, config=replace(self.config, gradients="fp32"), infos=infos), self]
+
 
 def check_config(config: object) -> None:
     """Raise unless ``config`` is a ``Config`` that has a ``disk_dir`` if it needs one."""

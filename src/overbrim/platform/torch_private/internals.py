@@ -45,6 +45,7 @@ _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "
 _IN_PLACE_OPERATORS |= {"__imod__", "__ifloordiv__", "__setitem__"}
 foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
 foreach_mul_, foreach_div_ = torch._foreach_mul_, torch._foreach_div_
+check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_  # GradScaler calls it.
 _CLIP_CODE = inspect.unwrap(nn.utils.clip_grads_with_norm_).__code__
 # The dispatch keys of placeholders, of ``__torch_dispatch__`` and of ``torch.func``.
 _NOT_PLAIN = absence.key_set(
