@@ -61,23 +61,21 @@ def budgets(model):
 
 def train(share, rows, **options):
     """Compare with plain PyTorch, check the memory, and return the stats and the blocks' modes."""
-    rank, count = place()
-    plain = network()
-    plain_optimizer = adamw(plain)
+
+    def steps(model, optimizer, counting):
+        for height in rows:  # All ranks have the same batch.
+            batch = torch.randn(height, WIDTH, generator=torch.Generator().manual_seed(height))
+            with counting:
+                model(batch).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    steps(plain := network(), adamw(plain), nullcontext())
     with one_memory(share) as allocator:
         model, optimizer = prepared(**options)
-        for height in rows:
-            batches = torch.randn(count, height, WIDTH)
-            with allocator:
-                model(batches[rank]).square().mean().backward()
-            for batch in batches:
-                (plain(batch).square().mean() / count).backward()
-            for each in (optimizer, plain_optimizer):
-                each.step()
-                each.zero_grad()
-            assert sum(budgets(model)) <= allocator.capacity
+        steps(model, optimizer, allocator)
         on_host = runtime_for(torch.device("cpu")).on_host.peak_bytes
-        assert allocator.highest + on_host <= allocator.capacity
+        assert max(sum(budgets(model)), allocator.highest + on_host) <= allocator.capacity
         torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-5)
         return overbrim.stats(model), engine_of(model, "").replanner.block_modes()
 
@@ -131,6 +129,13 @@ def test_budgets_of_other_sizes_count_whole():
         with pytest.raises(overbrim.InvalidInput, match="share one memory"):
             prepared(device_memory=2 * STATE_BYTES)
         assert budgets(first[0])[0] == 3 * STATE_BYTES
+
+
+def test_a_model_leaves_the_device_if_memory_is_free_for_the_copy():
+    with one_memory(4):
+        model, _ = prepared()
+        engine_of(model, "").room.park()  # As model.to("cpu") does on a GPU.
+        assert overbrim.stats(model).host_bytes >= STATE_BYTES
 
 
 def test_long_gradient_sums_are_planned_on_the_device():

@@ -97,8 +97,12 @@ class Setup:
         """Return the setups to try in turn: in fp16, first one that stores gradients in fp32.
 
         An fp16 sum over micro-batches or ranks can overflow where autocast's fp32 sum does not.
+        A model that came in fp16 has fp16 sums in plain PyTorch too.
         """
-        if self.precision != torch.float16 or self.config.gradients != "auto":
+        under_autocast = any(
+            m.trainable and m.dtype == torch.float16 != m.given_dtype for m in self.infos
+        )
+        if not under_autocast or self.config.gradients != "auto":
             return [self]
         infos = [
             replace(info, format=StorageFormat.dense(info.dtype, trainable=True, gradients="fp32"))
