@@ -3,12 +3,13 @@
 Note [provisional models]: a model that is called before anything has prepared it may be frozen for
 good, or be about to train. It is prepared frozen on this rank alone, in its own dtypes, and it
 counts as unprepared everywhere but in the budgets. Whatever would change how it is stored releases
-it first: a real ``prepare``, an optimizer's step, a cast or a move. Its parameter objects stay, and
-the unedited ones read their files again.
+it first: a real ``prepare``, an optimizer's step, a cast, a move or a resize. Its parameter objects
+stay, and the unedited ones read their files again.
 """
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from overbrim.engine.edits.state_dict import deferred_master
 from overbrim.engine.engine import Engine
 from overbrim.engine.prepared_models import engines
 from overbrim.engine.weights import registry
-from overbrim.engine.weights.managed import plain_class
+from overbrim.engine.weights.managed import MixedIn, plain_class, set_class
 from overbrim.engine.weights.module_methods import added_fields, make_plain, override
 from overbrim.memory.arrays import blocks
 from overbrim.platform.ownership import internal
@@ -38,6 +39,39 @@ class Listeners(NamedTuple):
 
 
 _live = weakref.WeakSet["Provisional"]()
+
+
+class _Watched(nn.Parameter):
+    """Mixed into a provisional model's parameters, to notice ``p.data = x`` before it happens."""
+
+    unwatched: type[nn.Parameter]
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            release_holders([self])
+        if isinstance(self, _Watched):
+            Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        else:  # It is lazy now.
+            self.data = value
+
+
+@functools.cache
+def _watched_class(kind: type[nn.Parameter]) -> type[_Watched]:
+    if issubclass(kind, _Watched):  # It is a copy of a watched parameter.
+        return kind
+    return type(kind.__name__, (_Watched, kind), {"unwatched": kind})
+
+
+def _watch(param: Tensor) -> None:
+    """Mix ``_Watched`` in beneath the engine's own class, which comes and goes."""
+    kind = type(param)
+    param.__class__ = _watched_class(plain_class(param))
+    set_class(param, kind.__bases__[0] if issubclass(kind, MixedIn) else None)
 
 
 @internal
@@ -58,6 +92,7 @@ class Provisional:
         self._engine = engine
         self._marks = {slot: _mark(slot, engine.where) for slot in engine.all_slots()}
         for key, slot in engine.slots.items():
+            _watch(slot.param)
             # ``prepare`` froze it, but the program may yet choose by this flag what to train.
             if key in self._requiring_grad and not slot.chunk.quantized:
                 slot.param.requires_grad_(True)
@@ -104,6 +139,7 @@ class Provisional:
     def release(self, *, for_step: bool = False) -> None:
         """Take the engine off the model. Its memory is freed once no graph refers to it."""
         engine = self._engine
+        engine.param_fetcher.call_stack.unwind(0)  # The model's own forward may cast it.
         with torch.inference_mode(False), torch.no_grad():
             with engine.at_rest("a cast, move or preparation"):
                 pass  # The barrier stores the program's edits.
@@ -137,7 +173,7 @@ def _mark(slot: Slot, where: torch.device) -> list[int]:
 def _hand_back(engine: Engine, values: Mapping[Slot, Tensor]) -> None:
     """Make the parameter objects lazy, and leave the engine stand-ins that it may free later."""
     for slot, value in values.items():
-        param, kind = slot.param, plain_class(slot.param)
+        param, kind = slot.param, plain_class(slot.param).unwatched  # type: ignore[attr-defined]
         with internals.no_subclasses():
             grad, param.grad = param.grad, None
             source = lazy.make_lazy_subclass(kind, value, param.requires_grad)
