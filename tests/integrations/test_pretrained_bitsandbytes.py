@@ -26,6 +26,12 @@ from tests.support.training_cases import Case
 NF4 = BITSANDBYTES["nf4"]
 
 
+@pytest.fixture(autouse=True)
+def same_weights():
+    """A weight exactly halfway between two levels may go either way in a last, partial block."""
+    torch.manual_seed(0)
+
+
 def under_run(folder, model_class=hf.AutoModelForCausalLM, **options):
     with stock_loaders.replacing(stock_loaders.for_transformers() + stock_loaders.for_diffusers()):
         return model_class.from_pretrained(folder, **options)
@@ -80,20 +86,16 @@ def test_the_values_are_those_of_bitsandbytes(tmp_path, name, dtype, load):
     assert_rounded_as(load(tmp_path, **options), stock(tmp_path, **options))
 
 
-def test_double_quantization_rounds_each_scale_to_the_nearest_level(tmp_path):
-    """The CPU kernel of bitsandbytes misses the nearest level for about one scale in a thousand."""
-    original, name = wide_llama(intermediate_size=600), "model.layers.0.mlp.up_proj.weight"
-    original.save_pretrained(tmp_path)
+def test_double_quantization_gives_the_scales_of_bitsandbytes(tmp_path):
+    """The last bit of its mean depends on the order of the sum, and may tip a rare scale."""
+    wide_llama(intermediate_size=4100).save_pretrained(tmp_path)
     asked = hf.BitsAndBytesConfig(**BITSANDBYTES["nested"])
-    ours = lazy.compute(under_run(tmp_path, quantization_config=asked).get_parameter(name))
-    param = stock(tmp_path, quantization_config=asked).get_parameter(name)
-    state, outer = param.quant_state, param.quant_state.state2
-    scales = original.get_parameter(name).detach().view(-1, 64).abs().amax(1)
-    choices = outer.absmax.repeat_interleave(256)[: len(scales), None] * outer.code + state.offset
-    nearest = (choices - scales[:, None]).abs().argmin(1).to(torch.uint8)
-    assert (nearest != state.absmax).float().mean() < 0.01
-    state.absmax = nearest
-    torch.testing.assert_close(ours, bnb.dequantize_4bit(param.data, state), rtol=1e-6, atol=0)
+    model = under_run(tmp_path, quantization_config=asked)
+    expected = rounded_by_stock(stock(tmp_path, quantization_config=asked))
+    ours = torch.cat([lazy.compute(model.get_parameter(name)).view(-1, 64) for name in expected])
+    theirs = torch.cat([values.view(-1, 64) for values in expected.values()])
+    differs = ~torch.isclose(ours, theirs, rtol=1e-6, atol=0).all(1)
+    assert differs.float().mean() < 3e-4
 
 
 @both_loaders

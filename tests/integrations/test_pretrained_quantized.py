@@ -172,6 +172,7 @@ def test_the_stock_loader_under_run_keeps_the_codes_or_follows_the_flag(tmp_path
         asked = hf.BitsAndBytesConfig(load_in_4bit=True)
         dense = hf.LlamaForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=asked)
     assert all(map(overbrim.lazy.is_lazy, dense.parameters()))
+    monkeypatch.delenv("OVERBRIM_RUN")
     ours, _ = prepare(model)
     expected, _ = prepare(overbrim.from_pretrained(tmp_path / "fp8"))
     assert overbrim.stats(ours) == overbrim.stats(expected)

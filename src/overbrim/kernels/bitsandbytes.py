@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from overbrim.kernels.quantized import Codec, nearest
 
 _NESTED_NUMEL = 256  # scales that share a scale of their own
+_GRID_STEPS = 65535  # between -1 and 1
 
 
 def with_nested_scales(codec: Codec, parts: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -34,7 +35,10 @@ def _round_scales(scales: Tensor) -> Tensor:
     groups = nn.functional.pad(scales - mean, (0, -len(scales) % _NESTED_NUMEL))
     groups = groups.view(-1, _NESTED_NUMEL)
     largest, levels = groups.abs().amax(1, keepdim=True), _dynamic_levels().to(scales.device)
-    codes = nearest(groups / largest.masked_fill(largest == 0, 1), levels)
+    scaled = groups * largest.masked_fill(largest == 0, 1).reciprocal()
+    # bitsandbytes' CPU kernel rounds to 16 bits first. Doing so on any device keeps one digest.
+    steps = ((scaled + 1) * (_GRID_STEPS / 2) + 0.5).floor()
+    codes = nearest(steps * (2 / _GRID_STEPS) - 1, levels)
     return (levels[codes] * largest + mean).view(-1)[: len(scales)]
 
 
