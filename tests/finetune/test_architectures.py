@@ -18,6 +18,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from transformers.models.bamba import modeling_bamba
 
 from overbrim.cli import main
 from overbrim.finetune import architectures, training
@@ -29,6 +30,8 @@ pytestmark = on_cpu
 # Capitals and digits, since bytes are the tokens and the vocabulary has 96.
 RECORDS = [(f"{n}+{n}?", f"IT IS {2 * n}{'!' * (n % 4)}") for n in range(6, 18)]
 OPTIONS = "--seq-len 48 --steps 2 --warmup 0 --lr 1e-2 --held-out 3 --lora --lora-rank 2 --merge"
+# In older releases of Transformers, a linear-attention layer has no function that we can replace.
+PACKS_HYBRIDS = hasattr(modeling_bamba, "mamba2_chunk_scan")
 # Whether records share a row, and the end of a name that must be adapted.
 FAMILIES = {
     "llama": (True, "down_proj"),
@@ -39,8 +42,8 @@ FAMILIES = {
     "qwen3_vl": (True, "down_proj"),
     "openai-gpt": (False, "c_attn"),
     "lfm2": (False, "conv.in_proj"),
-    "bamba": (True, "mamba.in_proj"),
-    "qwen3_5_text": (True, "linear_attn.out_proj"),
+    "bamba": (PACKS_HYBRIDS, "mamba.in_proj"),
+    "qwen3_5_text": (PACKS_HYBRIDS, "linear_attn.out_proj"),
 }
 
 

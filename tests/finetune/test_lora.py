@@ -69,6 +69,7 @@ def test_wrong_targets_are_refused(kind, targets, message):
 
 def test_a_run_that_release_0_2_saved_keeps_its_adapters(command, tmp_path):
     """That release gave this model's router an adapter. The last file is from its own resume."""
+    pytest.importorskip("peft", "0.19", "older releases take no experts for all-linear")
     shutil.copytree(Path(__file__).parent / "lora-run-0.2", tmp_path, dirs_exist_ok=True)
     options = "base sums.jsonl --output run --lora --lora-rank 2 --seq-len 32 --lr 1e-2 --warmup 0"
     options += " --precision fp32 --save-every 2 --resume --steps"
@@ -106,6 +107,8 @@ def test_a_merged_model_that_differs_is_not_reported_as_written(command, monkeyp
 @pytest.mark.parametrize("kind", ["molmo2", "reformer", "ernie4_5_vl_moe"])
 def test_models_with_demands_of_their_own_train_and_merge(command, kind):
     """Token types; an input that takes a gradient; two stacks that are renamed together."""
+    if kind not in hf.CONFIG_MAPPING:
+        pytest.skip("this Transformers does not have the model")
     small_models.build(kind).save_pretrained("base")
     Path("text.txt").write_text("CAPITALS FIT THE VOCABULARY.\n" * 4)
     options = "--lora", "--merge", "--steps", 1, "--seq-len", 16

@@ -86,13 +86,15 @@ class Lora:
         import peft
         from transformers.pytorch_utils import Conv1D
 
+        # Without target_modules, even empty, PEFT 0.18 would add its defaults for the model.
+        given = {key: value for key, value in targets.items() if value or key == "target_modules"}
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=self.rank,
             lora_alpha=self.alpha,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
             # A copy, since PEFT adds to the patterns.
-            **{name: copy.copy(value) for name, value in targets.items() if value},
+            **{name: copy.copy(value) for name, value in given.items()},
         )
         if model.config.model_type == "reformer":  # Its blocks' backward starts from their input.
             model.enable_input_require_grads()

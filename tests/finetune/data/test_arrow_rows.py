@@ -60,8 +60,7 @@ def without_json_type(kind):
 
 @pytest.mark.parametrize("case", CASES)
 def test_what_datasets_stores_as_json(case):
-    import datasets
-
+    datasets = pytest.importorskip("datasets", "4.7", "older releases have no Json feature")
     expected = as_lines(CASES[case])
     rows = datasets.Dataset.from_json("a.jsonl")
     assert "Json" in str(rows.features) and len(expected) == len(rows)
