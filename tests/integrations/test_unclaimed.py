@@ -1,8 +1,8 @@
 """Large models that a program loads and calls without preparing them, against the stock ones."""
 
-import gc
 import json
 import os
+import weakref
 from contextlib import contextmanager
 from unittest import mock
 
@@ -50,11 +50,11 @@ def under_run(large_bytes=1, **flags):
     loaders = [*stock_loaders.for_transformers(), *stock_loaders.for_diffusers()]
     unclaimed._say_once.cache_clear()
     AcceleratorState._reset_state(reset_partial_state=True)  # Other tests share this process.
-    gc.collect()
     with (
         stock_loaders.replacing(loaders),
         mock.patch.dict(os.environ, {run_flags.FLAGS: json.dumps(flags)}),
         mock.patch.object(unclaimed, "LARGE_BYTES", large_bytes),
+        mock.patch.object(unclaimed, "configs", weakref.WeakKeyDictionary()),
         late_transfers(),
     ):
         yield
