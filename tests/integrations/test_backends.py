@@ -154,6 +154,14 @@ def test_precision_comes_from_the_config(tmp_path):
 
     half = {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 2}
     assert engine_of(trained({"fp16": half}).model, "").loss_scale_state()["value"] == 32
+    # A resume in the midst of hysteresis lowers the scale at the next overflow.
+    for build in seeded, with_lora:
+        huge = {"fp16": {"enabled": True, "initial_scale_power": 60}}
+        for steps, start in (1, None), (2, str(tmp_path / "checkpoint-1")):
+            trainer = translated(build(), tmp_path, huge, max_steps=steps, save_steps=1)
+            with pytest.warns(RuntimeWarning, match="skips this step"):
+                trainer.train(start)
+            assert engine_of(trainer.model, "").loss_scale_state()["value"] == 2.0 ** (61 - steps)
     fixed = trained({"fp16": half | {"loss_scale": 8}})
     assert engine_of(fixed.model, "").loss_scale_state()["value"] == 8
 
@@ -352,6 +360,10 @@ def test_a_loop_that_deepspeed_would_run_differently_is_refused():
         prepared({"optimizer": ADAMW}, adamw)
     with pytest.raises(overbrim.InvalidInput, match="needs an optimizer section"):
         prepared({}, lambda model: DummyOptim(model.parameters()))
+    accelerator = accelerator_for(True, deepspeed_plugin=accelerate.DeepSpeedPlugin(AUTO))
+    accelerator.state.deepspeed_plugin.deepspeed_config["bf16"]["enabled"] = True
+    with pytest.raises(overbrim.InvalidInput, match="changed after the Accelerator was made"):
+        accelerator.prepare(network())
     with pytest.raises(overbrim.Unsupported, match="several DeepSpeed plugins"):
         accelerator_for(True, deepspeed_plugins=dict.fromkeys("ab", accelerate.DeepSpeedPlugin()))
 

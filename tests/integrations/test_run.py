@@ -5,6 +5,7 @@ import json
 import os
 import re
 import runpy
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -142,7 +143,9 @@ def test_direct_sharding_is_refused_and_other_models_load_as_stock(models):
 
 def test_what_frameworks_do_works_under_deepspeeds_launcher(models, tmp_path):
     flags = "--state", "host", "--weights", "streamed"
-    launcher = "sh", "-c", 'deepspeed --master_port 0 "$@"', "sh"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = "sh", "-c", f'deepspeed --master_port {port} "$@"', "sh"
     done = run(*flags, *launcher, PROGRAMS / "as_frameworks.py", models / "policy", tmp_path)
     assert "translated the DeepSpeed config: micro-batches of 2, 2 to a step" in done.stderr
     assert done.stderr.count("100% of the weights streamed") == 5

@@ -258,7 +258,7 @@ class _LoadOperation:
         if self._resuming:
             engine.skipped_steps = self._own["skipped_steps"]
             if (scale := self._own["loss_scale"]) is not None:
-                engine.set_loss_scale(scale["value"], scale["good_steps"])
+                engine.set_loss_scale(**scale)
             generators.restore(self._generators)
 
 

@@ -128,15 +128,21 @@ class Transfers:
     def _copy(self, into: Array, source: Array) -> None:
         """Copy an array on the current stream.
 
-        On several ranks, a disk copy first polls the stream.
+        On several ranks, a copy that blocks the thread first polls the stream.
         """
-        if self._mesh.size > 1 and any(isinstance(each, DiskArray) for each in (into, source)):
-            # The disk waits for this stream, where a collective with a dead rank may be stuck.
+        if self._mesh.size > 1 and (self._blocks(into) or self._blocks(source)):
+            # The copy waits for this stream, where a collective with a dead rank may be stuck.
             queued = self._device.record_event()
             while not queued.query():
                 self._check_exit()
                 time.sleep(_POLL_SECONDS)
         arrays.copy(into, source, non_blocking=True)
+
+    def _blocks(self, array: Array) -> bool:
+        """Return whether an array is on the disk, or in pageable memory beside a GPU."""
+        if not isinstance(array, Tensor):
+            return isinstance(array, DiskArray)
+        return self._device.where.type == "cuda" and array.is_cpu and not array.is_pinned()
 
     def _check_exit(self) -> None:
         if self._mesh.world.give_up():

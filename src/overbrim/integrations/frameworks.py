@@ -74,8 +74,8 @@ def check_model(model: nn.Module) -> None:
     if getattr(model, "hf_quantizer", None) is not None:
         raise Unsupported(
             "Overbrim does not support a quantized model: it stores quantized weights itself. "
-            "Give `overbrim run` --quantize nf4, or load the model with "
-            "overbrim.from_pretrained(name) and set Config(quantize='nf4')."
+            "Load it under `overbrim run` or with overbrim.from_pretrained(name), and give that a "
+            "BitsAndBytesConfig. For another format, use --quantize or Config(quantize=...)."
         )
     if len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1:
         raise Unsupported(

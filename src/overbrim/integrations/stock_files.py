@@ -96,8 +96,8 @@ def scaler_state(model: nn.Module) -> dict[str, Any] | None:
     """Return the loss scale as a ``GradScaler`` would save it, or None unless there is one."""
     if (scale := engine_of(model, "").loss_scale_state()) is None:
         return None
-    own = {"scale": scale["value"], internals.SCALER_GOOD_STEPS: scale["good_steps"]}
-    return torch.amp.GradScaler("cpu").state_dict() | own
+    own = {"scale": scale.pop("value"), internals.SCALER_GOOD_STEPS: scale.pop("good_steps")}
+    return torch.amp.GradScaler("cpu").state_dict() | own | scale  # It skips keys that are not its.
 
 
 def is_scaler_state(value: object) -> bool:
@@ -107,7 +107,8 @@ def is_scaler_state(value: object) -> bool:
 
 def load_scaler_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     if saved:
-        engine_of(model, "").set_loss_scale(saved["scale"], saved[internals.SCALER_GOOD_STEPS])
+        counters = saved[internals.SCALER_GOOD_STEPS], saved.get("tolerated", 0)
+        engine_of(model, "").set_loss_scale(saved["scale"], *counters)
 
 
 def write_loss_scale(folder: Path, model: nn.Module) -> None:

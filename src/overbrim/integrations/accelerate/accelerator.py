@@ -108,9 +108,10 @@ class Accelerator(accelerate.Accelerator):
         self._overbrim_loop: DeepSpeedLoop | None = None
         self._overbrim_translation: Translation | None = None
         if deepspeed_plugin is not None:
-            self._overbrim_deepspeed = DeepSpeedConfig(deepspeed_plugin.deepspeed_config)
-            self._overbrim_loop = DeepSpeedLoop(self, self._overbrim_deepspeed)
-            self._overbrim_translation = self._overbrim_deepspeed.translate(asked)
+            self.deepspeed_config = deepspeed_plugin.deepspeed_config
+            self._overbrim_deepspeed = config = DeepSpeedConfig(self.deepspeed_config)
+            self._overbrim_translation = config.translate(asked)
+            self._overbrim_loop = DeepSpeedLoop(self, config, self._overbrim_translation)
         elif fsdp_plugin is not None:
             self._overbrim_translation = fsdp.translate(vars(fsdp_plugin))
         if self._overbrim_translation is not None:

@@ -24,6 +24,7 @@ from overbrim.integrations.backends.deepspeed import (
     describe_loop,
 )
 from overbrim.integrations.backends.deepspeed_keys import check_keys
+from overbrim.integrations.backends.translation import Translation
 from overbrim.optim.support import params_of
 
 _DEFAULT_CLIPPING = 1.0  # Accelerate's for "auto", and DeepSpeed 0.20's without the key.
@@ -43,8 +44,9 @@ class DeepSpeedLoop:
     loop's own clipping can come first.
     """
 
-    def __init__(self, accelerator: Any, config: DeepSpeedConfig) -> None:
-        self._accelerator, self._config = weakref.proxy(accelerator), config
+    def __init__(self, accelerator: Any, config: DeepSpeedConfig, first: Translation) -> None:
+        self._accelerator: Any = weakref.proxy(accelerator)
+        self._config, self._first = config, first
         self._micro_batch: int | None = None
         self._schedulers: dict[Optimizer, Any] = {}
         self._built: dict[DummyOptim, Optimizer] = {}
@@ -60,10 +62,13 @@ class DeepSpeedLoop:
         if micro := self._micro_batch or config.get(MICRO_BATCH):
             steps = config.split_batch(micro, steps, accelerator.num_processes)[1]
         accelerator.gradient_accumulation_steps = int(steps)
+        for key, value in (ACCUMULATION, int(steps)), (MICRO_BATCH, micro):
+            if value and config.raw(key) == "auto" and self._micro_batch:
+                accelerator.deepspeed_config[key] = value  # Programs read these back.
 
     def substitute(self, given: Sequence[Any]) -> list[Any]:
         """Return the arguments of ``prepare``, with a real optimizer for a ``DummyOptim``."""
-        check_keys(self._config.fields)  # The program may have edited it.
+        self._check_edits()
         ranks = self._accelerator.num_processes if self._accelerator.split_batches else 1
         loaders = [each for each in given if isinstance(each, DataLoader) and each.batch_size]
         sizes = [(each.batch_size or 0) // ranks for each in loaders]
@@ -78,6 +83,16 @@ class DeepSpeedLoop:
                 )
         self._set_accumulation()
         return [self._optimizer_for(each) for each in given]
+
+    def _check_edits(self) -> None:
+        """The program may have edited the config since the Accelerator was made."""
+        check_keys(self._config.fields)
+        now = self._config.translate(self._first.precision or "no")
+        if (now.precision, now.settings) != (self._first.precision, self._first.settings):
+            raise InvalidInput(
+                "The DeepSpeed config's precision, gradient dtype or NVMe path was changed after "
+                "the Accelerator was made. Change it before."
+            )
 
     def _optimizer_for(self, given: Any) -> Any:
         if isinstance(given, Optimizer) and self._config.get("optimizer"):

@@ -78,7 +78,7 @@ def translate(fields: Mapping[str, Any]) -> Translation:
 def _dtype(policy: Any, name: str) -> Any:
     """A policy is one of torch's two classes, a dict of their fields, or the name of one dtype."""
     if isinstance(policy, str):
-        found = policy
+        found: Any = policy
     else:
         found = policy.get(name) if isinstance(policy, Mapping) else getattr(policy, name)
     short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
