@@ -125,6 +125,8 @@ def axolotl(case, work, common):
     if case == "qlora":
         lora = {"lora_r": 8, "lora_alpha": 16, "lora_dropout": 0.0, "lora_target_linear": True}
         config |= {"adapter": "qlora", "load_in_4bit": True, **lora}
+        if common.get("use_cpu"):  # Its own LoRA kernels, which are on by default, need a GPU.
+            config |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o")}
     if case in ("full", "resume"):
         config |= {"sample_packing": True, "attn_implementation": "sdpa"}
     fsdp = {"offload_params": True, "cpu_ram_efficient_loading": True}
