@@ -54,6 +54,13 @@ config = transformers.Qwen2Config(
 )
 transformers.Qwen2ForCausalLM(config).save_pretrained(sys.argv[1])
 """
+# Without this plugin, axolotl starts each run from other adapters.
+SEEDING = """
+import torch, axolotl.integrations.base
+class Seeding(axolotl.integrations.base.BasePlugin):
+    def pre_lora_load(self, cfg, model):
+        torch.manual_seed(0)
+"""
 # Prints how far the two outputs are apart, as a share of how far the stock run moved the weights.
 COMPARE_OUTPUTS = """
 import os, sys, torch, transformers
@@ -125,8 +132,9 @@ def axolotl(case, work, common):
     if case == "qlora":
         lora = {"lora_r": 8, "lora_alpha": 16, "lora_dropout": 0.0, "lora_target_linear": True}
         config |= {"adapter": "qlora", "load_in_4bit": True, **lora}
+        config["plugins"] = ["seeding.Seeding"]
         if common.get("use_cpu"):  # Its own LoRA kernels, which are on by default, need a GPU.
-            config |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o")}
+            config |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}
     if case in ("full", "resume"):
         config |= {"sample_packing": True, "attn_implementation": "sdpa"}
     fsdp = {"offload_params": True, "cpu_ram_efficient_loading": True}
@@ -191,6 +199,7 @@ def write_data(work):
         "pairs": {"file_name": "pairs.jsonl", "ranking": True, "columns": columns},
     }
     (work / "dataset_info.json").write_text(json.dumps(index))
+    (work / "seeding.py").write_text(SEEDING)
     (work / "zero3.json").write_text(json.dumps(ZERO_3))
 
 

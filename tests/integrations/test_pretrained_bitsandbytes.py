@@ -13,7 +13,12 @@ from bitsandbytes import functional as bnb
 import overbrim
 from overbrim import lazy
 from overbrim.engine import engine_of, find_prequantized
-from overbrim.integrations import pretrained_bitsandbytes, pretrained_files, stock_loaders
+from overbrim.integrations import (
+    frameworks,
+    pretrained_bitsandbytes,
+    pretrained_files,
+    stock_loaders,
+)
 from overbrim.integrations.transformers import Trainer
 from tests.integrations.test_diffusers import saved as save_unet
 from tests.integrations.test_pretrained_quantized import BITSANDBYTES, save_with_bitsandbytes
@@ -245,8 +250,7 @@ def test_pefts_cast_to_fp32_changes_neither_the_storage_nor_the_speed(tmp_path, 
     for module in (model.model.embed_tokens, model.lm_head) if narrow_again else ():
         module.bfloat16()
     model = with_lora(model)
-    assert pretrained_bitsandbytes.compute_dtype(model) == torch.bfloat16
-    prepare(model, adamw(model), precision="bf16")
+    frameworks.prepare_once(model, [adamw(model)], None, None)  # As a Trainer without bf16=True.
     assert len(stored_quantized(model)) == 14
     assert set(engine_of(model, "").compute_dtypes()) == {torch.bfloat16}
 

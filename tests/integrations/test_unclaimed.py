@@ -17,10 +17,11 @@ from torch import nn
 import overbrim
 from overbrim import lazy
 from overbrim.engine.prepared_models import engines
-from overbrim.integrations import run_flags, stock_loaders, unclaimed
+from overbrim.integrations import stock_loaders, unclaimed
 from overbrim.integrations.accelerate import Accelerator
 from overbrim.integrations.transformers import Trainer
 from overbrim.lazy.storage import lazy_storage_of
+from overbrim.platform import run_flags
 from tests.integrations.test_trainer import arguments, barrier, launched
 from tests.support.late import late_transfers
 from tests.support.training import adamw, place

@@ -31,6 +31,7 @@ from overbrim.engine import (
 )
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.integrations import first_call
+from overbrim.integrations.pretrained_bitsandbytes import compute_dtype
 from overbrim.optim.support import check_optimizer, params_of
 from overbrim.platform import run_flags
 
@@ -153,7 +154,7 @@ def _with_precision(model: nn.Module, config: Config, requested: str | None) -> 
     numels = Counter[torch.dtype]()
     for param in model.parameters():
         numels[param.dtype] += param.numel()
-    usual = max(numels, key=numels.__getitem__, default=torch.float32)
+    usual = compute_dtype(model) or max(numels, key=numels.__getitem__, default=torch.float32)
     precision: Any = requested or _HALF_PRECISIONS.get(usual, "fp32")
     return dataclasses.replace(config, precision=precision)
 

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from overbrim import lazy
 from overbrim.errors import Unsupported
-from overbrim.integrations import first_call, run_flags, unclaimed
+from overbrim.integrations import first_call, unclaimed
 from overbrim.integrations.pretrained_bitsandbytes import (
     BitsAndBytes,
     read_request,
@@ -36,6 +36,7 @@ from overbrim.integrations.pretrained_declared import (
 )
 from overbrim.integrations.pretrained_files import open_weights
 from overbrim.integrations.pretrained_quantized import as_dense, has_codes, refuse_transposed
+from overbrim.platform import run_flags
 
 _SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _PLACING = ("max_memory", "offload_folder")

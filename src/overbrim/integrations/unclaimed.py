@@ -17,7 +17,8 @@ from overbrim.blocks.search import find_blocks
 from overbrim.config import Config
 from overbrim.engine import Listeners, prepare_provisionally, release_holders
 from overbrim.errors import InvalidInput, Unsupported
-from overbrim.integrations import first_call, run_flags
+from overbrim.integrations import first_call
+from overbrim.platform import run_flags
 
 # A model is large from this size on, or from this share of a stated ``device_memory``.
 LARGE_BYTES, _LARGE_SHARE = 512 << 20, 1 / 16

@@ -185,8 +185,9 @@ def inspect_model(
     for info in infos:
         if info.trainable and (found := find_prequantized(info.param)) is not None:
             raise Unsupported(
-                f"{info.name} is {found.codec.kind} in its checkpoint, so it cannot be trained. "
-                "Freeze it and train adapters (--lora), or load a dense copy with "
+                f"{info.name} is {found.codec.kind} in its checkpoint or by its "
+                "quantization_config, so it cannot be trained. Freeze it and train adapters "
+                "(--lora), or load a dense copy with "
                 "from_pretrained(..., quantization_config={'dequantize': True})."
             )
     infos = with_codecs(model, infos, config.quantize)
@@ -202,13 +203,14 @@ def inspect_model(
 def with_codecs(model: nn.Module, infos: Sequence[ParamInfo], kind: str | None) -> list[ParamInfo]:
     """Return ``infos`` with quantized formats for what ``kind`` or the checkpoint quantizes.
 
-    Only frozen parameters in chunks and in the model's most common dtype qualify.
+    Only frozen parameters in chunks qualify, and for ``kind`` only those in the most common dtype.
     """
     numels = Counter[torch.dtype]()
     for info in (m for m in infos if m.dtype in (torch.float32, torch.bfloat16, torch.float16)):
         numels[info.dtype] += info.param.numel()
     usual = dict(numels.most_common(1))  # Any other dtype was chosen for its module.
-    frozen = {m.name: m.param for m in infos if m.dtype in usual and not (m.trainable or m.local)}
+    stored = (m for m in infos if not (m.trainable or m.local))
+    frozen = {m.name: m.param for m in stored if m.dtype in usual or find_prequantized(m.param)}
     codecs = choose_codecs(model, frozen, kind)
     return [
         replace(m, format=StorageFormat.quantized(m.dtype, codecs[id(m.param)]))

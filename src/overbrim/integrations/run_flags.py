@@ -1,1 +1,0 @@
-from overbrim.platform.run_flags import FLAGS, flags, say, with_flags  # noqa: F401
