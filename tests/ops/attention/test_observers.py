@@ -142,7 +142,9 @@ def test_a_model_that_shares_the_config_and_a_mask_built_by_the_user_stay_stock(
     with maskless_calls() as calls:
         expected = hf.LlamaForCausalLM(ours.config)(IDS, **PADDED)
         embeddings = torch.zeros(2, 10, 1)
-        mask = hf.masking_utils.create_causal_mask(ours.config, embeddings, *PADDED.values(), None)
+        mask = hf.masking_utils.create_causal_mask(
+            ours.config, embeddings, *PADDED.values(), past_key_values=None
+        )
         assert ours(IDS, mask).logits.shape == expected.logits.shape
     assert mask.shape == (2, 1, 10, 10) and not calls.called
 

@@ -224,6 +224,8 @@ def test_by_name_what_sdpa_would_drop_reaches_the_models_eager_code(monkeypatch,
 def test_by_name_a_block_with_a_stock_mask_compiles(kind):
     plain = small_model(kind, 1).to(device())
     ours = by_name(copy.deepcopy(plain))
+    if kind == "gemma2":  # Stock SDPA may drop its soft cap.
+        plain.set_attn_implementation("eager")
     prepare(ours, adamw(ours), compile=True)
     with counting_graphs() as graphs:
         torch.testing.assert_close(*(_results(m, CALLS["padded"]) for m in (ours, plain)))

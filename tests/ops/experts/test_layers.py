@@ -141,6 +141,8 @@ def test_bf16_is_as_near_to_fp32_as_autocast_is(name):
 
 
 def test_adapters_may_be_switched_disabled_and_merged():
+    pytest.importorskip("peft", "0.19", "older releases take one adapter on parameters")
+
     def build():
         model = adapted()
         model.add_adapter("other", lora_config(r=3))

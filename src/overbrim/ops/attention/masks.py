@@ -85,6 +85,9 @@ def as_sequences(options: dict[str, Any], code: Support) -> Sequences | None:
 
     Return None if they describe another kind of mask, or if the stock mask costs no more.
     """
+    # Transformers 5.6 asks for a causal mask here too, and then leaves it out where it can.
+    if getattr(options.get("config"), "use_bidirectional_attention", None) == "all":
+        return None
     conditions = list(_conditions(options["mask_function"]))
     named = dict(conditions)
     window = named.get(_WINDOW, {}).get("sliding_window")

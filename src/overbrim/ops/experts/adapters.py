@@ -68,6 +68,7 @@ def _has_known_layout(kind: Any, swapped: bool) -> bool:
         scaling={"": 2.0},
         _did_swap_in_out_features=swapped,
         get_param=lambda: a,
+        get_base_layer=lambda: None,  # peft 0.18 calls it.
     )
     try:
         with torch.autocast("cpu", enabled=False):
