@@ -83,6 +83,7 @@ def through_trainer(options: Any, rows: torch.Tensor, laps: Laps) -> float:
             bf16=True,
             use_cpu=not ON_GPU,
             deepspeed=ZERO_3 if options.job == "zero3" else None,
+            train_sampling_strategy="sequential",
             logging_steps=options.steps,
             disable_tqdm=True,
             save_strategy="no",

@@ -157,8 +157,9 @@ def test_precision_comes_from_the_config(tmp_path):
     # A resume in the midst of hysteresis lowers the scale at the next overflow.
     for build in seeded, with_lora:
         huge = {"fp16": {"enabled": True, "initial_scale_power": 60}}
-        for steps, start in (1, None), (2, str(tmp_path / "checkpoint-1")):
-            trainer = translated(build(), tmp_path, huge, max_steps=steps, save_steps=1)
+        folder = tmp_path / build.__name__
+        for steps, start in (1, None), (2, str(folder / "checkpoint-1")):
+            trainer = translated(build(), folder, huge, max_steps=steps, save_steps=1)
             with pytest.warns(RuntimeWarning, match="skips this step"):
                 trainer.train(start)
             assert engine_of(trainer.model, "").loss_scale_state()["value"] == 2.0 ** (61 - steps)
@@ -387,6 +388,7 @@ def test_the_trainer_takes_an_fsdp_config(ranks, tmp_path, count):
 
 def test_an_fsdp_plugin_gives_its_precision_and_ignored_modules(capsys):
     model, policy = network(), {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
+    policy["output_dtype"] = torch.bfloat16  # Accelerate 1.11 wants all three.
     plugin = accelerate.FullyShardedDataParallelPlugin(
         fsdp_version=2, mixed_precision_policy=policy, ignored_modules=[model[2]]
     )

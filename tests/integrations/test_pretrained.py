@@ -12,6 +12,7 @@ from overbrim.integrations.pretrained import from_pretrained
 from overbrim.lazy import is_lazy, lazy_init, materialize
 from tests.lazy import architectures
 from tests.lazy.comparing import same_bits, sharing
+from tests.support.releases import is_before, loads_adapters
 
 transformers = pytest.importorskip("transformers")
 
@@ -254,11 +255,13 @@ def test_an_activation_that_transformers_does_not_know(model_class, tmp_path):
 )
 def test_damaged_adapter_config(old, new, message, tmp_path):
     peft = pytest.importorskip("peft")
+    if new == '"NOVEL"' and is_before("peft", "0.19"):
+        message = "pip install -U peft"
     base = type(save(tmp_path / "base")).from_pretrained(tmp_path / "base")
     peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
     config = tmp_path / "adapter_config.json"
     config.write_text(config.read_text().replace(old, new, 1))
-    with pytest.raises(InvalidInput, match=message):
+    with pytest.raises(Unsupported if "-U" in message else InvalidInput, match=message):
         from_pretrained(tmp_path)
 
 
@@ -379,6 +382,7 @@ def test_weights_in_the_extra_files_of_a_config_class(tmp_path, monkeypatch):
     )
 
 
+@loads_adapters
 @pytest.mark.parametrize("folder", ["base", "adapter"])
 def test_an_adapter_is_applied_as_by_the_stock_loader(tmp_path, folder):
     peft = pytest.importorskip("peft")

@@ -192,7 +192,9 @@ def test_a_dense_copy_trains_in_full(tmp_path, name, asked):
 
 def test_the_option_for_a_dense_copy_is_checked(tmp_path):
     load = partial(overbrim.from_pretrained, save_quantized(tmp_path, "int4-32"))
-    model = load(quantization_config=hf.CompressedTensorsConfig(dequantize=True))
+    model = load(
+        quantization_config=hf.CompressedTensorsConfig(run_compressed=False, dequantize=True)
+    )
     assert not any(map(find_prequantized, model.parameters())) and model.dtype == torch.bfloat16
     with pytest.raises(overbrim.InvalidInput, match="quantization_config is for mxfp4"):
         load(quantization_config=hf.Mxfp4Config(dequantize=True))

@@ -15,6 +15,7 @@ from overbrim import lazy
 from tests.integrations.test_diffusers import saved as save_unet
 from tests.integrations.test_pretrained import RunsCode, save
 from tests.integrations.test_pretrained_bitsandbytes import both_loaders, under_run
+from tests.support.releases import loads_adapters
 
 # A value for each keyword, other than its default where a local folder allows one.
 SHARED = {
@@ -35,6 +36,7 @@ TRANSFORMERS = SHARED | {
     **{"mirror": "unused", "from_tf": False, "from_flax": False, "use_cache": False},
 }
 DIFFUSERS = SHARED | {"flashpack_kwargs": {}, "offload_state_dict": False}
+DIFFUSERS |= {"dduf_entries": None, "from_flax": False}  # Older releases have these.
 REFUSED = {
     **{"state_dict": {}, "gguf_file": "model.gguf", "use_flashpack": True, "tp_plan": "auto"},
     **dict.fromkeys(("tp_size", "distributed_config", "device_mesh", "parallel_config"), 2),
@@ -102,6 +104,7 @@ def test_a_keyword_that_rules_out_laziness_is_named(tmp_path, name):
     assert lazy.is_lazy(overbrim.from_pretrained(tmp_path, **{name: None}).lm_head.weight)
 
 
+@loads_adapters
 @both_loaders
 def test_an_adapters_name_and_report(tmp_path, load):
     cls = type(save(tmp_path / "base"))

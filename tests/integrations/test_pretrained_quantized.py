@@ -113,11 +113,14 @@ def test_the_trainer_tunes_it_and_the_merged_model_is_dense(tmp_path):
     )
     data = [{"input_ids": row, "labels": row} for row in ids.cpu()]
     config = overbrim.Config(precision="fp32")
-    first = Trainer(model, arguments, train_dataset=data, overbrim_config=config).train()
+    trainer = Trainer(model, arguments, train_dataset=data, overbrim_config=config)
+    before = model(input_ids=ids, labels=ids).loss.item()
+    trainer.train()
     overbrim.export(tmp_path / "merged", model, merge=True)
     merged = hf.LlamaForCausalLM.from_pretrained(tmp_path / "merged").to(ids.device)
     loss = merged(input_ids=ids, labels=ids).loss
-    assert loss < first.training_loss and not hasattr(merged.config, "quantization_config")
+    assert loss < before
+    assert not hasattr(merged.config, "quantization_config")
     torch.testing.assert_close(loss, model(input_ids=ids, labels=ids).loss)
 
 

@@ -25,6 +25,7 @@ from overbrim.integrations.run.patches import BY_MODULE
 from overbrim.integrations.run.startup.sitecustomize import WATCHED
 from overbrim.platform import run_flags
 from tests.integrations.test_trainer import launched
+from tests.support.releases import is_before
 from tests.support.training import on_ranks
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -40,7 +41,9 @@ MANAGED = {
     "rloo": ["trained", "frozen", "frozen"],
     "distillation": ["trained", "frozen"],
 }
-ON_POLICY = ("grpo", "grpo_continuous", "rloo", "distillation")
+if is_before("transformers", "5.8"):  # TRL refuses continuous batching there.
+    del MANAGED["grpo_continuous"]
+ON_POLICY = [name for name in MANAGED if name.startswith(("grpo", "rloo", "distillation"))]
 END_TOKENS = list(range(2, 10))  # So many that a random model's completions end early.
 LAUNCHERS = {
     1: ["accelerate", "launch", "--num_processes", "1"],

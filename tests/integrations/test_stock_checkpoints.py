@@ -21,6 +21,7 @@ from torch.distributed.fsdp import (
     StateDictType,
     fully_shard,
 )
+from torch.distributed.tensor import DTensor
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 import overbrim
@@ -103,6 +104,11 @@ def _trainer_from_fsdp(home, build, left_out):
 
     stock = trainer_for(False, build(), home, given={"callbacks": [AlsoAsFsdp]}, **SHORT)
     stock.train()
+    saved = torch.load(folders[FULL] / "pytorch_model_fsdp.bin", weights_only=False)
+    if any(isinstance(value, DTensor) for value in saved.values()):
+        # Accelerate 1.11 writes only the first rank's shard of an adapter.
+        with pytest.raises(overbrim.OverbrimError, match="DTensor"):
+            resumed(build(), folders.pop(FULL))
     for folder in folders.values():
         with no_whole_copies():
             ours = resumed(build(), folder)

@@ -6,6 +6,7 @@ A twin's values come from Transformers or compressed-tensors, where they can rea
 import json
 from functools import partial
 
+import pytest
 import torch
 import transformers as hf
 from compressed_tensors.compressors import BaseCompressor
@@ -74,10 +75,16 @@ def _mxfp4(key, shape):
     return stored, convert_moe_packed_tensors(blocks, scales)
 
 
+def _dequantized(codes, scales):
+    if not hasattr(Fp8Dequantize, "_dequantize_one"):
+        pytest.skip("this Transformers has no dequantization of one tensor, to compare with")
+    return Fp8Dequantize(None)._dequantize_one(codes, scales)
+
+
 def _fp8(key, shape, tile=(32, 64)):
     codes = (torch.randn(shape) * 30).to(torch.float8_e4m3fn)
     scales = _scales(*shape[:-2], shape[-2] // tile[0], shape[-1] // tile[1], size=5e-4)
-    values = Fp8Dequantize(None)._dequantize_one(codes, scales)
+    values = _dequantized(codes, scales)
     return {key: codes, f"{key}_scale_inv": scales}, values
 
 
@@ -87,7 +94,7 @@ def _fp8_with_fp4_experts(key, shape):
         return _fp8(key, shape)
     codes = _bytes(shape[0], shape[1] // 2).view(torch.int8)
     scales = _bytes(shape[0], shape[1] // 32, low=117, high=122).view(torch.float8_e8m0fnu)
-    values = Fp8Dequantize(None)._dequantize_one(codes, scales)
+    values = _dequantized(codes, scales)
     return _beside(key, {"weight": codes, "scale": scales}), values
 
 

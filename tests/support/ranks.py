@@ -54,6 +54,10 @@ def _serve(rank, count, pipe):
     collect_less_often()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     share_one_gpu(rank)
+    # Up to Transformers 5.17, a stock Trainer resumes onto "cpu:0", which torch.load does not know.
+    torch.serialization.register_package(
+        0, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     # As under torchrun. A FileStore polls, which would add sleeps of 10 ms to every prepare.
     port = pipe.recv() if rank else 0

@@ -237,6 +237,11 @@ def _apply_adapter(model: Any, source: str, name: str, hub: dict[str, Any]) -> d
     try:
         with lazy_init():
             info = model.load_adapter(source, name, adapter_kwargs=hub, dtype=model.dtype)
+    except ImportError as error:  # Transformers uses a newer peft's names before it checks for one.
+        raise Unsupported(
+            f"This Transformers cannot apply the adapter in {source} with the installed peft: "
+            f"pip install -U peft, or use peft.PeftModel.from_pretrained. Cause: {error}"
+        ) from error
     except KeyError as error:
         raise unknown_name(source, "peft", error) from error
     except (OSError, RuntimeError, ValueError, TypeError) as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import os
 from pathlib import Path
@@ -123,7 +124,11 @@ def choose_class(source: str, config: Any, model_class: Any) -> Any:
         )
     try:
         with torch.device("meta"):  # The one public way to learn what an Auto class would choose.
-            return type(model_class.from_config(copy.deepcopy(config), trust_remote_code=False))
+            build = functools.partial(model_class.from_config, trust_remote_code=False)
+            try:
+                return type(build(copy.deepcopy(config)))
+            except AttributeError:  # Transformers 5.6 gives a language model its parent's config.
+                return type(build(copy.deepcopy(config.get_text_config())))
     except KeyError as error:
         raise unknown_name(source, "Transformers", error) from error
     except ValueError as error:

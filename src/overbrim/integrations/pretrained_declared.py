@@ -232,6 +232,8 @@ def take_quantization(
         for parent in parents:
             holder = holder[parent] if isinstance(holder, dict) else getattr(holder, parent)
         (holder if isinstance(holder, dict) else vars(holder)).pop(name, None)
+    if getattr(config, "quantization_config", ...) is None:  # Transformers 5.6 fails on a null.
+        del config.quantization_config
     return checked[0] if checked else None
 
 

@@ -206,6 +206,12 @@ def _unpickle(path: str, device: str, weights_only: bool) -> dict[str, Tensor]:
         ) from error
     if not isinstance(loaded, dict) or not all(isinstance(t, Tensor) for t in loaded.values()):
         raise InvalidInput(f"{path} is not a state dict. Save model.state_dict() there, alone.")
+    for kind in {type(tensor) for tensor in loaded.values()}:
+        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:  # Its storage is empty.
+            raise InvalidInput(
+                f"{path} holds a {kind.__name__}, which is not a whole, ordinary tensor. "
+                "Accelerate 1.11 writes one rank's shards of an adapter so. Use another file."
+            )
     return loaded
 
 
