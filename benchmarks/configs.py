@@ -106,9 +106,9 @@ def through_prepare(options: Any, rows: torch.Tensor, laps: Laps) -> float:
         device_memory=options.cap_gib and options.cap_gib << 30,
     )
     overbrim.prepare(model, optimizer, config)
-    batches, losses = rows.to("cuda" if ON_GPU else "cpu").split(options.batch_size), []
+    batches, losses = rows.split(options.batch_size), []
     for _ in range(options.steps):
-        for batch in batches:
+        for batch in (each.to("cuda" if ON_GPU else "cpu") for each in batches):
             losses.append((loss := model(input_ids=batch, labels=batch).loss).detach())
             (loss / len(batches)).backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("job", choices=RATES)
     parser.add_argument("--prepare", action="store_true", help="a plain loop, for comparison")
     parser.add_argument("--cap-gib", type=int, help="limit the GPU's allocator")
-    defaults = {"batch-size": 4, "seq-len": 2048, "accumulate": 1, "warmup": 4, "laps": 10}
+    defaults = {"batch-size": 4, "seq-len": 2048, "accumulate": 1, "warmup": 4, "laps": 20}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()

@@ -479,3 +479,38 @@ def test_a_model_may_be_given_by_name_and_called_before_training(tmp_path):
     ours.train()
     (stock := trainer_for(False, seeded(), tmp_path, max_steps=2)).train()
     assert_same(weights(ours), weights(stock))
+
+
+class _CountingDropout(torch.nn.Dropout):
+    """Counts the calls of ``train``, as a layer that reacts to them would see them."""
+
+    calls = 0
+
+    def train(self, mode=True):
+        self.calls += mode
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("reacts", [False, True])
+def test_a_step_walks_the_model_to_set_its_mode_only_if_that_matters(tmp_path, reacts):
+    class Evaluates(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 2:
+                model.transformer.drop.eval()
+
+    trainers, walked = [], []
+    for ours in (False, True):
+        model = seeded(gpt2, embd_pdrop=0.5)
+        if reacts:
+            model.transformer.drop = _CountingDropout(0.5)
+        given = {"callbacks": [Evaluates()]}
+        trainers.append(trainer_for(ours, model, tmp_path, given=given, save_strategy="no"))
+        children = mock.Mock(wraps=model.lm_head.children)
+        with mock.patch.object(model.lm_head, "children", children):
+            trainers[-1].train()
+        walked.append(children.call_count)
+    assert_same(*map(weights, trainers))
+    if reacts:
+        assert len({trainer.model.transformer.drop.calls for trainer in trainers}) == 1
+    else:
+        assert walked[1] < walked[0]

@@ -58,7 +58,7 @@ def test_training_from_pageable_memory_matches_plain_pytorch(granted, monkeypatc
         calls.append(address)
         return real.cudaHostRegister(address * (len(calls) <= granted), nbytes, flags)
 
-    limited = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=real.cudaHostUnregister)
+    limited = SimpleNamespace(**vars(real) | {"cudaHostRegister": register})
     monkeypatch.setattr(torch.cuda, "cudart", lambda: limited)
     case = Case("blocks", "every kind of buffer crosses PCIe", network, loss)
     with warnings.catch_warnings(record=True, action="always") as caught:

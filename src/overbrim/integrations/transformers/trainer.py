@@ -28,7 +28,7 @@ from overbrim.integrations import (
 from overbrim.integrations.accelerate.accelerator import Accelerator, unwrapped
 from overbrim.integrations.accelerate.models import is_managed
 from overbrim.integrations.pretrained import from_pretrained
-from overbrim.integrations.transformers import checkpoints, options
+from overbrim.integrations.transformers import checkpoints, options, walks
 from overbrim.integrations.transformers.backends import Backend
 
 _ARGUMENTS = "training_args.bin"
@@ -144,10 +144,18 @@ class _Overrides(transformers.Trainer):
         return super().evaluation_loop(*args, **kwargs)
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = super().training_step(model, inputs, *args, **kwargs)
-        # Counting walks the whole model. Do it while the device is busy, not before the update.
+        with walks.skipping_needless_train(model):
+            loss = super().training_step(model, inputs, *args, **kwargs)
+        # These walk the whole model. Do them while the device is busy, not before the update.
         self._overbrim_operations = id(inputs), super().floating_point_ops(inputs)
+        if self.accelerator.sync_gradients and self.args.max_grad_norm:
+            self._overbrim_parameters = list(model.parameters())
         return loss
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        listed = vars(self).pop("_overbrim_parameters", None) or model.parameters()
+        with walks.answering_once(model, "parameters", iter(listed)):
+            return super()._clip_grad_norm(model)
 
     def floating_point_ops(self, inputs: Any) -> Any:
         (counted, operations), self._overbrim_operations = self._overbrim_operations, (None, 0)

@@ -282,6 +282,14 @@ def is_compiled(module: nn.Module) -> bool:
     )
 
 
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """Return ``root.modules()``, several times as fast, but with repeats and in another order."""
+    found = [root]
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
 def compiled_below(parent: nn.Module) -> list[nn.Module]:
     """Return the outermost modules below ``parent`` that the user has compiled."""
     # Every forward waits for this walk, and ``children()`` would triple its cost.
