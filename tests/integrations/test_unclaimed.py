@@ -1,5 +1,7 @@
 """Large models that a program loads and calls without preparing them, against the stock ones."""
 
+import copy
+import gc
 import json
 import os
 import weakref
@@ -279,6 +281,82 @@ def test_a_pending_backward_survives_a_later_prepare(models):
     assert_as_stock(program, STREAMED, 1e-5)
 
 
+@pytest.mark.parametrize("flags", [{}, STREAMED | {"activations": "recompute"}])
+@pytest.mark.parametrize("release", [by_prepare, lambda model, optimizer: optimizer.step()])
+def test_a_backward_after_its_model_was_released_is_refused(models, flags, release):
+    with under_run(**flags):
+        with torch.no_grad():
+            (model := llama(models))(IDS.to(device()))
+        whole = model(IDS.to(device())).logits
+        of_a_part = model.model.embed_tokens(IDS.to(device()))
+        release(model, adamw(model))
+        for output in whole, of_a_part:
+            with pytest.raises(overbrim.Unsupported, match="between its forward and this backward"):
+                output.sum().backward()
+
+
+@pytest.mark.any_device
+@either_plan
+@pytest.mark.parametrize(
+    "view_of", [lambda head: head.weight.data, lambda head: head.state_dict()["weight"]]
+)
+def test_a_held_view_of_a_weight_outlasts_another_models_prepare(models, flags, view_of):
+    def program(shares):
+        encoder, results = llama(models).requires_grad_(False), []
+        encoder(IDS.to(device()))
+        view = view_of(encoder.lm_head)
+        for is_held in True, False:
+            if run_flags.FLAGS in os.environ:
+                by_prepare(model := llama(models), adamw(model))
+                assert (encoder in engines) == is_held
+            if is_held:
+                view.mul_(2)
+                del view
+            results.append(encoder(IDS.to(device())).logits)
+        return results
+
+    assert_as_stock(program, flags)
+
+
+def test_a_method_that_the_program_wrapped_lets_go_of_the_released_engine(models):
+    def program(shares):
+        with torch.no_grad():
+            (model := llama(models))(IDS.to(device()))
+        layer, optimizer = model.model.layers[0], adamw(model)
+        forward, generate = layer.forward, model.generate
+        layer.forward = lambda *args, **kwargs: forward(*args, **kwargs) * 2
+        if run_flags.FLAGS in os.environ:
+            released = engines[model]
+            by_prepare(model, optimizer)
+            assert released() is None
+        return train(model, optimizer), generate(IDS.to(device()), max_new_tokens=2)
+
+    assert_as_stock(program, STREAMED | {"activations": "recompute"}, 1e-5)
+
+
+def test_a_part_that_outlives_its_model_keeps_to_the_budget(models):
+    def program(shares):
+        part = llama(models).requires_grad_(False).model
+        first = part(IDS.to(device()))[0]
+        gc.collect()
+        second = part.double()(IDS.to(device()))[0]
+        shares(part)
+        return first, second
+
+    assert_as_stock(program, STREAMED)
+
+
+@either_plan
+def test_copies_and_replacements_of_its_parameters_are_ordinary(models, flags):
+    def program(shares):
+        (model := llama(models).requires_grad_(False))(IDS.to(device()))
+        assert {type(param) for param in copy.deepcopy(model).parameters()} == {nn.Parameter}
+        model.lm_head.weight = type(model.lm_head.weight)(torch.eye(32, 64, device=device()))
+        return model(IDS.to(device())).logits
+
+    assert_as_stock(program, flags)
+
+
 def _validate_on_the_first_rank(folder):
     def program(shares):
         model, results = llama(folder), []
@@ -336,6 +414,27 @@ def test_a_quantized_model_keeps_its_codes_for_the_adapters_that_follow(models):
             assert any(chunk.quantized for chunk in engine_for(model).chunks)
             results.append({name: lazy.compute(value) for name, value in weights.items()})
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.any_device
+@either_plan
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_a_quantized_model_that_was_called_can_merge_its_adapters(models, flags, safe_merge):
+    adapter = {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False}
+    results = []
+    for called in "never", "before the adapters", "with the adapters":
+        with under_run(**flags), torch.no_grad():
+            model = llama(models, quantization_config={"load_in_4bit": True})
+            if called == "before the adapters":
+                model(IDS.to(device()))
+            torch.manual_seed(0)
+            model = peft.get_peft_model(model, peft.LoraConfig(**adapter))
+            if called != "never":
+                unmerged = model(IDS.to(device())).logits
+            model = model.merge_and_unload(safe_merge=safe_merge)
+            results.append(model(IDS.to(device())).logits)
+            assert sum(slot.chunk.quantized for slot in engine_for(model).all_slots()) == 12
+    torch.testing.assert_close(results, [unmerged] * 3)
 
 
 @pytest.mark.gpu

@@ -229,6 +229,10 @@ class StateValues:
             self._mirrors[key] = _Mirror(source, self._engine())
         return self._mirrors[key].new_view()
 
+    def is_any_held(self) -> bool:
+        """Return whether the user still held a mirrored value at the last ``settle``."""
+        return bool(self._mirrors)
+
     def push_exposed(self, slot: Slot) -> None:
         """Before a parameter is used, push the edits of its mirror that bypassed torch."""
         if (mirror := self._mirrors.get(slot)) is not None and mirror.has_been_exposed:

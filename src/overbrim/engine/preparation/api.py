@@ -279,7 +279,8 @@ def _install(
         install_input_casts(model, by_id, precision, engine.param_fetcher.call_stack, where.type)
     host, hooks = EngineHost(engine, policy), ModuleHooks(engine, model)
     route_experts(model)
-    install_merges(engine, model)
+    if not provisional:  # A merge releases such a model.
+        install_merges(engine, model)
     fuse_linear_attention(model)
     install_runners(model, policy, host)
     slice_losses(model, activations, None if device.meter is None else initial.request.room_bytes)

@@ -3,16 +3,18 @@
 Note [provisional models]: a model that is called before anything has prepared it may be frozen for
 good, or be about to train. It is prepared frozen on this rank alone, in its own dtypes, and it
 counts as unprepared everywhere but in the budgets. Whatever would change how it is stored releases
-it first: a real ``prepare``, an optimizer's step, a cast, a move or a resize. Its parameter objects
-stay, and the unedited ones read their files again.
+it first: a real ``prepare``, an optimizer's step, a cast, a move, a resize, or a merge into a
+quantized weight. Its parameter objects stay, and the unedited ones read their files again.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +28,8 @@ from overbrim.engine.prepared_models import engines
 from overbrim.engine.weights import registry
 from overbrim.engine.weights.managed import MixedIn, plain_class, set_class
 from overbrim.engine.weights.module_methods import added_fields, make_plain, override
+from overbrim.errors import Unsupported
+from overbrim.hooks.forward_wrapper import ForwardWrapper
 from overbrim.memory.arrays import blocks
 from overbrim.platform.ownership import internal
 from overbrim.platform.torch_private import dispatch, internals, module_fields
@@ -46,13 +50,20 @@ class _Watched(nn.Parameter):
 
     unwatched: type[nn.Parameter]
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A copy, or a replacement made by ``type(param)(values)``, is an ordinary parameter."""
+        return cls.unwatched(*args, **kwargs)
+
     @property
     def data(self) -> Tensor:
-        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        if _may_be_merged_into(self, sys._getframe(1)):
+            release_holders([self])
+        return Tensor.data.__get__(self) if isinstance(self, _Watched) else self.data  # type: ignore[attr-defined]
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+        is_alike = (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
+        if not is_alike or _may_be_merged_into(self, sys._getframe(1)):
             release_holders([self])
         if isinstance(self, _Watched):
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
@@ -60,10 +71,19 @@ class _Watched(nn.Parameter):
             self.data = value
 
 
+def _may_be_merged_into(param: Tensor, caller: FrameType) -> bool:
+    """Return whether peft wants ``.data`` of a quantized weight, which only a lazy model can edit.
+
+    Its layers may have been added after the model was prepared, so their methods have no hooks.
+    """
+    slot, package = registry.by_param.get(id(param)), caller.f_globals.get("__package__") or ""
+    if slot is None or not (slot.chunk.quantized and package.startswith("peft.")):
+        return False
+    return not registry.fetcher_of(slot).call_stack.is_running()
+
+
 @functools.cache
 def _watched_class(kind: type[nn.Parameter]) -> type[_Watched]:
-    if issubclass(kind, _Watched):  # It is a copy of a watched parameter.
-        return kind
     return type(kind.__name__, (_Watched, kind), {"unwatched": kind})
 
 
@@ -72,6 +92,31 @@ def _watch(param: Tensor) -> None:
     kind = type(param)
     param.__class__ = _watched_class(plain_class(param))
     set_class(param, kind.__bases__[0] if issubclass(kind, MixedIn) else None)
+
+
+def _wrappers_in(model: nn.Module) -> Iterator[ForwardWrapper]:
+    for value in [value for module in model.modules() for value in vars(module).values()]:
+        while isinstance(value, ForwardWrapper):
+            yield value
+            value = value.shadowed
+
+
+def _refuse_backward(*_: Any) -> NoReturn:
+    raise Unsupported(
+        "A model that was given to no Accelerator or Trainer was cast, moved, resized, prepared or "
+        "stepped between its forward and this backward, so its weights have left the graph. Do "
+        "that before the forward, or after the backward."
+    )
+
+
+class _GraphGuard:
+    """A pre-hook of the autograd nodes that a model returned. It keeps no engine alive."""
+
+    is_released = False
+
+    def __call__(self, *_: Any) -> None:
+        if self.is_released:
+            _refuse_backward()
 
 
 @internal
@@ -85,11 +130,13 @@ class Provisional:
         params = list(model.parameters())
         self._unread = {id(p): p.detach() for p in params if lazy.has_no_memory(p)}
         self._requiring_grad = {id(param) for param in params if param.requires_grad}
-        self._has_made_a_graph = False
+        self._has_made_a_graph, self._graph_guard = False, _GraphGuard()
+        self._earlier_wrappers = weakref.WeakSet(_wrappers_in(model))
 
     def take_over(self, model: nn.Module, engine: Engine) -> None:
         """Start to watch the model, which has just been prepared."""
         self._engine = engine
+        self._wrappers = weakref.WeakSet(_wrappers_in(model)) - self._earlier_wrappers
         self._marks = {slot: _mark(slot, engine.where) for slot in engine.all_slots()}
         for key, slot in engine.slots.items():
             _watch(slot.param)
@@ -104,9 +151,11 @@ class Provisional:
         _live.add(self)
 
     def _note_graph(self, module: nn.Module, args: Any, output: Any) -> None:
-        if torch.is_grad_enabled():
-            outputs = (x for x in internals.tree_leaves(output) if isinstance(x, Tensor))
-            self._has_made_a_graph |= any(tensor.requires_grad for tensor in outputs)
+        for leaf in internals.tree_leaves(output) if torch.is_grad_enabled() else ():
+            if isinstance(leaf, Tensor) and leaf.requires_grad:
+                self._has_made_a_graph = True
+                if not torch.compiler.is_compiling() and type(leaf) is Tensor and leaf.grad_fn:
+                    leaf.grad_fn.register_prehook(self._graph_guard)
 
     def _apply(self, module: nn.Module, fn: Callable[..., Tensor], *args: Any, **kw: Any) -> Any:
         """Release the model if ``to`` or the like would change a parameter, and then apply it."""
@@ -133,8 +182,17 @@ class Provisional:
         return not ids.isdisjoint(self._engine.slots)
 
     def is_idle(self) -> bool:
-        """False in a call, and if a backward may still need the weights."""
-        return not (self._has_made_a_graph or self._engine.param_fetcher.call_stack)
+        """Return whether the program could not tell a release.
+
+        It could in a call, before a backward, and while it holds a view of a weight or a
+        ``state_dict()`` value.
+        """
+        engine = self._engine
+        if self._has_made_a_graph or engine.param_fetcher.call_stack:
+            return False
+        engine.settle_edits()  # It forgets the values that the program has dropped.
+        is_viewed = any(engine.loans) or any(chunk.has_aliases() for chunk in engine.chunks)
+        return not (is_viewed or engine.state_values.is_any_held())
 
     def release(self, *, for_step: bool = False) -> None:
         """Take the engine off the model. Its memory is freed once no graph refers to it."""
@@ -146,11 +204,20 @@ class Provisional:
             values = {slot: self._value_of(slot) for slot in engine.all_slots()}
             for module, fields in self._fields.items():
                 make_plain(module, fields)
+            for wrapper in self._wrappers:  # One that the program has wrapped in turn stays.
+                wrapper.close()
             _hand_back(engine, values)
+        self._graph_guard.is_released = True
         _live.discard(self)
         if (model := self._model()) is not None:
             del engines[model]
-            (self._listeners.before_step if for_step else self._listeners.on_release)(model)
+        for each in self._surviving_parts() if model is None else [model]:
+            (self._listeners.before_step if for_step else self._listeners.on_release)(each)
+
+    def _surviving_parts(self) -> list[nn.Module]:
+        """Return the outermost modules that the program has kept of a model that it dropped."""
+        inner = {child for module in self._fields for child in module.children()}
+        return [module for module in self._fields if module not in inner]
 
     def _value_of(self, slot: Slot) -> Tensor:
         """Return a lazy tensor with a parameter's values. Only edited ones take memory."""
@@ -164,7 +231,7 @@ class Provisional:
 def _mark(slot: Slot, where: torch.device) -> list[int]:
     """Return what changes with a parameter's values. A resident weight's edit bumps no revision."""
     if slot.chunk.quantized:
-        return [slot.revision]
+        return []  # It cannot be edited.
     # Always on one device, since each has a hash of its own, and the chunk may move.
     read = slot.chunk.shard.read_master
     return [fingerprint(read(block).to(where)) for block in blocks(slot.piece)]
@@ -181,6 +248,8 @@ def _hand_back(engine: Engine, values: Mapping[Slot, Tensor]) -> None:
         dispatch.replace_impl(param, source, type(source))
         dispatch.mark_parameter(param, True)
         param.grad = grad
+        if source.requires_grad:  # A graph that exists would give its gradient to the stand-in.
+            source.register_hook(_refuse_backward)
         slot.param = slot.working = source  # type: ignore[assignment]
     engine.slots.clear()
 
