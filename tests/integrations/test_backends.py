@@ -1,5 +1,6 @@
 """DeepSpeed's and FSDP's configs, and the stock options for DDP, against plain PyTorch."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -7,6 +8,7 @@ import os
 import pickle
 import socket
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import accelerate
@@ -138,6 +140,7 @@ def test_numbers_in_the_config_set_the_arguments_that_are_left_alone(tmp_path, c
     assert overbrim.stats(ours.model).disk_bytes > 0
     assert capsys.readouterr().err.count("overbrim: ") == 1
     assert not ours.is_deepspeed_enabled and ours.accelerator.state.deepspeed_plugin.zero_stage == 0
+    assert Path(ours.args.deepspeed) == file and not copy.deepcopy(ours.args).deepspeed
     assert pickle.loads(pickle.dumps(ours.args.deepspeed)).__class__ is dict
 
 
@@ -292,7 +295,7 @@ def _with_accumulate(accelerator, model, optimizer, batch, index):
 def _counting(accelerator, model, optimizer, batch, index):
     accelerator.backward(model(batch).square().mean())
     if index % 2:
-        accelerator.clip_grad_norm_(model.parameters(), 100.0)  # The config's number wins.
+        accelerator.clip_grad_norm_([model[0].bias], 1e-3)  # Only the config's number counts.
         optimizer.step()
 
 
@@ -347,6 +350,26 @@ def test_auto_clips_as_the_loop_does_or_else_at_1(own, limit):
     assert nn.utils.get_total_norm(moves) == pytest.approx(limit, rel=1e-5)
 
 
+@pytest.mark.parametrize("steps_at_the_end", [False, True])
+def test_a_loop_that_counts_may_have_batches_left_over(steps_at_the_end):
+    def train(model, optimizer, loader, backward):
+        for _ in range(2):
+            for index, batch in enumerate(loader):
+                backward(model(batch).square().mean())
+                if index % 2 or (steps_at_the_end and index == 2):
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return {key: value.cpu() for key, value in model.state_dict().items()}
+
+    loader, model = DataLoader(DATA[:6], 2), network()
+    expected = train(model, adamw(model), loader, lambda loss: (loss / 2).backward())
+    plugin = accelerate.DeepSpeedPlugin(gradient_accumulation_steps=2, gradient_clipping=0.0)
+    accelerator, model = accelerator_for(True, deepspeed_plugin=plugin), network()
+    prepared = accelerator.prepare(model, adamw(model), loader)
+    assert_same(train(*prepared, accelerator.backward), expected)
+    assert accelerator.deepspeed_config["train_batch_size"] == 4
+
+
 def test_a_loop_that_deepspeed_would_run_differently_is_refused():
     def prepared(config, make):
         plugin = accelerate.DeepSpeedPlugin(AUTO | config)
@@ -394,7 +417,9 @@ def test_an_fsdp_plugin_gives_its_precision_and_ignored_modules(capsys):
     )
     accelerator = accelerator_for(True, fsdp_plugin=plugin)
     accelerator.prepare(model, adamw(model))
-    assert accelerator.state.fsdp_plugin is plugin and accelerator.mixed_precision == "bf16"
+    assert accelerator.mixed_precision == "bf16"
+    # With a version, TRL would send a sampler only the weights that it finds in FSDP's wrappers.
+    assert accelerator.state.fsdp_plugin.fsdp_version is None and plugin.fsdp_version == 2
     assert torch.bfloat16 in engine_of(model, "").compute_dtypes()
     assert len(engine_of(model, "").local_params()) == 2
     assert "FSDP config: bf16, gradients fp32, ignore 2 parameters;" in capsys.readouterr().err
@@ -478,6 +503,7 @@ def test_deepspeeds_launcher_becomes_torchrun(tmp_path):
     assert translate("--num_gpus=4", "--master_port", 7)[0].startswith(
         "--nproc-per-node=4 --nnodes=1 --node-rank=0 --master-addr=127.0.0.1 --master-port=7"
     )
+    assert translate("--hostfile=", "--num_gpu", 2, "--save_pid") == translate("--num_gpus", 2)
     assert translate("--include", "localhost:1,3") == (translate("--num_gpus", 2)[0], "1,3")
     (file := tmp_path / "hosts").write_text(f"# ours\r\n{socket.gethostname()} slots=3\r\n")
     assert translate("-H", file, "-e", "localhost:1") == translate("-i", "localhost:0,2")

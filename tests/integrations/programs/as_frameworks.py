@@ -15,7 +15,9 @@ import torch
 import transformers as hf
 from accelerate.state import AcceleratorState
 from accelerate.utils import DummyOptim
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import set_z3_leaf_modules
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, is_deepspeed_zero3_enabled
 from transformers.utils.versions import require_version
 
@@ -64,6 +66,19 @@ model = load()
 model, optimizer = overbrim.prepare(model, torch.optim.AdamW(model.parameters()))
 assert overbrim.stats(model).host_parameters > 0
 
+
+@dataclasses.dataclass
+class Derived(hf.TrainingArguments):
+    def __post_init__(self):
+        super().__post_init__()
+        self.steps_per_generation = self.gradient_accumulation_steps
+
+
+derived = Derived(str(folder), deepspeed={"gradient_accumulation_steps": 4}, use_cpu=ON_CPU)
+assert (derived.steps_per_generation, derived.local_rank) == (4, 0)
+with FSDP.state_dict_type(model), deepspeed.zero.GatheredParameters(model.parameters()):
+    assert not any(hasattr(param, "ds_id") for param in model.parameters()) and ZeroParamStatus
+
 require_version("deepspeed>=0.9")
 # TRL makes its own class of arguments from the fields of the given one.
 copied = dataclasses.replace(arguments(deepspeed=str(file)))
@@ -87,6 +102,7 @@ accelerate.PartialState()
 kept = HfTrainerDeepSpeedConfig(str(file))
 assert kept.is_zero3() and not is_deepspeed_zero3_enabled()
 assert "ACCELERATE_DEEPSPEED_ZERO_STAGE" not in os.environ
+assert "optimizer" in accelerate.DeepSpeedPlugin(zero3_init_flag=False).deepspeed_config
 set_z3_leaf_modules(model := load(), [])
 
 

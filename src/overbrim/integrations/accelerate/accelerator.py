@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from overbrim.config import Config
 from overbrim.engine import Engine, PreparedOptimizer, engine_behind, live_models
-from overbrim.errors import Unsupported
+from overbrim.errors import RankFailure, Unsupported
 from overbrim.integrations import frameworks
 from overbrim.integrations.accelerate import checkpoints, plugins
 from overbrim.integrations.accelerate.deepspeed_loop import DeepSpeedLoop
@@ -247,6 +247,9 @@ class Accelerator(accelerate.Accelerator):
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
         if self._overbrim_loop is not None:
             max_norm = self._overbrim_loop.clip_limit(max_norm)
+        return self.overbrim_clip(parameters, max_norm, norm_type)
+
+    def overbrim_clip(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
         engines = self._overbrim_engines()
         # One call for all gradients, unless plain tensors are among the sharded ones.
         at_once = len(engines) == 1 and not engines[0].local_params()
@@ -274,7 +277,11 @@ class Accelerator(accelerate.Accelerator):
         self.overbrim_models.settle()
         saving = checkpoints.Saving(self, safe_serialization)
         with saving.active(), patch.object(self, "_overbrim_saving", saving, create=True):
-            return super().save_state(output_dir, safe_serialization, **kw)
+            try:
+                return super().save_state(output_dir, safe_serialization, **kw)
+            except RankFailure as error:
+                error.add_note("Call save_state on every rank, not only if is_main_process.")
+                raise
 
     def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **kw: Any) -> None:
         """As the stock method, on every rank. It reads that one's folders too, and FSDP's."""

@@ -18,6 +18,7 @@ from overbrim.errors import InvalidInput
 from overbrim.integrations.backends import deepspeed_optim
 from overbrim.integrations.backends.deepspeed import (
     ACCUMULATION,
+    BATCH,
     CLIPPING,
     MICRO_BATCH,
     DeepSpeedConfig,
@@ -62,9 +63,11 @@ class DeepSpeedLoop:
         if micro := self._micro_batch or config.get(MICRO_BATCH):
             steps = config.split_batch(micro, steps, accelerator.num_processes)[1]
         accelerator.gradient_accumulation_steps = int(steps)
-        for key, value in (ACCUMULATION, int(steps)), (MICRO_BATCH, micro):
-            if value and config.raw(key) == "auto" and self._micro_batch:
-                accelerator.deepspeed_config[key] = value  # Programs read these back.
+        if micro := self._micro_batch:  # Programs read these back.
+            total = micro * steps * accelerator.num_processes
+            for key, value in (ACCUMULATION, steps), (MICRO_BATCH, micro), (BATCH, total):
+                if config.raw(key) == "auto":
+                    accelerator.deepspeed_config[key] = value
 
     def substitute(self, given: Sequence[Any]) -> list[Any]:
         """Return the arguments of ``prepare``, with a real optimizer for a ``DummyOptim``."""
@@ -164,7 +167,8 @@ class DeepSpeedLoop:
 
     def before_backward(self) -> None:
         steps = self._accelerator.gradient_accumulation_steps
-        if self._backwards >= steps:
+        # A loop that counts for itself may carry an epoch's last batches into the next step.
+        if self._backwards >= (steps if self.loop_accumulates else 2 * steps - 1):
             raise InvalidInput(
                 f"DeepSpeed would have updated the weights after {steps} backward call(s), but the "
                 "loop has not called optimizer.step(). Call it after accelerator.backward, or set "
@@ -172,19 +176,23 @@ class DeepSpeedLoop:
             )
         self._backwards += 1
         if not self.loop_accumulates:
-            self._accelerator.sync_gradients = self._backwards == steps
+            is_last = self._accelerator.gradient_state.end_of_dataloader
+            self._accelerator.sync_gradients = self._backwards >= steps or is_last
 
     def clip_limit(self, asked: float) -> float:
-        """Return the norm at which the loop's own call clips. A number in the config wins."""
-        if not self._accelerator.sync_gradients:
-            return math.inf  # DeepSpeed clips only a step's whole sum.
+        """Return the norm at which the loop's own call clips.
+
+        Within a step, or if the config has a number, the call only measures, as under DeepSpeed.
+        """
+        if not self._accelerator.sync_gradients or self._config.get(CLIPPING) is not None:
+            return math.inf
         self._clipped = True
-        return self._config.get(CLIPPING, asked) or math.inf
+        return asked
 
     def before_update(self, optimizer: Optimizer) -> None:
         limit = self._config.get(CLIPPING, _DEFAULT_CLIPPING)
         if limit and not self._clipped:
-            self._accelerator.clip_grad_norm_(params_of(optimizer), limit)
+            self._accelerator.overbrim_clip(params_of(optimizer), limit)
 
     def after_update(self, optimizer: Optimizer, *, skipped: bool) -> None:
         optimizer.zero_grad()

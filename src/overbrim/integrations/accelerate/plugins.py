@@ -41,10 +41,11 @@ class _State(AcceleratorState):
 def show(state: Any, deepspeed_plugin: Any, fsdp_plugin: Any) -> None:
     """Put the plugins where programs read and edit them.
 
-    DeepSpeed's shows stage 0, so that no library tries to gather weights through DeepSpeed.
+    They show stage 0 and no FSDP version, or TRL would gather weights through those libraries.
     """
     if fsdp_plugin is not None:
-        state.fsdp_plugin = fsdp_plugin
+        state.fsdp_plugin = copy.copy(fsdp_plugin)
+        state.fsdp_plugin.fsdp_version = None
     if deepspeed_plugin is not None:
         vars(state)[launch_variables.SHOWN] = shown = copy.copy(deepspeed_plugin)
         shown.zero_stage, shown.zero3_init_flag = 0, False

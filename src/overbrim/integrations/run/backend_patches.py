@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from overbrim.distributed.launch import count_ranks
 from overbrim.errors import Unsupported
 from overbrim.integrations.backends import fsdp, launch_variables
 from overbrim.integrations.backends.arguments import take_backends
 from overbrim.integrations.backends.translation import refuse_backend, refuse_unknown
 
 
-def before(owner: Any, name: str, action: Callable[..., None]) -> None:
+def before(owner: Any, name: str, action: Callable[..., object]) -> None:
     """Run ``action`` with the arguments of each call of a function or method, ahead of it."""
     stock = getattr(owner, name)
 
@@ -35,6 +36,13 @@ def accelerate_state(module: Any) -> None:
     module.AcceleratorState.deepspeed_plugin = property(launch_variables.shown_plugin)
     for name in ("DummyOptim", "DummyScheduler", "HfDeepSpeedConfig"):
         setattr(utils, name, getattr(deepspeed, name))  # Exported only if DeepSpeed is installed.
+    stock = utils.DeepSpeedPlugin.__post_init__
+
+    def read_launchers_settings(plugin: Any) -> None:
+        with launch_variables.shown():
+            stock(plugin)
+
+    utils.DeepSpeedPlugin.__post_init__ = read_launchers_settings
     # This would make Transformers build every model under ``deepspeed.zero.Init``.
     utils.DeepSpeedPlugin.set_deepspeed_weakref = lambda plugin: None
 
@@ -50,6 +58,7 @@ def accelerate_launch(module: Any) -> None:
         for key in filter(None, args.deepspeed_fields_from_accelerate_config.split(",")):
             if key not in known:
                 refuse_unknown("DeepSpeed", key, known)
+        args.deepspeed_multinode_launcher = "standard"
         os.environ.update(module.prepare_deepspeed_cmd_env(args)[1])
         for name in ("offload_optimizer_nvme_path", "offload_param_nvme_path"):
             if path := getattr(args, name):  # Accelerate reads these, but does not pass them on.
@@ -81,3 +90,17 @@ def transformers_deepspeed(module: Any) -> None:
 def deepspeed(module: Any) -> None:
     module.initialize = lambda *args, **kwargs: refuse_backend("deepspeed.initialize")
     module.zero.Init = lambda *args, **kwargs: contextlib.nullcontext()  # ``prepare`` shards.
+    module.zero.GatheredParameters = _gathered_parameters
+
+
+@contextlib.contextmanager
+def _gathered_parameters(
+    params: Any, modifier_rank: int | None = None, fwd_module: Any = None, enabled: bool = True
+) -> Iterator[None]:
+    """Parameters always read as whole, so there is nothing to gather."""
+    if enabled and modifier_rank is not None and count_ranks() > 1:
+        raise Unsupported(
+            "Overbrim does not support GatheredParameters with a modifier_rank on several ranks. "
+            "Remove the block, and make the edit on every rank."
+        )
+    yield

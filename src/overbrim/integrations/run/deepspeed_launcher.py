@@ -13,9 +13,15 @@ import torch
 from torch.distributed import run
 
 from overbrim.errors import InvalidInput, OverbrimError
+from overbrim.integrations.backends.launch_variables import LAUNCHER
+from overbrim.platform import run_flags
 
-# With this set, a program's ``import deepspeed`` succeeds where the package is not installed.
-_ASKED = "OVERBRIM_DEEPSPEED"
+# Options for SSH, logs and cores, which change no result.
+_UNUSED = {
+    **dict.fromkeys(("launcher", "launcher_args", "ssh_port", "bind_core_list"), "store"),
+    **dict.fromkeys(("enable_each_rank_log", "log_level"), "store"),
+    **dict.fromkeys(("bind_cores_to_rank", "force_multi", "save_pid", "quiet"), "store_true"),
+}
 _OTHER_HOSTS = (
     "Under Overbrim, deepspeed starts ranks on this machine only. Run the command on each "
     "machine, with --no_ssh, --num_nodes, --node_rank and --master_addr."
@@ -26,16 +32,25 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     about = "DeepSpeed's launcher on Overbrim, which runs torchrun."
     parser = argparse.ArgumentParser("deepspeed", description=about, allow_abbrev=False)
     add = parser.add_argument
-    add("--num_gpus", "--num_accelerators", type=int, default=-1, help="ranks on this machine")
+    add(
+        "--num_gpus",
+        "--num_gpu",
+        "--num_accelerators",
+        type=int,
+        default=-1,
+        help="ranks on this machine",
+    )
     add("-i", "--include", default="", help="the GPUs to use, as localhost:0,1")
     add("-e", "--exclude", default="", help="the GPUs to leave, likewise")
-    add("-H", "--hostfile", type=Path, help="a line for each machine, as NAME slots=8")
+    add("-H", "--hostfile", default="", help="a line for each machine, as NAME slots=8")
     add("--num_nodes", type=int, default=-1)
     add("--node_rank", type=int, default=-1)
     add("--master_addr", default="127.0.0.1")
     add("--master_port", type=int, default=29500)
     for switch in ("--module", "--no_python", "--no_ssh", "--no_local_rank", "--no_ssh_check"):
         add(switch, action="store_true")
+    for name, takes in _UNUSED.items():
+        add(f"--{name}", action=takes, help="has no effect")
     add("script")
     add("arguments", nargs=argparse.REMAINDER)
     return parser.parse_args(arguments)
@@ -46,10 +61,10 @@ def _check_local(host: str) -> None:
         raise InvalidInput(f"{host} is another machine. {_OTHER_HOSTS}")
 
 
-def _hosts(file: Path | None) -> list[tuple[str, int]]:
+def _hosts(file: str) -> list[tuple[str, int]]:
     """Return each machine's name and number of GPUs."""
     try:
-        lines = file.read_text("utf-8-sig").splitlines() if file else []
+        lines = Path(file).read_text("utf-8-sig").splitlines() if file else []
         entries = [words for line in lines if (words := line.partition("#")[0].split())]
         return [(host, int(slots.removeprefix("slots="))) for host, slots in entries]
     except (OSError, ValueError) as error:
@@ -69,7 +84,9 @@ def _gpus(selection: str) -> list[str] | None:
 
 def translate(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Return torchrun's arguments, and the variables to set for it."""
-    given, variables = _parse(arguments), {_ASKED: "1"}
+    given, variables = _parse(arguments), {LAUNCHER: "1"}
+    if unused := [f"--{name}" for name in _UNUSED if getattr(given, name)]:
+        run_flags.say(f"deepspeed launches as torchrun does, so without {', '.join(unused)}.")
     hosts = _hosts(given.hostfile)
     nodes = given.num_nodes if given.num_nodes > 0 else len(hosts) or 1
     if nodes > 1 and given.node_rank < 0:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,27 +10,13 @@ from unittest.mock import patch
 from accelerate import DeepSpeedPlugin
 from torch.optim import Optimizer
 
-from overbrim.distributed.launch import count_ranks
 from overbrim.errors import InvalidInput
 from overbrim.integrations.backends import deepspeed_optim, fsdp, launch_variables
-from overbrim.integrations.backends.arguments import take_backends
+from overbrim.integrations.backends.arguments import ARGUMENTS, take_backends
 from overbrim.integrations.backends.deepspeed import (
-    ACCUMULATION,
-    BATCH,
-    CLIPPING,
-    MICRO_BATCH,
-    DeepSpeedConfig,
     describe_loop,
 )
 from overbrim.integrations.backends.translation import Translation, refuse_backend
-
-# The keys that repeat an argument, apart from those for the batch.
-_ARGUMENTS = {
-    CLIPPING: "max_grad_norm",
-    "optimizer.params.lr": "learning_rate",
-    "optimizer.params.eps": "adam_epsilon",
-    "optimizer.params.weight_decay": "weight_decay",
-}
 
 
 class Backend:
@@ -44,16 +29,14 @@ class Backend:
         if args.parallelism_config is not None:
             refuse_backend("parallelism_config")
         launched, launched_fsdp = launch_variables.plugins()
-        take_backends(args)
-        self.deepspeed: DeepSpeedConfig | None = None
+        self.deepspeed = take_backends(args)
         self.plugin, loop = None, []
         self.translation: Translation | None = None
-        if args.deepspeed is not None or launched is not None:
-            given = launched.deepspeed_config if args.deepspeed is None else args.deepspeed
-            self.deepspeed = DeepSpeedConfig(given)
+        if self.deepspeed is not None:
             self.translation = self.deepspeed.translate(args.mixed_precision)
-            loop = _set_arguments(self.deepspeed, args)
-            self.plugin = launched or DeepSpeedPlugin(launch_variables.with_zero(given))
+            batch = args.per_device_train_batch_size, args.gradient_accumulation_steps
+            loop = describe_loop(*batch, args.max_grad_norm)
+            self.plugin = launched or DeepSpeedPlugin(launch_variables.with_zero(args.deepspeed))
         elif launched_fsdp is not None:
             self.translation = fsdp.translate(vars(launched_fsdp))
         elif vars(args).get("overbrim_fsdp"):
@@ -62,7 +45,7 @@ class Backend:
             _set_precision(args, self.translation.precision_for(args.mixed_precision))
             self.translation.say(loop)
 
-    def _has(self, section: str) -> bool:
+    def has(self, section: str) -> bool:
         return self.deepspeed is not None and bool(self.deepspeed.get(section))
 
     def check_own(self, trainer: Any) -> None:
@@ -71,21 +54,19 @@ class Backend:
             "optimizer": trainer.optimizer or trainer.optimizer_cls_and_kwargs,
             "scheduler": trainer.lr_scheduler,
         }
-        for section in (name for name, given in own.items() if given and self._has(name)):
+        for section in (name for name, given in own.items() if given and self.has(name)):
             raise InvalidInput(
                 f"Both the program and the DeepSpeed config choose the {section}. Remove one."
             )
 
     def create_optimizer(self, trainer: Any) -> None:
         """Give the Trainer the config's optimizer, or else the one that it makes itself."""
-        if not self._has("optimizer"):
+        if not self.has("optimizer"):
             trainer.create_optimizer()
         elif trainer.optimizer is None:
             assert self.deepspeed is not None
             args = trainer.args
-            autos = {
-                key.rpartition(".")[2]: getattr(args, name) for key, name in _ARGUMENTS.items()
-            }
+            autos = {key.rpartition(".")[2]: getattr(args, name) for key, name in ARGUMENTS.items()}
             autos["betas"] = args.adam_beta1, args.adam_beta2
             # As under DeepSpeed, this is one group: biases and norms decay too.
             trained = [param for param in trainer.model.parameters() if param.requires_grad]
@@ -105,38 +86,10 @@ class Backend:
             return trainer.lr_scheduler
 
         methods: dict[str, Any] = {"create_optimizer": lambda *args, **kwargs: trainer.optimizer}
-        if self._has("scheduler"):
+        if self.has("scheduler"):
             methods["create_scheduler"] = create_scheduler
         with patch.multiple(trainer, **methods):
             yield
-
-
-def _set_arguments(config: DeepSpeedConfig, args: Any) -> list[str]:
-    """Give the arguments the numbers in the config, and describe the loop that results."""
-    size, steps = "per_device_train_batch_size", "gradient_accumulation_steps"
-    own = getattr(args, size), getattr(args, steps)
-    micro, accumulation = config.split_batch(*own, count_ranks())
-    for key, name, value in (MICRO_BATCH, size, micro), (ACCUMULATION, steps, accumulation):
-        key = BATCH if config.get(key) is None else key
-        _set(args, name, value, f"{key}={config.get(key)}")
-    for key, name in _ARGUMENTS.items():
-        if (value := config.get(key)) is not None:
-            _set(args, name, value, f"{key}={value}")
-    if isinstance(betas := config.get("optimizer.params.betas"), list | tuple):
-        for name, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=False):
-            _set(args, name, beta, f"optimizer.params.betas={betas}")
-    return describe_loop(micro, accumulation, args.max_grad_norm)
-
-
-def _set(args: Any, name: str, value: Any, setting: str) -> None:
-    """Give an argument the config's value, unless the program has chosen another."""
-    default = next(field.default for field in dataclasses.fields(args) if field.name == name)
-    if getattr(args, name) not in (value, default):
-        raise InvalidInput(
-            f"{setting} in the DeepSpeed config contradicts {name}={getattr(args, name)}. Make "
-            'them agree, or set the former to "auto".'
-        )
-    setattr(args, name, value)
 
 
 def _set_precision(args: Any, precision: str) -> None:

@@ -36,8 +36,9 @@ def _name(trainer: Any) -> str:
 
 def check_optim(trainer: Any) -> None:
     """Call this as the Trainer is made, while an optimizer that it has is the program's."""
-    vars(trainer)["_overbrim_own_optimizer"] = trainer.optimizer is not None
-    if trainer.optimizer is None and _name(trainer) in _IN_BACKWARD:
+    own = trainer.optimizer is not None or trainer._overbrim_backend.has("optimizer")
+    vars(trainer)["_overbrim_own_optimizer"] = own
+    if not own and _name(trainer) in _IN_BACKWARD:
         raise Unsupported(
             f"Overbrim's Trainer does not support optim={_name(trainer)!r}: it has no step, and "
             "changes each weight during backward. Choose 'sgd' or 'adafactor', which it imitates."

@@ -6,6 +6,7 @@ import atexit
 import os
 import re
 import sys
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from types import ModuleType
@@ -79,6 +80,8 @@ def _refuse_fsdp(fsdp: Any) -> None:
 
     vars(refuse).update(vars(fsdp.fully_shard))  # torch looks up its `state`.
     fsdp.fully_shard = fsdp.FullyShardedDataParallel.__init__ = refuse
+    # Scripts for FSDP save inside this block. A prepared model's state dict is always whole.
+    fsdp.FullyShardedDataParallel.state_dict_type = lambda *args, **kwargs: nullcontext()
 
 
 def _check_flags_at_each_step(optimizers: Any) -> None:
