@@ -40,6 +40,7 @@ class _Overrides(transformers.Trainer):
     overbrim_config: Config | None = None
     _overbrim_saving_checkpoint = _overbrim_loading = False
     _overbrim_operations: tuple[int | None, Any] = None, 0
+    _overbrim_parameters: list[nn.Parameter] | None = None
     # The stock class sets these from the plugins, which Overbrim's Accelerator shows to programs.
     is_deepspeed_enabled = is_fsdp_enabled = property(lambda self: False, lambda self, value: None)
 
@@ -153,7 +154,7 @@ class _Overrides(transformers.Trainer):
         return loss
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
-        listed = vars(self).pop("_overbrim_parameters", None) or model.parameters()
+        listed, self._overbrim_parameters = self._overbrim_parameters or model.parameters(), None
         with walks.answering_once(model, "parameters", iter(listed)):
             return super()._clip_grad_norm(model)
 
