@@ -178,9 +178,12 @@ CASES = ("full", "resume", "qlora", "dpo", "fsdp")
 def install(venv, requirement):
     if not venv.exists():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        torch = "torch==2.11.0", "torchaudio==2.11.0"  # Any other torchaudio fails beside it.
+        torch = "torch==2.11.0", "torchaudio==2.11.0"  # A newer torchaudio fails beside it.
         packages = requirement, "bitsandbytes", *torch, "-e", f"{ROOT}[transformers]"
-        subprocess.run([venv / "bin/python", "-m", "pip", "install", "-q", *packages], check=True)
+        pip = venv / "bin/python", "-m", "pip", "install", "-q"
+        subprocess.run([*pip, "uv"], check=True)
+        uv = venv / "bin/uv", "pip", "install", "-q", "--python", venv / "bin/python"
+        subprocess.run([*uv, *packages], check=True)
 
 
 def write_data(work):

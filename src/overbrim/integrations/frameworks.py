@@ -76,7 +76,7 @@ def check_model(model: nn.Module) -> None:
         raise Unsupported(
             "Overbrim does not support a quantized model: it stores quantized weights itself. "
             "Load it under `overbrim run` or with overbrim.from_pretrained(name), and give that a "
-            "BitsAndBytesConfig. For another format, use --quantize or Config(quantize=...)."
+            "BitsAndBytesConfig, or set Config(quantize='nf4') or another format."
         )
     if len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1:
         raise Unsupported(

@@ -15,8 +15,8 @@ from torch import Tensor, UntypedStorage
 
 from overbrim.errors import Unsupported
 from overbrim.platform.torch_private.dispatch import set_sign_bits, tree_leaves
+from overbrim.platform.torch_private.internals import aten_cast
 
-COPY = torch.ops.aten._to_copy.default  # a cast or a move
 _WIDENINGS = {(torch.bfloat16, torch.float32), (torch.float16, torch.float32)}
 
 
@@ -133,7 +133,11 @@ def before_exact_copy(operand: Operand) -> Operand:
     A model may be moved to and fro in every step, and its history must not grow with each move.
     """
     version, geometry = operand.version, operand.geometry
-    if version is None or version.recorded.function is not COPY or version.geometry != geometry:
+    if (
+        version is None
+        or version.recorded.function is not aten_cast
+        or version.geometry != geometry
+    ):
         return operand
     source = version.recorded.arguments["self"]
     if not isinstance(source, Operand):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from overbrim.lazy.history import (
-    COPY,
     Geometry,
     LazyStorage,
     Operand,
@@ -31,7 +30,7 @@ from overbrim.lazy.storage import (
 )
 from overbrim.platform.torch_private import dispatch
 from overbrim.platform.torch_private.dispatch import OpOverload, tree_leaves, tree_map_only
-from overbrim.platform.torch_private.internals import plain_torch
+from overbrim.platform.torch_private.internals import aten_cast, plain_torch
 
 _META = torch.device("meta")
 _CPU = torch.device("cpu")
@@ -233,7 +232,7 @@ class _OperatorCall:
             return Operand(Geometry.of(tensor), storage.nbytes, storage.device, index, version)
 
         arguments = tree_map_only(Tensor, operand, arguments)
-        if self.operator.op is COPY and isinstance(copied := arguments["self"], Operand):
+        if self.operator.op is aten_cast and isinstance(copied := arguments["self"], Operand):
             arguments["dtype"] = arguments.get("dtype") or copied.geometry.dtype
             arguments["self"] = before_exact_copy(copied)
         if "generator" in self.operator.names:
