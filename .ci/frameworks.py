@@ -243,6 +243,8 @@ class Runs:
         log = self.call(f"{case}-{side}", *command, file)
         if side == "ours" and "trained by" not in log:
             raise RuntimeError("Overbrim prepared no model for training")
+        if case == "resume" and (out / f"checkpoint-{SAVED}").exists():
+            raise RuntimeError(f"the {side} run started anew")
         last = out / f"checkpoint-{STEPS}"
         history = json.loads((last / "trainer_state.json").read_text())["log_history"]
         has_result = any(out.glob("*.safetensors"))  # ms-swift's result is its last checkpoint.
