@@ -1,5 +1,6 @@
 """A ``BitsAndBytesConfig`` for a dense checkpoint, against stock bitsandbytes."""
 
+import copy
 import sys
 from functools import partial
 
@@ -56,7 +57,10 @@ def rounded_by_stock(model):
         if getattr(param, "SCB", None) is not None:
             values[name] = bnb.int8_vectorwise_dequant(param.data, param.SCB).to(model.dtype)
         elif hasattr(param, "quant_state"):
-            values[name] = bnb.dequantize_4bit(param.data, param.quant_state)
+            # As one row: on a CPU, bitsandbytes 0.50 misreads its blocks where they span rows.
+            state, shape = copy.copy(param.quant_state), param.quant_state.shape
+            state.shape = torch.Size([1, shape.numel()])
+            values[name] = bnb.dequantize_4bit(param.data, state).view(shape)
         owner = model.get_submodule(name.rpartition(".")[0])
         if name in values and owner.source_cls is hf.Conv1D:
             values[name] = values[name].T
