@@ -33,6 +33,7 @@ from overbrim.integrations.backends.deepspeed import DeepSpeedConfig
 from overbrim.integrations.run import deepspeed_launcher
 from overbrim.integrations.transformers import Trainer
 from overbrim.optim.scaler import ScaleSchedule
+from overbrim.platform import run_flags
 from tests.integrations.test_accelerate import DATA, accelerator_for, adamw, network
 from tests.integrations.test_trainer import (
     CONFIG,
@@ -76,7 +77,7 @@ DECAY_SHARES = [0, 0, math.log(2, 3), 1, 1, 2 / 3, 1 / 3]
 
 @pytest.fixture(autouse=True)
 def _fresh_state():
-    translation._say_once.cache_clear()
+    run_flags.say_once.cache_clear()
     with mock.patch.dict(os.environ):
         yield
     AcceleratorState._reset_state(reset_partial_state=True)

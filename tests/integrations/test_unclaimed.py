@@ -51,7 +51,7 @@ def models(tmp_path_factory):
 def under_run(large_bytes=1, **flags):
     """The loaders and flags of ``overbrim run``, where by default every model counts as large."""
     loaders = [*stock_loaders.for_transformers(), *stock_loaders.for_diffusers()]
-    unclaimed._say_once.cache_clear()
+    run_flags.say_once.cache_clear()
     AcceleratorState._reset_state(reset_partial_state=True)  # Other tests share this process.
     with (
         stock_loaders.replacing(loaders),

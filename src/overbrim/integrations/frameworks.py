@@ -54,7 +54,7 @@ def combine(config: Config | None, stock: dict[str, Any]) -> Config | None:
     ``stock`` has the fields of ``Config`` that a stock library's own options stand for.
     """
     if config is not None and not isinstance(config, Config):
-        check_config(config)
+        check_config(config)  # A Config is checked only once whole: ``stock`` may have its folder.
     base, default = config or Config(), Config()
     unset = {k: v for k, v in stock.items() if getattr(base, k) == getattr(default, k)}
     combined = run_flags.with_flags(dataclasses.replace(base, **unset) if unset else config)

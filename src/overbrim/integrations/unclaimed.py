@@ -6,7 +6,6 @@ A large one shares the budget until something claims it: see Note [provisional m
 from __future__ import annotations
 
 import dataclasses
-import functools
 import weakref
 
 import torch
@@ -25,8 +24,6 @@ LARGE_BYTES, _LARGE_SHARE = 512 << 20, 1 / 16
 
 # The Config of each live Accelerator that has one, by an object that it owns, oldest first.
 configs = weakref.WeakKeyDictionary[object, Config]()
-# A model that the program moves or casts in every step is prepared as often.
-_say_once = functools.cache(lambda message: run_flags.say(message))
 
 
 def load_whole(model: nn.Module, reason: str = "") -> None:
@@ -56,7 +53,10 @@ def place(model: nn.Module) -> None:
         except (InvalidInput, Unsupported) as refusal:
             load_whole(model, f"It cannot share the budget: {refusal}")
         else:
-            _say_once(f"{plan} (given to no Accelerator or Trainer, so each rank has its own)")
+            # A model that the program moves or casts in every step is prepared as often.
+            run_flags.say_once(
+                f"{plan} (given to no Accelerator or Trainer, so each rank has its own)"
+            )
 
 
 def _await_call(model: nn.Module) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -33,6 +34,12 @@ def say(message: str) -> None:
     """Print one line, on the first rank only."""
     if os.environ.get("RANK", "0") == "0":
         print(f"overbrim: {message}", file=sys.stderr, flush=True)
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    """``say``, unless this process has said the same already."""
+    say(message)
 
 
 def mark_prepared() -> None:

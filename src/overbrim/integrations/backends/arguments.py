@@ -16,8 +16,8 @@ from overbrim.integrations.backends.deepspeed import (
     CLIPPING,
     MICRO_BATCH,
     DeepSpeedConfig,
-    read,
 )
+from overbrim.integrations.backends.translation import read_config
 
 # The keys that repeat an argument, apart from those for the batch.
 ARGUMENTS = {
@@ -35,7 +35,7 @@ class _Translated(dict[str, Any]):
     """
 
     def __init__(self, source: Any) -> None:
-        super().__init__(read(source))
+        super().__init__(read_config("DeepSpeed", source))
         self._source = source
 
     def __bool__(self) -> bool:
@@ -68,7 +68,7 @@ def take_backends(args: Any) -> DeepSpeedConfig | None:
         args.deepspeed = _Translated(args.deepspeed) if args.deepspeed else None
     if args.fsdp:
         fsdp.check_options(args.fsdp)
-        args.fsdp_config = dict(fsdp.read(args.fsdp_config))
+        args.fsdp_config = dict(read_config("FSDP", args.fsdp_config or {}))
         fsdp.translate(args.fsdp_config)
         args.fsdp, args.fsdp_plugin_args, args.overbrim_fsdp = [], None, True
     if launch_variables.LAUNCHER in os.environ and args.local_rank == -1:

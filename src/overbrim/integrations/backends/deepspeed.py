@@ -2,43 +2,23 @@
 
 from __future__ import annotations
 
-import json
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from overbrim.errors import InvalidInput
 from overbrim.integrations.backends.deepspeed_keys import REPORTS, check_keys, is_on
-from overbrim.integrations.backends.translation import Translation
+from overbrim.integrations.backends.translation import Translation, read_config
 from overbrim.optim.scaler import ScaleSchedule
 
 BATCH, MICRO_BATCH = "train_batch_size", "train_micro_batch_size_per_gpu"
 ACCUMULATION, CLIPPING = "gradient_accumulation_steps", "gradient_clipping"
 
 
-def read(source: Any) -> Mapping[str, Any]:
-    """Return a config that is given as a mapping, as JSON text or as the path of a file."""
-    if isinstance(source, Mapping):
-        return source
-    try:
-        is_text = os.fspath(source).lstrip().startswith("{")
-        config = json.loads(source if is_text else Path(source).expanduser().read_bytes())
-    except (OSError, TypeError, ValueError) as error:
-        raise InvalidInput(
-            f"Cannot read the DeepSpeed config {source}: {error}. Give a dict, or the path of a "
-            "JSON file."
-        ) from None
-    if not isinstance(config, dict):
-        raise InvalidInput(f"The DeepSpeed config {source} is no JSON object. Put it in braces.")
-    return config
-
-
 class DeepSpeedConfig:
     """A view of a checked config. It follows the edits that a program makes to its dict."""
 
     def __init__(self, source: Any) -> None:
-        self.fields = read(source)
+        self.fields = read_config("DeepSpeed", source)
         check_keys(self.fields)
 
     def raw(self, key: str) -> Any:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from overbrim.errors import InvalidInput
 from overbrim.integrations.backends.translation import Translation, refuse_key, refuse_unknown
 
 # The words of the Trainer's ``fsdp``.
@@ -37,19 +34,6 @@ def check_options(options: Any) -> None:
     for word in (str(getattr(each, "value", each)).lower() for each in words):
         if word not in (*_OPTIONS, "true"):
             refuse_unknown("FSDP", word, _OPTIONS)
-
-
-def read(source: Any) -> Mapping[str, Any]:
-    """Return the Trainer's ``fsdp_config``, which is a mapping, JSON text, a path or None."""
-    if source is None or isinstance(source, Mapping):
-        return source or {}
-    try:
-        return dict(json.loads(source if str(source)[:1] == "{" else Path(source).read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise InvalidInput(
-            f"Cannot read the FSDP config {source}: {error}. Give a dict, or the path of a JSON "
-            "file."
-        ) from None
 
 
 def translate(fields: Mapping[str, Any]) -> Translation:

@@ -11,8 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
-from overbrim.integrations.backends import deepspeed
-from overbrim.integrations.backends.translation import refuse_backend
+from overbrim.integrations.backends.translation import read_config, refuse_backend
 
 SHOWN = "overbrim_deepspeed_plugin"  # An attribute of Accelerate's shared state.
 LAUNCHER = "OVERBRIM_DEEPSPEED"  # Set by our ``deepspeed`` command.
@@ -67,7 +66,7 @@ def shown_plugin(state: Any) -> Any:
 
 def with_zero(source: Any) -> dict[str, Any]:
     """Return a config with the section that ``DeepSpeedPlugin`` insists on."""
-    fields = dict(deepspeed.read(source))
+    fields = dict(read_config("DeepSpeed", source))
     if not isinstance(fields.get("zero_optimization"), dict):
         fields["zero_optimization"] = {}
     return fields

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
-import functools
-from collections.abc import Iterable
+import json
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 from overbrim.errors import InvalidInput, Unsupported
@@ -40,10 +42,25 @@ class Translation:
         parts = [", ".join([*loop, *self.honoured, *precision, *settings]), LEFT_TO_PLANNER]
         if self.unread:
             parts.append(f"no report is made for {', '.join(self.unread)}")
-        _say_once(f"translated the {self.backend} config: {'; '.join(filter(None, parts))}")
+        done = "; ".join(filter(None, parts))
+        run_flags.say_once(f"translated the {self.backend} config: {done}")
 
 
-_say_once = functools.cache(run_flags.say)  # A program may make many trainers from one config.
+def read_config(backend: str, source: Any) -> Mapping[str, Any]:
+    """Return a config that is given as a mapping, as JSON text or as the path of a file."""
+    if isinstance(source, Mapping):
+        return source
+    try:
+        is_text = os.fspath(source).lstrip().startswith("{")
+        config = json.loads(source if is_text else Path(source).expanduser().read_bytes())
+    except (OSError, TypeError, ValueError) as error:
+        raise InvalidInput(
+            f"Cannot read the {backend} config {source}: {error}. Give a dict, or the path of a "
+            "JSON file."
+        ) from None
+    if not isinstance(config, dict):
+        raise InvalidInput(f"The {backend} config {source} is no JSON object. Put it in braces.")
+    return config
 
 
 def _brief(value: object) -> str:

@@ -13,9 +13,7 @@ from torch.optim import Optimizer
 from overbrim.errors import InvalidInput
 from overbrim.integrations.backends import deepspeed_optim, fsdp, launch_variables
 from overbrim.integrations.backends.arguments import ARGUMENTS, take_backends
-from overbrim.integrations.backends.deepspeed import (
-    describe_loop,
-)
+from overbrim.integrations.backends.deepspeed import describe_loop
 from overbrim.integrations.backends.translation import Translation, refuse_backend
 
 
@@ -40,7 +38,7 @@ class Backend:
         elif launched_fsdp is not None:
             self.translation = fsdp.translate(vars(launched_fsdp))
         elif vars(args).get("overbrim_fsdp"):
-            self.translation = fsdp.translate(fsdp.read(args.fsdp_config))
+            self.translation = fsdp.translate(args.fsdp_config)
         if self.translation is not None:
             _set_precision(args, self.translation.precision_for(args.mixed_precision))
             self.translation.say(loop)
