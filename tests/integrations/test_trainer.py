@@ -514,3 +514,17 @@ def test_a_step_walks_the_model_to_set_its_mode_only_if_that_matters(tmp_path, r
         assert len({trainer.model.transformer.drop.calls for trainer in trainers}) == 1
     else:
         assert walked[1] < walked[0]
+
+
+def test_a_subclass_may_clip_a_part_of_the_model(tmp_path):
+    trainers = []
+    for base in (hf.Trainer, Trainer):
+
+        class ClipsTheHead(base):
+            def _clip_grad_norm(self, model):
+                return super()._clip_grad_norm(model.lm_head)
+
+        settings = arguments(tmp_path, max_grad_norm=0.01, max_steps=3, save_strategy="no")
+        trainers.append(ClipsTheHead(seeded(), settings, train_dataset=records(20)))
+        trainers[-1].train()
+    assert_same(*map(weights, trainers))

@@ -318,6 +318,27 @@ def test_a_held_view_of_a_weight_outlasts_another_models_prepare(models, flags, 
     assert_as_stock(program, flags)
 
 
+@pytest.mark.parametrize(
+    "view_of", [lambda head: head.weight.data, lambda head: head.state_dict()["weight"]]
+)
+def test_a_view_from_before_the_first_call_follows_and_one_across_a_step_raises(models, view_of):
+    def program(shares):
+        view = view_of((encoder := llama(models).requires_grad_(False)).lm_head)
+        encoder(IDS.to(device()))
+        view.mul_(2)
+        return encoder(IDS.to(device())).logits
+
+    assert_as_stock(program, {})
+    with under_run():
+        with torch.no_grad():
+            (model := llama(models))(IDS.to(device()))
+        view, optimizer = view_of(model.lm_head), adamw(model)
+        with pytest.raises(overbrim.Unsupported, match="stop following"):
+            optimizer.step()
+        del view
+        optimizer.step()
+
+
 def test_a_method_that_the_program_wrapped_lets_go_of_the_released_engine(models):
     def program(shares):
         with torch.no_grad():

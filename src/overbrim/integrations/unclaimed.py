@@ -6,6 +6,7 @@ A large one shares the budget until something claims it: see Note [provisional m
 from __future__ import annotations
 
 import dataclasses
+import gc
 import weakref
 
 import torch
@@ -47,6 +48,8 @@ def place(model: nn.Module) -> None:
         load_whole(model)
     elif torch.is_grad_enabled() and any(param.requires_grad for param in model.parameters()):
         load_whole(model, "If it is not trained, call requires_grad_(False) to save memory.")
+    elif _is_viewed(model):
+        load_whole(model, "The program holds a view of its weights, which must follow them.")
     else:
         try:
             plan = prepare_provisionally(model, config, Listeners(_await_call, load_whole))
@@ -57,6 +60,12 @@ def place(model: nn.Module) -> None:
             run_flags.say_once(
                 f"{plan} (given to no Accelerator or Trainer, so each rank has its own)"
             )
+
+
+def _is_viewed(model: nn.Module) -> bool:
+    if any(map(lazy.is_aliased, model.parameters())):
+        gc.collect()  # The loader's own tensors, or a released engine's, may wait in a cycle.
+    return any(map(lazy.is_aliased, model.parameters()))
 
 
 def _await_call(model: nn.Module) -> None:

@@ -3,7 +3,7 @@
 from overbrim.lazy.context import lazy_init
 from overbrim.lazy.distributed import distribute
 from overbrim.lazy.models import materialize, materialize_rest
-from overbrim.lazy.storage import has_no_memory, is_lazy
+from overbrim.lazy.storage import has_no_memory, is_aliased, is_lazy
 from overbrim.lazy.tensor import (
     LazyTensor,
     become,
@@ -20,6 +20,7 @@ __all__ = [
     "deferred",
     "distribute",
     "has_no_memory",
+    "is_aliased",
     "is_lazy",
     "is_uninitialized",
     "lazy_init",

@@ -12,7 +12,7 @@ from overbrim.lazy.history import Geometry, LazyStorage, RecordedOp, Version
 from overbrim.lazy.replay import ReplayCache, replay
 from overbrim.platform.torch_private.absence import Shell
 from overbrim.platform.torch_private.dispatch import raw_storage, wrapper_tensor
-from overbrim.platform.torch_private.internals import plain_torch
+from overbrim.platform.torch_private.internals import plain_torch, storage_users
 
 
 class LazyTensorBase(Shell):
@@ -28,6 +28,11 @@ def is_lazy(tensor: object) -> TypeGuard[LazyTensorBase]:
 def has_no_memory(tensor: Tensor) -> bool:
     """Is it lazy, and still only a history?"""
     return is_lazy(tensor) and lazy_storage_of(tensor).memory is None
+
+
+def is_aliased(tensor: Tensor) -> bool:
+    """Is it lazy, and does another tensor, such as a view, share its storage?"""
+    return is_lazy(tensor) and storage_users(raw_storage(tensor)) > 1
 
 
 # It is an attribute of torch's storage and not of the tensor, so that whatever shares a storage

@@ -112,9 +112,10 @@ def _refuse_backward(*_: Any) -> NoReturn:
 class _GraphGuard:
     """A pre-hook of the autograd nodes that a model returned. It keeps no engine alive."""
 
-    is_released = False
+    is_released = awaits_backward = False
 
     def __call__(self, *_: Any) -> None:
+        self.awaits_backward = False
         if self.is_released:
             _refuse_backward()
 
@@ -156,6 +157,7 @@ class Provisional:
                 self._has_made_a_graph = True
                 if not torch.compiler.is_compiling() and type(leaf) is Tensor and leaf.grad_fn:
                     leaf.grad_fn.register_prehook(self._graph_guard)
+                    self._graph_guard.awaits_backward = True
 
     def _apply(self, module: nn.Module, fn: Callable[..., Tensor], *args: Any, **kw: Any) -> Any:
         """Release the model if ``to`` or the like would change a parameter, and then apply it."""
@@ -190,13 +192,24 @@ class Provisional:
         engine = self._engine
         if self._has_made_a_graph or engine.param_fetcher.call_stack:
             return False
+        return not self._is_viewed()
+
+    def _is_viewed(self) -> bool:
+        engine = self._engine
         engine.settle_edits()  # It forgets the values that the program has dropped.
-        is_viewed = any(engine.loans) or any(chunk.has_aliases() for chunk in engine.chunks)
-        return not (is_viewed or engine.state_values.is_any_held())
+        has_views = any(engine.loans) or any(chunk.has_aliases() for chunk in engine.chunks)
+        return has_views or engine.state_values.is_any_held()
 
     def release(self, *, for_step: bool = False) -> None:
         """Take the engine off the model. Its memory is freed once no graph refers to it."""
         engine = self._engine
+        # A graph holds views too, and its own backward explains what is wrong.
+        if for_step and not self._graph_guard.awaits_backward and self._is_viewed():
+            raise Unsupported(
+                "An optimizer is stepping a model that was given to no Accelerator or Trainer, "
+                "while the program holds a view of a weight or a state_dict() value, which would "
+                "stop following it. Take that after the first step, or hold a clone."
+            )
         engine.param_fetcher.call_stack.unwind(0)  # The model's own forward may cast it.
         with torch.inference_mode(False), torch.no_grad():
             with engine.at_rest("a cast, move or preparation"):

@@ -28,7 +28,7 @@ from overbrim.integrations.backends.translation import Translation, refuse_backe
 from overbrim.optim.scaler import ScaleSchedule
 from overbrim.optim.support import params_of
 
-_STOCK_PARAMETERS = list(inspect.signature(accelerate.Accelerator.__init__).parameters)[1:]
+_STOCK_SIGNATURE = inspect.signature(accelerate.Accelerator)
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -84,7 +84,7 @@ class Accelerator(accelerate.Accelerator):
     """
 
     def __init__(self, *args: Any, overbrim_config: Config | None = None, **kwargs: Any) -> None:
-        kwargs |= dict(zip(_STOCK_PARAMETERS, args, strict=False))
+        kwargs = _STOCK_SIGNATURE.bind(*args, **kwargs).arguments
         deepspeed_plugin, fsdp_plugin = plugins.take(kwargs)
         self._overbrim_translate(deepspeed_plugin, fsdp_plugin, kwargs)
         if kwargs.get("mixed_precision") == "fp8":  # Before Accelerate looks for a library.

@@ -40,7 +40,7 @@ class _Overrides(transformers.Trainer):
     overbrim_config: Config | None = None
     _overbrim_saving_checkpoint = _overbrim_loading = False
     _overbrim_operations: tuple[int | None, Any] = None, 0
-    _overbrim_parameters: list[nn.Parameter] | None = None
+    _overbrim_parameters: tuple[int | None, list[nn.Parameter]] = None, []
     # The stock class sets these from the plugins, which Overbrim's Accelerator shows to programs.
     is_deepspeed_enabled = is_fsdp_enabled = property(lambda self: False, lambda self, value: None)
 
@@ -150,12 +150,13 @@ class _Overrides(transformers.Trainer):
         # These walk the whole model. Do them while the device is busy, not before the update.
         self._overbrim_operations = id(inputs), super().floating_point_ops(inputs)
         if self.accelerator.sync_gradients and self.args.max_grad_norm:
-            self._overbrim_parameters = list(model.parameters())
+            self._overbrim_parameters = id(model), list(model.parameters())
         return loss
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
-        listed, self._overbrim_parameters = self._overbrim_parameters or model.parameters(), None
-        with walks.answering_once(model, "parameters", iter(listed)):
+        (owner, listed), self._overbrim_parameters = self._overbrim_parameters, (None, [])
+        params = iter(listed) if owner == id(model) else model.parameters()
+        with walks.answering_once(model, "parameters", params):
             return super()._clip_grad_norm(model)
 
     def floating_point_ops(self, inputs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Spare the Trainer's walks over a model, where they keep the GPU waiting.
 
-The Trainer reads each loss, so the GPU is idle from then until the next forward. With LoRA on an 8B
-model, a walk takes 5 to 10 ms of that.
+The Trainer reads each loss, so the GPU is idle from then until the next forward. With LoRA, an 8B
+model has some 2,700 modules to walk.
 """
 
 from __future__ import annotations
