@@ -5,8 +5,6 @@
 Each framework is installed from PyPI into FOLDER/NAME, with its own pins and this checkout beside
 it, unless that environment exists. It then trains a small model through its own command. The stock
 run leaves out the line that names DeepSpeed or FSDP. This needs only the standard library.
-
-With --bf16 the differences are printed and not judged, since a stock run may keep no fp32 masters.
 """
 
 import argparse
@@ -257,7 +255,9 @@ class Runs:
         worst = max(abs(a - b) / b for a, b in zip(ours, stock, strict=True))
         print(f"{self.name} {case}: losses {ours}, stock {stock}")
         print(f"  they differ by {worst:.1e}, and the updates by {apart:.1e}", flush=True)
-        return len(ours) == STEPS and (self.bf16 or (worst < 1e-4 and apart < 1e-2))
+        # Adam's first updates are near the gradient's sign, which bf16's rounding can flip.
+        is_close = worst < 2e-2 if self.bf16 else worst < 1e-4 and apart < 1e-2
+        return len(ours) == STEPS and is_close
 
 
 def as_yaml(config):
