@@ -108,6 +108,23 @@ def test_a_mixture_reports_its_routing_and_its_adapters(command, monkeypatch):
     assert [each["trainable_parameters"] for each in entry["results"].values()] == [35840] * 2
 
 
+def test_a_run_chooses_its_contenders(command, monkeypatch):
+    if not ON_GPU:
+        context = forking_context()
+        monkeypatch.setattr(multiprocessing, "get_context", lambda method: context)
+    options = "--skip", "baseline", "--peer", "fsdp2", "--steps", 1, "--json", "figures.json"
+    outcome = command("bench", "tiny-lora", "tiny", *options)
+    assert outcome.status == 0, outcome.out
+    entries = json.loads(Path("figures.json").read_text())["workloads"]
+    assert list(entries) == ["tiny-lora", "tiny"]
+    for entry in entries.values():
+        assert list(entry["results"]) == ["overbrim", "fsdp2"]
+        ours, peer = entry["results"].values()
+        assert ours["losses"] == pytest.approx(peer["losses"], rel=1e-2 if ON_GPU else 1e-5)
+        assert f"{peer['step_seconds'] / ours['step_seconds']:.2f} of fsdp2" in outcome.out
+        assert ("least_time" in ours) == ("predicted" in entry) == ON_GPU
+
+
 def test_a_killed_child_and_a_late_one_are_told_apart():
     others = set(multiprocessing.active_children())
     killed = Child("ceiling", TINY, 1, 1)
@@ -136,6 +153,13 @@ def test_bad_input_is_refused_before_anything_runs(command, monkeypatch):
     command("bench", "tiny", "--json", ".").assert_refused("Cannot write --json")
     command("bench", "tiny", "--peer", "unsloth").assert_refused("only adapters")
     command("bench", "tiny-moe-lora", "--peer", "fsdp2").assert_refused("no adapters")
+    command("bench", "tiny-lora", "--peer", "fused-ceiling").assert_refused("no adapters")
+    command("bench", "tiny-flux-lora", "--peer", "fsdp2").assert_refused("only language models")
+    command("bench", "tiny", "--skip", "baseline", "--skip", "overbrim").assert_refused("nothing")
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    command("bench", "tiny-lora", "--peer", "deepspeed").assert_refused("pip install deepspeed")
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    command("bench", "tiny-flux-lora").assert_refused("pip install diffusers")
     command("bench", "tiny-generate", "--peer", "fsdp2").assert_refused("does not generate")
     monkeypatch.setitem(sys.modules, "trl", None)
     command("bench", "tiny-grpo").assert_refused("pip install trl")
@@ -146,6 +170,7 @@ def test_bad_input_is_refused_before_anything_runs(command, monkeypatch):
     command("bench", "hybrid", "--peer", "fsdp2-liger").assert_refused("only Llamas")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     command("bench", "overflow").assert_refused("needs a CUDA GPU")
+    command("bench", "tiny", "--peer", "deepspeed").assert_refused("GPU for Reflow")
     monkeypatch.setenv("WORLD_SIZE", "2")
     command("bench", "tiny").assert_refused("without torchrun")
     monkeypatch.setitem(sys.modules, "transformers", None)

@@ -8,9 +8,11 @@ import pytest
 import torch
 import transformers
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
 
-from overbrim.bench import contenders, unsloth_peer
-from overbrim.bench.measure import flops_per_step, measure
+from overbrim.bench import contenders, models, unsloth_peer
+from overbrim.bench.measure import measure
+from overbrim.bench.models import flops_per_step
 from overbrim.bench.prediction import predict
 from overbrim.bench.routing import measure_routing
 from overbrim.bench.workloads import WORKLOADS
@@ -47,6 +49,8 @@ def run(contender, workload):
 @pytest.mark.parametrize(
     ("name", "billions", "adapter_millions"),
     [
+        ("lora", 8.0, 42),
+        ("flux-lora", 11.9, 19),
         ("moe", 10.6, None),
         ("moe-lora", 10.6, 214),
         ("moe-qlora-30b", 30.5, 643),
@@ -134,6 +138,46 @@ def test_unsloth_is_given_a_stock_folder_and_the_same_weights_and_adapters(monke
     theirs, plain = run("unsloth", workload), run("pytorch", workload)
     assert theirs["losses"][0] == pytest.approx(plain["losses"][0], rel=TOLERANCE)
     assert theirs["trainable_parameters"] == plain["trainable_parameters"]
+
+
+@pytest.mark.any_device
+def test_overbrim_trains_flux_as_stock_peft_does():
+    workload = WORKLOADS["tiny-flux-lora"]
+    stock, ours = run("peft", workload), run("overbrim", workload)
+    assert ours["losses"] == pytest.approx(stock["losses"], rel=TOLERANCE)
+    assert ours["losses"][-1] < ours["losses"][0]
+    assert ours["trainable_parameters"] == stock["trainable_parameters"]
+    assert torch.cuda.is_available() or ours["stats"]["plan"]["streamed_parameters"] > 0
+
+
+def test_flux_trains_without_cudnns_attention(monkeypatch):
+    enabled, attend = set(), torch.nn.functional.scaled_dot_product_attention
+
+    def watched(*args, **kwargs):
+        enabled.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    measure("peft", WORKLOADS["tiny-flux-lora"], 0, 1, lambda facts: None)
+    assert enabled == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_flux_blocks_flops_are_those_that_torch_counts():
+    def flops(layers):
+        flux = WORKLOADS["flux-lora"]
+        shape = flux.shape.with_fields(num_layers=layers, num_single_layers=layers)
+        workload, meta = replace(flux, shape=shape), torch.device("meta")
+        with meta:
+            model = models.stock_model(workload, torch.float32).requires_grad_(False)
+        [batch] = models.training_batches(workload, meta, packed=False)
+        batch["hidden_states"].requires_grad_()
+        with FlopCounterMode(display=False) as counter:
+            models.loss_of(model, batch).backward()
+        return torch.tensor([counter.get_total_flops(), flops_per_step(workload)])
+
+    counted, ours = (flops(2) - flops(1)).tolist()
+    assert ours == pytest.approx(counted, rel=1e-3)
 
 
 def test_a_llamas_flops_are_its_matmuls_and_causal_attention():

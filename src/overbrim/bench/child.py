@@ -5,10 +5,13 @@ from __future__ import annotations
 import faulthandler
 import importlib
 import multiprocessing
+import os
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -16,22 +19,29 @@ import torch
 
 from overbrim.bench.unsloth_peer import import_unsloth
 from overbrim.bench.workloads import Workload
-from overbrim.distributed.launch import destroy_group
 from overbrim.errors import DoesNotFit, OverbrimError
 
-# In a contender's place, these plan the workload or count its routes, and train nothing.
-PREDICTION, ROUTING = "prediction", "routing"
+# In a contender's place, these survey the machine or count a workload's routes, and train nothing.
+SURVEY, ROUTING = "survey", "routing"
 _EXIT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The work of the one child that measures the rates for all of a run's workloads."""
+
+    workloads: dict[str, Workload]
+    predicts: bool
 
 
 class Child:
     """Starts importing at once, but leaves the device alone until ``run``."""
 
-    def __init__(self, contender: str, workload: Workload, warmup: int, steps: int) -> None:
+    def __init__(self, contender: str, work: Workload | Survey, warmup: int, steps: int) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(
-            target=_serve, args=(theirs, contender, workload, warmup, steps)
+            target=_serve, args=(theirs, contender, work, warmup, steps)
         )
         self._process.start()
         theirs.close()
@@ -78,7 +88,9 @@ def _death(exit_code: int | None) -> dict[str, Any]:
     return {"status": "crashed", "error": f"The process ended with status {exit_code}."}
 
 
-def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, steps: int) -> None:
+def _serve(
+    pipe: Connection, contender: str, work: Workload | Survey, warmup: int, steps: int
+) -> None:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends us.
     # Unsloth must be imported before Transformers, and takes the GPU. So both wait for their turn.
@@ -93,19 +105,19 @@ def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, st
         from overbrim.bench.generation import measure_generation
         from overbrim.bench.grpo import measure_grpo
         from overbrim.bench.measure import measure
-        from overbrim.bench.prediction import predict
+        from overbrim.bench.prediction import survey
         from overbrim.bench.routing import measure_routing
 
-        if contender == PREDICTION:
-            pipe.send(predict(workload))
+        if isinstance(work, Survey):
+            survey(work.workloads, work.predicts, pipe.send)
         elif contender == ROUTING:
-            pipe.send(measure_routing(workload))
-        elif workload.uses_trl:
-            measure_grpo(workload, warmup, steps, pipe.send)
-        elif workload.sampling is not None:
-            measure_generation(contender, workload, warmup, steps, pipe.send)
+            pipe.send(measure_routing(work))
+        elif work.uses_trl:
+            measure_grpo(work, warmup, steps, pipe.send)
+        elif work.sampling is not None:
+            measure_generation(contender, work, warmup, steps, pipe.send)
         else:
-            measure(contender, workload, warmup, steps, pipe.send)
+            measure(contender, work, warmup, steps, pipe.send)
     except Exception as error:
         if not isinstance(error, OverbrimError):
             traceback.print_exc()
@@ -114,4 +126,7 @@ def _serve(pipe: Connection, contender: str, workload: Workload, warmup: int, st
         pipe.send({"status": status, "error": f"{type(error).__name__}: {error}"})
     else:
         pipe.send({"status": "ok"})
-    destroy_group()
+    if contender != "unsloth":  # Its scratch folder is removed by an ordinary exit.
+        # Skip the interpreter's teardown, which would free the model's state piece by piece.
+        sys.stdout.flush()
+        os._exit(0)

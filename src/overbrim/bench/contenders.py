@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 import overbrim
-from overbrim.bench import qlora, unsloth_peer
-from overbrim.bench.models import stock_model, with_adapters, working_dtype
-from overbrim.bench.workloads import Workload
+from overbrim.bench import qlora, sharded_peers, unsloth_peer
+from overbrim.bench.models import recomputing_model, stock_model, with_adapters, working_dtype
+from overbrim.bench.workloads import CLIP_NORM, Workload
 from overbrim.ops.attention import varlen
 from overbrim.ops.fused_loss import fuse_losses
 from overbrim.ops.sliced_loss import slice_losses
@@ -30,6 +28,49 @@ class Contender:
     autocast: bool = False
     packs_sequences: bool = True
     muon: torch.optim.Optimizer | None = None
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def clip_gradients(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP_NORM)
+
+    def update(self) -> None:
+        """Apply the step's gradients, and clear them."""
+        assert self.optimizer is not None
+        self.optimizer.step()
+        if self.muon is not None:  # Second, so that it overlaps AdamW on the host.
+            self.muon.step()
+            self.muon.zero_grad()
+        self.optimizer.zero_grad()
+
+    def final_facts(self) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True)
+class _DeepSpeed(Contender):
+    """``model`` is the engine. It wants a ``step()`` after every micro-batch; a step's last one
+    clips, updates and clears the gradients."""
+
+    model: Any
+    grad_norms: list[Any] = field(default_factory=list)
+
+    def backward(self, loss: Tensor) -> None:
+        self.model.backward(loss, scale_wrt_gas=False)
+        if not self.model.is_gradient_accumulation_boundary():
+            self.model.step()
+
+    def clip_gradients(self) -> None:
+        pass
+
+    def update(self) -> None:
+        self.model.step()
+        self.grad_norms.append(self.model.get_global_grad_norm())
+
+    def final_facts(self) -> dict[str, Any]:
+        """Count the steps that clipped, for which Reflow computes the new weights twice."""
+        return {"clipped_steps": sum(float(norm) > CLIP_NORM for norm in self.grad_norms)}
 
 
 def cap_bytes(workload: Workload, device: torch.device) -> int | None:
@@ -55,10 +96,14 @@ def optimizers_for(workload: Workload, model: Any) -> list[torch.optim.Optimizer
     return [torch.optim.AdamW(others, lr=workload.lr), muon]
 
 
+def _given_dtype(workload: Workload, device: torch.device) -> torch.dtype:
+    """A frozen base needs no fp32 master."""
+    return torch.float32 if workload.lora_rank is None else working_dtype(device)
+
+
 def trained_model(workload: Workload, device: torch.device) -> nn.Module:
-    """Return the model that Overbrim is given. A frozen base needs no fp32 master."""
-    dtype = torch.float32 if workload.lora_rank is None else working_dtype(device)
-    return with_adapters(stock_model(workload, dtype), workload)
+    """Return the model that Overbrim is given."""
+    return with_adapters(stock_model(workload, _given_dtype(workload, device)), workload)
 
 
 def _fused_adamw(workload: Workload, model: nn.Module) -> torch.optim.Optimizer:
@@ -66,18 +111,9 @@ def _fused_adamw(workload: Workload, model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(trained, lr=workload.lr, fused=True)
 
 
-def _recomputing(workload: Workload, dtype: torch.dtype) -> Any:
-    model = stock_model(workload, dtype)
-    if workload.recompute:
-        # transformers renamed this method, and newer releases warn about the old name.
-        enable = getattr(model, "activation_checkpointing_enable", None)
-        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    return model
-
-
 def _ceiling(workload: Workload, device: torch.device) -> Contender:
     with device:
-        model = _recomputing(workload, working_dtype(device))
+        model = recomputing_model(workload, working_dtype(device))
     if device.type == "cuda":  # The loss is then computed as Overbrim computes it.
         whole_bytes = torch.cuda.get_device_properties(device).total_memory
         state_bytes = _STATE_BYTES_PER_PARAMETER * model.num_parameters()
@@ -97,7 +133,13 @@ def _fused_ceiling(workload: Workload, device: torch.device) -> Contender:
 
 def _pytorch(workload: Workload, device: torch.device) -> Contender:
     with device:
-        model = with_adapters(_recomputing(workload, torch.float32), workload)
+        model = with_adapters(recomputing_model(workload, torch.float32), workload)
+    return Contender(model, _fused_adamw(workload, model), autocast=device.type == "cuda")
+
+
+def _peft(workload: Workload, device: torch.device) -> Contender:
+    with device:
+        model = with_adapters(recomputing_model(workload, working_dtype(device)), workload)
     return Contender(model, _fused_adamw(workload, model), autocast=device.type == "cuda")
 
 
@@ -113,7 +155,7 @@ def _overbrim(workload: Workload, device: torch.device, **choices: Any) -> Conte
 
 def _bitsandbytes(workload: Workload, device: torch.device) -> Contender:
     with overbrim.lazy_init(), device:
-        base = _recomputing(workload, working_dtype(device))
+        base = recomputing_model(workload, working_dtype(device))
     qlora.load_in_four_bits(base, device)
     with device:
         model = with_adapters(base, workload)
@@ -139,34 +181,39 @@ def _sampler(workload: Workload, device: torch.device, cache: str | None = None)
     return Contender(model.eval(), None)
 
 
-def _fsdp2(workload: Workload, device: torch.device, *, liger: bool = False) -> Contender:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-
-    on_gpu = device.type == "cuda"
-    # One rank needs no network. Gloo is there because offloaded gradients are clipped on the CPU.
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    settings: dict[str, Any] = {
-        "mesh": init_device_mesh(device.type, (1,)),
-        "mp_policy": MixedPrecisionPolicy(param_dtype=working_dtype(device)),
-        "offload_policy": CPUOffloadPolicy(pin_memory=on_gpu),
-    }
+def _peer_model(
+    workload: Workload, device: torch.device, dtype: torch.dtype, liger: bool
+) -> tuple[nn.Module, nn.ModuleList]:
+    """Return the model that FSDP2 or DeepSpeed is given, and its blocks."""
+    if workload.lora_rank is not None and not liger:
+        # What stock kernels save for backward would not fit beside the weights.
+        workload = replace(workload, recompute=True)
     with device:
-        model = _recomputing(workload, torch.float32)
+        base = recomputing_model(workload, dtype)
     if liger:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
-        apply_liger_kernel_to_llama(model=model)
-    for module in (*model.model.layers, model):
-        fully_shard(module, **settings)
+        apply_liger_kernel_to_llama(model=base)
+    with device:
+        return with_adapters(base, workload), base.model.layers
+
+
+def _fsdp2(workload: Workload, device: torch.device, *, liger: bool = False) -> Contender:
+    model, blocks = _peer_model(workload, device, _given_dtype(workload, device), liger)
+    sharded_peers.shard_with_fsdp2(model, blocks, device)
     return Contender(model, _fused_adamw(workload, model))
+
+
+def _deepspeed(workload: Workload, device: torch.device, *, liger: bool = False) -> Contender:
+    model, _ = _peer_model(workload, device, torch.bfloat16, liger)
+    engine = sharded_peers.start_deepspeed(model, workload, device)
+    return _DeepSpeed(engine, engine.optimizer)
 
 
 BUILDERS: dict[str, Callable[[Workload, torch.device], Contender]] = {
     "ceiling": _ceiling,
     "pytorch": _pytorch,
+    "peft": _peft,
     "bitsandbytes": _bitsandbytes,
     "unsloth": _unsloth,
     "overbrim": _overbrim,
@@ -178,4 +225,6 @@ BUILDERS: dict[str, Callable[[Workload, torch.device], Contender]] = {
     "overbrim-fp8": partial(_overbrim, fp8=True),
     "fsdp2": _fsdp2,
     "fsdp2-liger": partial(_fsdp2, liger=True),
+    "deepspeed": _deepspeed,
+    "deepspeed-liger": partial(_deepspeed, liger=True),
 }

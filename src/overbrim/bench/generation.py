@@ -12,8 +12,8 @@ from torch import Tensor
 
 from overbrim.bench.contenders import Contender
 from overbrim.bench.machine import Stopwatch, bench_device, synchronized_time
-from overbrim.bench.measure import Batch, Tell, built_contender, forward_backward, training_batches
-from overbrim.bench.models import random_prompts
+from overbrim.bench.measure import Tell, built_contender, forward_backward
+from overbrim.bench.models import Batch, random_prompts, training_batches
 from overbrim.bench.workloads import Sampling, Workload
 
 # A stock sampler's calls are slow, and it has no plan to settle.
@@ -128,11 +128,9 @@ def _generate_arguments(sampling: Sampling, vocabulary: int) -> dict[str, Any]:
 
 
 def _train_step(contender: Contender, batches: list[Batch], *, collect_garbage: bool) -> Tensor:
-    assert contender.optimizer is not None
     losses = [forward_backward(contender, batch, len(batches)) for batch in batches]
-    torch.nn.utils.clip_grad_norm_(contender.model.parameters(), 1.0)
+    contender.clip_gradients()
     if collect_garbage:  # Before step(), or the update would run behind it, in no timed step.
         gc.collect()
-    contender.optimizer.step()
-    contender.optimizer.zero_grad()
+    contender.update()
     return torch.stack(losses).sum()

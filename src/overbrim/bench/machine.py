@@ -17,7 +17,8 @@ import torch
 
 from overbrim.platform.extras import installed_version
 
-_PACKAGES = ("overbrim", "transformers", "peft", "numba", "triton", "unsloth", "trl")
+_PACKAGES = ("overbrim", "transformers", "diffusers", "peft", "trl", "numba", "triton")
+_PEERS = ("unsloth", "deepspeed", "liger-kernel")
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS")
 
 
@@ -29,11 +30,12 @@ def describe_host() -> dict[str, Any]:
         "host_bytes": psutil.virtual_memory().total,
         "system": platform.platform(),
         "gpu": None,
+        "rates": None,
         "versions": {
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "cuda": torch.version.cuda,
-            **{name: installed_version(name) for name in _PACKAGES},
+            **{name: installed_version(name) for name in _PACKAGES + _PEERS},
         },
         "environment": {name: os.environ.get(name) for name in _SETTINGS},
     }

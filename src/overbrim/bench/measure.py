@@ -22,20 +22,31 @@ from overbrim.bench.machine import (
     peak_host_bytes,
     synchronized_time,
 )
-from overbrim.bench.models import random_tokens, stock_model
+from overbrim.bench.models import Batch, loss_of, training_batches
 from overbrim.bench.workloads import Workload
-from overbrim.forecast.machine import measure_rates
-from overbrim.planner.profile.flops import flops_per_token
 
-_LONG_CONTEXT = 1 << 16
-Batch = dict[str, Tensor]
+# A ceiling is a bound on speed, not a way to train, and its gradients may not fit the cap. The
+# others need the whole card.
+_UNCAPPED = ("ceiling", "peft", "bitsandbytes", "unsloth")
 Tell = Callable[[dict[str, Any]], None]
 
 
 def measure(name: str, workload: Workload, warmup: int, steps: int, tell: Tell) -> None:
     with built_contender(name, workload, tell) as contender:
         batches = training_batches(workload, bench_device(), contender.packs_sequences)
-        _train(contender, batches, warmup, steps, tell)
+        with _attention_for(workload):
+            _train(contender, batches, warmup, steps, tell)
+
+
+@contextmanager
+def _attention_for(workload: Workload) -> Iterator[None]:
+    """Turn cuDNN's attention off for Flux: on torch 2.11, its backward makes an illegal access."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(enabled and not workload.shape.is_flux)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 @contextmanager
@@ -43,16 +54,11 @@ def built_contender(name: str, workload: Workload, tell: Tell) -> Iterator[Conte
     """Build a contender for the block to run, and tell its size and its peaks."""
     started = time.perf_counter()
     with capped_device(name, workload, tell) as device:
-        is_long = workload.seq_len >= _LONG_CONTEXT
-        if device.type == "cuda" and name.startswith("overbrim") and is_long:
-            tell({"matrix_flops_per_second": measure_rates(device).half_flops_per_second})
-            tell({"flops_per_step": flops_per_step(workload)})
-            started = time.perf_counter()
         torch.manual_seed(0)
         contender = BUILDERS[name](workload, device)
         tell_ready(name, contender.model, started, tell)
         yield contender
-        tell(stats_of(name, contender.model))
+        tell(stats_of(name, contender.model) | contender.final_facts())
 
 
 @contextmanager
@@ -62,10 +68,7 @@ def capped_device(name: str, workload: Workload, tell: Tell) -> Iterator[torch.d
     if device.type == "cuda":
         torch.cuda.set_device(device)
         tell({"gpu": describe_gpu()})
-    # The ceiling is a bound on speed, not a way to train, and its gradients may not fit the cap.
-    # bitsandbytes and Unsloth need the whole card.
-    uncapped = name.endswith(("ceiling", "bitsandbytes", "unsloth"))
-    cap = None if uncapped else cap_bytes(workload, device)
+    cap = None if name.endswith(_UNCAPPED) else cap_bytes(workload, device)
     if cap is not None and device.type == "cuda":
         total_bytes = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total_bytes), device)
@@ -78,11 +81,13 @@ def capped_device(name: str, workload: Workload, tell: Tell) -> Iterator[torch.d
 def tell_ready(name: str, model: nn.Module, started: float, tell: Tell) -> None:
     """Tell the model's size and what building it took, and reset the GPU's peaks."""
     seconds, params = synchronized_time() - started, list(model.parameters())
+    # ZeRO-3 leaves a parameter empty between its uses.
+    sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in params]
     tell(
         {
             "prepare_seconds": seconds,
-            "parameters": sum(p.numel() for p in params),
-            "trainable_parameters": sum(p.numel() for p in params if p.requires_grad),
+            "parameters": sum(numel for numel, _ in sizes),
+            "trainable_parameters": sum(numel for numel, trained in sizes if trained),
             "prepare_gpu_peaks": gpu_peaks(),
             **stats_of(name, model),
         }
@@ -92,28 +97,10 @@ def tell_ready(name: str, model: nn.Module, started: float, tell: Tell) -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def flops_per_step(workload: Workload) -> float:
-    """Count the FLOPs of a full fine-tune's matmuls and attention, with no recomputation."""
-    with torch.device("meta"):
-        model = stock_model(workload, torch.float32)
-    length = workload.record_len or workload.seq_len
-    return workload.tokens_per_step * flops_per_token([model], length)
-
-
 def stats_of(name: str, model: nn.Module) -> dict[str, Any]:
     if not name.startswith("overbrim"):
         return {}
     return {"stats": asdict(overbrim.stats(model))}
-
-
-def training_batches(workload: Workload, device: torch.device, packed: bool) -> list[Batch]:
-    """Every step sees the same tokens, so the loss must fall though they are random."""
-    tokens = random_tokens(workload).to(device)
-    extra = {}
-    if packed and workload.record_len:
-        places = torch.arange(workload.seq_len, device=device) % workload.record_len
-        extra["position_ids"] = places.repeat(workload.batch_size, 1)
-    return [{"input_ids": each, "labels": each, **extra} for each in tokens]
 
 
 def _train(contender: Contender, batches: list[Batch], warmup: int, steps: int, tell: Tell) -> None:
@@ -122,24 +109,22 @@ def _train(contender: Contender, batches: list[Batch], warmup: int, steps: int, 
     The forward in between needs every updated weight, so that span holds one whole update,
     however much of it runs in the background.
     """
-    model, optimizer = contender.model, contender.optimizer
-    device, started = batches[0]["labels"].device, time.perf_counter()
+    trains = contender.optimizer is not None
+    device, started = bench_device(), time.perf_counter()
     stopwatch, start_up, losses = Stopwatch(device), Stopwatch(device), []
     start_up.record_event()
     for step in range(1, warmup + steps + 1):
-        if step > 1 and optimizer is not None:
-            optimizer.step()
-            if contender.muon is not None:  # Second, so that it overlaps AdamW on the host.
-                contender.muon.step()
-                contender.muon.zero_grad()
-        (optimizer or model).zero_grad()
+        if not trains:
+            contender.model.zero_grad()
+        elif step > 1:
+            contender.update()
         # With no update there is no plan to settle, so a short step warms everything up.
-        taken = batches[:2] if optimizer is None and step <= warmup else batches
+        taken = batches[:2] if not trains and step <= warmup else batches
         losses.append(sum(forward_backward(contender, batch, len(taken)) for batch in taken))
         if step == 1:
             tell({"first_step_seconds": time.perf_counter() - started})
-        if optimizer is not None:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if trains:
+            contender.clip_gradients()
         if step == 2:
             start_up.record_event()
         if step == warmup:
@@ -154,7 +139,7 @@ def _train(contender: Contender, batches: list[Batch], warmup: int, steps: int, 
 
 
 def forward_backward(contender: Contender, batch: Batch, micro_batches: int) -> Tensor:
-    with torch.autocast(batch["labels"].device.type, torch.bfloat16, enabled=contender.autocast):
-        loss = contender.model(**batch).loss / micro_batches
-    loss.backward()
+    with torch.autocast(bench_device().type, torch.bfloat16, enabled=contender.autocast):
+        loss = loss_of(contender.model, batch) / micro_batches
+    contender.backward(loss)
     return loss.detach()

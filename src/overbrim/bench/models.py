@@ -1,4 +1,4 @@
-"""A workload's model with random weights, its adapters, its tokens and a tokenizer."""
+"""A workload's model with random weights, its adapters, its batches, its loss and its FLOPs."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from overbrim.bench import flux
 from overbrim.bench.workloads import Workload
+from overbrim.planner.profile.flops import flops_per_token
 
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 _MLP = ["gate_proj", "up_proj", "down_proj"]
 _EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 _FIRST_WORD = 3  # Padding, the unknown word and the end token come before it.
+Batch = dict[str, Tensor]
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
@@ -23,8 +26,10 @@ def working_dtype(device: torch.device) -> torch.dtype:
 
 
 def stock_model(workload: Workload, dtype: torch.dtype) -> Any:
-    """Build the Transformers model, with that library's default attention and experts."""
+    """Build the model, with its library's default attention and experts."""
     shape = workload.shape
+    if shape.is_flux:
+        return flux.build_model(workload, dtype)
     config = AutoConfig.for_model(
         shape.model_type, **shape.fields, tie_word_embeddings=False, use_cache=False
     )
@@ -33,6 +38,16 @@ def stock_model(workload: Workload, dtype: torch.dtype) -> Any:
     if workload.router_skew is not None:
         _skew_routing(model, workload.router_skew)
     return model.train()
+
+
+def recomputing_model(workload: Workload, dtype: torch.dtype) -> Any:
+    """Build the model, with Transformers' checkpointing of each block if the workload asks."""
+    model = stock_model(workload, dtype)
+    if workload.recompute:
+        # transformers renamed this method, and newer releases warn about the old name.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    return model
 
 
 @torch.no_grad()
@@ -56,6 +71,8 @@ def lora_settings(workload: Workload) -> dict[str, Any]:
     """Return the arguments of ``peft.LoraConfig``: attention, and the MLP or the experts."""
     assert workload.lora_rank is not None
     settings = {"r": workload.lora_rank, "lora_alpha": 2 * workload.lora_rank}
+    if workload.shape.is_flux:
+        return settings | {"target_modules": [*flux.ATTENTION]}
     if workload.shape.has_experts:
         return settings | {"target_modules": [*_ATTENTION], "target_parameters": [*_EXPERTS]}
     return settings | {"target_modules": _ATTENTION + _MLP}
@@ -67,7 +84,8 @@ def with_adapters(model: Any, workload: Workload) -> nn.Module:
         return model
     import peft
 
-    model.enable_input_require_grads()  # As peft's recipe does, so all blocks do the same work.
+    if not workload.shape.is_flux:  # As peft's recipe does, so all blocks do the same work.
+        model.enable_input_require_grads()
     return peft.get_peft_model(model, peft.LoraConfig(**lora_settings(workload)))
 
 
@@ -76,6 +94,41 @@ def random_tokens(workload: Workload) -> Tensor:
     size = workload.micro_batches, workload.batch_size, workload.seq_len
     generator = torch.Generator().manual_seed(0)
     return torch.randint(workload.shape.vocabulary, size, generator=generator)
+
+
+def training_batches(workload: Workload, device: torch.device, packed: bool) -> list[Batch]:
+    """Every step sees the same batches, so the loss must fall though they are random."""
+    if workload.shape.is_flux:
+        batches = flux.random_batches(workload, working_dtype(device))
+        return [{name: value.to(device) for name, value in each.items()} for each in batches]
+    tokens = random_tokens(workload).to(device)
+    extra = {}
+    if packed and workload.record_len:
+        places = torch.arange(workload.seq_len, device=device) % workload.record_len
+        extra["position_ids"] = places.repeat(workload.batch_size, 1)
+    return [{"input_ids": each, "labels": each, **extra} for each in tokens]
+
+
+def example_inputs(workload: Workload) -> Batch:
+    """Return a micro-batch for the planner. Packed sequences cost as much as rows."""
+    if workload.shape.is_flux:
+        return flux.model_inputs(flux.random_batches(workload, torch.bfloat16)[0])
+    tokens = random_tokens(workload)[0].view(-1, workload.record_len or workload.seq_len)
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def loss_of(model: nn.Module, batch: Batch) -> Tensor:
+    return model(**batch).loss if "labels" in batch else flux.loss(model, batch)
+
+
+def flops_per_step(workload: Workload) -> float:
+    """Count the FLOPs of a step's matmuls and attention, with no recomputation."""
+    if workload.shape.is_flux:
+        return workload.tokens_per_step * flux.flops_per_token(workload)
+    with torch.device("meta"):
+        model = with_adapters(stock_model(workload, torch.float32), workload)
+    length = workload.record_len or workload.seq_len
+    return workload.tokens_per_step * flops_per_token([model], length)
 
 
 def random_prompts(vocabulary: int, count: int, shortest: int, longest: int) -> list[list[int]]:

@@ -11,6 +11,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from overbrim.bench.least_time import least_time
 from overbrim.bench.workloads import Workload
 from overbrim.config import format_size
 from overbrim.errors import InvalidInput
@@ -40,14 +41,22 @@ def conclude(name: str, workload: Workload, results: dict[str, Result]) -> None:
     result["tokens_per_second"] = workload.tokens_per_step / seconds
     if baseline_seconds := results.get(workload.baseline or "", {}).get("step_seconds"):
         result["share_of_baseline"] = baseline_seconds / seconds
-    if rate := result.get("matrix_flops_per_second"):
-        result["share_of_matrix_speed"] = result["flops_per_step"] / seconds / rate
     if "stats" in result and workload.host_cap_bytes:
         result["host_allowance_bytes"] = workload.host_cap_bytes + (4 << 30)
     elif "stats" in result:
         itemsize = 8 if workload.moments == "int8" else 14
         result["host_allowance_bytes"] = itemsize * result["stats"]["host_parameters"] + (4 << 30)
     _check_losses(result, must_fall=not name.endswith("ceiling"))
+
+
+def add_least_time(
+    result: Result, workload: Workload, flops: float, rates: dict[str, float]
+) -> None:
+    """Add what the machine's rates allow for the plan that Overbrim ended with."""
+    if result["status"] == "ok":
+        least = result["least_time"] = least_time(workload, flops, result["stats"]["plan"], rates)
+        result.update(flops_per_step=flops, matrix_flops_per_second=rates["half_flops_per_second"])
+        result["share_of_matrix_speed"] = least["matmul_seconds"] / result["step_seconds"]
 
 
 def _conclude_sampling(workload: Workload, result: Result, baseline: Result) -> None:
@@ -123,6 +132,8 @@ def describe_result(result: Result) -> str:
         parts.append(f"MFU {result['share_of_matrix_speed']:.0%} of the measured matmul rate")
     parts.append(f"{result['two_steps_seconds']:.1f} s to the end of the second step")
     parts.append(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+    if "clipped_steps" in result:
+        parts.append(f"{result['clipped_steps']} of {len(losses) - 1} updates clipped")
     if "stats" in result:
         parts.append(_describe_state(result["stats"]))
         parts.append(
@@ -130,6 +141,37 @@ def describe_result(result: Result) -> str:
             f"{format_size(result['host_allowance_bytes'])}"
         )
     return "; ".join(parts)
+
+
+def describe_leads(results: dict[str, Result]) -> str | None:
+    """Give Overbrim's speed as a multiple of that of each contender that did the same steps."""
+    seconds = {
+        name: result["step_seconds"]
+        for name, result in results.items()
+        if result["status"] == "ok" and "tokens_per_second" in result
+    }
+    if (ours := seconds.pop("overbrim", None)) is None or not seconds:
+        return None
+    leads = (f"{theirs / ours:.2f} of {name}" for name, theirs in seconds.items())
+    return f"Overbrim's speed is {', '.join(leads)}"
+
+
+def describe_limits(rates: dict[str, float] | None, ours: Result) -> str | None:
+    if rates is None:
+        return None
+    line = (
+        f"the host updates at {rates['host_update_bytes_per_second'] / 1e9:.0f} GB/s, PCIe moves "
+        f"{rates['link_bytes_per_second'] / 1e9:.0f} GB/s one way and "
+        f"{rates['duplex_bytes_per_second'] / 1e9:.0f} each way at once, and matmuls run at "
+        f"{rates['half_flops_per_second'] / 1e12:.0f} TFLOP/s"
+    )
+    if least := ours.get("least_time"):
+        line += (
+            f"; these allow {least['step_seconds']:.3f} s a step (matmuls "
+            f"{least['matmul_seconds']:.3f}, host {least['host_seconds']:.3f}, PCIe "
+            f"{least['pcie_seconds']:.3f}), and Overbrim took {ours['step_seconds']:.3f}"
+        )
+    return line
 
 
 def describe_routing(routing: Result) -> str:

@@ -1,4 +1,4 @@
-"""The workloads: Transformers models with random weights, and how each is trained."""
+"""The workloads: models with random weights, and how each is trained."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from overbrim.errors import InvalidInput
 
+CLIP_NORM = 1.0
 _SIZES = (
     "hidden_size",
     "intermediate_size",
@@ -19,6 +20,7 @@ Baseline = Literal[
     "ceiling",
     "fused-ceiling",
     "pytorch",
+    "peft",
     "one-sequence",
     "bitsandbytes",
     "unsloth",
@@ -28,7 +30,7 @@ Baseline = Literal[
 
 @dataclass(frozen=True)
 class Shape:
-    """A Transformers model type, and the fields of its config that are set."""
+    """A Transformers model type or "flux", and the fields of its config that are set."""
 
     model_type: str
     fields: dict[str, Any]
@@ -44,6 +46,10 @@ class Shape:
     @property
     def vocabulary(self) -> int:
         return self.fields["vocab_size"]
+
+    @property
+    def is_flux(self) -> bool:
+        return self.model_type == "flux"
 
     @property
     def has_experts(self) -> bool:
@@ -70,6 +76,7 @@ class Workload:
     muon: bool = False  # Overbrim steps the blocks' matrices with Muon, and the rest with AdamW.
     batch_size: int = 4
     seq_len: int = 2048
+    text_len: int = 0  # So many of a Flux row's tokens are its prompt, and the rest its image.
     micro_batches: int = 1
     record_len: int | None = None  # Each row is packed with sequences of this length.
     recompute: bool = True  # in contenders that cannot choose for themselves
@@ -140,6 +147,22 @@ _MOE = Workload(
 _MOE_LORA = Workload(shape=_MOE.shape, baseline="unsloth", lr=1e-4, lora_rank=16, recompute=False)
 _MOE_QLORA = replace(_MOE_LORA, baseline=None, gpu_cap_bytes=24 << 30)
 
+# FLUX.1-dev.
+_FLUX = Shape(
+    "flux",
+    {
+        "num_layers": 19,
+        "num_single_layers": 38,
+        "num_attention_heads": 24,
+        "attention_head_dim": 128,
+        "axes_dims_rope": (16, 56, 56),
+        "in_channels": 64,
+        "joint_attention_dim": 4096,
+        "pooled_projection_dim": 768,
+        "guidance_embeds": True,
+    },
+)
+
 _STOCK_SAMPLERS = ("stock", "static-cache")
 _GENERATE = replace(_LARGE["overflow"], baseline=None, sampling=Sampling(peers=_STOCK_SAMPLERS))
 
@@ -178,6 +201,18 @@ WORKLOADS = {
         host_cap_bytes=56 << 30,  # With the process itself, under 60 GiB.
         gpu_cap_bytes=24 << 30,
     ),
+    "lora": replace(_MOE_LORA, shape=_LARGE["overflow"].shape),
+    "flux-lora": Workload(
+        shape=_FLUX,
+        baseline="peft",
+        batch_size=1,
+        seq_len=4096 + 512,
+        text_len=512,
+        recompute=False,  # With the whole card, stock peft keeps all its activations.
+        lr=1e-3,
+        lora_rank=16,
+        gpu_cap_bytes=16 << 30,
+    ),
     "moe": _MOE,
     "moe-128k": replace(_MOE, micro_batches=16),
     "moe-lora": _MOE_LORA,
@@ -210,6 +245,24 @@ WORKLOADS = {
         _TINY, baseline="training-only", sampling=replace(_TINY_SAMPLING, peers=_STOCK_SAMPLERS)
     ),
     "tiny-grpo": _grpo(_TINY, replace(_TINY_SAMPLING, grpo_generations=2), micro_batches=2),
+    "tiny-lora": replace(_TINY, baseline="peft", lora_rank=4, recompute=False),
+    "tiny-flux-lora": replace(
+        _TINY,
+        shape=_FLUX.with_fields(
+            num_layers=2,
+            num_single_layers=4,
+            num_attention_heads=4,
+            attention_head_dim=32,
+            axes_dims_rope=(8, 12, 12),
+            joint_attention_dim=32,
+            pooled_projection_dim=16,
+        ),
+        baseline="peft",
+        seq_len=64 + 8,
+        text_len=8,
+        recompute=False,
+        lora_rank=4,
+    ),
     "tiny-moe-lora": replace(
         _TINY,
         shape=Shape.of(
