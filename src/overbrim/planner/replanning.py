@@ -8,7 +8,7 @@ runs short, the number of micro-batches changes, or a guess proves too large.
 Before a forward each rank decides alone (``decide_forward``). At the end of a step the ranks
 exchange a ``Vote``, and if one calls for it a ``Report``, so that all plan for the same profile.
 
-A batch's *size* is the number of elements in the model's inputs.
+A batch's *size* is a number that grows as its activations do: for tokens, the inputs' elements.
 """
 
 from __future__ import annotations

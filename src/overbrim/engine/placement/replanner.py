@@ -16,7 +16,7 @@ from overbrim.placement import Tier
 from overbrim.planner import block_plan, replanning
 from overbrim.planner.activation_profile import Mode, offloaded_bytes, peak_bytes
 from overbrim.planner.profile.costs import CostModel
-from overbrim.planner.profile.estimate import ActivationEstimator
+from overbrim.planner.profile.estimate import ActivationEstimator, Media
 from overbrim.planner.profile.tracer import MemoryTracer
 from overbrim.planner.rates import Rates
 from overbrim.planner.replanning import Basis, Forward, History, Proposal, Report, Step, Trace
@@ -50,7 +50,8 @@ class Replanner:
         self._gap_bytes = 0  # that moves to and fro have left between the allocator's blocks
         self._longest = 0, math.inf  # the largest batch so far: its size, and its sequences' length
         # Each module's latest call and its time, since ``count_work`` runs for every call.
-        self._latest_calls = WeakKeyDictionary[nn.Module, tuple[object, float]]()
+        self._latest_calls = WeakKeyDictionary[nn.Module, tuple[object, tuple[float, float]]]()
+        self._text_rows = 0  # of the latest forward, if a text conditions its images
 
     def start(self, migrator: Migrator, estimator: ActivationEstimator) -> None:
         """Finish construction, once the engine exists."""
@@ -70,6 +71,10 @@ class Replanner:
         self._models: list[int] = []  # the ids of the ledgers on the device at the last forward
         # Until a step is planned: the highest estimated peak of a batch, and that batch's floor.
         self._estimate = 0, 0
+        chunks = self._migrator.chunks
+        frozen_numel = sum(chunk.numel for chunk in chunks if not chunk.format.trainable)
+        self._frozen_share = frozen_numel / max(1, sum(chunk.numel for chunk in chunks))
+        self._latest_calls.clear()
         self._count_unallocated()
         self._tracer.restart()
 
@@ -143,10 +148,12 @@ class Replanner:
         self._count_unallocated()
         if not self.graph_pending:
             self._follow_others()
-        size, (rows, length) = sum(x.numel() for x in inputs), self._estimator.batch_shape(inputs)
+        (rows, length), media = self._estimator.batch_shape(inputs), self._estimator.media(inputs)
+        size = self._estimator.batch_size(inputs, rows, media)
+        self._text_rows = rows if media.patches else media.text_rows or 0
         if size > self._longest[0]:  # Only then, since reading positions waits for the GPU.
             self._longest = size, _sequence_length(positions)
-        forward = self._forward_facts(size, rows, length, labelled)
+        forward = self._forward_facts(size, rows, length, labelled, media)
         proposal = replanning.decide_forward(self._basis, forward)
         if proposal is not None and self._adopt(proposal, self._request):
             self._tracer.restart()
@@ -175,7 +182,9 @@ class Replanner:
         changes = min(planned, self._available_after_step) - now, now - planned
         return max(changes) > _OTHERS_SHARE * self._request.device_bytes
 
-    def _forward_facts(self, size: int, rows: int, length: int, labelled: bool) -> Forward:
+    def _forward_facts(
+        self, size: int, rows: int, length: int, labelled: bool, media: Media
+    ) -> Forward:
         """Gather what ``decide_forward`` needs. Refuse a long batch that no plan could fit."""
         count, earlier_count = self._meter.read().out_of_memory_count, self._out_of_memory_count
         self._out_of_memory_count, device_bytes = count, self._request.device_bytes
@@ -197,7 +206,7 @@ class Replanner:
             profile = replace(profile, micro_batches=max(1, self._history.micro_batches))
             return replace(forward, long=profile, tiled=self._long.is_tiled(rows, limit_bytes))
         if self._basis.profile is None and forward.failed is None:
-            estimate = self._estimator.for_rows(rows, labelled=labelled)
+            estimate = self._estimator.for_rows(rows, labelled=labelled, media=media)
             mode = Mode.KEEP if self._setting == "keep" else Mode.RECOMPUTE
             estimated_bytes = peak_bytes(estimate, [mode] * len(estimate.blocks))
             if estimated_bytes > self._estimate[0]:
@@ -238,13 +247,18 @@ class Replanner:
         """
         x = inputs[0] if inputs else None
         if isinstance(x, Tensor) and x.is_floating_point() and x.dim() and x.numel():
-            call = x.shape, (longest := self._longest[1]), whole, compiled, fp8
-            known, seconds = self._latest_calls.get(module, (None, 0.0))
+            call = x.shape, self._longest[1], self._text_rows, whole, compiled, fp8
+            known, seconds = self._latest_calls.get(module, (None, (0.0, 0.0)))
             if known != call:
-                costs = CostModel(self._rates, compiled, fp8)
-                seconds = self._estimator.call_seconds(module, x, costs, longest, whole=whole)
+                seconds = self._estimator.call_seconds(
+                    *(module, x, CostModel(self._rates, compiled, fp8)),
+                    whole=whole,
+                    longest=self._longest[1],
+                    text_rows=self._text_rows,
+                    frozen_share=self._frozen_share,
+                )
                 self._latest_calls[module] = call, seconds
-            self._tracer.add_seconds(seconds)
+            self._tracer.add_seconds(*seconds)
 
     def gradient_arrived(self) -> None:
         """Sample the memory in backward, while the plan has yet to be checked by a trace."""

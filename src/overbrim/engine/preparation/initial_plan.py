@@ -206,10 +206,11 @@ def make_request(
         or (config.compile and on_gpu and sum(p.numel() for p in block.parameters()) >= LEAST_NUMEL)
     ]
     whole = set(compiled)
+    module_count = sum(len(list(block.modules())) for block in compiled)
     packs, sizes = packed(setup)
     return packs, Request(
         **sizes,
-        block_modules=max((len(list(block.modules())) for block in compiled), default=0),
+        block_modules=module_count // max(1, len(compiled)),  # the mean, since blocks may differ
         gradient_count=sum(info.trainable for info in setup.infos) if compiled else 0,
         device_bytes=device_bytes,
         host_bytes=host_bytes,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,22 @@ from overbrim.placement import TERMS_IN_A_SUM
 from overbrim.planner.activation_profile import Block, Profile
 from overbrim.planner.block_plan import is_long
 from overbrim.planner.profile.costs import BACKWARD_RATIO, CostModel
-from overbrim.planner.profile.widths import SAVED, Matmul, find_matmuls, matmuls_in, total_width
+from overbrim.planner.profile.media import (
+    Patches,
+    Place,
+    find_patches,
+    find_places,
+    find_stems,
+    stride_of,
+)
+from overbrim.planner.profile.widths import (
+    SAVED,
+    Matmul,
+    find_matmuls,
+    matmuls_in,
+    token_width,
+    total_width,
+)
 
 # At the peak of a block's backward, this many tensors as wide as each of its matmuls are alive.
 _LIVE_IN_BACKWARD = 5
@@ -27,6 +43,16 @@ _TILED_SAVED, _TILED_LIVE_IN_BACKWARD = 8, 14
 _FUSED_WEIGHTS, _FUSED_INPUTS = 5, 8
 # Without gradients, a block holds this many tensors as wide as its widest matmul, and as its input.
 _LIVE_WIDE, _LIVE_INPUTS = 3, 8
+
+
+class Media(NamedTuple):
+    """What a batch holds beside its largest input of tokens or feature vectors."""
+
+    patches: Patches | None = None
+    text_rows: int | None = None  # of a text that conditions them; None if it is that input
+
+
+NO_MEDIA = Media()
 
 
 class ActivationEstimator:
@@ -67,14 +93,25 @@ class ActivationEstimator:
         self._own = weakref.WeakKeyDictionary(found)
         self._whole = weakref.WeakKeyDictionary[nn.Module, list[Matmul]]()
         self._blocks = [matmuls_in(block) for block in blocks]
-        self._widths = [total_width(matmuls) for matmuls in self._blocks]
+        self._widths = [token_width(matmuls) for matmuls in self._blocks]
         self._input_widths = [max([0, *(m.narrow for m in each)]) for each in self._blocks]
         inside = {module for block in blocks for module in block.modules()}
-        self._outside = [m for module, own in found.items() if module not in inside for m in own]
-        layers = (each for each in self._outside if not each.is_adapter)
-        self._head = max(layers, key=lambda each: each.wide, default=Matmul(0, 0, 0))
-        layers = (each for own in found.values() for each in own if not each.is_adapter)
+        places = find_places(model)
+        self._block_places = [places[block] for block in blocks]
+        self._outside = [(places[at], m) for at in found if at not in inside for m in found[at]]
+        layers = [m for own in found.values() for m in own if not (m.is_adapter or m.is_spatial)]
         self._features = {size for each in layers for size in (each.wide, each.narrow)}
+        heads = (m for _, m in self._outside if m.uses and not (m.is_adapter or m.is_spatial))
+        self._head = max(heads, key=lambda each: each.wide, default=Matmul(0, 0, 0))
+
+        outer_tables = (table for table in tables if table not in inside)
+        table = max(outer_tables, key=lambda each: each.num_embeddings, default=None)
+        self._table_place = None if table is None else places[table]
+        # Beside tokens, a 4-D input that no convolution takes is an attention mask.
+        plain = {at for at, own in found.items() if own and not (own[0].is_adapter or at in inside)}
+        self._stems = find_stems(places, plain if table is None else ())
+        is_conditioned = any(each.sees_text or not each.uses for each in layers)
+        self._mixes_inputs = is_conditioned or any(stem.channels for stem in self._stems)
         # Tiles shrink a block unless it has a convolution, or experts that run their own code.
         weights = (p for block in blocks for p in block.parameters() if p.dim() > 2)
         self._tiles_well = set(map(id, weights)) <= set(map(id, routed_stacks))
@@ -106,13 +143,54 @@ class ActivationEstimator:
         """Return what the largest block would save untiled, as ``saved_bytes_per_row`` counts."""
         return SAVED * max(self._widths, default=0) * rows * self.stream_itemsize
 
-    def for_rows(self, rows: int, *, labelled: bool, tiled: bool = False) -> Profile:
+    def _rows_of(self, matmul: Matmul, place: Place, rows: int, media: Media) -> float:
+        """Return the rows that reach a matmul, before any routing among experts.
+
+        A layer that is nearer to the stem than to the tokens' embedding is in a vision tower, and
+        one that is nearer to the embedding is in a language model. Any other sees both inputs.
+        """
+        patches, text_rows = media
+        if matmul.sees_text:
+            return rows if text_rows is None else text_rows
+        if patches is None:
+            return rows + (text_rows or 0)
+        to_table = place.common_depth(self._table_place) if self._table_place else 0
+        to_stem = place.common_depth(patches.stem.place)
+        seen = patches.rows_at(place, matmul) if to_stem >= to_table else 0
+        return seen + (rows if to_stem <= to_table else 0)
+
+    def _numel(self, matmuls: Iterable[Matmul], place: Place, rows: int, media: Media) -> int:
+        """Sum each matmul's width times its rows."""
+        return total_width(
+            each._replace(uses=each.uses * self._rows_of(each, place, rows, media))
+            for each in matmuls
+        )
+
+    def _numels(self, rows: int, media: Media) -> tuple[list[int], int]:
+        """Return that sum for each block, and for all other layers but the head."""
+        pairs = zip(self._blocks, self._block_places, strict=True)
+        others = ((place, each) for place, each in self._outside if each is not self._head)
+        return (
+            [self._numel(matmuls, place, rows, media) for matmuls, place in pairs],
+            sum(self._numel([each], place, rows, media) for place, each in others),
+        )
+
+    def _input_numels(self, rows: int, media: Media) -> list[int]:
+        """Return the size of each block's input: that of its widest matmul's narrower side."""
+        return [
+            int(max([0, *(m.narrow * self._rows_of(m, place, rows, media) for m in matmuls)]))
+            for matmuls, place in zip(self._blocks, self._block_places, strict=True)
+        ]
+
+    def for_rows(
+        self, rows: int, *, labelled: bool, tiled: bool = False, media: Media = NO_MEDIA
+    ) -> Profile:
         """Return a batch's memory, with no times. ``labelled``: the model computes its own loss."""
-        unit = rows * self._itemsize
-        inputs = [width * rows * self.stream_itemsize for width in self._input_widths]
-        saved = [SAVED * width * unit for width in self._widths]
+        numels, other_numel = self._numels(rows, media)
+        inputs = [numel * self.stream_itemsize for numel in self._input_numels(rows, media)]
+        saved = [SAVED * numel * self._itemsize for numel in numels]
         input_bytes = max(inputs, default=0)
-        block_bytes = _LIVE_IN_BACKWARD * max(self._widths, default=0) * unit
+        block_bytes = _LIVE_IN_BACKWARD * max(numels, default=0) * self._itemsize
         if tiled and self._tiles_well:
             saved = [_TILED_SAVED * nbytes for nbytes in inputs]
             block_bytes = _TILED_LIVE_IN_BACKWARD * input_bytes + block_bytes // TERMS_IN_A_SUM
@@ -122,9 +200,8 @@ class ActivationEstimator:
             loss_bytes = min(loss_bytes, weights_bytes + _FUSED_INPUTS * input_bytes)
         # Whatever is offloaded, one block's backward or the loss must fit.
         floor_bytes = max(block_bytes, loss_bytes)
-        other_width = total_width(self._outside) - self._head.wide
         return Profile(
-            base_bytes=sum(inputs) + SAVED * other_width * unit + floor_bytes,
+            base_bytes=sum(inputs) + SAVED * other_numel * self._itemsize + floor_bytes,
             floor_bytes=floor_bytes,
             blocks=tuple(Block(*sizes, 0) for sizes in zip(saved, inputs, strict=True)),
         )
@@ -133,7 +210,7 @@ class ActivationEstimator:
         """Add times to a result of ``for_rows``, for sequences of ``length`` tokens."""
         times = [
             costs.forward_seconds(matmuls, rows, length, self._itemsize)
-            for matmuls in (*self._blocks, self._outside)
+            for matmuls in (*self._blocks, [each for _, each in self._outside])
         ]
         pairs = zip(profile.blocks, times, strict=False)
         return replace(
@@ -144,11 +221,23 @@ class ActivationEstimator:
         )
 
     def call_seconds(
-        self, module: nn.Module, x: Tensor, costs: CostModel, longest: float, *, whole: bool
-    ) -> float:
-        """Return the time of a module's call on ``x``, with its submodules' work if ``whole``.
+        self,
+        module: nn.Module,
+        x: Tensor,
+        costs: CostModel,
+        *,
+        whole: bool,
+        longest: float,
+        text_rows: int,
+        frozen_share: float,
+    ) -> tuple[float, float]:
+        """Return the time of a module's forward on ``x``, and of its backward.
 
-        Attention is taken to span at most ``longest`` tokens, since rows may be packed.
+        Args:
+            whole: Count its submodules' work too.
+            longest: The most tokens that attention spans, since rows may be packed.
+            text_rows: The batch's text, for submodules that see it in place of ``x``.
+            frozen_share: The share of the model's weights that get no gradient.
         """
         if not whole:  # An expert that is a module is given only the rows routed to it.
             matmuls = [m._replace(uses=max(1, m.uses)) for m in self._own.get(module, ())]
@@ -156,8 +245,40 @@ class ActivationEstimator:
             matmuls = self._whole[module]
         else:
             matmuls = self._whole[module] = matmuls_in(module)
-        length = min(x.size(-2), longest) if x.dim() > 2 else 0
-        return costs.forward_seconds(matmuls, x.numel() // x.size(-1), length, self._itemsize)
+        rows, length = x.numel() // x.size(-1), min(x.size(-2), longest) if x.dim() > 2 else 0
+        if x.dim() > 3 and any(each.is_spatial for each in matmuls):
+            rows = max(1, x.numel() // x.size(1) // stride_of(module))
+            length = rows // len(x)
+        if whole and text_rows:
+            matmuls = [
+                m._replace(uses=m.uses * text_rows / rows) if m.sees_text else m for m in matmuls
+            ]
+        forward = costs.forward_seconds(matmuls, rows, length, self._itemsize)
+        # Without weight gradients, all but attention takes as long in backward as in forward.
+        frozen = (m._replace(after_attention=None) for m in matmuls if not m.is_adapter)
+        spared = frozen_share and costs.forward_seconds(frozen, rows, length, self._itemsize)
+        return forward, BACKWARD_RATIO * forward - frozen_share * spared
+
+    def media(self, inputs: Sequence[Tensor]) -> Media:
+        """Find the images, video or latents among the model's inputs, and the text beside them."""
+        if patches := find_patches(self._stems, inputs):
+            return Media(patches)
+        # Packed latents are the longest sequence of feature vectors, and their text is the next.
+        sequences = (x for x in inputs if not x.is_nested and x.numel() and x.dim() == 3)
+        counts = sorted(map(self._rows, sequences)) if self._mixes_inputs else []
+        return Media(text_rows=counts[-2]) if counts[1:] and counts[-2] else NO_MEDIA
+
+    def batch_size(self, inputs: Sequence[Tensor], rows: int, media: Media) -> int:
+        """Return a number that grows with the batch as its activations do.
+
+        The inputs' elements alone would mislead for images with text: Flux's text has eight times
+        the elements of its latents, and an eighth of their activations.
+        """
+        size = sum(x.numel() for x in inputs)
+        if not self._mixes_inputs:
+            return size
+        numels, other_numel = self._numels(rows, media)
+        return size + sum(numels) + other_numel
 
     def batch_shape(self, inputs: Sequence[Tensor]) -> tuple[int, int]:
         """Return the number of rows in the model's inputs, and the length of a sequence."""
@@ -166,7 +287,7 @@ class ActivationEstimator:
         return rows, length if rows % length == 0 else rows
 
     def _rows(self, x: Tensor) -> int:
-        """Count the tokens or feature vectors in one input. Masks, images and sound count none."""
+        """Count the tokens or feature vectors in one input. Masks and images count none."""
         if x.is_floating_point():
             return x.numel() // x.size(-1) * (x.size(-1) in self._features)
         are_tokens = self._takes_tokens and x.dim() < 3 and x.dtype in (torch.int32, torch.int64)

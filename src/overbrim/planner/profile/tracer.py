@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from overbrim.planner.activation_profile import Block, Mode, Profile, least_base_bytes
-from overbrim.planner.profile.costs import BACKWARD_RATIO
 from overbrim.planner.replanning import Trace
 from overbrim.platform.meter import Meter
 from overbrim.platform.torch_private import internals
@@ -40,8 +39,11 @@ class MemoryTracer:
         self.peak_bytes = self._kept_at_peak = self._kept_bytes = self._earlier_total_bytes = 0
         self.largest_size, self.saw_tiled = 0, False
         self._stale = set(self._blocks)
-        self._slowest = 0.0, 0.0  # the forward's and the recomputation's time of one micro-batch
-        self._forward_seconds = self._recompute_seconds = 0.0
+        self._slowest = 0.0, 0.0, 0.0  # ``_times`` of one micro-batch
+        self._forward_seconds = self._backward_seconds = self._recompute_seconds = 0.0
+
+    def _times(self) -> tuple[float, float, float]:
+        return self._forward_seconds, self._backward_seconds, self._recompute_seconds
 
     def sample(self) -> int:
         """Update the peak, and return the present bytes of activations."""
@@ -80,18 +82,19 @@ class MemoryTracer:
         self.largest_size = max(size, self.largest_size)
         self.saw_tiled |= tiled
         self._kept_bytes = 0
-        self._forward_seconds = self._recompute_seconds = 0.0
+        self._forward_seconds = self._backward_seconds = self._recompute_seconds = 0.0
 
     def end_backward(self) -> None:
         """Keep this micro-batch's times, if it is the slowest so far."""
-        self._slowest = max(self._slowest, (self._forward_seconds, self._recompute_seconds))
+        self._slowest = max(self._slowest, self._times())
 
-    def add_seconds(self, seconds: float) -> None:
-        """Count a module's forward. Inside backward, it is a recomputation."""
+    def add_seconds(self, seconds: float, backward_seconds: float) -> None:
+        """Count a module's forward, and its backward. Inside backward, it is a recomputation."""
         if internals.backward_id() >= 0:
             self._recompute_seconds += seconds
         else:
             self._forward_seconds += seconds
+            self._backward_seconds += backward_seconds
 
     def begin_block(self) -> int:
         """Return the bytes of activations as a block starts."""
@@ -116,15 +119,15 @@ class MemoryTracer:
         self.sample()
         indices = tuple(sorted(self._blocks))
         blocks = tuple(self._blocks[index][0] for index in indices)
-        unfinished = self._forward_seconds, self._recompute_seconds
-        forward_seconds, recompute_seconds = self._slowest if any(self._slowest) else unfinished
+        times = self._slowest if any(self._slowest) else self._times()
+        forward_seconds, backward_seconds, recompute_seconds = times
         # The planner adds the recomputation that it chooses, so count only the user's checkpoints.
         ours = sum(b.forward_seconds for b, mode in self._blocks.values() if mode is not Mode.KEEP)
         profile = Profile(
             base_bytes=max(self.peak_bytes - self._kept_at_peak, least_base_bytes(blocks), 1),
             blocks=blocks,
             forward_seconds=forward_seconds,
-            backward_seconds=BACKWARD_RATIO * forward_seconds + max(0.0, recompute_seconds - ours),
+            backward_seconds=backward_seconds + max(0.0, recompute_seconds - ours),
             micro_batches=max(1, micro_batches),
         )
         return Trace(self.largest_size, profile, indices)

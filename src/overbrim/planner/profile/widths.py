@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,13 @@ from torch import nn
 SAVED = 2
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)  # Their weights are 3-D, like stacked experts.
+# The names that image and video transformers give to modules which do not see the image's tokens.
+# These see one row for each sample: a timestep's embedding, and the modulation made from it.
+_FOR_SAMPLES = re.compile(r"norm\d*(_context|_out)?|\w+_mod|\w*modulation|time\w*_emb(ed\w*|_proj)")
+# These see the text's tokens.
+_FOR_TEXT = re.compile(r"add_[qkv]_proj|to_add_out|ff_context|context_\w+er|txt_\w+|caption_\w+")
+# Fused attention over a text costs as if it had at most this many tokens.
+_TEXT_KEYS = 512
 
 
 class Attention(NamedTuple):
@@ -24,14 +32,16 @@ class Matmul(NamedTuple):
     """One weight matrix, or one stack of experts' matrices."""
 
     numel: int  # of one matrix
-    wide: int  # its larger dimension; 0 for a 2-D or 3-D convolution, whose rows are not tokens
+    wide: int  # its larger dimension; of a 2-D or 3-D convolution, the larger number of channels
     narrow: int
     # How many of its matrices a token meets: top-k of a stack, and on average top-k over the
-    # number of experts for an expert that is a module of its own.
+    # number of experts for an expert that is a module of its own. 0 if it sees a row a sample.
     uses: float = 1
     stacked: int = 1
     is_adapter: bool = False
-    after_attention: Attention | None = None  # set on an attention layer's output projection
+    after_attention: Attention | None = None  # set on one of an attention layer's projections
+    sees_text: bool = False  # its rows are those of a text that conditions an image or a video
+    is_spatial: bool = False  # it is a 2-D or 3-D convolution, whose rows are pixels
 
 
 def adapter_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
@@ -72,17 +82,29 @@ def _matmuls_below(
     for name, weight in module.named_parameters(recurse=False):
         if len(shape := weight.shape) > 1 and not (isinstance(module, _TABLES) or "bias" in name):
             count = shape[0] if len(shape) == 3 and not isinstance(module, _CONVOLUTIONS) else 1
-            narrow, wide = sorted(shape[-2:]) if len(shape) < 4 else (0, 0)
+            narrow, wide = sorted(shape[-2:])
+            if is_spatial := len(shape) > 3:
+                narrow, wide = sorted((shape[0], shape[1] * vars(module).get("groups", 1)))
             if adapters.get(module, 1) > 1:
                 count, narrow, wide = adapters[module], 0, 0  # It runs inside the stack's matmul.
             numel, uses = shape.numel() // max(count, 1), share * min(top_k or 1, count)
-            found[module].append(Matmul(numel, wide, narrow, uses, count, module in adapters))
+            matmul = Matmul(numel, wide, narrow, uses, count, module in adapters)
+            found[module].append(matmul._replace(is_spatial=is_spatial))
+    is_cross = vars(module).get("is_cross_attention") is True
     for name, child in module.named_children():
         listed = name == "experts" and isinstance(child, nn.ModuleList | nn.ModuleDict)
         routed = top_k / max(top_k, len(child)) if listed and top_k else 1  # type: ignore[arg-type]
-        found |= _matmuls_below(child, adapters, top_k, share * routed)
+        reaching = 0 if _FOR_SAMPLES.fullmatch(name) else share * routed
+        below = _matmuls_below(child, adapters, top_k, reaching)
+        if _FOR_TEXT.fullmatch(name) or (is_cross and name in ("to_k", "to_v")):
+            below = {at: [m._replace(sees_text=True) for m in own] for at, own in below.items()}
+        elif name == "to_q":  # The attention layers of diffusers do not all have an output.
+            for own in [own for at, own in below.items() if own and at not in adapters][:1]:
+                heads = Attention(own[0].wide, False, _TEXT_KEYS if is_cross else math.inf)
+                own[0] = own[0]._replace(after_attention=heads)
+        found |= below
     # Transformers' attention layers say whether they are causal, and project their output last.
-    if isinstance(causal := vars(module).get("is_causal"), bool):
+    if isinstance(causal := vars(module).get("is_causal"), bool) and not hasattr(module, "to_q"):
         for last in [m for m in module.modules() if found[m] and m not in adapters][-1:]:
             window = vars(module).get("sliding_window")
             heads = Attention(
@@ -104,6 +126,11 @@ def total_width(matmuls: Iterable[Matmul]) -> int:
     return round(sum(each.wide * each.uses for each in matmuls if not each.is_adapter))
 
 
+def token_width(matmuls: Iterable[Matmul]) -> int:
+    """Return ``total_width`` for the tokens of a block's first input alone."""
+    return total_width(each for each in matmuls if not (each.sees_text or each.is_spatial))
+
+
 def saved_bytes_per_row(block: nn.Module, itemsize: int) -> int:
     """Estimate what a block's forward saves for backward, for each token."""
-    return SAVED * total_width(matmuls_in(block)) * itemsize
+    return SAVED * token_width(matmuls_in(block)) * itemsize
