@@ -40,12 +40,44 @@ def _with_argument(args: Any, kwargs: Any, at: int | str | None, value: Any) -> 
     return (args if at is None else (*args[:at], value, *args[at + 1 :])), kwargs
 
 
-def _forward(module: nn.Module, args: Any, kwargs: Any, cache_at: int | str | None) -> Any:
-    """The function that is compiled. It returns the result, and what goes into the KV cache."""
+def _with_usual_strides(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Give contiguous hidden states the strides of a new tensor, without a copy.
+
+    A dimension of size 1 may have any stride, and Dynamo compiles a graph for each. Flux's blocks
+    pass on slices, so with a batch of one they would not share the first block's graph.
+    """
+    views: dict[int, Tensor] = {}  # A tensor that is passed twice stays one tensor.
+
+    def usual(x: Any) -> Any:
+        is_hidden = type(x) is Tensor and not x.is_nested and x.dim() == 3 and len(x) == 1
+        if (
+            is_hidden
+            and x.layout == torch.strided
+            and x.is_contiguous()
+            and x.stride(0) != x.numel()
+        ):
+            return views.setdefault(id(x), x.view(-1).view(x.shape))
+        return x
+
+    return tuple(map(usual, args)), {name: usual(x) for name, x in kwargs.items()}
+
+
+def _forward(
+    forward: Callable[..., Any],
+    module: nn.Module,
+    args: Any,
+    kwargs: Any,
+    cache_at: int | str | None,
+) -> Any:
+    """The function that is compiled. It returns the result, and what goes into the KV cache.
+
+    ``forward`` is that of the module's class. Dynamo cannot look it up in a class that is marked
+    ``allow_in_graph``, as most of diffusers' blocks are.
+    """
     cache = CacheStandIn()
     kwargs = shared_keys.with_stand_in(module, kwargs, cache.updates)
     args, kwargs = _with_argument(args, kwargs, cache_at, cache)
-    return type(module).forward(module, *args, **kwargs), cache.updates
+    return forward(module, *args, **kwargs), cache.updates
 
 
 class _Graphs:
@@ -196,7 +228,7 @@ class Compiler:
         if caches and layer is None:
             return _NOT_RUN
         args, kwargs = _with_argument(args, kwargs, cache_at, None)
-        args, kwargs = shared_keys.without_views(module, args, kwargs)
+        args, kwargs = _with_usual_strides(*shared_keys.without_views(module, args, kwargs))
         tensors = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not tensors or any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
             return _NOT_RUN
@@ -218,7 +250,7 @@ class Compiler:
                 experts.traceable(),
                 compiler.tracing(),
             ):
-                result, updates = function(module, args, kwargs, cache_at)
+                result, updates = function(type(module).forward, module, args, kwargs, cache_at)
         except compiler.compile_errors() as error:
             graphs.failed = True
             graphs.succeeded.discard(call)

@@ -29,11 +29,17 @@ def checkpoints_itself(module: nn.Module) -> bool:
 
 
 def has_fused_attention(block: nn.Module) -> bool:
-    """Is this a Transformers layer whose attention is SDPA, or one of our kernels?"""
+    """Is this a layer of Transformers or diffusers whose attention is SDPA, or a kernel of ours?"""
     configs = (getattr(module, "config", None) for module in block.modules())
     names = (str(getattr(config, "_attn_implementation", None)) for config in configs)
     by_name = any(name.startswith(("sdpa", "varlen")) for name in names)
-    return by_name or any(map(sinks.is_fused, block.modules()))
+    return by_name or any(sinks.is_fused(m) or _has_fused_processor(m) for m in block.modules())
+
+
+def _has_fused_processor(module: nn.Module) -> bool:
+    """diffusers' SDPA processors have a name that ends in ``2_0``, or else a choice of back end."""
+    processor = getattr(module, "processor", None)
+    return type(processor).__name__.endswith("2_0") or hasattr(processor, "_attention_backend")
 
 
 def checkpoints_in_forward(layer: nn.Module) -> bool:
