@@ -52,27 +52,35 @@ def test_ten_times_the_tensors(plan, chunks, tmp_path):
 
 
 MEASURE = """
-import psutil, torch, overbrim
-def run(layers):
+import gc, torch, overbrim
+from overbrim.platform.heap import trim_heap
+def status_bytes(key):
+    return next(int(line.split()[1]) << 10 for line in open("/proc/self/status") if key in line)
+def run(layers, width, **options):
+    gc.collect()
+    trim_heap()
+    before = status_bytes("VmRSS")
+    open("/proc/self/clear_refs", "w").write("5")  # Reset VmHWM.
     with overbrim.lazy_init():
-        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(layers)))
-    config = overbrim.Config(precision="bf16", state="host", device_memory="32MiB")
+        model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
+    config = overbrim.Config(precision="bf16", **options)
     _, optimizer = overbrim.prepare(model, torch.optim.AdamW(model.parameters()), config)
     for _ in range(3):
         for _ in range(2):
-            model(torch.ones(2, 1024)).sum().backward()
+            model(torch.ones(2, width)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    model(torch.ones(2, 1024))
-    return psutil.Process().memory_info().rss
-run(2)
-before = psutil.Process().memory_info().rss
-print((run(96) - before) / (96 * 1025 * 1024))
+    model(torch.ones(2, width))
+    return [(status_bytes(key) - before) / (layers * width**2) for key in ("VmRSS", "VmHWM")]
+run(2, 1024, state="host", device_memory="32MiB")
+print(*run(96, 1024, state="host", device_memory="32MiB"), *run(2, 4096))
 """
 
 
-def test_resident_memory_is_near_the_ledger():
+def test_resident_memory_is_near_the_ledger_at_rest_and_at_its_peak():
+    """With two layers, one gradient in flight is a byte a parameter, and an fp32 copy of it two."""
     done = subprocess.run(
         [sys.executable, "-c", MEASURE], capture_output=True, text=True, check=True
     )
-    assert 13 < float(done.stdout) < 15.5
+    bytes_per_parameter = list(map(float, done.stdout.split()))
+    assert 13 < min(bytes_per_parameter) <= max(bytes_per_parameter) < 15.5

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from overbrim.kernels import codes, host, kernels_for
-from overbrim.kernels.coefficients import adam_coefficients
+from overbrim.kernels.coefficients import AdamPass, adam_coefficients
 from tests.kernels import coded
 
 NAN, INF = float("nan"), float("inf")
@@ -85,7 +85,7 @@ def test_slices_for_threads_give_the_bits_of_one_call(dtype):
     def in_slices(*arguments):
         kernel = host.bound_adam(*arguments)
         for start in reversed(range(0, 100 + coded.NUMEL, 512)):
-            kernel(slice(start, start + 512))
+            kernel(slice(start, start + 512), AdamPass.ALL)
 
     master, _, bases = whole = coded.run(host.adam, dtype, 100)
     coded.assert_same(coded.run(in_slices, dtype, 100), whole)

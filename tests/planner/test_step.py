@@ -89,16 +89,18 @@ def test_state_leaves_if_its_update_hides_behind_the_forward():
     assert step.peak_host_bytes > 0
 
 
-def test_the_relay_makes_up_for_a_slow_host():
+def test_the_gpu_makes_up_for_a_slow_host():
     request, slow = billions(5, 24), Rates(host_update_bytes_per_second=10e9)
     step = plan_step(request, PROFILE, slow, "recompute")
     update_bytes = 26 / 14 * step.peak_host_bytes
-    # The host has 10 GB/s, and the GPU-assisted update adds 35% of the link's 51.
-    assert update_bytes / 28e9 < step.step_seconds < update_bytes / 22e9
+    # The host has 10 GB/s. PCIe adds under 51, since it also carries the weights.
+    assert update_bytes / 61e9 < step.step_seconds < update_bytes / 30e9
 
 
 def test_with_a_slow_host_and_link_the_first_blocks_are_recomputed_instead():
-    slow = Rates(host_update_bytes_per_second=10e9, duplex_bytes_per_second=4e9)
+    slow = Rates(
+        host_update_bytes_per_second=10e9, link_bytes_per_second=6e9, duplex_bytes_per_second=4e9
+    )
     step = plan_step(billions(2, 40), PROFILE, slow, "auto")
     kept = step.modes.count(Mode.KEEP)
     assert 6 < kept < 16
@@ -111,7 +113,7 @@ def test_accumulation_makes_keeping_worth_more_than_state():
         profile = replace(PROFILE, micro_batches=micro_batches)
         return plan_step(billions(5, 48), profile, RATES, "auto").modes.count(Mode.KEEP)
 
-    assert kept(1) == 0
+    assert kept(1) == 1  # It ties with none, and ties go to keeping.
     assert kept(32) == 16
 
 

@@ -25,7 +25,7 @@ class Allocator(TorchDispatchMode):
     def __init__(self, capacity):
         super().__init__()
         self.capacity, self.live, self.current = capacity, {}, 0
-        self.peak = self.highest = self.failures = 0
+        self.peak = self.highest = self.failures = self.total = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
@@ -45,6 +45,7 @@ class Allocator(TorchDispatchMode):
                 raise torch.OutOfMemoryError(f"{self.current} + {storage.nbytes()} bytes")
             self.live[storage._cdata] = storage.nbytes()
             self.current += storage.nbytes()
+            self.total += storage.nbytes()
             self.peak = max(self.peak, self.current)
             self.highest = max(self.highest, self.current)
             weakref.finalize(storage, self.forget, storage._cdata)
@@ -54,7 +55,7 @@ class Allocator(TorchDispatchMode):
         self.current -= self.live.pop(key)
 
     def read(self):
-        return Reading(self.current, self.peak, self.failures)
+        return Reading(self.current, self.peak, self.failures, self.total)
 
     def reset_peak(self):
         self.peak = self.current

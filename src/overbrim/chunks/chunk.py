@@ -183,6 +183,12 @@ class Chunk:
         return self.buffer is self.shard.weights
 
     @property
+    def is_updated_in_place(self) -> bool:
+        """Whether this step wrote the new weights to the buffer, which so needs no fetch."""
+        state = self.shard.prefetched if self.resident else None
+        return self.held_once or (state is not None and state.applied)
+
+    @property
     def placement(self) -> Placement:
         """Where the chunk is now, in the planner's terms."""
         whole = self.quantized and self.shard.tier is Tier.DEVICE and self.group.size == 1

@@ -58,8 +58,8 @@ class _ShardRange:
     def updated(self) -> bool:
         return self._whole.shard.updated()
 
-    def wait_for_update(self) -> None:
-        self._whole.shard.wait_for_update()
+    def wait_for_weights(self) -> None:
+        self._whole.shard.wait_for_weights()
 
 
 def cut_stacks(chunks: Sequence[Chunk], piece_experts: Sequence[int]) -> dict[Chunk, list[Piece]]:

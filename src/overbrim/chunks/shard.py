@@ -13,16 +13,17 @@ from torch import Tensor
 
 from overbrim.chunks.carry import Carry
 from overbrim.chunks.param_range import ParamRange
+from overbrim.chunks.prefetched import PrefetchedState
 from overbrim.chunks.quantized import read_values
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.memory import arrays
 from overbrim.memory.arrays import Array, blocks, editing, in_memory, read, shifted, write
+from overbrim.memory.norms import norms
 from overbrim.memory.thread_pool import await_result
 from overbrim.memory.tiers import Tiers
 from overbrim.placement import Placement, Tier
 from overbrim.platform import signals
 from overbrim.platform.devices import Event
-from overbrim.platform.torch_private import internals
 
 _Slot = TypeVar("_Slot", bound=ParamRange)
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -53,10 +54,11 @@ def is_exact_in(values: Tensor, dtype: torch.dtype) -> bool:
 class Shard(Generic[_Slot]):
     """Flat arrays of one length, in the tiers that the chunk's placement names.
 
-    Three parties use them. The update threads own all arrays from ``step()`` until ``updates`` are
-    done, so everyone else calls ``wait_for_update`` first. Side streams read ``weights`` and write
-    ``grad`` and ``norms``, the latter two until ``reduced`` is reached. The thread that runs the
-    model may touch anything, but only at a barrier or while it holds ``Transfers.lock``.
+    Three parties use them. The update threads own all arrays from ``step()`` until ``updates`` and
+    ``deferred`` are done, so everyone else calls ``wait_for_update`` first; ``weights`` may be read
+    after ``updates`` alone. Side streams read ``weights`` and write ``grad`` and ``norms``, the
+    latter two until ``reduced`` is reached. The thread that runs the model may touch anything, but
+    only at a barrier or while it holds ``Transfers.lock``.
     """
 
     def __init__(
@@ -90,6 +92,8 @@ class Shard(Generic[_Slot]):
         self._before_edits: Array | None = None
         self.carry = Carry(tiers, numel, enabled=format.carries)
         self.updates: list[Future[None]] = []
+        self.deferred: Future[None] | None = None  # See Note [the deferred pass].
+        self.prefetched: PrefetchedState | None = None
 
         self._slots = slots
         self._kept = [i for i, slot in enumerate(slots) if slot.piece_numel]
@@ -198,11 +202,27 @@ class Shard(Generic[_Slot]):
         return {id(array): array for array in (*state, *working) if isinstance(array, Tensor)}
 
     def updated(self) -> bool:
-        """Return whether the last optimizer update has finished, without blocking."""
+        """Return whether the stored weights have their last update, without blocking."""
         return all(update.done() for update in self.updates)
 
-    def wait_for_update(self) -> None:
-        """Block until the optimizer update has finished. A failed update raises on every call."""
+    def is_idle(self) -> bool:
+        """Return whether all of the last update has finished, without blocking."""
+        return self.updated() and (self.deferred is None or self.deferred.done())
+
+    def wait_for_update(self, *, keep_prefetched: bool = False) -> None:
+        """Block until the optimizer update has finished. A failed update raises on every call.
+
+        The caller may go on to write the arrays, so any prefetched copy of them is disowned.
+        """
+        if not keep_prefetched:
+            self.prefetched = None
+        self.wait_for_weights()
+        if (deferred := self.deferred) is not None:
+            await_result(deferred)
+            self.deferred = None
+
+    def wait_for_weights(self) -> None:
+        """Block until the stored weights may be read."""
         started = time.monotonic()
         for update in self.updates:
             while not (update.done() or wait([update], _POLL_SECONDS).done):
@@ -364,5 +384,5 @@ class Shard(Generic[_Slot]):
         """Record the norm of each slot's piece of ``grad``, without a host sync."""
         if self._kept:
             pieces = [grad[self._slots[index].piece] for index in self._kept]
-            found = internals.norms(pieces, self.format.master_dtype)
+            found = norms(pieces, self.format.master_dtype)
             self.norms[self._kept[0] : self._kept[-1] + 1] = found

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 
@@ -22,6 +24,8 @@ from overbrim.placement import Tier
 from overbrim.platform.devices import Event
 
 _POLL_SECONDS, _SLICE_SECONDS = 0.0005, 0.1
+# One in so many large uploads is timed, and the last few of those are kept.
+_LEAST_TIMED_BYTES, _TIMED_EVERY, _MOST_TIMED = 16 << 20, 8, 16
 
 
 class Transfers:
@@ -41,6 +45,8 @@ class Transfers:
         # The compute stream's last work on stored state, which every transfer must follow.
         self.fence = self._device.record_event()
         self._without_norms: list[Chunk] = []
+        self._large_uploads = itertools.count()
+        self._timed = deque[tuple[int, Event, Event]](maxlen=_MOST_TIMED)  # bytes, start and end
 
     def resize_scratch(self, nbytes: int) -> None:
         """Resize the scratch buffer, from which this rank serves other ranks' collectives."""
@@ -56,8 +62,27 @@ class Transfers:
 
     def upload(self, source: Array, into: Tensor, after: Sequence[Event]) -> Event:
         """Queue a copy from the host or disk to the device, after ``after`` and the fence."""
-        stream = source.disk.upload if isinstance(source, DiskArray) else self._device.upload
-        return stream.run(lambda: self._copy(into, source), [*after, self.fence])
+        if isinstance(source, DiskArray):
+            return source.disk.upload.run(lambda: self._copy(into, source), [*after, self.fence])
+        is_timed = (
+            into.nbytes >= _LEAST_TIMED_BYTES and not next(self._large_uploads) % _TIMED_EVERY
+        )
+
+        def timed() -> None:
+            start = self._device.record_event(timed=True)
+            self._copy(into, source)
+            self._timed.append((into.nbytes, start, self._device.record_event(timed=True)))
+
+        work = timed if is_timed else lambda: self._copy(into, source)
+        return self._device.upload.run(work, [*after, self.fence])
+
+    def take_bytes_per_second(self) -> float | None:
+        """In a barrier, return the best rate of the large uploads since the last call, if any.
+
+        The others shared PCIe, or the host's memory.
+        """
+        timed = [self._timed.pop() for _ in range(len(self._timed))]
+        return max((size / end.seconds_since(start) for size, start, end in timed), default=None)
 
     def wait_for_disk(self) -> None:
         """Block until the disk's transfers are done, which ``Device.join`` cannot wait for.
@@ -74,7 +99,7 @@ class Transfers:
         Without a request of this rank's, it goes to the scratch buffer.
         """
         chunk = self.by_index[index]
-        self._await_update(chunk)
+        self._await_weights(chunk)
         nbytes, dtype = chunk.format.stored_bytes(chunk.numel), chunk.format.stored_dtype
 
         def work() -> None:
@@ -91,7 +116,8 @@ class Transfers:
         """
         chunk = self.by_index[index]
         shard = chunk.shard
-        self._await_update(chunk)  # The last update may still be reading the stored gradient.
+        self._await_weights(chunk)
+        shard.wait_for_update(keep_prefetched=True)  # It may still be reading the stored gradient.
         if self._mesh.size == 1:
             assert request is not None
             shard.before_adding(None, request.terms)
@@ -104,7 +130,7 @@ class Transfers:
     def assemble_master(self, index: int, request: CommRequest | None) -> Event:
         """Gather the master of slot number ``index`` on the host, into the request's buffers."""
         slot = [slot for chunk in self.by_index for slot in chunk.slots][index]
-        self._await_update(slot.chunk)
+        self._await_weights(slot.chunk)
 
         def work() -> None:
             whole = slot.assemble_stored(torch.device("cpu"))
@@ -118,12 +144,12 @@ class Transfers:
         for chunk in filter(lambda chunk: chunk.slots, self.by_index):
             chunk.shard.forget_grad()
 
-    def _await_update(self, chunk: Chunk) -> None:
-        """Wait for a shard's update, but raise if this rank exits: a disk may take minutes."""
+    def _await_weights(self, chunk: Chunk) -> None:
+        """Wait for a shard's weights, but raise if this rank exits: a disk may take minutes."""
         while not chunk.shard.updated():
             self._check_exit()
             wait(chunk.shard.updates, _SLICE_SECONDS)
-        chunk.shard.wait_for_update()
+        chunk.shard.wait_for_weights()
 
     def _copy(self, into: Array, source: Array) -> None:
         """Copy an array on the current stream.
@@ -165,10 +191,14 @@ class Transfers:
             after.append(self.upload(shard.grad, total, [request.after, shard.reduced]))
 
         disk = shard.grad.disk if isinstance(shard.grad, DiskArray) else None
+        if (prefetched := shard.prefetched) is not None:
+            prefetched.has_grad = True
 
         def work() -> None:
             if adding:
                 total.add_(fresh)
+            if prefetched is not None:
+                prefetched.grad.copy_(total)
             self._copy(shard.grad, total)
             try:
                 shard.record_norms(total)

@@ -40,6 +40,7 @@ from overbrim.memory.tiers import Tiers
 from overbrim.ops.decoding.replay import Replayer
 from overbrim.optim.local_param import LocalParam
 from overbrim.optim.scaler import LossScale, ScaleSchedule
+from overbrim.optim.update_schedule import UpdateSchedule
 from overbrim.placement import Plan, Tier
 from overbrim.planner.activation_profile import Mode
 from overbrim.planner.request import Request
@@ -109,22 +110,24 @@ class Engine:
         self.master_access, self.state_values = MasterAccess(self), StateValues(self)
         self.loans = Loans(self.master_access, tiers, self.state_values)
         self.edits = WeightEdits(EditTracker(tiers, mesh), self.loans, self.state_values)
+        self.update_schedule = UpdateSchedule(tiers, transfers, alone=alone)
+        assist = self.update_schedule.assist
         fetcher = self.param_fetcher = ParamFetcher(
-            *(chunks, pieces, buffer_pool, transfers, communicator, self.edits, timeline),
+            *(chunks, pieces, buffer_pool, transfers, communicator, self.edits, timeline, assist),
             plan.window_bytes,
         )
         self._stack_readers = [StackReader(each, fetcher, buffer_pool) for each in pieces.values()]
         reducer = self.grad_reducer = GradReducer(
-            buffer_pool, communicator, timeline, plan.transit_bytes, alone=alone
+            buffer_pool, communicator, timeline, assist, plan.transit_bytes, alone=alone
         )
         buffer_pool.reclaim_by(
-            reducer.retire_one, fetcher.evict_one, reducer.gpu_assist.close, reducer.send_one
+            reducer.retire_one, fetcher.evict_one, assist.close, reducer.send_one
         )
         local_grads = any(local.param.numel() and local.param.requires_grad for local in locals_)
         barrier = self.barrier = Barrier(
             self.phases, mesh, communicator, self.device, transfers, reducer, local_grads
         )
-        self.migrator = Migrator(request, plan, fetcher, barrier)
+        self.migrator = Migrator(request, plan, fetcher, barrier, self.update_schedule)
         self.room = Room(self.migrator, fetcher, self.phases, replanner)
         self.replayer = Replayer(self.device)
         self.grad_store = GradStore(chunks, barrier)
@@ -198,6 +201,8 @@ class Engine:
         """Refuse a forward that may not run now, store pending edits, and tell the listeners."""
         self.phases.check(Phase.FORWARD, call)
         self.room.refuse_if_parked(call)
+        if internals.backward_id() < 0:
+            self.tiers.runtime.recall_borrowed()
         self.settle_edits()
         for listener in filter(None, [reference() for reference in self.before_forward]):
             listener()
@@ -351,6 +356,7 @@ class Engine:
         except BaseException as error:
             kind = type(error) if isinstance(error, DiskError | DoesNotFit) else OverbrimError
             reason = f"{what} was left half done, so resume from the last checkpoint."
+            self.update_schedule.assist.close()
             for chunk in self.chunks if only_if() else ():
                 chunk.shard.fail_with(kind(f"{reason} {str(error) or repr(error)}"))
             raise
@@ -404,6 +410,7 @@ def _close(
 
     def free() -> None:
         # Side streams may still use these buffers, and the allocator does not know that.
+        tiers.device.prefetch.synchronize()
         tiers.device.synchronize()
         for chunk in chunks:
             chunk.free()

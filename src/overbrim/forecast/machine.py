@@ -29,7 +29,7 @@ PROCESS_BYTES = 1840 << 20
 # What the CUDA context and the engine's slack take of a card.
 _CONTEXT_GIB = 1.1
 _H100_HOST_BYTES, _H100_HOST_CORES = 125 << 30, 16
-_MOST_TASKS, _ROUNDS = 16, 4
+_MOST_TASKS, _ROUNDS = 8, 4
 
 
 @dataclass(frozen=True, kw_only=True)

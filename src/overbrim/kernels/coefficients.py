@@ -1,9 +1,18 @@
-"""The scalars of one Adam step, worked out in float64 before any kernel sees them."""
+"""What the kernels are told of one Adam step. Its scalars are worked out in float64."""
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+
+class AdamPass(enum.Enum):
+    """What a pass of the host's kernel stores. ``MASTERS`` and then ``MOMENTS`` equal ``ALL``."""
+
+    ALL = enum.auto()
+    MASTERS = enum.auto()
+    MOMENTS = enum.auto()  # It reads no master, so it cannot apply coupled weight decay.
 
 
 class AdamCoefficients(NamedTuple):

@@ -22,7 +22,7 @@ from overbrim.kernels.codes import (
     STRIDE,
     Blocks,
 )
-from overbrim.kernels.coefficients import AdamCoefficients
+from overbrim.kernels.coefficients import AdamCoefficients, AdamPass
 from overbrim.kernels.split import QUIET_NAN
 
 # The numpy error model drops the zero-division check that would stop vectorisation.
@@ -47,12 +47,19 @@ def _update(value: Any, grad: Any, first: Any, second: Any, scalars: Any) -> Any
     return value * shrink - step_size * first / (np.sqrt(second) * unbias2 + eps), first, second
 
 
+# Numba compiles a kernel for each type of ``only_masters``, None or not, and drops the branch.
+
+
 @_kernel
-def _adam_whole(weights: Any, grads: Any, first: Any, second: Any, scalars: Any) -> None:
+def _adam_whole(
+    weights: Any, grads: Any, first: Any, second: Any, scalars: Any, only_masters: Any
+) -> None:
     for i in range(weights.size):
-        weights[i], first[i], second[i] = _update(
+        weights[i], new_first, new_second = _update(
             weights[i], grads[i], first[i], second[i], scalars
         )
+        if only_masters is None:
+            first[i], second[i] = new_first, new_second
 
 
 def _widened(grad: Any) -> Any:
@@ -67,17 +74,28 @@ def _widened_for(grad):  # type: ignore[no-untyped-def]  # Numba compares the si
 
 
 @_kernel
-def _adam_split(high: Any, low: Any, grads: Any, first: Any, second: Any, scalars: Any) -> None:
+def _adam_split(
+    high: Any, low: Any, grads: Any, first: Any, second: Any, scalars: Any, only_masters: Any
+) -> None:
     for i in range(high.size):
         top, rest = np.int32(high[i]), np.int32(low[i])
         size = top & 0x7FFF
         stale = (size == 0) | ((size == 0x7F80) & (rest > 0))
         value = np.int32((top << 16) + (0 if stale else rest)).view(np.float32)
         grad = _widened(grads[i])
-        value, first[i], second[i] = _update(value, grad, first[i], second[i], scalars)
+        value, new_first, new_second = _update(value, grad, first[i], second[i], scalars)
+        if only_masters is None:
+            first[i], second[i] = new_first, new_second
         bits = np.float32(value).view(np.int32) if value == value else np.int32(QUIET_NAN)
         high[i] = np.int16(np.int32(bits + 0x8000) >> 16)
         low[i] = np.int16(bits)
+
+
+@_kernel
+def _adam_moments(grads: Any, first: Any, second: Any, scalars: Any) -> None:
+    for i in range(grads.size):
+        grad = _widened(grads[i])
+        _, first[i], second[i] = _update(np.float32(0), grad, first[i], second[i], scalars)
 
 
 # Numba widens every integer result to 64 bits. The casts below keep the vector lanes at 32.
@@ -135,9 +153,9 @@ def _adam_coded(
         at = slice(start, min((block + 1) * BLOCK_NUMEL - lead, weights.size))
         _unpack(first[at], second[at], bases[block], first_bits, second_bits)
         if low is None:
-            _adam_whole(weights[at], grads[at], wide_first, wide_second, scalars)
+            _adam_whole(weights[at], grads[at], wide_first, wide_second, scalars, None)
         if low is not None:
-            _adam_split(weights[at], low[at], grads[at], wide_first, wide_second, scalars)
+            _adam_split(weights[at], low[at], grads[at], wide_first, wide_second, scalars, None)
         here = np.int32(seed + (start + lead) * STRIDE)
         bases[block, 0] = _pack(first_bits, first[at], noise, here, FIRST_TOP)
         bases[block, 1] = _pack(second_bits, second[at], noise, here, SECOND_TOP)
@@ -177,11 +195,12 @@ def bound_adam(
     second: Tensor,
     coefficients: AdamCoefficients,
     blocks: Blocks | None = None,
-) -> Callable[[slice], None]:
+) -> Callable[[slice, AdamPass], None]:
     """Return a call that steps a slice of flat fp32 weights, or bf16 ones with their remainder.
 
     With ``blocks`` the moments are codes, and a slice is whole blocks, counted from the start of
-    the first. The call holds numpy arrays, since each torch call would queue for the GIL.
+    the first, and the pass must be ``ALL``. The call holds numpy arrays, since each torch call
+    would queue for the GIL.
     """
     kernel, tensors = _adam_whole, [weights, grads]
     if remainder is not None:
@@ -189,11 +208,20 @@ def bound_adam(
         kernel, tensors = _adam_split, [weights.view(torch.int16), remainder, bits]
     arrays = [tensor.numpy() for tensor in (*tensors, first, second)]
     scalars = tuple(map(np.float32, coefficients))
+
+    def exact(part: slice, which: AdamPass) -> None:
+        parts = [array[part] for array in arrays]
+        if which is AdamPass.MOMENTS:
+            _adam_moments(*parts[-3:], scalars)
+        else:
+            kernel(*parts, scalars, which is AdamPass.MASTERS or None)
+
     if blocks is None:
-        return lambda part: kernel(*[array[part] for array in arrays], scalars)
+        return exact
     blocks = blocks._replace(bases=blocks.bases.numpy())  # type: ignore[arg-type]
 
-    def coded(part: slice) -> None:
+    def coded(part: slice, which: AdamPass) -> None:
+        assert which is AdamPass.ALL
         own, here = blocks.within(part)
         high, *others = (array[own] for array in arrays)
         low = None if remainder is None else others.pop(0)
@@ -204,7 +232,7 @@ def bound_adam(
 
 
 def adam(weights: Tensor, *arguments: Any) -> None:
-    bound_adam(weights, *arguments)(slice(0, len(weights) + BLOCK_NUMEL))
+    bound_adam(weights, *arguments)(slice(0, len(weights) + BLOCK_NUMEL), AdamPass.ALL)
 
 
 def fingerprint(buffer: Tensor, start: int = 0) -> Tensor:

@@ -27,28 +27,14 @@ _EXIT_SECONDS = 5.0
 Task = Callable[[int, int], object]
 
 
-class TaskGroup:
+class _Batch:
     """Tasks that share one future. It completes with the last task, even after an error."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, task: Task, count: int) -> None:
         self.future: Future[None] = Future()
         self.error: BaseException | None = None
-        self._count, self._finished = count, itertools.count(1)
-
-    def finish_one(self) -> None:
-        """Count one task as finished. The last one completes the future, with any error."""
-        if next(self._finished) < self._count:
-            return
-        if self.error is None:
-            self.future.set_result(None)
-        else:
-            self.future.set_exception(self.error)
-
-
-class _Batch(TaskGroup):
-    def __init__(self, task: Task, count: int) -> None:
-        super().__init__(count)
-        self._task, self._begun = task, itertools.count()
+        self._task, self._count = task, count
+        self._begun, self._finished = itertools.count(), itertools.count(1)
 
     def run_next(self, thread: int) -> None:
         """Run the batch's next task on this thread, or skip it if an earlier one failed."""
@@ -57,7 +43,12 @@ class _Batch(TaskGroup):
                 self._task(next(self._begun), thread)
         except BaseException as error:
             self.error = error
-        self.finish_one()
+        if next(self._finished) < self._count:
+            return
+        if self.error is None:
+            self.future.set_result(None)
+        else:
+            self.future.set_exception(self.error)
 
 
 class _TaskQueue:

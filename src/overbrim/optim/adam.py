@@ -2,37 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from overbrim.chunks.chunk import Chunk, Slot
-from overbrim.chunks.shard import Shard
 from overbrim.errors import InvalidInput, Unsupported
 from overbrim.kernels import kernels_for
 from overbrim.kernels.coefficients import AdamCoefficients, adam_coefficients
-from overbrim.memory.arrays import in_memory, shifted
+from overbrim.memory.arrays import shifted
 from overbrim.memory.thread_pool import ThreadPool
-from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
-from overbrim.optim.host_update import HostUpdate, start_updates
+from overbrim.optim.host_update import AdamRun, HostUpdate
 from overbrim.optim.moments import MOMENTS, Moments
+from overbrim.optim.update_schedule import UpdateSchedule
 from overbrim.optim.updater import SlotState, UpdateJob, Updater, placed
 from overbrim.placement import Tier
-
-# Host work is submitted in batches, so that the threads start while the rest is prepared.
-_RUNS_IN_A_BATCH = 8
-
-
-class _Run(NamedTuple):
-    """A range of a shard that one kernel call can step, because its coefficients are equal."""
-
-    part: slice
-    coefficients: AdamCoefficients
-    slot: Slot  # the first, and with 8-bit moments the only one
-    step: int
 
 
 class FusedAdamUpdater(Updater):
@@ -47,10 +34,10 @@ class FusedAdamUpdater(Updater):
         self,
         chunks: Sequence[Chunk],
         threads: ThreadPool,
-        gpu_assist: GpuAssistedUpdate,
+        schedule: UpdateSchedule,
         moments: str,
     ) -> None:
-        self._threads, self._gpu_assist = threads, gpu_assist
+        self._threads, self._schedule = threads, schedule
         self._moments = {chunk: Moments(chunk, moments) for chunk in chunks}
         self._steps: dict[Slot, int] = {}
         self._other_values: dict[Slot, dict[str, Any]] = {}  # the user's extra keys in the state
@@ -64,70 +51,54 @@ class FusedAdamUpdater(Updater):
 
     def step(self, jobs: Sequence[UpdateJob]) -> None:
         """Start the updates. Those on the host and on disk are still running when this returns."""
-        # The slowest tier is the critical path, so its work starts first.
-        for tier in (Tier.DISK, Tier.HOST, Tier.DEVICE):
-            updates: dict[HostUpdate, Shard] = {}
-            here = (job for job in jobs if job.slot.chunk.shard.tier is tier)
-            for chunk, chunk_jobs in groupby(here, lambda job: job.slot.chunk):
-                chunk.shard.wait_for_update()
-                runs = list(self._runs(chunk, list(chunk_jobs)))
-                if tier is Tier.DISK:
-                    self._step_on_disk(chunk, runs)
-                    continue
-                updates |= dict.fromkeys(self._step_in_memory(chunk, runs), chunk.shard)
-                if len(updates) >= _RUNS_IN_A_BATCH:
-                    self._start(updates)
-            self._start(updates)
+        by_tier: dict[Tier, dict[Chunk, list[UpdateJob]]] = {tier: {} for tier in Tier}
         for job in jobs:
-            if job.slot.chunk.shard.tier is Tier.DEVICE:
-                job.slot.chunk.shard.wait_for_update()
-
-    def _start(self, updates: dict[HostUpdate, Shard]) -> None:
-        """Submit a batch of updates to the host threads, and to the GPU if it assists.
-
-        Each update's future is added to its shard, and ``updates`` is emptied.
-        """
-        queue = start_updates(self._threads, list(updates))
-        for update, shard in updates.items():
-            shard.updates.append(update.future)
-        if any(update.gpu_kernel for update in updates):
-            self._gpu_assist.join(queue)
-        updates.clear()
-
-    def _step_in_memory(self, chunk: Chunk, runs: list[_Run]) -> Iterator[HostUpdate]:
-        """Launch the kernel for each run of a GPU shard, or yield a ``HostUpdate`` for each run."""
-        shard, moments = chunk.shard, self._moments[chunk]
-        stored = shard.weights, shard.remainder, shard.grad, *moments.stored()
-        weights = in_memory(shard.weights)
-        for part, coefficients, slot, step in runs:
-            tensors = [None if array is None else in_memory(array)[part] for array in stored]
-            blocks = moments.blocks(slot, part, step)
-            if weights.is_cuda:
-                kernels_for(weights).adam(*tensors, coefficients, blocks)
+            by_tier[job.slot.chunk.shard.tier].setdefault(job.slot.chunk, []).append(job)
+        # The slowest tier is the critical path, so its work starts first.
+        for chunk, arrays, runs in self._work(by_tier[Tier.DISK]):
+            self._step_on_disk(chunk, arrays, runs)
+        numel = sum(job.slot.piece_numel for own in by_tier[Tier.HOST].values() for job in own)
+        self._schedule.start(self._threads, self._work(by_tier[Tier.HOST]), numel)
+        for chunk, arrays, runs in self._work(by_tier[Tier.DEVICE]):
+            if arrays[0].is_cuda:
+                for run in runs:
+                    kernels_for(arrays[0]).adam(*run.of(arrays), run.coefficients, run.blocks)
             else:
-                kernel = kernels_for(weights).bound_adam(*tensors, coefficients, blocks)
-                gpu_kernel = self._gpu_assist.gpu_kernel(tensors, coefficients, blocks)
-                numel = part.stop - part.start + (blocks.lead if blocks else 0)
-                yield HostUpdate(kernel, numel, gpu_kernel)
+                chunk.shard.updates.append(HostUpdate(arrays, runs).start_early(self._threads))
+        for chunk in by_tier[Tier.DEVICE]:
+            chunk.shard.wait_for_update()
 
-    def _step_on_disk(self, chunk: Chunk, runs: list[_Run]) -> None:
+    def _work(
+        self, jobs: Mapping[Chunk, list[UpdateJob]]
+    ) -> Iterator[tuple[Chunk, list[Any], list[AdamRun]]]:
+        """Yield each chunk that this rank has a part of to step, with its arrays and its runs.
+
+        It is lazy, so that the threads start while the rest is prepared.
+        """
+        for chunk, own in jobs.items():
+            shard = chunk.shard
+            shard.wait_for_update(keep_prefetched=True)
+            arrays = [shard.weights, shard.remainder, shard.grad, *self._moments[chunk].stored()]
+            if runs := list(self._runs(chunk, own)):
+                yield chunk, arrays, runs
+
+    def _step_on_disk(self, chunk: Chunk, stored: list[Any], runs: list[AdamRun]) -> None:
         """Queue a shard's update on the disk's threads, to read, step and write it in windows."""
-        shard, moments = chunk.shard, self._moments[chunk]
-        adam = kernels_for(shard.scales).adam
+        shard, adam = chunk.shard, kernels_for(chunk.shard.scales).adam
 
         def kernel(window: slice, held: list[Tensor | None]) -> None:
-            for whole, coefficients, slot, step in runs:
+            for whole, coefficients, blocks in runs:
                 part = slice(max(whole.start, window.start), min(whole.stop, window.stop))
                 if part.start < part.stop:
                     within = shifted(part, -window.start)
                     tensors = [None if tensor is None else tensor[within] for tensor in held]
-                    adam(*tensors, coefficients, moments.blocks(slot, part, step))
+                    own = blocks and blocks.within(shifted(part, blocks.lead - whole.start))[1]
+                    adam(*tensors, coefficients, own)
 
-        stored = shard.weights, shard.remainder, shard.grad, *moments.stored()
         parts = [run.part for run in runs]
         shard.updates.append(shard.tiers.disk.update(stored, shard.grad, parts, kernel))
 
-    def _runs(self, chunk: Chunk, jobs: list[UpdateJob]) -> Iterator[_Run]:
+    def _runs(self, chunk: Chunk, jobs: list[UpdateJob]) -> Iterator[AdamRun]:
         """Advance the jobs' step counts, and yield this rank's ranges with equal coefficients.
 
         Neighbouring parameters are merged, except with 8-bit moments, where each has its own
@@ -137,13 +108,13 @@ class FusedAdamUpdater(Updater):
         for slot, group, grad_scale in jobs:
             self._steps[slot] = self._steps.get(slot, 0) + 1
             wanted[slot] = adam_coefficients(group, self._steps[slot], grad_scale)
-        kept = (slot for slot in chunk.slots if slot.piece_numel)
-        apart = self._moments[chunk].coded
-        for (coefficients, _), run in groupby(kept, lambda s: (wanted.get(s), apart and s)):
+        kept, moments = (slot for slot in chunk.slots if slot.piece_numel), self._moments[chunk]
+        for (coefficients, _), run in groupby(kept, lambda s: (wanted.get(s), moments.coded and s)):
             if coefficients is not None:
                 slots = list(run)
                 part = slice(slots[0].piece.start, slots[-1].piece.stop)
-                yield _Run(part, coefficients, slots[0], self._steps[slots[0]])
+                blocks = moments.blocks(slots[0], part, self._steps[slots[0]])
+                yield AdamRun(part, coefficients, blocks)
 
     def is_empty(self, slot: Slot) -> bool:
         return slot not in self._steps

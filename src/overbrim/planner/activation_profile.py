@@ -52,10 +52,15 @@ def offloaded_bytes(profile: Profile, modes: Sequence[Mode]) -> int:
     return sum(block.input_bytes for block, mode in pairs if mode is Mode.OFFLOAD)
 
 
+def kept_bytes(profile: Profile, modes: Sequence[Mode]) -> int:
+    """Return the device memory that kept blocks hold, beside their inputs."""
+    pairs = zip(profile.blocks, modes, strict=True)
+    return sum(block.saved_bytes for block, mode in pairs if mode is Mode.KEEP)
+
+
 def peak_bytes(profile: Profile, modes: Sequence[Mode]) -> int:
     """Return the most device memory, beside model state, that a step takes in these modes."""
-    pairs = list(zip(profile.blocks, modes, strict=True))
-    kept = sum(block.extra_bytes(mode) for block, mode in pairs if mode is Mode.KEEP)
+    pairs, kept = zip(profile.blocks, modes, strict=True), kept_bytes(profile, modes)
     offloaded = [block for block, mode in pairs if mode is Mode.OFFLOAD]
     if not offloaded:
         return profile.base_bytes + kept

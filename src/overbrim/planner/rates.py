@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import median
 
 from overbrim.platform.gpu_models import H100, GpuModel
 
 # With this many threads, the host's update is bound by memory bandwidth.
 _THREADS_TO_FILL_MEMORY = 12
+# While the host's update and PCIe share the host's memory, each keeps this share of its rate.
+BUSY_SHARE = 0.85
+# A rate is corrected by the median of so many steps.
+STEPS_TO_CORRECT = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +50,8 @@ def update_threads(cores: int) -> int:
 def rates_for(card: GpuModel, cores: int, h100: Rates) -> Rates:
     """Scale the rates of an H100 by a card's published figures, and by a rank's host cores.
 
-    Nothing is measured, so equal machines get equal plans. The optimizer is described by each
-    chunk's ``ChunkCost``, since a model may have several.
+    Nothing is measured, so equal machines start with equal plans. The optimizer is described by
+    each chunk's ``ChunkCost``, since a model may have several.
     """
     pcie = 2.0 ** (card.pcie_generation - H100.pcie_generation)
     half = card.half_teraflops / H100.half_teraflops
@@ -60,4 +66,24 @@ def rates_for(card: GpuModel, cores: int, h100: Rates) -> Rates:
         host_update_bytes_per_second=h100.host_update_bytes_per_second * host,
         link_bytes_per_second=h100.link_bytes_per_second * pcie,
         duplex_bytes_per_second=h100.duplex_bytes_per_second * pcie,
+    )
+
+
+def corrected(rates: Rates, host: Sequence[float], link: Sequence[float], off: float) -> Rates:
+    """Replace the rates that steps have shown to be ``off`` by a factor. Each list has one a step.
+
+    ``host`` is that of the update beside PCIe's copies, and ``link`` that of the fastest upload.
+    """
+
+    def factor(seen: Sequence[float], assumed: float) -> float:
+        ratio = median(seen) / assumed if len(seen) >= STEPS_TO_CORRECT else 1
+        return ratio if max(ratio, 1 / ratio) > off else 1
+
+    on_host = factor(host, BUSY_SHARE * rates.host_update_bytes_per_second)
+    pcie = factor(link, rates.link_bytes_per_second)
+    return replace(
+        rates,
+        host_update_bytes_per_second=rates.host_update_bytes_per_second * on_host,
+        link_bytes_per_second=rates.link_bytes_per_second * pcie,
+        duplex_bytes_per_second=rates.duplex_bytes_per_second * pcie,
     )

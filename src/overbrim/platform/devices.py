@@ -62,7 +62,9 @@ class Device:
     """The one owner of all streams. The compute stream is whichever is current in the caller.
 
     ``upload`` carries weights to the device, ``download`` gradients to the host, and
-    ``collective`` all transfers and collectives when there are several ranks.
+    ``collective`` all transfers and collectives when there are several ranks. The two of ``assist``
+    update weights from copies of the host's state. ``prefetch`` carries such copies in backward,
+    and is the only one that ``join`` leaves out, since the host's update need not wait for it.
     """
 
     captures_graphs = False
@@ -72,6 +74,7 @@ class Device:
         # Without one, the device's budget counts model state alone.
         self.meter = Meter(where) if where.type == "cuda" else None
         self.upload, self.download, self.collective = (self.new_stream() for _ in range(3))
+        self.assist, self.prefetch = (self.new_stream(), self.new_stream()), self.new_stream()
 
     def with_own_collective_stream(self) -> Device:
         """Ranks order each model's collectives apart, so one stream for two could deadlock."""
@@ -99,7 +102,7 @@ class Device:
 
     def join(self) -> None:
         """Make the compute stream wait for all that the side streams were given."""
-        for stream in (self.upload, self.download, self.collective):
+        for stream in (self.upload, self.download, self.collective, *self.assist):
             stream.record_event().wait()
 
     def synchronize(self) -> None:

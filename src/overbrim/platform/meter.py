@@ -15,6 +15,7 @@ class Reading(NamedTuple):
     allocated_bytes: int
     peak_bytes: int
     out_of_memory_count: int
+    total_bytes: int  # of all allocations so far, freed or not
 
 
 class Meter:
@@ -28,7 +29,8 @@ class Meter:
     def read(self) -> Reading:
         counters = torch.cuda.memory_stats_as_nested_dict(self._where)
         allocated = counters["allocated_bytes"]["all"]
-        return Reading(allocated["current"], allocated["peak"], counters["num_ooms"])
+        now, peak, total = (allocated[key] for key in ("current", "peak", "allocated"))
+        return Reading(now, peak, counters["num_ooms"], total)
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._where)

@@ -133,7 +133,8 @@ class GradHooks:
         with internals.plain_torch():
             self._param_fetcher.forget_pointers()
             if self._replanner is not None:
-                self._replanner.gradient_arrived()
+                last = self._grad_reducer.in_last_backward
+                self._replanner.gradient_arrived(in_last_backward=last)
             if param.grad is not None:
                 self._grad_store.receive(slot, param.grad)
             else:

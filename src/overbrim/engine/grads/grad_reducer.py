@@ -52,6 +52,7 @@ class GradReducer:
         buffer_pool: BufferPool,
         communicator: Communicator,
         timeline: Timeline,
+        gpu_assist: GpuAssistedUpdate,
         transit_bytes: int,
         *,
         alone: bool,
@@ -59,7 +60,7 @@ class GradReducer:
         self._buffer_pool, self._communicator, self._timeline = buffer_pool, communicator, timeline
         self._tiers, self.transit_bytes, self._alone = buffer_pool.tiers, transit_bytes, alone
         # The GPU-assisted update borrows ``transit_bytes`` from the step until the next backward.
-        self.gpu_assist = GpuAssistedUpdate(buffer_pool.tiers, alone=alone)
+        self.gpu_assist = gpu_assist
         self._filling: dict[Chunk, _Bucket] = {}
         self._in_flight: deque[CommRequest] = deque()
         self.no_sync_depth = 0  # how many ``no_sync`` blocks are open
@@ -73,6 +74,11 @@ class GradReducer:
         """Whether full buckets stay unsent, because another backward is expected to add to them."""
         more = self._backwards + 1 < self._expected_backwards
         return self.no_sync_depth > 0 or (self.sums_on_device and more)
+
+    @property
+    def in_last_backward(self) -> bool:
+        """Whether a step is expected to follow this backward."""
+        return self._backwards + 1 == self._expected_backwards
 
     def end_backward(self, *, outermost: bool) -> None:
         """Flush the buckets unless they are being kept, and count an ``outermost`` backward.

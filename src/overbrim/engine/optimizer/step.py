@@ -135,8 +135,7 @@ class OptimizerStep:
         ordered = sorted(self.state_bytes, key=lambda chunk: chunk.index)
         self.slots = [slot for chunk in ordered for slot in chunk.slots]
         fused = [chunk for chunk in chunks if sizes[chunk.format].fused]
-        assist = self.engine.grad_reducer.gpu_assist
-        adam = FusedAdamUpdater(fused, self._threads, assist, self.moments)
+        adam = FusedAdamUpdater(fused, self._threads, self.engine.update_schedule, self.moments)
         self._updaters |= dict.fromkeys(chunks, self._updater) | dict.fromkeys(fused, adam)
 
     def step(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
@@ -162,6 +161,7 @@ class OptimizerStep:
             check_scaling(engine, groups)
         with engine.at_rest("optimizer.step", phase=Phase.STEP), ExitStack() as at_end:
             at_end.callback(engine.grad_hooks.reconciler.return_borrowed, changed=False)
+            at_end.callback(engine.update_schedule.prefetch.drop)
             engine.grad_store.settle_in_barrier()
             refuse_overlap(self.state_bytes.keys(), engine.loans)
             slots = [slot for slot in self.slots if id(slot.param) in groups]
@@ -178,8 +178,9 @@ class OptimizerStep:
             if engine.replanner is not None:
                 engine.replanner.before_update()
             engine.device.synchronize()
-            engine.grad_reducer.gpu_assist.allowance_bytes = engine.grad_reducer.transit_bytes
+            engine.update_schedule.assist.allowance_bytes = engine.grad_reducer.transit_bytes
             self._update(scales, locals_, groups)
+            engine.update_schedule.prefetch.drop()
             if engine.replanner is not None:
                 engine.replanner.after_update()
 

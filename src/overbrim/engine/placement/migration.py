@@ -12,6 +12,7 @@ from overbrim.chunks.chunk import Chunk
 from overbrim.chunks.storage_format import StorageFormat
 from overbrim.engine.barrier import Barrier
 from overbrim.engine.weights.param_fetcher import ParamFetcher
+from overbrim.optim.update_schedule import UpdateSchedule
 from overbrim.placement import Placement, Plan, Tier, held_once
 from overbrim.planner.request import ChunkCost, Request, stored_bytes
 from overbrim.planner.spill import whole_pages
@@ -25,13 +26,20 @@ class Migrator:
     ``Transfers.lock`` while chunks move, which keeps the coordinator's thread out.
     """
 
-    def __init__(self, request: Request, plan: Plan, fetcher: ParamFetcher, barrier: Barrier):
+    def __init__(
+        self,
+        request: Request,
+        plan: Plan,
+        fetcher: ParamFetcher,
+        barrier: Barrier,
+        update_schedule: UpdateSchedule,
+    ) -> None:
         self.request, self.plan, tiers = request, plan, fetcher.tiers
         # For model state and activations, with the part that other models have.
         self.budget_bytes = tiers.on_device.budget_bytes + request.reserve_bytes
         self.chunks, self.tiers, self.mesh = fetcher.chunks, tiers, barrier.mesh
         self._fetcher, self._reducer = fetcher, barrier.grad_reducer
-        self._transfers = barrier.transfers
+        self._transfers, self.update_schedule = barrier.transfers, update_schedule
         # The planned placement of each chunk that a ``Room`` has put elsewhere.
         self.homes: dict[Chunk, Placement] = {}
         self._unfreezing: dict[Chunk, StorageFormat] = {}  # until the next plan is adopted
@@ -206,7 +214,8 @@ class Migrator:
         self.tiers.open_disk(plan)
         reducer.flush()
         reducer.retire_all()
-        reducer.gpu_assist.close()
+        self.update_schedule.assist.close()
+        self.tiers.runtime.recall_borrowed()
         fetcher.finish_arrivals()
         # Synchronize without the lock first: a collective of the user's may be waiting for a rank
         # that needs this rank's coordinator.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from overbrim.blocks.host import BlockCall
 from overbrim.engine.placement.long_batches import LongBatches
 from overbrim.engine.placement.migration import Migrator
+from overbrim.engine.placement.update_tuner import Planned, UpdateTuner
 from overbrim.placement import Tier
 from overbrim.planner import block_plan, replanning
 from overbrim.planner.activation_profile import Mode, offloaded_bytes, peak_bytes
@@ -59,6 +60,7 @@ class Replanner:
         assert self._tiers.device.meter is not None
         self._meter = self._tiers.device.meter
         self._estimator = estimator
+        self._tuner = UpdateTuner(migrator.update_schedule, self._meter, self._rates)
         self._long = LongBatches(estimator, self._rates, self._setting, self._may_tile)
         self._out_of_memory_count = self._meter.read().out_of_memory_count
         self._count_unallocated()
@@ -91,7 +93,8 @@ class Replanner:
 
     def _model_bytes(self) -> int:
         """Return the model state that the device's allocator holds now."""
-        return self._tiers.on_device.used_bytes - self._unallocated_bytes
+        prefetched_bytes = self._migrator.update_schedule.prefetch.nbytes
+        return self._tiers.on_device.used_bytes - self._unallocated_bytes + prefetched_bytes
 
     def _reach_bytes(self) -> int:
         """Return the device memory that this model may use, by its budget and physically."""
@@ -260,14 +263,17 @@ class Replanner:
                 self._latest_calls[module] = call, seconds
             self._tracer.add_seconds(*seconds)
 
-    def gradient_arrived(self) -> None:
-        """Sample the memory in backward, while the plan has yet to be checked by a trace."""
+    def gradient_arrived(self, *, in_last_backward: bool) -> None:
+        """Prefetch state in a step's last backward. Sample the memory under an untested plan."""
+        if in_last_backward and self._basis.profile is not None:
+            self._tuner.prefetch(self._tracer.sample)
         if self._basis.profile is None or self._basis.guessed:
             self._tracer.sample()
 
     def after_backward(self) -> None:
         """Count a micro-batch, unless this is a second backward through the same forward."""
         self._tracer.end_backward()
+        self._tuner.after_backward()
         self._micro_batches += self.graph_pending
         self.graph_pending = False
 
@@ -286,6 +292,8 @@ class Replanner:
         )
         self._step_size = self._micro_batches = 0
         self._history, mine = replanning.review(self._basis, self._history, step)
+        if self._tuner.before_update(self._setting):
+            mine = mine._replace(outdated=True)
         result = replanning.tally(exchange(mine))
         # After the first of a run of small steps, the tracer starts again and so sees only those.
         self._retrace = any(result) or self._history.small_steps == 1
@@ -321,13 +329,14 @@ class Replanner:
     def _adopt(self, proposal: Proposal, request: Request) -> bool:
         """Plan for a proposal and move the chunks. Return False if no plan fits, or is safe now."""
         (profile, basis), migrator, pool = proposal, self._migrator, self._tiers.runtime.pinned
-        step = best_effort_step(migrator.movable_now(request), profile, self._rates, self._setting)
-        if step is None:
+        movable = migrator.movable_now(request)
+        if (step := best_effort_step(movable, profile, self._tuner.rates, self._setting)) is None:
             return False
         # Free the pinned memory that offloaded inputs will not need: state may take its place.
         pool.trim(pool.nbytes - offloaded_bytes(profile, step.modes) + step.spilled_bytes)
         if not migrator.adopt(plan := migrator.with_fixed_part(step.plan)):
             return False
+        self._tuner.follow(Planned(movable, step.plan, profile, step.modes))
         ledger = self._tiers.on_device
         own_bytes = max(plan.device_bytes, request.device_bytes - step.reserve_bytes)
         ledger.budget_bytes = own_bytes + ledger.claimed_by_others()

@@ -12,6 +12,7 @@ import os
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack
 
 from torch import Tensor
@@ -33,8 +34,12 @@ from overbrim.engine.weights.working_weights import WatchedWeight
 from overbrim.errors import Unsupported
 from overbrim.memory.arrays import copy, in_memory
 from overbrim.memory.buffer_pool import BufferPool
+from overbrim.optim.gpu_assisted_update import GpuAssistedUpdate
+from overbrim.platform import signals
 from overbrim.platform.devices import Event
 from overbrim.platform.torch_private import internals
+
+_POLL_SECONDS = 0.001
 
 
 class ParamFetcher:
@@ -55,11 +60,12 @@ class ParamFetcher:
         communicator: Communicator,
         edits: WeightEdits,
         timeline: Timeline,
+        assist: GpuAssistedUpdate,
         window_bytes: int,
     ) -> None:
         """Register every slot, and start tracking edits of the chunks that are already present."""
         self.chunks, self._buffer_pool, self._timeline = chunks, buffer_pool, timeline
-        self._transfers, self._communicator = transfers, communicator
+        self._transfers, self._communicator, self._assist = transfers, communicator, assist
         self.edits, self.window_bytes = edits, window_bytes
         self.tiers = buffer_pool.tiers
         self._pieces = pieces
@@ -233,12 +239,15 @@ class ParamFetcher:
                 pass
             self._attach(chunk, self._buffer_pool.borrow(chunk.buffer_numel, chunk.dtype, chunk))
         if chunk.presence is Presence.STALE:
+            self._assist_until_updated(chunk)
+        if chunk.presence is Presence.STALE:
             self._fetch(chunk)
         if not chunk.resident:
             self._window[chunk] = self._window.pop(chunk)
         if moved_on:
             self._prefetch()
         self._fetch_updated_residents()
+        self._assist_next(())
         self.finish_arrival(chunk)
 
     def finish_arrival(self, chunk: Chunk) -> None:
@@ -267,24 +276,54 @@ class ParamFetcher:
         the chunk, the edited copy is uploaded in place of the stored weights.
         """
         assert chunk.buffer is not None
-        # The transfer must follow the buffer's last use by compute. For a resident chunk that was
-        # the barrier that made it stale.
-        after = self._awaiting_update.pop(chunk, None) or (
-            self._transfers.fence if chunk.resident else self.tiers.device.record_event()
-        )
-        op, into = ChunkOp(OpKind.GATHER, chunk.index), chunk.stored_part()
-        request = CommRequest(op, f"the weights of {chunk}", [into], after)
+        request = self._request(chunk)
+        after, into = request.after, request.buffers[0]
         if chunk.edited is not None:
             request.event = self._transfers.upload(chunk.edited, chunk.buffer, [after])
         elif chunk.group.size == 1:
             with self._timeline.wait("update", chunk):
-                chunk.shard.wait_for_update()
+                chunk.shard.wait_for_weights()
             request.event = self._transfers.upload(chunk.shard.weights, into, [after])
         else:
             self._communicator.post(request)
+        self._mark_arriving(chunk, request)
+
+    def _request(self, chunk: Chunk) -> CommRequest:
+        """Describe a stale chunk's fetch, which must follow the buffer's last use by compute."""
+        # For a resident chunk that was the barrier that made it stale.
+        after = self._awaiting_update.get(chunk) or (
+            self._transfers.fence if chunk.resident else self.tiers.device.record_event()
+        )
+        op = ChunkOp(OpKind.GATHER, chunk.index)
+        return CommRequest(op, f"the weights of {chunk}", [chunk.stored_part()], after)
+
+    def _mark_arriving(self, chunk: Chunk, request: CommRequest) -> None:
         self._arriving[chunk] = request
+        self._awaiting_update.pop(chunk, None)
         self._outdated.pop(chunk, None)
         chunk.move_to(Presence.ARRIVING)
+
+    def _assist_until_updated(self, chunk: Chunk) -> None:
+        """While the host updates a chunk, keep PCIe busy with those that are needed next."""
+        while self._assist.has_offers and not chunk.shard.updated():
+            self._assist_next([chunk])
+            if chunk.presence is not Presence.STALE:
+                return
+            with self._timeline.wait("update", chunk):
+                wait(chunk.shard.updates, _POLL_SECONDS)
+
+    def _assist_next(self, first: Sequence[Chunk]) -> None:
+        """If the GPU is free to assist, give it the first stale chunk that is on offer."""
+        if not self._assist.is_free():
+            return
+        stale = sorted([*self._awaiting_update, *self._outdated], key=lambda chunk: chunk.index)
+        for chunk in (*first, *stale):
+            if self._assist.may_take(chunk) and chunk.edited is None:
+                request = self._request(chunk)
+                with signals.deferred:
+                    request.event = self._assist.take(chunk, request.after)
+                    if request.event is not None:
+                        return self._mark_arriving(chunk, request)
 
     def _await(self, chunk: Chunk) -> None:
         """Block until a chunk's transfer is launched, and make the compute stream wait for it."""
@@ -402,11 +441,11 @@ class ParamFetcher:
         """In a barrier: mark the device copies of chunks stale, as their stored weights change.
 
         Resident chunks are queued for a new fetch, and idle streamed ones are released. A chunk
-        whose buffer is the stored weights needs neither.
+        whose buffer has the new weights already needs neither.
         """
         chunks = [each for chunk in chunks for each in (chunk, *self._pieces.get(chunk, ()))]
         for chunk in sorted(chunks, key=lambda chunk: chunk.index):
-            if chunk.held_once:
+            if chunk.is_updated_in_place:
                 self.edits.restart_in_place(chunk)
             elif chunk.presence is not Presence.ABSENT and chunk not in self._outdated:
                 self._mark_stale(chunk)

@@ -89,7 +89,7 @@ class StackReader:
     def _stored_runs(self, piece: Piece, until: ExitStack) -> list[tuple[int, Tensor]]:
         """Return each rank's part of a piece on the device, as it is stored."""
         if self._chunk.placement.resident:  # The whole quantized stack is there already.
-            piece.shard.wait_for_update()
+            piece.shard.wait_for_weights()
             return [(piece.experts.start, in_memory(piece.shard.weights))]
         self._pin(piece, until)
         assert piece.buffer is not None

@@ -1,0 +1,87 @@
+"""Fit the host's update to the plan in force, and to the rates that steps have shown."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from overbrim.optim.update_schedule import UpdateSchedule
+from overbrim.placement import Plan
+from overbrim.planner.activation_profile import Mode, Profile, kept_bytes
+from overbrim.planner.rates import STEPS_TO_CORRECT, Rates, corrected
+from overbrim.planner.request import Request
+from overbrim.planner.step import find_step
+from overbrim.planner.timing import plan_deferral, step_seconds
+from overbrim.platform.meter import Meter
+
+# The deferral follows a rate that is off by the first factor, and plans one off by the second.
+_SLIGHTLY_OFF, _FAR_OFF = 1.08, 1.3
+# Moving state takes seconds, so corrected rates replace a plan only for this gain.
+_WORTH_MOVING = 1.05
+
+
+class Planned(NamedTuple):
+    """A plan, with all that it was made from but the rates."""
+
+    request: Request
+    plan: Plan
+    profile: Profile
+    modes: Sequence[Mode]
+
+
+class UpdateTuner:
+    """Sets the ``UpdateSchedule``'s deferral, and tells its prefetch how much memory is idle.
+
+    The replanner calls it, on the thread that runs the model or on autograd's.
+    """
+
+    def __init__(self, schedule: UpdateSchedule, meter: Meter, rates: Rates) -> None:
+        self._schedule, self._meter = schedule, meter
+        # Plans are made with ``rates``. Several ranks must agree on those, so theirs never change.
+        self.rates = self._own_rates = rates
+        self._planned: Planned | None = None
+        self._seen = deque[float](maxlen=STEPS_TO_CORRECT), deque[float](maxlen=STEPS_TO_CORRECT)
+        self._kept_bytes = 0
+        # The allocator's total as the last backward ended, and the most added before a step.
+        self._total_after_backward: int | None = None
+        self._before_step_bytes = 0
+
+    def follow(self, planned: Planned) -> None:
+        """Defer as much of the update as suits a plan that has just been adopted."""
+        self._planned, self._schedule.deferral = planned, plan_deferral(*planned, self._own_rates)
+        self._kept_bytes = kept_bytes(planned.profile, planned.modes)
+
+    def prefetch(self, held_bytes: Callable[[], int]) -> None:
+        """In a step's last backward, fill the memory of kept blocks that activations have left.
+
+        The rest of backward fits in what the plan has beside those blocks, as it would if they
+        were recomputed. What the program allocates between backward and ``step()`` is left too.
+        """
+        most_bytes = self._kept_bytes - self._before_step_bytes
+        self._schedule.prefetch.advance(lambda: most_bytes - max(0, held_bytes()))
+
+    def after_backward(self) -> None:
+        self._total_after_backward = self._meter.read().total_bytes
+
+    def before_update(self, activations: str) -> bool:
+        """Take in what the step has shown. Return whether another plan would be clearly faster."""
+        if self._total_after_backward is not None:
+            added_bytes = self._meter.read().total_bytes - self._total_after_backward
+            self._before_step_bytes = max(self._before_step_bytes, added_bytes)
+            self._total_after_backward = None
+        for seen, rate in zip(self._seen, self._schedule.take_rates(), strict=True):
+            if rate is not None:
+                seen.append(rate)
+        if (planned := self._planned) is None:
+            return False
+        if (rates := corrected(self._own_rates, *self._seen, _SLIGHTLY_OFF)) != self._own_rates:
+            self._own_rates = rates
+            self.follow(planned)
+        rates = corrected(self.rates, *self._seen, _FAR_OFF)
+        if rates == self.rates or planned.request.ranks > 1:
+            return False
+        self.rates = rates
+        best = find_step(planned.request, planned.profile, self.rates, activations)
+        now_seconds = step_seconds(*planned, self.rates)
+        return best is not None and best.step_seconds * _WORTH_MOVING < now_seconds

@@ -1,0 +1,73 @@
+"""Prefetching and corrected rates, on a pretend GPU that can run out of memory."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from overbrim.engine.placement import update_tuner
+from overbrim.engine.preparation.api import engine_of
+from overbrim.optim import update_schedule
+from overbrim.optim.update_schedule import UpdateSchedule
+from overbrim.planner.update import Deferral
+from tests.engine.placement.test_replanning import STATE_BYTES, WIDTH, network, prepared_within
+from tests.support.metered import on_cpu
+from tests.support.training import adamw
+
+pytestmark = on_cpu
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(update_schedule, "is_gpu", lambda _: True)
+    monkeypatch.setattr(update_schedule, "_LEAST_NUMEL", 1)
+
+
+def train(model, optimizer, steps, before_step=lambda: None):
+    for step in range(steps):
+        for micro_batch in range(2):
+            x = torch.linspace(-1, step + micro_batch, 128 * WIDTH).view(128, WIDTH)
+            model(x).square().mean().backward()
+        before_step()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("own_share", [0, 0.4])
+def test_prefetching_leaves_the_peak_and_the_programs_own_memory_alone(monkeypatch, own_share):
+    def run(deferral):
+        monkeypatch.setattr(update_tuner, "plan_deferral", lambda *_: deferral)
+        options, seen = {"weights": "resident", "state": "host", "chunk_size": 1 << 15}, []
+        with prepared_within(1.4, **options) as (model, optimizer, allocator), allocator:
+            prefetch = engine_of(model, "").update_schedule.prefetch
+
+            def before_step():
+                seen.append(prefetch.nbytes)
+                torch.empty(int(own_share * STATE_BYTES), dtype=torch.uint8)
+
+            train(model, optimizer, 2, before_step)
+            allocator.highest = 0
+            train(model, optimizer, 3, before_step)
+            assert not allocator.failures
+            return allocator.highest, seen[-1]
+
+    without, (peak, prefetched) = run(Deferral()), run(Deferral(on_gpu=0.01, prefetch_bytes=1e12))
+    assert without[1] == 0 < prefetched
+    assert peak <= 1.01 * without[0]
+
+
+def test_a_slow_host_that_steps_show_changes_the_plan_and_no_weight():
+    plain = network()
+    train(plain, adamw(plain), 6)
+    with (
+        mock.patch.object(UpdateSchedule, "take_rates", return_value=(1e5, 1e5)),
+        prepared_within(1.3) as (model, optimizer, allocator),
+        allocator,
+    ):
+        replanner, on_host = engine_of(model, "").replanner, []
+        train(
+            model, optimizer, 6, lambda: on_host.append(engine_of(model, "").host_ledger.used_bytes)
+        )
+        assert replanner._tuner.rates.host_update_bytes_per_second < 2e5
+        assert on_host[-1] < on_host[1] == on_host[2]
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-5)
