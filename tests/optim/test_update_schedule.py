@@ -89,7 +89,7 @@ def routed(name):
             patches.append((host, "_LEAST_MAPPED_BYTES", 1))
         else:  # Prefetching needs a device that counts activations.
             stack.enter_context(small_gpu(1 << 30))
-            stack.enter_context(mock.patch("tests.support.training.late_transfers"))
+        stack.enter_context(mock.patch("tests.support.training.late_transfers"))  # One runtime.
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         yield taken

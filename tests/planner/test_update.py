@@ -93,4 +93,5 @@ def test_rates_follow_the_median_of_several_steps_that_are_far_off():
     assert corrected(RATES, [usual / 9, usual, usual * 1.2], [40e9] * 3, 1.3) == RATES
     slow = corrected(RATES, [usual / 2] * 3, [RATES.link_bytes_per_second / 4] * 3, 1.3)
     assert slow.host_update_bytes_per_second == RATES.host_update_bytes_per_second / 2
-    assert slow.duplex_bytes_per_second == RATES.duplex_bytes_per_second / 4
+    assert slow.duplex_bytes_per_second < slow.link_bytes_per_second == 41e9 / 4
+    assert corrected(RATES, [], [9e9, 55e9], 1.3) == replace(RATES, link_bytes_per_second=55e9)

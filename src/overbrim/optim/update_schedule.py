@@ -33,7 +33,7 @@ class UpdateSchedule:
     def __init__(self, tiers: Tiers, transfers: Transfers, *, alone: bool) -> None:
         self._device, self._pinner = tiers.device, StatePinner(tiers.runtime)
         # With several ranks, working weights come from every rank's stored ones.
-        self._alone = alone
+        self.alone = alone
         self.deferral = UNPLANNED  # The replanner sets it for each plan.
         self.assist, self.prefetch = GpuAssistedUpdate(tiers, transfers), StatePrefetch(tiers)
         self._clock, self._transfers = HostClock(), transfers
@@ -46,7 +46,7 @@ class UpdateSchedule:
         deferral = self.deferral if is_gpu(self._device) else Deferral()
         splits, on_gpu = Quota(deferral.split * numel), Quota(deferral.on_gpu * numel)
         quotas = {Route.GPU: on_gpu, Route.WRITTEN_BACK: Quota(deferral.written_back * numel)}
-        assists = self._alone and deferral.on_gpu + deferral.written_back > 0
+        assists = self.alone and deferral.on_gpu + deferral.written_back > 0
         deferring: list[tuple[Chunk, HostUpdate, bool, bool]] = []
         for chunk, arrays, runs in work:
             update = HostUpdate(arrays, runs, splits, self._clock)

@@ -12,8 +12,9 @@ from overbrim.platform.gpu_models import H100, GpuModel
 _THREADS_TO_FILL_MEMORY = 12
 # While the host's update and PCIe share the host's memory, each keeps this share of its rate.
 BUSY_SHARE = 0.85
-# A rate is corrected by the median of so many steps.
+# The host's rate is corrected by the median of so many steps.
 STEPS_TO_CORRECT = 3
+_MOST_DUPLEX_SHARE = 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,18 +73,20 @@ def rates_for(card: GpuModel, cores: int, h100: Rates) -> Rates:
 def corrected(rates: Rates, host: Sequence[float], link: Sequence[float], off: float) -> Rates:
     """Replace the rates that steps have shown to be ``off`` by a factor. Each list has one a step.
 
-    ``host`` is that of the update beside PCIe's copies, and ``link`` that of the fastest upload.
+    ``host`` is the update's rate beside PCIe's copies, which varies, and is low in the first step.
+    ``link`` is that of the fastest upload, which tells only whether duplex copies must be slower.
     """
 
-    def factor(seen: Sequence[float], assumed: float) -> float:
-        ratio = median(seen) / assumed if len(seen) >= STEPS_TO_CORRECT else 1
-        return ratio if max(ratio, 1 / ratio) > off else 1
+    def factor(seen: float, assumed: float) -> float:
+        return seen / assumed if max(seen / assumed, assumed / seen) > off else 1
 
-    on_host = factor(host, BUSY_SHARE * rates.host_update_bytes_per_second)
-    pcie = factor(link, rates.link_bytes_per_second)
+    host_rate, link_rate = rates.host_update_bytes_per_second, rates.link_bytes_per_second
+    if len(host) >= STEPS_TO_CORRECT:
+        host_rate *= factor(median(host), BUSY_SHARE * host_rate)
+    link_rate *= factor(max(link, default=link_rate), link_rate)
     return replace(
         rates,
-        host_update_bytes_per_second=rates.host_update_bytes_per_second * on_host,
-        link_bytes_per_second=rates.link_bytes_per_second * pcie,
-        duplex_bytes_per_second=rates.duplex_bytes_per_second * pcie,
+        host_update_bytes_per_second=host_rate,
+        link_bytes_per_second=link_rate,
+        duplex_bytes_per_second=min(rates.duplex_bytes_per_second, _MOST_DUPLEX_SHARE * link_rate),
     )

@@ -292,7 +292,7 @@ class Replanner:
         )
         self._step_size = self._micro_batches = 0
         self._history, mine = replanning.review(self._basis, self._history, step)
-        if self._tuner.before_update(self._setting):
+        if self._tuner.before_update(self._setting, replans=self._basis.profile is None):
             mine = mine._replace(outdated=True)
         result = replanning.tally(exchange(mine))
         # After the first of a run of small steps, the tracer starts again and so sees only those.

@@ -15,7 +15,7 @@ from overbrim.planner.step import find_step
 from overbrim.planner.timing import plan_deferral, step_seconds
 from overbrim.platform.meter import Meter
 
-# The deferral follows a rate that is off by the first factor, and plans one off by the second.
+# The deferral follows a rate that is off by the first factor, and a plan in force the second.
 _SLIGHTLY_OFF, _FAR_OFF = 1.08, 1.3
 # Moving state takes seconds, so corrected rates replace a plan only for this gain.
 _WORTH_MOVING = 1.05
@@ -64,8 +64,11 @@ class UpdateTuner:
     def after_backward(self) -> None:
         self._total_after_backward = self._meter.read().total_bytes
 
-    def before_update(self, activations: str) -> bool:
-        """Take in what the step has shown. Return whether another plan would be clearly faster."""
+    def before_update(self, activations: str, *, replans: bool) -> bool:
+        """Take in what the step has shown. Return whether another plan would be clearly faster.
+
+        ``replans``: a plan is about to be made anyway, so even a slight correction costs nothing.
+        """
         if self._total_after_backward is not None:
             added_bytes = self._meter.read().total_bytes - self._total_after_backward
             self._before_step_bytes = max(self._before_step_bytes, added_bytes)
@@ -73,15 +76,16 @@ class UpdateTuner:
         for seen, rate in zip(self._seen, self._schedule.take_rates(), strict=True):
             if rate is not None:
                 seen.append(rate)
-        if (planned := self._planned) is None:
-            return False
-        if (rates := corrected(self._own_rates, *self._seen, _SLIGHTLY_OFF)) != self._own_rates:
-            self._own_rates = rates
+        earlier, planned = self._own_rates, self._planned
+        self._own_rates = corrected(earlier, *self._seen, _SLIGHTLY_OFF)
+        if self._own_rates != earlier and planned is not None:
             self.follow(planned)
-        rates = corrected(self.rates, *self._seen, _FAR_OFF)
-        if rates == self.rates or planned.request.ranks > 1:
+        rates = corrected(self.rates, *self._seen, _SLIGHTLY_OFF if replans else _FAR_OFF)
+        if rates == self.rates or not self._schedule.alone:
             return False
         self.rates = rates
-        best = find_step(planned.request, planned.profile, self.rates, activations)
-        now_seconds = step_seconds(*planned, self.rates)
+        if replans or planned is None:
+            return False
+        best = find_step(planned.request, planned.profile, rates, activations)
+        now_seconds = step_seconds(*planned, rates)
         return best is not None and best.step_seconds * _WORTH_MOVING < now_seconds
