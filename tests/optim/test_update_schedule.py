@@ -149,13 +149,14 @@ def eventful_run(options, folder, build=odd_layers, make_optimizer=adamw):
 @pytest.mark.parametrize("plan", ["host-resident", "host-streamed"])
 def test_no_bit_depends_on_the_route(tmp_path, plan, precision, moments):
     options = {"precision": precision, "moments": moments}
-    on_device = eventful_run(PLANS["device-resident"] | options, tmp_path)
+    results = {}
     for name in DEFERRALS:
         with routed(name) as taken:
-            result = eventful_run(PLANS[plan] | options, tmp_path)
-        torch.testing.assert_close(result, on_device, rtol=0, atol=0, msg=lambda m, n=name: n + m)
+            results[name] = eventful_run(PLANS[plan] | options, tmp_path)
         unused = {"mixed", "SPLIT" * (moments == "int8"), "prefetched" * (plan != "host-resident")}
         assert taken[name] or name in unused, (name, taken)
+    results["on the device"] = eventful_run(PLANS["device-resident"] | options, tmp_path)
+    torch.testing.assert_close(results, dict.fromkeys(results, results["WHOLE"]), rtol=0, atol=0)
 
 
 def test_coupled_weight_decay_is_never_split():

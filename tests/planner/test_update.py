@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from overbrim.planner.activation_profile import Mode, kept_bytes
-from overbrim.planner.rates import BUSY_SHARE, Rates, corrected
+from overbrim.planner.rates import BUSY_HOST_SHARE, Rates, corrected
 from overbrim.planner.step import plan_step
 from overbrim.planner.timing import plan_deferral, step_seconds
 from overbrim.planner.update import Deferral, HostWork, Shares, deferral_for, share_out
@@ -88,7 +88,7 @@ def test_too_few_buffers_for_a_blocks_gradients_cost_time():
 
 
 def test_rates_follow_the_median_of_several_steps_that_are_far_off():
-    usual = BUSY_SHARE * RATES.host_update_bytes_per_second
+    usual = BUSY_HOST_SHARE * RATES.host_update_bytes_per_second
     assert corrected(RATES, [usual / 9] * 2, [], 1.3) == RATES
     assert corrected(RATES, [usual / 9, usual, usual * 1.2], [40e9] * 3, 1.3) == RATES
     slow = corrected(RATES, [usual / 2] * 3, [RATES.link_bytes_per_second / 4] * 3, 1.3)

@@ -10,8 +10,8 @@ from overbrim.platform.gpu_models import H100, GpuModel
 
 # With this many threads, the host's update is bound by memory bandwidth.
 _THREADS_TO_FILL_MEMORY = 12
-# While the host's update and PCIe share the host's memory, each keeps this share of its rate.
-BUSY_SHARE = 0.85
+# While the host's update and PCIe share the host's memory, they keep these shares of their rates.
+BUSY_HOST_SHARE, BUSY_LINK_SHARE = 0.85, 0.8
 # The host's rate is corrected by the median of so many steps.
 STEPS_TO_CORRECT = 3
 _MOST_DUPLEX_SHARE = 0.7
@@ -82,7 +82,7 @@ def corrected(rates: Rates, host: Sequence[float], link: Sequence[float], off: f
 
     host_rate, link_rate = rates.host_update_bytes_per_second, rates.link_bytes_per_second
     if len(host) >= STEPS_TO_CORRECT:
-        host_rate *= factor(median(host), BUSY_SHARE * host_rate)
+        host_rate *= factor(median(host), BUSY_HOST_SHARE * host_rate)
     link_rate *= factor(max(link, default=link_rate), link_rate)
     return replace(
         rates,

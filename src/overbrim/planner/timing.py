@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from overbrim.placement import TERMS_IN_A_SUM, Placement, Plan, Tier
 from overbrim.planner.activation_profile import Mode, Profile, kept_bytes, offloaded_bytes
-from overbrim.planner.rates import BUSY_SHARE, Rates
+from overbrim.planner.rates import BUSY_HOST_SHARE, BUSY_LINK_SHARE, Rates
 from overbrim.planner.request import ChunkCost, Request, stored_bytes
 from overbrim.planner.update import Deferral, HostWork, Shares, deferral_for, share_out
 
@@ -65,7 +65,9 @@ class _Load:
         else:
             slowdown = _INT8_SLOWDOWN if chunk.scale_bytes else 1
             self.device_seconds = 0
-            self.host_seconds = slowdown * traffic / rates.host_update_bytes_per_second / BUSY_SHARE
+            self.host_seconds = (
+                slowdown * traffic / rates.host_update_bytes_per_second / BUSY_HOST_SHARE
+            )
 
 
 def _first_forward(
@@ -76,7 +78,9 @@ def _first_forward(
     # When each resource has finished its work for the chunks so far.
     device, host = sum(load.device_seconds for load in loads), 0.0
     disk = pcie = network = 0.0
-    link = rates.link_bytes_per_second * (BUSY_SHARE if any(x.deferrable for x in loads) else 1)
+    link = rates.link_bytes_per_second * (
+        BUSY_LINK_SHARE if any(x.deferrable for x in loads) else 1
+    )
     for load in loads:
         host += load.host_seconds * (shares.early if load.deferrable else 1)
         if load.streamed or load.trainable:
@@ -230,7 +234,7 @@ def _host_work(
         seconds=sum(load.host_seconds for load in own),
         state_bytes=sum(load.deferrable for load in own),
         weight_bytes=sum(load.upload for load in loads if load.streamed or load.trainable),
-        link_bytes_per_second=BUSY_SHARE * rates.link_bytes_per_second * alone,
+        link_bytes_per_second=BUSY_LINK_SHARE * rates.link_bytes_per_second * alone,
         write_back_bytes_per_second=duplex * (host < _SLOW_HOST * duplex),
         may_split=not any(chunk.scale_bytes for chunk in request.chunks),
         enough_seconds=_AHEAD_SHARE * passes.forward,

@@ -60,7 +60,9 @@ def test_a_slow_host_that_steps_show_changes_the_plan_and_no_weight():
     plain = network()
     train(plain, adamw(plain), 6)
     with (
-        mock.patch.object(UpdateSchedule, "take_rates", return_value=(1e5, None)),
+        mock.patch.object(
+            UpdateSchedule, "take_rates", side_effect=[(1e5, None)] * 2 + [(1e5, 1e5)] * 4
+        ),
         prepared_within(1.3) as (model, optimizer, allocator),
         allocator,
     ):

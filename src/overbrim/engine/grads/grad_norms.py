@@ -40,7 +40,8 @@ class GradNorms:
                 shard.reduced.synchronize()
                 shard.fill_grad()
             if wanted and not shard.norms_valid:
-                shard.record_norms(arrays.read(shard.grad))
+                # On the device, or the norm's last bit would depend on where the shard is.
+                shard.record_norms(arrays.read(shard.grad).to(self._where))
                 shard.norms_valid = True
         empty = torch.empty(0, dtype=torch.float64, device=self._where)
         norms = torch.cat([empty, *(chunk.shard.norms for chunk in self._chunks)])
