@@ -10,10 +10,12 @@ from pathlib import Path
 
 COLOURS = {"overbrim": "#3b6fb6", "overbrim-fp8": "#7fa6dc", "fused-ceiling": "#888"}
 COLOURS |= {"fsdp2": "#e08a1e", "fsdp2-liger": "#b5651d", "unsloth": "#4a9b5e"}
+COLOURS |= {"deepspeed": "#c4506a", "deepspeed-liger": "#93344b"}
 BASELINES = {
     "ceiling": "the ceiling",
     "fused-ceiling": "the fused ceiling",
     "unsloth": "Unsloth",
+    "peft": "stock peft",
     "pytorch": "plain PyTorch",
     "bitsandbytes": "bitsandbytes",
     "one-sequence": "one sequence",

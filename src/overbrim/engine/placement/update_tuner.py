@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from overbrim.optim.update_schedule import UpdateSchedule
 from overbrim.placement import Plan
 from overbrim.planner.activation_profile import Mode, Profile, kept_bytes
@@ -38,7 +40,7 @@ class UpdateTuner:
 
     def __init__(self, schedule: UpdateSchedule, meter: Meter, rates: Rates) -> None:
         self._schedule, self._meter = schedule, meter
-        # Plans are made with ``rates``. Several ranks must agree on those, so theirs never change.
+        # Plans are made with ``rates``, which stay fixed if ranks, or runs, must agree on a plan.
         self.rates = self._own_rates = rates
         self._planned: Planned | None = None
         self._seen = deque[float](maxlen=STEPS_TO_CORRECT), deque[float](maxlen=STEPS_TO_CORRECT)
@@ -81,7 +83,8 @@ class UpdateTuner:
         if self._own_rates != earlier and planned is not None:
             self.follow(planned)
         rates = corrected(self.rates, *self._seen, _SLIGHTLY_OFF if replans else _FAR_OFF)
-        if rates == self.rates or not self._schedule.alone:
+        is_fixed = not self._schedule.alone or torch.are_deterministic_algorithms_enabled()
+        if rates == self.rates or is_fixed:
             return False
         self.rates = rates
         if replans or planned is None:
