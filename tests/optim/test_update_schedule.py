@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import gc
 import math
 import time
+import weakref
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
@@ -268,6 +270,43 @@ def test_any_models_forward_takes_the_prefetched_memory_back():
                 caller(torch.ones(2, 32, device=device()))
             assert not prefetch.nbytes
             optimizer.step()
+
+
+def test_only_the_first_optimizer_to_step_has_its_state_prefetched():
+    with routed("prefetched") as taken:
+        model = layers(32)
+        _, optimizers = prepare(model, two_optimizers(model)[::-1], **RESIDENT)
+        for _ in range(3):
+            backward(model)
+            backward(model)
+            copies, taken["prefetched"] = (
+                len(engine_of(model, "").update_schedule.prefetch._copies),
+                0,
+            )
+            for optimizer in optimizers:
+                optimizer.step()
+    assert taken["prefetched"] == copies > 0
+
+
+def test_a_dropped_model_frees_its_state_with_no_garbage_collection():
+    with routed("GPU"):
+        model = layers(32)
+        optimizer = prepare(model, adamw(model), **RESIDENT)[1]
+        for _ in range(3):
+            take_step(model, optimizer)
+        shard = engine_of(model, "").chunks[0].shard
+        shard.wait_for_update()
+        moment = weakref.ref(shard.optimizer_state["exp_avg"])
+        gc.collect()
+        gc.disable()
+        try:
+            del model, optimizer, shard
+            deadline = time.monotonic() + 5  # A thread may still be leaving its last task.
+            while moment() is not None and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert moment() is None
+        finally:
+            gc.enable()
 
 
 @pytest.mark.parametrize("name", ["GPU", "WRITTEN_BACK"])

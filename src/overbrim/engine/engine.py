@@ -101,7 +101,8 @@ class Engine:
             Communicator(transfers) if alone else Coordinator(transfers, mesh, self.device)
         )
         hooks: list[RemovableHandle] = []
-        weakref.finalize(self, _close, fetched, communicator, tiers, hooks).atexit = False
+        schedule = self.update_schedule = UpdateSchedule(tiers, transfers, alone=alone)
+        weakref.finalize(self, _close, fetched, communicator, tiers, schedule, hooks).atexit = False
         never_free_in_children(self)
 
         timeline = self.timeline = Timeline()
@@ -110,8 +111,7 @@ class Engine:
         self.master_access, self.state_values = MasterAccess(self), StateValues(self)
         self.loans = Loans(self.master_access, tiers, self.state_values)
         self.edits = WeightEdits(EditTracker(tiers, mesh), self.loans, self.state_values)
-        self.update_schedule = UpdateSchedule(tiers, transfers, alone=alone)
-        assist = self.update_schedule.assist
+        assist = schedule.assist
         fetcher = self.param_fetcher = ParamFetcher(
             *(chunks, pieces, buffer_pool, transfers, communicator, self.edits, timeline, assist),
             plan.window_bytes,
@@ -127,7 +127,7 @@ class Engine:
         barrier = self.barrier = Barrier(
             self.phases, mesh, communicator, self.device, transfers, reducer, local_grads
         )
-        self.migrator = Migrator(request, plan, fetcher, barrier, self.update_schedule)
+        self.migrator = Migrator(request, plan, fetcher, barrier, schedule)
         self.room = Room(self.migrator, fetcher, self.phases, replanner)
         self.replayer = Replayer(self.device)
         self.grad_store = GradStore(chunks, barrier)
@@ -202,7 +202,7 @@ class Engine:
         self.phases.check(Phase.FORWARD, call)
         self.room.refuse_if_parked(call)
         if internals.backward_id() < 0:
-            self.tiers.runtime.recall_borrowed()
+            self.update_schedule.prefetch.make_way()
         self.settle_edits()
         for listener in filter(None, [reference() for reference in self.before_forward]):
             listener()
@@ -395,7 +395,11 @@ class Engine:
 
 
 def _close(
-    chunks: Sequence[Chunk], communicator: Communicator, tiers: Tiers, hooks: list[RemovableHandle]
+    chunks: Sequence[Chunk],
+    communicator: Communicator,
+    tiers: Tiers,
+    schedule: UpdateSchedule,
+    hooks: list[RemovableHandle],
 ) -> None:
     """Finalize a dropped engine: remove its hooks, and free its memory once collectives stop."""
     tiers.leave_budgets()
@@ -412,6 +416,8 @@ def _close(
         # Side streams may still use these buffers, and the allocator does not know that.
         tiers.device.prefetch.synchronize()
         tiers.device.synchronize()
+        schedule.assist.close()
+        schedule.prefetch.drop()
         for chunk in chunks:
             chunk.free()
         tiers.close_disk()

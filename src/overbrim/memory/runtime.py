@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import Protocol
+from typing import Any
 
 import torch
 
@@ -14,12 +14,6 @@ from overbrim.memory.spare_buffers import SpareBuffers
 from overbrim.memory.thread_pool import ThreadPool
 from overbrim.platform import devices
 from overbrim.platform.forks import never_free_in_children
-
-
-class Borrower(Protocol):
-    """Holds device memory that activations have freed, until a forward needs it again."""
-
-    def drop(self) -> None: ...
 
 
 class Runtime:
@@ -37,14 +31,9 @@ class Runtime:
         # Activations have their own streams, or they would queue behind weights that await an
         # update.
         self.offload_stream, self.reload_stream = device.new_stream(), device.new_stream()
-        self.borrowers = weakref.WeakSet[Borrower]()
+        self.prefetchers = weakref.WeakSet[Any]()  # each model's ``StatePrefetch``
         self._thread_pools = weakref.WeakValueDictionary[tuple[str, int], ThreadPool]()
         never_free_in_children(self)
-
-    def recall_borrowed(self) -> None:
-        """Take back the activations' memory from every model's borrower."""
-        for borrower in self.borrowers:
-            borrower.drop()
 
     def thread_pool(self, purpose: str, threads: int) -> ThreadPool:
         if (pool := self._thread_pools.get((purpose, threads))) is None:

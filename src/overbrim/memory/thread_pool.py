@@ -61,7 +61,8 @@ class _TaskQueue:
         self.urgent, self.normal = deque[_Batch](), deque[_Batch]()
         self.tokens = SimpleQueue[bool]()
         self.closed, self.pid = False, os.getpid()
-        self.must_finish: Future[None] | None = None  # the latest batch that an exit waits for
+        # The latest urgent and normal batches that an exit waits for.
+        self.must_finish: dict[bool, Future[None]] = {}
         self.threads = [
             threading.Thread(target=self._serve, args=(number, device), name=name, daemon=True)
             for number in range(count)
@@ -129,7 +130,7 @@ class ThreadPool:
         # In one call that runs no bytecode, so that Ctrl-C cannot leave a task without its token.
         deque(itertools.chain(queuing, map(queue.tokens.put, [True] * count)), maxlen=0)
         if finish_at_exit and count:
-            queue.must_finish = batch.future
+            queue.must_finish[urgent] = batch.future
         return batch.future
 
 
@@ -190,7 +191,7 @@ class ThreadStream(Stream):
 def _close_all() -> None:
     """At exit, let each thread finish its task: stopping a daemon inside torch would abort."""
     queues = [queue for queue in _queues if queue.pid == os.getpid()]
-    wait([queue.must_finish for queue in queues if queue.must_finish is not None])
+    wait([future for queue in queues for future in queue.must_finish.values()])
     deadline = time.monotonic() + _EXIT_SECONDS
     for queue in queues:
         queue.close()

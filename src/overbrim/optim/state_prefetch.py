@@ -6,6 +6,7 @@ next forward has its memory back at once. The host repeats the update: see Note 
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -31,20 +32,33 @@ class StatePrefetch:
 
     def __init__(self, tiers: Tiers) -> None:
         self._tiers, self._device = tiers, tiers.device
-        self._wanted: dict[Chunk, None] = {}
+        self._wanted: list[Chunk] = []
+        self._is_first_step, self._thread = False, 0
         self._copies: dict[Chunk, PrefetchedState] = {}
         self._buffers: list[Tensor] = []
         self.nbytes = self._limit_bytes = 0
-        tiers.runtime.borrowers.add(self)
+        self.recalls = 0  # how often a forward has asked for the memory back
+        tiers.runtime.prefetchers.add(self)
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._wanted and self._limit_bytes)
+
+    def begin_step(self, *, is_first: bool) -> None:
+        """Only the first optimizer to step after a backward finds copies, since it frees all."""
+        self._is_first_step, self._thread = is_first, threading.get_ident()
+        if is_first:
+            self._wanted = []
 
     def expect(self, chunks: Iterable[Chunk], limit_bytes: int) -> None:
-        """From now on, prefetch up to ``limit_bytes`` of these pinned chunks, and earlier ones."""
-        self._wanted |= dict.fromkeys(chunks)
-        self._limit_bytes = limit_bytes
+        """In a step: before the next one, prefetch up to ``limit_bytes`` of these pinned chunks."""
+        if self._is_first_step:
+            self._wanted += chunks
+            self._limit_bytes = limit_bytes
 
     def advance(self, room_bytes: Callable[[], int]) -> None:
         """Start the next uploads, while all copies together fit in ``room_bytes()``."""
-        for chunk in self._wanted if self._limit_bytes else ():
+        for chunk in self._wanted:
             if chunk in self._copies or not (originals := _host_state(chunk)):
                 continue
             nbytes = self.nbytes + sum(each.nbytes for each in originals) + chunk.grad_nbytes
@@ -53,7 +67,8 @@ class StatePrefetch:
             try:
                 self._upload(chunk, originals)
             except torch.OutOfMemoryError:
-                self._limit_bytes = 0
+                self._wanted = []
+                self.drop()
                 return
 
     def _upload(self, chunk: Chunk, originals: list[Tensor]) -> None:
@@ -97,8 +112,18 @@ class StatePrefetch:
             kernels_for(chunk.buffer).adam(*run.of(arrays), run.coefficients, blocks)
         return self._device.record_event()
 
+    def make_way(self) -> None:
+        """Before a forward: free the copies of this model, and of those that this thread steps."""
+        for each in self._tiers.runtime.prefetchers:
+            if each is self or each._thread == threading.get_ident():
+                each.recalls += 1
+                if each._buffers:  # The current stream may not be the one that allocated them.
+                    each._device.prefetch.synchronize()
+                    each._device.download.synchronize()
+                each.drop()
+
     def drop(self) -> None:
-        """Free all copies."""
+        """Free all copies, on the stream that allocated them."""
         for chunk in self._copies:
             chunk.shard.prefetched = None
         if self._buffers:

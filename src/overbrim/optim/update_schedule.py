@@ -47,22 +47,24 @@ class UpdateSchedule:
         splits, on_gpu = Quota(deferral.split * numel), Quota(deferral.on_gpu * numel)
         quotas = {Route.GPU: on_gpu, Route.WRITTEN_BACK: Quota(deferral.written_back * numel)}
         assists = self.alone and deferral.on_gpu + deferral.written_back > 0
-        deferring: list[tuple[Chunk, HostUpdate, bool, bool]] = []
+        started: dict[Chunk, HostUpdate] = {}
+        pinned: dict[Chunk, None] = {}
         for chunk, arrays, runs in work:
-            update = HostUpdate(arrays, runs, splits, self._clock)
-            pinned = assists and self._pin(update)
-            if applied := self.prefetch.apply(chunk, update):
+            update = started[chunk] = HostUpdate(arrays, runs, splits, self._clock)
+            if assists and self._pin(update):
+                pinned[chunk] = None
+            if self.prefetch.apply(chunk, update):
                 on_gpu.take(update.numel)
             chunk.shard.updates.append(update.start_early(pool))
-            if applied or pinned or deferral.split:
-                deferring.append((chunk, update, applied, pinned))
-        for chunk, update, applied, pinned in reversed(deferring):
-            chunk.shard.deferred = update.start_deferred(pool)
-            if applied:
-                chunk.shard.updates.append(update.deferred)
-            elif pinned:
+        for chunk, update in reversed(started.items()):
+            is_prefetched = update.route is Route.GPU
+            if is_prefetched or chunk in pinned or deferral.split:
+                chunk.shard.deferred = update.start_deferred(pool)
+            if is_prefetched:
+                chunk.shard.updates.append(update.deferred)  # The stored weights are old till then.
+            elif chunk in pinned:
                 self.assist.offer(chunk, update, quotas)
-        self.prefetch.expect([each[0] for each in deferring if each[-1]], deferral.prefetch_bytes)
+        self.prefetch.expect(pinned, deferral.prefetch_bytes)
 
     def take_rates(self) -> tuple[float | None, float | None]:
         """In a barrier, return the host's and PCIe's rates since the last call, where known."""

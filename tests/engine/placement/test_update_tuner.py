@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from overbrim.engine.placement import update_tuner
 from overbrim.engine.preparation.api import engine_of
@@ -23,18 +24,27 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(update_schedule, "_LEAST_NUMEL", 1)
 
 
-def train(model, optimizer, steps, before_step=lambda: None):
+def widen(x, copies):
+    """Like a vision tower that is checkpointed, it has its peak at the end of backward."""
+    return x.repeat(1, copies).tanh().sin().view(len(x), copies, WIDTH).mean(1)
+
+
+def train(model, optimizer, steps, before_step=lambda: None, copies=0):
     for step in range(steps):
         for micro_batch in range(2):
             x = torch.linspace(-1, step + micro_batch, 128 * WIDTH).view(128, WIDTH)
+            if copies:
+                x = checkpoint(widen, x.requires_grad_(), copies, use_reentrant=False)
             model(x).square().mean().backward()
         before_step()
         optimizer.step()
         optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("own_share", [0, 0.4])
-def test_prefetching_leaves_the_peak_and_the_programs_own_memory_alone(monkeypatch, own_share):
+@pytest.mark.parametrize(("own_share", "copies"), [(0, 0), (0.4, 0), (0, 18)])
+def test_prefetching_leaves_the_peak_and_the_programs_own_memory_alone(
+    monkeypatch, own_share, copies
+):
     def run(deferral):
         monkeypatch.setattr(update_tuner, "plan_deferral", lambda *_: deferral)
         options, seen = {"weights": "resident", "state": "host", "chunk_size": 1 << 15}, []
@@ -45,14 +55,14 @@ def test_prefetching_leaves_the_peak_and_the_programs_own_memory_alone(monkeypat
                 seen.append(prefetch.nbytes)
                 torch.empty(int(own_share * STATE_BYTES), dtype=torch.uint8)
 
-            train(model, optimizer, 2, before_step)
+            train(model, optimizer, 2, before_step, copies)
             allocator.highest = 0
-            train(model, optimizer, 3, before_step)
+            train(model, optimizer, 3, before_step, copies)
             assert not allocator.failures
             return allocator.highest, seen[-1]
 
     without, (peak, prefetched) = run(Deferral()), run(Deferral(on_gpu=0.01, prefetch_bytes=1e12))
-    assert without[1] == 0 < prefetched
+    assert without[1] == 0 and (prefetched or copies)
     assert peak <= 1.01 * without[0]
 
 

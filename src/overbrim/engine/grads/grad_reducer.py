@@ -90,10 +90,11 @@ class GradReducer:
             self.flush()
         self._backwards += outermost
 
-    def end_step(self) -> None:
-        """Take this step's number of backward passes as the prediction for the next step."""
-        if self._backwards:  # A second optimizer's step has none.
+    def end_step(self) -> bool:
+        """Predict the next step's backward passes from this one's. Return whether it had any."""
+        if had_any := self._backwards > 0:  # A second optimizer's step has none.
             self._expected_backwards, self._backwards = self._backwards, 0
+        return had_any
 
     def add(self, slot: Slot, grad: Tensor) -> None:
         """Add a gradient to its chunk's bucket, and send the bucket once all slots have arrived.

@@ -144,7 +144,7 @@ class OptimizerStep:
         First the user's edits of state and gradients are stored. The rest runs in one barrier,
         where the replanner may also move chunks.
         """
-        engine = self.engine
+        engine, prefetch = self.engine, self.engine.update_schedule.prefetch
         engine.phases.check(Phase.STEP, "optimizer.step")
         engine.room.before_step()
         groups = {id(param): group for group in param_groups for param in group["params"]}
@@ -161,13 +161,13 @@ class OptimizerStep:
             check_scaling(engine, groups)
         with engine.at_rest("optimizer.step", phase=Phase.STEP), ExitStack() as at_end:
             at_end.callback(engine.grad_hooks.reconciler.return_borrowed, changed=False)
-            at_end.callback(engine.update_schedule.prefetch.drop)
+            at_end.callback(prefetch.drop)
             engine.grad_store.settle_in_barrier()
             refuse_overlap(self.state_bytes.keys(), engine.loans)
             slots = [slot for slot in self.slots if id(slot.param) in groups]
             scales, broken = engine.grad_store.for_update(slots)
             engine.param_fetcher.end_step()
-            engine.grad_reducer.end_step()
+            prefetch.begin_step(is_first=engine.grad_reducer.end_step())
             if engine.whole_weights_bytes() > _WORTH_TRIMMING_BYTES:
                 engine.device.trim()
             engine.barrier.communicator.release_gradients()
@@ -180,7 +180,7 @@ class OptimizerStep:
             engine.device.synchronize()
             engine.update_schedule.assist.allowance_bytes = engine.grad_reducer.transit_bytes
             self._update(scales, locals_, groups)
-            engine.update_schedule.prefetch.drop()
+            prefetch.drop()
             if engine.replanner is not None:
                 engine.replanner.after_update()
 

@@ -215,7 +215,7 @@ class Migrator:
         reducer.flush()
         reducer.retire_all()
         self.update_schedule.assist.close()
-        self.tiers.runtime.recall_borrowed()
+        self.update_schedule.prefetch.make_way()
         fetcher.finish_arrivals()
         # Synchronize without the lock first: a collective of the user's may be waiting for a rank
         # that needs this rank's coordinator.

@@ -264,11 +264,12 @@ class Replanner:
             self._tracer.add_seconds(*seconds)
 
     def gradient_arrived(self, *, in_last_backward: bool) -> None:
-        """Prefetch state in a step's last backward. Sample the memory under an untested plan."""
-        if in_last_backward and self._basis.profile is not None:
-            self._tuner.prefetch(self._tracer.sample)
+        """Sample the memory under an untested plan, or else prefetch in a step's last backward."""
         if self._basis.profile is None or self._basis.guessed:
             self._tracer.sample()
+            self._tuner.watch_backward()
+        elif in_last_backward:
+            self._tuner.prefetch(self._tracer.sample)
 
     def after_backward(self) -> None:
         """Count a micro-batch, unless this is a second backward through the same forward."""

@@ -196,7 +196,7 @@ class Room:
     def before_a_part(self, *, with_grad: bool) -> None:
         """The program calls a part of the model, for which nothing is planned."""
         self.refuse_if_parked("forward")
-        self._tiers.runtime.recall_borrowed()
+        self._migrator.update_schedule.prefetch.make_way()
         (self.give_back if with_grad else self.stop_keeping)()
         self._has_untraced_graph |= with_grad
 

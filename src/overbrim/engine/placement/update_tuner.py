@@ -10,7 +10,7 @@ import torch
 
 from overbrim.optim.update_schedule import UpdateSchedule
 from overbrim.placement import Plan
-from overbrim.planner.activation_profile import Mode, Profile, kept_bytes
+from overbrim.planner.activation_profile import Mode, Profile, kept_bytes, peak_bytes
 from overbrim.planner.rates import STEPS_TO_CORRECT, Rates, corrected
 from overbrim.planner.request import Request
 from overbrim.planner.step import find_step
@@ -44,37 +44,55 @@ class UpdateTuner:
         self.rates = self._own_rates = rates
         self._planned: Planned | None = None
         self._seen = deque[float](maxlen=STEPS_TO_CORRECT), deque[float](maxlen=STEPS_TO_CORRECT)
-        self._kept_bytes = 0
-        # The allocator's total as the last backward ended, and the most added before a step.
-        self._total_after_backward: int | None = None
-        self._before_step_bytes = 0
+        self._kept_bytes = self._peak_bytes = 0
+        # The most that was allocated between two gradients, in the last backward that was watched
+        # and in this one. Earlier ones may have compiled.
+        self._last_burst_bytes = self._burst_bytes = 0
+        self._before_step_bytes = 0  # the most ever, between backward and a step
+        self._mark = -1, 0  # the prefetch's ``recalls``, and the allocator's total without it
 
     def follow(self, planned: Planned) -> None:
         """Defer as much of the update as suits a plan that has just been adopted."""
         self._planned, self._schedule.deferral = planned, plan_deferral(*planned, self._own_rates)
         self._kept_bytes = kept_bytes(planned.profile, planned.modes)
+        self._peak_bytes = peak_bytes(planned.profile, planned.modes)
+
+    def _newly_allocated_bytes(self) -> int:
+        """Return all that was allocated since the last call, unless a forward came between."""
+        prefetch, (recalls, before) = self._schedule.prefetch, self._mark
+        self._mark = prefetch.recalls, self._meter.read().total_bytes - prefetch.nbytes
+        return self._mark[1] - before if recalls == prefetch.recalls else 0
+
+    def watch_backward(self) -> None:
+        """Call it for all of a backward's gradients, or for none."""
+        self._burst_bytes = max(self._burst_bytes, self._newly_allocated_bytes(), 1)
+
+    def after_backward(self) -> None:
+        nbytes = self._newly_allocated_bytes()
+        if self._burst_bytes:
+            self._last_burst_bytes, self._burst_bytes = max(self._burst_bytes, nbytes), 0
 
     def prefetch(self, held_bytes: Callable[[], int]) -> None:
         """In a step's last backward, fill the memory of kept blocks that activations have left.
 
-        The rest of backward fits in what the plan has beside those blocks, as it would if they
-        were recomputed. What the program allocates between backward and ``step()`` is left too.
+        Room is left for the most that the rest of backward, or the program before ``step()``, has
+        been seen to allocate.
         """
-        most_bytes = self._kept_bytes - self._before_step_bytes
-        self._schedule.prefetch.advance(lambda: most_bytes - max(0, held_bytes()))
-
-    def after_backward(self) -> None:
-        self._total_after_backward = self._meter.read().total_bytes
+        if self._schedule.prefetch.is_wanted:
+            self.watch_backward()
+            burst_bytes = max(self._burst_bytes, self._last_burst_bytes)
+            most_bytes = min(
+                self._kept_bytes - self._before_step_bytes, self._peak_bytes - burst_bytes
+            )
+            self._schedule.prefetch.advance(lambda: most_bytes - max(0, held_bytes()))
 
     def before_update(self, activations: str, *, replans: bool) -> bool:
         """Take in what the step has shown. Return whether another plan would be clearly faster.
 
         ``replans``: a plan is about to be made anyway, so even a slight correction costs nothing.
         """
-        if self._total_after_backward is not None:
-            added_bytes = self._meter.read().total_bytes - self._total_after_backward
-            self._before_step_bytes = max(self._before_step_bytes, added_bytes)
-            self._total_after_backward = None
+        self._before_step_bytes = max(self._before_step_bytes, self._newly_allocated_bytes())
+        self._mark = -1, 0
         for seen, rate in zip(self._seen, self._schedule.take_rates(), strict=True):
             if rate is not None:
                 seen.append(rate)
