@@ -30,7 +30,9 @@ def test_ctrl_c_and_then_a_save(options, tmp_path):
     assert interrupt(12, options, tmp_path) == {"saved": 12}
 
 
-@pytest.mark.parametrize("function", ["unbind", "bind", "move_to", "attach", "detach", "_start"])
+@pytest.mark.parametrize(
+    "function", ["unbind", "bind", "move_to", "attach", "detach", "start_early"]
+)
 def test_an_exception_that_cannot_be_put_off(function, tmp_path):
     def trace(frame, event, _):
         ours = "overbrim" in frame.f_globals["__name__"] and frame.f_code.co_name == function

@@ -7,6 +7,7 @@ import transformers as hf
 import overbrim
 from overbrim.engine.preparation.api import engine_of
 from overbrim.forecast.machine import PROCESS_BYTES
+from overbrim.placement import Tier
 from tests.blocks.test_long_batches import small_tiles
 from tests.support.metered import on_cpu, small_gpu
 from tests.support.quantized import with_lora
@@ -34,11 +35,13 @@ def _two_steps(model, capacity, tile=32, loss_numel=1 << 11, **settings):
     ):
         forecast = overbrim.plan(model, optimizer, config, example_inputs=batch)
         overbrim.prepare(model, optimizer, config)
-        pool = engine_of(model, "a test").tiers.runtime.pinned
+        engine = engine_of(model, "a test")
         for _ in range(2):
             with gpu:
                 model(**batch).loss.backward()
-            steps.append((pool.nbytes, overbrim.stats(model).host_bytes))
+            steps.append(
+                (engine.tiers.runtime.pinned.nbytes, engine.migrator.allocated_bytes(Tier.HOST))
+            )
             optimizer.step()
             optimizer.zero_grad()
         assert gpu.failures == 0
