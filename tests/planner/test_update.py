@@ -7,6 +7,7 @@ import pytest
 
 from overbrim.planner.activation_profile import Mode, kept_bytes
 from overbrim.planner.rates import BUSY_HOST_SHARE, Rates, corrected
+from overbrim.planner.request import ChunkCost
 from overbrim.planner.step import plan_step
 from overbrim.planner.timing import plan_deferral, step_seconds
 from overbrim.planner.update import Deferral, HostWork, Shares, deferral_for, share_out
@@ -85,6 +86,16 @@ def test_too_few_buffers_for_a_blocks_gradients_cost_time():
         for nbytes in (1e8, 7e8, 9e8)
     )
     assert narrow > 1.02 * wide and wide == wider
+
+
+def test_a_tiny_update_on_the_host_slows_no_stream_of_frozen_weights():
+    chunks = [*[ChunkCost(10**9, 0, 0)] * 60, ChunkCost(1000, 1000, 6000)]
+    request = replace(billions(1, 24, weights="streamed"), chunks=chunks, together_bytes=10**9)
+    on_host, on_device = (
+        plan_step(replace(request, state=state), PROFILE, RATES, "offload").step_seconds
+        for state in ("host", "device")
+    )
+    assert on_host == pytest.approx(on_device, rel=0.005)
 
 
 def test_rates_follow_the_median_of_several_steps_that_are_far_off():

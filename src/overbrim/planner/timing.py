@@ -78,10 +78,9 @@ def _first_forward(
     # When each resource has finished its work for the chunks so far.
     device, host = sum(load.device_seconds for load in loads), 0.0
     disk = pcie = network = 0.0
-    link = rates.link_bytes_per_second * (
-        BUSY_LINK_SHARE if any(x.deferrable for x in loads) else 1
-    )
+    busy_until = (shares.early + shares.deferred) * sum(load.host_seconds for load in loads)
     for load in loads:
+        link = rates.link_bytes_per_second * (BUSY_LINK_SHARE if pcie < busy_until else 1)
         host += load.host_seconds * (shares.early if load.deferrable else 1)
         if load.streamed or load.trainable:
             # An update's disk traffic covers the weights too.
@@ -258,7 +257,7 @@ def step_seconds(
     """Return the time of one step: all its micro-batches, and the update."""
     loads, passes, work = _analyse(request, plan, profile, modes, rates)
     first = max(passes.forward, _first_forward(loads, passes.forward, share_out(work), rates))
-    if first > passes.forward:  # Offloaded inputs then slow the update's uploads, by about half.
+    if work.seconds > passes.forward:  # Forward waits for uploads, which offloaded inputs slow.
         first += offloaded_bytes(profile, modes) / rates.duplex_bytes_per_second / 2
     first += request.gradient_count * _GRADIENT_LAUNCHES * rates.launch_seconds  # The GPU idles.
     later = (profile.micro_batches - 1) * (passes.forward + passes.later_backward)
