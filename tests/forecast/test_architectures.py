@@ -74,10 +74,7 @@ def test_the_bench_predicts_the_activations_that_an_h100_held(
 # Matrix products, GPU memory, the host's update, the link one way and both ways, and a step.
 H100_RUNS = {
     "fits": (746e12, 2.97e12, 81e9, 45e9, 38e9, 0.332),
-    "small-gpu": (730e12, 2.98e12, 118e9, 55e9, 49e9, 1.230),
     "small-gpu-32k": (715e12, 2.97e12, 65e9, 37e9, 33e9, 4.026),
-    "overflow": (727e12, 2.97e12, 101e9, 53e9, 45e9, 1.384),
-    "capacity-int8": (734e12, 2.98e12, 101e9, 51e9, 43e9, 4.160),
 }
 
 
@@ -96,16 +93,16 @@ def test_the_bench_predicts_the_steps_that_an_h100_took(name, monkeypatch):
     assert predict_unfused(name).step_seconds == pytest.approx(step_seconds, rel=0.1)
 
 
-@pytest.mark.parametrize(
-    ("name", "file"), [("fits", "training"), ("overflow-128k", "overflow-128k")]
-)
-def test_the_bench_predicts_the_compiled_runs_of_an_h100(name, file, monkeypatch):
-    figures = Path(__file__).parents[2] / f"docs/figures/{file}.json"
-    run = json.loads(figures.read_text())["workloads"][name]
+@pytest.mark.parametrize("name", ["fits", "small-gpu", "overflow", "overflow-128k", "capacity-32k"])
+def test_the_bench_predicts_the_compiled_runs_of_an_h100(name, monkeypatch):
+    file = "fits-and-packed" if name == "fits" else "training"
+    figures = json.loads((Path(__file__).parents[2] / f"docs/figures/{file}.json").read_text())
+    run = figures["workloads"][name]
+    rates = figures["machine"].get("rates") or run["predicted"]["rates"]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(machine, "Rates", lambda: Rates(**run["predicted"]["rates"]))
+    monkeypatch.setattr(machine, "Rates", lambda: Rates(**rates))
     found, measured = predict(WORKLOADS[name]), run["results"]["overbrim"]
-    assert found["step_seconds"] == pytest.approx(measured["step_seconds"], rel=0.2)
+    assert found["step_seconds"] == pytest.approx(measured["step_seconds"], rel=0.1)
     assert found["peak_host_bytes"] == pytest.approx(measured["peak_host_bytes"], rel=0.1)
     device_bytes = measured["peak_gpu_allocated_bytes"]
     assert found["peak_device_bytes"] == pytest.approx(device_bytes, rel=0.1)
