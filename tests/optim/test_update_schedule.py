@@ -52,6 +52,13 @@ def odd_layers():
     return nn.Sequential(*(nn.Linear(*pair) for pair in pairwise(sizes)))
 
 
+def prefetch_everything(tuner, _):
+    prefetch = tuner._schedule.prefetch
+    for chunk in prefetch._wanted:  # Or a deferred pass that is late would end the prefetch.
+        chunk.shard.wait_for_update(keep_prefetched=True)
+    prefetch.advance(lambda: 1 << 40)
+
+
 @contextlib.contextmanager
 def routed(name):
     """Impose a deferral, with small slices and a host that lags. Yield the routes that ran."""
@@ -84,7 +91,7 @@ def routed(name):
         (HostUpdate, "_run_early", early_but_lagging),
         (HostUpdate, "hand_to_gpu", counting("handed", HostUpdate.hand_to_gpu)),
         (StatePrefetch, "_step", counting("prefetched", step)),
-        (UpdateTuner, "prefetch", lambda self, _: self._schedule.prefetch.advance(lambda: 1 << 40)),
+        (UpdateTuner, "prefetch", prefetch_everything),
     ]
     with contextlib.ExitStack() as stack:
         if torch.cuda.is_available():  # Only mapped buffers can be pinned, and tiny ones are not.

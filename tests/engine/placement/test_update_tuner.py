@@ -57,7 +57,10 @@ def test_prefetching_leaves_the_peak_and_the_programs_own_memory_alone(
 
             train(model, optimizer, 2, before_step, copies)
             allocator.highest = 0
-            train(model, optimizer, 3, before_step, copies)
+            for _ in range(3):
+                for chunk in engine_of(model, "").chunks:  # Only an idle shard is prefetched.
+                    chunk.shard.wait_for_update()
+                train(model, optimizer, 1, before_step, copies)
             assert not allocator.failures
             return allocator.highest, seen[-1]
 
