@@ -94,7 +94,7 @@ def test_the_gpu_makes_up_for_a_slow_host():
     step = plan_step(request, PROFILE, slow, "recompute")
     update_bytes = 26 / 14 * step.peak_host_bytes
     # The host has 10 GB/s. PCIe adds under 51, since it also carries the weights.
-    assert update_bytes / 61e9 < step.step_seconds < update_bytes / 30e9
+    assert update_bytes / 46e9 < step.step_seconds < update_bytes / 40e9
 
 
 def test_with_a_slow_host_and_link_the_first_blocks_are_recomputed_instead():
